@@ -1,6 +1,5 @@
 """A Parquet table as the inputs that a command's arguments pick from it."""
 
-import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -9,6 +8,7 @@ from dask.utils import natural_sort_key
 from dask_rff.arrays import Data
 from dask_rff.extras import import_extra
 from dask_rff.storage.location import Location
+from dask_rff.warning import warn
 
 
 def read_table(args: Namespace, location: Location, known: Any) -> list[Data]:
@@ -79,9 +79,7 @@ def _require_plain_order(args: Namespace, location: Location) -> None:
         raise ValueError("--dropna leaves rows out of the result, so it needs --ids.")
     files, path = location.files()
     if (names := sorted(files.find(path))) != sorted(names, key=natural_sort_key):
-        warnings.warn(
+        warn(
             f"Results follow Dask's order of the files in {location}, with 2 before 10; pandas and "
-            "Arrow read 10 first. Match them to their rows with --ids.",
-            UserWarning,
-            stacklevel=2,
+            "Arrow read 10 first. Match them to their rows with --ids."
         )

@@ -1,7 +1,6 @@
 """What every model solved from a summary shares: validate, summarise, solve, assign."""
 
 import copy
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,6 +27,7 @@ from dask_rff.summary.preparation import Preparation
 from dask_rff.summary.result import Gram
 from dask_rff.summary.routes import Options
 from dask_rff.summary.supervision import open_table, require_weight
+from dask_rff.warning import warn
 
 
 class SummaryModel(BaseEstimator, ABC):
@@ -151,15 +151,14 @@ class SummaryModel(BaseEstimator, ABC):
         if solved.coarse:
             exact = "Rescale X" if g.method == "blas" else "Pass method='blas'"
             remedy = exact if g.precision == "float64" else "Pass precision='float64'"
-            warnings.warn(
+            warn(
                 f"The {g.precision} summary is too coarse for so small an alpha: rounding error "
                 f"may change predictions by more than {tolerance(g.precision)}. {remedy}, or raise "
                 f"alpha to {safe_penalty(g._moments, g.precision):.1g} or more.",
                 LinAlgWarning,
-                stacklevel=4,
             )
         if solved.warning is not None:
-            warnings.warn(solved.warning, stacklevel=4)
+            warn(str(solved.warning), type(solved.warning))
         return self
 
     def _scores(self) -> Linear:
@@ -193,9 +192,8 @@ class SummaryModel(BaseEstimator, ABC):
 
 
 def warn_of_repeat() -> None:
-    warnings.warn(
+    warn(
         "The float32 summary turned out too coarse for this fit, so the pass is repeated in "
         "float64. Pass precision='float64' to read the data once.",
         LinAlgWarning,
-        stacklevel=4,
     )

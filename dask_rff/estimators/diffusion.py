@@ -1,6 +1,5 @@
 """The diffusion map on frozen landmarks."""
 
-import warnings
 from dataclasses import replace
 from typing import Any, Self
 
@@ -24,6 +23,7 @@ from dask_rff.features.output import output_kind
 from dask_rff.maps.diffusion import Extension, Geometry, Settings
 from dask_rff.maps.draws import draw_rows
 from dask_rff.maps.rclr import require_abundances
+from dask_rff.warning import warn
 
 # m×m float64 matrices on the driver while the geometry is solved.
 _GEOMETRY_MATRICES = 5
@@ -117,7 +117,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 require_abundances(rows, names)
         if len(geometry.eigenvalues) == 0:
             message = "No diffusion mode is above eig_floor, so there are no coordinates."
-            warnings.warn(message, UserWarning, stacklevel=2)
+            warn(message)
         return self._assign(geometry, indices, names)
 
     def transform(self, X: Data, *, feature_names: Any = None) -> Any:
@@ -252,11 +252,9 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return f"such as {np.delete(self.feature_names_in_, present)[:3].tolist()}"
 
     def _warn_of_missing(self, present: Array, consequence: str) -> None:
-        warnings.warn(
+        warn(
             f"{self.n_features_in_ - len(present)} of the model's {self.n_features_in_} features "
-            f"are missing from X, {self._missing(present)}. {consequence}",
-            UserWarning,
-            stacklevel=6,
+            f"are missing from X, {self._missing(present)}. {consequence}"
         )
 
     def _map_rows(

@@ -1,6 +1,5 @@
 """A two-class head on the diffusion map."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
@@ -27,6 +26,7 @@ from dask_rff.maps.diffusion import Extension, Geometry
 from dask_rff.maps.identity import IdentityMap
 from dask_rff.solvers.head import HEADS, ClassSums, Head, NewtonSums, fit_head, probabilities
 from dask_rff.summary.supervision import open_table
+from dask_rff.warning import warn
 
 
 class DiffusionClassifier(ClassifierMixin, DiffusionMap):
@@ -170,7 +170,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
                 lambda head: kept.reduce(partial(_newton, head, classes[1]), add, "newton"),
             )
         if notable:
-            warnings.warn(head.reason, UserWarning, stacklevel=3)
+            warn(head.reason)
         return head, classes
 
     def _partial(self, present: Array) -> Extension:

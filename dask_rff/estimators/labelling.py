@@ -1,6 +1,5 @@
 """What every classifier does with labels."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from operator import add
@@ -19,13 +18,14 @@ from dask_rff.engine.running import Runner
 from dask_rff.engine.spans import Grain
 from dask_rff.engine.table import Table
 from dask_rff.summary.supervision import choose_encoding, require_weight
+from dask_rff.warning import warn
 
 
 def label_encoding(y: Source, classes: Any) -> Encoding:
     encoding = choose_encoding(y, classes or "auto")
     if y.ndim == 2:
         message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
-        warnings.warn(message, DataConversionWarning, stacklevel=3)
+        warn(message, DataConversionWarning)
     return encoding
 
 

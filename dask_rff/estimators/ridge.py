@@ -1,6 +1,5 @@
 """Kernel ridge regression and classification."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from dask_rff.estimators.ridge_solver import Posterior, RidgeSolver
 from dask_rff.estimators.solving import Solved
 from dask_rff.estimators.targets import Classifier, Regressor
 from dask_rff.summary.precision import tolerance
+from dask_rff.warning import warn
 
 
 class _Ridge(SummaryModel):
@@ -110,11 +110,10 @@ class KernelRidge(Regressor, _Ridge):
                 if self.precision_ != "float64"
                 else "Fit the residuals of y from a first model instead"
             )
-            warnings.warn(
+            warn(
                 f"The residuals are too small beside y for a {self.precision_} summary to measure, "
                 f"so return_std may be off by more than {tolerance(self.precision_)}. {remedy}.",
                 LinAlgWarning,
-                stacklevel=2,
             )
         return mean, map_rows(
             rows, spread, mean.shape[1:], float, Grain.of(len(spread.E)), "spread"

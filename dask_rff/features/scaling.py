@@ -1,6 +1,5 @@
 """The bandwidth and column scales of a kernel map: their settings, and `bandwidth` itself."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from dask_rff.engine.table import Table
 from dask_rff.features.base import SAMPLE_SIZE
 from dask_rff.maps.bandwidth import RULES, choose_gamma, column_scales, scale_ratio
 from dask_rff.maps.spectra import KERNELS
+from dask_rff.warning import warn
 
 # All pairs of a sample are compared, which at this size takes 1.2 GB.
 _LARGEST_SAMPLE = 10_000
@@ -110,11 +110,9 @@ def bandwidth(
 
 def _by_rule(sample: Matrix, rule: str, kernel: str, scale: Array | None) -> float:
     if scale is None and (ratio := scale_ratio(sample)) > _WIDEST_COLUMN:
-        warnings.warn(
+        warn(
             f"One column of X varies {ratio:,.0f} times as much as half of them, which the kernel "
             "will all but ignore. If their units differ, pass standardize=True; if this is meant, "
-            "pass gamma as a number.",
-            UserWarning,
-            stacklevel=2,
+            "pass gamma as a number."
         )
     return choose_gamma(sample, rule, kernel, scale)

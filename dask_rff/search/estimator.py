@@ -1,6 +1,5 @@
 """The scikit-learn face of the search."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -26,6 +25,7 @@ from dask_rff.search.scoring import Scores
 from dask_rff.summary.precision import tolerance
 from dask_rff.summary.result import Gram
 from dask_rff.summary.supervision import open_table
+from dask_rff.warning import warn
 
 
 def _estimator_has(method: str) -> Callable[[Any], bool]:
@@ -192,4 +192,4 @@ def _warn_of_doubts(grid: list[Candidate], scores: Scores, g: Gram) -> None:
     for category, (indices, problem) in doubts.items():
         if indices:
             which = f"{len(indices)} candidates, such as {grid[max(indices)].params},"
-            warnings.warn(f"The scores of {which} {problem}", category, stacklevel=3)
+            warn(f"The scores of {which} {problem}", category)

@@ -1,6 +1,5 @@
 """Running a search: as many families in each pass as memory allows."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from dask_rff.summary.job import Job, finished, precision_of
 from dask_rff.summary.preparation import Preparation
 from dask_rff.summary.result import Gram
 from dask_rff.summary.routes import Options
+from dask_rff.warning import warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +78,9 @@ class Search:
         self._folds = folds
         batches = self._batches(self._families)
         if len(batches) > 1:
-            warnings.warn(
+            warn(
                 f"The summaries of {len(jobs)} maps and {folds.n_summaries} folds do not fit in "
-                f"memory together, so the search reads the data {len(batches)} times.",
-                UserWarning,
-                stacklevel=3,
+                f"memory together, so the search reads the data {len(batches)} times."
             )
         self._preparation = Preparation(jobs, with_y=True)
         repeats = [family for batch in batches for family in self._read(batch)]

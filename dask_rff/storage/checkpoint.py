@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ import numpy as np
 
 from dask_rff.arrays import Array
 from dask_rff.storage.location import Location
+from dask_rff.warning import warn
 
 FORMAT_VERSION = 1
 
@@ -69,7 +69,7 @@ class PartFolder:
                 message = (
                     f"{self._name(*run)} in {self.location} is damaged, and is computed again."
                 )
-                warnings.warn(message, UserWarning, stacklevel=2)
+                warn(message)
         return sound
 
     def read(self, start: int, stop: int) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from zarr.core.sync import collect_aiterator
 from dask_rff.arrays import Matrix
 from dask_rff.storage import conventions
 from dask_rff.storage.location import Location, refuse_pickle
+from dask_rff.warning import warn
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -185,12 +186,10 @@ def _check_chunks(location: Location, array: Any, *, required: bool) -> None:
             f"{location} is incomplete: {absent:,} of its {expected:,} chunks are gone."
         )
     if absent > 0 and not conventions.is_often_empty(location, array):
-        warnings.warn(
+        warn(
             f"{location} lacks {absent:,} of its {expected:,} chunks, which read as its fill value "
             f"{array.fill_value}. Zarr omits chunks that hold only that value; otherwise the store "
-            "was not fully written or copied.",
-            UserWarning,
-            stacklevel=4,
+            "was not fully written or copied."
         )
 
 
