@@ -7,6 +7,7 @@ SECTIONS = [
     "speed",
     "shapes",
     "memory",
+    "large",
     "solvers",
     "search",
     "scaling",

@@ -10,20 +10,43 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cython_lapack
+from scipy.linalg import cython_blas, cython_lapack
 
-from dask_rff.arrays import Array
+from dask_rff.arrays import Array, row_slices
 
 # The workspace of an eigendecomposition must be counted in a 32-bit integer.
 _LARGEST_SPECTRUM = 32_766
+# OpenBLAS's threaded symmetric product (syrk, which its Cholesky calls) overruns a fixed buffer
+# from an order of about 24,000. Tiles of this order stay far below that, and still use every core.
+_TILE = 4096
 
 
 def cholesky(A: Array) -> bool:
     """Make A its lower Cholesky factor. False if it is not positive definite."""
-    definite = _status("dpotrf", b"L", len(A), _checked(A), len(A)) == 0
-    for column in range(1, len(A)):
+    order, one, minus = len(_checked(A)), np.float64(1), np.float64(-1)
+    tiles = [(tile.start, tile.stop, tile.stop - tile.start) for tile in row_slices(order, _TILE)]
+    for number, (start, stop, width) in enumerate(tiles):
+        corner, panel = (A[start:, start:], order), (A[stop:, start:], order)
+        if _status("dpotrf", b"L", width, *corner):
+            return False
+        call("dtrsm", b"R", b"L", b"T", b"N", order - stop, width, one, *corner, *panel)
+        for top, bottom, size in tiles[number + 1 :]:
+            left, below = (A[top:, start:], order), (A[bottom:, start:], order)
+            call("dsyrk", b"L", b"N", size, width, minus, *left, one, A[top:, top:], order)
+            sizes, target = (order - bottom, size, width), (A[bottom:, top:], order)
+            call("dgemm", b"N", b"T", *sizes, minus, *below, *left, one, *target)
+    for column in range(1, order):
         A[:column, column] = 0
-    return definite
+    return True
+
+
+def column_products(A: Array) -> Array:
+    """Return A'A for a matrix of any order and floating type, safely on any number of threads."""
+    products = np.empty((A.shape[1], A.shape[1]), dtype=A.dtype)
+    for tile in row_slices(len(products), _TILE):
+        products[tile, : tile.stop] = A[:, tile].T @ A[:, : tile.stop]
+        products[: tile.start, tile] = products[tile, : tile.start].T
+    return products
 
 
 def invert_lower(L: Array) -> Array:
@@ -43,6 +66,17 @@ def eigenpairs(A: Array) -> tuple[Array, Array]:
     values, order = np.empty(len(A)), len(A)
     _require("dsyevd", b"V", b"L", order, _checked(A), order, values, *_workspace(order, 2))
     return values, A
+
+
+def lean_eigenpairs(A: Array) -> tuple[Array, Array]:
+    """As `eigenpairs` with no square workspace, overwriting only the lower triangle of A."""
+    order, unused = len(_checked(A)), np.float64(0)
+    values, vectors = np.empty(order), np.empty((order, order), order="F")
+    found, support, integers = (np.empty(k * order, dtype=np.intc) for k in (1, 2, 10))
+    reals, bounds = np.empty(70 * order), (unused, unused, 0, 0, unused)
+    results = found, values, vectors, order, support, reals, len(reals), integers, len(integers)
+    _require("dsyevr", b"V", b"A", b"L", order, A, order, *bounds, *results)
+    return values, vectors
 
 
 def tridiagonal_eigenpairs(diagonal: Array, below: Array) -> tuple[Array, Array]:
@@ -90,7 +124,19 @@ def _workspace(order: int, matrices: int) -> tuple[Any, ...]:
 
 @cache
 def _routine(name: str, n_arguments: int) -> Callable[..., None]:
-    capsule = cython_lapack.__pyx_capi__[name]
+    # Integers of 32 bits leave the upper half of each entry, and so its sign, as it was.
+    version = np.full((3, 1), -1, dtype=np.int64)
+    _function("ilaver", 3)(*(part.ctypes.data for part in version))
+    if (version >= 0).all():
+        raise RuntimeError(
+            "This SciPy was built with 64-bit LAPACK integers (ILP64), which dask_rff does not "
+            "support. Install SciPy's usual build from PyPI or conda-forge."
+        )
+    return _function(name, n_arguments)
+
+
+def _function(name: str, n_arguments: int) -> Callable[..., None]:
+    capsule = (cython_lapack.__pyx_capi__ | cython_blas.__pyx_capi__)[name]
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     signature = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)

@@ -17,9 +17,9 @@ X = rng.uniform(-5, 5, (2500, 2))
 y = surface(X) + rng.normal(0, 0.05, len(X))
 
 model = KernelRidge(RandomFourierFeatures(2000, variant="cos_sin"))
-search = GramSearchCV(model, {"features__gamma": [1, 2, 4], "alpha": [1e-5, 1e-4, 1e-3, 1e-2]}).fit(
-    X, y
-)
+search = GramSearchCV(
+    model, {"features__gamma": [1, 2, 4], "alpha": [1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2]}
+).fit(X, y)
 mesh = np.stack(np.meshgrid(*[np.linspace(-5, 5, 150)] * 2), axis=-1).reshape(-1, 2)
 truth, fit = surface(mesh), search.predict(mesh)
 print(f"{search.best_params_}: mean absolute error {np.abs(fit - truth).mean():.3f}")

@@ -1,3 +1,6 @@
+import ctypes
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -23,6 +26,8 @@ def test_routines_agree_with_numpy(order, seed):
 
     values, vectors = lapack.eigenpairs(S.copy(order="F"))
     assert_close(vectors * values @ vectors.T, S)
+    values, vectors = lapack.lean_eigenpairs(S.copy(order="F"))
+    assert_close(vectors * values @ vectors.T, S)
     diagonal, below = rows[:2]
     T = scipy.sparse.diags([below[:-1], diagonal, below[:-1]], [-1, 0, 1]).toarray()
     values, vectors = lapack.tridiagonal_eigenpairs(diagonal, below)
@@ -32,3 +37,29 @@ def test_routines_agree_with_numpy(order, seed):
 def test_a_matrix_in_c_order_is_refused():
     with pytest.raises(ValueError, match="Fortran order"):
         lapack.cholesky(np.eye(3))
+
+
+@given(st.integers(1, 40), st.integers(1, 12))
+def test_tiles_of_any_size_give_the_same_factor_and_products(order, tile):
+    rows = np.random.default_rng(order).normal(size=(order + 3, order))
+    S = rows.T @ rows + np.eye(order)
+    L, indefinite = S.copy(order="F"), S.copy(order="F")
+    indefinite[-1, -1] = -1
+    with patch.object(lapack, "_TILE", tile):
+        assert lapack.cholesky(L)
+        assert not lapack.cholesky(indefinite)
+        assert_close(lapack.column_products(rows), rows.T @ rows)
+    assert_close(L, np.linalg.cholesky(S))
+
+
+def test_a_lapack_with_64_bit_integers_is_refused():
+    def wide_version(*addresses):
+        for address in addresses:
+            ctypes.c_int64.from_address(address).value = 3
+
+    lapack._routine.cache_clear()
+    with (
+        patch.object(lapack, "_function", lambda *_: wide_version),
+        pytest.raises(RuntimeError, match="ILP64"),
+    ):
+        lapack.cholesky(np.ones((1, 1)))

@@ -64,7 +64,12 @@ def diffusion_exemptions(estimator):
 
 
 # Most of these checks have two columns, which the default min_features refuses by design.
-@pytest.mark.filterwarnings("ignore:The head is diagonal LDA", "ignore:No diffusion mode")
+@pytest.mark.filterwarnings(
+    "ignore:The head is diagonal LDA",
+    "ignore:No diffusion mode",
+    "ignore:X has a specimen",
+    "ignore:The landmarks' graph",
+)
 @parametrize_with_checks(
     [
         DiffusionMap(),
@@ -79,7 +84,7 @@ def test_diffusion_checks(estimator, check):
 
 
 IRIS, SPECIES = load_iris(return_X_y=True, as_frame=True)
-IRIS = IRIS.rename(index="plant {}".format)
+IRIS, SPECIES = (part.rename(index="plant {}".format) for part in (IRIS, SPECIES))
 
 
 @pytest.mark.parametrize(

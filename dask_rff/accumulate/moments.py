@@ -31,6 +31,10 @@ class Moments:
     yy: Array  # Σ w (y - ȳ)², P
     noise: Array  # D; the size of the rounding error of zz, as a diagonal matrix
     classes: Classes | None  # what the P one-hot responses stand for
+    weight_squares: float = 0.0  # Σ w², where the route records it
+    # The diagonals of zz and yy before each subtraction, whose rounding error outlives them.
+    z_cancelled: Array | float = 0.0
+    y_cancelled: Array | float = 0.0
 
     @classmethod
     def zero(cls, n_components: int, n_outputs: int, classes: Classes | None) -> "Moments":
@@ -89,6 +93,12 @@ class Moments:
             noise=factor**2 * self.noise[columns],
         )
 
+    def reordered(self, order: Array) -> "Moments":
+        """Return the moments with their numeric responses in this order."""
+        cancelled = np.broadcast_to(self.y_cancelled, self.yy.shape)[order]
+        y_mean, yz, yy = self.y_mean[order], self.yz[order], self.yy[order]
+        return replace(self, y_mean=y_mean, yz=yz, yy=yy, y_cancelled=cancelled)
+
     def over(self, classes: Classes) -> "Moments":
         """The same moments with one response for each of `classes`, a superset of its own."""
         if self.classes is None or classes == self.classes:
@@ -126,7 +136,17 @@ def remove(whole: Moments, part: Moments) -> Moments:
             f"The summary of {part.n_rows:,} rows is not a part of the one of {whole.n_rows:,} "
             "rows. Subtract only rows that were added."
         )
-    return rest
+    if whole.n_weighted == part.n_weighted:
+        return rest
+    # Huge weights cost the rest its digits just as huge values do.
+    swamped = squares * (whole.weight / (rest.weight or whole.weight))
+    return replace(
+        rest,
+        n_weighted=whole.n_weighted - part.n_weighted,
+        z_cancelled=rest.z_cancelled + np.maximum(packed.diagonal(whole.zz, len(squares)), swamped),
+        # One-hot responses are all of one size, so none can swamp the others.
+        y_cancelled=rest.y_cancelled + whole.yy if whole.classes is None else 0.0,
+    )
 
 
 def _combine(a: Moments, b: Moments, sign: int) -> Moments:
@@ -156,4 +176,7 @@ def _combine(a: Moments, b: Moments, sign: int) -> Moments:
         yy=np.maximum(a.yy + sign * b.yy + between * dy**2, 0),
         noise=a.noise + b.noise + _EPSILON * abs(between) * dz**2,
         classes=a.classes,
+        weight_squares=a.weight_squares + sign * b.weight_squares,
+        z_cancelled=a.z_cancelled + b.z_cancelled,
+        y_cancelled=a.y_cancelled + b.y_cancelled,
     )

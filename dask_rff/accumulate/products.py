@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from dask_rff.accumulate import packed
 from dask_rff.accumulate.labels import Classes
@@ -17,6 +18,8 @@ _ROWS_PER_FLUSH = 8192
 _BLOCKS_PER_FLUSH = 16
 # Rows whose mean features are subtracted before the products.
 _SHIFT_ROWS = 32
+# With more classes, one-hot labels stay sparse, so that a block does not grow with their number.
+_MOST_DENSE_CLASSES = 64
 # In int8 a cosine of 1 is this, and int32 holds the sum of so many of its squares.
 INT8_UNIT, INT8_LONGEST_BLOCK = 127, 2**17
 
@@ -54,18 +57,25 @@ def require_finite(moments: Moments, precision: Precision) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Standardised:
-    """[Y 1] with Y at unit size, which stays inside float32's range, times the weights' `roots`."""
+    """[Y 1] with Y at unit size, which stays inside float32's range, times the weights' `roots`.
+
+    Without a `mean`, Y is one-hot labels that are used as they are.
+    """
 
     Y: Matrix
-    mean: Array
+    mean: Array | None
     unit: Array
     roots: Array | None
 
     @property
     def width(self) -> int:
-        return len(self.mean) + 1
+        return self.Y.shape[1] + 1
 
-    def block(self, rows: Any, dtype: Any) -> Array:
+    def block(self, rows: Any, dtype: Any) -> Matrix:
+        if self.mean is None:
+            labels = self.Y[rows]
+            R = scipy.sparse.hstack([labels, np.ones((labels.shape[0], 1))], format="csr")
+            return (R if self.roots is None else R * self.roots[rows, None]).astype(dtype)
         Y = dense(self.Y[rows])
         R = np.ones((len(Y), self.width), dtype=dtype)
         R[:, :-1] = (Y - self.mean) / self.unit
@@ -111,7 +121,11 @@ class Summariser:
         roots = None if weights is None else np.sqrt(weights / w_unit)
         shift = self._shift(X)
 
-        zz, sums = self._products(X, Standardised(Y, y_mean, y_unit, roots), shift)
+        stays_sparse = scipy.sparse.issparse(Y) and Y.shape[1] > _MOST_DENSE_CLASSES
+        given = Standardised(Y, None if stays_sparse else y_mean, y_unit, roots)
+        zz, sums = self._products(X, given, shift)
+        if stays_sparse:
+            sums[:-1] = (sums[:-1] - np.outer(y_mean, sums[-1])) / y_unit[:, None]
 
         zz *= w_unit * amplitude**2
         squares = packed.diagonal(zz, len(shift))
@@ -131,6 +145,7 @@ class Summariser:
             yy=yy,
             noise=self._noise(squares, z_mean, row_weights),
             classes=None,
+            weight_squares=float(row_weights @ row_weights),
         )
 
     def _shift(self, X: Matrix) -> Array:
@@ -154,7 +169,7 @@ class Summariser:
             Z, R = features[: rows.stop - rows.start], given.block(rows, self.precision)
             self.feature_map.fill(X[rows], Z, shift)
             if given.roots is not None:
-                Z *= R[:, -1:]
+                Z *= given.roots[rows, None].astype(Z.dtype)
             sums += R.T @ Z
             packed.add_products(recent, Z, keep=exact or index % period > 0)
             if not exact and ((index + 1) % period == 0 or rows.stop == n_rows):

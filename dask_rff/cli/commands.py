@@ -31,7 +31,8 @@ def fit(args: Namespace) -> Report:
     features, data = _map_and_inputs(args)
     model = models.estimator(args, features, _has_labels(args, data))
     if args.search:
-        model = models.search(args, model, data.X).fit(data.X, data.y, sample_weight=data.weights)
+        model = models.search(args, model, data.X, data.weights)
+        model.fit(data.X, data.y, sample_weight=data.weights)
     else:
         model.fit(data.X, data.y, data.weights, checkpoint=_checkpoint(args))
     return _save(model, output, args)

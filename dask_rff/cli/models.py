@@ -66,14 +66,14 @@ def estimator(args: Namespace, features: Any, labels: bool) -> Any:
     return (rff.KernelRidgeClassifier if labels else rff.KernelRidge)(features, **settings)
 
 
-def search(args: Namespace, model: Any, X: Any) -> Any:
+def search(args: Namespace, model: Any, X: Any, weights: Any) -> Any:
     refuse(args, "checkpoint", "with --search")
     grid = {"alpha": args.alpha or _ALPHAS}
     if args.gamma:
         grid["features__gamma"] = args.gamma
     elif not args.map_from and args.features != "identity":
         settings = _given(kernel=args.kernel, random_state=args.seed)
-        found = rff.bandwidth(X, standardize=args.standardize, **settings)
+        found = rff.bandwidth(X, standardize=args.standardize, sample_weight=weights, **settings)
         grid["features__gamma"] = found.candidates.tolist()
     return rff.GramSearchCV(model, grid, **_given(cv=args.cv, random_state=args.seed))
 

@@ -1,19 +1,21 @@
 """What a graph needs on `distributed`: queuing, spans, and nothing left behind."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import dask
+import distributed
 from dask.base import get_scheduler
 from dask.task_spec import Alias, Task
 from dask.utils import parse_bytes
-from distributed import Client, as_completed, span
+from distributed import Client, as_completed, get_worker, span
 
 from dask_rff.engine.admission import Load, admitted
 from dask_rff.engine.graph import Graph, deferred
 from dask_rff.engine.progress import Steps
+from dask_rff.warning import CallSite
 
 _GRAPH_WARNING = "distributed.admin.large-graph-warning-threshold"
 
@@ -21,6 +23,17 @@ _GRAPH_WARNING = "distributed.admin.large-graph-warning-threshold"
 def active_client() -> Client | None:
     owner = getattr(get_scheduler(), "__self__", None)
     return owner if isinstance(owner, Client) else None
+
+
+def warn_from_task(site: CallSite, message: str) -> None:
+    """Warn at the user's line or, from a worker of a cluster, through the client."""
+    on_worker = False
+    with suppress(ValueError):
+        on_worker = get_worker() is not None
+    if on_worker:
+        distributed.warn(f"{message} (called from {site.filename}:{site.line})")
+    else:
+        site.warn(message)
 
 
 def on_every_worker(function: Callable[..., Any], *arguments: Any) -> list[Any]:

@@ -1,5 +1,9 @@
 """Chosen rows, gathered on the driver in one read of the chunks that hold them."""
 
+from functools import partial
+from itertools import accumulate
+from operator import or_
+
 import numpy as np
 from dask.task_spec import List, Task
 
@@ -7,8 +11,10 @@ from dask_rff.arrays import Array, Matrix, RowError, finite_numbers, on_host
 from dask_rff.engine.counting import counted
 from dask_rff.engine.inputs import is_lazy
 from dask_rff.engine.keys import task_name
+from dask_rff.engine.reduction import reduce_rows
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.running import Runner
+from dask_rff.engine.spans import Grain
 from dask_rff.engine.table import Table, join
 from dask_rff.maps.draws import draw_rows
 
@@ -16,11 +22,40 @@ from dask_rff.maps.draws import draw_rows
 def draw_sample(
     table: Table, size: int, seed: int, runner: Runner, names: tuple[str, ...] = ("X",)
 ) -> tuple[Table, Rows | None]:
-    """The table, counted if rows had to be drawn, and up to `size` of its rows."""
+    """The table, counted if rows had to be drawn, and up to `size` of its rows.
+
+    The draw is the one that the table would give without its rows of weight zero.
+    """
     if size == 0:
         return table, None
     table = counted(table, runner)
-    return table, take_rows(table, draw_rows(table.X.shape[0], size, seed), runner, names)
+    return table, take_rows(table, _draw_weighted(table, size, seed, runner), runner, names)
+
+
+def _draw_weighted(table: Table, size: int, seed: int, runner: Runner) -> Array:
+    """Read the weights alone to count those above zero, and again if some are not."""
+    n_rows, weights = table.X.shape[0], table.sources.get("sample_weight")
+    if weights is None:
+        return draw_rows(n_rows, size, seed)
+    alone, grain, runner = Table({"sample_weight": weights}), Grain.of(1), runner.quieter()
+    counts = reduce_rows(alone, _count_weighted, or_, grain, runner, "weights")
+    *before, total = accumulate(counts.values(), initial=0)
+    if total in (0, n_rows):
+        return draw_rows(n_rows, size, seed)
+    ranks = draw_rows(total, size, seed)
+    locate = partial(_locate_weighted, np.sort(ranks), dict(zip(counts, before, strict=True)))
+    rows = reduce_rows(alone, locate, np.append, grain, runner, "weights")
+    return rows[ranks.argsort().argsort()]
+
+
+def _count_weighted(rows: Rows) -> dict[int | None, int]:
+    return {rows.start: int(np.count_nonzero(rows.weights_or_ones()))}
+
+
+def _locate_weighted(ranks: Array, before: dict[int | None, int], rows: Rows) -> Array:
+    """Return the numbers of this span's rows that have these ranks among the weighted rows."""
+    weighted, own = np.flatnonzero(rows.weights_or_ones()), ranks - before[rows.start]
+    return (rows.start or 0) + weighted[own[(own >= 0) & (own < len(weighted))]]
 
 
 def take_rows(table: Table, rows: Array, runner: Runner, names: tuple[str, ...] = ("X",)) -> Rows:

@@ -35,6 +35,8 @@ class Table:
     # What errors call the columns of X, if not by their numbers.
     labels: Labels = None
     may_be_empty: bool = False
+    # The names of the columns of y, if it has any.
+    outputs: Labels = None
 
     def __post_init__(self) -> None:
         frames = {name: s.frame for name, s in self.sources.items() if isinstance(s, FrameArray)}

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from scipy.linalg import LinAlgWarning
 from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dask_rff.accumulate.moments import Moments
@@ -22,8 +23,9 @@ from dask_rff.estimators.solving import Solved, Solver, System
 from dask_rff.features.base import Features, map_of
 from dask_rff.features.fourier import RandomFourierFeatures
 from dask_rff.summary.job import Job
-from dask_rff.summary.precision import safe_penalty, tolerance
-from dask_rff.summary.preparation import Preparation
+from dask_rff.summary.planning import Plan
+from dask_rff.summary.precision import safe_penalty, tolerance, warn_if_cancelled
+from dask_rff.summary.preparation import Preparation, expected_precision
 from dask_rff.summary.result import Gram
 from dask_rff.summary.routes import Options
 from dask_rff.summary.supervision import open_table, require_weight
@@ -64,6 +66,11 @@ class SummaryModel(BaseEstimator, ABC):
         """
         return self._fit(X, y, sample_weight, None, checkpoint)
 
+    def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
+        """What `fit` with these arguments will cost, and in which precision. Reads no rows."""
+        job, matrices = self._job(self._solver(), X, y, sample_weight, None)
+        return job.plan(precision := expected_precision(job), precision, matrices)
+
     def fit_gram(self, g: Gram) -> Self:
         """Fit on a summary from `gram`, reading no rows. The summary's map becomes `features_`."""
         if not isinstance(g, Gram):
@@ -77,7 +84,7 @@ class SummaryModel(BaseEstimator, ABC):
             if features is None:
                 params["features"] = RandomFourierFeatures()
             elif isinstance(features, Features) and features.__sklearn_is_fitted__():
-                # A fitted map is used as it is, and would ignore its new settings.
+                # The fitted map may serve other models, so it is left as it is.
                 params["features"] = type(features)(**features.get_params())
         return super().set_params(**params)
 
@@ -103,14 +110,20 @@ class SummaryModel(BaseEstimator, ABC):
             self.block_size, self.precision, self.method, self.device, self.progress
         )
 
+    def _job(
+        self, solver: Solver, X: Data, y: Data, sample_weight: Data, classes: Any
+    ) -> tuple[Job, float]:
+        options, inputs = self._options(), open_inputs(X)
+        table = open_table(X, inputs.values, y, sample_weight, inputs.labels)
+        encoding = self._encoding(table, classes)
+        job = Job(inputs, table, self.features, encoding, options, solver.penalty)
+        return job, solver.matrices(job.outputs_found, job.pending.n_fitted)
+
     def _fit(
         self, X: Data, y: Data, sample_weight: Data, classes: Any, checkpoint: Any = None
     ) -> Self:
-        solver, options, inputs = self._solver(), self._options(), open_inputs(X)
-        table = open_table(inputs.values, y, sample_weight, inputs.labels)
-        encoding = self._encoding(table, classes)
-        job = Job(inputs, table, self.features, encoding, options, solver.penalty)
-        matrices = solver.matrices(job.n_outputs, job.pending.n_fitted)
+        solver, options = self._solver(), self._options()
+        job, matrices = self._job(solver, X, y, sample_weight, classes)
         job.budget(job.options.precision or "float32", matrices)
         preparation = Preparation([job], with_y=solver.reports_residuals)
         features = preparation.fit_features(job.pending)
@@ -130,13 +143,14 @@ class SummaryModel(BaseEstimator, ABC):
         solver, inputs = self._solver(), open_inputs(X)
         options = replace(self._options(), precision=self.precision_)
         validate_data(self, inputs.header, reset=False, skip_check_array=True)
-        table = open_table(inputs.values, y, sample_weight, inputs.labels)
+        table = open_table(X, inputs.values, y, sample_weight, inputs.labels)
         encoding = self._encoding(table, classes)
-        job = Job(inputs, table, self.features_, encoding, options, solver.penalty)
+        job = Job(inputs, table, FrozenEstimator(self.features_), encoding, options, solver.penalty)
         g = self.gram_ + job.run(self.features_, self.precision_, may_be_empty=True)
         return self._assign(g, self._solve(solver, g))
 
     def _solve(self, solver: Solver, g: Gram) -> Solved:
+        warn_if_cancelled(g._moments, g.precision, solver.penalty)
         self._check_summary(g._moments)
         return solver.solve(System.of(g._moments, g.precision, centred=solver.centred))
 
@@ -151,10 +165,12 @@ class SummaryModel(BaseEstimator, ABC):
         if solved.coarse:
             exact = "Rescale X" if g.method == "blas" else "Pass method='blas'"
             remedy = exact if g.precision == "float64" else "Pass precision='float64'"
+            safe = safe_penalty(g._moments, g.precision)
+            enough = f" to {safe:.1g} or more" if safe > self._solver().penalty else ""
             warn(
                 f"The {g.precision} summary is too coarse for so small an alpha: rounding error "
                 f"may change predictions by more than {tolerance(g.precision)}. {remedy}, or raise "
-                f"alpha to {safe_penalty(g._moments, g.precision):.1g} or more.",
+                f"alpha{enough}.",
                 LinAlgWarning,
             )
         if solved.warning is not None:

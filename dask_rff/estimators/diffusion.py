@@ -1,6 +1,7 @@
 """The diffusion map on frozen landmarks."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from dask_rff import arguments
 from dask_rff.arrays import Array, Data, Labels, RowError, finite_numbers
 from dask_rff.engine import columns
+from dask_rff.engine.cluster import warn_from_task
 from dask_rff.engine.counting import counted
 from dask_rff.engine.inputs import Source, is_lazy, open_inputs
 from dask_rff.engine.mapping import map_rows
@@ -23,10 +25,12 @@ from dask_rff.features.output import output_kind
 from dask_rff.maps.diffusion import Extension, Geometry, Settings
 from dask_rff.maps.draws import draw_rows
 from dask_rff.maps.rclr import require_abundances
-from dask_rff.warning import warn
+from dask_rff.warning import CallSite, warn
 
 # m×m float64 matrices on the driver while the geometry is solved.
 _GEOMETRY_MATRICES = 5
+# Each eigenvalue this close to 1 is one more part of the graph that a walk never leaves.
+_LEAST_SPECTRAL_GAP = 1e-9
 
 
 class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -114,7 +118,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if not is_lazy(rows):
             finite_numbers(rows, "X", names)
             if geometry.settings.rclr:
-                require_abundances(rows, names)
+                require_abundances(rows, names, warn)
         if len(geometry.eigenvalues) == 0:
             message = "No diffusion mode is above eig_floor, so there are no coordinates."
             warn(message)
@@ -182,10 +186,16 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         landmarks = take_rows(table, indices, self._runner()).X
         try:
             if settings.rclr:
-                require_abundances(landmarks, table.labels)
+                require_abundances(landmarks, table.labels, warn)
         except RowError as error:
             raise error.at(f"row {indices[error.row]}") from None
-        return table, indices, Geometry.of(landmarks, gamma, settings)
+        geometry = Geometry.of(landmarks, gamma, settings)
+        if repeats := np.count_nonzero(geometry.eigenvalues > 1 - _LEAST_SPECTRAL_GAP):
+            warn(
+                f"The landmarks' graph is disconnected, in {repeats + 1} or more parts, so the "
+                "first coordinates only tell the parts apart. Lower gamma, or drop outliers."
+            )
+        return table, indices, geometry
 
     def _landmark_rows(self, n_rows: int) -> Array:
         if n_rows < 2:
@@ -230,7 +240,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                     f"{self.n_features_in_} features as input. To use another panel, name the "
                     "features both when fitting and here."
                 )
-            return rows, self._geometry.extension()
+            return rows, for_tasks(self._geometry.extension(), None)
         known = {name: index for index, name in enumerate(self.feature_names_in_)}
         positions = np.flatnonzero([name in known for name in names])
         present = tuple(names[position] for position in positions)
@@ -239,7 +249,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         full = len(present) == len(known)
         extension = self._geometry.extension(order) if full else self._partial(order)
         rows = open_inputs(columns.pick_columns(X, names, positions), may_lack_columns=True).values
-        return rows, replace(extension, labels=present)
+        return rows, for_tasks(extension, present)
 
     def _partial(self, present: Array) -> Extension:
         """The coordinates where only these features are present."""
@@ -267,6 +277,11 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     ) -> Any:
         grain = grain_for(self._geometry)
         return map_rows(rows, function, row, dtype, grain, "embed", extension.labels)
+
+
+def for_tasks(extension: Extension, labels: Labels) -> Extension:
+    """Return the extension with its errors naming these columns, and its warnings this call."""
+    return replace(extension, labels=labels, warn=partial(warn_from_task, CallSite.current()))
 
 
 def grain_for(geometry: Geometry) -> Grain:

@@ -20,7 +20,7 @@ from dask_rff.engine.keeping import keep
 from dask_rff.engine.progress import Progress
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.table import Table
-from dask_rff.estimators.diffusion import DiffusionMap, grain_for
+from dask_rff.estimators.diffusion import DiffusionMap, for_tasks, grain_for
 from dask_rff.estimators.labelling import accuracy, label_encoding, require_two_classes
 from dask_rff.maps.diffusion import Extension, Geometry
 from dask_rff.maps.identity import IdentityMap
@@ -104,7 +104,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         """Fit on X (N×p) and two classes. `feature_names` names the columns of a bare array."""
         choice, (fewest, _) = arguments.choice("head", self.head, HEADS), self._panel_settings()
         rows, names = self._open_training(X, feature_names)
-        table = open_table(rows, y, None, names)
+        table = open_table(X, rows, y, None, names)
         label_encoding(labels := table.sources["y"], None)
         if not is_lazy(labels):
             # Labels in memory can be refused before X is read.
@@ -138,7 +138,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     ) -> float:
         """Accuracy, in one pass that gathers no rows."""
         rows, scorer = self._scorer(X, feature_names)
-        table = open_table(rows, y, sample_weight, scorer.extension.labels)
+        table = open_table(X, rows, y, sample_weight, scorer.extension.labels)
         grain = grain_for(self._geometry)
         return accuracy(table, scorer.choices, self.classes_, grain, self._runner())
 
@@ -152,7 +152,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         return arguments.integer("min_features", self.min_features), mode
 
     def _fit_head(self, table: Table, geometry: Geometry, choice: str) -> tuple[Head, Classes]:
-        embed = partial(_embed, replace(geometry.extension(), labels=table.labels))
+        embed = partial(_embed, for_tasks(geometry.extension(), table.labels))
         k = len(geometry.eigenvalues)
         with keep(table, embed, 8 * (k + 1), grain_for(geometry), self._runner(), "embed") as kept:
             moments = kept.reduce(_own_moments, merge, "moments")

@@ -25,6 +25,10 @@ class Linear:
     def outputs(self, X: Matrix) -> Array:
         return self.project(X, self.coef) + self.intercept
 
+    def reordered(self, order: Array) -> "Linear":
+        intercept = np.broadcast_to(self.intercept, len(self.coef))
+        return Linear(self.project, self.coef[order], intercept[order])
+
     def single_output(self, X: Matrix) -> Array:
         return self.outputs(X)[:, 0]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
 
 from dask_rff import arguments
 from dask_rff.accumulate.residuals import Diagnostics
@@ -103,7 +103,7 @@ class _SignedFactors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, SummaryM
             n_init=arguments.integer("n_init", self.n_init),
             seed=arguments.seed(self.random_state),
         )
-        return NMFSolver(factoriser)
+        return NMFSolver(factoriser, is_classifier(self))
 
 
 class SignedNMF(Regressor, _SignedFactors):

@@ -104,6 +104,11 @@ class KernelRidge(Regressor, _Ridge):
         if not arguments.flag("return_std", return_std):
             return mean
         spread = self._posterior.spread
+        if spread.mixing is not None and spread.penalty == 0:
+            warn(
+                "At alpha=0 a Nyström model has no prior, so return_std falls towards zero away "
+                "from the landmarks. Fit with alpha above 0."
+            )
         if spread.blurred:
             remedy = (
                 "Fit with precision='float64'"

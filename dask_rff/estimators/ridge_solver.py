@@ -34,14 +34,19 @@ class RidgeSolver:
         return Solved(
             coef,
             intercept,
-            coarse=is_too_coarse(equations, self.penalty, system.precision, whitening.truncated),
+            coarse=is_too_coarse(
+                moments, equations, self.penalty, system.precision, whitening.truncated
+            ),
             blurred=self.reports_residuals and bool(blurred.any()),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """sigma · sqrt(‖z(x) E - centre‖² + floor), for each output's sigma."""
+    """sigma · sqrt(‖z(x) E - centre‖² + floor + remainder), for each output's sigma.
+
+    The remainder, (1 - ‖z(x)‖²) / penalty, is the prior variance that landmarks do not capture.
+    """
 
     feature_map: FeatureMap
     E: Array
@@ -50,13 +55,20 @@ class Spread:
     sigma: Array
     # Whether the residuals behind sigma are lost in rounding.
     blurred: bool
+    # The matrix that whitens a Nyström map's raw features, where there is a remainder.
+    mixing: Array | None
+    penalty: float
 
     def __call__(self, X: Matrix) -> Array:
         squares = np.empty(X.shape[0])
         for rows in row_slices(len(squares), default_block_size(len(self.E))):
-            whitened = self.feature_map.transform(X[rows]) @ self.E
+            raw = self.feature_map.transform(X[rows])
+            whitened = raw @ self.E
             whitened -= self.centre
             squares[rows] = np.einsum("ij,ij->i", whitened, whitened)
+            if self.mixing is not None and self.penalty > 0:
+                Z = raw @ self.mixing
+                squares[rows] += np.maximum(1 - np.vecdot(Z, Z), 0) / self.penalty
         return np.multiply.outer(np.sqrt(squares + self.floor), self.sigma)
 
 
@@ -91,6 +103,8 @@ class Posterior:
             centred / moments.weight,
             sigma[0] if self.g._flat else sigma,
             bool(errors_are_blurred(errors, coef, moments, self.g.precision).any()),
+            feature_map.mixing,
+            penalty,
         )
 
 

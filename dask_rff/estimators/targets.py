@@ -5,6 +5,7 @@ from functools import partial
 from operator import add
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,16 +20,19 @@ from dask_rff.engine.running import Runner
 from dask_rff.engine.table import Table
 from dask_rff.estimators.base import SummaryModel
 from dask_rff.estimators.labelling import accuracy, label_encoding, require_two_classes
-from dask_rff.summary.supervision import choose_encoding, open_table, require_weight
+from dask_rff.summary.supervision import choose_encoding, open_table, output_order, require_weight
 
 
 def residuals(model: SummaryModel, X: Data, y: Data, sample_weight: Data) -> Residuals:
     """The model's outputs against y, one-hot if it was fitted on labels, in one pass."""
-    table = open_table(model._open(X), y, sample_weight, model._labels)
+    table = open_table(X, model._open(X), y, sample_weight, model._labels)
     y, scores, classes = table.sources["y"], model._scores(), model.gram_._moments.classes
     encoding = Encoding(labels=False) if classes is None else choose_encoding(y, classes)
     if classes is None and math.prod(y.shape[1:]) != len(scores.coef):
         raise ValueError(f"y has shape {y.shape}, but the model has {len(scores.coef)} outputs.")
+    if classes is None:
+        order = output_order(model.gram_.output_names, table.outputs)
+        scores = scores if order is None else scores.reordered(np.argsort(order))
     runner = Runner(model._options().progress).quieter()
     sums = reduce_rows(
         table, partial(scores.residuals, encoding), add, model._grain(), runner, "score"
@@ -92,7 +96,7 @@ class Classifier(ClassifierMixin, SummaryModel):
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
         """Accuracy, in one pass that gathers no rows."""
-        table = open_table(self._open(X), y, sample_weight, self._labels)
+        table = open_table(X, self._open(X), y, sample_weight, self._labels)
         runner = Runner(self._options().progress)
         return accuracy(table, self._scores().choices, self.classes_, self._grain(), runner)
 

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dask_rff.arrays import Data, Matrix, Precision, finite_numbers
+from dask_rff.arrays import Data, Matrix, Precision, dense, finite_numbers
 from dask_rff.engine.inputs import Input, is_lazy, open_inputs
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.memory import require_driver_memory
@@ -47,6 +47,8 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
     """A transformer around a frozen `FeatureMap`."""
 
     _map: FeatureMap
+    # The settings from which the map was made, or None if a saved map's had been changed.
+    _fitted_params: dict[str, Any] | None
     # Whether the map has a `mixing`, which amplifies rounding error and leaves D open until fitted.
     _mixes = False
     # Whether a map with fewer components is `leading` in one with more.
@@ -70,7 +72,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
             order = min(pending.n_components, table.n_rows or math.inf)
             require_driver_memory("n_components", order, MIXING_MATRICES)
         _, sample = draw_sample(table, pending.sample_size, pending.seed, Runner())
-        self._map = map_of(pending.fit(sample))
+        self._map, self._fitted_params = map_of(pending.fit(sample)), self.get_params()
         validate_data(self, inputs.header, skip_check_array=True)
         return self
 
@@ -97,6 +99,12 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_map")
 
+    @property
+    def _is_current(self) -> bool:
+        """Whether the map is fitted, and no setting has been changed since."""
+        then, now = getattr(self, "_fitted_params", None), self.get_params()
+        return then is not None and all(_same(then.get(name), now[name]) for name in now)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -107,11 +115,12 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
 class PendingFeatures:
     """The map of a job, checked against X before any row is read.
 
-    A fitted map is copied, so that refitting the user's object cannot change a model.
+    A fitted map is copied, so that refitting the user's object cannot change a model. If its
+    settings have changed since its fit, it is fitted again, unless it is frozen.
     """
 
     def __init__(self, features: Any, inputs: Input) -> None:
-        if isinstance(features, FrozenEstimator):
+        if frozen := isinstance(features, FrozenEstimator):
             features = features.estimator
             check_is_fitted(features)
         if not isinstance(features, Features):
@@ -119,7 +128,7 @@ class PendingFeatures:
                 f"features must be a feature map of dask_rff, such as RandomFourierFeatures(); "
                 f"got {features!r}."
             )
-        fitted = features.__sklearn_is_fitted__()
+        fitted = frozen or features._is_current
         self.features: Features = copy.copy(features) if fitted else clone(features)
         validate_data(self.features, inputs.header, reset=not fitted, skip_check_array=True)
         if fitted:
@@ -140,7 +149,13 @@ class PendingFeatures:
         """The fitted map, given at least the first `sample_size` rows that its seed draws."""
         fitted = copy.copy(self.features)
         fitted._map = self._recipe.build(sample and sample.X[: self.sample_size])
+        if not self.features.__sklearn_is_fitted__():
+            fitted._fitted_params = fitted.get_params()
         return fitted
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or np.array_equal(dense(old), dense(new))
 
 
 def map_of(features: Features) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_rff import arguments
 from dask_rff.arrays import Array, Data, Matrix
-from dask_rff.engine.inputs import open_inputs
+from dask_rff.engine.inputs import open_inputs, open_vector
 from dask_rff.engine.running import Runner
 from dask_rff.engine.sampling import draw_sample
 from dask_rff.engine.table import Table
@@ -68,6 +68,7 @@ def bandwidth(
     standardize: bool = False,
     sample_size: int = SAMPLE_SIZE,
     random_state: Any = 0,
+    sample_weight: Data = None,
 ) -> Bandwidth:
     """Choose a kernel's gamma, from one sampling read of X (N×p).
 
@@ -88,6 +89,8 @@ def bandwidth(
         Rows to draw, at most 10,000. Time and memory grow with its square.
     random_state : int
         The same seed draws the same rows for any chunking.
+    sample_weight : N, optional
+        Rows of weight zero are left out. The others count alike.
 
     Examples
     --------
@@ -98,7 +101,10 @@ def bandwidth(
     scaling = Scaling.checked(arguments.choice("rule", rule, RULES), standardize, kernel)
     size, seed = arguments.integer("sample_size", sample_size, 2), arguments.seed(random_state)
     inputs = open_inputs(X)
-    table = Table({"X": inputs.values}, inputs.labels)
+    sources = {"X": inputs.values}
+    if sample_weight is not None:
+        sources["sample_weight"] = open_vector(sample_weight, "sample_weight")
+    table = Table(sources, inputs.labels)
     if min(size, table.n_rows or size) > _LARGEST_SAMPLE:
         raise ValueError(f"sample_size must be at most {_LARGEST_SAMPLE:,}, got {size:,}.")
     _, sample = draw_sample(table, size, seed, Runner())

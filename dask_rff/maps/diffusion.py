@@ -4,13 +4,14 @@ A row's affinities to the landmarks, scaled to sum to 1, weigh a value at each l
 al. 2004). So any affine function of the coordinates, a score included, is one more set of values.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import scipy.sparse
 
-from dask_rff import lapack
+from dask_rff import lapack, warning
 from dask_rff.arrays import Array, Labels, Matrix, dense, row_slices
 from dask_rff.maps.landmarks import LandmarkKernel
 from dask_rff.maps.rclr import rclr, recentre, require_abundances
@@ -37,11 +38,12 @@ class Extension:
     values: Array
     rclr: bool
     labels: Labels = None
+    warn: Callable[[str], None] = warning.warn
 
     def __call__(self, X: Matrix) -> Array:
         (n_rows, p), (m, k) = X.shape, self.values.shape
         if self.rclr:
-            require_abundances(X, self.labels)
+            require_abundances(X, self.labels, self.warn)
         step = max(128, _BLOCK_ENTRIES // (m if scipy.sparse.issparse(X) else max(m, p)))
         result, buffer = np.empty((n_rows, k)), np.empty((min(step, n_rows), m))
         for rows in row_slices(n_rows, step):

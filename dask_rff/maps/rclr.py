@@ -1,5 +1,6 @@
 """The robust centred log-ratio of abundances, each row by itself."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -8,7 +9,8 @@ import scipy.sparse
 from dask_rff.arrays import Array, Labels, Matrix, RowError, column_name, locate
 
 
-def require_abundances(X: Matrix, labels: Labels = None) -> None:
+def require_abundances(X: Matrix, labels: Labels, warn: Callable[[str], None]) -> None:
+    """Refuse a negative value, and call `warn` if a row has no positive one."""
     stored = X.data if scipy.sparse.issparse(X) else X
     if stored.size and stored.min() < 0:
         value, row, column = locate(X, stored < 0)
@@ -16,6 +18,11 @@ def require_abundances(X: Matrix, labels: Labels = None) -> None:
             f"Negative values in data: X contains {value} at column {column_name(column, labels)}",
             row,
             "rCLR needs abundances; for data that is already transformed, pass preprocess=None.",
+        )
+    if X.shape[1] and not X.sum(axis=1, dtype=np.float64).all():
+        warn(
+            "X has a specimen whose abundances are all zero. It is treated like one with all "
+            "abundances equal, so its result says nothing about it. Drop such rows."
         )
 
 

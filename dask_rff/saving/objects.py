@@ -39,7 +39,7 @@ _ESTIMATORS: dict[str, tuple[Any, str]] = {
     "GramSearchCV": (GramSearchCV, _SEARCH),
     "FrozenEstimator": (FrozenEstimator, ""),
 }
-_PARTS = PARTS | {"Gram": (Gram, "_moments features precision block_size _flat")}
+_PARTS = PARTS | {"Gram": (Gram, "_moments features precision block_size _flat output_names")}
 _KINDS = {cls: kind for kind, (cls, _) in (_ESTIMATORS | _PARTS).items()}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -52,7 +52,10 @@ def describe(value: Any) -> Any:
     if kind is not None:
         fitted = [name for name in _ESTIMATORS[kind][1].split() if name in vars(value)]
         params = {name: describe(item) for name, item in value.get_params(deep=False).items()}
-        return {"kind": kind, "params": params, "fields": _attributes(value, fitted)}
+        fields = _attributes(value, fitted)
+        if "map" in fields and not value._is_current:
+            fields["outdated"] = True
+        return {"kind": kind, "params": params, "fields": fields}
     if isinstance(value, dict):
         # As pairs, since the order of a JSON object's keys is not to be relied on.
         return {"kind": "dict", "items": [[key, describe(item)] for key, item in value.items()]}
@@ -75,7 +78,8 @@ def restore(tree: Any) -> Any:
     kind = tree["kind"]
     if kind in _PARTS:
         cls, names = _PARTS[kind]
-        return cls(*(restore(tree["fields"][name.lstrip("_")]) for name in names.split()))
+        stored = [name.lstrip("_") for name in names.split() if name.lstrip("_") in tree["fields"]]
+        return cls(*(restore(tree["fields"][name]) for name in stored))
     if kind in _ESTIMATORS:
         return _restore_estimator(*_ESTIMATORS[kind], tree)
     if kind == "dict":
@@ -108,6 +112,8 @@ def _restore_estimator(cls: Any, names: str, tree: dict[str, Any]) -> Any:
     for name in names.split():
         if name.lstrip("_") in fields:
             setattr(estimator, name, restore(fields[name.lstrip("_")]))
+    if "map" in fields and "outdated" not in fields:
+        estimator._fitted_params = estimator.get_params()
     if "solved_by" in fields:
         estimator._posterior = Posterior(estimator.gram_, estimator._solved_by)
     return estimator

@@ -23,7 +23,8 @@ PARTS: dict[str, tuple[Any, str]] = {
     "nystrom_map": (NystromMap, "kernel inverse_root"),
     "moments": (
         Moments,
-        "n_rows n_weighted n_gridded n_blocks weight z_mean y_mean zz yz yy noise classes",
+        "n_rows n_weighted n_gridded n_blocks weight z_mean y_mean zz yz yy noise classes "
+        "weight_squares z_cancelled y_cancelled",
     ),
     "ridge_settings": (RidgeSolver, "penalty centred reports_residuals"),
     "diffusion_settings": (Settings, "n_components diffusion_time eig_floor eps rclr"),

@@ -1,6 +1,8 @@
 """The scikit-learn face of the search."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +26,11 @@ from dask_rff.search.passes import Search
 from dask_rff.search.scoring import Scores
 from dask_rff.summary.precision import tolerance
 from dask_rff.summary.result import Gram
-from dask_rff.summary.supervision import open_table
+from dask_rff.summary.supervision import check_indexes, open_table
 from dask_rff.warning import warn
+
+# Errors that differ by less than this share count as level.
+_FLAT = 1e-3
 
 
 def _estimator_has(method: str) -> Callable[[Any], bool]:
@@ -91,10 +96,11 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
         inputs = open_inputs(X)
         grid = candidates(self.estimator, self.param_grid, inputs)
         table, options = (
-            open_table(inputs.values, y, sample_weight, inputs.labels),
+            open_table(X, inputs.values, y, sample_weight, inputs.labels),
             self.estimator._options(),
         )
         search = Search(grid, inputs, table, self.estimator._encoding(table, None), options)
+        check_indexes(X=X, folds=folds)
         table, dealt = self._folds(table, folds, Runner(options.progress))
         best = search.run(table, dealt)
 
@@ -104,6 +110,7 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
         self.n_splits_, self.n_passes_ = len(dealt.names), search.n_passes
         _warn_of_doubts(grid, search.scores, best.g)
+        _warn_of_edges(self.cv_results_, self.best_index_)
         return self
 
     def predict(self, X: Data, **options: Any) -> Any:
@@ -149,7 +156,7 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
     def _folds(self, table: Table, folds: Data, runner: Runner) -> tuple[Table, Folds]:
         if folds is not None:
             given = {"folds": open_vector(folds, "folds", "biufOUST")}
-            table = Table({**table.sources, **given}, table.labels)
+            table = replace(table, sources={**table.sources, **given})
             return table, Folds.given(table.sources["folds"], runner)
         cv = arguments.integer("cv (for other splits, pass folds= to fit)", self.cv, minimum=2)
         table = counted(table, runner)
@@ -174,6 +181,26 @@ def _results(grid: list[Candidate], scores: Scores) -> dict[str, Any]:
     means = splits.mean(axis=1)
     results |= {"mean_test_score": means, "std_test_score": splits.std(axis=1)}
     return results | {"rank_test_score": scipy.stats.rankdata(-means, "min").astype(np.int32)}
+
+
+def _warn_of_edges(results: dict[str, Any], best: int) -> None:
+    """Warn where the score is still improving at an end of three or more values of a scale."""
+    winner, scores = results["params"][best], results["mean_test_score"]
+    for name in ("alpha", "features__gamma"):
+        line = {
+            params[name]: score
+            for params, score in zip(results["params"], scores, strict=True)
+            if isinstance(params.get(name), Real) and params | {name: winner.get(name)} == winner
+        }
+        if len(line) < 3 or winner[name] == 0:
+            continue
+        values = sorted(line)
+        for edge, neighbour, side in ((*values[:2], "smaller"), (*values[:-3:-1], "larger")):
+            if winner[name] == edge and line[neighbour] < line[edge] * (1 + _FLAT):
+                warn(
+                    f"The best {name}, {edge:.3g}, is at the edge of the grid, where the score is "
+                    f"still improving. Add {side} values."
+                )
 
 
 def _warn_of_doubts(grid: list[Candidate], scores: Scores, g: Gram) -> None:

@@ -19,6 +19,7 @@ from dask_rff.engine.spans import Grain
 from dask_rff.engine.table import Table
 from dask_rff.maps.draws import scramble
 from dask_rff.summary.job import Accumulator
+from dask_rff.warning import warn
 
 # The fold of rows that train every split and are never scored.
 TRAIN_ONLY = -1
@@ -47,6 +48,11 @@ class Folds:
             raise ValueError(
                 f"folds holds only {sorted(found)}. It needs two folds, or one beside rows of -1, "
                 "which only train."
+            )
+        if fractions := [name for name in names if isinstance(name, float) and name % 1]:
+            warn(
+                f"folds holds fractions, such as {min(fractions)}, and each distinct value is "
+                "taken as a fold. If these are weights, pass them as sample_weight=."
             )
         ordered = sorted(names, key=lambda name: (isinstance(name, str), name))
         return cls(tuple(ordered), None, TRAIN_ONLY in found)
@@ -126,6 +132,7 @@ def _unite(*found: frozenset[Any]) -> frozenset[Any]:
     if len(names) > MOST_FOLDS:
         raise ValueError(
             f"folds has more than {MOST_FOLDS:,} distinct values, and each needs its own summary. "
-            "Put several groups in each fold, as with groups % 5."
+            "Put several groups in each fold, as with groups % 5. If these are weights, pass "
+            "them as sample_weight=."
         )
     return names

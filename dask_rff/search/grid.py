@@ -62,7 +62,7 @@ def families(grid: list[Candidate]) -> list[list[Candidate]]:
     grouped: dict[Any, list[Candidate]] = {}
     for candidate in grid:
         features = candidate.features
-        if not isinstance(features, Features) or features.__sklearn_is_fitted__():
+        if not isinstance(features, Features) or features._is_current:
             key = None
         else:
             width = None if features._nests else candidate.pending.n_components
@@ -73,6 +73,6 @@ def families(grid: list[Candidate]) -> list[list[Candidate]]:
 
 def _with(features: Any, changes: dict[str, Any], seed: int) -> Any:
     tunable = isinstance(features, Features) and hasattr(features, "random_state")
-    if not tunable or (features.__sklearn_is_fitted__() and not changes):
+    if not tunable or (features._is_current and not changes):
         return features
     return clone(features).set_params(**changes, random_state=seed)

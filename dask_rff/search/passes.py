@@ -175,7 +175,7 @@ def _penalty(members: list[Candidate]) -> float:
 
 def _matrices(family: Family) -> float:
     sizes = [
-        member.solver.matrices(family.job.n_outputs, member.pending.n_fitted)
+        member.solver.matrices(family.job.outputs_found, member.pending.n_fitted)
         for member in family.members
     ]
     return max(*sizes, SPECTRAL_MATRICES * shares_reduction(family.members))

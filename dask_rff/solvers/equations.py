@@ -66,8 +66,7 @@ class Equations:
         if penalty == 0 and self.has_unlike_scales(0):
             # At one scale, no feature is lost for being small. The norm is least at that scale.
             units = self.varying / np.sqrt(np.where(self.varying, self.S.diagonal(), 1))
-            values, vectors = _eigenpairs(self.S * units * units[:, None])
-            vectors, floor = vectors * units[:, None], floor * units**2
+            (values, vectors), floor = _eigenpairs(self.S, units), floor * units**2
         else:
             values, vectors = self._spectrum
         hidden = max(floor.max(), 8 * _EPSILON * values[-1])
@@ -84,8 +83,22 @@ class Equations:
 
     @cached_property
     def _spectrum(self) -> tuple[Array, Array]:
-        return _eigenpairs(self.S)
+        return _eigenpairs(self.S, np.ones(len(self.S)))
 
 
-def _eigenpairs(S: Array) -> tuple[Array, Array]:
-    return lapack.eigenpairs(S.T.copy(order="F"))
+def _eigenpairs(S: Array, units: Array) -> tuple[Array, Array]:
+    """Return the eigenvalues of S in these units, and their vectors in the original ones.
+
+    One triangle of S is the workspace, and is restored from the other. So a singular solve holds
+    no more memory than a Cholesky solve.
+    """
+    A, diagonal = np.require(S, np.float64, ["C_CONTIGUOUS", "WRITEABLE"]).T, S.diagonal().copy()
+    try:
+        for j, unit in enumerate(units):
+            A[j:, j] *= unit * units[j:]
+        values, vectors = lapack.lean_eigenpairs(A)
+    finally:
+        for j, entry in enumerate(diagonal):
+            A[j, j], A[j + 1 :, j] = entry, A[j, j + 1 :]
+    vectors *= units[:, None]
+    return values, vectors

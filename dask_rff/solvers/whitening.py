@@ -58,7 +58,7 @@ class CholeskyWhitening(Whitening):
     @cached_property
     def _spectrum(self) -> tuple[Array, Array]:
         E = self.matrix()
-        product = E.T @ E
+        product = lapack.column_products(E)
         del E
         lengths, rotation = lapack.eigenpairs(product.T)
         return np.maximum(lengths, 0), rotation

@@ -10,6 +10,7 @@ from dask_rff.engine.running import Runner
 from dask_rff.engine.sampling import draw_sample
 from dask_rff.summary.job import Job
 from dask_rff.summary.planning import Plan
+from dask_rff.summary.preparation import expected_precision
 from dask_rff.summary.result import Gram
 from dask_rff.summary.routes import Options
 from dask_rff.summary.supervision import choose_encoding, open_table
@@ -92,7 +93,8 @@ def plan(
 ) -> Plan:
     """What `gram` with these arguments, and one solve, will cost. Reads no rows.
 
-    Raises MemoryError, as `gram` would, for a job that cannot fit.
+    Raises MemoryError, as `gram` would, for a job that cannot fit. A model's own `plan` method
+    gives the cost of its `fit`.
 
     Examples
     --------
@@ -105,14 +107,15 @@ def plan(
     """
     options = Options.checked(block_size, precision, method, device, progress)
     job, chosen = _job(X, y, features, classes, sample_weight, options)
-    return job.plan(chosen)
+    fitting = Job(job.inputs, job.table, features, job.encoding, options)
+    return job.plan(chosen, expected_precision(fitting))
 
 
 def _job(
     X: Data, y: Data, features: Any, classes: Any, sample_weight: Data, options: Options
 ) -> tuple[Job, Precision]:
     inputs = open_inputs(X)
-    table = open_table(inputs.values, y, sample_weight, inputs.labels)
+    table = open_table(X, inputs.values, y, sample_weight, inputs.labels)
     encoding = choose_encoding(table.sources["y"], classes)
     job = Job(inputs, table, features, encoding, options)
     dtype = inputs.values.dtype

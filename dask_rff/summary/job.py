@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from dask.system import CPU_COUNT
 
 from dask_rff.accumulate import packed
+from dask_rff.accumulate.labels import MOST_FOUND_CLASSES
 from dask_rff.accumulate.moments import Moments
 from dask_rff.accumulate.nufft.costs import Estimate, most_numbers
 from dask_rff.accumulate.nufft.gridded import sums_noise
@@ -16,7 +18,7 @@ from dask_rff.accumulate.nufft.lattice import box_for
 from dask_rff.accumulate.nufft.summariser import LatticeSummariser
 from dask_rff.accumulate.products import Summariser
 from dask_rff.accumulate.responses import Encoding
-from dask_rff.arrays import Precision
+from dask_rff.arrays import Precision, dense
 from dask_rff.engine.blas import one_blas_thread
 from dask_rff.engine.counting import counted
 from dask_rff.engine.inputs import Input, is_lazy
@@ -56,7 +58,7 @@ class Job:
         options: Options,
         penalty: float = math.inf,
     ) -> None:
-        self._given, self._penalty = table, penalty
+        self.inputs, self._given, self._penalty = inputs, table, penalty
         features = RandomFourierFeatures() if features is None else features
         self.table, self.encoding, self.pending = table, encoding, PendingFeatures(features, inputs)
         self.options = options.for_pass(self.pending.features)
@@ -70,6 +72,16 @@ class Job:
         if self.encoding.labels:
             return None if self.encoding.classes is None else len(self.encoding.classes)
         return int(np.prod(self.table.sources["y"].shape[1:]))
+
+    @cached_property
+    def outputs_found(self) -> int | None:
+        """P, with labels in memory counted, unless there are too many to be classes."""
+        y = self.table.sources["y"]
+        if self.n_outputs is not None or is_lazy(y):
+            return self.n_outputs
+        labels = dense(y).ravel()
+        count = len(set(labels.tolist()) if labels.dtype == object else np.unique_values(labels))
+        return count if count <= MOST_FOUND_CLASSES else None
 
     @property
     def total_weight(self) -> float:
@@ -116,8 +128,10 @@ class Job:
             raise ValueError(f"n_components must be at most {packed.LARGEST_ORDER:,}, got {D:,}.")
         return memory
 
-    def plan(self, precision: Precision) -> Plan:
-        table, memory = self.table, self.budget(precision)
+    def plan(
+        self, precision: Precision, fit_precision: Precision, matrices: float = CHOLESKY_MATRICES
+    ) -> Plan:
+        table, memory = self.table, self.budget(precision, matrices)
         spans, block, samples = table.spans(self.grain), self.grain.block_size, self.samples
         blocks = [-((span.start - span.stop) // block) for span in spans if isinstance(span, slice)]
         counts = not table.is_counted and (samples or not table.can_be_walked)
@@ -135,6 +149,7 @@ class Job:
             worker_memory=memory.worker,
             driver_memory=memory.driver,
             peak_memory=memory.peak,
+            fit_precision=fit_precision,
         )
 
     @property
@@ -142,16 +157,15 @@ class Job:
         return self.pending.sample_size > 0
 
     def needs(self, precision: Precision, matrices: float) -> Needs:
-        D, p, P = self.pending.n_components, self.table.X.shape[1], self.n_outputs
+        D, p, P = self.pending.n_components, self.table.X.shape[1], self.outputs_found
         triangle, size, lattice = packed.packed_size(D), np.dtype(precision).itemsize, 0
         responses = 8 * (P or _ASSUMED_CLASSES) * D
         block = min(self.grain.block_size, self.table.n_rows or self.grain.block_size)
         buffers = size * block * D + 20 * min(block * p, 2**24) + 4 * triangle * (size == 4)
         if self.options.uses_torch:
             # A square total, and the integer product's own copy of a block. A GPU holds its block.
-            buffers = 8 * D**2 + (
-                2 * self.grain.most_bytes if self.options.on_gpu else 2 * block * D
-            )
+            buffers = 8 * D**2 + 16 * block * (P or _ASSUMED_CLASSES)
+            buffers += 2 * self.grain.most_bytes if self.options.on_gpu else 2 * block * D
         if self.grids:
             lattice = 8 * most_numbers(D, forced=self.options.method == "nufft")
             # The last term is an FFT, for lattices too far apart to be added.
@@ -162,7 +176,7 @@ class Job:
         shared = 20 * p * D * self.pending.is_kernel
         return Needs(
             partial=8 * triangle + responses + lattice,
-            buffers=buffers + 2 * responses,
+            buffers=buffers + 3 * responses,
             driver=matrices * 8 * D**2 + 4 * responses + shared + lattice * 2 ** min(p + 1, 4),
             shared=shared,
             per_row=(48 if self.encoding.labels else 16 * (P or 1)) + 64 * bool(lattice),
@@ -201,7 +215,8 @@ class Job:
     def result(self, moments: Moments, features: Features, precision: Precision) -> Gram:
         flat = not self.encoding.labels and self.table.sources["y"].ndim == 1
         precision = precision_of(moments, precision)
-        return Gram(moments, features, precision, self.grain.block_size, flat, self.table.X)
+        names = None if self.encoding.labels else self.table.outputs
+        return Gram(moments, features, precision, self.grain.block_size, flat, names, self.table.X)
 
     def _estimate(self) -> Estimate | None:
         if self.options.method == "nufft":

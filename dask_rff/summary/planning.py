@@ -9,13 +9,17 @@ from dask_rff.summary.display import as_html, as_text, route
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The cost of a summary and one solve. Made by `plan`.
+    """The cost of a summary and one solve. Made by `plan`, or by a model's `plan` method.
 
     Attributes
     ----------
     n_samples, n_blocks : int, or None while the lengths of the chunks are unknown
     n_components, block_size : int
     precision : "float32", "float64" or "int8"
+        That of the call that was planned: `gram`, or a model's `fit`.
+    fit_precision : "float32", "float64" or "int8"
+        That of a model's `fit`, whose "auto" differs from `gram`'s. Where "auto" is planned as
+        float32, the fit still takes float64 if its pilot finds the penalty too small.
     method : "blas" or "nufft"
         With method="auto", rows that range too far for "nufft" still go through BLAS.
     n_tasks : int
@@ -46,6 +50,7 @@ class Plan:
     worker_memory: int
     driver_memory: int
     peak_memory: int
+    fit_precision: Precision | None = None
 
     def __repr__(self) -> str:
         return as_text("Plan", self._facts())
@@ -55,9 +60,11 @@ class Plan:
 
     def _facts(self) -> dict[str, str]:
         place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
+        differs = self.fit_precision not in (None, self.precision)
+        other = f" (a model's fit: {self.fit_precision})" if differs else ""
         return {
             "rows": _count(self.n_samples),
-            "features": f"{self.n_components:,}, {route(self.method, self.precision)}",
+            "features": f"{self.n_components:,}, {route(self.method, self.precision)}{other}",
             "blocks": f"{_count(self.n_blocks)}, of up to {self.block_size:,} rows",
             "tasks": f"{self.n_tasks:,}, {self.n_threads} at once {place}",
             "passes": str(self.n_passes),

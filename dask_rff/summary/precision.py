@@ -5,13 +5,17 @@ the smallest eigenvalue of S plus the penalty.
 """
 
 import numpy as np
+from scipy.linalg import LinAlgWarning
 
+from dask_rff import lapack
+from dask_rff.accumulate import packed
 from dask_rff.accumulate.moments import Moments
 from dask_rff.accumulate.products import rounding_noise
 from dask_rff.arrays import Array, Precision, dense, real_type
 from dask_rff.engine.rows import Rows
 from dask_rff.maps.base import FeatureMap
 from dask_rff.solvers.equations import Equations, exceeds
+from dask_rff.warning import warn
 
 # With noise at this share of the smallest eigenvalue, predictions move by about 1e-4 for the
 # worst targets, pure noise. That leaves a margin below the promised 1e-3.
@@ -21,17 +25,60 @@ _PILOT_MARGIN = 1.1
 # A sum of squared errors is a difference of sums. Below this share of y's, float32 may lose it.
 _SMALLEST_PILOT_ERROR = 1e-4
 FEWEST_PILOT_ROWS = 1024
+# The error of int8 was up to 1.3 times its estimate in 99 of 100 random fits.
+_INT8_MARGIN, _INT8_PROBES = 1.3, 64
 
 
 def is_too_coarse(
-    equations: Equations, penalty: float, precision: Precision, truncated: bool
+    moments: Moments, equations: Equations, penalty: float, precision: Precision, truncated: bool
 ) -> bool:
     """Whether to distrust a solve, which was `truncated` if it left out directions of S."""
     # Without a penalty, leaving them out is what gives the minimum-norm solution.
     if (precision == "float64" and penalty == 0) or not equations.varying.any():
         return False
     floor = equations.noise / (_TOLERATED_NOISE * _slack(precision))
-    return truncated or not equations.exceeds(penalty, floor)
+    if truncated or not equations.exceeds(penalty, floor):
+        return True
+    return precision == "int8" and _int8_is_too_coarse(moments, equations, penalty)
+
+
+def _int8_is_too_coarse(moments: Moments, equations: Equations, penalty: float) -> bool:
+    """Estimate what rounding each feature does to the predictions, relative to their size.
+
+    On average it adds the noise to the penalty. By chance it also correlates with the residuals
+    and with the features, the more so when few rows carry most of the weight.
+    """
+    whitening, noise = equations.whiten(penalty), moments.noise.max()
+    coef, rank = whitening.restore(whitening.target), whitening.target.shape[1]
+    # These rows have the covariance (S + penalty·I)⁻¹.
+    probes = whitening.restore(np.random.RandomState(0).standard_normal((_INT8_PROBES, rank)))
+    trace, size = np.square(probes).sum() / _INT8_PROBES, np.square(coef).sum()
+    fitted = np.square(whitening.target).sum() - penalty * size
+    residual = max(equations.y_squares.sum() - fitted - 2 * penalty * size, 0)
+    share = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
+    bias = noise**2 * np.square(coef @ probes.T).sum() / _INT8_PROBES
+    chance = share * noise * (residual * trace + size * max(rank - penalty * trace, 0))
+    return bool(_INT8_MARGIN**2 * (bias + chance) > (1e-3 * _slack("int8")) ** 2 * fitted)
+
+
+def warn_if_cancelled(moments: Moments, precision: Precision, penalty: float | None = None) -> None:
+    """Warn if subtracted rows were so large that their rounding error swamps the rest.
+
+    Without a penalty, a feature's error is measured against a typical feature's squares too.
+    """
+    squares = packed.diagonal(moments.zz, len(moments.z_mean))
+    sizes = {"X": squares + (np.median(squares) if penalty is None else penalty), "y": moments.yy}
+    cancelled = {"X": moments.z_cancelled, "y": moments.y_cancelled}
+    for name, size in sizes.items():
+        error = np.finfo(real_type(precision)).eps * cancelled[name]
+        if moments.n_weighted > 1 and (error > 1e-4 * np.maximum(size, 0)).any():
+            warn(
+                f"The rows that were subtracted from this summary had far larger weights or values "
+                f"of {name} than the rest, as a fill value would. Their rounding error remains, so "
+                "results may be wrong. Add up the summaries of the remaining rows instead.",
+                LinAlgWarning,
+            )
+            return
 
 
 def outweighs(penalty: float, noise: float) -> bool:
@@ -53,7 +100,8 @@ def errors_are_blurred(errors: Array, coef: Array, moments: Moments, precision: 
     # The factor below is twice the largest that was measured on fits with and without noise.
     quadratic = np.square(coef) @ moments.noise
     linear = np.sqrt(quadratic * moments.yy * float(np.finfo(real_type(precision)).eps))
-    return 0.15 * (quadratic + linear) > 1e-3 * _slack(precision) * errors
+    cancelled = np.finfo(np.float64).eps * moments.y_cancelled
+    return 0.15 * (quadratic + linear) + cancelled > 1e-3 * _slack(precision) * errors
 
 
 def safe_penalty(moments: Moments, precision: Precision) -> float:
@@ -78,7 +126,7 @@ def pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: f
     if penalty <= noise.max() / _TOLERATED_NOISE:
         Z = feature_map.transform(pilot.X, "float32")
         Z -= Z.mean(axis=0)
-        S = (Z.T @ Z).astype(np.float64) * (weight / len(Z))
+        S = np.multiply(lapack.column_products(Z), weight / len(Z), dtype=np.float64)
         if not exceeds(S, penalty, noise / _TOLERATED_NOISE):
             return False
     return pilot.y is None or not _fits_closely(few, dense(pilot.y[: len(few)]))

@@ -34,11 +34,12 @@ class Preparation:
             )
         elif pilot_size and table.is_counted:
             # Rows from everywhere would cost a lazy input a whole extra read.
-            rows, start = draw_rows(table.X.shape[0], pilot_size, 0), None
             if is_lazy(table.X):
                 # Their order stays random, as the pilot holds some of them out.
-                rows, start = rows.argsort(), 0
-            self._sample = replace(take_rows(table, rows, runner, names), start=start)
+                rows = draw_rows(table.X.shape[0], pilot_size, 0).argsort()
+                self._sample = replace(take_rows(table, rows, runner, names), start=0)
+            else:
+                self._sample = draw_sample(table, pilot_size, 0, runner, names)[1]
         for job in jobs:
             job.table = table
 
@@ -58,6 +59,13 @@ class Preparation:
         pilot = replace(sample, X=sample.X[:size])
         safe = pilot_passes(map_of(features), pilot, job.total_weight, penalty)
         return "float32" if safe else "float64"
+
+
+def expected_precision(job: Job) -> Precision:
+    """The precision that a fit takes, unless its pilot objects to float32."""
+    samples = job.samples or job.table.is_counted
+    single = _pilot_size(job) > 0 and samples and not job.grids
+    return job.options.precision or ("float32" if single else "float64")
 
 
 def _pilot_size(job: Job) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_rff.accumulate.labels import class_array
 from dask_rff.accumulate.moments import Moments, merge, remove
-from dask_rff.arrays import Array, Precision
+from dask_rff.arrays import Array, Labels, Precision
 from dask_rff.engine.counting import counted
 from dask_rff.engine.inputs import Source
 from dask_rff.engine.memory import format_bytes
@@ -18,6 +18,8 @@ from dask_rff.engine.sampling import take_rows
 from dask_rff.engine.table import Table
 from dask_rff.features.base import Features, map_of
 from dask_rff.summary.display import as_html, route
+from dask_rff.summary.precision import warn_if_cancelled
+from dask_rff.summary.supervision import output_order
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +38,8 @@ class Gram:
     total_weight : float
         The sum of the weights; N without any.
     classes : array of P labels, or None for numeric y
+    output_names : tuple of P names, or None
+        The columns of a numeric y, by which summaries are matched when they are combined.
     features : the fitted map
     precision : "float32", "float64" or "int8"
         The type of the per-block products; the coarsest, in a sum of summaries.
@@ -59,6 +63,7 @@ class Gram:
     block_size: int
     # Whether y was a vector of numbers, so that predictions should be one too.
     _flat: bool
+    output_names: Labels = None
     _source: Source = field(default=None)
 
     @cached_property
@@ -117,7 +122,11 @@ class Gram:
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __sub__(self, other: "Gram") -> "Gram":
-        return self._combine(other, remove) if isinstance(other, Gram) else NotImplemented
+        if not isinstance(other, Gram):
+            return NotImplemented
+        rest = self._combine(other, remove)
+        warn_if_cancelled(rest._moments, rest.precision)
+        return rest
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("S", "_source")}
@@ -155,12 +164,16 @@ class Gram:
         kinds = [_responses(g._moments) for g in (self, other)]
         if kinds[0] != kinds[1]:
             raise ValueError(f"One summary's y has {kinds[0]} and the other's {kinds[1]}.")
+        order = output_order(self.output_names, other.output_names)
         return Gram(
-            operation(self._moments, other._moments),
+            operation(
+                self._moments, other._moments if order is None else other._moments.reordered(order)
+            ),
             self.features,
             min(self.precision, other.precision, key=lambda name: np.dtype(name).itemsize),
             max(self.block_size, other.block_size),
             self._flat and other._flat,
+            self.output_names or other.output_names,
         )
 
 

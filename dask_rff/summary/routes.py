@@ -17,6 +17,7 @@ from dask_rff.engine.spans import Grain
 from dask_rff.extras import import_extra
 from dask_rff.features.base import Features, map_of
 from dask_rff.features.fourier import RandomFourierFeatures
+from dask_rff.warning import warn
 
 METHODS = ("auto", "blas", "nufft")
 PRECISIONS = ("auto", "float32", "float64", "int8")
@@ -66,8 +67,11 @@ class Options:
         free = self.on_gpu and all(on_every_worker(_has_fast_float64, self.device))
         if self.method == "nufft" or (free and self.precision is None):
             return replace(self, precision="float64")
-        if self.uses_torch and not self.on_gpu:
-            tensors("products")
+        if self.uses_torch and not self.on_gpu and not all(on_every_worker(_has_fast_int8)):
+            warn(
+                "This CPU lacks AVX-512 VNNI, without which PyTorch multiplies int8 far more "
+                "slowly than float32. Use precision='auto'."
+            )
         return self
 
     def may_grid(self, features: Features) -> bool:
@@ -116,6 +120,10 @@ def tensors(module: str) -> Any:
     user = "device='cuda' or precision='int8'"
     import_extra("torch", "torch", user)
     return import_extra(f"dask_rff.accumulate.tensors.{module}", "torch", user)
+
+
+def _has_fast_int8() -> bool:
+    return tensors("devices").has_fast_int8()
 
 
 def _has_fast_float64(device: str) -> bool:

@@ -135,6 +135,8 @@ def test_int8_cannot_overflow_whatever_the_block_size():
     np.testing.assert_allclose(g.S, [[n, 0], [0, 0]], atol=1e-6)
 
 
+# With one row this heavy the estimate of the error is cautious.
+@pytest.mark.filterwarnings("ignore:The int8 summary is too coarse")
 def test_int8_keeps_light_rows_beside_heavy_ones():
     weights = np.where(np.arange(700) == 0, 1e6, 1 + np.arange(700) % 7)
     exact, rough = (

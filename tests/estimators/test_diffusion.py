@@ -137,7 +137,8 @@ def test_far_rows_keep_their_nearest_landmark_until_all_underflow():
 
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
 def test_an_empty_row_scores_like_an_even_one(convert):
-    scores = MODEL.decision_function(convert(np.outer([0, 3], np.ones(12))))
+    with pytest.warns(UserWarning, match="all zero"):
+        scores = MODEL.decision_function(convert(np.outer([0, 3], np.ones(12))))
     assert scores[0] == pytest.approx(scores[1])
 
 
@@ -270,6 +271,7 @@ def test_alignment_equals_a_dense_calculation_and_is_derived_once(monkeypatch):
 
 @pytest.mark.parametrize("columns", [["site", *NAMES[:2]], ["site"]])
 @pytest.mark.parametrize("convert", [lambda f: f, lambda f: dd.from_pandas(f, npartitions=2)])
+@pytest.mark.filterwarnings("ignore:X has a specimen")
 def test_too_few_features_score_zero(columns, convert):
     with pytest.warns(UserWarning, match="Fewer than min_features=3 are left, so every score is 0"):
         scores = MODEL.decision_function(convert(WITH_NOTES[columns]))

@@ -9,7 +9,9 @@ import scipy.sparse
 from dask_rff import DiffusionClassifier
 from tests.support import reference
 
-pytestmark = pytest.mark.filterwarnings("ignore:The head is diagonal LDA")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The head is diagonal LDA", "ignore:X has a specimen"
+)
 FORMS = {
     "dense": np.array,
     "sparse": lambda X: scipy.sparse.csr_array(np.array(X)),

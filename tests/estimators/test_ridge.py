@@ -7,6 +7,7 @@ import pytest
 from scipy.linalg import LinAlgWarning
 from sklearn import kernel_approximation, kernel_ridge
 from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.metrics.pairwise import rbf_kernel
 
 from dask_rff import (
     IdentityFeatures,
@@ -92,14 +93,14 @@ def test_partial_fit_and_fit_gram_equal_one_fit(features):
         assert_close(other.predict(X, True)[1], expected.predict(X, True)[1], 1e-8)
 
 
-def bayesian_std(Z, Y, weights, alpha, intercept):
+def bayesian_std(Z, Y, weights, alpha, intercept, remainder=0):
     """The posterior under a normal prior on the coefficients, and a flat one on the intercept."""
     design = np.column_stack([Z, np.ones(len(Z))]) if intercept else Z
     prior = np.diag([alpha] * Z.shape[1] + [0] * intercept)
     covariance = np.linalg.inv(design.T @ (design * weights[:, None]) + prior)
     hat = design @ covariance @ design.T * weights
     variance = weights @ (Y - hat @ Y) ** 2 / (np.count_nonzero(weights) - np.trace(hat))
-    return np.sqrt(np.multiply.outer(np.diag(design @ covariance @ design.T), variance))
+    return np.sqrt(np.multiply.outer(np.diag(design @ covariance @ design.T) + remainder, variance))
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -108,8 +109,20 @@ def bayesian_std(Z, Y, weights, alpha, intercept):
 @pytest.mark.parametrize("features", [FEATURES, NystromFeatures(40).fit(X)], ids=["rff", "nystrom"])
 def test_std_equals_the_dense_posterior(intercept, weights, y, features):
     model = KernelRidge(features, fit_intercept=intercept).fit(X, y, weights)
-    expected = bayesian_std(features.transform(X), y, weights, 0.1, intercept)
+    Z = features.transform(X)
+    remainder = (1 - np.square(Z).sum(axis=1)) / 0.1 if isinstance(features, NystromFeatures) else 0
+    expected = bayesian_std(Z, y, weights, 0.1, intercept, remainder)
     assert_close(model.predict(X, return_std=True)[1], expected, 1e-8)
+
+
+def test_nystrom_std_equals_the_exact_gaussian_process_near_and_far():
+    x, y, new = X[:40, :1], Y[:40, 0], np.linspace(-9, 9, 13)[:, None]
+    K, k = rbf_kernel(x, gamma=2), rbf_kernel(new, x, gamma=2)
+    inverse = np.linalg.inv(K + 0.1 * np.eye(40))
+    noise = np.square(y - K @ inverse @ y).sum() / (40 - np.trace(K @ inverse))
+    expected = np.sqrt(noise / 0.1 * (1 - np.diag(k @ inverse @ k.T)))
+    model = KernelRidge(NystromFeatures(40, gamma=2.0), fit_intercept=False).fit(x, y)
+    assert_close(model.predict(new, return_std=True)[1], expected, 1e-3)
 
 
 def test_std_is_lazy_and_shares_the_read():

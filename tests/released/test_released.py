@@ -30,7 +30,7 @@ def test_a_released_program_gives_the_same_results(name):
 
 
 def test_a_new_fit_of_each_saved_sample_gives_the_same_results():
-    recorded = json.loads((samples.RELEASED / "format-1/expected.json").read_text())
+    recorded = samples.recorded(samples.RELEASED / "format-1")
     objects = samples.build()
     for name, expected in recorded.items():
         for found, values in zip(samples.behaviour(objects[name]), expected, strict=True):

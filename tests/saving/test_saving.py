@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -11,9 +10,11 @@ from sklearn.linear_model import Ridge
 
 import dask_rff
 from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
-from tests.saving.samples import CHECKPOINTED, LABELS, RELEASED, X, Y, behaviour, build
+from tests.saving.samples import CHECKPOINTED, LABELS, RELEASED, X, Y, behaviour, build, recorded
 
-pytestmark = pytest.mark.filterwarnings("ignore:1 of the model's 4 features")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:1 of the model's 4 features", "ignore:X has a specimen"
+)
 OBJECTS = build()
 
 
@@ -56,7 +57,7 @@ def test_loaded_objects_carry_on(tmp_path):
 @pytest.mark.parametrize("folder", sorted(RELEASED.iterdir()), ids=lambda folder: folder.name)
 def test_stores_of_every_released_format_open(folder, tmp_path):
     shutil.unpack_archive(folder / "stores.zip", tmp_path)
-    for name, expected in json.loads((folder / "expected.json").read_text()).items():
+    for name, expected in recorded(folder).items():
         for found, values in zip(behaviour(load(tmp_path / name)), expected, strict=True):
             np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5, err_msg=name)
     assert load(folder / "stores.zip/Gram").classes.tolist() == ["nö", "yes"]

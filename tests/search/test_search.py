@@ -85,6 +85,7 @@ def split_scores(search):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
 def test_scores_and_the_refit_equal_brute_force(estimator, y, grid):
     search = GramSearchCV(clone(estimator).set_params(block_size=4), grid)
     search.fit(da.from_array(X, chunks=50), y, FOLDS, WEIGHTS)
@@ -164,6 +165,7 @@ def test_offsets_change_no_score():
     np.testing.assert_allclose(split_scores(search.fit(X + 1.7e9, Y + 1e7)), expected, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
 def test_short_memory_takes_more_passes_for_the_same_bits(monkeypatch):
     grid = {"features__gamma": [0.1, 0.2, 0.3, 0.4]}
     search = GramSearchCV(KernelRidge(RandomFourierFeatures(512)), grid, cv=20)

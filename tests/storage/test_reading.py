@@ -138,6 +138,7 @@ def test_decoding_names_its_extra(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*(zarr v[23]|shard|[cC]onsolidated metadata)")
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+@pytest.mark.filterwarnings("ignore:X has a specimen")
 def test_anndata(tmp_path, monkeypatch, version, form):
     monkeypatch.setattr(reading, "_SMALLEST_READ", 100)
     gaps = np.arange(100) == 57

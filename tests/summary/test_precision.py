@@ -71,6 +71,7 @@ def test_a_coarse_summary_warns(alpha):
 
 @pytest.mark.parametrize(("x_offset", "y_offset"), [(0, 0), (1.7e9, 1e7)])
 @pytest.mark.parametrize("rows", [WIDE, FLAT], ids=["wide", "flat"])
+@pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
 def test_ridge_in_float32_keeps_its_std_and_its_scores(rows, x_offset, y_offset):
     X, y, grid = rows + x_offset, Y + y_offset, {"alpha": [0.1, 1, 10]}
     found, expected = (

@@ -33,6 +33,11 @@ def has_fast_float64(name: str) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) in _FAST_FLOAT64
 
 
+def has_fast_int8() -> bool:
+    """PyTorch hands int8 products to oneDNN on these CPUs, and loops over them on all others."""
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
 def integer_product(A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
     """A B' in int32, for contiguous int8 matrices whose sizes are all multiples of 32.
 

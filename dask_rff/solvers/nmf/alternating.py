@@ -9,6 +9,7 @@ non-negative matrix that is rescaled to the constraint inside f.
 from functools import cached_property
 
 import numpy as np
+import scipy.linalg
 import scipy.optimize
 
 from dask_rff.arrays import Array
@@ -97,8 +98,8 @@ class AlternatingLeastSquares:
     def _ridge_products(self, U: Array, penalties: Array) -> tuple[Array, Array]:
         """G0 T' and T T'."""
         if self._shares_penalty(penalties):
-            fits, sizes = self._ridge_grams
-            return fits @ U, U.T @ sizes @ U
+            fits, sizes = self._ridge_roots
+            return fits.T @ (fits @ U), (sizes @ U).T @ (sizes @ U)
         rows = self._spectral_rows(U, penalties)
         return self._spectral_target @ rows.T, rows * self._whitening.lengths @ rows.T
 
@@ -125,10 +126,12 @@ class AlternatingLeastSquares:
         return self._whitening.rotate(self._whitening.target)
 
     @cached_property
-    def _ridge_grams(self) -> tuple[Array, Array]:
+    def _ridge_roots(self) -> tuple[Array, Array]:
+        """The smallest R with R'R = A A', for A the whitened target and the ridge solution."""
         target = self._whitening.target
         ridge = self._whitening.restore(target)
-        return target @ target.T, ridge @ ridge.T
+        first, second = (scipy.linalg.qr(A.T, mode="raw")[1] for A in (target, ridge))
+        return first, second
 
 
 def _singular_parts(X: Array) -> tuple[Array, Array, Array]:

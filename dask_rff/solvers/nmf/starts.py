@@ -47,5 +47,8 @@ def split_signed(coef: Array) -> Array:
 
 def _leading_vectors(responses: Array, rank: int) -> Array:
     """Leading left singular vectors, each with its larger half positive."""
-    vectors = np.linalg.eigh(responses @ responses.T)[1][:, ::-1][:, :rank]
+    if rank <= responses.shape[1] < len(responses):
+        vectors = np.linalg.svd(responses, full_matrices=False)[0][:, :rank]
+    else:
+        vectors = np.linalg.eigh(responses @ responses.T)[1][:, ::-1][:, :rank]
     return vectors * np.where((vectors * np.abs(vectors)).sum(axis=0) < 0, -1, 1)
