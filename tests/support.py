@@ -6,6 +6,7 @@ from pathlib import Path
 
 import dask.array as da
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 
@@ -46,6 +47,11 @@ def relative_error(actual, expected):
 def assert_close(actual, expected, tolerance=1e-10):
     assert np.shape(actual) == np.shape(expected)
     assert relative_error(actual, expected) <= tolerance
+
+
+def resuming(detail=""):
+    """The block must say that it resumed from a checkpoint."""
+    return pytest.warns(UserWarning, match=f"Resuming from the checkpoint .*{detail}")
 
 
 @st.composite

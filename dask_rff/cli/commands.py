@@ -10,9 +10,11 @@ from dask_rff.cli.reports import describe
 from dask_rff.cli.sources import Inputs, is_parquet, is_saved, locate, open_inputs
 from dask_rff.engine.counting import counted
 from dask_rff.engine.inputs import Named, column_labels, holds_text, open_any, open_targets
+from dask_rff.engine.output import write_arrays
 from dask_rff.engine.running import Runner
 from dask_rff.engine.table import Table
 from dask_rff.storage import archive, writing
+from dask_rff.storage.checkpoint import check_place
 from dask_rff.storage.location import Location
 
 Report = dict[str, Any]
@@ -114,6 +116,9 @@ def _summary(location: Location) -> rff.Gram:
 
 def _apply(args: Namespace, method: str) -> Report:
     output, model = _checked_output(args, writing), rff.load(locate(args, args.model))
+    ids = _checked_output(args, writing, args.ids[1]) if args.ids else None
+    if ids and ids.overlaps(output):
+        raise ValueError(f"--ids and --output both name {output}.")
     model = getattr(model, "best_estimator_", model)
     if not (isinstance(model, rff.KernelRidge) if method == "std" else hasattr(model, method)):
         raise ValueError(f"{args.model} holds a {type(model).__name__}, which has no {method}.")
@@ -128,12 +133,7 @@ def _apply(args: Namespace, method: str) -> Report:
     table = counted(Table({"X": open_any(data.X, "X")}), Runner("auto"))
     X = Named(table.X, column_labels(data.X))
     result = model.predict(X, return_std=True)[1] if method == "std" else getattr(model, method)(X)
-    if args.ids:
-        ids = _checked_output(args, writing, args.ids[1])
-        if ids.overlaps(output):
-            raise ValueError(f"--ids and --output both name {output}.")
-        rff.write_array(data.ids, ids, overwrite=args.overwrite)
-    rff.write_array(result, output, overwrite=args.overwrite)
+    write_arrays([*([(data.ids, ids)] if ids else []), (result, output)], args.overwrite)
     return {"output": str(output), **describe(rff.open_array(output))}
 
 
@@ -145,11 +145,12 @@ def _checked_output(args: Namespace, kind: Any, given: str | None = None) -> Loc
         if (path := getattr(args, name, None)) and output.overlaps(locate(args, path)):
             raise ValueError(f"The output {output} overlaps {path}. Write it somewhere else.")
     kind.check_target(output, args.overwrite)
+    check_place(_checkpoint(args))
     return output
 
 
 def _checkpoint(args: Namespace) -> Location | None:
-    return locate(args, args.checkpoint) if args.checkpoint else None
+    return locate(args, args.checkpoint) if getattr(args, "checkpoint", None) else None
 
 
 def _save(obj: Any, output: Location, args: Namespace) -> Report:

@@ -1,5 +1,6 @@
 """A Parquet table as the inputs that a command's arguments pick from it."""
 
+import glob
 from argparse import Namespace
 from typing import Any
 
@@ -7,6 +8,7 @@ from dask.utils import natural_sort_key
 
 from dask_rff.arrays import Data
 from dask_rff.extras import import_extra
+from dask_rff.storage.files import contents
 from dask_rff.storage.location import Location
 from dask_rff.warning import warn
 
@@ -48,7 +50,7 @@ def read_table(args: Namespace, location: Location, known: Any) -> list[Data]:
 
 def open_parquet(location: Location) -> Any:
     """With decimals, and the numbers in the names of partitions' folders, as plain numbers."""
-    if location.is_vacant():
+    if not contents(location):
         raise FileNotFoundError(f"There is no Parquet file at {location}.")
     frames, arrow, pandas = (
         import_extra(name, "parquet", "Parquet input")
@@ -59,9 +61,12 @@ def open_parquet(location: Location) -> Any:
         # Dask would take a decimal, which pandas holds as an object, for text.
         return pandas.ArrowDtype(kind) if arrow.types.is_decimal(kind) else None
 
+    files, path = location.files()
+    # Dask takes the path for a pattern, except where it looks for the optional _metadata file.
     table = frames.read_parquet(
-        location.address,
-        storage_options=location.options,
+        glob.escape(path),
+        filesystem=files,
+        ignore_metadata_file=glob.escape(path) != path,
         arrow_to_pandas={"types_mapper": own_type},
     )
     numbers = {}
@@ -77,8 +82,7 @@ def _require_plain_order(args: Namespace, location: Location) -> None:
     """Without ids, results can be matched to their rows only by position."""
     if args.dropna:
         raise ValueError("--dropna leaves rows out of the result, so it needs --ids.")
-    files, path = location.files()
-    if (names := sorted(files.find(path))) != sorted(names, key=natural_sort_key):
+    if (names := list(location.listing())) != sorted(names, key=natural_sort_key):
         warn(
             f"Results follow Dask's order of the files in {location}, with 2 before 10; pandas and "
             "Arrow read 10 first. Match them to their rows with --ids."

@@ -1,6 +1,7 @@
 """Writing an array to Zarr, a task for each stored chunk."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from dask.task_spec import List, Task
@@ -8,14 +9,15 @@ from dask.task_spec import List, Task
 from dask_rff import arguments
 from dask_rff.arrays import Data, Matrix, dense, on_host, row_slices
 from dask_rff.engine.counting import counted
-from dask_rff.engine.inputs import column_labels, is_lazy, open_any
+from dask_rff.engine.inputs import Source, column_labels, is_lazy, open_any
 from dask_rff.engine.keys import task_name
 from dask_rff.engine.progress import Progress, checked_progress
 from dask_rff.engine.running import Runner
 from dask_rff.engine.table import Table
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import locations_read_by
-from dask_rff.storage.writing import ArrayWriter, check_target, new_array
+from dask_rff.storage.staging import Output, replacing
+from dask_rff.storage.writing import ArrayWriter, array_output, new_array
 
 _LARGEST_CHUNK_BYTES = 2**25
 _SMALLEST_CHUNK_BYTES = 2**16
@@ -32,8 +34,9 @@ def write_array(
     """Compute a vector or matrix of numbers or labels and store it as a Zarr array, in parallel.
 
     One pass, in which a task holds up to 32 MiB of the result. Any chunks will do; those of unknown
-    length cost one more pass to count them. Until the last chunk is in, `open_array` refuses the
-    result as incomplete. Column names are kept.
+    length cost one more pass to count them. The array appears at `path` once its last chunk is
+    in. Column names are kept, and each chunk has a checksum. If another writer starts on the same
+    path meanwhile, this one raises FileExistsError.
 
     Parameters
     ----------
@@ -57,29 +60,50 @@ def write_array(
     ...     open_array(f"{folder}/ids.zarr").compute()
     array([0, 1, 2, 3, 4])
     """
-    location, values = Location.of(path, storage_options), open_any(array, "array")
-    runner = Runner(checked_progress(progress))
+    write_arrays([(array, Location.of(path, storage_options))], overwrite, progress)
+
+
+def write_arrays(
+    results: Sequence[tuple[Data, Location]], overwrite: bool, progress: Progress = "auto"
+) -> None:
+    """Write each array to its location, so that either all are replaced or none is."""
+    runner, overwrite = Runner(checked_progress(progress)), arguments.flag("overwrite", overwrite)
+    outputs = [array_output(location, overwrite) for _, location in results]
+    opened = [(_opened(array, outputs), _column_names(array)) for array, _ in results]
+    with replacing(outputs):
+        for output, (values, names) in zip(outputs, opened, strict=True):
+            _write_draft(output, values, names, runner)
+
+
+def _opened(array: Data, outputs: list[Output]) -> Source:
+    values = open_any(array, "array")
     if values.ndim not in (1, 2):
         raise ValueError(f"array must be a vector or a matrix, got shape {values.shape}.")
     for source in locations_read_by(values) if is_lazy(values) else ():
-        if source.overlaps(location):
+        if any(source.overlaps(output.location) for output in outputs):
             raise ValueError(f"The array is computed from {source}. Write it somewhere else.")
-    check_target(location, arguments.flag("overwrite", overwrite))
+    return values
+
+
+def _column_names(array: Data) -> list[str] | None:
+    labels = column_labels(array)
+    named = labels is not None and list(labels) != list(range(len(labels)))
+    return [str(label) for label in labels] if named else None
+
+
+def _write_draft(output: Output, values: Source, names: list[str] | None, runner: Runner) -> None:
     table = counted(Table({"array": values}, may_be_empty=True), runner)
     shape = table.sources["array"].shape
     row_bytes = max(1, values.dtype.itemsize * math.prod(shape[1:]))
     # The chunks of the input where they are of a fair size, so that each task reads just one.
     step = min(max(table.lengths), _LARGEST_CHUNK_BYTES // row_bytes) or 1
     step = min(step * max(1, min(_SMALLEST_CHUNK_BYTES // (step * row_bytes), 16)), shape[0]) or 1
-    labels = column_labels(array)
-    named = labels is not None and list(labels) != list(range(len(labels)))
-    names = [str(label) for label in labels] if named else None
-    with new_array(location, shape, values.dtype, step, names) as writer:
-        name, spans = task_name("write"), row_slices(shape[0], step)
-        tasks = [Task((name, i), _write, writer, s, table.read(s)) for i, s in enumerate(spans)]
-        last = Task(name, len, List(*(task.ref() for task in tasks)))
-        steps = {task.key: span.stop - span.start for task, span in zip(tasks, spans, strict=True)}
-        runner.run(table.graph([*tasks, last]), name, "Writing", steps)
+    writer = new_array(output, shape, values.dtype, step, names)
+    name, spans = task_name("write"), row_slices(shape[0], step)
+    tasks = [Task((name, i), _write, writer, s, table.read(s)) for i, s in enumerate(spans)]
+    last = Task(name, len, List(*(task.ref() for task in tasks)))
+    steps = {task.key: span.stop - span.start for task, span in zip(tasks, spans, strict=True)}
+    runner.run(table.graph([*tasks, last]), name, "Writing", steps)
 
 
 def _write(writer: ArrayWriter, rows: slice, values: list[Matrix]) -> None:

@@ -22,6 +22,7 @@ from dask_rff.estimators.linear import Linear
 from dask_rff.estimators.solving import Solved, Solver, System
 from dask_rff.features.base import Features, map_of
 from dask_rff.features.fourier import RandomFourierFeatures
+from dask_rff.storage.checkpoint import check_place
 from dask_rff.summary.job import Job
 from dask_rff.summary.planning import Plan
 from dask_rff.summary.precision import safe_penalty, tolerance, warn_if_cancelled
@@ -125,6 +126,7 @@ class SummaryModel(BaseEstimator, ABC):
         solver, options = self._solver(), self._options()
         job, matrices = self._job(solver, X, y, sample_weight, classes)
         job.budget(job.options.precision or "float32", matrices)
+        check_place(checkpoint)
         preparation = Preparation([job], with_y=solver.reports_residuals)
         features = preparation.fit_features(job.pending)
         precision = preparation.precision(job, features, solver.penalty)

@@ -19,7 +19,8 @@ def save(
 
     `overwrite` replaces an earlier save at `path`, which stays whole if this one fails. `path` may
     be a URL, with `storage_options` for its fsspec file system. Reads no rows. A ridge or NMF
-    model is saved with its summary, of 4·D² bytes, so that `partial_fit` can go on.
+    model is saved with its summary, of 4·D² bytes, so that `partial_fit` can go on. If another
+    writer starts on the same path meanwhile, this one raises FileExistsError.
 
     Examples
     --------

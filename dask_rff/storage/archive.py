@@ -4,15 +4,17 @@ import hashlib
 import json
 import math
 import re
+from functools import partial
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import zarr
 
 from dask_rff.arrays import Array
+from dask_rff.storage import files
 from dask_rff.storage.location import Location, refuse_pickle
 from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.staging import METADATA, Output, committing, drafting, is_free
 
 FORMAT_VERSION = 1
 
@@ -22,7 +24,7 @@ _GENERATION = re.compile("arrays-[0-9a-f]{32}")
 
 def check_target(location: Location, overwrite: bool) -> None:
     location.check_writable()
-    if location.is_vacant():
+    if is_free(location):
         return
     if not overwrite:
         raise FileExistsError(f"{location} exists. Pass overwrite=True to replace it.")
@@ -34,25 +36,27 @@ def check_target(location: Location, overwrite: bool) -> None:
 
 def write_archive(tree: Any, location: Location, *, overwrite: bool) -> None:
     """New arrays go beside the old ones, and one write of the group's attributes switches over."""
+    unfinished = {OWN_KEY: {"format": FORMAT_VERSION, "complete": False}}
+    output = Output(location, partial(check_target, location, overwrite), unfinished)
     arrays: dict[str, Array] = {}
-    generation = f"arrays-{uuid4().hex}"
+    generation = f"arrays-{output.token}"
     content = _encode(tree, arrays, generation)
-    check_target(location, overwrite)
-    if location.is_vacant():
-        unfinished = {OWN_KEY: {"format": FORMAT_VERSION, "complete": False}}
-        zarr.create_group(**location.zarr_arguments(), zarr_format=3, attributes=unfinished)
-    with location.open("r+") as group:
-        current = group.attrs[OWN_KEY].get("arrays")
-        try:
-            for name, array in arrays.items():
-                chunks = (max(1, min(array.size, _CHUNK_BYTES // array.itemsize)),)
-                settings = {"compressors": None, "config": {"write_empty_chunks": True}}
-                group.create_array(name, data=array, chunks=chunks, **settings)
-            header = {"format": FORMAT_VERSION, "complete": True, "arrays": generation}
-            group.attrs[OWN_KEY] = header | {"sha256": _digest(content), "content": content}
-            current = generation
-        finally:
-            _keep_only(location, current, generation)
+    header = {"format": FORMAT_VERSION, "complete": True, "arrays": generation}
+    header |= {"sha256": _digest(content), "content": content}
+    with drafting([output]):
+        attributes, draft = (location.attributes() or {}) | {OWN_KEY: header}, output.draft
+        group = zarr.create_group(**draft.zarr_arguments(), zarr_format=3, attributes=attributes)
+        for name, array in arrays.items():
+            chunks = (max(1, min(array.size, _CHUNK_BYTES // array.itemsize)),)
+            config: Any = {"write_empty_chunks": True}
+            group.create_array(name, data=array, chunks=chunks, compressors=None, config=config)
+        with committing([output]):
+            try:
+                files.move(draft, location, [n for n in files.contents(draft) if n != METADATA])
+                files.move(draft, location, [METADATA])
+            finally:
+                if output.has_ticket():
+                    _remove_unused_arrays(location)
 
 
 def read_archive(location: Location) -> Any:
@@ -71,17 +75,21 @@ def read_archive(location: Location) -> Any:
             raise ValueError(f"{location} is incomplete: saving it was interrupted. Save it again.")
         if _digest(header.get("content")) != header.get("sha256"):
             raise _damaged(location, "its description does not match its checksum")
-        return _decode(header["content"], group, location)
+        try:
+            return _decode(header["content"], group, location)
+        except ValueError:
+            if (location.attributes() or {}).get(OWN_KEY) == header:
+                raise
+        raise ValueError(f"{location} was replaced while it was being loaded. Load it again.")
 
 
-def _keep_only(location: Location, current: str | None, newest: str) -> None:
-    # A write of the attributes that seemed to fail may have gone through, so look again.
-    kept = {current, (location.attributes() or {}).get(OWN_KEY, {}).get("arrays", newest)}
-    files, path = location.files()
-    for entry in files.ls(path, detail=False):
-        name = entry.rstrip("/").rpartition("/")[2]
-        if _GENERATION.fullmatch(name) and name not in kept:
-            files.rm(entry, recursive=True)
+def _remove_unused_arrays(location: Location) -> None:
+    # A write of the attributes that seemed to fail may have gone through, so they are read again.
+    with location.open() as group:
+        current = group.attrs[OWN_KEY].get("arrays")
+    for name in files.children(location):
+        if _GENERATION.fullmatch(name) and name != current:
+            files.discard(location / name)
 
 
 def _encode(value: Any, arrays: dict[str, Array], generation: str) -> Any:
@@ -133,7 +141,7 @@ def _read_array(description: dict[str, Any], group: Any, location: Location) -> 
         refuse_pickle(stored)
         fits = stored.shape == (math.prod(shape),) and stored.dtype == description["dtype"]
         flat = stored[:] if fits else None
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _damaged(location, f"{name} cannot be read ({error})") from error
     if flat is None or hashlib.sha256(flat.data).hexdigest() != description["sha256"]:
         raise _damaged(location, f"{name} does not match its checksum")

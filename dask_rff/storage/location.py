@@ -3,17 +3,26 @@
 import json
 import os
 import posixpath
+import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import unquote
 
 import fsspec
 import zarr
+from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, ZipStore
 
+from dask_rff.storage import zipped
+
+# The names of locks, drafts and other work files begin with this. They never count as content.
+WORK_PREFIX = ".dask-rff-"
+
+_WEB = ("http://", "https://")
 _OTHER_FORMATS = (".zip", ".parquet", ".csv", ".h5ad", ".npy")
 
 
@@ -39,7 +48,8 @@ class Location:
             if type(store) is FsspecStore and "file" in store.fs.protocol:
                 return cls.of(Path(store.path) / where.path)
             return cls(where.path, store=store)
-        text = os.fspath(where).removeprefix("file://")
+        text = os.fspath(where)
+        text = _path_in_uri(text) if text.startswith("file://") else text
         if "://" in text:
             return cls(text.rstrip("/"), options or None)
         if options:
@@ -59,11 +69,13 @@ class Location:
 
     @property
     def parent(self) -> Self:
+        """The folder above. A bucket is its own parent, like the root of a disk."""
         address = Path(self.address).parent if self.is_local else posixpath.dirname(self.address)
-        return replace(self, address=str(address))
+        is_root = "://" in self.address and "://" not in str(address)
+        return self if is_root else replace(self, address=str(address))
 
     def __truediv__(self, name: str) -> Self:
-        return replace(self, address=posixpath.join(self.address, name))
+        return replace(self, address=posixpath.join(self.address, name)) if name else self
 
     def overlaps(self, other: "Location") -> bool:
         """Whether one is the other, or lies inside it."""
@@ -74,38 +86,64 @@ class Location:
         """An fsspec file system, and this location's path in it."""
         if self.is_local:
             return fsspec.filesystem("file", auto_mkdir=True), self.address
-        # Zarr and other processes write behind this object's back, so it must not keep listings.
-        return fsspec.url_to_fs(
-            self.address, **{**(self.options or {}), "use_listings_cache": False}
-        )
+        return fsspec.url_to_fs(self.address, **self._uncached_options())
 
-    def is_vacant(self) -> bool:
-        """Whether nothing is here, or only an empty folder."""
-        files, path = self.files()
-        return not files.exists(path) or (files.isdir(path) and not files.ls(path))
+    def listing(self) -> dict[str, dict[str, Any]]:
+        """What is known of each file here or below, by its relative name. Folders are left out."""
+        try:
+            if self.store is None:
+                files, path = self.files()
+                found = files.find(path, detail=True)
+            else:
+                path = posixpath.join(self.store.path, self.address).rstrip("/")
+                found = sync(self.store.fs._find(path, detail=True))
+        except FileNotFoundError:
+            return {}
+        return {
+            name.removeprefix(path).removeprefix("/"): found[name]
+            for name in sorted(found)
+            if found[name]["type"] != "directory" and not name.endswith("/")
+        }
 
     def check_writable(self) -> None:
         if self.name.lower().endswith(_OTHER_FORMATS):
             raise ValueError(f"Results are written as Zarr folders, so {self.name} would mislead.")
+        self.check_access()
+
+    def check_access(self) -> None:
+        """Raise unless files can be made here. For a URL, the only way to know is to make one."""
         if self.is_local:
-            folder = next(part for part in Path(self.address).parents if part.exists())
+            own = Path(self.address)
+            folder = own if own.is_dir() else next(part for part in own.parents if part.exists())
             if not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise PermissionError(f"{self} cannot be written: {folder} is no writable folder.")
+            return
+        files, probe = (self / f"{WORK_PREFIX}probe").files()
+        try:
+            files.pipe_file(probe, b"")
+        except (FileNotFoundError, PermissionError) as error:
+            raise type(error)(f"{self} cannot be written: {error}.") from error
+        with suppress(FileNotFoundError):
+            files.rm_file(probe)
 
     def versions(self) -> list[Any]:
-        """What changes when any of the files here is written again."""
-        if self.store is not None or self.address.startswith("http"):
+        """What changes when any of the files here is written again, or [] if that is not known."""
+        if not (self.store is None or type(self.store) is FsspecStore):
             return []
-        files, path = self.files()
-        found = files.find(str(self._archive() or path), detail=True)
-        marks = ("size", "mtime", "ETag", "etag")
-        return [[found[name].get(mark) for mark in marks] for name in sorted(found)]
+        if (self.address if self.store is None else self.store.path).startswith(_WEB):
+            return []
+        return [
+            [info.get(mark) for mark in ("size", "mtime", "ETag", "etag")]
+            for name, info in (self._archive() or self).listing().items()
+            if not name.startswith(WORK_PREFIX)
+        ]
 
     def zarr_arguments(self) -> dict[str, Any]:
         if self.store is not None:
             return {"store": self.store, "path": self.address}
-        store = Path(self.address) if self.is_local else self.address
-        return {"store": store, "storage_options": self.options}
+        if self.is_local:
+            return {"store": Path(self.address)}
+        return {"store": self.address, "storage_options": self._uncached_options()}
 
     @contextmanager
     def open(self, mode: Literal["r", "r+"] = "r") -> Iterator[Any]:
@@ -114,9 +152,16 @@ class Location:
         if archive is None:
             yield self._node(mode, **self.zarr_arguments())
             return
-        inner = Path(self.address).relative_to(archive).as_posix().removeprefix(".")
-        with ZipStore(archive, mode="r") as store:
-            yield self._node(mode, store=store, path=_inside(archive, inner))
+        inner = Path(self.address).relative_to(archive.address).as_posix().removeprefix(".")
+        try:
+            with (
+                zipped.on_disk(archive.address, inner)
+                if self.is_local
+                else zipped.behind_url(*archive.files(), inner)
+            ) as arguments:
+                yield self._node(mode, **arguments)
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"{archive} is damaged, or is no zip archive: {error}.") from error
 
     def attributes(self) -> dict[str, Any] | None:
         """The attributes, or None if there is no array or group to be read here."""
@@ -125,6 +170,10 @@ class Location:
                 return dict(node.attrs)
         except (FileNotFoundError, PermissionError):
             return None
+
+    def _uncached_options(self) -> dict[str, Any]:
+        # Other processes write behind a file system object's back, so it must not keep listings.
+        return {**(self.options or {}), "use_listings_cache": False}
 
     def _node(self, mode: Literal["r", "r+"], **arguments: Any) -> Any:
         try:
@@ -136,6 +185,8 @@ class Location:
             raise ValueError(f"{self} is damaged: its metadata is not valid JSON.") from error
         except (FileNotFoundError, zarr.errors.NodeNotFoundError):
             node = None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"The metadata of {self} cannot be read: {error!r}.") from error
         if node is None:
             # Zarr's error cannot be unpickled. Chained to ours, it would reach a cluster's client
             # as a bare Exception.
@@ -146,14 +197,19 @@ class Location:
         refuse_pickle(node)
         return node
 
-    def _archive(self) -> Path | None:
+    def _archive(self) -> Self | None:
+        """The zip file that this is, or lies in."""
         if not self.is_local:
-            return None
+            # A chained URL, such as zip://X::s3://bucket/data.zip, is fsspec's to open.
+            plain = self.store is None and "::" not in self.address
+            ends = re.finditer(r"\.zip(?=/|$)", self.address if plain else "", re.IGNORECASE)
+            places = (replace(self, address=self.address[: end.end()]) for end in ends)
+            return next((p for p in places if p.files()[0].isfile(p.files()[1])), None)
         path = Path(self.address)
         file = next((part for part in (path, *path.parents) if part.is_file()), None)
         if file is not None and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is a file, but neither a Zarr folder nor a zipped one.")
-        return file
+        return None if file is None else replace(self, address=str(file))
 
 
 def refuse_pickle(node: Any) -> None:
@@ -163,15 +219,8 @@ def refuse_pickle(node: Any) -> None:
             raise ValueError(f"{node.store_path} uses the pickle codec, which can run code.")
 
 
-def _inside(archive: Path, inner: str) -> str:
-    """The path in the archive. Zipping a folder usually puts its name in front."""
-    with zipfile.ZipFile(archive) as opened:
-        names = [name for name in opened.namelist() if not name.startswith("__MACOSX")]
-    tops = {name.partition("/")[0] for name in names}
-    if (
-        len(tops) == 1
-        and all("/" in name for name in names)
-        and inner.partition("/")[0] not in tops
-    ):
-        return posixpath.join(*tops, inner).rstrip("/")
-    return inner
+def _path_in_uri(uri: str) -> str:
+    """Escapes such as %20 are decoded, unless a file or folder has them in its very name."""
+    path = re.sub("^file://(localhost(?=/))?", "", uri)
+    escaped = re.match(".*%[^/]*", path)
+    return path if escaped and Path(escaped[0]).expanduser().exists() else unquote(path)

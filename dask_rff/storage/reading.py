@@ -13,6 +13,7 @@ import scipy.sparse
 import zarr
 from dask.highlevelgraph import MaterializedLayer
 from zarr.core.sync import collect_aiterator
+from zarr.storage import StorePath, WrapperStore
 
 from dask_rff.arrays import Matrix
 from dask_rff.storage import conventions
@@ -38,6 +39,8 @@ class _Reader:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     sparse: bool = False
+    # What `write_array` noted on the array, which includes an id that is new with every write.
+    own: dict[str, Any] | None = None
 
     @property
     def ndim(self) -> int:
@@ -45,11 +48,46 @@ class _Reader:
 
     def __getitem__(self, index: Any) -> Matrix:
         with self.location.open() as node:
-            if self.sparse:
-                return conventions.sparse_rows(node, index)
-            if node.shape != self.shape:
-                raise ValueError(f"{self.location} has changed shape since it was opened.")
-            return np.asarray(node[index], dtype=self.dtype)
+            self._require_unchanged(node)
+            try:
+                values, problem = self._read(node, index), None
+            except (ImportError, MemoryError, OSError):
+                raise
+            except Exception as error:
+                # Each codec has errors of its own, and not all of them can be sent by a worker.
+                values, problem = None, str(error) or repr(error)
+        if self.own:
+            # A writer changes the attributes before it changes any chunk.
+            with self.location.open() as node:
+                self._require_unchanged(node)
+        if problem:
+            raise ValueError(f"{self.location} is damaged: a chunk cannot be read ({problem}).")
+        return values
+
+    def _read(self, node: Any, index: Any) -> Matrix:
+        if self.sparse:
+            return conventions.sparse_rows(node, index)
+        if self.own:
+            place = StorePath(_WithEveryChunk(node.store), node.path)
+            node = zarr.Array(zarr.AsyncArray(node.metadata, place))
+        return np.asarray(node[index], dtype=self.dtype)
+
+    def _require_unchanged(self, node: Any) -> None:
+        if self.sparse:
+            return
+        if isinstance(node, zarr.Array) and node.shape != self.shape:
+            raise ValueError(f"{self.location} has changed shape since it was opened.")
+        if not isinstance(node, zarr.Array) or node.attrs.get(OWN_KEY) != self.own:
+            raise ValueError(f"{self.location} has been replaced since it was opened.")
+
+
+class _WithEveryChunk(WrapperStore[Any]):
+    """A store in which an absent chunk is an error. Zarr would give the fill value for it."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        if (chunk := await super().get(key, prototype, byte_range)) is None:
+            raise ValueError(f"{key} is gone")
+        return chunk
 
 
 def is_stored(data: Any) -> bool:
@@ -93,9 +131,15 @@ def locations_read_by(array: da.Array) -> list[Location]:
     """The stores behind a lazy array, of those opened by `open_array` or `da.from_zarr`."""
     layers = (layer for layer in array.dask.layers.values() if isinstance(layer, MaterializedLayer))
     held = (value for layer in layers if len(layer) == 1 for value in layer.values())
-    sources = [getattr(value, "value", value) for value in held]
-    readers = [source.location for source in sources if isinstance(source, _Reader)]
-    return readers + [Location.of(source) for source in sources if isinstance(source, zarr.Array)]
+    places = (location_of(getattr(value, "value", value)) for value in held)
+    return [place for place in places if place is not None]
+
+
+def location_of(value: Any) -> Location | None:
+    """The store, if this value in a Dask graph is one that tasks slice."""
+    if isinstance(value, _Reader):
+        return value.location
+    return Location.of(value) if isinstance(value, zarr.Array) else None
 
 
 def open_transposed(location: Location) -> da.Array:
@@ -150,7 +194,8 @@ def _dense(location: Location, array: Any, by_columns: bool) -> da.Array:
     shape, shards = array.shape[order], (array.shards or array.chunks)[order]
     rows = _rows_per_read(shape, shards, array.chunks[order], dtype.itemsize) if shape else 0
     chunks = (rows, *shape[1:])[order] if shape else ()
-    return _lazy(_Reader(location, array.shape, dtype), chunks, np.empty((0,) * array.ndim, dtype))
+    reader = _Reader(location, array.shape, dtype, own=array.attrs.get(OWN_KEY))
+    return _lazy(reader, chunks, np.empty((0,) * array.ndim, dtype))
 
 
 def _sparse(location: Location, group: Any) -> da.Array:

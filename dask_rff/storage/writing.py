@@ -1,19 +1,19 @@
-"""A Zarr array under construction, which counts as incomplete until its last chunk is in."""
+"""A Zarr array under construction, and the places where one may be put."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import zarr
+from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from dask_rff.arrays import Array, locate
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.staging import Output, is_free
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ArrayWriter:
 
 def check_target(location: Location, overwrite: bool) -> None:
     location.check_writable()
-    vacant = location.is_vacant()
+    vacant = is_free(location)
     _check_neighbours(location, vacant)
     if vacant:
         return
@@ -47,48 +47,36 @@ def check_target(location: Location, overwrite: bool) -> None:
         raise FileExistsError(f"{location} is not a Zarr array, so it is not overwritten.")
 
 
-@contextmanager
+def array_output(location: Location, overwrite: bool) -> Output:
+    check = partial(check_target, location, overwrite)
+    return Output(location, check, unfinished={OWN_KEY: {"complete": False}})
+
+
 def new_array(
-    location: Location,
+    output: Output,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     chunk_rows: int,
     names: list[str] | None,
-) -> Iterator[ArrayWriter]:
-    """An array that is there already stays whole until its successor has been written beside it."""
-    files, path = location.files()
-    replacing = not location.is_vacant()
-    target = location.parent / f"{location.name}.dask-rff-partial" if replacing else location
-    staged, previous = target.files()[1], f"{path}.dask-rff-previous"
+) -> ArrayWriter:
+    """An empty draft. Its attributes reach the output's path only after all of its chunks."""
     zarr.create_array(
-        **target.zarr_arguments(),
+        **output.draft.zarr_arguments(),
         shape=shape,
         chunks=(chunk_rows, *(max(1, size) for size in shape[1:])),
         dtype=str if dtype.kind in "OUT" else dtype,
         fill_value=np.nan if dtype.kind == "f" else None,
-        attributes={OWN_KEY: {"complete": False, "columns": names}},
-        overwrite=replacing,
+        compressors=[ZstdCodec(), Crc32cCodec()],
+        zarr_format=3,
+        attributes={OWN_KEY: {"complete": True, "columns": names, "id": output.token}},
     )
-    try:
-        yield ArrayWriter(target)
-    except Exception:
-        if replacing:
-            files.rm(staged, recursive=True)
-        raise
-    if replacing:
-        _remove(files, previous)
-        move = os.rename if location.is_local else partial(_move_objects, files)
-        move(path, previous)
-        move(staged, path)
-    # An object store moves one chunk at a time, so the mark comes after the move.
-    with location.open("r+") as array:
-        array.attrs[OWN_KEY] = {"complete": True, "columns": names}
-    _remove(files, previous)
+    return ArrayWriter(output.draft)
 
 
 def _is_array(location: Location) -> bool:
+    """Whether an array is here, or the mark that stands for an unfinished one."""
     with suppress(FileNotFoundError), location.open() as node:
-        return isinstance(node, zarr.Array)
+        return isinstance(node, zarr.Array) or node.attrs.get(OWN_KEY) == {"complete": False}
     return False
 
 
@@ -105,8 +93,11 @@ def _survives(values: Array, dtype: np.dtype[Any]) -> Array:
 
 def _check_neighbours(location: Location, vacant: bool) -> None:
     """Refuse a place where other readers would go on using the description of what was there."""
-    place = location.parent
-    while (attributes := place.attributes()) is not None and place.address != place.parent.address:
+    place = location
+    while place.address != place.parent.address:
+        place = place.parent
+        if (attributes := place.attributes()) is None:
+            return
         files, path = place.files()
         described = None if files.exists(f"{path}/.zgroup") else files.cat_file(f"{path}/zarr.json")
         listed = described is None or json.loads(described).get("consolidated_metadata")
@@ -115,16 +106,3 @@ def _check_neighbours(location: Location, vacant: bool) -> None:
                 f"{location} is inside {place}, which is AnnData, format 2 or consolidated, and "
                 "whose readers would miss or misread the array. Write a store of its own."
             )
-        place = place.parent
-
-
-def _move_objects(files: Any, source: str, target: str) -> None:
-    # fsspec's own move also tries to copy folders, which an object store does not have.
-    names = files.find(source)
-    files.copy(names, [target + name.removeprefix(source) for name in names])
-    files.rm(names)
-
-
-def _remove(files: Any, path: str) -> None:
-    if files.exists(path):
-        files.rm(path, recursive=True)

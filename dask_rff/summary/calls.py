@@ -8,6 +8,7 @@ from dask_rff.engine.inputs import open_inputs
 from dask_rff.engine.progress import Progress
 from dask_rff.engine.running import Runner
 from dask_rff.engine.sampling import draw_sample
+from dask_rff.storage.checkpoint import check_place
 from dask_rff.summary.job import Job
 from dask_rff.summary.planning import Plan
 from dask_rff.summary.preparation import expected_precision
@@ -73,6 +74,7 @@ def gram(
     options = Options.checked(block_size, precision, method, device, progress)
     job, chosen = _job(X, y, features, classes, sample_weight, options)
     job.budget(chosen)
+    check_place(checkpoint)
     pending, runner = job.pending, Runner(options.progress)
     job.table, sample = draw_sample(job.table, pending.sample_size, pending.seed, runner)
     return job.run(pending.fit(sample), chosen, checkpoint)

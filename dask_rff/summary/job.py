@@ -201,12 +201,14 @@ class Job:
     ) -> Gram:
         if checkpoint is not None:
             self.table = counted(self.table, Runner(self.options.progress))
-        summariser, table, parts = self.summariser(features, precision), self.table, None
+        summariser, table = self.summariser(features, precision), self.table
         runner = Runner(self.options.progress, self.budget(precision))
-        if checkpoint is not None:
-            parts = Checkpoint.open(checkpoint, self._given, table, summariser, self.grain)
         merge: Callable[[Any, Any], Any] = summariser.merge
-        total = reduce_rows(table, _Summarise(summariser), merge, self.grain, runner, "gram", parts)
+        if checkpoint is None:
+            total = reduce_rows(table, _Summarise(summariser), merge, self.grain, runner, "gram")
+        else:
+            parts = Checkpoint.open(checkpoint, self._given, table, summariser, self.grain, runner)
+            total = parts.reduce(table, _Summarise(summariser), merge, self.grain, runner)
         moments = finished(summariser, total, features)
         if not may_be_empty:
             require_weight(moments.weight)

@@ -181,7 +181,8 @@ def test_a_cluster_resumes_a_checkpoint_to_the_bits_of_threads(tmp_path, client)
     bad[65_000] = np.nan
     with pytest.raises(ValueError, match="row 65000"):
         gram(lazy(bad), LONG_Y, WIDE, checkpoint=tmp_path)
-    resumed = [gram(lazy(rows), LONG_Y, WIDE, checkpoint=tmp_path) for _ in range(2)]
+    with pytest.warns(UserWarning, match="Resuming from the checkpoint"):
+        resumed = [gram(lazy(rows), LONG_Y, WIDE, checkpoint=tmp_path) for _ in range(2)]
     with pytest.raises(ValueError, match="method"):
         gram(lazy(rows), LONG_Y, WIDE, checkpoint=tmp_path, method="blas")
     with dask.config.set(scheduler="threads"):

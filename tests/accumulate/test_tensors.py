@@ -152,7 +152,8 @@ def test_int8_classifies_searches_saves_and_resumes_on_a_cluster(tmp_path, clien
         rff.KernelRidgeClassifier(RandomFourierFeatures(256), precision=precision)
         for precision in ("float64", "int8")
     )
-    for _ in range(2):
+    rough.fit(X[:1200], y[:1200], checkpoint=tmp_path / "work")
+    with pytest.warns(UserWarning, match="Resuming from the checkpoint"):
         rough.fit(X[:1200], y[:1200], checkpoint=tmp_path / "work")
     expected = exact.fit(X[:1200], y[:1200]).predict(X[1200:])
     rff.save(rough, tmp_path / "model")

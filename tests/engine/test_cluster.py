@@ -240,7 +240,8 @@ def test_a_resumed_pass_reads_only_what_is_left(client, tmp_path):
     first = gram(rows, Y, FEATURES, block_size=8, checkpoint=tmp_path / "work")
     for mark in tmp_path.glob("read-*"):
         mark.unlink()
-    again = gram(rows, Y, FEATURES, block_size=8, checkpoint=tmp_path / "work")
+    with pytest.warns(UserWarning, match="Resuming from the checkpoint"):
+        again = gram(rows, Y, FEATURES, block_size=8, checkpoint=tmp_path / "work")
     assert {mark.name for mark in tmp_path.glob("read-*")} == {"read-0", "read-31"}
     np.testing.assert_array_equal(again.S, first.S)
 

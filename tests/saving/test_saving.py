@@ -62,7 +62,8 @@ def test_stores_of_every_released_format_open(folder, tmp_path):
             np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5, err_msg=name)
     assert load(folder / "stores.zip/Gram").classes.tolist() == ["nö", "yes"]
     np.testing.assert_array_equal(open_array(tmp_path / "array").compute(), LABELS)
-    resumed = gram(**CHECKPOINTED, checkpoint=tmp_path / "checkpoint")
+    with pytest.warns(UserWarning, match="60 of 60 rows are done"):
+        resumed = gram(**CHECKPOINTED, checkpoint=tmp_path / "checkpoint")
     np.testing.assert_allclose(resumed.S, X.T @ X)
 
 

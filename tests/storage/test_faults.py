@@ -16,7 +16,7 @@ import zarr
 
 from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
 from dask_rff.cli.main import main
-from tests.support import CountingSource, regression
+from tests.support import CountingSource, regression, resuming
 
 X, Y = regression(4000)
 SMALL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
@@ -66,7 +66,8 @@ def test_a_killed_fit_resumes_to_the_same_bits(tmp_path):
         KernelRidge(RandomFourierFeatures(16, gamma=1.0), block_size=10),
         CountingSource(X),
     )
-    model.fit(source.lazy(100), Y, checkpoint=tmp_path)
+    with resuming():
+        model.fit(source.lazy(100), Y, checkpoint=tmp_path)
     # Of 40 spans, 30 were done and at most 8 of those lost. Both ends are always read.
     assert 1000 <= len(set(source.reads)) <= 2000
     whole = gram(da.from_array(X, chunks=(100, 4)), Y, model.features, block_size=10)
@@ -156,7 +157,8 @@ def test_ctrl_c_leaves_the_checkpoint_good(tmp_path):
         assert process.communicate() == ("", "dask-rff: stopped: interrupted\n")
         assert process.returncode == 130
     assert not (tmp_path / "g").exists()
-    resumed, whole = (gram(*paths[:2], None, checkpoint=folder) for folder in (paths[3], None))
+    with resuming(r"are done\.$"):
+        resumed, whole = (gram(*paths[:2], None, checkpoint=folder) for folder in (paths[3], None))
     np.testing.assert_array_equal(resumed.S, whole.S)
 
 
@@ -166,4 +168,8 @@ def test_another_process_resumes_a_fit_on_parquet(tmp_path):
     command += ["-o", str(tmp_path / "g"), "--checkpoint", str(tmp_path / "work")]
     main(command)
     with child("-m", "dask_rff", *command) as process:
-        assert (process.communicate()[1], process.returncode) == ("", 0)
+        notice = (
+            f"dask-rff: warning: Resuming from the checkpoint {tmp_path / 'work'}, in which 4,000 "
+            "of 4,000 rows are done.\n"
+        )
+        assert (process.communicate()[1], process.returncode) == (notice, 0)

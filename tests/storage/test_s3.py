@@ -1,44 +1,22 @@
 """Through s3fs, against a moto server on loopback."""
 
 import json
-from uuid import uuid4
+import shutil
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import s3fs
 import zarr
-from moto.server import ThreadedMotoServer
 
-from dask_rff import KernelRidge, RandomFourierFeatures, load, open_array, save, write_array
+from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
 from dask_rff.cli.main import main
-from tests.support import assert_close, regression
+from dask_rff.storage.location import Location
+from tests.support import CountingSource, assert_close, regression, resuming
 
 X, Y = regression(200)
 MODEL = KernelRidge(RandomFourierFeatures(20)).fit(X, Y)
-
-
-@pytest.fixture(scope="module")
-def options():
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("NO_PROXY", "127.0.0.1")
-        yield {
-            "key": "dummy",
-            "secret": "dummy",
-            "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-            "client_kwargs": {"region_name": "eu-west-1"},
-        }
-    server.stop()
-
-
-@pytest.fixture
-def bucket(options):
-    name = uuid4().hex
-    s3fs.S3FileSystem(**options).mkdir(name)
-    return f"s3://{name}"
 
 
 def test_arrays(bucket, options):
@@ -67,11 +45,85 @@ def test_models(bucket, options):
     assert len(s3fs.S3FileSystem(**options, use_listings_cache=False).ls(f"{bucket}/model")) == 2
 
 
-def test_the_command_with_a_checkpoint(bucket, options):
+@pytest.mark.filterwarnings("always:Resuming")
+def test_the_command_with_a_checkpoint(bucket, options, capsys):
     for name, values in {"X": X, "Y": Y}.items():
         write_array(values, f"{bucket}/{name}", storage_options=options)
     command = ["fit", f"{bucket}/X", f"{bucket}/Y", "-o", f"{bucket}/model", "--n-components", "20"]
     command += ["--checkpoint", f"{bucket}/work", "--storage-options", json.dumps(options)]
     main(command)
     main([*command, "--overwrite"])
+    assert "200 of 200 rows are done.\n" in capsys.readouterr().err
     assert_close(load(f"{bucket}/model", storage_options=options).coef_, MODEL.coef_)
+
+
+def test_folder_markers_are_not_content(bucket, options):
+    files = s3fs.S3FileSystem(**options, use_listings_cache=False)
+    for key in ("a/", "a/c/", "a/c/0/", "model/", "work/"):
+        files.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key=key)
+    for overwrite, values in ((False, X), (True, Y)):
+        write_array(values, f"{bucket}/a", overwrite=overwrite, storage_options=options)
+        save(MODEL, f"{bucket}/model", overwrite=overwrite, storage_options=options)
+        np.testing.assert_array_equal(open_array(f"{bucket}/a", storage_options=options), values)
+    np.testing.assert_array_equal(
+        load(f"{bucket}/model", storage_options=options).coef_, MODEL.coef_
+    )
+    work = Location.of(f"{bucket}/work", options)
+    assert_close(gram(X, Y, MODEL.features_, checkpoint=work).S, MODEL.gram_.S)
+
+
+def test_a_group_at_the_root_of_a_bucket(bucket, options):
+    zarr.open_group(bucket, storage_options=options).create_array("X", data=X)
+    write_array(Y, f"{bucket}/Y", storage_options=options)
+    for name, values in {"X": X, "Y": Y}.items():
+        found = open_array(f"{bucket}/{name}", storage_options=options)
+        np.testing.assert_array_equal(found, values)
+
+
+@pytest.mark.parametrize(("folder", "inner"), [("data/X", ""), ("data", "/X"), (".", "/X")])
+def test_a_zipped_store(bucket, options, tmp_path, folder, inner):
+    zarr.open_group(tmp_path / "in/data").create_array("X", data=X, chunks=(70, 4))
+    archive = shutil.make_archive(tmp_path / "X", "zip", tmp_path / "in" / folder)
+    s3fs.S3FileSystem(**options).put_file(archive, f"{bucket}/X[1].zip")
+    found = open_array(f"{bucket}/X[1].zip{inner}", storage_options=options)
+    np.testing.assert_array_equal(found, X)
+
+
+def test_a_missing_bucket_fails_before_any_row_is_read(options, tmp_path, capsys):
+    source, work = CountingSource(X), Location.of("s3://absent/work", options)
+    with pytest.raises(FileNotFoundError, match="s3://absent/work cannot be written"):
+        KernelRidge().fit(source.lazy(50), Y, checkpoint=work)
+    with pytest.raises(FileNotFoundError, match="s3://absent/work cannot be written"):
+        gram(source.lazy(50), Y, None, checkpoint=work)
+    with pytest.raises(FileNotFoundError, match="s3://absent/X cannot be written"):
+        write_array(source.lazy(50), "s3://absent/X", storage_options=options)
+    assert not source.reads
+    # The inputs are absent too, so this error shows that the output was looked at first.
+    inputs = [str(tmp_path / name) for name in "XY"]
+    with pytest.raises(SystemExit):
+        main(["fit", *inputs, "-o", "s3://absent/m", "--storage-options", json.dumps(options)])
+    assert "s3://absent/m cannot be written" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("convert", [lambda array: array, da.from_zarr])
+def test_a_checkpoint_knows_an_open_array(bucket, options, tmp_path, convert):
+    def opened():
+        return convert(zarr.open_array(f"{bucket}/X", mode="r", storage_options=options))
+
+    stored = zarr.create_array(f"{bucket}/X", data=X, chunks=(50, 4), storage_options=options)
+    job = {"y": Y, "features": MODEL.features_, "checkpoint": tmp_path}
+    gram(opened(), **job)
+    with resuming(r"are done\.$"):
+        assert_close(gram(opened(), **job).S, MODEL.gram_.S)
+    stored[100, 0] = 9
+    with pytest.raises(ValueError, match="differs in its data"):
+        gram(opened(), **job)
+
+
+def test_the_path_of_a_table_is_literal(root, capsys):
+    files, path = root.files()
+    for name, n_rows in {"run1": 5, "run[1]": 7}.items():
+        files.pipe_file(f"{path}/{name}/t.parquet", pd.DataFrame({"a": range(n_rows)}).to_parquet())
+    for name in ("run[1]", "run[1]/t.parquet"):
+        main(["info", str(root / name), "--json", "--storage-options", json.dumps(root.options)])
+        assert json.loads(capsys.readouterr().out)["shape"] == [7, 1]

@@ -1,4 +1,5 @@
 import shutil
+import warnings
 
 import dask.array as da
 import dask.dataframe as dd
@@ -7,8 +8,8 @@ import pandas as pd
 import pytest
 import zarr
 
-from dask_rff import NystromFeatures, RandomFourierFeatures, gram
-from tests.support import CountingSource, labelled, regression, unknown_lengths
+from dask_rff import NystromFeatures, RandomFourierFeatures, gram, open_array, write_array
+from tests.support import CountingSource, labelled, regression, resuming, unknown_lengths
 
 X, Y = regression(1000)
 _, LABELS = labelled(1000)
@@ -29,7 +30,8 @@ def test_a_finished_checkpoint_is_one_part_and_needs_only_the_ends(tmp_path, fea
         "checkpoint.json",
         "float64-0-20.npz",
     ]
-    again = gram(source.lazy(50), y, features, **options, checkpoint=tmp_path)
+    with resuming("1,000 of 1,000 rows are done. It cannot be told"):
+        again = gram(source.lazy(50), y, features, **options, checkpoint=tmp_path)
     assert set(source.reads) <= {*range(50), *range(950, 1000)}
     assert repr(again) == repr(expected)
     np.testing.assert_array_equal(again.S, expected.S)
@@ -41,7 +43,10 @@ def test_a_cluster_resumes_after_a_bad_chunk_is_mended(tmp_path, client):
     bad[500] = np.nan
     with pytest.raises(ValueError, match="row 500"):
         gram(unknown_lengths(bad, 50), Y, FEATURES, **options)
-    resumed = gram(unknown_lengths(X, 50), Y, FEATURES, **options)
+    # The cluster may reach the bad chunk before it has stored any part.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Resuming .* are done\.$")
+        resumed = gram(unknown_lengths(X, 50), Y, FEATURES, **options)
     np.testing.assert_array_equal(resumed.S, gram(lazy(X), Y, FEATURES, block_size=5).S)
 
 
@@ -75,7 +80,8 @@ def test_a_store_with_one_value_changed_is_refused(tmp_path, kind):
         return lambda: archive
 
     source, job = stored(X), {"y": Y, "features": FEATURES, "checkpoint": tmp_path / "work"}
-    np.testing.assert_array_equal(gram(source(), **job).S, gram(source(), **job).S)
+    with resuming(r"are done\.$"):
+        np.testing.assert_array_equal(gram(source(), **job).S, gram(source(), **job).S)
     with pytest.raises(ValueError, match="differs in its data"):
         gram(stored(np.where(X[500, 1] == X, 0.1, X))(), **job)
 
@@ -96,3 +102,79 @@ def test_a_folder_of_other_things_is_left_alone(tmp_path):
     for path in (tmp_path, tmp_path / "notes.txt"):
         with pytest.raises(ValueError, match="not a checkpoint"):
             gram(X, Y, FEATURES, checkpoint=path)
+
+
+def with_outlier():
+    values = X.copy()
+    values[500] = 50
+    return values
+
+
+@pytest.mark.parametrize("kind", ["memory", "store", "foreign"])
+@pytest.mark.parametrize("clipped_first", [False, True])
+def test_another_expression_with_the_same_ends_is_refused(tmp_path, kind, clipped_first):
+    write_array(with_outlier(), tmp_path / "X")
+    rows = {
+        "memory": lazy(with_outlier()),
+        "store": open_array(tmp_path / "X"),
+        "foreign": CountingSource(with_outlier()).lazy(50) + 0,
+    }[kind]
+    first, second = (rows.clip(-5, 5), rows) if clipped_first else (rows, rows.clip(-5, 5))
+    gram(first, Y, FEATURES, checkpoint=tmp_path / "work")
+    with pytest.raises(ValueError, match="differs in its data"):
+        gram(second, Y, FEATURES, checkpoint=tmp_path / "work")
+
+
+def test_another_expression_with_the_same_rows_resumes(tmp_path):
+    expected = gram(lazy(X) * 2, Y, FEATURES, checkpoint=tmp_path)
+    with resuming(r"are done\.$"):
+        resumed = gram(lazy(X) + lazy(X), Y, FEATURES, checkpoint=tmp_path)
+    np.testing.assert_array_equal(resumed.S, expected.S)
+
+
+def test_the_same_expression_of_a_store_is_not_read_again(tmp_path, monkeypatch):
+    write_array(X, tmp_path / "X")
+    job = {"y": Y, "features": FEATURES, "checkpoint": tmp_path / "work"}
+    expected = gram(np.tanh(open_array(tmp_path / "X") / 3), **job)
+    monkeypatch.delattr("dask_rff.summary.checkpoint._digests_now")
+    with resuming(r"are done\.$"):
+        resumed = gram(np.tanh(open_array(tmp_path / "X") / 3), **job)
+    np.testing.assert_array_equal(resumed.S, expected.S)
+
+
+def test_a_function_that_may_read_anything_resumes_with_a_doubt(tmp_path):
+    rows = lazy(X).map_blocks(lambda chunk: chunk + 1)
+    gram(rows, Y, FEATURES, checkpoint=tmp_path)
+    with resuming("It cannot be told"):
+        gram(rows, Y, FEATURES, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("content", [b"", b'{"format": 1, "jo', b"[]", b'{"format": 1}', b"\xff"])
+def test_a_damaged_description_is_a_plain_error(tmp_path, content):
+    gram(X, Y, FEATURES, checkpoint=tmp_path)
+    (tmp_path / "checkpoint.json").write_bytes(content)
+    with pytest.raises(ValueError, match=f"The checkpoint {tmp_path} is damaged"):
+        gram(X, Y, FEATURES, checkpoint=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Resuming", "ignore:.* is damaged, and is computed again")
+def test_no_flipped_bit_in_a_part_changes_the_result(tmp_path):
+    expected, rng = gram(X, Y, FEATURES, checkpoint=tmp_path), np.random.default_rng(0)
+    (part,) = tmp_path.glob("*.npz")
+    sound = part.read_bytes()
+    for place in rng.integers(len(sound), size=60):
+        damaged = bytearray(sound)
+        damaged[place] ^= 1 << int(rng.integers(8))
+        part.write_bytes(damaged)
+        found = gram(X, Y, FEATURES, checkpoint=tmp_path)
+        np.testing.assert_array_equal(found.S, expected.S)
+        np.testing.assert_array_equal(found.G0, expected.G0)
+
+
+def test_a_part_of_another_job_is_computed_again(tmp_path):
+    expected = gram(X, Y, FEATURES, checkpoint=tmp_path / "ours")
+    gram(X + 1, Y, FEATURES, checkpoint=tmp_path / "theirs")
+    shutil.copy(*(tmp_path / "theirs").glob("*.npz"), tmp_path / "ours")
+    with pytest.warns(UserWarning, match="is from another job, and is computed again"):
+        found = gram(X, Y, FEATURES, checkpoint=tmp_path / "ours")
+    np.testing.assert_array_equal(found.S, expected.S)

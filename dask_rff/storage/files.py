@@ -1,0 +1,99 @@
+"""Listing, moving and removing files, on a disk or an object store.
+
+fsspec's `rm`, `copy`, `mv` and `cat` take `[`, `*` and `?` for patterns, and so does Zarr when it
+deletes. Only the calls that act on one file are used here, so every path is literal.
+"""
+
+import posixpath
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+from dask_rff.storage.location import WORK_PREFIX, Location
+
+_REQUESTS_AT_ONCE = 16
+
+
+def children(folder: Location) -> list[str]:
+    """The names directly inside a folder, including those of work files."""
+    files, path = folder.files()
+    try:
+        found = {entry.rstrip("/") for entry in files.ls(path, detail=False)}
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(posixpath.basename(entry) for entry in found - {path})
+
+
+def contents(location: Location) -> list[str]:
+    """The names that must move for all the content to move. A single file has the name "".
+
+    On a disk these are the folder's children, and on an object store all the keys below it. Work
+    files are not content, and neither are the keys that only mark a folder.
+    """
+    files, path = location.files()
+    if files.isfile(path):
+        return [""]
+    names = children(location) if location.is_local else location.listing()
+    return [name for name in names if not name.startswith(WORK_PREFIX)]
+
+
+def get(location: Location) -> bytes:
+    files, path = location.files()
+    return files.cat_file(path)
+
+
+def put(location: Location, content: bytes) -> None:
+    """Write a file, which readers see whole or not at all."""
+    if not location.is_local:
+        files, path = location.files()
+        files.pipe_file(path, content)
+        return
+    unfinished = Path(location.parent.address, f"{WORK_PREFIX}{uuid4().hex}.unfinished")
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        unfinished.write_bytes(content)
+        unfinished.replace(location.address)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def move(source: Location, target: Location, names: list[str]) -> None:
+    """Move some of the `contents` of one place to another."""
+    if source.is_local:
+        for name in names:
+            (path := Path(target.address, name)).parent.mkdir(parents=True, exist_ok=True)
+            Path(source.address, name).replace(path)
+        return
+    files, _ = source.files()
+    _each(lambda name: files.cp_file((source / name).files()[1], (target / name).files()[1]), names)
+    remove(source, names)
+
+
+def remove(location: Location, names: list[str]) -> None:
+    """Remove some of the `contents` of a place. Those that are gone already are passed over."""
+
+    def remove_one(name: str) -> None:
+        files, path = (location / name).files()
+        with suppress(FileNotFoundError):
+            if location.is_local and Path(path).is_dir() and not Path(path).is_symlink():
+                shutil.rmtree(path)
+            else:
+                files.rm_file(path)
+
+    _each(remove_one, names)
+
+
+def discard(folder: Location) -> None:
+    """Remove a folder that is of no more use, though a stray task may still be writing in it."""
+    if folder.is_local:
+        shutil.rmtree(folder.address, ignore_errors=True)
+    else:
+        remove(folder, list(folder.listing()))
+
+
+def _each(request: Callable[[str], object], names: Iterable[str]) -> None:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(request, names))
