@@ -69,7 +69,7 @@ class _Walk:
         if isinstance(source, FrameArray):
             # A frame's tasks differ from process to process, so it never counts as the same.
             return uuid4().hex
-        graph = convert_legacy_graph(dict(source.dask))  # type: ignore[no-untyped-call]
+        graph = convert_legacy_graph(dict(source.dask))
         needs = {key: task.dependencies & graph.keys() for key, task in graph.items()}
         for key in toposort(graph, dependencies=needs):
             self._tasks[key] = _token(self._describe(graph[key]))

@@ -178,3 +178,12 @@ def test_a_part_of_another_job_is_computed_again(tmp_path):
     with pytest.warns(UserWarning, match="is from another job, and is computed again"):
         found = gram(X, Y, FEATURES, checkpoint=tmp_path / "ours")
     np.testing.assert_array_equal(found.S, expected.S)
+
+
+def test_rows_that_a_cluster_holds(tmp_path, client):
+    rows = (lazy(with_outlier()) + 0).persist()
+    expected = gram(rows, Y, FEATURES, checkpoint=tmp_path)
+    with resuming():
+        np.testing.assert_array_equal(gram(rows, Y, FEATURES, checkpoint=tmp_path).S, expected.S)
+    with pytest.raises(ValueError, match="differs in its data"):
+        gram(rows.clip(-5, 5).persist(), Y, FEATURES, checkpoint=tmp_path)
