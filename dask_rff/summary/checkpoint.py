@@ -30,7 +30,7 @@ from dask_rff.summary.recipes import Recipe
 from dask_rff.warning import warn
 
 _PROBED_ROWS = 32
-_NUMBERS = ("n_rows", "n_weighted", "n_gridded", "n_blocks", "weight")
+_NUMBERS = ("n_rows", "n_weighted", "n_gridded", "n_blocks", "weight", "weight_squares")
 _ARRAYS = ("z_mean", "y_mean", "zz", "yz", "yy", "noise")
 
 Run: TypeAlias = tuple[int, int]
