@@ -13,7 +13,7 @@ import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from dask_rff.accumulate import packed
+from dask_rff.maths import packed
 
 
 def hardware():

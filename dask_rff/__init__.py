@@ -4,18 +4,18 @@ from importlib.metadata import version
 
 from dask_rff import plot
 from dask_rff.engine.output import write_array
-from dask_rff.estimators.diffusion import DiffusionMap
-from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
-from dask_rff.estimators.nmf import SignedNMF, SignedNMFClassifier
-from dask_rff.estimators.ridge import KernelRidge, KernelRidgeClassifier
-from dask_rff.features.fourier import RandomFourierFeatures
-from dask_rff.features.identity import IdentityFeatures
-from dask_rff.features.nystrom import NystromFeatures
-from dask_rff.features.scaling import bandwidth
-from dask_rff.saving.calls import load, save
-from dask_rff.search.estimator import GramSearchCV
+from dask_rff.maps.bandwidth import bandwidth
+from dask_rff.maps.fourier import RandomFourierFeatures
+from dask_rff.maps.identity import IdentityFeatures
+from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.models.diffusion import DiffusionMap
+from dask_rff.models.diffusion_classifier import DiffusionClassifier
+from dask_rff.models.nmf import SignedNMF, SignedNMFClassifier
+from dask_rff.models.ridge import KernelRidge, KernelRidgeClassifier
+from dask_rff.models.search.estimator import GramSearchCV
+from dask_rff.saving import load, save
 from dask_rff.storage.reading import open_array
-from dask_rff.summary.calls import gram, plan
+from dask_rff.summary.functions import gram, plan
 from dask_rff.summary.result import Gram
 
 __version__ = version("dask-rff")

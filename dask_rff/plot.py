@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff import arguments
-from dask_rff.accumulate.labels import encode
-from dask_rff.arrays import Data, RowError, dense, finite_numbers
-from dask_rff.engine.counting import counted
-from dask_rff.engine.inputs import open_targets
-from dask_rff.engine.running import Runner
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.passes import counted
+from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import gather
-from dask_rff.engine.table import Table
-from dask_rff.extras import import_extra
-from dask_rff.maps.draws import draw_rows
+from dask_rff.inputs.opening import open_targets
+from dask_rff.maths.draws import draw_rows
+from dask_rff.maths.targets import encode
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Data, RowError, dense, finite_numbers
+from dask_rff.utils.extras import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -113,13 +113,14 @@ def embedding(
     k = len(_fitted(model, "eigenvalues_", "DiffusionMap"))
     if len(components) != 2 or not all(component in range(k) for component in components):
         raise ValueError(f"components must be two of the model's {k} modes, got {components}.")
-    source, extension = model._match(X, feature_names)
-    sources = {"X": source}
-    table = counted(Table(sources if y is None else sources | {"y": open_targets(y)}), Runner())
-    rows = draw_rows(table.X.shape[0], arguments.integer("max_points", max_points), seed=0)
-    taken, ax = gather(table, rows, Runner()), _axes(ax)
+    opened, extension = model._match(X, feature_names)
+    dataset = counted(
+        Dataset.of(opened) if y is None else Dataset.of(opened, y=open_targets(y)), Runner()
+    )
+    rows = draw_rows(dataset.X.shape[0], arguments.integer("max_points", max_points), seed=0)
+    taken, ax = gather(dataset, rows, Runner()), _axes(ax)
     try:
-        points = extension(finite_numbers(taken["X"], "X", extension.labels))[:, list(components)]
+        points = extension(finite_numbers(taken["X"], "X", extension.names))[:, list(components)]
     except RowError as error:
         raise error.at(f"row {rows[error.row]}") from None
     style: dict[str, Any] = {"s": 12, "alpha": 0.7, "linewidths": 0}

@@ -1,34 +1,44 @@
 """What each command does. Each returns the facts to print."""
 
+import math
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
+
+import dask.array as da
 
 import dask_rff as rff
 from dask_rff.cli import models
-from dask_rff.cli.reports import describe
-from dask_rff.cli.sources import Inputs, is_parquet, is_saved, locate, open_inputs
-from dask_rff.engine.counting import counted
-from dask_rff.engine.inputs import Named, column_labels, holds_text, open_any, open_targets
+from dask_rff.cli.sources import Arguments, is_saved, location_in, open_arguments
+from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.output import write_arrays
-from dask_rff.engine.running import Runner
-from dask_rff.engine.table import Table
-from dask_rff.storage import archive, writing
+from dask_rff.engine.passes import counted
+from dask_rff.engine.runner import Runner
+from dask_rff.inputs.opening import holds_text, open_any, open_targets
+from dask_rff.inputs.parquet import is_parquet
+from dask_rff.storage.archive import check_archive_target
 from dask_rff.storage.checkpoint import check_place
 from dask_rff.storage.location import Location
+from dask_rff.storage.writing import check_array_target
 
 Report = dict[str, Any]
 
 
+_FITTED = (
+    "n_features_in_ feature_names_in_ n_components_ gamma_ classes_ eigenvalues_ objective_ "
+    "n_iter_ converged_"
+)
+
+
 def fit(args: Namespace) -> Report:
     """Fit a model on rows, or on a saved summary given in place of X."""
-    output = _checked_output(args, archive)
-    if is_saved(locate(args, args.X)):
+    output = _checked_output(args, check_archive_target)
+    if is_saved(location_in(args, args.X)):
         return _save(_fit_summary(args), output, args)
     if args.y is None:
         raise ValueError("Give y, what to predict, after X.")
     if args.model == "diffusion":
-        data = open_inputs(args)
+        data = open_arguments(args)
         return _save(models.diffusion(args).fit(data.X, data.y), output, args)
     features, data = _map_and_inputs(args)
     model = models.estimator(args, features, _has_labels(args, data))
@@ -42,13 +52,16 @@ def fit(args: Namespace) -> Report:
 
 def gram(args: Namespace) -> Report:
     """Summarise rows, to merge or to fit later."""
-    output = _checked_output(args, archive)
+    output = _checked_output(args, check_archive_target)
     return _save(rff.gram(**_job(args), checkpoint=_checkpoint(args)), output, args)
 
 
 def merge(args: Namespace) -> Report:
     """Pool summaries that share a map (see gram --map-from)."""
-    output, places = _checked_output(args, archive), [locate(args, p) for p in args.summaries]
+    output, places = (
+        _checked_output(args, check_archive_target),
+        [location_in(args, p) for p in args.summaries],
+    )
     if len({place.address for place in places}) < len(places):
         raise ValueError("A summary is listed twice, which would count its rows twice.")
     return _save(sum(_summary(place) for place in places), output, args)
@@ -66,21 +79,21 @@ def transform(args: Namespace) -> Report:
 
 def info(args: Namespace) -> Report:
     """Describe an array or a saved object; with y, plan the job without reading rows."""
-    if is_saved(locate(args, args.X)):
-        return describe(rff.load(locate(args, args.X)))
+    if is_saved(location_in(args, args.X)):
+        return report(rff.load(location_in(args, args.X)))
     if args.y is not None:
         return asdict(rff.plan(**_job(args)))
     models.refuse(args, f"{models.MAP_FLAGS} {models.ROUTE_FLAGS} map_from", "without y")
-    X = open_inputs(args).X
-    if not is_parquet(locate(args, args.X)):
-        return describe(open_any(X, "X"))
+    X = open_arguments(args).X
+    if not is_parquet(location_in(args, args.X)):
+        return report(X.values)
     types = {name: str(kind) for name, kind in X.dtypes.items()}
     return {"type": "table", "shape": [len(X), len(types)], "columns": types}
 
 
-def _map_and_inputs(args: Namespace) -> tuple[Any, Inputs]:
+def _map_and_inputs(args: Namespace) -> tuple[Any, Arguments]:
     features = models.feature_map(args)
-    return features, open_inputs(args, getattr(features, "feature_names_in_", None))
+    return features, open_arguments(args, getattr(features, "feature_names_in_", None))
 
 
 def _job(args: Namespace) -> dict[str, Any]:
@@ -95,15 +108,15 @@ def _job(args: Namespace) -> dict[str, Any]:
     }
 
 
-def _has_labels(args: Namespace, data: Inputs) -> bool:
-    return args.labels or holds_text(open_targets(data.y))
+def _has_labels(args: Namespace, data: Arguments) -> bool:
+    return args.labels or holds_text(open_targets(data.y).values)
 
 
 def _fit_summary(args: Namespace) -> Any:
     models.refuse(args, f"{models.PASS_FLAGS} search", "on a saved summary")
     if args.y is not None or args.model == "diffusion":
         raise ValueError("A saved summary already includes y, and serves only ridge and nmf.")
-    g = _summary(locate(args, args.X))
+    g = _summary(location_in(args, args.X))
     return models.estimator(args, None, args.labels or g.classes is not None).fit_gram(g)
 
 
@@ -115,8 +128,11 @@ def _summary(location: Location) -> rff.Gram:
 
 
 def _apply(args: Namespace, method: str) -> Report:
-    output, model = _checked_output(args, writing), rff.load(locate(args, args.model))
-    ids = _checked_output(args, writing, args.ids[1]) if args.ids else None
+    output, model = (
+        _checked_output(args, check_array_target),
+        rff.load(location_in(args, args.model)),
+    )
+    ids = _checked_output(args, check_array_target, args.ids[1]) if args.ids else None
     if ids and ids.overlaps(output):
         raise ValueError(f"--ids and --output both name {output}.")
     model = getattr(model, "best_estimator_", model)
@@ -128,31 +144,61 @@ def _apply(args: Namespace, method: str) -> Report:
         models.refuse(args, "device", f"with a {type(model).__name__}")
     if hasattr(model, "set_output"):
         model.set_output(transform="default")
-    data = open_inputs(args, getattr(model, "feature_names_in_", None))
+    data = open_arguments(args, getattr(model, "feature_names_in_", None))
     # Counting the rows of a table costs far less than counting those of its predictions.
-    table = counted(Table({"X": open_any(data.X, "X")}), Runner("auto"))
-    X = Named(table.X, column_labels(data.X))
+    X = open_any(data.X, "X")
+    X = replace(X, values=counted(Dataset.of(X), Runner("auto")).X)
     result = model.predict(X, return_std=True)[1] if method == "std" else getattr(model, method)(X)
     write_arrays([*([(data.ids, ids)] if ids else []), (result, output)], args.overwrite)
-    return {"output": str(output), **describe(rff.open_array(output))}
+    return {"output": str(output), **report(rff.open_array(output))}
 
 
-def _checked_output(args: Namespace, kind: Any, given: str | None = None) -> Location:
+def _checked_output(args: Namespace, check: Any, given: str | None = None) -> Location:
     """The output, once it is known that a long job will not end by being refused it."""
-    output = locate(args, given or args.output)
-    tabular = hasattr(args, "X") and is_parquet(locate(args, args.X))
+    output = location_in(args, given or args.output)
+    tabular = hasattr(args, "X") and is_parquet(location_in(args, args.X))
     for name in ("X", "checkpoint") if tabular else ("X", "checkpoint", "y", "weights"):
-        if (path := getattr(args, name, None)) and output.overlaps(locate(args, path)):
+        if (path := getattr(args, name, None)) and output.overlaps(location_in(args, path)):
             raise ValueError(f"The output {output} overlaps {path}. Write it somewhere else.")
-    kind.check_target(output, args.overwrite)
+    check(output, args.overwrite)
     check_place(_checkpoint(args))
     return output
 
 
 def _checkpoint(args: Namespace) -> Location | None:
-    return locate(args, args.checkpoint) if getattr(args, "checkpoint", None) else None
+    return location_in(args, args.checkpoint) if getattr(args, "checkpoint", None) else None
 
 
 def _save(obj: Any, output: Location, args: Namespace) -> Report:
     rff.save(obj, output, overwrite=args.overwrite)
-    return {"output": str(output), **describe(obj)}
+    return {"output": str(output), **report(obj)}
+
+
+def report(obj: Any) -> dict[str, Any]:
+    if isinstance(obj, da.Array):
+        shape = [None if math.isnan(size) else size for size in obj.shape]
+        return {"type": "array", "shape": shape, "dtype": str(obj.dtype)}
+    facts: dict[str, Any] = {"type": type(obj).__name__}
+    if isinstance(obj, rff.GramSearchCV):
+        best = {"best_params": obj.best_params_, "best_score": obj.best_score_}
+        return report(obj.best_estimator_) | best
+    if isinstance(obj, rff.Gram):
+        own = {"n_samples": obj.n_samples, "precision": obj.precision, "method": obj.method}
+        responses = (
+            {"n_outputs": len(obj.G0)} if obj.classes is None else {"classes": obj.classes.tolist()}
+        )
+        return (
+            report(obj.features)
+            | facts
+            | {"features": type(obj.features).__name__}
+            | own
+            | responses
+        )
+    if hasattr(obj, "gram_"):
+        facts = report(obj.gram_) | facts | {"alpha": obj.alpha}
+    if hasattr(obj, "head_"):
+        facts |= {"head": obj.head_.kind, "reason": obj.head_.reason}
+    for name in _FITTED.split():
+        if (value := getattr(obj, name, None)) is not None:
+            facts[name.rstrip("_")] = value.tolist() if hasattr(value, "tolist") else value
+    return facts

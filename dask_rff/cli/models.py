@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import dask_rff as rff
-from dask_rff.cli.sources import locate
+from dask_rff.cli.sources import location_in
 
 MAP_FLAGS = "features n_components gamma kernel standardize seed"
 ROUTE_FLAGS = "precision method device"
@@ -32,7 +32,7 @@ def refuse(args: Namespace, flags: str, context: str) -> None:
 def feature_map(args: Namespace) -> Any:
     if args.map_from:
         refuse(args, MAP_FLAGS, "with --map-from")
-        saved = rff.load(locate(args, args.map_from))
+        saved = rff.load(location_in(args, args.map_from))
         saved = getattr(saved, "best_estimator_", saved)
         return saved.features if isinstance(saved, rff.Gram) else getattr(saved, "features_", saved)
     if args.features == "identity":

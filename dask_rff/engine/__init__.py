@@ -1,1 +1,1 @@
-"""All graph building: inputs, alignment, sampling, reduction and mapping."""
+"""Dask graphs that sample, reduce and map rows, on threads or on a cluster."""

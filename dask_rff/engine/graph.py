@@ -1,12 +1,15 @@
 """Our tasks and the arrays that they read, joined only where the graph is to run."""
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, Layer
+
+# The keys of the tasks that a progress bar follows, each with its number of rows if that is known.
+Steps: TypeAlias = Mapping[Any, int | None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,12 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dask_rff.arrays import Array, Labels, Matrix, row_slices
-from dask_rff.engine.inputs import Source, is_lazy
-from dask_rff.engine.keys import task_name
-from dask_rff.engine.rows import RowFunction, Rows, call
-from dask_rff.engine.spans import Grain, Span
-from dask_rff.engine.table import Table
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.rows import RowFunction, Rows, call_shared
+from dask_rff.engine.spans import Span, TaskSize
+from dask_rff.inputs.opening import Input, is_lazy
+from dask_rff.utils.arrays import Array, Matrix, row_slices
+from dask_rff.utils.keys import task_name
 
 _LARGEST_CHUNK_BYTES = 2**27
 
@@ -29,26 +29,28 @@ class _OfX:
 
 
 def map_rows(
-    X: Source,
+    given: Input,
     function: Callable[[Matrix], Array],
     row_shape: tuple[int, ...],
     dtype: Any,
-    grain: Grain,
+    task_size: TaskSize,
     step: str,
-    labels: Labels = None,
 ) -> Any:
     """`function` of every row of X, where a row of the result has `row_shape` and `dtype`."""
-    meta = np.empty((0, *row_shape), dtype=dtype)
+    X, meta = given.values, np.empty((0, *row_shape), dtype=dtype)
     if X.shape[0] == 0:
         return da.from_array(meta)
-    table, checked = Table({"X": X}), RowFunction(_OfX(function), ("X",), labels, grain.on_gpu)
+    dataset, checked = (
+        Dataset({"X": X}),
+        RowFunction(_OfX(function), ("X",), given.names, task_size.on_gpu),
+    )
     most_rows = _LARGEST_CHUNK_BYTES // max(1, meta.itemsize * math.prod(row_shape))
-    spans = _spans(table, grain, max(1, min(most_rows, 4 * grain.longest)))
+    spans = _spans(dataset, task_size, max(1, min(most_rows, 4 * task_size.longest)))
     if not is_lazy(X) and len(spans) == 1:
         return checked(spans[0], [X])
     name, shared, rest = task_name(step), DataNode(task_name("map"), checked), (0,) * len(row_shape)
     tasks = [
-        Task((name, index, *rest), call, TaskRef(shared.key), span, table.read(span))
+        Task((name, index, *rest), call_shared, TaskRef(shared.key), span, dataset.read(span))
         for index, span in enumerate(spans)
     ]
     lengths = tuple(s.stop - s.start if isinstance(s, slice) else math.nan for s in spans)
@@ -60,11 +62,11 @@ def map_rows(
     return result if is_lazy(X) else result.compute()
 
 
-def _spans(table: Table, grain: Grain, most_rows: int) -> Sequence[Span]:
+def _spans(dataset: Dataset, task_size: TaskSize, most_rows: int) -> Sequence[Span]:
     """The chunks of a lazy X, unless they are too long; then equal ones, which Zarr can store."""
-    if not (is_lazy(table.X) and table.is_counted):
-        return table.spans(grain)
-    if max(table.lengths) > most_rows:
-        return row_slices(table.X.shape[0], min(most_rows, grain.longest))
-    stops = np.cumsum(table.lengths).tolist()
-    return [slice(stop - n, stop) for stop, n in zip(stops, table.lengths, strict=True) if n]
+    if not (is_lazy(dataset.X) and dataset.is_counted):
+        return dataset.spans(task_size)
+    if max(dataset.lengths) > most_rows:
+        return row_slices(dataset.X.shape[0], min(most_rows, task_size.longest))
+    stops = np.cumsum(dataset.lengths).tolist()
+    return [slice(stop - n, stop) for stop, n in zip(stops, dataset.lengths, strict=True) if n]

@@ -9,23 +9,22 @@ import psutil
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 
-from dask_rff.engine.admission import Load
-from dask_rff.engine.cluster import active_client
-from dask_rff.engine.inputs import is_lazy
-from dask_rff.engine.spans import Grain, Span
-from dask_rff.engine.table import Table, row_bytes
+from dask_rff.engine.cluster import TaskMemory, active_client
+from dask_rff.engine.dataset import Dataset, row_bytes
+from dask_rff.engine.spans import Span, TaskSize
+from dask_rff.inputs.opening import is_lazy
 
 # Taken for a chunk of unknown length: the size that Dask recommends for a partition.
 _ASSUMED_CHUNK_BYTES = 2**27
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """Bytes for one partial result, for a task's buffers, and for the driver's work."""
 
-    partial: float
-    buffers: float
-    driver: float
+    partial: float = 0.0
+    buffers: float = 0.0
+    driver: float = 0.0
     # What a task derives from each row of its span.
     per_row: float = 0.0
     # What every process holds once: the map.
@@ -34,7 +33,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Budget:
-    load: Load
+    load: TaskMemory
     # 0 without a cluster.
     workers: int
     # Tasks at once, and their bytes, in the process that runs fewest.
@@ -52,13 +51,13 @@ def free_memory() -> int:
     return MEMORY_LIMIT - psutil.Process().memory_info().rss
 
 
-def budget(table: Table, grain: Grain, needs: Needs) -> Budget:
+def budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
     """As many tasks run at once as fit, and every worker must fit at least one."""
-    spans, free, client = table.spans(grain), free_memory(), active_client()
-    load = Load(
+    spans, free, client = dataset.spans(task_size), free_memory(), active_client()
+    load = TaskMemory(
         shared=needs.shared,
         waiting=needs.partial * math.ceil(math.log2(len(spans))),
-        inputs=_input_bytes(table, spans, needs.per_row),
+        inputs=_input_bytes(dataset, spans, needs.per_row),
         work=needs.partial + needs.buffers,
     )
     if client is None:
@@ -98,11 +97,11 @@ def _shortfall(need: float, place: str, limit: float) -> str:
     return f"needs {format_bytes(need)} on {place}, which has {format_bytes(limit)}"
 
 
-def _input_bytes(table: Table, spans: Sequence[Span], per_row: float) -> float:
+def _input_bytes(dataset: Dataset, spans: Sequence[Span], per_row: float) -> float:
     """The chunks that a task holds, and its own copy of the span's rows."""
-    if not table.is_counted:
+    if not dataset.is_counted:
         return _ASSUMED_CHUNK_BYTES
     longest = max(span.stop - span.start for span in spans if isinstance(span, slice))
-    lazy = [source for source in table.sources.values() if is_lazy(source)]
+    lazy = [source for source in dataset.sources.values() if is_lazy(source)]
     chunks = sum(row_bytes(source) * (max(source.chunks[0]) + longest) for source in lazy)
     return chunks + per_row * longest

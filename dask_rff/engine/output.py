@@ -6,18 +6,17 @@ from typing import Any
 
 from dask.task_spec import List, Task
 
-from dask_rff import arguments
-from dask_rff.arrays import Data, Matrix, dense, on_host, row_slices
-from dask_rff.engine.counting import counted
-from dask_rff.engine.inputs import Source, column_labels, is_lazy, open_any
-from dask_rff.engine.keys import task_name
-from dask_rff.engine.progress import Progress, checked_progress
-from dask_rff.engine.running import Runner
-from dask_rff.engine.table import Table
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.passes import counted
+from dask_rff.engine.runner import Progress, Runner, checked_progress
+from dask_rff.inputs.opening import Input, Source, is_lazy, open_any
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import locations_read_by
 from dask_rff.storage.staging import Output, replacing
 from dask_rff.storage.writing import ArrayWriter, array_output, new_array
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Data, Matrix, Names, dense, on_host, row_slices
+from dask_rff.utils.keys import task_name
 
 _LARGEST_CHUNK_BYTES = 2**25
 _SMALLEST_CHUNK_BYTES = 2**16
@@ -69,41 +68,35 @@ def write_arrays(
     """Write each array to its location, so that either all are replaced or none is."""
     runner, overwrite = Runner(checked_progress(progress)), arguments.flag("overwrite", overwrite)
     outputs = [array_output(location, overwrite) for _, location in results]
-    opened = [(_opened(array, outputs), _column_names(array)) for array, _ in results]
+    opened = [_opened(array, outputs) for array, _ in results]
     with replacing(outputs):
-        for output, (values, names) in zip(outputs, opened, strict=True):
-            _write_draft(output, values, names, runner)
+        for output, array in zip(outputs, opened, strict=True):
+            _write_draft(output, array.values, array.names, runner)
 
 
-def _opened(array: Data, outputs: list[Output]) -> Source:
-    values = open_any(array, "array")
+def _opened(array: Data, outputs: list[Output]) -> Input:
+    values = (opened := open_any(array, "array")).values
     if values.ndim not in (1, 2):
         raise ValueError(f"array must be a vector or a matrix, got shape {values.shape}.")
     for source in locations_read_by(values) if is_lazy(values) else ():
         if any(source.overlaps(output.location) for output in outputs):
             raise ValueError(f"The array is computed from {source}. Write it somewhere else.")
-    return values
+    return opened
 
 
-def _column_names(array: Data) -> list[str] | None:
-    labels = column_labels(array)
-    named = labels is not None and list(labels) != list(range(len(labels)))
-    return [str(label) for label in labels] if named else None
-
-
-def _write_draft(output: Output, values: Source, names: list[str] | None, runner: Runner) -> None:
-    table = counted(Table({"array": values}, may_be_empty=True), runner)
-    shape = table.sources["array"].shape
+def _write_draft(output: Output, values: Source, names: Names, runner: Runner) -> None:
+    dataset = counted(Dataset({"array": values}, may_be_empty=True), runner)
+    shape = dataset.sources["array"].shape
     row_bytes = max(1, values.dtype.itemsize * math.prod(shape[1:]))
     # The chunks of the input where they are of a fair size, so that each task reads just one.
-    step = min(max(table.lengths), _LARGEST_CHUNK_BYTES // row_bytes) or 1
+    step = min(max(dataset.lengths), _LARGEST_CHUNK_BYTES // row_bytes) or 1
     step = min(step * max(1, min(_SMALLEST_CHUNK_BYTES // (step * row_bytes), 16)), shape[0]) or 1
     writer = new_array(output, shape, values.dtype, step, names)
     name, spans = task_name("write"), row_slices(shape[0], step)
-    tasks = [Task((name, i), _write, writer, s, table.read(s)) for i, s in enumerate(spans)]
+    tasks = [Task((name, i), _write, writer, s, dataset.read(s)) for i, s in enumerate(spans)]
     last = Task(name, len, List(*(task.ref() for task in tasks)))
     steps = {task.key: span.stop - span.start for task, span in zip(tasks, spans, strict=True)}
-    runner.run(table.graph([*tasks, last]), name, "Writing", steps)
+    runner.run(dataset.graph([*tasks, last]), name, "Writing", steps)
 
 
 def _write(writer: ArrayWriter, rows: slice, values: list[Matrix]) -> None:

@@ -6,9 +6,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from dask_rff.arrays import Array, Labels, Matrix, RowError, finite_numbers, on_host
-from dask_rff.engine.blas import one_blas_thread
 from dask_rff.engine.spans import Span
+from dask_rff.engine.threads import one_blas_thread
+from dask_rff.utils.arrays import Array, Matrix, Names, RowError, finite_numbers, on_host
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class RowFunction(Generic[T]):
 
     function: Callable[[Rows], T]
     names: tuple[str, ...]
-    labels: Labels = None
+    labels: Names = None
     on_gpu: bool = False
 
     def __call__(self, span: Span, values: list[Matrix]) -> T:
@@ -61,7 +61,7 @@ class RowFunction(Generic[T]):
             raise UnknownRowNumbers(str(error.at(f"row {error.row} of chunk {span}"))) from None
 
 
-def call(function: Callable[..., T], *arguments: object) -> T:
+def call_shared(function: Callable[..., T], *arguments: object) -> T:
     return function(*arguments)
 
 

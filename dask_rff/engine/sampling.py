@@ -7,44 +7,43 @@ from operator import or_
 import numpy as np
 from dask.task_spec import List, Task
 
-from dask_rff.arrays import Array, Matrix, RowError, finite_numbers, on_host
-from dask_rff.engine.counting import counted
-from dask_rff.engine.inputs import is_lazy
-from dask_rff.engine.keys import task_name
-from dask_rff.engine.reduction import reduce_rows
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.passes import Pass, counted, run_pass
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.running import Runner
-from dask_rff.engine.spans import Grain
-from dask_rff.engine.table import Table, join
-from dask_rff.maps.draws import draw_rows
+from dask_rff.engine.runner import Runner
+from dask_rff.engine.spans import TaskSize
+from dask_rff.inputs.opening import is_lazy, join
+from dask_rff.maths.draws import draw_rows
+from dask_rff.utils.arrays import Array, Matrix, RowError, finite_numbers, on_host
+from dask_rff.utils.keys import task_name
 
 
 def draw_sample(
-    table: Table, size: int, seed: int, runner: Runner, names: tuple[str, ...] = ("X",)
-) -> tuple[Table, Rows | None]:
+    dataset: Dataset, size: int, seed: int, runner: Runner, names: tuple[str, ...] = ("X",)
+) -> tuple[Dataset, Rows | None]:
     """The table, counted if rows had to be drawn, and up to `size` of its rows.
 
     The draw is the one that the table would give without its rows of weight zero.
     """
     if size == 0:
-        return table, None
-    table = counted(table, runner)
-    return table, take_rows(table, _draw_weighted(table, size, seed, runner), runner, names)
+        return dataset, None
+    dataset = counted(dataset, runner)
+    return dataset, take_rows(dataset, _draw_weighted(dataset, size, seed, runner), runner, names)
 
 
-def _draw_weighted(table: Table, size: int, seed: int, runner: Runner) -> Array:
+def _draw_weighted(dataset: Dataset, size: int, seed: int, runner: Runner) -> Array:
     """Read the weights alone to count those above zero, and again if some are not."""
-    n_rows, weights = table.X.shape[0], table.sources.get("sample_weight")
+    n_rows, weights = dataset.X.shape[0], dataset.sources.get("sample_weight")
     if weights is None:
         return draw_rows(n_rows, size, seed)
-    alone, grain, runner = Table({"sample_weight": weights}), Grain.of(1), runner.quieter()
-    counts = reduce_rows(alone, _count_weighted, or_, grain, runner, "weights")
+    alone, task_size, runner = Dataset({"sample_weight": weights}), TaskSize.of(1), runner.quieter()
+    counts = run_pass(Pass("weights", alone, _count_weighted, or_, task_size, runner))
     *before, total = accumulate(counts.values(), initial=0)
     if total in (0, n_rows):
         return draw_rows(n_rows, size, seed)
     ranks = draw_rows(total, size, seed)
     locate = partial(_locate_weighted, np.sort(ranks), dict(zip(counts, before, strict=True)))
-    rows = reduce_rows(alone, locate, np.append, grain, runner, "weights")
+    rows = run_pass(Pass("weights", alone, locate, np.append, task_size, runner))
     return rows[ranks.argsort().argsort()]
 
 
@@ -58,12 +57,14 @@ def _locate_weighted(ranks: Array, before: dict[int | None, int], rows: Rows) ->
     return (rows.start or 0) + weighted[own[(own >= 0) & (own < len(weighted))]]
 
 
-def take_rows(table: Table, rows: Array, runner: Runner, names: tuple[str, ...] = ("X",)) -> Rows:
+def take_rows(
+    dataset: Dataset, rows: Array, runner: Runner, names: tuple[str, ...] = ("X",)
+) -> Rows:
     """These rows of X, and of a numeric y if it is named, checked. The table must be counted."""
-    taken = gather(Table({name: table.sources[name] for name in names}), rows, runner)
+    taken = gather(Dataset({name: dataset.sources[name] for name in names}), rows, runner)
     try:
         checked = {
-            name: finite_numbers(values, name, table.labels if name == "X" else None)
+            name: finite_numbers(values, name, dataset.names if name == "X" else None)
             for name, values in taken.items()
         }
     except RowError as error:
@@ -71,23 +72,25 @@ def take_rows(table: Table, rows: Array, runner: Runner, names: tuple[str, ...] 
     return Rows(checked["X"], checked.get("y"))
 
 
-def gather(table: Table, rows: Array, runner: Runner) -> dict[str, Matrix]:
+def gather(dataset: Dataset, rows: Array, runner: Runner) -> dict[str, Matrix]:
     """These rows of every source, as they are."""
-    lazy = {name: source for name, source in table.sources.items() if is_lazy(source)}
-    taken = {name: source[rows] for name, source in table.sources.items() if name not in lazy}
-    return taken | (dict(zip(lazy, _read(Table(lazy), rows, runner), strict=True)) if lazy else {})
+    lazy = {name: source for name, source in dataset.sources.items() if is_lazy(source)}
+    taken = {name: source[rows] for name, source in dataset.sources.items() if name not in lazy}
+    return taken | (
+        dict(zip(lazy, _read(Dataset(lazy), rows, runner), strict=True)) if lazy else {}
+    )
 
 
-def _read(table: Table, rows: Array, runner: Runner) -> list[Matrix]:
+def _read(dataset: Dataset, rows: Array, runner: Runner) -> list[Matrix]:
     if len(rows) == 0:
-        return [np.empty((0, *source.shape[1:])) for source in table.sources.values()]
+        return [np.empty((0, *source.shape[1:])) for source in dataset.sources.values()]
     name, (wanted, order) = task_name("sample"), np.unique(rows, return_inverse=True)
     tasks: list[Task] = []
-    for part in np.split(wanted, np.searchsorted(wanted, np.cumsum(table.lengths))):
+    for part in np.split(wanted, np.searchsorted(wanted, np.cumsum(dataset.lengths))):
         if len(part):
             span = slice(int(part[0]), int(part[-1]) + 1)
-            tasks.append(Task((name, len(tasks)), _pick, table.read(span), part - span.start))
-    graph = table.graph([*tasks, Task(name, _stack, List(*(task.ref() for task in tasks)))])
+            tasks.append(Task((name, len(tasks)), _pick, dataset.read(span), part - span.start))
+    graph = dataset.graph([*tasks, Task(name, _stack, List(*(task.ref() for task in tasks)))])
     gathered = runner.run(graph, name, "Sampling", {task.key: None for task in tasks})
     return [values[order] for values in gathered]
 

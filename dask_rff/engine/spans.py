@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self, TypeAlias
 
-from dask_rff.maps.base import default_block_size
+from dask_rff.utils.arrays import default_block_size
 
 # The rows of one task, or where the lengths of the chunks are unknown, the number of its chunk.
 Span: TypeAlias = slice | int
@@ -23,7 +23,7 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 4, 64
 
 
 @dataclass(frozen=True)
-class Grain:
+class TaskSize:
     """The block size, and the bounds on the rows of one span."""
 
     block_size: int

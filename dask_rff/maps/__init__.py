@@ -1,1 +1,1 @@
-"""Frozen feature maps and bandwidth rules, on arrays in memory."""
+"""Feature maps. Each file holds a frozen function of rows and the transformer that fits it."""

@@ -6,14 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dask_rff.arrays import Array, Matrix, Precision, row_slices
-
-
-def default_block_size(n_components: int) -> int:
-    """Rows whose features stay in the last-level cache, yet enough to keep BLAS at full speed."""
-    # OpenBLAS walks the rows in panels of 320 or more, and is slower on the remainder.
-    panels = min(max(2**20 // (320 * n_components), 2), 25)
-    return max(1, min(320 * panels, 2**25 // n_components))
+from dask_rff.utils.arrays import Array, Matrix, Precision, default_block_size, row_slices
 
 
 class FeatureMap(ABC):

@@ -6,23 +6,35 @@ al. 2004). So any affine function of the coordinates, a score included, is one m
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import numpy as np
 import scipy.sparse
 
-from dask_rff import lapack, warning
-from dask_rff.arrays import Array, Labels, Matrix, dense, row_slices
 from dask_rff.maps.landmarks import LandmarkKernel
-from dask_rff.maps.rclr import rclr, recentre, require_abundances
+from dask_rff.maths import lapack
+from dask_rff.utils import warning
+from dask_rff.utils.arrays import (
+    Array,
+    Matrix,
+    Names,
+    RowError,
+    column_name,
+    dense,
+    locate,
+    row_slices,
+)
+from dask_rff.utils.saved import saved_as
 
 # Squared norms, in length scales, up to which products give affinities to about 1e-9.
 _LARGEST_NORM = 1e6
 _BLOCK_ENTRIES = 2**17
 
 
+@saved_as("diffusion_settings", "n_components diffusion_time eig_floor eps rclr")
 @dataclass(frozen=True)
-class Settings:
+class DiffusionSettings:
     n_components: int
     diffusion_time: float
     eig_floor: float
@@ -32,18 +44,18 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class Extension:
-    """Rows to p(x)·values, for `values` of m×k. `labels` name the columns in errors."""
+    """Rows to p(x)·values, for `values` of m×k. `names` are those of the columns in errors."""
 
     kernel: LandmarkKernel
     values: Array
     rclr: bool
-    labels: Labels = None
+    names: Names = None
     warn: Callable[[str], None] = warning.warn
 
     def __call__(self, X: Matrix) -> Array:
         (n_rows, p), (m, k) = X.shape, self.values.shape
         if self.rclr:
-            require_abundances(X, self.labels, self.warn)
+            require_abundances(X, self.names, self.warn)
         step = max(128, _BLOCK_ENTRIES // (m if scipy.sparse.issparse(X) else max(m, p)))
         result, buffer = np.empty((n_rows, k)), np.empty((min(step, n_rows), m))
         for rows in row_slices(n_rows, step):
@@ -55,11 +67,12 @@ class Extension:
         return result
 
 
+@saved_as("geometry", "settings landmarks positive gamma eigenvalues modes")
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """The landmarks after preprocessing (m×p), and the modes of their diffusion."""
 
-    settings: Settings
+    settings: DiffusionSettings
     landmarks: Array
     # Where the landmarks' abundances were above zero.
     positive: Array
@@ -68,7 +81,7 @@ class Geometry:
     modes: Array  # ψ, m×k
 
     @classmethod
-    def of(cls, rows: Matrix, gamma: float | None, settings: Settings) -> Self:
+    def of(cls, rows: Matrix, gamma: float | None, settings: DiffusionSettings) -> Self:
         rows = dense(rows)
         landmarks = rclr(rows) if settings.rclr else rows.astype(np.float64)
         if gamma is None:
@@ -123,7 +136,9 @@ def _exponents(landmarks: Array, gamma: float) -> Array:
     return np.minimum(exponents, 0)
 
 
-def _spectrum(landmarks: Array, gamma: float, most: int, settings: Settings) -> tuple[Array, Array]:
+def _spectrum(
+    landmarks: Array, gamma: float, most: int, settings: DiffusionSettings
+) -> tuple[Array, Array]:
     """The leading eigenvalues after the trivial one, and their ψ."""
     W = np.exp(_exponents(landmarks, gamma))
     roots = np.maximum(W.sum(axis=1), settings.eps) ** -0.5
@@ -143,3 +158,58 @@ def _relative_affinities(exponents: Array) -> None:
     exponents -= largest
     # Affinities this small count for nothing, and smaller ones would be slow subnormals.
     np.exp(np.maximum(exponents, -300, out=exponents), out=exponents)
+
+
+def require_abundances(X: Matrix, labels: Names, warn: Callable[[str], None]) -> None:
+    """Refuse a negative value, and call `warn` if a row has no positive one."""
+    stored = X.data if scipy.sparse.issparse(X) else X
+    if stored.size and stored.min() < 0:
+        value, row, column = locate(X, stored < 0)
+        raise RowError(
+            f"Negative values in data: X contains {value} at column {column_name(column, labels)}",
+            row,
+            "rCLR needs abundances; for data that is already transformed, pass preprocess=None.",
+        )
+    if X.shape[1] and not X.sum(axis=1, dtype=np.float64).all():
+        warn(
+            "X has a specimen whose abundances are all zero. It is treated like one with all "
+            "abundances equal, so its result says nothing about it. Drop such rows."
+        )
+
+
+def rclr(X: Matrix) -> Matrix:
+    """Positive entries as their log less the row's mean log over them; zeros stay 0."""
+    if not scipy.sparse.issparse(X):
+        positive = X > 0
+        return recentre(_logs(X, positive), positive)
+    logs = scipy.sparse.csr_array(X, dtype=np.float64, copy=True)
+    logs.sum_duplicates()
+    logs.eliminate_zeros()
+    np.log(logs.data, out=logs.data)
+    counts = np.diff(logs.indptr)
+    logs.data -= np.repeat(logs.sum(axis=1) / np.maximum(counts, 1), counts)
+    return logs
+
+
+def recentre(logs: Array, positive: Array) -> Array:
+    """In place, give each row's `positive` entries a mean of zero. The others must be zero."""
+    logs -= (logs.sum(axis=1) / np.maximum(positive.sum(axis=1, dtype=np.int32), 1))[:, None]
+    logs *= positive
+    return logs
+
+
+def _logs(X: Array, positive: Array) -> Array:
+    """In float64, with 0 for a zero."""
+    # Counts are often stored as floats, and looking a log up is several times faster.
+    if X.size and not (X[0] % 1).any() and X.max() < len(_count_logs()):
+        counts = X.astype(np.uint16)
+        if X.dtype.kind != "f" or np.array_equal(counts, X):
+            return _count_logs().take(counts, mode="clip")
+    values = X.astype(np.float64, order="C")
+    values += ~positive
+    return np.log(values, out=values)
+
+
+@cache
+def _count_logs() -> Array:
+    return np.log(np.maximum(np.arange(2.0**16), 1))

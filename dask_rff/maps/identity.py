@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_rff.arrays import Array, Matrix, Precision, dense
 from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.features import Features, MapSpec, map_of
+from dask_rff.utils.arrays import Array, Matrix, Precision, dense
+from dask_rff.utils.saved import saved_as
 
 
+@saved_as("identity_map", "n_inputs")
 @dataclass(frozen=True)
 class IdentityMap(FeatureMap):
     n_inputs: int
@@ -31,3 +34,32 @@ class IdentityMap(FeatureMap):
 
     def definition(self) -> tuple[Any, ...]:
         return (self.n_inputs,)
+
+
+@saved_as("IdentityFeatures")
+class IdentityFeatures(Features):
+    """z(x) = x: the columns of X are the covariates, so D = p. Fitting reads no rows.
+
+    The map holds nothing, and a summary of it 4·p² bytes.
+
+    Attributes
+    ----------
+    n_components_ : int
+        The number of columns.
+    gamma_ : None
+        There is no kernel.
+
+    Examples
+    --------
+    >>> from dask_rff import IdentityFeatures, gram
+    >>> gram([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0], IdentityFeatures()).S
+    array([[10., 14.],
+           [14., 20.]])
+    """
+
+    def _spec(self, n_inputs: int) -> MapSpec:
+        return MapSpec(n_inputs, lambda _: IdentityMap(n_inputs))
+
+    @property
+    def gamma_(self) -> None:
+        map_of(self)

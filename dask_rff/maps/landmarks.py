@@ -8,14 +8,16 @@ import numpy as np
 import scipy.sparse
 from scipy.spatial.distance import cdist
 
-from dask_rff.arrays import Array, Matrix, dense, row_slices
-from dask_rff.maps.base import FeatureMap, default_block_size
+from dask_rff.maps.base import FeatureMap
+from dask_rff.utils.arrays import Array, Matrix, default_block_size, dense, row_slices
+from dask_rff.utils.saved import saved_as
 
 # Products of affinities below this would be subnormal, which slows BLAS many times over.
 SMALLEST_EXPONENT = -300.0
 _KMEANS_STEPS = 10
 
 
+@saved_as("landmark_kernel", "landmarks gamma scale")
 @dataclass(frozen=True, eq=False)
 class LandmarkKernel(FeatureMap):
     """exp(-gamma ‖(x - l) / scale‖²) for each landmark l, a row of `landmarks` (m×p)."""

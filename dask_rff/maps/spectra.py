@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_rff.arrays import Array
-from dask_rff.maps.draws import Stream, generator
+from dask_rff.maths.draws import Stream, generator
+from dask_rff.utils.arrays import Array
 
 KERNELS = ("rbf", "laplacian", "matern")
 

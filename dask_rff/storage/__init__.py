@@ -1,1 +1,1 @@
-"""Zarr stores."""
+"""Reading and writing Zarr stores, saved objects and checkpoints."""

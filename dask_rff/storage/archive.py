@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import zarr
 
-from dask_rff.arrays import Array
 from dask_rff.storage import files
 from dask_rff.storage.location import Location, refuse_pickle
 from dask_rff.storage.reading import OWN_KEY
 from dask_rff.storage.staging import METADATA, Output, committing, drafting, is_free
+from dask_rff.utils.arrays import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _CHUNK_BYTES = 2**25
 _GENERATION = re.compile("arrays-[0-9a-f]{32}")
 
 
-def check_target(location: Location, overwrite: bool) -> None:
+def check_archive_target(location: Location, overwrite: bool) -> None:
     location.check_writable()
     if is_free(location):
         return
@@ -37,7 +37,7 @@ def check_target(location: Location, overwrite: bool) -> None:
 def write_archive(tree: Any, location: Location, *, overwrite: bool) -> None:
     """New arrays go beside the old ones, and one write of the group's attributes switches over."""
     unfinished = {OWN_KEY: {"format": FORMAT_VERSION, "complete": False}}
-    output = Output(location, partial(check_target, location, overwrite), unfinished)
+    output = Output(location, partial(check_archive_target, location, overwrite), unfinished)
     arrays: dict[str, Array] = {}
     generation = f"arrays-{output.token}"
     content = _encode(tree, arrays, generation)
@@ -59,7 +59,8 @@ def write_archive(tree: Any, location: Location, *, overwrite: bool) -> None:
                     _remove_unused_arrays(location)
 
 
-def read_archive(location: Location) -> Any:
+def read_archive(location: Location) -> tuple[int, Any]:
+    """Return the format version and the tree that were stored."""
     with location.open() as group:
         header = group.attrs.get(OWN_KEY, {})
         if not isinstance(header.get("format"), int):
@@ -76,7 +77,7 @@ def read_archive(location: Location) -> Any:
         if _digest(header.get("content")) != header.get("sha256"):
             raise _damaged(location, "its description does not match its checksum")
         try:
-            return _decode(header["content"], group, location)
+            return header["format"], _decode(header["content"], group, location)
         except ValueError:
             if (location.attributes() or {}).get(OWN_KEY) == header:
                 raise

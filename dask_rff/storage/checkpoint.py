@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_rff.arrays import Array
 from dask_rff.storage import files
 from dask_rff.storage.location import WORK_PREFIX, Location
 from dask_rff.storage.locking import locked
+from dask_rff.utils.arrays import Array
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 
 _DESCRIPTION = "checkpoint.json"
 _PART = re.compile(r"(float\d\d|int8)-(\d+)-(\d+)\.npz")
@@ -46,7 +46,7 @@ class PartFolder:
     @classmethod
     def claim(cls, location: Location, precision: str, job: dict[str, Any]) -> Self:
         """Start a checkpoint of this job, or make sure that the one here is of the same job."""
-        text = json.dumps({"format": FORMAT_VERSION, "job": job}, indent=1)
+        text = json.dumps({"format": _FORMAT_VERSION, "job": job}, indent=1)
         if _is_vacant(location):
             with locked(location / f"{WORK_PREFIX}lock"):
                 if _is_vacant(location):
@@ -114,7 +114,7 @@ def _described_job(location: Location) -> dict[str, Any]:
     except ValueError:
         found = None
     match found:
-        case {"format": int(version)} if version > FORMAT_VERSION:
+        case {"format": int(version)} if version > _FORMAT_VERSION:
             raise ValueError(
                 f"The checkpoint {location} is from a newer release. Upgrade dask-rff."
             )

@@ -10,9 +10,9 @@ import numpy as np
 import scipy.sparse
 import zarr
 
-from dask_rff.arrays import Array, Matrix
-from dask_rff.extras import import_extra
 from dask_rff.storage.location import Location
+from dask_rff.utils.arrays import Array, Matrix
+from dask_rff.utils.extras import import_extra
 
 _PACKING = ("scale_factor", "add_offset", "missing_value", "_FillValue", "_Unsigned")
 

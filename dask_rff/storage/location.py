@@ -6,7 +6,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -14,16 +14,20 @@ from urllib.parse import unquote
 
 import fsspec
 import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.zip import ZipFileSystem
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, ZipStore
-
-from dask_rff.storage import zipped
 
 # The names of locks, drafts and other work files begin with this. They never count as content.
 WORK_PREFIX = ".dask-rff-"
 
 _WEB = ("http://", "https://")
 _OTHER_FORMATS = (".zip", ".parquet", ".csv", ".h5ad", ".npy")
+
+
+# Each task reads only the archive's directory and its own chunks, so it should not read far ahead.
+_READ_AHEAD = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,9 +159,9 @@ class Location:
         inner = Path(self.address).relative_to(archive.address).as_posix().removeprefix(".")
         try:
             with (
-                zipped.on_disk(archive.address, inner)
+                _zip_on_disk(archive.address, inner)
                 if self.is_local
-                else zipped.behind_url(*archive.files(), inner)
+                else _zip_behind_url(*archive.files(), inner)
             ) as arguments:
                 yield self._node(mode, **arguments)
         except zipfile.BadZipFile as error:
@@ -224,3 +228,38 @@ def _path_in_uri(uri: str) -> str:
     path = re.sub("^file://(localhost(?=/))?", "", uri)
     escaped = re.match(".*%[^/]*", path)
     return path if escaped and Path(escaped[0]).expanduser().exists() else unquote(path)
+
+
+@contextmanager
+def _zip_on_disk(archive: str, inner: str) -> Iterator[dict[str, Any]]:
+    """Zarr's arguments for the path `inner` of the archive."""
+    with zipfile.ZipFile(archive) as opened:
+        path = _inside(opened, inner)
+    with ZipStore(Path(archive), mode="r") as store:
+        yield {"store": store, "path": path}
+
+
+@contextmanager
+def _zip_behind_url(files: Any, archive: str, inner: str) -> Iterator[dict[str, Any]]:
+    """The same for an archive in an fsspec file system, since ZipStore takes only local paths."""
+    with (
+        files.open(archive, block_size=_READ_AHEAD) as file,
+        closing(ZipFileSystem(file, skip_instance_cache=True)) as members,
+    ):
+        wrapped = AsyncFileSystemWrapper(members, asynchronous=True, skip_instance_cache=True)
+        absent = (FileNotFoundError, KeyError)
+        store = FsspecStore(wrapped, read_only=True, path="", allowed_exceptions=absent)
+        yield {"store": store, "path": _inside(members.zip, inner)}
+
+
+def _inside(archive: zipfile.ZipFile, inner: str) -> str:
+    """The path in the archive. Zipping a folder usually puts its name in front."""
+    names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    tops = {name.partition("/")[0] for name in names}
+    if (
+        len(tops) == 1
+        and all("/" in name for name in names)
+        and inner.partition("/")[0] not in tops
+    ):
+        return posixpath.join(*tops, inner).rstrip("/")
+    return inner

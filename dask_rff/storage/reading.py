@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -15,12 +15,10 @@ from dask.highlevelgraph import MaterializedLayer
 from zarr.core.sync import collect_aiterator
 from zarr.storage import StorePath, WrapperStore
 
-from dask_rff.arrays import Matrix
 from dask_rff.storage import conventions
 from dask_rff.storage.location import Location, refuse_pickle
-from dask_rff.warning import warn
-
-Shape: TypeAlias = tuple[int, ...]
+from dask_rff.utils.arrays import Matrix, Shape
+from dask_rff.utils.warning import warn
 
 # The attribute under which this library describes what it has written.
 OWN_KEY = "dask_rff"

@@ -10,10 +10,10 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from dask_rff.arrays import Array, locate
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import OWN_KEY
 from dask_rff.storage.staging import Output, is_free
+from dask_rff.utils.arrays import Array, Names, locate
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ArrayWriter:
             array.with_config({"write_empty_chunks": True})[rows] = values
 
 
-def check_target(location: Location, overwrite: bool) -> None:
+def check_array_target(location: Location, overwrite: bool) -> None:
     location.check_writable()
     vacant = is_free(location)
     _check_neighbours(location, vacant)
@@ -48,7 +48,7 @@ def check_target(location: Location, overwrite: bool) -> None:
 
 
 def array_output(location: Location, overwrite: bool) -> Output:
-    check = partial(check_target, location, overwrite)
+    check = partial(check_array_target, location, overwrite)
     return Output(location, check, unfinished={OWN_KEY: {"complete": False}})
 
 
@@ -57,7 +57,7 @@ def new_array(
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     chunk_rows: int,
-    names: list[str] | None,
+    names: Names,
 ) -> ArrayWriter:
     """An empty draft. Its attributes reach the output's path only after all of its chunks."""
     zarr.create_array(
@@ -68,7 +68,9 @@ def new_array(
         fill_value=np.nan if dtype.kind == "f" else None,
         compressors=[ZstdCodec(), Crc32cCodec()],
         zarr_format=3,
-        attributes={OWN_KEY: {"complete": True, "columns": names, "id": output.token}},
+        attributes={
+            OWN_KEY: {"complete": True, "columns": names and list(names), "id": output.token}
+        },
     )
     return ArrayWriter(output.draft)
 

@@ -1,124 +1,114 @@
-"""One pass over the rows: its checked arguments, its plan and its run."""
+"""The frozen plan of the pass that makes one summary, its memory budget, and its run."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
-from dask.system import CPU_COUNT
 
-from dask_rff.accumulate import packed
-from dask_rff.accumulate.labels import MOST_FOUND_CLASSES
-from dask_rff.accumulate.moments import Moments
-from dask_rff.accumulate.nufft.costs import Estimate, most_numbers
-from dask_rff.accumulate.nufft.gridded import sums_noise
-from dask_rff.accumulate.nufft.lattice import box_for
-from dask_rff.accumulate.nufft.summariser import LatticeSummariser
-from dask_rff.accumulate.products import Summariser
-from dask_rff.accumulate.responses import Encoding
-from dask_rff.arrays import Precision, dense
-from dask_rff.engine.blas import one_blas_thread
-from dask_rff.engine.counting import counted
-from dask_rff.engine.inputs import Input, is_lazy
-from dask_rff.engine.memory import Budget, Needs, budget
-from dask_rff.engine.reduction import reduce_rows
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.passes import Pass, counted, run_pass
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.running import Runner
-from dask_rff.engine.spans import Grain
-from dask_rff.engine.table import Table
-from dask_rff.extras import is_installed
-from dask_rff.features.base import MIXING_MATRICES, Features, PendingFeatures, map_of
-from dask_rff.features.fourier import RandomFourierFeatures
+from dask_rff.engine.runner import Runner
+from dask_rff.engine.spans import TaskSize
+from dask_rff.engine.threads import driver_threads, one_blas_thread
+from dask_rff.inputs.opening import Source, holds_text, is_lazy
+from dask_rff.maps.features import MIXING_MATRICES, PendingFeatures, map_of
+from dask_rff.maths import packed
+from dask_rff.maths.moments import Moments
+from dask_rff.maths.targets import MOST_FOUND_CLASSES, Targets, check_classes
+from dask_rff.routes.base import Accumulator, Route, Workload
+from dask_rff.routes.options import Options
 from dask_rff.summary.checkpoint import Checkpoint
-from dask_rff.summary.planning import Plan
-from dask_rff.summary.precision import outweighs
-from dask_rff.summary.result import Gram
-from dask_rff.summary.routes import Options, tensors
-from dask_rff.summary.supervision import require_weight
+from dask_rff.summary.result import Gram, Plan
+from dask_rff.utils.arrays import Precision, dense
 
 # D×D float64 matrices on the driver: the packed summary, S and a Cholesky factor.
 CHOLESKY_MATRICES = 2.5
 _ASSUMED_CLASSES = 10
 
-# Takes rows to a partial, and has `merge` for two partials and `finish` for the last.
-Accumulator: TypeAlias = Summariser | LatticeSummariser
 
-
+@dataclass(frozen=True, eq=False)
 class Job:
-    """Building one and planning it read no rows. `penalty` is the least that will be solved for."""
+    """Making a job and planning it read no rows. `prepared` then sets its last two fields."""
 
-    def __init__(
-        self,
-        inputs: Input,
-        table: Table,
-        features: Any,
-        encoding: Encoding,
+    dataset: Dataset
+    targets: Targets
+    pending: PendingFeatures
+    options: Options
+    # The least penalty that will be solved for, and the summaries among which rows are dealt.
+    penalty: float = math.inf
+    n_folds: int = 1
+    features: Any = None
+    precision: Precision | None = None
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset,
+        targets: Targets,
+        pending: PendingFeatures,
         options: Options,
         penalty: float = math.inf,
-    ) -> None:
-        self.inputs, self._given, self._penalty = inputs, table, penalty
-        features = RandomFourierFeatures() if features is None else features
-        self.table, self.encoding, self.pending = table, encoding, PendingFeatures(features, inputs)
-        self.options = options.for_pass(self.pending.features)
-        # The summaries among which the rows are dealt.
-        self.groups = 1
-        self._choices: dict[tuple[Any, ...], bool] = {}
-
-    @property
-    def n_outputs(self) -> int | None:
-        """P, unless the classes are still to be found."""
-        if self.encoding.labels:
-            return None if self.encoding.classes is None else len(self.encoding.classes)
-        return int(np.prod(self.table.sources["y"].shape[1:]))
+    ) -> Self:
+        """Refuse a route that cannot be taken, and adopt any precision that the route implies."""
+        route = options.route(pending.features)
+        precision = route.precision_for(pending.features, options.precision)
+        return cls(dataset, targets, pending, replace(options, precision=precision), penalty)
 
     @cached_property
-    def outputs_found(self) -> int | None:
+    def workload(self) -> Workload:
+        dataset, classes = self.dataset, self.targets.classes
+        y, weights = dataset.sources["y"], dataset.sources.get("sample_weight")
+        P = (classes and len(classes)) if self.targets.labels else math.prod(y.shape[1:])
+        # Lazy weights are taken to average 1.
+        total: float = dataset.n_rows or 0
+        if not (weights is None or is_lazy(weights) or weights.dtype.kind == "O"):
+            total = float(np.nan_to_num(weights.sum(dtype=float), nan=1.0, posinf=1.0, neginf=1.0))
+        p, D = dataset.X.shape[1], self.pending.spec.n_components
+        return Workload(dataset, p, D, self.targets, P or None, total, self.penalty, self.n_folds)
+
+    @cached_property
+    def route(self) -> Route:
+        return self.options.route(self.pending.features, self.workload)
+
+    @property
+    def task_size(self) -> TaskSize:
+        return self.route.task_size(self.workload.n_components)
+
+    @cached_property
+    def n_outputs(self) -> int | None:
         """P, with labels in memory counted, unless there are too many to be classes."""
-        y = self.table.sources["y"]
-        if self.n_outputs is not None or is_lazy(y):
-            return self.n_outputs
+        y = self.dataset.sources["y"]
+        if self.workload.n_outputs is not None or is_lazy(y):
+            return self.workload.n_outputs
         labels = dense(y).ravel()
         count = len(set(labels.tolist()) if labels.dtype == object else np.unique_values(labels))
         return count if count <= MOST_FOUND_CLASSES else None
 
-    @property
-    def total_weight(self) -> float:
-        """Taking lazy weights to average 1, and 0 while the number of rows is unknown."""
-        weights = self.table.sources.get("sample_weight")
-        if weights is None or is_lazy(weights) or weights.dtype.kind == "O":
-            return self.table.n_rows or 0
-        return float(np.nan_to_num(weights.sum(dtype=float), nan=1.0, posinf=1.0, neginf=1.0))
-
-    @property
-    def grids(self) -> bool:
-        """Whether tasks try the Fourier-sum route. Only they see how far their rows range."""
-        known = self.table.n_rows, self.groups, self.options
-        if known not in self._choices:
-            self._choices[known] = self._should_grid()
-        return self._choices[known]
-
-    def _should_grid(self) -> bool:
-        if not self.options.may_grid(self.pending.features):
-            return False
-        if (estimate := self._estimate()) is None:
-            return True
-        smallest = box_for(np.zeros((1, p := self.table.X.shape[1])), np.ones((p, 1)))
-        pays = estimate.n_rows is None or estimate.wins(
-            smallest, self.n_outputs or 2, self.encoding.labels
+    def needs(self, matrices: float) -> MemoryNeeds:
+        """Return the bytes for the pass, and for a solve that holds `matrices` of D×D."""
+        work, P = self.workload, self.n_outputs or _ASSUMED_CLASSES
+        own = self.route.memory(work, P, self.precision or self.options.precision or "float32")
+        D, targets = work.n_components, 8 * P * work.n_components
+        if self.pending.mixes:
+            matrices = max(matrices + 1, MIXING_MATRICES)
+        # A kernel map's p×D matrix, a working copy and one in float32.
+        shared = 20 * work.n_inputs * D * hasattr(self.pending.features, "gamma")
+        return MemoryNeeds(
+            partial=own.partial + 8 * packed.packed_size(D) + targets,
+            buffers=own.buffers + 3 * targets,
+            driver=own.driver + matrices * 8 * D**2 + 4 * targets + shared,
+            per_row=own.per_row + (48 if self.targets.labels else 16 * P),
+            shared=shared,
         )
-        fine = outweighs(self._penalty, sums_noise(self.total_weight))
-        return pays and fine and is_installed("finufft")
 
-    @property
-    def grain(self) -> Grain:
-        return self.options.grain(self.pending.n_components, grids=self.grids)
-
-    def budget(self, precision: Precision, matrices: float = CHOLESKY_MATRICES) -> Budget:
-        """The budget, or a MemoryError, where the driver is to hold `matrices` of D×D."""
-        D = self.pending.n_components
-        memory = budget(self.table, self.grain, self.needs(precision, matrices))
+    def budget(self, matrices: float = CHOLESKY_MATRICES) -> Budget:
+        """Return the memory budget, or raise MemoryError if the job cannot fit."""
+        D = self.workload.n_components
+        memory = budget(self.dataset, self.task_size, self.needs(matrices))
         if memory.shortfall:
             raise MemoryError(
                 f"This job, with n_components={D:,}, {memory.shortfall}. Lower n_components: "
@@ -128,18 +118,18 @@ class Job:
             raise ValueError(f"n_components must be at most {packed.LARGEST_ORDER:,}, got {D:,}.")
         return memory
 
-    def plan(
-        self, precision: Precision, fit_precision: Precision, matrices: float = CHOLESKY_MATRICES
-    ) -> Plan:
-        table, memory = self.table, self.budget(precision, matrices)
-        spans, block, samples = table.spans(self.grain), self.grain.block_size, self.samples
+    def plan(self, precision: Precision, matrices: float = CHOLESKY_MATRICES) -> Plan:
+        """Return the costs as users see them."""
+        dataset, memory = self.dataset, replace(self, precision=precision).budget(matrices)
+        spans, block = dataset.spans(self.task_size), self.task_size.block_size
         blocks = [-((span.start - span.stop) // block) for span in spans if isinstance(span, slice)]
-        counts = not table.is_counted and (samples or not table.can_be_walked)
+        samples = self.pending.spec.sample_size > 0
+        counts = not dataset.is_counted and (samples or not dataset.can_be_walked)
         return Plan(
-            n_samples=table.n_rows,
-            n_components=self.pending.n_components,
+            n_samples=dataset.n_rows,
+            n_components=self.workload.n_components,
             precision=precision,
-            method="nufft" if self.grids else "blas",
+            method=self.route.name,
             block_size=block,
             n_blocks=sum(blocks) or None,
             n_tasks=2 * len(spans) - 1,
@@ -149,105 +139,56 @@ class Job:
             worker_memory=memory.worker,
             driver_memory=memory.driver,
             peak_memory=memory.peak,
-            fit_precision=fit_precision,
+            fit_precision=precision,
         )
 
-    @property
-    def samples(self) -> bool:
-        return self.pending.sample_size > 0
+    @cached_property
+    def accumulator(self) -> Accumulator:
+        assert self.precision is not None
+        return self.route.accumulator(map_of(self.features).raw, self.targets, self.precision)
 
-    def needs(self, precision: Precision, matrices: float) -> Needs:
-        D, p, P = self.pending.n_components, self.table.X.shape[1], self.outputs_found
-        triangle, size, lattice = packed.packed_size(D), np.dtype(precision).itemsize, 0
-        responses = 8 * (P or _ASSUMED_CLASSES) * D
-        block = min(self.grain.block_size, self.table.n_rows or self.grain.block_size)
-        buffers = size * block * D + 20 * min(block * p, 2**24) + 4 * triangle * (size == 4)
-        if self.options.uses_torch:
-            # A square total, and the integer product's own copy of a block. A GPU holds its block.
-            buffers = 8 * D**2 + 16 * block * (P or _ASSUMED_CLASSES)
-            buffers += 2 * self.grain.most_bytes if self.options.on_gpu else 2 * block * D
-        if self.grids:
-            lattice = 8 * most_numbers(D, forced=self.options.method == "nufft")
-            # The last term is an FFT, for lattices too far apart to be added.
-            buffers = max(buffers, 8 * D**2 + (2 + 2**p) * lattice)
-        if self.pending.mixes:
-            matrices = max(matrices + 1, MIXING_MATRICES)
-        # A map's p×D matrix, a working copy and one in float32.
-        shared = 20 * p * D * self.pending.is_kernel
-        return Needs(
-            partial=8 * triangle + responses + lattice,
-            buffers=buffers + 3 * responses,
-            driver=matrices * 8 * D**2 + 4 * responses + shared + lattice * 2 ** min(p + 1, 4),
-            shared=shared,
-            per_row=(48 if self.encoding.labels else 16 * (P or 1)) + 64 * bool(lattice),
+    def run(self, checkpoint: Any = None) -> Gram:
+        """Run the pass of a prepared job, through a checkpoint if one is named."""
+        if checkpoint is not None and not self.dataset.is_counted:
+            dataset = counted(self.dataset, Runner(self.options.progress))
+            return replace(self, dataset=dataset).run(checkpoint)
+        runner, add = Runner(self.options.progress, self.budget()), self.accumulator
+        plan = Pass(
+            "gram", self.dataset, partial(_summarise, add), add.merge, self.task_size, runner
         )
-
-    def summariser(self, features: Features, precision: Precision) -> Accumulator:
-        settings = map_of(features).raw, self.encoding, precision, self.grain.block_size
-        if self.options.uses_torch:
-            return tensors("products").TileSummariser(*settings, self.options.device)
-        direct = Summariser(*settings)
-        return (
-            LatticeSummariser(map_of(features), direct, self._estimate()) if self.grids else direct
-        )
-
-    def run(
-        self,
-        features: Features,
-        precision: Precision,
-        checkpoint: Any = None,
-        *,
-        may_be_empty: bool = False,
-    ) -> Gram:
-        if checkpoint is not None:
-            self.table = counted(self.table, Runner(self.options.progress))
-        summariser, table = self.summariser(features, precision), self.table
-        runner = Runner(self.options.progress, self.budget(precision))
-        merge: Callable[[Any, Any], Any] = summariser.merge
         if checkpoint is None:
-            total = reduce_rows(table, _Summarise(summariser), merge, self.grain, runner, "gram")
-        else:
-            parts = Checkpoint.open(checkpoint, self._given, table, summariser, self.grain, runner)
-            total = parts.reduce(table, _Summarise(summariser), merge, self.grain, runner)
-        moments = finished(summariser, total, features)
-        if not may_be_empty:
-            require_weight(moments.weight)
-        return self.result(moments, features, precision)
+            return self.result(self.finish(run_pass(plan)))
+        assert self.precision is not None
+        identity = map_of(self.features).raw, self.route.name, self.targets, self.precision
+        return self.result(self.finish(Checkpoint.open(checkpoint, plan, add, *identity).run(plan)))
 
-    def result(self, moments: Moments, features: Features, precision: Precision) -> Gram:
-        flat = not self.encoding.labels and self.table.sources["y"].ndim == 1
-        precision = precision_of(moments, precision)
-        names = None if self.encoding.labels else self.table.outputs
-        return Gram(moments, features, precision, self.grain.block_size, flat, names, self.table.X)
+    def finish(self, total: Any) -> Moments:
+        """Return the moments of the map itself, from what the tasks summed."""
+        with one_blas_thread:
+            moments = self.accumulator.finish(total)
+        with driver_threads():
+            return moments.mixed(map_of(self.features).mixing)
 
-    def _estimate(self) -> Estimate | None:
-        if self.options.method == "nufft":
-            return None
-        table, D = self.table, self.pending.n_components
-        paired = self.pending.features.variant == "cos_sin"
-        return Estimate(
-            table.n_rows and table.n_rows / self.groups,
-            len(table.spans(self.options.grain(D, self.groups, grids=True))),
-            D,
-            D // (1 + paired),
-            self.options.precision or "float32",
+    def result(self, moments: Moments) -> Gram:
+        precision = "float64" if moments.method == "nufft" else self.precision
+        flat = not self.targets.labels and self.dataset.sources["y"].ndim == 1
+        names, block = (
+            None if self.targets.labels else self.dataset.outputs,
+            self.task_size.block_size,
         )
+        assert precision is not None
+        return Gram(moments, self.features, precision, block, flat, names, self.dataset.X)
 
 
-def finished(summariser: Accumulator, total: Any, features: Features) -> Moments:
-    """The moments of the map itself, from what the tasks summed."""
-    with one_blas_thread:
-        moments = summariser.finish(total, min(CPU_COUNT, 4))
-    return moments.mixed(map_of(features).mixing)
+def choose_targets(y: Source, classes: Any) -> Targets:
+    """Take y as labels if it is text or `classes` is given, and as numbers otherwise."""
+    if classes is None and not holds_text(y):
+        return Targets(labels=False)
+    if y.shape[1:] not in ((), (1,)):
+        raise ValueError(f"Labels must be one column: y should be a 1d array, got shape {y.shape}.")
+    found = classes is None or (isinstance(classes, str) and classes == "auto")
+    return Targets(labels=True, classes=None if found else check_classes(classes))
 
 
-def precision_of(moments: Moments, products: Precision) -> Precision:
-    return "float64" if moments.method == "nufft" else products
-
-
-@dataclass(frozen=True)
-class _Summarise:
-    summariser: Accumulator
-
-    def __call__(self, rows: Rows) -> Any:
-        return self.summariser(rows.X, rows.y, rows.weights)
+def _summarise(accumulator: Accumulator, rows: Rows) -> Any:
+    return accumulator(rows.X, rows.y, rows.weights)

@@ -1,116 +1,132 @@
-"""When a summary is fine enough for a model, and when float32 products will give one that is.
+"""The choice of a job's precision, and the repeat in float64 if float32 proves too coarse.
 
-Rounding perturbs S by about its `noise`, and so perturbs predictions by that much relative to
-the smallest eigenvalue of S plus the penalty.
+Where a model's precision is "auto", a pilot on a few rows predicts whether float32 will do. The
+pilot shares the one small read with which the feature map is fitted.
 """
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
-from dask_rff import lapack
-from dask_rff.accumulate import packed
-from dask_rff.accumulate.moments import Moments
-from dask_rff.accumulate.products import rounding_noise
-from dask_rff.arrays import Array, Precision, dense, real_type
 from dask_rff.engine.rows import Rows
+from dask_rff.engine.runner import Runner
+from dask_rff.engine.sampling import draw_sample, take_rows
+from dask_rff.inputs.opening import is_lazy
 from dask_rff.maps.base import FeatureMap
-from dask_rff.solvers.equations import Equations, exceeds
-from dask_rff.warning import warn
+from dask_rff.maps.features import map_of
+from dask_rff.maths import lapack
+from dask_rff.maths.draws import draw_rows
+from dask_rff.maths.equations import exceeds
+from dask_rff.maths.rounding import TOLERATED_NOISE
+from dask_rff.routes.blas import rounding_noise
+from dask_rff.summary.job import Job
+from dask_rff.summary.result import Gram
+from dask_rff.utils.arrays import Array, Precision, dense
+from dask_rff.utils.warning import warn
 
-# With noise at this share of the smallest eigenvalue, predictions move by about 1e-4 for the
-# worst targets, pure noise. That leaves a margin below the promised 1e-3.
-_TOLERATED_NOISE = 5e-3
+T = TypeVar("T")
+
+# Below this many operations a pass takes a fraction of a second in either type.
+_LARGE_JOB = 2e10
 # The pilot is a little stricter than the final check, so that a pass is rarely repeated.
 _PILOT_MARGIN = 1.1
 # A sum of squared errors is a difference of sums. Below this share of y's, float32 may lose it.
 _SMALLEST_PILOT_ERROR = 1e-4
-FEWEST_PILOT_ROWS = 1024
-# The error of int8 was up to 1.3 times its estimate in 99 of 100 random fits.
-_INT8_MARGIN, _INT8_PROBES = 1.3, 64
+_FEWEST_PILOT_ROWS = 1024
 
 
-def is_too_coarse(
-    moments: Moments, equations: Equations, penalty: float, precision: Precision, truncated: bool
-) -> bool:
-    """Whether to distrust a solve, which was `truncated` if it left out directions of S."""
-    # Without a penalty, leaving them out is what gives the minimum-norm solution.
-    if (precision == "float64" and penalty == 0) or not equations.varying.any():
-        return False
-    floor = equations.noise / (_TOLERATED_NOISE * _slack(precision))
-    if truncated or not equations.exceeds(penalty, floor):
-        return True
-    return precision == "int8" and _int8_is_too_coarse(moments, equations, penalty)
+def sample_for(jobs: Sequence[Job], *, with_y: bool) -> tuple[list[Job], Rows | None]:
+    """Read the one sample that these jobs need, and return them with their rows counted.
 
-
-def _int8_is_too_coarse(moments: Moments, equations: Equations, penalty: float) -> bool:
-    """Estimate what rounding each feature does to the predictions, relative to their size.
-
-    On average it adds the noise to the penalty. By chance it also correlates with the residuals
-    and with the features, the more so when few rows carry most of the weight.
+    The jobs share a dataset and a seed. `with_y` lets the pilot watch the residuals too.
     """
-    whitening, noise = equations.whiten(penalty), moments.noise.max()
-    coef, rank = whitening.restore(whitening.target), whitening.target.shape[1]
-    # These rows have the covariance (S + penalty·I)⁻¹.
-    probes = whitening.restore(np.random.RandomState(0).standard_normal((_INT8_PROBES, rank)))
-    trace, size = np.square(probes).sum() / _INT8_PROBES, np.square(coef).sum()
-    fitted = np.square(whitening.target).sum() - penalty * size
-    residual = max(equations.y_squares.sum() - fitted - 2 * penalty * size, 0)
-    share = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
-    bias = noise**2 * np.square(coef @ probes.T).sum() / _INT8_PROBES
-    chance = share * noise * (residual * trace + size * max(rank - penalty * trace, 0))
-    return bool(_INT8_MARGIN**2 * (bias + chance) > (1e-3 * _slack("int8")) ** 2 * fitted)
+    dataset, runner, sample = jobs[0].dataset, Runner(jobs[0].options.progress), None
+    pilot_size = max(map(_pilot_size, jobs))
+    names = ("X", "y") if pilot_size and with_y and not jobs[0].targets.labels else ("X",)
+    spec = max((job.pending.spec for job in jobs), key=lambda spec: spec.sample_size)
+    if spec.sample_size or (pilot_size and dataset.is_counted and not is_lazy(dataset.X)):
+        size = max(spec.sample_size, pilot_size)
+        dataset, sample = draw_sample(dataset, size, spec.sample_size and spec.seed, runner, names)
+    elif pilot_size and dataset.is_counted:
+        # Rows from everywhere would cost a lazy input a whole extra read, so these are its first.
+        # Their order stays random, as the pilot holds some of them out.
+        rows = draw_rows(dataset.X.shape[0], pilot_size, 0).argsort()
+        sample = replace(take_rows(dataset, rows, runner, names), start=0)
+    return [replace(job, dataset=dataset) for job in jobs], sample
 
 
-def warn_if_cancelled(moments: Moments, precision: Precision, penalty: float | None = None) -> None:
-    """Warn if subtracted rows were so large that their rounding error swamps the rest.
-
-    Without a penalty, a feature's error is measured against a typical feature's squares too.
-    """
-    squares = packed.diagonal(moments.zz, len(moments.z_mean))
-    sizes = {"X": squares + (np.median(squares) if penalty is None else penalty), "y": moments.yy}
-    cancelled = {"X": moments.z_cancelled, "y": moments.y_cancelled}
-    for name, size in sizes.items():
-        error = np.finfo(real_type(precision)).eps * cancelled[name]
-        if moments.n_weighted > 1 and (error > 1e-4 * np.maximum(size, 0)).any():
-            warn(
-                f"The rows that were subtracted from this summary had far larger weights or values "
-                f"of {name} than the rest, as a fill value would. Their rounding error remains, so "
-                "results may be wrong. Add up the summaries of the remaining rows instead.",
-                LinAlgWarning,
-            )
-            return
+def prepared(job: Job, sample: Rows | None) -> Job:
+    """Return the job with its map fitted on the sample and its precision chosen."""
+    job = replace(job, features=job.pending.fit(sample))
+    if job.precision is not None:
+        return job
+    precision = expected_precision(job)
+    if sample is not None and (size := _pilot_size(job)):
+        pilot, feature_map = replace(sample, X=sample.X[:size]), map_of(job.features)
+        safe = not job.route.is_exact(feature_map, sample.X) and _pilot_passes(
+            feature_map, pilot, job.workload.total_weight, job.penalty
+        )
+        precision = "float32" if safe else "float64"
+    return replace(job, precision=precision)
 
 
-def outweighs(penalty: float, noise: float) -> bool:
-    return penalty > noise / _TOLERATED_NOISE
+def expected_precision(job: Job) -> Precision:
+    """Return the precision that a job takes, unless its pilot decides otherwise."""
+    samples = job.pending.spec.sample_size or job.dataset.is_counted
+    single = _pilot_size(job) and samples and job.route.name == "blas"
+    return job.options.precision or ("float32" if single else "float64")
 
 
-def tolerance(precision: Precision) -> str:
-    """The error, of predictions or scores, above which users are warned."""
-    return f"{0.1 * _slack(precision):g}%"
+def input_precision(job: Job) -> Precision:
+    """Return the precision of a summary with no model in view, which follows the type of X."""
+    dtype = job.dataset.X.dtype
+    double = job.pending.mixes or dtype.kind == "O" or (dtype.kind == "f" and dtype.itemsize >= 8)
+    return job.options.precision or ("float64" if double else "float32")
 
 
-def _slack(precision: Precision) -> float:
-    """int8 is asked for as an approximation."""
-    return 20 if precision == "int8" else 1
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """What came of a job, and whether the rounding error of its summary `g` may have spoilt it."""
+
+    job: Job
+    g: Gram
+    inexact: bool
+    result: T
 
 
-def errors_are_blurred(errors: Array, coef: Array, moments: Moments, precision: Precision) -> Array:
-    """For each output, whether rounding may exceed the `tolerance` of its squared errors."""
-    # The factor below is twice the largest that was measured on fits with and without noise.
-    quadratic = np.square(coef) @ moments.noise
-    linear = np.sqrt(quadratic * moments.yy * float(np.finfo(real_type(precision)).eps))
-    cancelled = np.finfo(np.float64).eps * moments.y_cancelled
-    return 0.15 * (quadratic + linear) + cancelled > 1e-3 * _slack(precision) * errors
+def repeat_if_inexact(
+    jobs: list[Job], attempt: Callable[[list[Job]], Iterable[Outcome[T]]]
+) -> Iterator[Outcome[T]]:
+    """Yield each job's outcome, from a second attempt where "auto" took float32 in vain."""
+    repeats = []
+    for outcome in attempt(jobs):
+        if outcome.inexact and outcome.g.precision == "float32" and not jobs[0].options.precision:
+            repeats.append(replace(outcome.job, precision="float64"))
+        else:
+            yield outcome
+    if repeats:
+        warn(
+            "The float32 summary turned out too coarse for this fit, so the pass is repeated in "
+            "float64. Pass precision='float64' to read the data once.",
+            LinAlgWarning,
+        )
+        yield from attempt(repeats)
 
 
-def safe_penalty(moments: Moments, precision: Precision) -> float:
-    """A penalty that outweighs the rounding error, whatever S is."""
-    arithmetic = len(moments.noise) * np.finfo(np.float64).eps * moments.feature_squares().max()
-    return float(2 * (moments.noise.max() / (_TOLERATED_NOISE * _slack(precision)) + arithmetic))
+def _pilot_size(job: Job) -> int:
+    """Return the number of rows that a pilot needs, or 0 where there is no choice to make."""
+    n_rows, D, p = job.dataset.n_rows, job.pending.spec.n_components, job.workload.n_inputs
+    small = n_rows is not None and n_rows * D * (D + 2 * p + 1000) < _LARGE_JOB
+    if job.options.precision or job.pending.mixes or small:
+        return 0
+    # With fewer rows than 2D, the pilot's smallest eigenvalue says nothing about that of S.
+    return max(2 * D, _FEWEST_PILOT_ROWS)
 
 
-def pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: float) -> bool:
+def _pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: float) -> bool:
     """Whether rows like these, of this total weight, can be summed in float32.
 
     A pilot with a `start` is consecutive rows, whose spread may be far below that of all.
@@ -118,16 +134,16 @@ def pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: f
     """
     if not feature_map.suits_float32(pilot.X):
         return False
-    few = feature_map.transform(pilot.X[:FEWEST_PILOT_ROWS], "float32").astype(np.float64)
+    few = feature_map.transform(pilot.X[:_FEWEST_PILOT_ROWS], "float32").astype(np.float64)
     raw = weight * np.square(few).mean(axis=0)
     bounded = pilot.start is not None and feature_map.is_rounded
     squares = raw if bounded else weight * few.var(axis=0)
     noise = _PILOT_MARGIN * rounding_noise(squares, raw, "float32", feature_map.is_rounded)
-    if penalty <= noise.max() / _TOLERATED_NOISE:
+    if penalty <= noise.max() / TOLERATED_NOISE:
         Z = feature_map.transform(pilot.X, "float32")
         Z -= Z.mean(axis=0)
         S = np.multiply(lapack.column_products(Z), weight / len(Z), dtype=np.float64)
-        if not exceeds(S, penalty, noise / _TOLERATED_NOISE):
+        if not exceeds(S, penalty, noise / TOLERATED_NOISE):
             return False
     return pilot.y is None or not _fits_closely(few, dense(pilot.y[: len(few)]))
 

@@ -26,11 +26,10 @@ from dask_rff import (
     plan,
     write_array,
 )
-from dask_rff.accumulate.products import Summariser
-from dask_rff.engine.reduction import reduce_rows
-from dask_rff.engine.running import Runner
-from dask_rff.engine.spans import Grain
-from dask_rff.engine.table import Table
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.spans import TaskSize
+from dask_rff.routes.blas import BlasAccumulator
 from tests.faults import fullest_worker, is_empty, until, with_fault
 from tests.support import regression, unknown_lengths
 
@@ -127,8 +126,8 @@ class Arrivals:
 
 def test_the_map_reaches_each_worker_once(client, tmp_path):
     log = tmp_path / "log"
-    table, grain = Table({"X": ROWS}), Grain.of(8, 8)
-    assert reduce_rows(table, Arrivals(log), int.__add__, grain, Runner(), "test") == 16
+    table, grain = Dataset({"X": ROWS}), TaskSize.of(8, 8)
+    assert run_pass(Pass("test", table, Arrivals(log), int.__add__, grain)) == 16
     arrivals = Counter(map(int, log.read_text().split()))
     assert [arrivals[pid] for pid in client.run(os.getpid).values()] == [1, 1]
 
@@ -248,7 +247,7 @@ def test_a_resumed_pass_reads_only_what_is_left(client, tmp_path):
 
 def count_overlaps(dask_worker):
     """Have the worker note how many spans it summarises at once."""
-    original, inside, dask_worker.overlaps = Summariser.__call__, [], []
+    original, inside, dask_worker.overlaps = BlasAccumulator.__call__, [], []
 
     def counting(*arguments):
         inside.append(None)
@@ -259,7 +258,7 @@ def count_overlaps(dask_worker):
         finally:
             inside.pop()
 
-    Summariser.__call__ = counting
+    BlasAccumulator.__call__ = counting
 
 
 def test_a_small_worker_runs_fewer_tasks_and_refuses_what_cannot_fit():

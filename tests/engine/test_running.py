@@ -9,7 +9,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from dask_rff import RandomFourierFeatures, SignedNMFClassifier, gram, plan
 from dask_rff.engine.mapping import map_rows
-from dask_rff.engine.spans import Grain
+from dask_rff.engine.spans import TaskSize
+from dask_rff.inputs.opening import Input
 from tests.support import assert_close, labelled
 
 X, LABELS = labelled(600)
@@ -18,7 +19,7 @@ FEATURES = RandomFourierFeatures(32)
 
 @given(st.lists(st.integers(0, 200_000), min_size=1), st.none() | st.integers(1, 10**5))
 def test_spans_cover_every_row_once(lengths, block_size):
-    spans = Grain.of(2048, block_size).cut(lengths, row_bytes=100)
+    spans = TaskSize.of(2048, block_size).cut(lengths, row_bytes=100)
     assert [0] + [span.stop for span in spans] == [span.start for span in spans] + [sum(lengths)]
     assert all(0 < span.stop - span.start <= 40_960 + (block_size or 0) for span in spans)
 
@@ -28,7 +29,9 @@ def test_tasks_use_one_blas_thread_and_leave_the_limit_as_it_was():
         return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
 
     with threadpool_limits(2):
-        seen = map_rows(X, lambda rows: np.full(len(rows), threads()), (), int, Grain.of(8, 8), "x")
+        seen = map_rows(
+            Input(X), lambda rows: np.full(len(rows), threads()), (), int, TaskSize.of(8, 8), "x"
+        )
         assert (set(seen), threads()) == ({1}, 2)
         with threadpool_limits(1):
             assert threads() == 1

@@ -83,7 +83,7 @@ def test_damage_to_any_file_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "format version 2, from a newer release"),
+        ('"format": 2', '"format": 3', "format version 3, from a newer release"),
         ('"complete": true', '"complete": false', "incomplete"),
         ('"n_rows": 60', '"n_rows": 61', "does not match its checksum"),
         ("{", "", "not valid JSON"),

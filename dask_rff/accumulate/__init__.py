@@ -1,1 +1,0 @@
-"""Rows to additive partial sums, on arrays in memory."""

@@ -1,1 +1,0 @@
-"""The PyTorch route, for GPUs and for int8. Importing any module here needs the extra `torch`."""

@@ -1,0 +1,201 @@
+"""X and the inputs that go with it, lined up row by row whatever their chunks."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, combinations, islice
+from typing import Any, Self, TypeAlias
+
+import dask.array as da
+import scipy.sparse
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dask_rff.engine.graph import Graph, Steps
+from dask_rff.engine.rows import RowFunction, Rows, call_shared
+from dask_rff.engine.spans import Span, TaskSize
+from dask_rff.inputs.frames import FrameArray, together
+from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_vector
+from dask_rff.utils.arrays import Data, Matrix, Names
+from dask_rff.utils.keys import task_name
+from dask_rff.utils.warning import warn
+
+# A chunk's number, the start and stop of the rows taken from it, and its declared length.
+_Window: TypeAlias = tuple[int, int, int | None, float]
+
+# Dask does not know how full a sparse chunk is.
+_ASSUMED_DENSITY = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Inputs by the names that errors call them. The chunks of the first decide the spans."""
+
+    sources: Mapping[str, Source]
+    # What errors call the columns of X, if not by their numbers.
+    names: Names = None
+    may_be_empty: bool = False
+    # The names of the columns of y, if it has any.
+    outputs: Names = None
+    # These same rows before the lengths of their chunks were counted, if they had to be.
+    uncounted: "Dataset | None" = None
+
+    @classmethod
+    def of(cls, X: Input, sample_weight: Data = None, **others: Input) -> Self:
+        """Line X up with its weights and with other inputs that are open, such as y."""
+        inputs = {"X": X, **others}
+        if sample_weight is not None:
+            inputs["sample_weight"] = open_vector(sample_weight, "sample_weight")
+        _warn_of_indexes({name: one.index for name, one in inputs.items() if one.index is not None})
+        sources = {name: one.values for name, one in inputs.items()}
+        return cls(sources, X.names, outputs=others["y"].names if "y" in others else None)
+
+    def __post_init__(self) -> None:
+        frames = {name: s.frame for name, s in self.sources.items() if isinstance(s, FrameArray)}
+        if len(frames) > 1:
+            joint = dict(zip(frames, together(list(frames.values())), strict=True))
+            object.__setattr__(self, "sources", {**self.sources, **joint})
+        known = {name: s.shape[0] for name, s in self.sources.items() if _has_lengths(s)}
+        if len(set(known.values())) > 1:
+            lengths = ", ".join(f"{name} has {length:,}" for name, length in known.items())
+            raise ValueError(
+                f"The inputs have inconsistent numbers of samples: {lengths}. They need the same "
+                "length, with one row for each sample."
+            )
+        if 0 in known.values() and not self.may_be_empty:
+            raise ValueError("X has no rows (0 samples); at least 1 is needed.")
+
+    @property
+    def X(self) -> Source:
+        return self.sources["X"]
+
+    @property
+    def n_rows(self) -> int | None:
+        return next((s.shape[0] for s in self.sources.values() if _has_lengths(s)), None)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the length of every chunk is known."""
+        return all(map(_has_lengths, self.sources.values()))
+
+    @property
+    def can_be_walked(self) -> bool:
+        """Whether rows can be lined up without counting: by number, or chunk beside chunk."""
+        layouts = {s.numblocks[0] if is_lazy(s) else None for s in self.sources.values()}
+        return self.is_counted or len(layouts) == 1
+
+    @property
+    def row_bytes(self) -> float:
+        return max(1, sum(map(row_bytes, self.sources.values())))
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The rows in each chunk of the first source."""
+        first = next(iter(self.sources.values()))
+        return first.chunks[0] if is_lazy(first) else (first.shape[0],)
+
+    def spans(self, task_size: TaskSize) -> Sequence[Span]:
+        if self.is_counted:
+            return task_size.cut(self.lengths, self.row_bytes)
+        return list(range(len(self.lengths)))
+
+    def read(self, span: Span) -> Task:
+        """A part of a task that gives each source's rows of the span."""
+        parts, keys = [], []
+        for name, source in self.sources.items():
+            if (layout := self._layouts.get(name)) is None:
+                parts.append(source[span])
+                continue
+            windows = layout.windows(span)
+            parts.append((name, layout.row_shape, len(layout.across), windows))
+            keys += [(layout.name, window[0], *j) for window in windows for j in layout.across]
+        return Task(None, _assemble_all, parts, *map(TaskRef, keys))
+
+    def leaves(
+        self, function: Callable[[Rows], Any], size: TaskSize, step: str
+    ) -> tuple[Graph, list[Task], Steps]:
+        """Return a task that calls the function on each span, and the graph that these need."""
+        name, spans = task_name(step), self.spans(size)
+        checked = RowFunction(function, tuple(self.sources), self.names, size.on_gpu)
+        shared = DataNode(task_name("map"), checked)
+        tasks = [
+            Task((name, index), call_shared, TaskRef(shared.key), span, self.read(span))
+            for index, span in enumerate(spans)
+        ]
+        rows = [span.stop - span.start if isinstance(span, slice) else None for span in spans]
+        return self.graph([shared]), tasks, {t.key: n for t, n in zip(tasks, rows, strict=True)}
+
+    def graph(self, tasks: Sequence[Any]) -> Graph:
+        """The tasks and all that they read."""
+        lazy = [source.dask for source in self.sources.values() if is_lazy(source)]
+        return Graph(tasks, HighLevelGraph.merge(*lazy))
+
+    @cached_property
+    def _layouts(self) -> dict[str, "_Layout"]:
+        return {name: _Layout(source) for name, source in self.sources.items() if is_lazy(source)}
+
+
+class _Layout:
+    """Where the rows of a Dask array are."""
+
+    def __init__(self, source: da.Array) -> None:
+        self.name, self.row_shape, self._lengths = source.name, source.shape[1:], source.chunks[0]
+        self.across = [(j,) for j in range(source.numblocks[1])] if source.ndim == 2 else [()]
+        self._starts = [0, *accumulate(self._lengths)]
+
+    def windows(self, span: Span) -> list[_Window]:
+        starts, lengths = self._starts, self._lengths
+        if isinstance(span, int):
+            return [(span, 0, None, lengths[span])]
+        touched = range(bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop))
+        return [
+            (i, max(span.start - starts[i], 0), span.stop - starts[i], lengths[i]) for i in touched
+        ]
+
+
+def _warn_of_indexes(indexes: dict[str, Any]) -> None:
+    for (first, index), (name, other) in combinations(indexes.items(), 2):
+        if len(index) == len(other) and not index.equals(other):
+            warn(
+                f"{first} and {name} have different pandas indexes, and their rows are paired by "
+                f"position. Reorder with {name}.loc[{first}.index], or pass {name}.to_numpy()."
+            )
+            return
+
+
+def row_bytes(source: Source) -> float:
+    width = math.prod(source.shape[1:])
+    if scipy.sparse.issparse(source):
+        return 12 * source.nnz / source.shape[0] + 8
+    if is_lazy(source) and scipy.sparse.issparse(da.utils.meta_from_array(source)):
+        return 12 * width * _ASSUMED_DENSITY + 8
+    return width * max(source.dtype.itemsize, 1)
+
+
+def _has_lengths(source: Source) -> bool:
+    return not math.isnan(source.shape[0])
+
+
+def _assemble_all(parts: list[Any], *chunks: Any) -> list[Matrix]:
+    remaining = iter(chunks)
+    return [_assemble(remaining, *part) if isinstance(part, tuple) else part for part in parts]
+
+
+def _assemble(
+    chunks: Iterator[Any], name: str, row: tuple[int, ...], across: int, windows: list[_Window]
+) -> Matrix:
+    pieces = []
+    for number, start, stop, length in windows:
+        parts = [as_matrix(part) for part in islice(chunks, across)]
+        piece = join([part[start:stop] for part in parts], axis=1)
+        found = (parts[0].shape[0], *piece.shape[1:])
+        if found[1:] != row or (found[0] != length and not math.isnan(length)):
+            raise ValueError(
+                f"Chunk {number} of {name} has shape {found}, but its Dask array declares "
+                f"{(length, *row)}. Correct the chunks= given to map_blocks or from_delayed."
+            )
+        pieces.append(piece)
+    # An empty chunk may have lost its type.
+    return join([piece for piece in pieces if piece.shape[0]] or pieces[:1])

@@ -1,0 +1,128 @@
+"""A pass over the rows: a partial result for each span, merged up a fixed binary tree."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+import dask.array as da
+from dask.task_spec import List, Task, TaskRef
+
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.rows import UnknownRowNumbers
+from dask_rff.engine.runner import Runner
+from dask_rff.engine.spans import TaskSize
+from dask_rff.engine.threads import one_blas_thread
+from dask_rff.utils.keys import task_name
+
+T = TypeVar("T")
+
+# A long pass keeps only the results of this many spans or more, so that writing costs little.
+_SPANS_PER_PART = 4
+
+
+class PartStore(Protocol):
+    """Lasting storage for the result of each run of spans that is a node of the tree."""
+
+    def finished(self) -> set[tuple[int, int]]: ...
+
+    def read(self, start: int, stop: int) -> Any: ...
+
+    def write(self, start: int, stop: int, result: Any, /) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Pass(Generic[T]):
+    """The plan of one pass. `merge` must leave its arguments untouched."""
+
+    name: str
+    # A `Dataset`, or the `Cache` of what an earlier pass derived from one.
+    rows: Any
+    summarise: Callable[[Any], T]
+    merge: Callable[[T, T], T]
+    size: TaskSize
+    runner: Runner = field(default_factory=Runner)
+
+
+def run_pass(plan: Pass[T], parts: PartStore | None = None) -> T:
+    """Summarise every span and merge the results, resuming from any `parts` that are finished."""
+
+    def run(rows: Any) -> T:
+        graph, leaves, steps = rows.leaves(plan.summarise, plan.size, plan.name)
+        tasks = _tree(leaves, plan.merge, parts)
+        needed = {task.key for task in tasks}
+        steps = {key: n_rows for key, n_rows in steps.items() if key in needed}
+        return plan.runner.run(graph.with_tasks(tasks), tasks[-1].key, plan.name.title(), steps)
+
+    if plan.rows.can_be_walked:
+        with suppress(UnknownRowNumbers):
+            return run(plan.rows)
+    return run(counted(plan.rows, plan.runner))
+
+
+def counted(dataset: Dataset, runner: Runner) -> Dataset:
+    """Return the same rows with the length of every chunk known, reading them if need be."""
+    if dataset.is_counted:
+        return dataset
+    name = task_name("count")
+    counts = {
+        label: [
+            Task((name, label, i), _length, TaskRef((source.name, i, 0)[: source.ndim + 1]))
+            for i in range(source.numblocks[0])
+        ]
+        for label, source in dataset.sources.items()
+        if math.isnan(source.shape[0])
+    }
+    tasks = [task for column in counts.values() for task in column]
+    columns = (List(*(task.ref() for task in column)) for column in counts.values())
+    graph = dataset.graph([*tasks, Task(name, list, List(*columns))])
+    found = runner.run(graph, name, "Counting rows", {task.key: None for task in tasks})
+    sources = dict(dataset.sources)
+    for label, lengths in zip(counts, found, strict=True):
+        old = sources[label]
+        sources[label] = da.Array(old.dask, old.name, (tuple(lengths), *old.chunks[1:]), meta=old)
+    return replace(dataset, sources=sources, uncounted=dataset)
+
+
+def _length(chunk: Any) -> int:
+    return chunk.shape[0]
+
+
+def _tree(
+    leaves: list[Task], merge: Callable[[T, T], T], parts: PartStore | None = None
+) -> list[Task]:
+    """The leaves that are still needed and the tasks above them, with the root last."""
+    merge_name, read_name, write_name = map(task_name, ("merge", "resume", "checkpoint"))
+    finished = set() if parts is None else parts.finished()
+    shortest_kept = min(_SPANS_PER_PART, len(leaves) // 8)
+    tasks: list[Task] = []
+
+    def subtree(start: int, stop: int) -> TaskRef:
+        if parts is not None and (start, stop) in finished:
+            tasks.append(Task((read_name, start), parts.read, start, stop))
+            return TaskRef(tasks[-1].key)
+        if stop - start == 1:
+            tasks.append(leaves[start])
+        else:
+            middle = (start + stop + 1) // 2
+            halves = subtree(start, middle), subtree(middle, stop)
+            tasks.append(Task((merge_name, middle), with_one_thread, merge, *halves))
+        if parts is not None and stop - start >= shortest_kept:
+            tasks.append(
+                Task((write_name, start, stop), _kept, parts, start, stop, tasks[-1].ref())
+            )
+        return TaskRef(tasks[-1].key)
+
+    subtree(0, len(leaves))
+    return tasks
+
+
+def _kept(parts: PartStore, start: int, stop: int, result: T) -> T:
+    parts.write(start, stop, result)
+    return result
+
+
+def with_one_thread(function: Callable[..., T], *arguments: Any) -> T:
+    with one_blas_thread:
+        return function(*arguments)

@@ -1,0 +1,137 @@
+"""Running a graph on the active scheduler, with a progress bar."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import dask.threaded
+from dask.base import get_scheduler
+from dask.callbacks import Callback
+from dask.delayed import Delayed
+from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
+from distributed import Client
+from tqdm import tqdm
+
+from dask_rff.engine.cluster import active_client, submitted, wait
+from dask_rff.engine.graph import Graph, Steps
+from dask_rff.engine.memory import Budget
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import row_slices
+from dask_rff.utils.keys import task_name
+
+Progress: TypeAlias = bool | Literal["auto"]
+
+_QUIET_SECONDS = 2.0
+
+
+_MOST_FOLLOWERS = 1000
+
+
+def checked_progress(progress: Any) -> Progress:
+    return arguments.choice("progress", progress, ("auto", True, False))
+
+
+def is_shown(progress: Progress) -> bool:
+    if progress != "auto":
+        return progress
+    return _in_notebook() or bool(sys.stderr and sys.stderr.isatty())
+
+
+@contextmanager
+def bar(progress: Progress, label: str, steps: Steps) -> Iterator[Callable[[Any], object]]:
+    """A function to call with the key of each task that finishes."""
+    in_rows = None not in steps.values()
+    sizes = {key: (rows or 0) if in_rows else 1 for key, rows in steps.items()}
+    with tqdm(
+        desc=label,
+        total=sum(sizes.values()),
+        unit=" rows" if in_rows else " steps",
+        unit_scale=in_rows,
+        delay=_QUIET_SECONDS if progress == "auto" else 0,
+        disable=not is_shown(progress),
+        # A notebook paints standard error as a warning.
+        file=sys.stdout if _in_notebook() else sys.stderr,
+    ) as shown:
+        yield lambda key: shown.update(sizes.get(key, 0))
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+@dataclass(frozen=True)
+class Runner:
+    """How to run a graph. A `budget` bounds how many of its steps run at once."""
+
+    progress: Progress = False
+    budget: Budget | None = None
+
+    def quieter(self) -> "Runner":
+        """For a side job, whose bar shows only if it turns out long."""
+        return replace(self, progress=self.progress and "auto")
+
+    def run(self, graph: Graph, key: Any, label: str, steps: Steps) -> Any:
+        """The value of `key`, with a bar that follows `steps`."""
+        if (client := active_client()) is not None:
+            return self._run_on(client, graph, key, label, steps)
+        with self._pool() as options, self._following(label, steps):
+            return Delayed(key, graph.build()).compute(**options)
+
+    def _run_on(self, client: Client, graph: Graph, key: Any, label: str, steps: Steps) -> Any:
+        followers, sizes = _followers(steps if is_shown(self.progress) else {})
+        graph, load = graph.with_tasks(followers), self.budget.load if self.budget else None
+        with (
+            submitted(client, graph, [key, *sizes], label, steps, load) as (final, *futures),
+            bar(self.progress, label, sizes) as done,
+        ):
+            # A follower that was kept would have its step run again if its worker died.
+            wait(client, futures, done, release=True)
+            return final.result()
+
+    @contextmanager
+    def _pool(self) -> Iterator[dict[str, Any]]:
+        """Threads of this run's own, so that after an error no task is left writing files."""
+        if get_scheduler() not in (None, dask.threaded.get) or dask.config.get("pool", None):
+            yield {}
+            return
+        size = self.budget.threads if self.budget else dask.config.get("num_workers", None)
+        pool = dask.threaded.ContextAwareThreadPoolExecutor(size or CPU_COUNT)
+        try:
+            yield {"pool": pool}
+        except Exception:
+            pool.shutdown(cancel_futures=True)
+            raise
+        finally:
+            # An interrupt does not wait.
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    @contextmanager
+    def _following(self, label: str, steps: Steps) -> Iterator[None]:
+        if not is_shown(self.progress):
+            yield
+            return
+        with bar(self.progress, label, steps) as done, Callback(posttask=lambda k, *_: done(k)):
+            yield
+
+
+def _followers(steps: Steps) -> tuple[list[Task], Steps]:
+    """Tiny tasks that finish after the steps, since a future for a step would keep its partial.
+
+    Among very many steps, each follows one and stands for its neighbours too.
+    """
+    name, keys = task_name("progress"), list(steps)
+    tasks: list[Task] = []
+    sizes = {}
+    for group in row_slices(len(keys), 1 + len(keys) // _MOST_FOLLOWERS):
+        tasks.append(Task((name, len(tasks)), _ignore, TaskRef(keys[group.start])))
+        rows = [steps[key] for key in keys[group]]
+        sizes[tasks[-1].key] = None if None in rows else sum(filter(None, rows))
+    return tasks, sizes
+
+
+def _ignore(_: object) -> None:
+    pass

@@ -1,1 +1,0 @@
-"""scikit-learn estimators solved from a summary."""

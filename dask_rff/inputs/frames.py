@@ -1,0 +1,90 @@
+"""The values of pandas and Dask frames and series."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.base import collections_to_expr
+from dask.task_spec import Task, TaskRef
+
+from dask_rff.utils.arrays import Array
+from dask_rff.utils.keys import task_name
+
+
+class FrameArray(da.Array):
+    """The values of a Dask frame, which remember it so that they can be converted with others."""
+
+    frame: Any
+
+
+def frame_values(frame: Any, name: str, *, numeric: bool) -> Any:
+    """NaN stands for a missing value. With `numeric`, the columns must hold numbers."""
+    types = _column_types(frame)
+    refused = {key: str(kind) for key, kind in types if kind.kind not in "biuf" and kind != "O"}
+    if numeric and frame.ndim == 2 and not dask.is_dask_collection(frame):
+        loose = (frame.iloc[:, i] for i, (_, kind) in enumerate(types) if kind == "O")
+        refused |= {c.name: "text" for c in loose if any(isinstance(v, str) for v in c)}
+    if numeric and refused:
+        raise TypeError(
+            f"{name} has columns that are not numbers: {refused}. Convert, encode or drop them."
+        )
+    if dask.is_dask_collection(frame):
+        return together([frame])[0]
+    sparse = frame.ndim == 2 and types and hasattr(frame, "sparse")
+    if sparse and all(kind.fill_value == 0 for _, kind in types):
+        return frame.sparse.to_coo()
+    return _values(frame)
+
+
+def together(frames: Sequence[Any]) -> list[FrameArray]:
+    """Dask frames as arrays on one graph.
+
+    Converted one by one, columns of one frame would each read its source and each run its
+    shuffles, whose rows come out in another order every time.
+    """
+    # Tuning would join small partitions, and results could then not be assigned to the frame.
+    with dask.config.set({"optimization.tune.active": False}):
+        expression = collections_to_expr(list(frames)).optimize()
+    graph, names = dict(expression.__dask_graph__()), [task_name("values") for _ in frames]
+    layouts = list(zip(frames, names, expression.__dask_keys__(), strict=True))
+    for frame, name, partitions in layouts:
+        for index, partition in enumerate(partitions):
+            key = (name, index, 0)[: frame.ndim + 1]
+            graph[key] = Task(key, _values, TaskRef(partition))
+    arrays = []
+    for frame, name, partitions in layouts:
+        chunks = [(math.nan,) * len(partitions), (len(_column_types(frame)),)][: frame.ndim]
+        array = FrameArray(graph, name, chunks, dtype=_common_type(frame))  # type: ignore[no-untyped-call]
+        array.frame = frame
+        arrays.append(array)
+    return arrays
+
+
+def _values(frame: Any) -> Array:
+    dtype = _common_type(frame)
+    plain = dtype.kind != "O" and all(
+        isinstance(kind, np.dtype) for _, kind in _column_types(frame)
+    )
+    if plain or not frame.isna().to_numpy().any():
+        return frame.to_numpy(dtype)
+    return np.where(frame.isna(), np.nan, frame.astype(object)).astype(
+        dtype if dtype.kind in "fO" else float
+    )
+
+
+def _column_types(frame: Any) -> list[tuple[Any, Any]]:
+    return list(frame.dtypes.items()) if frame.ndim == 2 else [(frame.name, frame.dtype)]
+
+
+def _common_type(frame: Any) -> np.dtype[Any]:
+    """The NumPy type of the numbers behind nullable, sparse or categorical columns; else object."""
+    types = []
+    for _, kind in _column_types(frame):
+        kind = kind.categories.dtype if hasattr(kind, "categories") else kind
+        if kind.kind not in "biuf":
+            return kind if isinstance(kind, np.dtype) and frame.ndim == 1 else np.dtype(object)
+        types.append(getattr(kind, "numpy_dtype", getattr(kind, "subtype", kind)))
+    return np.result_type(*types) if types else np.dtype(float)

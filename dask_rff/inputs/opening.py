@@ -1,0 +1,176 @@
+"""The one input path: whatever users pass becomes a NumPy, CSR or Dask array."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.base import is_dask_collection
+from sklearn.utils import check_array
+
+from dask_rff.inputs.frames import frame_values
+from dask_rff.storage.location import Location
+from dask_rff.storage.reading import is_stored, open_array, open_transposed, stored_names
+from dask_rff.utils.arrays import Data, Matrix, Names, is_on_gpu
+
+# Rows in memory, or a Dask array of them.
+Source: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """An array that is open, with its column labels and its pandas index if it has them."""
+
+    values: Source
+    columns: Any = None
+    index: Any = None
+
+    @property
+    def names(self) -> Names:
+        return column_names(self.columns)
+
+
+def column_names(labels: Any) -> Names:
+    """Return column labels as text. Labels that only count up from 0 are no names."""
+    if labels is None or list(labels) == list(range(len(labels))):
+        return None
+    return tuple(map(str, labels))
+
+
+def is_lazy(source: Source) -> bool:
+    return isinstance(source, da.Array)
+
+
+def open_input(X: Data, *, may_lack_columns: bool = False) -> Input:
+    """Open X as a matrix of numbers. Its values are checked later, as they are read."""
+    opened = unwrap(X, "X", numeric=True)
+    values, fewest = _flattened(opened.values), 0 if may_lack_columns else 1
+    if is_lazy(values):
+        if values.ndim != 2 or not values.shape[1] >= fewest:
+            raise ValueError(
+                f"X must have a row for each sample and a known number of columns, got shape "
+                f"{values.shape}. For a single column, pass X[:, None]."
+            )
+        _require_kind(values, "X", "biufO")
+        return replace(opened, values=values)
+    if hasattr(values, "dtype") and np.dtype(values.dtype).kind in "mM":
+        _require_kind(values, "X", "biufO")
+    values = check_array(
+        values, "csr", ensure_all_finite=False, ensure_min_features=fewest, input_name="X"
+    )
+    return replace(opened, values=as_matrix(values))
+
+
+def open_targets(y: Data) -> Input:
+    """Open y as a vector or matrix of numbers or labels."""
+    if y is None:
+        raise ValueError("This call requires y to be passed, but the target y is None.")
+    values = (opened := open_any(y, "y")).values
+    if values.ndim not in (1, 2) or not all(width > 0 for width in values.shape[1:]):
+        raise ValueError(f"y must have shape (N,) or (N, P), got {values.shape}.")
+    _require_kind(values, "y", "biufOUST")
+    return opened
+
+
+def open_vector(data: Data, name: str, kinds: str = "biufO") -> Input:
+    """Open an input that has one value for each row, of one of these NumPy kinds."""
+    values = (opened := open_any(data, name)).values
+    if values.ndim != 1:
+        raise ValueError(f"{name} must have one entry for each row, got shape {values.shape}.")
+    _require_kind(values, name, kinds)
+    return opened
+
+
+def holds_text(y: Source) -> bool:
+    if y.dtype.kind != "O":
+        return y.dtype.kind in "UST"
+    return is_lazy(y) or any(isinstance(value, str | bytes) for value in y.flat)
+
+
+def as_matrix(chunk: Any) -> Matrix:
+    """A plain NumPy or CSR array, with NaN for masked entries. A CuPy array stays where it is."""
+    if is_on_gpu(chunk):
+        return chunk
+    if scipy.sparse.issparse(chunk):
+        return scipy.sparse.csr_array(chunk)
+    if np.ma.is_masked(chunk):
+        return chunk.astype(float if chunk.dtype.kind in "biuf" else object).filled(np.nan)
+    return np.asarray(chunk)
+
+
+def open_any(data: Data, name: str) -> Input:
+    """Open an array of any shape and type."""
+    values = (opened := unwrap(data, name, numeric=False)).values
+    if is_lazy(values):
+        return opened
+    matrix = as_matrix(values)
+    if isinstance(values, list | tuple) and matrix.dtype.kind in "US":
+        # NumPy would turn a NaN or a number among strings into one more string.
+        matrix = np.array(values, dtype=object)
+    return replace(opened, values=matrix)
+
+
+def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
+    """Take the array out of a store, a frame or an xarray, and anything else as it is."""
+    if da.array_expr_enabled():
+        raise RuntimeError(
+            "dask_rff does not support Dask's array.query-planning. Set it to False before "
+            "importing dask.array."
+        )
+    if isinstance(data, Input):
+        return data
+    if is_stored(data):
+        return open_stored(Location.of(data))
+    if is_on_gpu(data):
+        return Input(da.from_array(data, chunks=-1, name=False, asarray=False))
+    if hasattr(data, "column_names"):
+        raise TypeError(f"{name} is an Arrow table. Pass its to_pandas().")
+    if hasattr(data, "data_vars"):
+        raise TypeError(f"{name} is an xarray Dataset. Pass one of {list(data.data_vars)}.")
+    if hasattr(data, "coords") and hasattr(data, "dims"):
+        return Input(data.data, data.indexes.get(data.dims[1]) if data.ndim == 2 else None)
+    if hasattr(data, "iloc") or hasattr(data, "to_dask_array"):
+        index = None if is_dask_collection(data) else data.index
+        values = frame_values(data, name, numeric=numeric)
+        return Input(values, data.columns if data.ndim == 2 else None, index)
+    return Input(as_matrix(data) if np.ma.isMaskedArray(data) else data)
+
+
+def open_stored(location: Location, samples_in_columns: bool = False) -> Input:
+    """Open a stored array with its column names, transposed if its samples are its columns."""
+    values = open_transposed(location) if samples_in_columns else open_array(location)
+    axis = 0 if samples_in_columns else 1
+    return Input(values, stored_names(location, axis) if values.ndim == 2 else None)
+
+
+def join(parts: list[Matrix], axis: int = 0) -> Matrix:
+    """Concatenate dense or sparse chunks."""
+    if len(parts) == 1:
+        return parts[0]
+    if any(map(scipy.sparse.issparse, parts)):
+        stack = scipy.sparse.hstack if axis else scipy.sparse.vstack
+        return stack([scipy.sparse.csr_array(part) for part in parts], format="csr")
+    return np.concatenate(parts, axis=axis)
+
+
+def _flattened(values: Any) -> Any:
+    """Images and other samples of several dimensions, each as one row in C order."""
+    if getattr(values, "ndim", 0) <= 2:
+        return values
+    width = math.prod(values.shape[1:])
+    if not is_lazy(values):
+        return values.reshape(values.shape[0], width)
+    if math.isnan(width):
+        return values
+    whole = values.rechunk(dict.fromkeys(range(1, values.ndim), -1))
+    layout = {"drop_axis": list(range(2, values.ndim)), "chunks": (values.chunks[0], (width,))}
+    return whole.map_blocks(np.reshape, (-1, width), dtype=values.dtype, **layout)
+
+
+def _require_kind(values: Source, name: str, kinds: str) -> None:
+    if values.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: split {name} into its two real parts.")
+    if values.dtype.kind not in kinds:
+        raise TypeError(f"{name} has type {values.dtype}. Convert it to numbers first.")

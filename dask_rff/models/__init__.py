@@ -1,0 +1,1 @@
+"""The estimators: coefficients on a feature map, and the diffusion models."""

@@ -1,0 +1,262 @@
+"""Kernel ridge regression and classification: the solver, its posterior and the estimators."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import LinAlgWarning
+from sklearn.base import is_regressor
+
+from dask_rff.engine.mapping import map_rows
+from dask_rff.engine.runner import Progress
+from dask_rff.engine.spans import TaskSize
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.features import map_of
+from dask_rff.maths.rounding import coef_is_inexact, residuals_are_inexact, tolerance
+from dask_rff.maths.whitening import Whitening
+from dask_rff.models.gram_model import GramClassifier, GramModel, GramRegressor, Solved, System
+from dask_rff.summary.job import CHOLESKY_MATRICES
+from dask_rff.summary.result import Gram
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Array, Data, Matrix, default_block_size, row_slices
+from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import warn
+
+
+@saved_as("ridge_settings", "penalty centred reports_residuals")
+@dataclass(frozen=True)
+class RidgeSolver:
+    penalty: float
+    centred: bool
+    reports_residuals: bool
+
+    def matrices(self, n_outputs: int | None, n_components: int | None) -> float:
+        return CHOLESKY_MATRICES
+
+    def solve(self, system: System) -> Solved:
+        moments, equations = system.moments, system.equations
+        whitening = equations.whiten(self.penalty)
+        coef, errors = _coefficients_and_errors(system, whitening)
+        intercept = moments.y_mean - coef @ moments.z_mean if self.centred else np.zeros(len(coef))
+        inexact_residuals = residuals_are_inexact(errors, coef, moments, system.precision)
+        return Solved(
+            coef,
+            intercept,
+            inexact_coef=coef_is_inexact(
+                moments, equations, self.penalty, system.precision, whitening.truncated
+            ),
+            inexact_residuals=self.reports_residuals and bool(inexact_residuals.any()),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """sigma · sqrt(‖z(x) E - centre‖² + floor + remainder), for each output's sigma.
+
+    The remainder, (1 - ‖z(x)‖²) / penalty, is the prior variance that landmarks do not capture.
+    """
+
+    feature_map: FeatureMap
+    E: Array
+    centre: Array
+    floor: float
+    sigma: Array
+    # Whether the residuals behind sigma are lost in rounding.
+    inexact_residuals: bool
+    # The matrix that whitens a Nyström map's raw features, where there is a remainder.
+    mixing: Array | None
+    penalty: float
+
+    def __call__(self, X: Matrix) -> Array:
+        squares = np.empty(X.shape[0])
+        for rows in row_slices(len(squares), default_block_size(len(self.E))):
+            raw = self.feature_map.transform(X[rows])
+            whitened = raw @ self.E
+            whitened -= self.centre
+            squares[rows] = np.einsum("ij,ij->i", whitened, whitened)
+            if self.mixing is not None and self.penalty > 0:
+                Z = raw @ self.mixing
+                squares[rows] += np.maximum(1 - np.vecdot(Z, Z), 0) / self.penalty
+        return np.multiply.outer(np.sqrt(squares + self.floor), self.sigma)
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """The uncertainty of a fit. Its D×D matrix is derived on first use, and never pickled."""
+
+    g: Gram
+    solver: RidgeSolver
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"g": self.g, "solver": self.solver}
+
+    @cached_property
+    def spread(self) -> Spread:
+        moments, centred, penalty = self.g._moments, self.solver.centred, self.solver.penalty
+        system = System.of(moments, self.g.precision, centred=centred)
+        whitening = system.equations.whiten(penalty)
+        E, (coef, errors) = whitening.matrix(), _coefficients_and_errors(system, whitening)
+        used = E.shape[1] - penalty * np.einsum("ij,ij->", E, E) + centred
+        if moments.n_weighted - used < 1e-6:
+            raise ValueError(
+                f"The fit spends {used:.1f} degrees of freedom on {moments.n_weighted} rows, "
+                "which leaves none to estimate the noise for return_std. Raise alpha."
+            )
+        sigma = np.sqrt(errors / (moments.n_weighted - used))
+        feature_map = map_of(self.g.features)
+        return Spread(
+            feature_map.raw,
+            feature_map.raw_coefficients(E.T).T,
+            moments.z_mean @ E * centred,
+            centred / moments.weight,
+            sigma[0] if self.g._flat else sigma,
+            bool(residuals_are_inexact(errors, coef, moments, self.g.precision).any()),
+            feature_map.mixing,
+            penalty,
+        )
+
+
+def _coefficients_and_errors(system: System, whitening: Whitening) -> tuple[Array, Array]:
+    """The ridge solution, and each output's residual sum of squares."""
+    coef = whitening.restore(whitening.target)
+    explained = np.square(whitening.target).sum(axis=1)
+    shrunk = whitening.penalty * np.square(coef).sum(axis=1)
+    return coef, np.maximum(system.equations.y_squares - explained - shrunk, 0)
+
+
+class _Ridge(GramModel):
+    def __init__(
+        self,
+        features: Any = None,
+        *,
+        alpha: float = 0.1,
+        fit_intercept: bool = True,
+        block_size: int | None = None,
+        precision: str = "auto",
+        method: str = "auto",
+        device: str = "cpu",
+        progress: Progress = "auto",
+    ) -> None:
+        self.features = features
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress
+
+    def _solver(self) -> RidgeSolver:
+        centred = arguments.flag("fit_intercept", self.fit_intercept)
+        return RidgeSolver(arguments.number("alpha", self.alpha), centred, is_regressor(self))
+
+
+@saved_as("KernelRidge", solved_by="_solved_by")
+class KernelRidge(GramRegressor, _Ridge):
+    """Minimises Σ w ‖y - z(x) A - c‖² + alpha ‖A‖², as scikit-learn's `Ridge` does on features z.
+
+    Fitting is one pass over the rows and a Cholesky solve that holds 20·D² bytes, whatever N is.
+    Predicting is one pass that holds a block of features at a time.
+
+    Parameters
+    ----------
+    features : feature map, optional
+        By default `RandomFourierFeatures()`. A fitted map, or one in `FrozenEstimator`, is used
+        as it is; an unfitted one is cloned and fitted.
+    alpha : float
+        The penalty. At 0, a singular S gets the minimum-norm solution.
+    fit_intercept : bool
+        Whether to fit c, which is not penalised.
+    block_size, method, device, progress
+        As for `gram`. They apply to predictions too.
+    precision : "auto", "float32", "float64" or "int8"
+        "auto" takes float32 for a large job where that keeps results within 1e-3 of float64.
+
+    Attributes
+    ----------
+    coef_ : array of P×D, or of D for a vector y
+    intercept_ : array of P, or a float for a vector y
+    features_ : the fitted map
+    precision_ : "float32", "float64" or "int8"
+    gram_ : Gram
+        The summary of all rows seen, from which `fit_gram` can solve other models.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_rff import KernelRidge
+    >>> X = np.linspace(0, 3, 200)[:, None]
+    >>> KernelRidge(alpha=1e-4).fit(X, np.sin(X[:, 0])).predict([[np.pi / 2]]).round(2)
+    array([1.])
+    """
+
+    def predict(self, X: Data, return_std: bool = False) -> Any:
+        """Predictions, N or N×P as y was; lazy for Dask or Zarr input.
+
+        With `return_std`, also the posterior standard deviation of the fitted function, of the
+        same shape. It leaves out the noise of a new observation, and costs O(D²) a row.
+        """
+        mean = self._predict(rows := self._open(X))
+        if not arguments.flag("return_std", return_std):
+            return mean
+        spread = self._posterior.spread
+        if spread.mixing is not None and spread.penalty == 0:
+            warn(
+                "At alpha=0 a Nyström model has no prior, so return_std falls towards zero away "
+                "from the landmarks. Fit with alpha above 0."
+            )
+        if spread.inexact_residuals:
+            remedy = (
+                "Fit with precision='float64'"
+                if self.precision_ != "float64"
+                else "Fit the residuals of y from a first model instead"
+            )
+            warn(
+                f"The residuals are too small beside y for a {self.precision_} summary to measure, "
+                f"so return_std may be off by more than {tolerance(self.precision_)}. {remedy}.",
+                LinAlgWarning,
+            )
+        return mean, map_rows(
+            rows, spread, mean.shape[1:], float, TaskSize.of(len(spread.E)), "spread"
+        )
+
+    def _store(self, solved: Solved) -> None:
+        super()._store(solved)
+        if self.gram_._flat:
+            self.coef_, self.intercept_ = solved.coef[0], solved.intercept[0].item()
+        self._solved_by = self._solver()
+
+    @property
+    def _solved_by(self) -> RidgeSolver:
+        """The settings of the fit, which `return_std` follows whatever is set later."""
+        return self._posterior.solver
+
+    @_solved_by.setter
+    def _solved_by(self, solver: RidgeSolver) -> None:
+        self._posterior = Posterior(self.gram_, solver)
+
+
+@saved_as("KernelRidgeClassifier")
+class KernelRidgeClassifier(GramClassifier, _Ridge):
+    """`KernelRidge` on one-hot labels, with the same parameters, attributes and costs.
+
+    Attributes
+    ----------
+    classes_ : array of P labels
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from dask_rff import KernelRidgeClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> KernelRidgeClassifier().fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    def decision_function(self, X: Data) -> Any:
+        """Each class's fitted indicator (N×P); for two classes, the second less the first (N)."""
+        rows, scores = self._open(X), self._scores()
+        if len(self.classes_) == 2:
+            return self._map_rows(rows, scores.margin, ())
+        return self._map_rows(rows, scores.outputs, (len(self.classes_),))

@@ -1,0 +1,222 @@
+"""The scikit-learn face of the search."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import scipy.stats
+from scipy.linalg import LinAlgWarning
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.passes import counted
+from dask_rff.engine.runner import Runner
+from dask_rff.inputs.opening import open_input, open_targets, open_vector
+from dask_rff.maths.rounding import tolerance
+from dask_rff.models.search.folds import MOST_FOLDS, Folds
+from dask_rff.models.search.grid import Candidate, candidates
+from dask_rff.models.search.passes import Search
+from dask_rff.models.search.scoring import Scores
+from dask_rff.summary.result import Gram
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Array, Data
+from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import warn
+
+# Errors that differ by less than this share count as level.
+_FLAT = 1e-3
+
+
+def _estimator_has(method: str) -> Callable[[Any], bool]:
+    return lambda search: hasattr(search.estimator, method)
+
+
+@saved_as(
+    "GramSearchCV",
+    "best_estimator_ best_params_ best_score_ best_index_ cv_results_ n_splits_ n_passes_",
+)
+class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
+    """Exact cross-validation of a grid, and the refit, from one read of the rows.
+
+    The pass keeps a summary for each fold and map. A candidate's score is minus its mean squared
+    error over rows and outputs (one-hot for labels), averaged over the folds. The maps are fitted
+    once, on a sample of all rows, which uses no y. If the summaries (4·D² bytes each) do not fit
+    in memory together, the maps are spread over more passes, with a warning.
+
+    Parameters
+    ----------
+    estimator : KernelRidge, KernelRidgeClassifier, SignedNMF or SignedNMFClassifier
+        Its `block_size`, `precision`, `method`, `device` and `progress` govern the pass.
+    param_grid : dict of lists, or a list of such
+        Over "alpha", "rank", "features__gamma" and "features__n_components". Each gamma costs a
+        summary. So does each n_components of a Nyström map; smaller Fourier maps come free.
+    cv : int
+        The number of folds, where `fit` is given none.
+    random_state : int
+        Seeds those folds, which depend on row numbers and not on chunks.
+
+    Attributes
+    ----------
+    cv_results_ : dict
+        `params`, `param_<name>`, `split<i>_test_score`, `mean_test_score`, `std_test_score` and
+        `rank_test_score`, as in scikit-learn. Given folds are numbered in sorted order.
+    best_estimator_, best_params_, best_score_, best_index_
+    n_splits_ : int
+    n_passes_ : int
+        Passes over X and y, apart from a sampling read.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_rff import GramSearchCV, KernelRidge, RandomFourierFeatures
+    >>> X = np.linspace(0, 10, 500)[:, None]
+    >>> grid = {"features__gamma": [1e-4, 1.0], "alpha": [0.01, 100]}
+    >>> search = GramSearchCV(KernelRidge(RandomFourierFeatures(100)), grid)
+    >>> search.fit(X, np.sin(X[:, 0])).best_params_
+    {'alpha': 0.01, 'features__gamma': 1.0}
+    """
+
+    def __init__(
+        self, estimator: Any, param_grid: Any, *, cv: int = 5, random_state: Any = 0
+    ) -> None:
+        self.estimator = estimator
+        self.param_grid = param_grid
+        self.cv = cv
+        self.random_state = random_state
+
+    def fit(self, X: Data, y: Data, folds: Data = None, sample_weight: Data = None) -> Self:
+        """Score every candidate on X (N×p) and y (N or N×P), and fit the best on all rows.
+
+        `folds` gives each row's fold: a group, a block of time, or -1 for a row that only trains.
+        A lazy one is read once more, by itself, to find its values. Weights count in the fits and
+        in the scores.
+        """
+        grid = candidates(self.estimator, self.param_grid, opened := open_input(X))
+        others, options = {"y": open_targets(y)}, self.estimator._options()
+        if folds is not None:
+            others["folds"] = open_vector(folds, "folds", "biufOUST")
+        dataset = Dataset.of(opened, sample_weight, **others)
+        targets = self.estimator._read_targets(dataset.sources["y"], None)
+        search = Search(grid, dataset, targets, options)
+        dataset, dealt = self._folds(dataset, Runner(options.progress))
+        best = search.run(dataset, dealt)
+
+        self.best_estimator_ = self.estimator._with(best.candidate.params).fit_gram(best.g)
+        self.cv_results_ = _results(grid, search.scores)
+        self.best_index_, self.best_params_ = best.candidate.index, best.candidate.params
+        self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
+        self.n_splits_, self.n_passes_ = len(dealt.names), search.n_passes
+        _warn_of_doubts(grid, search.scores, best.g)
+        _warn_of_edges(self.cv_results_, self.best_index_)
+        return self
+
+    def predict(self, X: Data, **options: Any) -> Any:
+        """The best estimator's predictions; `KernelRidge` takes `return_std`."""
+        return self._best.predict(X, **options)
+
+    def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
+        """The best estimator's own score: R², or accuracy."""
+        return self._best.score(X, y, sample_weight)
+
+    @available_if(_estimator_has("predict_proba"))
+    def predict_proba(self, X: Data) -> Any:
+        """The best estimator's class shares (N×P); lazy for Dask or Zarr input."""
+        return self._best.predict_proba(X)
+
+    @available_if(_estimator_has("decision_function"))
+    def decision_function(self, X: Data) -> Any:
+        """The best estimator's scores (N×P, or N for two classes); lazy if X is."""
+        return self._best.decision_function(X)
+
+    @property
+    def classes_(self) -> Array:
+        return self._best.classes_
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._best.n_features_in_
+
+    @property
+    def feature_names_in_(self) -> Array:
+        return self._best.feature_names_in_
+
+    @property
+    def _best(self) -> Any:
+        check_is_fitted(self)
+        return self.best_estimator_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = get_tags(self.estimator)
+        tags.transformer_tags = None
+        return tags
+
+    def _folds(self, dataset: Dataset, runner: Runner) -> tuple[Dataset, Folds]:
+        if "folds" in dataset.sources:
+            return dataset, Folds.given(dataset.sources["folds"], runner)
+        cv = arguments.integer("cv (for other splits, pass folds= to fit)", self.cv, minimum=2)
+        dataset = counted(dataset, runner)
+        if cv > min(n_rows := dataset.X.shape[0], MOST_FOLDS):
+            raise ValueError(
+                f"cv={cv} must be at most {MOST_FOLDS:,} and at most n_samples={n_rows}."
+            )
+        return dataset, Folds(tuple(range(cv)), arguments.seed(self.random_state))
+
+
+def _results(grid: list[Candidate], scores: Scores) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    for name in sorted({name for candidate in grid for name in candidate.params}):
+        values = [candidate.params[name] for candidate in grid if name in candidate.params]
+        numeric = np.array(values).dtype.kind in "iuf"
+        column = np.ma.masked_all(len(grid), np.array(values).dtype if numeric else object)
+        column[[name in candidate.params for candidate in grid]] = values
+        results[f"param_{name}"] = column
+    results["params"] = [candidate.params for candidate in grid]
+    splits = np.array([scores.values[candidate.index] for candidate in grid])
+    results |= {f"split{number}_test_score": column for number, column in enumerate(splits.T)}
+    means = splits.mean(axis=1)
+    results |= {"mean_test_score": means, "std_test_score": splits.std(axis=1)}
+    return results | {"rank_test_score": scipy.stats.rankdata(-means, "min").astype(np.int32)}
+
+
+def _warn_of_edges(results: dict[str, Any], best: int) -> None:
+    """Warn where the score is still improving at an end of three or more values of a scale."""
+    winner, scores = results["params"][best], results["mean_test_score"]
+    for name in ("alpha", "features__gamma"):
+        line = {
+            params[name]: score
+            for params, score in zip(results["params"], scores, strict=True)
+            if isinstance(params.get(name), Real) and params | {name: winner.get(name)} == winner
+        }
+        if len(line) < 3 or winner[name] == 0:
+            continue
+        values = sorted(line)
+        for edge, neighbour, side in ((*values[:2], "smaller"), (*values[:-3:-1], "larger")):
+            if winner[name] == edge and line[neighbour] < line[edge] * (1 + _FLAT):
+                warn(
+                    f"The best {name}, {edge:.3g}, is at the edge of the grid, where the score is "
+                    f"still improving. Add {side} values."
+                )
+
+
+def _warn_of_doubts(grid: list[Candidate], scores: Scores, g: Gram) -> None:
+    finer = "precision='float64' if it was not" if g.method == "blas" else "method='blas'"
+    doubts = {
+        LinAlgWarning: (
+            scores.inexact_coef,
+            f"may be off by more than {tolerance(g.precision)}, as the summary is too coarse for "
+            f"so small an alpha or error. Raise the smallest alpha, or pass {finer}.",
+        ),
+        ConvergenceWarning: (
+            scores.unconverged,
+            "come from fits that had not converged. Raise max_iter or tol.",
+        ),
+    }
+    for category, (indices, problem) in doubts.items():
+        if indices:
+            which = f"{len(indices)} candidates, such as {grid[max(indices)].params},"
+            warn(f"The scores of {which} {problem}", category)

@@ -1,0 +1,141 @@
+"""Running a search: as many maps in each pass as memory allows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.runner import Runner
+from dask_rff.maps.features import map_of
+from dask_rff.maths.targets import Targets
+from dask_rff.models.gram_model import SPECTRAL_MATRICES
+from dask_rff.models.search.folds import FoldAccumulator, Folds
+from dask_rff.models.search.grid import Candidate, families
+from dask_rff.models.search.scoring import (
+    Scores,
+    folds_at_once,
+    narrowed,
+    score,
+    shares_reduction,
+    split,
+)
+from dask_rff.routes.options import Options
+from dask_rff.summary.job import Job
+from dask_rff.summary.precision import Outcome, prepared, repeat_if_inexact, sample_for
+from dask_rff.summary.result import Gram
+from dask_rff.utils.warning import warn
+
+
+@dataclass(frozen=True, eq=False)
+class Best:
+    """The leading candidate, and its summary of all rows."""
+
+    # The score, and for a tie the earlier place in the grid.
+    standing: tuple[float, int]
+    candidate: Candidate
+    g: Gram
+
+
+class Search:
+    """Making one checks every candidate and reads no rows.
+
+    Candidates that can share a summary are a family, and the job of a family is that of its
+    widest map.
+    """
+
+    def __init__(
+        self, grid: list[Candidate], dataset: Dataset, targets: Targets, options: Options
+    ) -> None:
+        self._families = {members[0].pending: members for members in families(grid)}
+        self._jobs = [
+            Job.of(dataset, targets, pending, options, min(m.solver.penalty for m in members))
+            for pending, members in self._families.items()
+        ]
+        for job in self._jobs:
+            job.budget(self._matrices(job))
+        self.scores, self.n_passes = Scores(), 0
+
+    def run(self, dataset: Dataset, folds: Folds) -> Best:
+        """Score every candidate. For seeded folds, the dataset must be counted."""
+        jobs = [replace(job, dataset=dataset, n_folds=folds.n_summaries) for job in self._jobs]
+        widest = max(job.workload.n_components for job in jobs)
+        # One task size for all, so that how the families share passes cannot change a bit.
+        sizes = (job.route.task_size(widest, folds.n_summaries) for job in jobs)
+        self._size, self._folds = max(sizes, key=lambda size: size.longest), folds
+        if (n_reads := len(self._batches(jobs))) > 1:
+            warn(
+                f"The summaries of {len(jobs)} maps and {folds.n_summaries} folds do not fit in "
+                f"memory together, so the search reads the data {n_reads} times."
+            )
+        jobs, self._sample = sample_for(jobs, with_y=True)
+        leaders = map(self._record, repeat_if_inexact(jobs, self._attempt))
+        return max(leaders, key=lambda leader: leader.standing)
+
+    def _matrices(self, job: Job) -> float:
+        members = self._families[job.pending]
+        sizes = [m.solver.matrices(job.n_outputs, m.pending.n_fitted) for m in members]
+        return max(*sizes, SPECTRAL_MATRICES * shares_reduction(members))
+
+    def _batches(self, jobs: list[Job]) -> list[list[Job]]:
+        """Put each job, the largest first, into the first pass that has room for it."""
+        batches: list[list[Job]] = []
+        for job in sorted(jobs, key=lambda job: -job.workload.n_components):
+            if shortfall := self._budget([job]).shortfall:
+                raise MemoryError(
+                    f"A search with n_components={job.workload.n_components:,} and "
+                    f"{self._folds.n_summaries} folds {shortfall}. Use fewer components or folds."
+                )
+            roomy = (batch for batch in batches if not self._budget([*batch, job]).shortfall)
+            if (batch := next(roomy, None)) is None:
+                batches.append([job])
+            else:
+                batch.append(job)
+        return batches
+
+    def _budget(self, batch: list[Job]) -> Budget:
+        n, dataset = self._folds.n_summaries, batch[0].dataset
+        each = [job.needs(self._matrices(job)) for job in batch]
+        held, largest = n * sum(needs.partial for needs in each), max(e.partial for e in each)
+        mixings = sum(8 * job.workload.n_components**2 for job in batch if job.pending.mixes)
+        # Beside the folds: their total, the best total so far, and training sums under way.
+        totals = (3 + np.log2(n)) * largest
+        solves = max(
+            needs.driver * folds_at_once(job.workload.n_components, len(self._folds.names))
+            for needs, job in zip(each, batch, strict=True)
+        )
+        needs = MemoryNeeds(
+            partial=held,
+            buffers=max(needs.buffers for needs in each),
+            driver=held + mixings + totals + solves,
+            shared=sum(needs.shared for needs in each),
+            per_row=max(needs.per_row for needs in each) + dataset.row_bytes,
+        )
+        return budget(dataset, self._size, needs)
+
+    def _attempt(self, jobs: list[Job]) -> Iterator[Outcome[Scores]]:
+        """Read the rows once for each batch of jobs, and score the family of each job."""
+        for batch in self._batches(jobs):
+            runner = Runner(batch[0].options.progress, self._budget(batch))
+            ready = [prepared(job, self._sample) for job in batch]
+            add = FoldAccumulator(dict(enumerate(job.accumulator for job in ready)), self._folds)
+            sums = run_pass(Pass("search", batch[0].dataset, add, add.merge, self._size, runner))
+            self.n_passes += 1
+            for number, job in enumerate(ready):
+                own = {key[1]: job.finish(sums.pop(key)) for key in list(sums) if key[0] == number}
+                parts, outside, total = split(own, self._folds)
+                g, members = job.result(total), self._families[job.pending]
+                scores = score(members, map_of(job.features), parts, outside, g.precision)
+                yield Outcome(batch[number], g, bool(scores.inexact_coef), scores)
+
+    def _record(self, outcome: Outcome[Scores]) -> Best:
+        """Keep a family's scores, and return its best candidate."""
+        self.scores.extend(outcome.result)
+        g, values, members = outcome.g, outcome.result.values, self._families[outcome.job.pending]
+        standing = {m: (float(np.mean(values[m.index])), -m.index) for m in members}
+        leader = max(standing, key=standing.__getitem__)
+        if (moments := narrowed(g._moments, map_of(g.features), leader)) is not g._moments:
+            g = replace(g, _moments=moments, features=leader.pending.fit(self._sample))
+        return Best(standing[leader], leader, g)

@@ -1,0 +1,1 @@
+"""The ways in which a task can compute: BLAS, Fourier sums or PyTorch."""

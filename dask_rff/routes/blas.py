@@ -1,0 +1,216 @@
+"""The usual route: rows to moments by matrix products, one block of features at a time."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dask_rff.engine.memory import MemoryNeeds
+from dask_rff.engine.spans import TaskSize
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.features import Features
+from dask_rff.maths import packed
+from dask_rff.maths.moments import Moments, merge
+from dask_rff.maths.targets import Classes, Targets, mean_and_squares
+from dask_rff.routes.base import Projector, Workload
+from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, spaced_rows
+
+# float32 sums move to the float64 total after this many rows, or blocks if those are short.
+_ROWS_PER_FLUSH = 8192
+_BLOCKS_PER_FLUSH = 16
+# Rows whose mean features are subtracted before the products.
+_SHIFT_ROWS = 32
+# With more classes, one-hot labels stay sparse, so that a block does not grow with their number.
+_MOST_DENSE_CLASSES = 64
+
+
+@dataclass(frozen=True)
+class BlasRoute:
+    """The other routes override the parts of this one in which they differ."""
+
+    block_size: int | None
+    name = "blas"
+
+    def precision_for(self, features: Features, asked: Precision | None) -> Precision | None:
+        return asked
+
+    def task_size(self, n_components: int, n_folds: int = 1) -> TaskSize:
+        return TaskSize.of(n_components, self.block_size, n_folds)
+
+    def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
+        D, size, block = work.n_components, np.dtype(precision).itemsize, self._block_rows(work)
+        recent_sums = 4 * packed.packed_size(D) * (size == 4)
+        return MemoryNeeds(
+            buffers=size * block * D + 20 * min(block * work.n_inputs, 2**24) + recent_sums
+        )
+
+    def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
+        return False
+
+    def accumulator(self, feature_map: FeatureMap, targets: Targets, precision: Precision) -> Any:
+        block_size = self.task_size(feature_map.n_components).block_size
+        return BlasAccumulator(feature_map, targets, precision, block_size)
+
+    def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
+        block_size = self.task_size(feature_map.n_components).block_size
+        return partial(feature_map.project, precision=precision, block_size=block_size)
+
+    def _block_rows(self, work: Workload) -> int:
+        block_size = self.task_size(work.n_components).block_size
+        return min(block_size, work.dataset.n_rows or block_size)
+
+
+def rounding_noise(
+    squares: Array, raw_squares: Array, precision: Precision, rounded: bool
+) -> Array:
+    """The size of the rounding error of Z'Z along each feature, from its sums of squares.
+
+    The products err in proportion to the centred `squares`. Features that are `rounded` err in
+    proportion to their uncentred size, which matters only when they hardly vary.
+    """
+    # Even an exact constant keeps the last bits of its float64 mean.
+    residue = (8 * np.finfo(np.float64).eps) ** 2 * raw_squares
+    return float(np.finfo(precision).eps) * (4 * squares + 0.01 * rounded * raw_squares) + residue
+
+
+def weighted_rows(
+    X: Matrix, Y: Matrix, weights: Array | None
+) -> tuple[Matrix, Matrix, Array | None]:
+    """Without the rows of weight zero."""
+    if weights is None or weights.all():
+        return X, Y, weights
+    counted = np.flatnonzero(weights)
+    return X[counted], Y[counted], weights[counted]
+
+
+def require_finite(moments: Moments, precision: Precision) -> None:
+    if not all(np.isfinite(part).all() for part in (moments.noise, moments.yz, moments.yy)):
+        raise ValueError(
+            f"The sums overflow {precision}. Rescale X, y or the weights"
+            + ("." if precision == "float64" else ", or pass precision='float64'.")
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Standardised:
+    """[Y 1] with Y at unit size, which stays inside float32's range, times the weights' `roots`.
+
+    Without a `mean`, Y is one-hot labels that are used as they are.
+    """
+
+    Y: Matrix
+    mean: Array | None
+    unit: Array
+    roots: Array | None
+
+    @property
+    def width(self) -> int:
+        return self.Y.shape[1] + 1
+
+    def block(self, rows: Any, dtype: Any) -> Matrix:
+        if self.mean is None:
+            labels = self.Y[rows]
+            R = scipy.sparse.hstack([labels, np.ones((labels.shape[0], 1))], format="csr")
+            return (R if self.roots is None else R * self.roots[rows, None]).astype(dtype)
+        Y = dense(self.Y[rows])
+        R = np.ones((len(Y), self.width), dtype=dtype)
+        R[:, :-1] = (Y - self.mean) / self.unit
+        return R if self.roots is None else np.multiply(R, self.roots[rows, None], out=R)
+
+
+@dataclass(frozen=True)
+class BlasAccumulator:
+    """Turns rows into their `Moments`. Memory is O(D² + PD + D·block_size)."""
+
+    feature_map: FeatureMap
+    targets: Targets
+    precision: Precision
+    block_size: int
+
+    merge = staticmethod(merge)
+    restore = staticmethod(Moments.from_arrays)
+
+    def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> Moments:
+        Y, classes = self.targets.responses(y)
+        return self.summed(*weighted_rows(X, Y, weights), classes, X.shape[0])
+
+    def finish(self, partial: Moments) -> Moments:
+        return partial
+
+    def summed(
+        self, X: Matrix, Y: Matrix, weights: Array | None, classes: Classes | None, n_rows: int
+    ) -> Moments:
+        """For those of `n_rows` rows that have a weight above zero."""
+        if X.shape[0] == 0:
+            moments = Moments.zero(self.feature_map.n_components, Y.shape[1], classes)
+        else:
+            with np.errstate(over="ignore", invalid="ignore"):
+                moments = self._moments(X, Y, weights)
+            require_finite(moments, self.precision)
+        return replace(moments, n_rows=n_rows, classes=classes)
+
+    def _moments(self, X: Matrix, Y: Matrix, weights: Array | None) -> Moments:
+        n_rows, amplitude = X.shape[0], self.feature_map.amplitude
+        row_weights = np.ones(n_rows) if weights is None else weights
+        weight = float(row_weights.sum())
+        y_mean, yy = mean_and_squares(Y, row_weights)
+        y_unit, w_unit = np.where(yy > 0, np.sqrt(yy / weight), 1), weight / n_rows
+        roots = None if weights is None else np.sqrt(weights / w_unit)
+        shift = self._shift(X)
+
+        stays_sparse = scipy.sparse.issparse(Y) and Y.shape[1] > _MOST_DENSE_CLASSES
+        given = Standardised(Y, None if stays_sparse else y_mean, y_unit, roots)
+        zz, sums = self._products(X, given, shift)
+        if stays_sparse:
+            sums[:-1] = (sums[:-1] - np.outer(y_mean, sums[-1])) / y_unit[:, None]
+
+        zz *= w_unit * amplitude**2
+        squares = packed.diagonal(zz, len(shift))
+        drift = sums[-1] * (amplitude / n_rows)
+        packed.add_products(zz, drift[None], -weight)
+        z_mean = shift * amplitude + drift
+        return Moments(
+            n_rows=n_rows,
+            n_weighted=n_rows,
+            n_fourier_sums=0,
+            n_blocks=-(-n_rows // self.block_size),
+            weight=weight,
+            z_mean=z_mean,
+            y_mean=y_mean,
+            zz=zz,
+            yz=sums[:-1] * (y_unit * w_unit * amplitude)[:, None],
+            yy=yy,
+            noise=self._noise(squares, z_mean, row_weights),
+            classes=None,
+            weight_squares=float(row_weights @ row_weights),
+        )
+
+    def _shift(self, X: Matrix) -> Array:
+        """Rounding error grows with the size of what is multiplied, so centre it roughly first."""
+        features = self.feature_map.transform(spaced_rows(X, _SHIFT_ROWS))
+        return features.mean(axis=0) / self.feature_map.amplitude
+
+    def _noise(self, squares: Array, z_mean: Array, weights: Array) -> Array:
+        raw = squares + weights.sum() * z_mean**2
+        return rounding_noise(squares, raw, self.precision, self.feature_map.is_rounded)
+
+    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array]:
+        """Z'Z (packed) and [Y 1]'Z in float64, for shifted Z times the weights' roots."""
+        n_rows, D = X.shape[0], len(shift)
+        features = np.empty((min(self.block_size, n_rows), D), dtype=self.precision)
+        zz, sums = np.zeros(packed.packed_size(D)), np.zeros((given.width, D))
+        exact = self.precision == "float64"
+        recent = zz if exact else np.empty(len(zz), dtype=np.float32)
+        period = min(max(1, _ROWS_PER_FLUSH // self.block_size), _BLOCKS_PER_FLUSH)
+        for index, rows in enumerate(row_slices(n_rows, self.block_size)):
+            Z, R = features[: rows.stop - rows.start], given.block(rows, self.precision)
+            self.feature_map.fill(X[rows], Z, shift)
+            if given.roots is not None:
+                Z *= given.roots[rows, None].astype(Z.dtype)
+            sums += R.T @ Z
+            packed.add_products(recent, Z, keep=exact or index % period > 0)
+            if not exact and ((index + 1) % period == 0 or rows.stop == n_rows):
+                zz += recent
+        return zz, sums

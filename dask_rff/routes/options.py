@@ -1,0 +1,57 @@
+"""The arguments that say how a pass runs, and the route that follows from them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dask_rff.engine.runner import Progress, checked_progress
+from dask_rff.maps.features import Features
+from dask_rff.routes.base import Route, Workload
+from dask_rff.routes.blas import BlasRoute
+from dask_rff.routes.fourier_sums.route import FourierSumRoute
+from dask_rff.routes.pytorch.route import TorchRoute
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Precision
+
+METHODS = ("auto", "blas", "nufft")
+PRECISIONS = ("auto", "float32", "float64", "int8")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Without a precision, it is still to be chosen."""
+
+    block_size: int | None
+    precision: Precision | None
+    method: str
+    device: str
+    progress: Progress
+
+    @classmethod
+    def checked(
+        cls, block_size: Any, precision: Any, method: Any, device: Any, progress: Any
+    ) -> Self:
+        arguments.choice("precision", precision, PRECISIONS)
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+            raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:<number>'; got {device!r}.")
+        return cls(
+            None if block_size is None else arguments.integer("block_size", block_size),
+            None if precision == "auto" else precision,
+            arguments.choice("method", method, METHODS),
+            str(device),
+            checked_progress(progress),
+        )
+
+    def route(self, features: Features, work: Workload | None = None) -> Route:
+        """Choose the route of a pass with this workload, or without one that of predictions."""
+        int8 = self.precision == "int8"
+        uses_torch = int8 or self.device != "cpu"
+        if self.method != "blas":
+            sums = FourierSumRoute(self.block_size, forced=self.method == "nufft")
+            if chosen := sums.offer(features, uses_torch, work, self.precision):
+                return chosen
+        return (
+            TorchRoute(self.block_size, self.device, int8)
+            if uses_torch
+            else BlasRoute(self.block_size)
+        )

@@ -1,0 +1,80 @@
+"""The maps in PyTorch. They give Z transposed, a band of features at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.fourier import FourierMap
+from dask_rff.maps.identity import IdentityMap
+from dask_rff.maps.landmarks import SMALLEST_EXPONENT, LandmarkKernel
+from dask_rff.routes.pytorch.devices import Session
+from dask_rff.utils.arrays import Matrix, dense, on_host, row_slices, typical_row
+
+# From a block of rows to a function that gives a new tensor for any band of features.
+_Evaluator: TypeAlias = Callable[[torch.Tensor], Callable[[slice], torch.Tensor]]
+
+# On a CPU a band stays in cache. On a GPU it must outweigh the launch of its kernels.
+_CPU_BAND, _GPU_BAND = 2**18, 2**26
+
+
+class TensorMap:
+    """z(x) / amplitude for rows of X: in float64, or in float32 if `dtype` and the rows allow."""
+
+    def __init__(self, feature_map: FeatureMap, X: Matrix, dtype: torch.dtype, on: Session) -> None:
+        self._width, self._band = feature_map.n_components, _GPU_BAND if on.is_gpu else _CPU_BAND
+        if isinstance(feature_map, FourierMap):
+            self._evaluator = _cosines(feature_map, X, dtype, on)
+        elif isinstance(feature_map, LandmarkKernel):
+            self._evaluator = _affinities(feature_map, on)
+        elif isinstance(feature_map, IdentityMap):
+            self._evaluator = _columns
+        else:
+            raise ValueError(f"{type(feature_map).__name__} has no GPU code. Use device='cpu'.")
+
+    def bands(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        # Each band sweeps the rows once, so wide rows need wide bands.
+        evaluate, step = self._evaluator(rows), max(self._band // len(rows), rows.shape[1] // 4, 1)
+        return ((band, evaluate(band)) for band in row_slices(self._width, step))
+
+
+def _cosines(feature_map: FourierMap, X: Matrix, dtype: torch.dtype, on: Session) -> _Evaluator:
+    middle = typical_row(X)
+    ends = np.vstack([dense(on_host(end)) for end in (X.min(axis=0), X.max(axis=0))])
+    farthest = np.abs(ends - middle).max(axis=0)
+    dtype = dtype if feature_map.angles_are_small(farthest[None]) else torch.float64
+    W, angles = feature_map.weights.T, feature_map.exact_angles(middle)
+    if feature_map.is_paired:
+        W, angles = np.r_[W, W], np.r_[angles, angles - np.pi / 2]
+    centre, weights = on.constant(middle), on.constant(W, dtype)
+    offsets = on.constant(angles[:, None], dtype)
+
+    def evaluator(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+        near = (rows - centre).to(dtype).T
+        return lambda band: torch.addmm(offsets[band], weights[band], near).cos_()
+
+    return evaluator
+
+
+def _affinities(kernel: LandmarkKernel, on: Session) -> _Evaluator:
+    centre, unit, points, norms = map(on.constant, kernel.frame)
+
+    def evaluator(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+        moved = (rows - centre) * unit
+        own = moved.square().sum(dim=1)
+
+        def exponents(band: slice) -> torch.Tensor:
+            if kernel.needs_differences:
+                mode = "donot_use_mm_for_euclid_dist"
+                return torch.cdist(points[band], moved, compute_mode=mode).square_().neg_()
+            return torch.addmm(own, points[band], moved.T, beta=-1, alpha=2).sub_(norms[band, None])
+
+        return lambda band: exponents(band).clamp_(SMALLEST_EXPONENT, 0).exp_()
+
+    return evaluator
+
+
+def _columns(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+    return lambda band: rows.T[band].to(torch.float64, copy=True)

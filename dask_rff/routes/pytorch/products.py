@@ -1,0 +1,130 @@
+"""Z'Z on tiles of one triangle, since PyTorch has no symmetric product; and Z coef'."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maths import packed
+from dask_rff.routes.blas import BlasAccumulator, Standardised
+from dask_rff.routes.pytorch.devices import integer_product, session
+from dask_rff.routes.pytorch.features import TensorMap
+from dask_rff.utils.arrays import Array, Matrix, Precision, real_type, row_slices
+
+_TILE = 512
+# In int8 a cosine of 1 is this.
+_INT8_UNIT = 127
+# Rows this many halvings below the largest root of a weight all share one int8 scale.
+_MOST_HALVINGS = 20
+
+
+@dataclass(frozen=True)
+class TileAccumulator(BlasAccumulator):
+    """Totals stay on the device until the task ends. There it holds 8·D² bytes and one block."""
+
+    device: str = "cpu"
+
+    def _shift(self, X: Matrix) -> Array:
+        # Integer products are exact, and shifted features would not fit their range.
+        return np.zeros(self.feature_map.n_components) if self._rounds else super()._shift(X)
+
+    def _noise(self, squares: Array, z_mean: Array, weights: Array) -> Array:
+        if not self._rounds:
+            return super()._noise(squares, z_mean, weights)
+        # Rounding to whole steps adds a twelfth of a step's square to each square.
+        blocks = self._blocks(len(weights), np.sqrt(weights))
+        steps = sum(len(rows) * unit**2 for rows, unit in blocks)
+        return np.full(len(squares), steps * self.feature_map.amplitude**2 / 12)
+
+    @property
+    def _rounds(self) -> bool:
+        return self.precision == "int8"
+
+    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array]:
+        D, dtype, roots = len(shift), _real(self.precision), given.roots
+        with session(self.device, dtype) as on:
+            features, centre = (
+                TensorMap(self.feature_map, X, dtype, on),
+                on.constant(shift[:, None]),
+            )
+            zz = centre.new_zeros((_padded(D), _padded(D)))
+            sums = centre.new_zeros((D, given.width))
+            size = _padded(D) * _padded(min(self.block_size, X.shape[0]))
+            buffer = centre.new_empty(size, dtype=torch.int8 if self._rounds else dtype)
+            for rows, unit in self._blocks(X.shape[0], roots):
+                block, R = on.upload(X[rows], given.block(rows, real_type(self.precision)))
+                n = len(block)
+                Z = buffer[: _padded(D) * _padded(n)].view(_padded(D), -1)
+                Z[D:], Z[:, n:] = 0, 0
+                factors = R[:, -1] / unit
+                for band, values in features.bands(block):
+                    if self._rounds:
+                        values = values.mul_(factors).round_().to(dtype)
+                    else:
+                        values = values.sub_(centre[band]).to(dtype)
+                        values = values if roots is None else values.mul_(factors)
+                    sums[band].add_(values @ R, alpha=unit)
+                    Z[band, :n] = values
+                _add_lower_tiles(zz, Z, unit**2, on.is_gpu)
+            return packed.pack(zz[:D, :D].cpu().numpy()), sums.T.cpu().numpy()
+
+    def _blocks(self, n_rows: int, roots: Array | None) -> list[tuple[Any, float]]:
+        """The rows of each block, and what 1 stands for in its Z.
+
+        In int8, rows of like weight go together, so that a light one loses at most a bit.
+        """
+        if roots is None or not self._rounds:
+            unit = 1 / _INT8_UNIT if self._rounds else 1.0
+            return [(rows, unit) for rows in row_slices(n_rows, self.block_size)]
+        lowest = np.maximum(roots / roots.max(), 0.5**_MOST_HALVINGS)
+        halvings = np.floor(-np.log2(lowest)).astype(np.int8)
+        groups = (np.flatnonzero(halvings == level) for level in np.unique(halvings))
+        return [
+            (group[rows], float(roots[group].max()) / _INT8_UNIT or 1.0)
+            for group in groups
+            for rows in row_slices(len(group), self.block_size)
+        ]
+
+
+def project_on_device(
+    feature_map: FeatureMap,
+    precision: Precision,
+    block_size: int,
+    device: str,
+    X: Matrix,
+    coef: Array,
+) -> Array:
+    """As `FeatureMap.project_on_device`, on a device."""
+    if X.shape[0] == 0:
+        return np.empty((0, len(coef)))
+    size = np.abs(coef).max(axis=1)
+    size[size == 0] = 1
+    with session(device, dtype := _real(precision)) as on:
+        features, unit = TensorMap(feature_map, X, dtype, on), on.constant(coef.T / size)
+        result = unit.new_zeros((X.shape[0], len(coef)))
+        for rows in row_slices(len(result), block_size):
+            for band, values in features.bands(*on.upload(X[rows])):
+                result[rows] += values.T @ unit[band].to(values.dtype)
+        return result.cpu().numpy() * (size * feature_map.amplitude)
+
+
+def _add_lower_tiles(zz: torch.Tensor, Z: torch.Tensor, factor: float, whole_rows: bool) -> None:
+    """zz += factor · Z Z'. A GPU takes a row of tiles in one product, to fill its cores."""
+    for band in row_slices(len(Z), max(_TILE // 2, _padded(len(Z) // 16)) if whole_rows else _TILE):
+        for left in row_slices(band.stop, band.stop if whole_rows else _TILE):
+            if Z.dtype == zz.dtype:
+                zz[band, left].addmm_(Z[band], Z[left].T)
+            elif Z.dtype == torch.int8:
+                zz[band, left].add_(integer_product(Z[band], Z[left]), alpha=factor)
+            else:
+                zz[band, left].add_(Z[band] @ Z[left].T)
+
+
+def _real(precision: Precision) -> torch.dtype:
+    return getattr(torch, real_type(precision))
+
+
+def _padded(size: int) -> int:
+    return -(-size // 32) * 32

@@ -1,0 +1,82 @@
+"""The PyTorch route, which imports PyTorch only once it is taken."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dask_rff.engine.cluster import on_every_worker
+from dask_rff.engine.memory import MemoryNeeds
+from dask_rff.engine.spans import TaskSize
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.features import Features
+from dask_rff.maps.fourier import RandomFourierFeatures
+from dask_rff.maths.targets import Targets
+from dask_rff.routes.base import Projector, Workload
+from dask_rff.routes.blas import BlasRoute
+from dask_rff.utils.arrays import Precision
+from dask_rff.utils.extras import import_extra
+from dask_rff.utils.warning import warn
+
+# int32 holds the sum of this many squares of int8 cosines.
+_INT8_LONGEST_BLOCK = 2**17
+
+
+@dataclass(frozen=True)
+class TorchRoute(BlasRoute):
+    device: str
+    int8: bool
+
+    def precision_for(self, features: Features, asked: Precision | None) -> Precision | None:
+        if self.int8 and not isinstance(features, RandomFourierFeatures):
+            raise ValueError(
+                f"precision='int8' rounds cosines, so it needs RandomFourierFeatures; got "
+                f"{type(features).__name__}. Use precision='auto'."
+            )
+        if self.device != "cpu":
+            free = all(on_every_worker(_ask_device, "has_fast_float64", self.device))
+            return asked or ("float64" if free else None)
+        if not all(on_every_worker(_ask_device, "has_fast_int8")):
+            warn(
+                "This CPU lacks AVX-512 VNNI, without which PyTorch multiplies int8 far more "
+                "slowly than float32. Use precision='auto'."
+            )
+        return asked
+
+    def task_size(self, n_components: int, n_folds: int = 1) -> TaskSize:
+        """Faster routes take longer spans, as a task's fixed costs stay the same."""
+        on_gpu = self.device != "cpu"
+        best = min(2**26 // n_components, 2**15) // 32 * 32 if on_gpu else 8192
+        block = self.block_size or best
+        block = min(block, _INT8_LONGEST_BLOCK) if self.int8 else block
+        size = TaskSize(block, 2 * min(block, best) * n_folds, 64 * best * n_folds)
+        return replace(size, most_bytes=2**28, on_gpu=True) if on_gpu else size
+
+    def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
+        # A square total, dense targets, and the integer product's own copy of a block. A GPU
+        # holds its block itself, and the host two spans on their way to it.
+        D, block = work.n_components, self._block_rows(work)
+        rows = 2 * block * D if self.device == "cpu" else 2 * self.task_size(D).most_bytes
+        return MemoryNeeds(buffers=8 * D**2 + 16 * block * n_outputs + rows)
+
+    def accumulator(self, feature_map: FeatureMap, targets: Targets, precision: Precision) -> Any:
+        settings = (
+            feature_map,
+            targets,
+            precision,
+            self.task_size(feature_map.n_components).block_size,
+        )
+        return _module("products").TileAccumulator(*settings, self.device)
+
+    def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
+        settings = feature_map, precision, self.task_size(feature_map.n_components).block_size
+        return partial(_module("products").project_on_device, *settings, self.device)
+
+
+def _module(name: str) -> Any:
+    user = "device='cuda' or precision='int8'"
+    import_extra("torch", "torch", user)
+    return import_extra(f"dask_rff.routes.pytorch.{name}", "torch", user)
+
+
+def _ask_device(question: str, *arguments: Any) -> bool:
+    return getattr(_module("devices"), question)(*arguments)

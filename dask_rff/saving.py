@@ -1,0 +1,170 @@
+"""Saving and loading: objects as trees of plain values, and the migration of older trees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from dask_rff.storage.archive import FORMAT_VERSION, read_archive, write_archive
+from dask_rff.storage.location import Location
+from dask_rff.summary.result import Gram
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import dense
+from dask_rff.utils.saved import CLASSES, saved_as, saved_fields
+
+saved_as("FrozenEstimator")(FrozenEstimator)
+
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def save(
+    obj: Any, path: Any, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+) -> None:
+    """Store a `Gram`, a fitted feature map or a fitted estimator as a Zarr group, without pickle.
+
+    `overwrite` replaces an earlier save at `path`, which stays whole if this one fails. `path` may
+    be a URL, with `storage_options` for its fsspec file system. Reads no rows. A ridge or NMF
+    model is saved with its summary, of 4·D² bytes, so that `partial_fit` can go on. If another
+    writer starts on the same path meanwhile, this one raises FileExistsError.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from dask_rff import KernelRidge, load, save
+    >>> model = KernelRidge().fit([[0.0], [1.0], [2.0]], [0.0, 1.0, 4.0])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(model, f"{folder}/model.zarr")
+    ...     load(f"{folder}/model.zarr").predict([[1.5]]) == model.predict([[1.5]])
+    array([ True])
+    """
+    if not isinstance(obj, Gram | BaseEstimator):
+        raise TypeError(
+            f"save takes a Gram, a feature map or an estimator, got {type(obj).__name__}. "
+            "Arrays need write_array()."
+        )
+    if not isinstance(obj, Gram):
+        check_is_fitted(obj)
+    location, overwrite = Location.of(path, storage_options), arguments.flag("overwrite", overwrite)
+    write_archive(describe(obj), location, overwrite=overwrite)
+
+
+def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
+    """What `save` stored, after its checksums are verified. Loading never runs code.
+
+    A damaged or incomplete store, or one from a newer release, raises ValueError. The whole object
+    is read into memory.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from dask_rff import gram, load, save
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(gram([[0.0], [1.0]], ["a", "b"], None), f"{folder}/summary.zarr")
+    ...     load(f"{folder}/summary.zarr").n_samples
+    2
+    """
+    version, tree = read_archive(Location.of(path, storage_options))
+    for older in range(version, FORMAT_VERSION):
+        tree = _migrated(tree, _MIGRATIONS[older])
+    return restore(tree)
+
+
+def _add_fields_of_format_2(node: dict[str, Any]) -> None:
+    if node["kind"] == "moments":
+        node["fields"] |= {"weight_squares": 0.0, "z_cancelled": 0.0, "y_cancelled": 0.0}
+    if node["kind"] == "Gram":
+        node["fields"]["output_names"] = None
+    if "map" in node.get("fields", ()):
+        node["fields"]["current"] = True
+
+
+# For each older format version, what turns one stored object into that of the next version.
+_MIGRATIONS = {1: _add_fields_of_format_2}
+
+
+def _migrated(tree: Any, migrate: Callable[[dict[str, Any]], None]) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)(_migrated(item, migrate) for item in tree)
+    if isinstance(tree, dict):
+        tree = {key: _migrated(item, migrate) for key, item in tree.items()}
+        if "kind" in tree and "fields" in tree:
+            migrate(tree)
+    return tree
+
+
+def describe(value: Any) -> Any:
+    """Return the value as a tree of plain values and arrays, in which every object has a "kind"."""
+    if kind := next((kind for kind, cls in CLASSES.items() if cls is type(value)), None):
+        held = {k: v for k, v in saved_fields(type(value)).items() if hasattr(value, v)}
+        node = {"kind": kind, "fields": {k: describe(getattr(value, v)) for k, v in held.items()}}
+        if isinstance(value, BaseEstimator):
+            node["params"] = {k: describe(v) for k, v in value.get_params(deep=False).items()}
+        return node
+    if isinstance(value, dict):
+        # As pairs, since the order of a JSON object's keys is not to be relied on.
+        return {"kind": "dict", "items": [[key, describe(item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple | range):
+        return (tuple if isinstance(value, tuple) else list)(map(describe, value))
+    if isinstance(value, np.random.RandomState):
+        return {"kind": "RandomState", "state": describe(value.get_state(legacy=False))}
+    if isinstance(value, np.random.Generator):
+        return {"kind": "Generator", "state": describe(value.bit_generator.state)}
+    if hasattr(value, "shape") and not isinstance(value, np.generic):
+        return _describe_array(dense(value) if scipy.sparse.issparse(value) else value)
+    return value
+
+
+def restore(tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)(map(restore, tree))
+    if not isinstance(tree, dict):
+        return tree
+    kind = tree["kind"]
+    if kind in CLASSES:
+        return _restore_object(CLASSES[kind], tree)
+    if kind == "dict":
+        return {key: restore(item) for key, item in tree["items"]}
+    if kind == "masked":
+        return np.ma.masked_array(restore(tree["data"]), tree["mask"])
+    if kind in ("objects", "text"):
+        return np.array(tree["items"], dtype=object if kind == "objects" else None)
+    if kind in ("RandomState", "Generator"):
+        return _restore_generator(kind, restore(tree["state"]))
+    raise ValueError(f"The store holds a {kind!r}, which this release does not know. Upgrade it.")
+
+
+def _describe_array(value: Any) -> Any:
+    if np.ma.isMaskedArray(value):
+        data = value.filled(0) if value.dtype != object else value.data
+        return {"kind": "masked", "data": describe(data), "mask": np.ma.getmaskarray(value)}
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf":
+        return array
+    return {"kind": "text" if array.dtype.kind in "US" else "objects", "items": array.tolist()}
+
+
+def _restore_object(cls: Any, tree: dict[str, Any]) -> Any:
+    fields, stored = saved_fields(cls), tree["fields"]
+    if not issubclass(cls, BaseEstimator):
+        return cls(*(restore(stored[name]) for name in fields))
+    estimator = cls(**{name: restore(value) for name, value in tree["params"].items()})
+    for name, attribute in fields.items():
+        if name in stored:
+            setattr(estimator, attribute, restore(stored[name]))
+    return estimator
+
+
+def _restore_generator(kind: str, state: dict[str, Any]) -> Any:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise ValueError(f"The store names an unknown generator, {state['bit_generator']!r}.")
+    bits = getattr(np.random, state["bit_generator"])()
+    if kind == "Generator":
+        bits.state = state
+        return np.random.Generator(bits)
+    legacy = np.random.RandomState(bits)
+    legacy.set_state(state)
+    return legacy

@@ -1,1 +1,0 @@
-"""Summaries, maps and models to and from the saved format."""

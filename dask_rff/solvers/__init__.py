@@ -1,1 +1,0 @@
-"""A summary to a model, on the driver."""

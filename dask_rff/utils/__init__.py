@@ -1,0 +1,1 @@
+"""Argument checks, array helpers, warnings and saved names, which every other package uses."""
