@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, combinations, islice
 from typing import Any, Self, TypeAlias
 
@@ -14,11 +14,11 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_rff.engine.graph import Graph, Steps
-from dask_rff.engine.rows import RowFunction, Rows, call_shared
+from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, of_each_row
 from dask_rff.engine.spans import Span, TaskSize
 from dask_rff.inputs.frames import FrameArray, together
 from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_vector
-from dask_rff.utils.arrays import Data, Matrix, Names
+from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Names
 from dask_rff.utils.keys import task_name
 from dask_rff.utils.warning import warn
 
@@ -41,6 +41,8 @@ class Dataset:
     outputs: Names = None
     # These same rows before the lengths of their chunks were counted, if they had to be.
     uncounted: "Dataset | None" = None
+    # What makes numbers of a raw X as it is read.
+    encoding: Encode | None = None
 
     @classmethod
     def of(cls, X: Input, sample_weight: Data = None, **others: Input) -> Self:
@@ -50,12 +52,14 @@ class Dataset:
             inputs["sample_weight"] = open_vector(sample_weight, "sample_weight")
         _warn_of_indexes({name: one.index for name, one in inputs.items() if one.index is not None})
         sources = {name: one.values for name, one in inputs.items()}
-        return cls(sources, X.names, outputs=others["y"].names if "y" in others else None)
+        outputs = others["y"].names if "y" in others else None
+        return cls(sources, X.names, outputs=outputs, encoding=X.encoding)
 
     def __post_init__(self) -> None:
-        frames = {name: s.frame for name, s in self.sources.items() if isinstance(s, FrameArray)}
+        frames = {name: s for name, s in self.sources.items() if isinstance(s, FrameArray)}
         if len(frames) > 1:
-            joint = dict(zip(frames, together(list(frames.values())), strict=True))
+            arrays = together([s.frame for s in frames.values()], [s.raw for s in frames.values()])
+            joint = dict(zip(frames, arrays, strict=True))
             object.__setattr__(self, "sources", {**self.sources, **joint})
         known = {name: s.shape[0] for name, s in self.sources.items() if _has_lengths(s)}
         if len(set(known.values())) > 1:
@@ -72,6 +76,11 @@ class Dataset:
         return self.sources["X"]
 
     @property
+    def width(self) -> int:
+        """The number of columns of the X that tasks get."""
+        return self.X.shape[1] if self.encoding is None else self.encoding.width
+
+    @property
     def n_rows(self) -> int | None:
         return next((s.shape[0] for s in self.sources.values() if _has_lengths(s)), None)
 
@@ -82,13 +91,17 @@ class Dataset:
 
     @property
     def can_be_walked(self) -> bool:
-        """Whether rows can be lined up without counting: by number, or chunk beside chunk."""
+        """Whether rows can be lined up without counting: by number, or chunk beside chunk.
+
+        Raw rows need counting all the same, since a whole chunk may be too large once encoded.
+        """
         layouts = {s.numblocks[0] if is_lazy(s) else None for s in self.sources.values()}
-        return self.is_counted or len(layouts) == 1
+        return self.is_counted or (len(layouts) == 1 and self.encoding is None)
 
     @property
     def row_bytes(self) -> float:
-        return max(1, sum(map(row_bytes, self.sources.values())))
+        encoded = 0 if self.encoding is None else 8 * self.encoding.width
+        return max(1, encoded + sum(map(row_bytes, self.sources.values())))
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -118,7 +131,7 @@ class Dataset:
     ) -> tuple[Graph, list[Task], Steps]:
         """Return a task that calls the function on each span, and the graph that these need."""
         name, spans = task_name(step), self.spans(size)
-        checked = RowFunction(function, tuple(self.sources), self.names, size.on_gpu)
+        checked = RowFunction(function, tuple(self.sources), self.names, size.on_gpu, self.encoding)
         shared = DataNode(task_name("map"), checked)
         tasks = [
             Task((name, index), call_shared, TaskRef(shared.key), span, self.read(span))
@@ -126,6 +139,11 @@ class Dataset:
         ]
         rows = [span.stop - span.start if isinstance(span, slice) else None for span in spans]
         return self.graph([shared]), tasks, {t.key: n for t, n in zip(tasks, rows, strict=True)}
+
+    def mapper(self, function: Callable[[Matrix], Array], size: TaskSize) -> RowMapper:
+        """Return what a task calls on its span of X, for a function with a result for each row."""
+        apply = partial(of_each_row, function, self.encoding)
+        return RowMapper(apply, ("X",), self.names, size.on_gpu, self.encoding)
 
     def graph(self, tasks: Sequence[Any]) -> Graph:
         """The tasks and all that they read."""

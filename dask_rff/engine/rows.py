@@ -2,20 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from dask_rff.engine.spans import Span
 from dask_rff.engine.threads import one_blas_thread
-from dask_rff.utils.arrays import Array, Matrix, Names, RowError, finite_numbers, on_host
+from dask_rff.utils.arrays import (
+    Array,
+    Encode,
+    Matrix,
+    Names,
+    RowError,
+    finite_numbers,
+    on_host,
+    row_slices,
+)
 
 T = TypeVar("T")
+
+# The most encoded numbers that a task holds at once when it maps rows.
+_PIECE_SIZE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """One span. X is finite, and the weights are finite, non-negative and float64."""
+    """One span. X is encoded and finite, and the weights are finite, non-negative and float64."""
 
     X: Matrix
     y: Matrix = None
@@ -23,6 +35,8 @@ class Rows:
     folds: Matrix = None
     # The number of the first row, if the lengths of the chunks are known.
     start: int | None = None
+    # For a sample of raw rows, the fitted `TableEncoder` that made X of them.
+    encoder: Any = None
 
     def weights_or_ones(self) -> Array:
         return np.ones(self.X.shape[0]) if self.weights is None else self.weights
@@ -40,6 +54,7 @@ class RowFunction(Generic[T]):
     names: tuple[str, ...]
     labels: Names = None
     on_gpu: bool = False
+    encoding: Encode | None = None
 
     def __call__(self, span: Span, values: list[Matrix]) -> T:
         if len({part.shape[0] for part in values}) > 1:
@@ -49,9 +64,9 @@ class RowFunction(Generic[T]):
             for name, part in zip(self.names, values, strict=True)
         }
         try:
-            X = finite_numbers(named["X"], "X", self.labels) if "X" in named else None
-            weights = _checked_weights(named["sample_weight"]) if "sample_weight" in named else None
             start = span.start if isinstance(span, slice) else None
+            X = self._numbers(named["X"], start) if "X" in named else None
+            weights = _checked_weights(named["sample_weight"]) if "sample_weight" in named else None
             rows = Rows(X, named.get("y"), weights, named.get("folds"), start)
             with one_blas_thread:
                 return self.function(rows)
@@ -59,6 +74,36 @@ class RowFunction(Generic[T]):
             if isinstance(span, slice):
                 raise error.at(f"row {span.start + error.row}") from None
             raise UnknownRowNumbers(str(error.at(f"row {error.row} of chunk {span}"))) from None
+
+    def _numbers(self, X: Matrix, start: int | None) -> Matrix:
+        if self.encoding is None:
+            return finite_numbers(X, "X", self.labels)
+        return self.encoding(on_host(X), _row_numbers(start, slice(0, X.shape[0])))
+
+
+@dataclass(frozen=True)
+class RowMapper(RowFunction[Array]):
+    """For a function with a result for each row of X, which can take a long span in pieces."""
+
+    def _numbers(self, X: Matrix, start: int | None) -> Matrix:
+        return X if self.encoding else super()._numbers(X, start)
+
+
+def of_each_row(function: Callable[[Matrix], Array], encoding: Encode | None, rows: Rows) -> Array:
+    """Apply the function to X. Raw rows are encoded in pieces, since they may grow many times."""
+    if encoding is None:
+        return function(rows.X)
+    X, results = on_host(rows.X), []
+    for piece in row_slices(X.shape[0], 1 + _PIECE_SIZE // encoding.width) or [slice(0, 0)]:
+        try:
+            results.append(function(encoding(X[piece], _row_numbers(rows.start, piece))))
+        except RowError as error:
+            raise RowError(error.problem, piece.start + error.row, error.remedy) from None
+    return np.concatenate(results) if len(results) > 1 else results[0]
+
+
+def _row_numbers(start: int | None, piece: slice) -> Array | None:
+    return None if start is None else start + np.arange(piece.start, piece.stop)
 
 
 def call_shared(function: Callable[..., T], *arguments: object) -> T:

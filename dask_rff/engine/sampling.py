@@ -1,5 +1,7 @@
 """Chosen rows, gathered on the driver in one read of the chunks that hold them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from operator import or_
@@ -28,23 +30,30 @@ def draw_sample(
     if size == 0:
         return dataset, None
     dataset = counted(dataset, runner)
-    return dataset, take_rows(dataset, _draw_weighted(dataset, size, seed, runner), runner, names)
+    [rows] = draw_weighted(dataset, [(size, seed)], runner)
+    return dataset, take_rows(dataset, rows, runner, names)
 
 
-def _draw_weighted(dataset: Dataset, size: int, seed: int, runner: Runner) -> Array:
-    """Read the weights alone to count those above zero, and again if some are not."""
+def draw_weighted(
+    dataset: Dataset, draws: Sequence[tuple[int, int]], runner: Runner
+) -> list[Array]:
+    """Return the numbers of rows with a weight above zero, for each size and seed.
+
+    The weights alone are read to count those rows, and again if there are others.
+    """
     n_rows, weights = dataset.X.shape[0], dataset.sources.get("sample_weight")
     if weights is None:
-        return draw_rows(n_rows, size, seed)
+        return [draw_rows(n_rows, *draw) for draw in draws]
     alone, task_size, runner = Dataset({"sample_weight": weights}), TaskSize.of(1), runner.quieter()
     counts = run_pass(Pass("weights", alone, _count_weighted, or_, task_size, runner))
     *before, total = accumulate(counts.values(), initial=0)
     if total in (0, n_rows):
-        return draw_rows(n_rows, size, seed)
-    ranks = draw_rows(total, size, seed)
-    locate = partial(_locate_weighted, np.sort(ranks), dict(zip(counts, before, strict=True)))
+        return [draw_rows(n_rows, *draw) for draw in draws]
+    ranks = [draw_rows(total, *draw) for draw in draws]
+    wanted = np.unique(np.concatenate(ranks))
+    locate = partial(_locate_weighted, wanted, dict(zip(counts, before, strict=True)))
     rows = run_pass(Pass("weights", alone, locate, np.append, task_size, runner))
-    return rows[ranks.argsort().argsort()]
+    return [rows[np.searchsorted(wanted, own)] for own in ranks]
 
 
 def _count_weighted(rows: Rows) -> dict[int | None, int]:
@@ -62,14 +71,24 @@ def take_rows(
 ) -> Rows:
     """These rows of X, and of a numeric y if it is named, checked. The table must be counted."""
     taken = gather(Dataset({name: dataset.sources[name] for name in names}), rows, runner)
+    return checked_rows(dataset, taken, rows)
+
+
+def checked_rows(dataset: Dataset, taken: dict[str, Matrix], rows: Array) -> Rows:
+    """Encode and check what `gather` took of these rows."""
+    with placing_errors(rows):
+        X, encode = taken["X"], dataset.encoding
+        X = finite_numbers(X, "X", dataset.names) if encode is None else encode(X, rows)
+        return Rows(X, finite_numbers(taken["y"], "y") if "y" in taken else None)
+
+
+@contextmanager
+def placing_errors(rows: Array) -> Iterator[None]:
+    """Report a bad value among some rows, which have these numbers, at its place in the input."""
     try:
-        checked = {
-            name: finite_numbers(values, name, dataset.names if name == "X" else None)
-            for name, values in taken.items()
-        }
+        yield
     except RowError as error:
         raise error.at(f"row {rows[error.row]}") from None
-    return Rows(checked["X"], checked.get("y"))
 
 
 def gather(dataset: Dataset, rows: Array, runner: Runner) -> dict[str, Matrix]:

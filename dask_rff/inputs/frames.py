@@ -1,4 +1,4 @@
-"""The values of pandas and Dask frames and series."""
+"""The values of pandas and Dask frames and series. Polars and Arrow tables go through pandas."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from dask.base import collections_to_expr
 from dask.task_spec import Task, TaskRef
 
-from dask_rff.utils.arrays import Array
+from dask_rff.inputs.raw import TEXT, RawRows
+from dask_rff.utils.arrays import ENCODER_REMEDY, Array
 from dask_rff.utils.keys import task_name
 
 
@@ -18,28 +21,65 @@ class FrameArray(da.Array):
     """The values of a Dask frame, which remember it so that they can be converted with others."""
 
     frame: Any
+    # Whether the chunks are `RawRows` and not NumPy arrays.
+    raw: bool
+
+
+def is_frame(data: Any) -> bool:
+    """Whether this is a pandas or Dask DataFrame."""
+    return hasattr(type(data), "iloc") and data.ndim == 2
+
+
+def is_arrow_table(data: Any) -> bool:
+    """Whether this is a table of Arrow or Polars, or another that exports itself to Arrow."""
+    if hasattr(type(data), "sink_parquet"):
+        raise TypeError(
+            "A Polars LazyFrame cannot be read a part at a time. Pass its collect(), or write it "
+            "with sink_parquet(path) and pass that path."
+        )
+    return hasattr(type(data), "__arrow_c_stream__") and hasattr(type(data), "schema")
+
+
+def from_arrow(data: Any) -> pd.DataFrame:
+    """Return a pandas frame that shares the Arrow table's memory and keeps its types."""
+    table = pa.table(data)
+    # pandas does not know the views in which Polars holds text.
+    plain = {pa.string_view(): TEXT, pa.binary_view(): pa.large_binary()}
+    for position, field in enumerate(table.schema):
+        if field.type in plain:
+            table = table.set_column(position, field.name, table[position].cast(plain[field.type]))
+        elif pa.types.is_dictionary(field.type) and field.type.value_type in plain:
+            kind = pa.dictionary(pa.int32(), plain[field.type.value_type])
+            table = table.set_column(position, field.name, table[position].cast(kind))
+    return table.to_pandas(types_mapper=pd.ArrowDtype)
+
+
+def raw_values(frame: Any) -> Any:
+    """Return the columns of a frame unconverted: `RawRows`, or a Dask array of such chunks."""
+    return together([frame], [True])[0] if dask.is_dask_collection(frame) else RawRows.of(frame)
 
 
 def frame_values(frame: Any, name: str, *, numeric: bool) -> Any:
     """NaN stands for a missing value. With `numeric`, the columns must hold numbers."""
     types = _column_types(frame)
-    refused = {key: str(kind) for key, kind in types if kind.kind not in "biuf" and kind != "O"}
+    refused = {key: str(kind) for key, kind in types if not _may_hold_numbers(kind)}
     if numeric and frame.ndim == 2 and not dask.is_dask_collection(frame):
         loose = (frame.iloc[:, i] for i, (_, kind) in enumerate(types) if kind == "O")
         refused |= {c.name: "text" for c in loose if any(isinstance(v, str) for v in c)}
     if numeric and refused:
         raise TypeError(
-            f"{name} has columns that are not numbers: {refused}. Convert, encode or drop them."
+            f"{name} has columns that are not numbers: {refused}. Convert, encode or drop them. "
+            + ENCODER_REMEDY
         )
     if dask.is_dask_collection(frame):
-        return together([frame])[0]
+        return together([frame], [False])[0]
     sparse = frame.ndim == 2 and types and hasattr(frame, "sparse")
     if sparse and all(kind.fill_value == 0 for _, kind in types):
         return frame.sparse.to_coo()
     return _values(frame)
 
 
-def together(frames: Sequence[Any]) -> list[FrameArray]:
+def together(frames: Sequence[Any], raw: Sequence[bool]) -> list[FrameArray]:
     """Dask frames as arrays on one graph.
 
     Converted one by one, columns of one frame would each read its source and each run its
@@ -49,16 +89,17 @@ def together(frames: Sequence[Any]) -> list[FrameArray]:
     with dask.config.set({"optimization.tune.active": False}):
         expression = collections_to_expr(list(frames)).optimize()
     graph, names = dict(expression.__dask_graph__()), [task_name("values") for _ in frames]
-    layouts = list(zip(frames, names, expression.__dask_keys__(), strict=True))
-    for frame, name, partitions in layouts:
+    layouts = list(zip(frames, raw, names, expression.__dask_keys__(), strict=True))
+    for frame, is_raw, name, partitions in layouts:
         for index, partition in enumerate(partitions):
             key = (name, index, 0)[: frame.ndim + 1]
-            graph[key] = Task(key, _values, TaskRef(partition))
+            graph[key] = Task(key, RawRows.of if is_raw else _values, TaskRef(partition))
     arrays = []
-    for frame, name, partitions in layouts:
+    for frame, is_raw, name, partitions in layouts:
         chunks = [(math.nan,) * len(partitions), (len(_column_types(frame)),)][: frame.ndim]
-        array = FrameArray(graph, name, chunks, dtype=_common_type(frame))  # type: ignore[no-untyped-call]
-        array.frame = frame
+        dtype = RawRows.dtype if is_raw else _common_type(frame)
+        array = FrameArray(graph, name, chunks, dtype=dtype)  # type: ignore[no-untyped-call]
+        array.frame, array.raw = frame, is_raw
         arrays.append(array)
     return arrays
 
@@ -73,6 +114,11 @@ def _values(frame: Any) -> Array:
     return np.where(frame.isna(), np.nan, frame.astype(object)).astype(
         dtype if dtype.kind in "fO" else float
     )
+
+
+def _may_hold_numbers(kind: Any) -> bool:
+    is_decimal = isinstance(kind, pd.ArrowDtype) and pa.types.is_decimal(kind.pyarrow_dtype)
+    return kind.kind in "biuf" or kind == "O" or is_decimal
 
 
 def _column_types(frame: Any) -> list[tuple[Any, Any]]:

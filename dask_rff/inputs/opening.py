@@ -1,6 +1,8 @@
-"""The one input path: whatever users pass becomes a NumPy, CSR or Dask array."""
+"""The one input path: whatever users pass becomes a NumPy, CSR or Dask array, or raw rows."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -10,10 +12,11 @@ import scipy.sparse
 from dask.base import is_dask_collection
 from sklearn.utils import check_array
 
-from dask_rff.inputs.frames import frame_values
+from dask_rff.inputs.frames import frame_values, from_arrow, is_arrow_table, is_frame, raw_values
+from dask_rff.inputs.raw import RawRows
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import is_stored, open_array, open_transposed, stored_names
-from dask_rff.utils.arrays import Data, Matrix, Names, is_on_gpu
+from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu
 
 # Rows in memory, or a Dask array of them.
 Source: TypeAlias = Any
@@ -26,6 +29,8 @@ class Input:
     values: Source
     columns: Any = None
     index: Any = None
+    # What makes numbers of the values as they are read, if they are raw and that is known.
+    encoding: Encode | None = None
 
     @property
     def names(self) -> Names:
@@ -43,24 +48,61 @@ def is_lazy(source: Source) -> bool:
     return isinstance(source, da.Array)
 
 
-def open_input(X: Data, *, may_lack_columns: bool = False) -> Input:
-    """Open X as a matrix of numbers. Its values are checked later, as they are read."""
-    opened = unwrap(X, "X", numeric=True)
+def open_input(X: Data, *, raw: bool = False, may_lack_columns: bool = False) -> Input:
+    """Open X as a matrix of numbers, or if it is `raw`, of anything that an encoder takes.
+
+    Its values are checked later, as they are read.
+    """
+    opened = _unwrap_raw(X) if raw else unwrap(X, "X", numeric=True)
     values, fewest = _flattened(opened.values), 0 if may_lack_columns else 1
+    kinds = "biufOUSTmM" if raw else "biufO"
+    if isinstance(values, RawRows):
+        return opened
     if is_lazy(values):
         if values.ndim != 2 or not values.shape[1] >= fewest:
             raise ValueError(
                 f"X must have a row for each sample and a known number of columns, got shape "
                 f"{values.shape}. For a single column, pass X[:, None]."
             )
-        _require_kind(values, "X", "biufO")
+        _require_kind(values, "X", kinds)
         return replace(opened, values=values)
     if hasattr(values, "dtype") and np.dtype(values.dtype).kind in "mM":
-        _require_kind(values, "X", "biufO")
-    values = check_array(
-        values, "csr", ensure_all_finite=False, ensure_min_features=fewest, input_name="X"
-    )
+        _require_kind(values, "X", kinds)
+    checks = {"ensure_all_finite": False, "ensure_min_features": fewest, "input_name": "X"}
+    try:
+        values = check_array(values, "csr", dtype=None if raw else "numeric", **checks)
+    except ValueError as error:
+        if "string" not in str(error):
+            raise
+        raise ValueError(f"{str(error).rstrip('.')}. {ENCODER_REMEDY}") from None
     return replace(opened, values=as_matrix(values))
+
+
+def _unwrap_raw(X: Data) -> Input:
+    if not is_frame(table := as_frame(X)):
+        # NumPy would turn the numbers and gaps among strings into more strings.
+        texts = isinstance(table, list | tuple) and np.array(table).dtype.kind in "US"
+        return unwrap(np.array(table, dtype=object) if texts else table, "X", numeric=True)
+    if len(table.columns) == 0:
+        raise ValueError("X has no columns (0 features); at least 1 is needed.")
+    require_distinct((names := column_names(table.columns)) or ())
+    return Input(raw_values(table), names, _own_index(X))
+
+
+def as_frame(data: Data) -> Any:
+    """Return a pandas or Dask frame for any kind of table, and anything else as it is."""
+    return from_arrow(data) if is_arrow_table(data) else data
+
+
+def _own_index(data: Data) -> Any:
+    return data.index if hasattr(type(data), "iloc") and not is_dask_collection(data) else None
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(
+            f"X has duplicate feature names: {repeated[:10]}. Sum, rename or drop those columns."
+        )
 
 
 def open_targets(y: Data) -> Input:
@@ -90,8 +132,8 @@ def holds_text(y: Source) -> bool:
 
 
 def as_matrix(chunk: Any) -> Matrix:
-    """A plain NumPy or CSR array, with NaN for masked entries. A CuPy array stays where it is."""
-    if is_on_gpu(chunk):
+    """A plain NumPy or CSR array, with NaN for masked entries. CuPy and raw rows are kept."""
+    if is_on_gpu(chunk) or isinstance(chunk, RawRows):
         return chunk
     if scipy.sparse.issparse(chunk):
         return scipy.sparse.csr_array(chunk)
@@ -121,18 +163,16 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
         )
     if isinstance(data, Input):
         return data
+    index, data = _own_index(data), as_frame(data)
     if is_stored(data):
         return open_stored(Location.of(data))
     if is_on_gpu(data):
         return Input(da.from_array(data, chunks=-1, name=False, asarray=False))
-    if hasattr(data, "column_names"):
-        raise TypeError(f"{name} is an Arrow table. Pass its to_pandas().")
     if hasattr(data, "data_vars"):
         raise TypeError(f"{name} is an xarray Dataset. Pass one of {list(data.data_vars)}.")
     if hasattr(data, "coords") and hasattr(data, "dims"):
         return Input(data.data, data.indexes.get(data.dims[1]) if data.ndim == 2 else None)
     if hasattr(data, "iloc") or hasattr(data, "to_dask_array"):
-        index = None if is_dask_collection(data) else data.index
         values = frame_values(data, name, numeric=numeric)
         return Input(values, data.columns if data.ndim == 2 else None, index)
     return Input(as_matrix(data) if np.ma.isMaskedArray(data) else data)
@@ -149,6 +189,8 @@ def join(parts: list[Matrix], axis: int = 0) -> Matrix:
     """Concatenate dense or sparse chunks."""
     if len(parts) == 1:
         return parts[0]
+    if isinstance(parts[0], RawRows):
+        return RawRows.joined(parts)
     if any(map(scipy.sparse.issparse, parts)):
         stack = scipy.sparse.hstack if axis else scipy.sparse.vstack
         return stack([scipy.sparse.csr_array(part) for part in parts], format="csr")
@@ -173,4 +215,5 @@ def _require_kind(values: Source, name: str, kinds: str) -> None:
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: split {name} into its two real parts.")
     if values.dtype.kind not in kinds:
-        raise TypeError(f"{name} has type {values.dtype}. Convert it to numbers first.")
+        advice = f" {ENCODER_REMEDY}" if name == "X" else ""
+        raise TypeError(f"{name} has type {values.dtype}. Convert it to numbers first.{advice}")

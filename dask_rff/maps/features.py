@@ -21,6 +21,7 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import draw_sample
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
+from dask_rff.inputs.columns import open_with_targets
 from dask_rff.inputs.opening import Input, is_lazy, open_input
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.base import FeatureMap
@@ -150,6 +151,11 @@ class PendingFeatures:
                 fitted._map = self.spec.build(sample and sample.X[: self.spec.sample_size])
             fitted._is_current = True
         return fitted
+
+
+def open_for(features: Any, X: Data, y: Data) -> tuple[Input, Input]:
+    """Open X as this map takes it, and y, which may be the name of one of its columns."""
+    return open_with_targets(X, y)
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -1,6 +1,6 @@
 """The array types that every layer shares, and the checks on their values."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -15,6 +15,22 @@ Data: TypeAlias = Any
 Names: TypeAlias = tuple[str, ...] | None
 Shape: TypeAlias = tuple[int, ...]
 Precision: TypeAlias = Literal["float32", "float64", "int8"]
+
+ENCODER_REMEDY = "A feature map takes text, dates and gaps if it is given encoder=TableEncoder()."
+
+
+class Encode(Protocol):
+    """A fitted function from rows of a table, as they came, to finite numbers."""
+
+    @property
+    def width(self) -> int:
+        """The number of encoded columns."""
+
+    def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
+        """Return n×width float64. Only rows that are being fitted need their numbers in X."""
+
+    def definition(self) -> tuple[Any, ...]:
+        """The values and arrays that fix the function."""
 
 
 class RowError(ValueError):
@@ -65,8 +81,12 @@ def row_slices(n_rows: int, step: int) -> list[slice]:
 
 def finite_numbers(values: Matrix, name: str, labels: Names = None) -> Matrix:
     """`values` with a numeric type, or a RowError for the first NaN or infinity."""
+    advice = f" {ENCODER_REMEDY}" if name == "X" else ""
     if values.dtype.kind == "O":
-        values = values.astype(np.float64)
+        try:
+            values = values.astype(np.float64)
+        except ValueError as error:
+            raise ValueError(f"{name} must hold numbers: {error}.{advice}") from None
     if values.dtype.kind != "f":
         return values
     stored = values.data if scipy.sparse.issparse(values) else values
@@ -76,7 +96,8 @@ def finite_numbers(values: Matrix, name: str, labels: Names = None) -> Matrix:
     value, row, column = locate(on_host(values), ~np.isfinite(on_host(stored)))
     found = "NaN" if np.isnan(value) else f"infinity ({value})"
     where = f" at column {column_name(column, labels)}" if values.ndim == 2 else ""
-    raise RowError(f"{name} contains {found}{where}", row, "Drop or impute such rows first.")
+    remedy = f"Drop or impute such rows first.{advice if np.isnan(value) else ''}"
+    raise RowError(f"{name} contains {found}{where}", row, remedy)
 
 
 def locate(values: Matrix, marked: Array) -> tuple[Any, int, int]:
