@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n2 --dist loadfile
 
-.PHONY: test wheel demo bench
+.PHONY: test quick lint wheel demo bench
 
-test: .venv/.dev wheel
+test: lint wheel
+	$(PYTEST)
+
+# Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
+quick: lint
+	OPENBLAS_NUM_THREADS=1 $(PYTEST) -m "not slow"
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
 
 wheel: build/bare/.ready
 	rm -rf dist

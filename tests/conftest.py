@@ -7,6 +7,20 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# Tests are slow if they start a cluster, a deployment or an S3 server, or are in these files.
+SLOW_FIXTURES = {"cluster", "deployment", "options"}
+SLOW_FILES = {"test_cluster.py", "test_faults.py", "test_scikit_learn.py"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        fixtures = set(item.fixturenames) - parameters.keys()
+        on_s3 = str(parameters.get("root")) == "s3"
+        if on_s3 or fixtures & SLOW_FIXTURES or item.path.name in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def interruptible():

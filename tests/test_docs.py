@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,6 +33,7 @@ def test_public_names_are_documented(name):
             assert method.__doc__, label
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:50 of the model's 150 features")
 @pytest.mark.parametrize(
     ("name", "expected"),

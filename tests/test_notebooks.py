@@ -48,6 +48,7 @@ def test_a_summary_and_a_plan_have_tables():
     assert ">rows</th><td" in plan(X, LABELS, FEATURES)._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "examples/cluster.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()

@@ -54,6 +54,7 @@ def test_fit_and_predict(run, inputs):
         assert_close(zarr.open_array("out")[:], values, 1e-8)
 
 
+@pytest.mark.slow
 def test_nmf_on_labels_with_worker_processes(run):
     run("fit X labels -o model --model nmf --rank 2 --n-components 30 --scheduler processes")
     expected = rff.SignedNMFClassifier(FEATURES, rank=2).fit(X, LABELS)
@@ -144,6 +145,7 @@ def test_results_by_position_alone(run, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_routes(run):
     rff.write_array(X[:, :2], "plane")
     assert run("gram plane Y -o g --n-components 30 --method nufft")["method"] == "nufft"
@@ -170,6 +172,7 @@ def test_info(run, capsys):
     assert capsys.readouterr().out == "type: array\nshape: 400\ndtype: object\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

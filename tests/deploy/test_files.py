@@ -64,6 +64,7 @@ def test_the_manifest_fits_the_operators_schema():
         jsonschema.Draft4Validator(schema).validate(spec)
 
 
+@pytest.mark.slow
 def test_the_slurm_job_starts_a_tls_worker(tmp_path):
     tls = tmp_path / "tls"
     subprocess.run([DEPLOY / "make-certificates.sh", tls], check=True, capture_output=True)

@@ -61,6 +61,7 @@ SPARSE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", IN_MEMORY | LAZY)
 @pytest.mark.parametrize(("estimator", "y"), [(SignedNMF, Y), (SignedNMFClassifier, LABELS)])
 def test_dense_kinds(kind, estimator, y):
@@ -108,6 +109,7 @@ def shuffles(table):
     yield table.merge(dd.from_pandas(names, npartitions=3), on="key", broadcast=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["threads", "cluster"])
 def test_columns_of_a_shuffled_frame_stay_together(scheduler, request):
     if scheduler == "cluster":

@@ -22,6 +22,7 @@ from tests.support import CountingSource, chunkings, regression
 X, Y = regression(90)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 99), chunkings(90), chunkings(90), st.booleans())
 def test_rows_of_weight_zero_play_no_part_in_the_map(seed, chunks, weight_chunks, lazy):
     weights = np.random.default_rng(seed).choice([0, 0, 0.5, 2], 90)

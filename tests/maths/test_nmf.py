@@ -46,6 +46,7 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000), st.booleans(), st.booleans(), SETTINGS)
 def test_als_ends_at_or_below_mu(seed, singular, signed, settings):
     Z, Y = problem(seed, singular=singular, signed=signed)

@@ -160,6 +160,7 @@ def test_a_score_ignores_batch_scale_and_column_order(rows, order, power):
     )
 
 
+@pytest.mark.slow
 @given(chunkings(300), chunkings(12), chunkings(300), st.booleans())
 def test_a_fit_ignores_the_chunking(rows, columns, y_rows, unknown):
     lazy = unknown_lengths(X, rows) if unknown else da.from_array(X, chunks=(rows, columns))
@@ -206,6 +207,7 @@ def test_a_cluster_gives_the_bits_of_threads(many, client):
         model.fit(lazy, da.from_array(np.array([*many[1][:-1], None]), chunks=500))
 
 
+@pytest.mark.slow
 def test_wide_sparse_counts_are_never_made_dense():
     rng = np.random.default_rng(0)
     counts = scipy.sparse.random_array((2000, 20_000), density=0.05, format="csr", rng=rng)

@@ -70,6 +70,7 @@ def test_nmf_refuses_a_huge_basis_before_the_pass_and_solves_a_thin_one():
     assert SignedNMFClassifier(FEATURES, rank=2).fit(source.values, y).basis_.shape == (1000, 2)
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 999), st.sampled_from([60, 600]), st.floats(-2, 1), st.sampled_from([0, 1, 4])
 )

@@ -60,6 +60,7 @@ def test_every_map_with_every_model(features):
     assert_close(nmf.predict(X), direct.predict(explicit_features), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", range(1, 9))
 @pytest.mark.parametrize("alpha", [1e-3, 0.1])
 def test_nystrom_on_few_dimensions(p, alpha):

@@ -68,6 +68,7 @@ def split_scores(search):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "y", "grid"),
     [
@@ -97,6 +98,7 @@ def test_scores_and_the_refit_equal_brute_force(estimator, y, grid):
     assert search.score(X, y) == pytest.approx(refit.score(X, y))
 
 
+@pytest.mark.slow
 def test_results_follow_scikit_learn():
     grid = [GRID, {"alpha": [1, 2]}]
     estimator = KernelRidge(RandomFourierFeatures(20, gamma=0.1))
@@ -110,6 +112,7 @@ def test_results_follow_scikit_learn():
     assert ours.best_score_ == pytest.approx(theirs.best_score_)
 
 
+@pytest.mark.slow
 @given(chunkings(240), chunkings(240))
 def test_seeded_folds_do_not_depend_on_chunks(x_chunks, y_chunks):
     search = GramSearchCV(clone(RIDGE).set_params(block_size=2), {"alpha": [0.1]}, cv=3)
@@ -165,6 +168,7 @@ def test_offsets_change_no_score():
     np.testing.assert_allclose(split_scores(search.fit(X + 1.7e9, Y + 1e7)), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
 def test_short_memory_takes_more_passes_for_the_same_bits(monkeypatch):
     grid = {"features__gamma": [0.1, 0.2, 0.3, 0.4]}

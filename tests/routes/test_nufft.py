@@ -43,6 +43,7 @@ def assert_same_summary(g, expected):
     assert_close(g.G0, expected.G0)
 
 
+@pytest.mark.slow
 @given(
     p=st.integers(1, 3),
     variant=st.sampled_from(["cos", "cos_sin"]),
@@ -69,6 +70,7 @@ def test_the_sums_are_those_of_the_explicit_features(
     assert_close(g.G0, Y.T * weights @ Z)
 
 
+@pytest.mark.slow
 @given(
     p=st.integers(1, 3),
     variant=st.sampled_from(["cos", "cos_sin"]),
@@ -113,6 +115,7 @@ def test_sorted_rows_and_late_classes_add_up_in_one_pass():
     assert_same_summary(g, gram(rows, y, WIDE, classes="auto", method="blas"))
 
 
+@pytest.mark.slow
 def test_an_outlier_goes_to_blas_alone_and_is_an_error_if_forced():
     rows = LONG_X.copy()
     rows[[5, 70_000]] = [[1e7, 0], [0, -3e5]]
@@ -127,6 +130,7 @@ def test_an_outlier_goes_to_blas_alone_and_is_an_error_if_forced():
         model.set_params(method="nufft").predict(rows)
 
 
+@pytest.mark.slow
 def test_spans_too_far_apart_for_one_lattice():
     rows = LONG_X + 1e6 * (np.arange(100_000) // 30_000)[:, None]
     g = gram(lazy(rows, 30_000), LONG_Y, WIDE, method="nufft")
@@ -209,6 +213,7 @@ def test_a_forced_route_that_cannot_apply(changes, message):
         gram(**job | changes)
 
 
+@pytest.mark.slow
 def test_without_the_extra(monkeypatch):
     fast = KernelRidge(WIDE).fit(LONG_X, LONG_Y)
     expected = fast.predict(LONG_X)

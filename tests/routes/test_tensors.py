@@ -107,6 +107,7 @@ def rounded(features, X):
     return np.round(explicit(features, X) / step) * step
 
 
+@pytest.mark.slow
 @given(
     D=st.sampled_from([2, 32, 70, 600]),
     variant=st.sampled_from(["cos", "cos_sin"]),
@@ -276,6 +277,7 @@ def test_without_the_extra(monkeypatch):
             gram(X, Y, FEATURES, **options)
 
 
+@pytest.mark.slow
 def test_the_usual_route_does_not_import_pytorch():
     fit = "import sys, dask_rff; dask_rff.KernelRidge().fit([[0], [1]], [0, 1]).predict([[2]])"
     subprocess.run([sys.executable, "-c", f"{fit}; assert 'torch' not in sys.modules"], check=True)

@@ -89,6 +89,7 @@ def work_files(place):
     return [name for name in place.listing() if WORK_PREFIX in name]
 
 
+@pytest.mark.slow
 def test_two_arrays_are_whole_and_from_one_writer(root, race):
     def write(value):
         values = da.full(20_000, float(value), chunks=10_000)
@@ -121,6 +122,7 @@ def rows(value):
     return np.full((32, 1), float(value))
 
 
+@pytest.mark.slow
 def test_a_model_is_always_whole(root, race):
     summaries = {v: gram(rows(v), rows(v), IdentityFeatures()) for v in (1, 2, 3, OLD)}
 
@@ -136,6 +138,7 @@ def test_a_model_is_always_whole(root, race):
         assert len(files.children(root / "model")) == 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_serves_one_job_and_refuses_the_other(root, race):
     for seed in seeds(root):
 

@@ -16,6 +16,7 @@ X, Y = regression(100)
 _, LABELS = labelled(100)
 
 
+@pytest.mark.slow
 @given(chunkings(100), chunkings(4), st.booleans())
 def test_any_chunks(tmp_path_factory, rows, columns, unknown):
     path = tmp_path_factory.mktemp("out")

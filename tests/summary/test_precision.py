@@ -69,6 +69,7 @@ def test_a_coarse_summary_warns(alpha):
     assert model.score(FLAT[:5000], SURFACE[:5000]) > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("x_offset", "y_offset"), [(0, 0), (1.7e9, 1e7)])
 @pytest.mark.parametrize("rows", [WIDE, FLAT], ids=["wide", "flat"])
 @pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
@@ -111,6 +112,7 @@ def test_the_first_rows_of_sorted_data_do_not_mislead_the_pilot():
     assert model.fit(times, y).precision_ == "float64"
 
 
+@pytest.mark.slow
 def test_a_search_repeats_only_the_maps_that_failed():
     weights, grid = da.full(70_000, 1e4, chunks=10_000), {"features__gamma": [0.05, 1e3]}
     with pytest.warns(LinAlgWarning, match="repeated in float64"):
@@ -118,6 +120,7 @@ def test_a_search_repeats_only_the_maps_that_failed():
     assert (search.n_passes_, search.best_estimator_.precision_) == (2, "float64")
 
 
+@pytest.mark.slow
 def test_nystrom_takes_float64_and_warns_where_float32_is_forced():
     model = KernelRidge(NystromFeatures(256), alpha=1e-2)
     assert model.fit(FLAT.astype("f4"), Y).precision_ == "float64"
