@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from dask_rff import plot
 from dask_rff.engine.output import write_array
+from dask_rff.inputs.tables import open_table
 from dask_rff.maps.bandwidth import bandwidth
 from dask_rff.maps.fourier import RandomFourierFeatures
 from dask_rff.maps.identity import IdentityFeatures
@@ -36,6 +37,7 @@ __all__ = [
     "gram",
     "load",
     "open_array",
+    "open_table",
     "plan",
     "plot",
     "save",

@@ -13,8 +13,9 @@ import zarr
 from distributed import Client
 
 import dask_rff as rff
+from dask_rff.cli.main import main
 
-EXTRAS = ("anndata", "bokeh", "finufft", "matplotlib", "pandas", "torch", "xarray")
+EXTRAS = ("anndata", "bokeh", "finufft", "matplotlib", "torch", "xarray")
 
 
 def check_installation():
@@ -43,6 +44,16 @@ def check_main_job():
     np.testing.assert_allclose(zarr.open_array("B")[:], Z @ model.coef_.T, atol=1e-9)
 
 
+def check_tables():
+    rows = "".join(f"{i:03};{i / 50};{np.sin(i / 50)}\n" for i in range(200))
+    Path("t.csv").write_text("id;x;y\n" + rows)
+    main(["fit", "t.csv", "y", "--drop", "id", "--n-components", "64", "-o", "line"])
+    main(["predict", "line", "t.csv", "--keep", "id,y", "-o", "out.parquet"])
+    found = rff.open_table("out.parquet").compute()
+    assert found["id"].tolist() == [f"{i:03}" for i in range(200)]
+    np.testing.assert_allclose(found["prediction"], found["y"], atol=0.1)
+
+
 def check_missing_extras():
     model = rff.load("model")
     calls = {
@@ -58,5 +69,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         check_installation()
         check_main_job()
+        check_tables()
         check_missing_extras()
     print(f"The wheel works on Python {sys.version.split()[0]} with Zarr {zarr.__version__}.")

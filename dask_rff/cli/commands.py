@@ -8,17 +8,19 @@ from typing import Any
 import dask.array as da
 
 import dask_rff as rff
-from dask_rff.cli import models
-from dask_rff.cli.sources import Arguments, is_saved, location_in, open_arguments
+from dask_rff.cli import models, results
+from dask_rff.cli.flags import location_in, refuse
+from dask_rff.cli.sources import has_named_columns, is_saved, open_arguments
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.output import write_arrays
 from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Runner
-from dask_rff.inputs.opening import holds_text, open_any, open_targets
-from dask_rff.inputs.parquet import is_parquet
+from dask_rff.inputs.frames import is_frame
+from dask_rff.inputs.opening import holds_text, open_input, open_targets
+from dask_rff.inputs.selection import Selection
 from dask_rff.storage.archive import check_archive_target
 from dask_rff.storage.checkpoint import check_place
 from dask_rff.storage.location import Location
+from dask_rff.storage.tables import check_table_target, is_table_name
 from dask_rff.storage.writing import check_array_target
 
 Report = dict[str, Any]
@@ -69,12 +71,12 @@ def merge(args: Namespace) -> Report:
 
 def predict(args: Namespace) -> Report:
     """Write a model's predictions for every row."""
-    return _apply(args, args.write)
+    return _apply(args, results.PREDICTIONS[args.write])
 
 
 def transform(args: Namespace) -> Report:
     """Write B for an NMF, the coordinates for a diffusion model, or Z for a map."""
-    return _apply(args, "transform")
+    return _apply(args, results.TRANSFORMS[args.write])
 
 
 def info(args: Namespace) -> Report:
@@ -83,17 +85,17 @@ def info(args: Namespace) -> Report:
         return report(rff.load(location_in(args, args.X)))
     if args.y is not None:
         return asdict(rff.plan(**_job(args)))
-    models.refuse(args, f"{models.MAP_FLAGS} {models.ROUTE_FLAGS} map_from", "without y")
-    X = open_arguments(args).X
-    if not is_parquet(location_in(args, args.X)):
+    refuse(args, f"{models.MAP_FLAGS} {models.ROUTE_FLAGS} map_from", "without y")
+    data = open_arguments(args)
+    if not is_frame(X := data.X):
         return report(X.values)
     types = {name: str(kind) for name, kind in X.dtypes.items()}
-    return {"type": "table", "shape": [len(X), len(types)], "columns": types}
+    return {"type": "table", "shape": [data.n_rows or len(X), len(types)], "columns": types}
 
 
-def _map_and_inputs(args: Namespace) -> tuple[Any, Arguments]:
+def _map_and_inputs(args: Namespace) -> tuple[Any, Selection]:
     features = models.feature_map(args)
-    return features, open_arguments(args, getattr(features, "feature_names_in_", None))
+    return features, open_arguments(args, features)
 
 
 def _job(args: Namespace) -> dict[str, Any]:
@@ -108,12 +110,12 @@ def _job(args: Namespace) -> dict[str, Any]:
     }
 
 
-def _has_labels(args: Namespace, data: Arguments) -> bool:
-    return args.labels or holds_text(open_targets(data.y).values)
+def _has_labels(args: Namespace, data: Selection) -> bool:
+    return bool(args.labels) or holds_text(open_targets(data.y).values)
 
 
 def _fit_summary(args: Namespace) -> Any:
-    models.refuse(args, f"{models.PASS_FLAGS} search", "on a saved summary")
+    refuse(args, f"{models.PASS_FLAGS} search", "on a saved summary")
     if args.y is not None or args.model == "diffusion":
         raise ValueError("A saved summary already includes y, and serves only ridge and nmf.")
     g = _summary(location_in(args, args.X))
@@ -127,36 +129,47 @@ def _summary(location: Location) -> rff.Gram:
     return saved
 
 
-def _apply(args: Namespace, method: str) -> Report:
-    output, model = (
-        _checked_output(args, check_array_target),
-        rff.load(location_in(args, args.model)),
-    )
+def _apply(args: Namespace, result: results.Result) -> Report:
+    as_table = is_table_name(location_in(args, args.output))
+    if not as_table:
+        refuse(args, "keep", "unless the output ends in .parquet, .csv or .tsv")
+    output = _checked_output(args, check_table_target if as_table else check_array_target)
+    model = _loaded_model(args)
     ids = _checked_output(args, check_array_target, args.ids[1]) if args.ids else None
     if ids and ids.overlaps(output):
         raise ValueError(f"--ids and --output both name {output}.")
+    if not result.is_offered_by(model):
+        raise ValueError(f"{args.model} holds a {type(model).__name__}, which has no {args.write}.")
+    data = open_arguments(args, model)
+    # Counting the rows of a table costs far less than counting those of its predictions.
+    X = open_input(data.X, raw=is_frame(data.X) and models.encoder_of(model) is not None)
+    values = result.compute(model, replace(X, values=counted(Dataset.of(X), Runner("auto")).X))
+    names = result.names(model, values.shape)
+    results.require_distinct([*set(args.keep or ()), *names])
+    results.write(values, names, data, output, ids, args.overwrite)
+    if not as_table:
+        return {"output": str(output), **report(rff.open_array(output))}
+    names = [*dict.fromkeys(args.keep or ()), *names]
+    shape = [values.shape[0], len(names)]
+    return {"output": str(output), "type": "table", "shape": shape, "columns": names}
+
+
+def _loaded_model(args: Namespace) -> Any:
+    model = rff.load(location_in(args, args.model))
     model = getattr(model, "best_estimator_", model)
-    if not (isinstance(model, rff.KernelRidge) if method == "std" else hasattr(model, method)):
-        raise ValueError(f"{args.model} holds a {type(model).__name__}, which has no {method}.")
     if hasattr(model, "device"):
         model.set_params(device=args.device or "cpu")
     else:
-        models.refuse(args, "device", f"with a {type(model).__name__}")
+        refuse(args, "device", f"with a {type(model).__name__}")
     if hasattr(model, "set_output"):
         model.set_output(transform="default")
-    data = open_arguments(args, getattr(model, "feature_names_in_", None))
-    # Counting the rows of a table costs far less than counting those of its predictions.
-    X = open_any(data.X, "X")
-    X = replace(X, values=counted(Dataset.of(X), Runner("auto")).X)
-    result = model.predict(X, return_std=True)[1] if method == "std" else getattr(model, method)(X)
-    write_arrays([*([(data.ids, ids)] if ids else []), (result, output)], args.overwrite)
-    return {"output": str(output), **report(rff.open_array(output))}
+    return model
 
 
 def _checked_output(args: Namespace, check: Any, given: str | None = None) -> Location:
     """The output, once it is known that a long job will not end by being refused it."""
     output = location_in(args, given or args.output)
-    tabular = hasattr(args, "X") and is_parquet(location_in(args, args.X))
+    tabular = hasattr(args, "X") and has_named_columns(location_in(args, args.X))
     for name in ("X", "checkpoint") if tabular else ("X", "checkpoint", "y", "weights"):
         if (path := getattr(args, name, None)) and output.overlaps(location_in(args, path)):
             raise ValueError(f"The output {output} overlaps {path}. Write it somewhere else.")

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,39 +12,25 @@ from typing import Any
 import dask
 from distributed import Client
 
+from dask_rff.cli.flags import in_flags
 from dask_rff.cli.parser import build_parser
-
-# The library's errors speak of keyword arguments.
-_FLAGS = {
-    "Fit one map, or take g.features, and pass it to every call of gram()": "Use gram --map-from",
-    "overwrite=True": "--overwrite",
-    "precision='float64'": "--precision float64",
-    "precision='auto'": "--precision auto",
-    "method='auto'": "--method auto",
-    "method='blas'": "--method blas",
-    "device='cpu'": "--device cpu",
-    "standardize=True": "--standardize",
-    "Drop or impute such rows first": "Impute such rows first or, for Parquet, pass --dropna",
-    "head='lda'": "--head lda",
-    "preprocess=None": "--no-rclr",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings(), _scheduler(args.scheduler):
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message, args)
             report = args.run(args)
     except (Exception, KeyboardInterrupt) as error:
         # An interrupt that lands inside a lock comes out as another error.
         if KeyboardInterrupt in (type(error), type(error.__context__)):
-            _say("stopped", "interrupted")
+            _say("stopped", "interrupted", args)
             # A normal exit would wait for the tasks under way.
             os._exit(130)
         if args.traceback:
             raise
-        _say("error", error if str(error) else repr(error))
+        _say("error", error if str(error) else repr(error), args)
         sys.exit(1)
     if args.json:
         print(json.dumps(report, default=str))
@@ -64,10 +51,8 @@ def _scheduler(name: str) -> Iterator[None]:
             yield
 
 
-def _say(kind: str, message: object) -> None:
-    text = " ".join(str(message).split())
-    for keyword, flag in _FLAGS.items():
-        text = text.replace(keyword, flag)
+def _say(kind: str, message: object, args: Namespace) -> None:
+    text = in_flags(" ".join(str(message).split()), args)
     print(f"dask-rff: {kind}: {text}", file=sys.stderr, flush=True)
 
 

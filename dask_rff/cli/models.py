@@ -6,27 +6,14 @@ from typing import Any
 import numpy as np
 
 import dask_rff as rff
-from dask_rff.cli.sources import location_in
+from dask_rff.cli.flags import given, location_in, refuse
+from dask_rff.cli.sources import INPUT_FLAGS
 
 MAP_FLAGS = "features n_components gamma kernel standardize seed"
 ROUTE_FLAGS = "precision method device"
-PASS_FLAGS = (
-    f"{MAP_FLAGS} {ROUTE_FLAGS} map_from weights checkpoint columns drop dropna samples_in_columns"
-)
+PASS_FLAGS = f"{MAP_FLAGS} {ROUTE_FLAGS} {INPUT_FLAGS} map_from weights checkpoint"
 DIFFUSION_FLAGS = "n_landmarks head no_rclr"
 _ALPHAS = np.logspace(-4, 2, 13).tolist()
-
-
-def refuse(args: Namespace, flags: str, context: str) -> None:
-    """A flag that would have no effect is an error."""
-    given = [
-        name
-        for name in flags.split()
-        if (v := getattr(args, name, None)) is not None and v is not False
-    ]
-    if given:
-        listed = ", ".join("--" + name.replace("_", "-") for name in given)
-        raise ValueError(f"{listed} cannot be used {context}.")
 
 
 def feature_map(args: Namespace) -> Any:
@@ -43,14 +30,21 @@ def feature_map(args: Namespace) -> Any:
     )
     if args.features == "nystrom":
         refuse(args, "kernel", "with --features nystrom")
-        return rff.NystromFeatures(**settings, standardize=args.standardize)
+        return rff.NystromFeatures(**settings, standardize=bool(args.standardize))
     return rff.RandomFourierFeatures(
-        **settings, **_given(kernel=args.kernel), standardize=args.standardize
+        **settings, **_given(kernel=args.kernel), standardize=bool(args.standardize)
     )
 
 
+def encoder_of(model: Any) -> Any:
+    """Return the fitted encoder of a model or a map, if it has one."""
+    for inner in ("features_", "map_"):
+        model = getattr(model, inner, model)
+    return getattr(model, "encoder_", None)
+
+
 def route(args: Namespace) -> dict[str, Any]:
-    return _given(**{name: getattr(args, name) for name in ROUTE_FLAGS.split()})
+    return given(args, ROUTE_FLAGS)
 
 
 def estimator(args: Namespace, features: Any, labels: bool) -> Any:
@@ -73,7 +67,9 @@ def search(args: Namespace, model: Any, X: Any, weights: Any) -> Any:
         grid["features__gamma"] = args.gamma
     elif not args.map_from and args.features != "identity":
         settings = _given(kernel=args.kernel, random_state=args.seed)
-        found = rff.bandwidth(X, standardize=args.standardize, sample_weight=weights, **settings)
+        found = rff.bandwidth(
+            X, standardize=bool(args.standardize), sample_weight=weights, **settings
+        )
         grid["features__gamma"] = found.candidates.tolist()
     return rff.GramSearchCV(model, grid, **_given(cv=args.cv, random_state=args.seed))
 

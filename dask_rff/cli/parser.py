@@ -5,7 +5,7 @@ import json
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from dask_rff.cli import commands
+from dask_rff.cli import commands, results
 from dask_rff.maps.bandwidth import RULES
 from dask_rff.maps.spectra import KERNELS
 from dask_rff.maths.head import HEADS
@@ -25,11 +25,16 @@ _EXAMPLES = {
     "merge": ["merge monday.zarr tuesday.zarr -o pooled.zarr"],
     "predict": [
         "predict model.zarr X.zarr -o shares.zarr --write predict_proba",
+        "predict model.zarr new.csv -o prices.parquet --keep id,city",
         "predict model.zarr table.parquet -o prices.zarr --dropna --ids id ids.zarr",
     ],
     "transform": ["transform model.zarr X.zarr -o B.zarr"],
     "info": ["info model.zarr", "info X.zarr y.zarr --n-components 8192"],
 }
+# A flag that was not given is None, whatever its kind.
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
+_STORE = "the Zarr store to write"
+_RESULTS = "a .parquet, .csv or .tsv file to write, or else a Zarr array"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,15 +44,15 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     first = [lines[0] for lines in _EXAMPLES.values()]
-    parser = _Parser(prog="dask-rff", **_layout("Kernel learning on Zarr and Parquet.", first))
+    parser = _Parser(prog="dask-rff", **_layout("Kernel learning on arrays and tables.", first))
     parser.add_argument("--version", action="version", version=version("dask-rff"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, *, writes: bool = True) -> argparse.ArgumentParser:
+    def command(name: str, run: Any, writes: str | None = _STORE) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=run.__doc__, **_layout(run.__doc__, _EXAMPLES[name]))
         sub.set_defaults(run=run)
         if writes:
-            sub.add_argument("-o", "--output", required=True, help="the Zarr store to write")
+            sub.add_argument("-o", "--output", required=True, help=writes)
             sub.add_argument("--overwrite", action="store_true", help="replace an earlier output")
         _add_common(sub)
         return sub
@@ -55,14 +60,12 @@ def build_parser() -> argparse.ArgumentParser:
     fit, gram = command("fit", commands.fit), command("gram", commands.gram)
     command("merge", commands.merge).add_argument("summaries", nargs="+", metavar="SUMMARY")
     predict, transform = (
-        command("predict", commands.predict),
-        command("transform", commands.transform),
+        command("predict", commands.predict, _RESULTS),
+        command("transform", commands.transform, _RESULTS),
     )
-    info = command("info", commands.info, writes=False)
-    for sub in (predict, transform):
-        sub.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
-        about = "also write this Parquet column, in the order of the results"
-        sub.add_argument("--ids", nargs=2, metavar=("COLUMN", "ARRAY"), help=about)
+    info = command("info", commands.info, None)
+    _add_results(predict, list(results.PREDICTIONS))
+    _add_results(transform, list(results.TRANSFORMS))
     for sub in (fit, gram, predict, transform, info):
         _add_input(sub)
         sub.add_argument("--device", help="cpu (default), cuda or cuda:<number>")
@@ -71,8 +74,6 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (fit, gram):
         sub.add_argument("--checkpoint", help="a folder from which the same command resumes")
     _add_model(fit)
-    outputs = ("predict", "predict_proba", "decision_function", "std")
-    predict.add_argument("--write", choices=outputs, default="predict", help="default: predict")
     return parser
 
 
@@ -93,27 +94,48 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     add("--traceback", action="store_true", help="show where an error came from")
 
 
+def _add_results(parser: argparse.ArgumentParser, choices: list[str]) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="what fit or save() wrote")
+    add("--write", choices=choices, default=choices[0], help=f"default: {choices[0]}")
+    add("--keep", type=_names, metavar="A,B", help="columns of X to copy into the output table")
+    about = "also write this column as a Zarr array, in the order of the results"
+    add("--ids", nargs=2, metavar=("COLUMN", "ARRAY"), help=about)
+
+
 def _add_input(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("X", help="a Zarr array, or a Parquet file or folder")
+    parser.add_argument("X", help="a Zarr array, a Parquet file or folder, CSV, TSV or .h5ad")
     add = parser.add_argument_group("input").add_argument
-    add("--samples-in-columns", action="store_true", help="Zarr matrices have a column a sample")
-    add("--columns", type=_names, metavar="A,B", help="the Parquet columns to use")
-    add("--drop", type=_names, metavar="A,B", help="Parquet columns to leave out")
-    add("--dropna", action="store_true", help="leave out Parquet rows that lack a value in use")
+    add("--samples-in-columns", **_SWITCH, help="Zarr, CSV or TSV has a column for each sample")
+    add("--columns", type=_names, metavar="A,B", help="the columns of a table to use")
+    add("--drop", type=_names, metavar="A,B", help="columns of a table to leave out")
+    add("--dropna", **_SWITCH, help="leave out rows of a table that lack a value in use")
+    add("--text", type=_names, metavar="A,B", help="columns to read as text, exactly as written")
+    add = parser.add_argument_group("CSV and TSV").add_argument
+    add("--separator", type=_character, metavar="C", help="between fields; found if not given")
+    add("--decimal", metavar="C", help="the decimal mark (.)")
+    add("--thousands", metavar="C", help="the mark between groups of digits")
+    add("--missing", action="append", metavar="MARK", help="another mark for a missing value")
+    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y; ISO 8601 needs none")
+    add("--skip-rows", type=int, metavar="N", help="lines to pass over above the header")
+    add("--skip-footer", type=int, metavar="N", help="lines to pass over at the end")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether line 1 names the columns")
+    add("--encoding", help="such as cp1252 or utf-16 (utf-8)")
 
 
 def _add_pass(parser: argparse.ArgumentParser, y_required: bool) -> None:
-    about = "a Zarr array, or the Parquet columns to predict, with commas between"
+    about = "a Zarr array, or the columns to predict, with commas between"
     parser.add_argument("y", nargs=None if y_required else "?", help=about)
     add = parser.add_argument_group("summary").add_argument
-    add("--labels", action="store_true", help="y holds classes; text always does")
-    add("--weights", help="a Zarr array or a Parquet column")
+    add("--labels", **_SWITCH, help="y holds classes; text always does")
+    add("--weights", help="a Zarr array or a column")
+    add("--dropna-y", **_SWITCH, help="leave out only the rows that lack y or a weight")
     add("--features", choices=("fourier", "nystrom", "identity"), help="default: fourier")
     add("--map-from", metavar="SAVED", help="use the map of this summary or model")
     add("--n-components", type=int, metavar="D", help="features (1024), or diffusion modes (10)")
     add("--gamma", type=_gammas, metavar="G[,G]", help=f"a bandwidth, or {', '.join(RULES)}")
     add("--kernel", choices=KERNELS)
-    add("--standardize", action="store_true", help="scale the columns; for mixed units")
+    add("--standardize", **_SWITCH, help="scale the columns; for mixed units")
     add("--seed", type=int)
     add("--precision", choices=PRECISIONS, help="of the products; int8 is an approximation")
     add("--method", choices=METHODS, help="nufft serves Fourier features of 1 to 3 columns")
@@ -124,15 +146,19 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--model", choices=("ridge", "nmf", "diffusion"), default="ridge", help="default: ridge")
     add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (0.1)")
     add("--rank", type=int, help="for nmf; by default the number of outputs")
-    add("--search", action="store_true", help="cross-validate --gamma and --alpha, or a broad grid")
+    add("--search", **_SWITCH, help="cross-validate --gamma and --alpha, or a broad grid")
     add("--cv", type=int, metavar="K", help="folds for --search (5)")
     add("--n-landmarks", type=int, metavar="M", help="for diffusion (200)")
     add("--head", choices=HEADS, help="for diffusion")
-    add("--no-rclr", action="store_true", help="for diffusion on data that is not abundances")
+    add("--no-rclr", **_SWITCH, help="for diffusion on data that is not abundances")
 
 
 def _names(text: str) -> list[str]:
     return text.split(",")
+
+
+def _character(text: str) -> str:
+    return "\t" if text in ("tab", "\\t") else text
 
 
 def _alphas(text: str) -> list[float]:

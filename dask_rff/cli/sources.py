@@ -1,88 +1,86 @@
 """The inputs that a command's arguments name."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import fields, replace
 from typing import Any
 
-from dask.utils import natural_sort_key
-
+from dask_rff.cli.flags import given, location_in, refuse
+from dask_rff.inputs.annotated import is_annotated, open_annotated
+from dask_rff.inputs.delimited.options import MISSING, TextOptions
 from dask_rff.inputs.opening import open_stored
-from dask_rff.inputs.parquet import is_parquet, open_parquet
+from dask_rff.inputs.selection import Choice, Selection, from_annotated, from_table
+from dask_rff.inputs.tables import Table, is_table, is_text_file, read_table
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import OWN_KEY
-from dask_rff.utils.arrays import Data
 from dask_rff.utils.warning import warn
 
-
-@dataclass(frozen=True, eq=False)
-class Arguments:
-    X: Data
-    y: Data = None
-    weights: Data = None
-    ids: Data = None
+_TEXT_OPTIONS = [field.name for field in fields(TextOptions)]
+_TEXT_FLAGS = " ".join(name for name in _TEXT_OPTIONS if name != "samples_in_columns")
+_TABLE_FLAGS = f"columns drop dropna dropna_y text {_TEXT_FLAGS}"
+INPUT_FLAGS = f"{_TABLE_FLAGS} samples_in_columns"
 
 
-def location_in(args: Namespace, path: str) -> Location:
-    return Location.of(path, args.storage_options if "://" in path else None)
+def has_named_columns(location: Location) -> bool:
+    """Whether y and the weights are columns of this input, and not arrays of their own."""
+    return is_annotated(location) or is_table(location)
 
 
 def is_saved(location: Location) -> bool:
-    return not is_parquet(location) and "format" in (location.attributes() or {}).get(OWN_KEY, {})
+    if has_named_columns(location):
+        return False
+    return "format" in (location.attributes() or {}).get(OWN_KEY, {})
 
 
-def open_arguments(args: Namespace, known: Any = None) -> Arguments:
-    """X, y and the weights. A model's `known` features choose the columns of a table."""
-    location = location_in(args, args.X)
-    if is_parquet(location):
-        return Arguments(*_table_columns(args, location, known))
-    if args.columns or args.drop or args.dropna or getattr(args, "ids", None):
-        raise ValueError("--columns, --drop, --dropna and --ids are for Parquet input.")
-    y, weights = getattr(args, "y", None), getattr(args, "weights", None)
-    places = [path and location_in(args, path) for path in (args.X, y, weights)]
-    return Arguments(*(place and open_stored(place, args.samples_in_columns) for place in places))
+def open_arguments(args: Namespace, model: Any = None) -> Selection:
+    """Open X and all that goes with it. A fitted model or map chooses the columns of a table."""
+    location, choice = location_in(args, args.X), _choice(args, model)
+    if is_annotated(location):
+        refuse(args, INPUT_FLAGS, "with an .h5ad file")
+        return from_annotated(open_annotated(location), choice)
+    if is_table(location):
+        return _from_table(args, _table(args, location, model), choice)
+    refuse(args, f"{_TABLE_FLAGS} ids keep", "with Zarr input, which is no table")
+    places = [path and location_in(args, path) for path in (args.X, choice.y, choice.weights)]
+    X, y, weights = (place and open_stored(place, args.samples_in_columns) for place in places)
+    return Selection(X, y, weights)
 
 
-def _table_columns(args: Namespace, location: Location, known: Any) -> list[Data]:
-    """X, y, the weights and the ids. A model's `known` features choose the columns."""
-    if args.samples_in_columns:
-        raise ValueError(
-            "--samples-in-columns is for Zarr input; Parquet has a row for each sample."
-        )
-    table, (y, weights, ids) = (
-        open_parquet(location),
-        (vars(args).get(k) for k in ("y", "weights", "ids")),
-    )
-    id_name = ids and ids[0]
-    if id_name and id_name == table.index.name and id_name not in table.columns:
-        table = table.reset_index()
-    targets = [] if y is None else [y] if y in table.columns else y.split(",")
-    used = [*targets, *filter(None, [weights])]
-    others = [*used, *filter(None, [id_name]), *(set(args.drop or ()) - {table.index.name})]
-    if absent := [name for name in [*others, *(args.columns or ())] if name not in table.columns]:
-        raise ValueError(f"{location} has no column {absent}. It has {list(table.columns[:50])}.")
-    if leaked := sorted(set(args.columns or ()) & set(targets)):
-        raise ValueError(f"{leaked} cannot be both in --columns and predicted.")
-
-    chosen = args.columns or [name for name in table.columns if name not in others]
-    if known is not None:
-        available = {*chosen, id_name}
-        chosen = [name for name in known if name in available]
-        if not chosen:
-            raise ValueError(f"{location} has none of the model's columns, such as {known[0]!r}.")
-    if "ids" in args and not ids:
-        _require_plain_order(args, location)
-    if args.dropna:
-        table = table.dropna(subset=[*chosen, *used])
-    response = (targets[0] if len(targets) == 1 else targets) or None
-    return [None if key is None else table[key] for key in (chosen, response, weights, id_name)]
+def _choice(args: Namespace, model: Any) -> Choice:
+    names = given(args, "y weights keep columns drop dropna dropna_y")
+    ids, known = getattr(args, "ids", None), getattr(model, "feature_names_in_", None)
+    return Choice(**names, ids=ids and ids[0], known=None if known is None else list(known))
 
 
-def _require_plain_order(args: Namespace, location: Location) -> None:
+def _table(args: Namespace, location: Location, model: Any) -> Table:
+    if not is_text_file(location):
+        refuse(args, f"{_TEXT_FLAGS} samples_in_columns", "with Parquet input")
+    options = given(args, " ".join(_TEXT_OPTIONS))
+    options["missing"] = (*MISSING, *(args.missing or ()))
+    table = read_table(location, TextOptions(**options))
+    return table.with_text(table.resolve(args.text or ()))
+
+
+def _from_table(args: Namespace, table: Table, choice: Choice) -> Selection:
+    if "ids" in args and not (args.ids or args.keep):
+        _require_plain_order(args, table)
+    if not (args.samples_in_columns and choice.y and _is_array(args, table, choice.y)):
+        return from_table(table, choice)
+    refuse(args, "dropna dropna_y", "when y is an array of its own")
+    y = open_stored(location_in(args, choice.y), samples_in_columns=True)
+    return replace(from_table(table, replace(choice, y=None)), y=y)
+
+
+def _is_array(args: Namespace, table: Table, name: str) -> bool:
+    """Whether this names a Zarr array, as it may for a matrix that has no row of labels."""
+    return name not in table.names and location_in(args, name).attributes() is not None
+
+
+def _require_plain_order(args: Namespace, table: Table) -> None:
     """Without ids, results can be matched to their rows only by position."""
     if args.dropna:
-        raise ValueError("--dropna leaves rows out of the result, so it needs --ids.")
-    if (names := list(location.listing())) != sorted(names, key=natural_sort_key):
+        raise ValueError("--dropna leaves rows out of the result, so it needs --ids or --keep.")
+    if table.files != sorted(table.files):
         warn(
-            f"Results follow Dask's order of the files in {location}, with 2 before 10; pandas and "
-            "Arrow read 10 first. Match them to their rows with --ids."
+            f"Results follow Dask's order of the files in {table.location}, with 2 before 10; "
+            "pandas and Arrow read 10 first. Match them to their rows with --keep or --ids."
         )

@@ -9,12 +9,50 @@ import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any, Self
 from uuid import uuid4
 
 from dask_rff.storage.location import WORK_PREFIX, Location
 
 _REQUESTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A file as it was when it was first opened. It compares equal to others of that state."""
+
+    location: Location = field(compare=False)
+    address: str
+    version: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, location: Location) -> Self:
+        files, path = location.files()
+        try:
+            info = files.info(path)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"There is no file at {location}. On a cluster, every worker must be able to reach "
+                "it by that name."
+            ) from None
+        marks = ("size", "mtime", "ETag", "etag", "Last-Modified")
+        # A file in fsspec's memory has no other sign of being written again than its creation.
+        version = (*map(info.get, marks), None if "mtime" in info else info.get("created"))
+        return cls(location, location.address, version)
+
+    def __str__(self) -> str:
+        return self.address
+
+    def open(self, *, streaming: bool = False) -> IO[bytes]:
+        """Open the file to read, unless it has changed. `streaming` suits any web server."""
+        if self.of(self.location) != self:
+            raise ValueError(f"{self} has changed since it was opened. Open it again.")
+        files, path = self.location.files()
+        if streaming and self.location.is_on_web:
+            return files.open(path, block_size=0)
+        return files.open(path) if streaming else files.open(path, cache_type="none")
 
 
 def children(folder: Location) -> list[str]:

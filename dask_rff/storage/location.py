@@ -72,6 +72,16 @@ class Location:
         return Path(self.address).name
 
     @property
+    def is_on_web(self) -> bool:
+        return self.address.startswith(_WEB)
+
+    @property
+    def file_name(self) -> str:
+        """The name that shows a file's format, without a web address's query or a chain's rest."""
+        path = self.address if self.is_local else self.address.partition("::")[0]
+        return posixpath.basename(path.partition("?")[0] if self.is_on_web else path)
+
+    @property
     def parent(self) -> Self:
         """The folder above. A bucket is its own parent, like the root of a disk."""
         address = Path(self.address).parent if self.is_local else posixpath.dirname(self.address)

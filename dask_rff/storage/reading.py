@@ -118,10 +118,7 @@ def open_array(path: Any, *, storage_options: dict[str, Any] | None = None) -> d
     """
     location = Location.of(path, storage_options)
     if location.name.lower().endswith((".parquet", ".csv")):
-        raise ValueError(
-            f"{location} is a table, not a Zarr array. Read it with dask.dataframe, and pass its "
-            "columns."
-        )
+        raise ValueError(f"{location} is a table, not a Zarr array. Open it with open_table.")
     return _open(location)
 
 

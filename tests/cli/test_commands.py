@@ -192,7 +192,7 @@ def test_info(run, capsys):
         ("fit X Y -o m --device cuda:99", "not available"),
         ("fit table price -o m", r"no column \['price'\]"),
         ("fit table u -o m", "not numbers: {'kind'"),
-        ("fit data.csv u -o m", "Convert it"),
+        ("fit data.csv u -o m", "no file at"),
         ("predict X X -o m", "not a saved model"),
         ("merge X X -o m", "listed twice"),
         ("train", "invalid choice"),

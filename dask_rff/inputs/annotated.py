@@ -1,0 +1,114 @@
+"""AnnData objects and .h5ad files: a matrix, the names of its columns, and facts about its rows."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+
+from dask_rff.storage import conventions
+from dask_rff.storage.files import Snapshot
+from dask_rff.storage.location import Location
+from dask_rff.utils.arrays import Matrix
+from dask_rff.utils.extras import import_extra
+
+_READ_BYTES = 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Annotated:
+    """The matrix X, which is lazy unless it was in memory, with `var_names` and `obs`."""
+
+    values: Any
+    names: list[str]
+    # Returns obs as a pandas DataFrame. It is read only if a column of it is asked for.
+    obs: Callable[[], Any]
+
+    def column(self, name: str) -> Any:
+        """Return a column of obs, or its index, as a pandas Series."""
+        obs = self.obs()
+        if name in obs.columns:
+            return obs[name]
+        if name in (obs.index.name, "obs_names"):
+            return obs.index.to_series(name=name)
+        raise ValueError(f"obs has no column {name!r}. It has {list(obs.columns[:50])}.")
+
+
+def is_annotated(data: Any) -> bool:
+    """Whether this is an AnnData, or the path of an .h5ad file."""
+    if isinstance(data, str | Path | Location):
+        return Location.of(data).file_name.lower().endswith(".h5ad")
+    anndata = sys.modules.get("anndata")
+    return anndata is not None and isinstance(data, anndata.AnnData)
+
+
+def open_annotated(data: Any) -> Annotated:
+    """Open an AnnData or an .h5ad file, without reading a matrix that is on the disk."""
+    if isinstance(data, str | Path | Location):
+        file = Snapshot.of(Location.of(data))
+        obs = partial(_read_frame, file, "obs")
+        return Annotated(_lazy_matrix(file), _read_frame(file, "var").index.tolist(), obs)
+    if data.isbacked:
+        values = _lazy_matrix(Snapshot.of(Location.of(data.filename)))
+        if data.is_view:
+            # AnnData has no public record of what a view selects, and its X would read it all.
+            values = values[data._oidx][:, data._vidx]
+    elif (values := data.X) is None:
+        raise ValueError(f"This AnnData has no X. Pass one of its layers: {list(data.layers)}.")
+    return Annotated(values, data.var_names.tolist(), lambda: data.obs)
+
+
+@contextmanager
+def _opened(file: Snapshot) -> Iterator[Any]:
+    h5py = import_extra("h5py", "anndata", "An .h5ad file")
+    with file.open() as stream:
+        try:
+            root = h5py.File(file.address if file.location.is_local else stream, "r")
+        except OSError as error:
+            raise ValueError(f"{file} cannot be read as an .h5ad file: {error}.") from None
+        with root:
+            yield root
+
+
+def _read_frame(file: Snapshot, name: str) -> Any:
+    with _opened(file) as root:
+        return import_extra("anndata.io", "anndata", "An .h5ad file").read_elem(root[name])
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """What Dask slices. Each task opens the file anew, since an open one cannot be sent."""
+
+    file: Snapshot
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    ndim = 2
+
+    def __getitem__(self, index: Any) -> Matrix:
+        with _opened(self.file) as root:
+            X = root["X"]
+            return X[index] if hasattr(X, "shape") else conventions.sparse_rows(X, index)
+
+
+def _lazy_matrix(file: Snapshot) -> da.Array:
+    with _opened(file) as root:
+        if "X" not in root:
+            raise ValueError(f"{file} has no X. Read it with anndata, and pass one of its layers.")
+        X = root["X"]
+        if hasattr(X, "shape"):
+            shape, dtype, size = X.shape, X.dtype, X.nbytes
+            meta = np.empty((0, 0), dtype)
+        else:
+            shape, dtype = tuple(map(int, X.attrs["shape"])), X["data"].dtype
+            # Finding any rows of a CSC matrix means reading all of it.
+            size = 12 * X["data"].size if X.attrs["encoding-type"] == "csr_matrix" else 0
+            meta = scipy.sparse.csr_array((0, 0), dtype=dtype)
+    chunks = (max(1, _READ_BYTES * shape[0] // max(size, _READ_BYTES)), shape[1])
+    reader = _Reader(file, shape, dtype)
+    return da.from_array(reader, chunks=chunks, name=False, meta=meta, asarray=False, fancy=False)
