@@ -76,6 +76,8 @@ def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
 def _add_fields_of_format_2(node: dict[str, Any]) -> None:
     if node["kind"] == "moments":
         node["fields"] |= {"weight_squares": 0.0, "z_cancelled": 0.0, "y_cancelled": 0.0}
+    if node["kind"] == "landmark_kernel":
+        node["fields"] |= {"largest_norm": 1e3, "family": "rbf", "nu": 1.5}
     if node["kind"] == "Gram":
         node["fields"]["output_names"] = None
     if "map" in node.get("fields", ()):

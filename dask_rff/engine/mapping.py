@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import dask.array as da
@@ -11,21 +10,13 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.rows import RowFunction, Rows, call_shared
+from dask_rff.engine.rows import call_shared
 from dask_rff.engine.spans import Span, TaskSize
 from dask_rff.inputs.opening import Input, is_lazy
 from dask_rff.utils.arrays import Array, Matrix, row_slices
 from dask_rff.utils.keys import task_name
 
 _LARGEST_CHUNK_BYTES = 2**27
-
-
-@dataclass(frozen=True)
-class _OfX:
-    function: Callable[[Matrix], Array]
-
-    def __call__(self, rows: Rows) -> Array:
-        return self.function(rows.X)
 
 
 def map_rows(
@@ -40,10 +31,8 @@ def map_rows(
     X, meta = given.values, np.empty((0, *row_shape), dtype=dtype)
     if X.shape[0] == 0:
         return da.from_array(meta)
-    dataset, checked = (
-        Dataset({"X": X}),
-        RowFunction(_OfX(function), ("X",), given.names, task_size.on_gpu),
-    )
+    dataset = Dataset.of(given)
+    checked = dataset.mapper(function, task_size)
     most_rows = _LARGEST_CHUNK_BYTES // max(1, meta.itemsize * math.prod(row_shape))
     spans = _spans(dataset, task_size, max(1, min(most_rows, 4 * task_size.longest)))
     if not is_lazy(X) and len(spans) == 1:

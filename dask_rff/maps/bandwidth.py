@@ -1,7 +1,7 @@
 """A kernel's bandwidth and column scales, from a sample of rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,7 +25,9 @@ _LARGEST_SAMPLE = 10_000
 _WIDEST_COLUMN = 100
 
 
-RULES = ("median", "nearest", "scale")
+RULES = ("median", "narrow", "nearest", "scale")
+# The squared length scale of "median" over that of "narrow".
+_NARROWING = 10
 
 # Squared distances below this share of the rows' squared norms are rounding error.
 _RESOLUTION = 1e-13
@@ -35,11 +37,12 @@ _TOLERATED_DUPLICATES = 0.05
 
 @dataclass(frozen=True)
 class Scaling:
-    """The checked `gamma`, `standardize` and `kernel` of a map."""
+    """The checked `gamma`, `standardize`, `kernel` and `length_scales` of a map."""
 
     gamma: float | str
     standardize: bool
     kernel: str
+    lengths: Array | None = None
 
     @classmethod
     def checked(cls, gamma: Any, standardize: Any, kernel: Any = "rbf") -> Self:
@@ -50,14 +53,27 @@ class Scaling:
         kernel = arguments.choice("kernel", kernel, KERNELS)
         return cls(gamma, arguments.flag("standardize", standardize), kernel)
 
+    def with_lengths(self, length_scales: Any, n_inputs: int) -> Self:
+        if length_scales is None:
+            return self
+        name = "length_scales (one for each column, after any encoding)"
+        lengths = arguments.finite_array(name, length_scales, (n_inputs,))
+        if (lengths <= 0).any():
+            raise ValueError(
+                f"length_scales must be above 0, got {lengths.min()} for column {lengths.argmin()}."
+            )
+        return replace(self, lengths=lengths)
+
     @property
     def sample_size(self) -> int:
         return SAMPLE_SIZE if self.standardize or isinstance(self.gamma, str) else 0
 
     def fit(self, sample: Matrix) -> tuple[float, Array | None, Array | None]:
-        """gamma, and the columns' means and scales if they are standardised."""
+        """Return gamma, and what is subtracted from each column and what divides it, if any."""
         sample = sample[:SAMPLE_SIZE] if self.sample_size else None
         mean, scale = column_scales(sample) if self.standardize else (None, None)
+        if self.lengths is not None:
+            scale = self.lengths if scale is None else scale * self.lengths
         if isinstance(self.gamma, str):
             return _by_rule(sample, self.gamma, self.kernel, scale), mean, scale
         return self.gamma, mean, scale
@@ -88,12 +104,13 @@ def bandwidth(
 
     Parameters
     ----------
-    rule : "median", "nearest" or "scale"
-        1 / (2 · median squared distance between rows); 1 / (2 d²), with d the median distance
-        to the nearest other row; or 1 / (p · variance of all entries). Where duplicate rows are
-        common, their zero distances are left out.
+    rule : "median", "narrow", "nearest" or "scale"
+        1 / (2 · median squared distance between rows); ten times that; 1 / (2 d²), with d the
+        median distance to the nearest other row; or 1 / (p · variance of all entries). Where
+        duplicate rows are common, their zero distances are left out.
     kernel : "rbf", "laplacian" or "matern"
-        For "laplacian", "median" and "nearest" are 1 over the median L1 distance.
+        For "laplacian", "median" and "nearest" are 1 over the median L1 distance, and
+        "narrow" is √10 times "median".
     standardize : bool
         Measure distances as a map with `standardize=True` does.
     sample_size : int
@@ -154,9 +171,10 @@ def choose_gamma(sample: Matrix, rule: str, kernel: str, scale: Array | None) ->
         mean, variance = _column_moments(sample)
         spread = variance + (mean - mean[0]).var() if scale is None else variance / scale**2
         length = spread.sum()
-    elif rule == "median":
+    elif rule in ("median", "narrow"):
         pairs = np.concatenate([row[:i] for i, row in enumerate(distances(sample, scale))])
         length = _median(pairs[pairs > 0] if _often(pairs == 0) else pairs) * (1 if absolute else 2)
+        length /= _NARROWING ** (0.5 if absolute else 1) if rule == "narrow" else 1
     else:
         nearest = _nearest(distances(sample, scale))
         length = _median(nearest) if absolute else 2 * _median(np.sqrt(nearest)) ** 2

@@ -1,12 +1,21 @@
 """What the engine needs of a feature map."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from dask_rff.utils.arrays import Array, Matrix, Precision, default_block_size, row_slices
+from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
+
+# Writes the features of a slice of its rows, less a shift or None, as `FeatureMap.fill` does.
+Writer: TypeAlias = Callable[[slice, Array, Array | None], None]
+
+# A strip of features of this size stays in a core's own cache while it is used.
+_STRIP_BYTES = 2**19
+# The inputs of about this many numbers are prepared at once, for many strips.
+_PREPARED_INPUTS = 2**16
 
 
 class FeatureMap(ABC):
@@ -31,6 +40,11 @@ class FeatureMap(ABC):
         return 1.0
 
     @property
+    def signed(self) -> bool:
+        """Whether a feature can be negative."""
+        return True
+
+    @property
     def raw(self) -> "FeatureMap":
         """The map that tasks evaluate. This one is that times `mixing`, applied on the driver."""
         return self
@@ -47,39 +61,64 @@ class FeatureMap(ABC):
     def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
         """Write z(X) / amplitude - shift to `out`, a C-ordered float32 or float64 array."""
 
+    def writer(self, X: Matrix, dtype: Any) -> Writer:
+        """Return what fills strips of these rows. A map overrides it to share work among them."""
+        return lambda rows, out, shift: self.fill(X[rows], out, shift)
+
     @abstractmethod
     def definition(self) -> tuple[Any, ...]:
         """The numbers and arrays that fix the function."""
 
     def same_as(self, other: "FeatureMap") -> bool:
-        return type(other) is type(self) and all(
-            map(np.array_equal, self.definition(), other.definition())
-        )
+        own, theirs = self.definition(), other.definition()
+        alike = type(other) is type(self) and len(own) == len(theirs)
+        return alike and all(map(np.array_equal, own, theirs))
 
     def suits_float32(self, X: Matrix) -> bool:
         """Whether the features of these rows can be computed in float32 throughout."""
         return True
 
+    def strips(
+        self, X: Matrix, precision: Precision, block_size: int | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        """Yield a few rows at a time with their z(X) / amplitude, which the next overwrites."""
+        (n_rows, p), D = X.shape, self.n_components
+        # A wide map is read from memory once for each strip, which more rows must make up for.
+        step = 6 * max(_STRIP_BYTES // (6 * D * np.dtype(precision).itemsize), 4, min(p // 6, 32))
+        step = min(step, block_size or step)
+        buffer = np.empty((min(step, n_rows), D), dtype=precision)
+        for batch in row_slices(n_rows, step * max(1, _PREPARED_INPUTS // (step * max(p, 1)))):
+            write = self.writer(X[batch], buffer.dtype)
+            for rows in row_slices(batch.stop - batch.start, step):
+                Z = buffer[: rows.stop - rows.start]
+                write(rows, Z, None)
+                yield slice(batch.start + rows.start, batch.start + rows.stop), Z
+
     def transform(self, X: Matrix, precision: Precision = "float64") -> Array:
-        """Z, n×D."""
+        """Return Z, n×D."""
         Z = np.empty((X.shape[0], self.n_components), dtype=precision)
-        for rows in row_slices(len(Z), default_block_size(self.n_components)):
-            self.fill(X[rows], Z[rows])
-            Z[rows] *= self.amplitude
+        for rows, strip in self.strips(X, precision):
+            np.multiply(strip, self.amplitude, out=Z[rows])
         return Z
 
     def project(self, X: Matrix, coef: Array, precision: Precision, block_size: int) -> Array:
-        """Z coef' (n×Q, float64) for `coef` of Q×D, holding one block of Z at a time."""
-        n_rows = X.shape[0]
+        """Return Z coef' (n×Q, float64) for `coef` of Q×D, holding one strip of Z at a time."""
         # Rows of unit size keep any scale of y inside float32's range.
         size = np.abs(coef).max(axis=1)
         size[size == 0] = 1
-        unit = np.ascontiguousarray(coef.T / size, dtype=precision)
-        buffer = np.empty((min(block_size, n_rows), self.n_components), dtype=precision)
-        result = np.empty((n_rows, len(coef)))
-        for rows in row_slices(n_rows, block_size):
-            Z = buffer[: rows.stop - rows.start]
-            self.fill(X[rows], Z)
+        unit = (coef / size[:, None]).astype(precision, copy=False).T
+        result = np.empty((X.shape[0], len(coef)))
+        for rows, Z in self.strips(X, precision, block_size):
             result[rows] = Z @ unit
         result *= size * self.amplitude
         return result
+
+
+class CompiledMap(FeatureMap):
+    """A map whose `writer` does the work, with the kernels of `maths.simd`."""
+
+    @abstractmethod
+    def writer(self, X: Matrix, dtype: Any) -> Writer: ...
+
+    def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
+        self.writer(X, out.dtype)(slice(None), out, shift)

@@ -9,11 +9,12 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.maps.bandwidth import Scaling
-from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.base import CompiledMap, Writer
 from dask_rff.maps.features import Features, MapSpec, map_of
 from dask_rff.maps.spectra import Draw, draw_phases
+from dask_rff.maths.simd import functions, kernels
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Matrix, row_slices, typical_row
+from dask_rff.utils.arrays import Array, Matrix, typical_row
 from dask_rff.utils.saved import saved_as
 
 # float32 holds an angle of this many radians to about 1e-5.
@@ -21,16 +22,14 @@ _LARGEST_FLOAT32_ANGLE = 256.0
 # float64 holds one of this many to about 1e-12.
 _LARGEST_FLOAT64_ANGLE = 1e4
 _TURN = 8 * np.arctan(np.longdouble(1))
-# Elementwise steps run on strips of this size, which stay in a core's own cache.
-_STRIP_BYTES = 2**18
 
 
 @saved_as("fourier_map", "frequencies phases mean scale gamma")
 @dataclass(frozen=True, eq=False)
-class FourierMap(FeatureMap):
+class FourierMap(CompiledMap):
     """sqrt(2/D) cos(uW + phases), or without phases sqrt(2/D) [cos(uW), sin(uW)].
 
-    Here u = (x - mean) / scale, or x itself when those are None.
+    Here u = (x - mean) / scale, where either may be None.
     """
 
     source: Draw | Array
@@ -69,8 +68,12 @@ class FourierMap(FeatureMap):
         return self.frequencies if self.scale is None else self.frequencies / self.scale[:, None]
 
     @cached_property
-    def _weights32(self) -> Array:
-        return self.weights.astype(np.float32)
+    def _panels32(self) -> kernels.Panels:
+        return kernels.Panels.of(self.weights, np.float32)
+
+    @cached_property
+    def _panels64(self) -> kernels.Panels:
+        return kernels.Panels.of(self.weights, np.float64)
 
     @cached_property
     def _reach(self) -> Array:
@@ -104,48 +107,43 @@ class FourierMap(FeatureMap):
         angles = (moved @ self.weights % _TURN).astype(np.float64)
         return angles if self.phases is None else angles + self.phases
 
-    def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
-        n_frequencies = self.source.shape[1]
-        offset = self._project(X, out[:, :n_frequencies])
-        shift = None if shift is None else shift.astype(out.dtype)
-        for rows in row_slices(len(out), max(1, _STRIP_BYTES // out.strides[0])):
-            strip = out[rows]
-            angles = strip[:, :n_frequencies]
-            if offset is not None:
-                angles += offset
-            if self.is_paired:
-                np.sin(angles, out=strip[:, n_frequencies:])
-            np.cos(angles, out=angles)
-            if shift is not None:
-                strip -= shift
-
-    def _project(self, X: Matrix, angles: Array) -> Array | None:
-        """Write the angles up to whole turns. Return what is still to be added to each row."""
-        single, sparse = angles.dtype == np.float32, scipy.sparse.issparse(X)
-        if single and not sparse:
+    def writer(self, X: Matrix, dtype: Any) -> Writer:
+        function = functions.cosine_and_sine if self.is_paired else functions.cosine
+        if scipy.sparse.issparse(X):
+            return self._exact_writer(function, X, np.zeros(X.shape[1]), dtype)
+        if dtype == np.float32:
             near, centre = _centred(X)
             if self.angles_are_small(near):
-                return self._project_float32(near, self._offset(centre), angles)
-        centre = np.zeros(X.shape[1]) if sparse or self.mean is None else self.mean
+                return self._fused_writer(function, near.astype(dtype), centre)
+        centre = np.zeros(X.shape[1]) if self.mean is None else self.mean
         # Not about the rows' own mean, where one outlier would cost the others their digits.
-        if not sparse and len(X) and self._is_far(X[0] - centre):
+        if len(X) and self._is_far(X[0] - centre):
             centre = typical_row(X)
-        if sparse or single:
-            exact = (X if sparse else X - centre) @ self.weights
-            angles[...] = _wrapped(exact) if single else exact
-        else:
-            np.matmul(X - centre, self.weights, out=angles)
-        return self._offset(centre).astype(angles.dtype)
+        near = np.subtract(X, centre, order="C", dtype=np.float64)
+        if dtype == np.float32:
+            return self._exact_writer(function, near, centre, dtype)
+        return self._fused_writer(function, near, centre)
 
-    def _project_float32(self, near: Array, offset: Array, angles: Array) -> Array | None:
-        if 4 * near.shape[1] > len(near):
-            np.matmul(near.astype(np.float32), self._weights32, out=angles)
-            return offset.astype(np.float32)
-        # With few columns, one more of ones adds the offset for less than a sweep would cost.
-        rows = np.ones((len(near), near.shape[1] + 1), dtype=np.float32)
-        rows[:, :-1] = near
-        np.matmul(rows, np.vstack([self._weights32, offset], dtype=np.float32), out=angles)
-        return None
+    def _fused_writer(self, function: functions.Function, near: Array, centre: Array) -> Writer:
+        """Take each angle to its cosine in registers. `near` is the rows less the centre."""
+        weights = self._panels32 if near.dtype == np.float32 else self._panels64
+        offset = self._offset(centre).astype(near.dtype)
+        return lambda rows, out, shift: kernels.fill_features(
+            function, "product", near[rows], weights, offset, shift, out
+        )
+
+    def _exact_writer(
+        self, function: functions.Function, near: Matrix, centre: Array, dtype: Any
+    ) -> Writer:
+        """Project in float64, and take whole turns off the angles before they are rounded."""
+        offset = self._offset(centre).astype(dtype)
+
+        def write(rows: slice, out: Array, shift: Array | None) -> None:
+            angles = near[rows] @ self.weights
+            out[:, : len(offset)] = _wrapped(angles) if dtype == np.float32 else angles
+            kernels.finish_features(function, offset, shift, out)
+
+        return write
 
     def _offset(self, centre: Array) -> Array:
         """The angles of the point `centre`."""
@@ -190,7 +188,7 @@ class RandomFourierFeatures(Features):
     ----------
     n_components : int
         D. With one seed, a smaller map's frequencies and phases are the first of a larger one's.
-    gamma : float, "median", "nearest" or "scale"
+    gamma : float, "median", "narrow", "nearest" or "scale"
         The bandwidth, or a rule of `bandwidth`. It only scales the seed's frequencies.
     kernel : "rbf", "laplacian" or "matern"
         exp(-gamma ‖x - x'‖²); exp(-gamma ‖x - x'‖₁); or Matérn with the Euclidean length scale
@@ -208,6 +206,10 @@ class RandomFourierFeatures(Features):
         W itself. `n_components`, the kernel's settings and the seed then play no part in it.
     phases : array of D, optional
         b, which goes with `frequencies` for the variant "cos".
+    length_scales : array with an entry for each column after any encoding, optional
+        Divide each column by its entry, after `standardize` and before a rule chooses gamma.
+    encoder : TableEncoder, optional
+        Turns a raw table of text, dates and gaps into numbers first. It is fitted with the map.
     random_state : int
         Seeds the frequencies, the phases and the sample.
 
@@ -217,7 +219,8 @@ class RandomFourierFeatures(Features):
     gamma_ : float, or None for given frequencies
     frequencies_ : array of p×D, or p×D/2 for "cos_sin"
     phases_ : array of D, or None for "cos_sin"
-    mean_, scale_ : arrays of p, or None without `standardize`
+    mean_ : array of p, or None without `standardize`
+    scale_ : array of p that divides the columns, or None without `standardize` or `length_scales`
 
     Examples
     --------
@@ -241,6 +244,8 @@ class RandomFourierFeatures(Features):
         standardize: bool = False,
         frequencies: Any = None,
         phases: Any = None,
+        length_scales: Any = None,
+        encoder: Any = None,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
@@ -252,6 +257,8 @@ class RandomFourierFeatures(Features):
         self.standardize = standardize
         self.frequencies = frequencies
         self.phases = phases
+        self.length_scales = length_scales
+        self.encoder = encoder
         self.random_state = random_state
 
     def _spec(self, n_inputs: int) -> MapSpec:
@@ -265,6 +272,7 @@ class RandomFourierFeatures(Features):
         if paired and D % 2:
             raise ValueError(f"variant='cos_sin' needs an even n_components, got {D}.")
         scaling = Scaling.checked(self.gamma, self.standardize, self.kernel)
+        scaling = scaling.with_lengths(self.length_scales, n_inputs)
         nu = arguments.number("nu", self.nu, positive=True)
         orthogonal = arguments.flag("orthogonal", self.orthogonal)
         if orthogonal and scaling.kernel == "laplacian":
@@ -292,7 +300,7 @@ class RandomFourierFeatures(Features):
                 f"takes none; got variant={self.variant!r}."
             )
         phases = None if paired else arguments.finite_array("phases", self.phases, W.shape[1:])
-        scaling = Scaling.checked(1.0, self.standardize)
+        scaling = Scaling.checked(1.0, self.standardize).with_lengths(self.length_scales, n_inputs)
         return MapSpec(
             W.shape[1] * (2 if paired else 1),
             lambda sample: FourierMap(W, phases, *scaling.fit(sample)[1:]),
@@ -301,7 +309,7 @@ class RandomFourierFeatures(Features):
         )
 
     def _tunable(self) -> tuple[str, ...]:
-        return ("gamma", "n_components") if self.frequencies is None else ()
+        return ("gamma", "kernel", "n_components") if self.frequencies is None else ()
 
     @property
     def gamma_(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Gaussian affinities to frozen landmarks, and the placing of landmarks by k-means."""
+"""Affinities to frozen landmarks, and the placing of landmarks by k-means."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,21 +6,24 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import scipy.special
 from scipy.spatial.distance import cdist
 
-from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.base import CompiledMap, Writer
+from dask_rff.maths.simd import functions, kernels
 from dask_rff.utils.arrays import Array, Matrix, default_block_size, dense, row_slices
 from dask_rff.utils.saved import saved_as
 
-# Products of affinities below this would be subnormal, which slows BLAS many times over.
-SMALLEST_EXPONENT = -300.0
+SMALLEST_EXPONENT = functions.SMALLEST_EXPONENT[64]
+# The `largest_norm` of float32, whose distances then err by about 1e-5 at most.
+_LARGEST_FLOAT32_NORM = 30.0
 _KMEANS_STEPS = 10
 
 
-@saved_as("landmark_kernel", "landmarks gamma scale")
+@saved_as("landmark_kernel", "landmarks gamma scale largest_norm family nu")
 @dataclass(frozen=True, eq=False)
-class LandmarkKernel(FeatureMap):
-    """exp(-gamma ‖(x - l) / scale‖²) for each landmark l, a row of `landmarks` (m×p)."""
+class LandmarkKernel(CompiledMap):
+    """k(x / scale, l / scale) for each landmark l, a row of `landmarks` (m×p)."""
 
     landmarks: Array
     gamma: float
@@ -28,22 +31,86 @@ class LandmarkKernel(FeatureMap):
     # ‖x‖² + ‖l‖² - 2x·l errs by a few epsilons of the norms. Beyond this many squared length
     # scales, differences are taken one by one. The default protects the weakest Nyström modes.
     largest_norm: float = 1e3
+    family: str = "rbf"
+    nu: float = 1.5
 
     @property
     def n_components(self) -> int:
         return len(self.landmarks)
 
-    def definition(self) -> tuple[Any, ...]:
-        return self.gamma, self.scale, self.landmarks
+    @property
+    def signed(self) -> bool:
+        return False
 
-    def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
-        exact = out if out.dtype == np.float64 else np.empty(out.shape)
-        self.exponents(X, exact)
-        np.exp(np.clip(exact, SMALLEST_EXPONENT, 0, out=exact), out=exact)
-        np.subtract(exact, 0 if shift is None else shift, out=out)
+    def definition(self) -> tuple[Any, ...]:
+        shape = {"rbf": (), "laplacian": ("laplacian",), "matern": ("matern", self.nu)}
+        return self.gamma, self.scale, self.landmarks, *shape[self.family]
+
+    def writer(self, X: Matrix, dtype: Any) -> Writer:
+        if dtype != np.float64 and (self.family == "rbf" or self._function is None):
+            # Whitening a Gaussian kernel would amplify the error of float32's distances.
+            exact = self.writer(X, np.float64)
+
+            def rounded(rows: slice, out: Array, shift: Array | None) -> None:
+                exact(rows, wide := np.empty(out.shape), shift)
+                out[...] = wide
+
+            return rounded
+        sparse_product = scipy.sparse.issparse(X) and self._term(np.float64) == "product"
+        if self._function is None or sparse_product:
+            return lambda rows, out, shift: self._fill_from_exponents(X[rows], out, shift)
+        return self._fused_writer(self._function, X, np.dtype(dtype))
+
+    def _fused_writer(self, function: functions.Function, X: Matrix, dtype: np.dtype) -> Writer:
+        """Take each distance to its affinity in registers."""
+        (centre, unit, _, _), term = self.frame, self._term(dtype)
+        points, offset = self._points32 if dtype == np.float32 else self._points64
+        moved = (dense(X) - centre) * unit
+        with np.errstate(over="ignore"):
+            if term == "product":
+                moved = np.column_stack([moved, np.vecdot(moved, moved)])
+            moved = np.ascontiguousarray(moved, dtype)
+        return lambda rows, out, shift: kernels.fill_features(
+            function, term, moved[rows], points, offset, shift, out
+        )
+
+    def _fill_from_exponents(self, X: Matrix, out: Array, shift: Array | None) -> None:
+        self.exponents(X, exponents := np.empty(out.shape))
+        if self._function is None:
+            np.subtract(_matern(self.nu, -exponents), 0 if shift is None else shift, out=out)
+        else:
+            np.negative(exponents, out=out)
+            kernels.finish_features(self._function, np.zeros(out.shape[1], out.dtype), shift, out)
+
+    @property
+    def _function(self) -> functions.Function | None:
+        """The kernel as a function of the distance in `frame`, unless it has no closed form."""
+        return functions.MATERN.get(self.nu) if self.family == "matern" else functions.decay
+
+    def _term(self, dtype: Any) -> kernels.Term:
+        if self.family == "laplacian":
+            return "absolute"
+        too_far = dtype == np.float32 and self.frame[3].max() > _LARGEST_FLOAT32_NORM
+        return "square" if too_far or self.needs_differences else "product"
+
+    @cached_property
+    def _points32(self) -> tuple[kernels.Panels, Array]:
+        return self._points(np.float32)
+
+    @cached_property
+    def _points64(self) -> tuple[kernels.Panels, Array]:
+        return self._points(np.float64)
+
+    def _points(self, dtype: Any) -> tuple[kernels.Panels, Array]:
+        """Return the landmarks as the kernels take them, and what each distance starts from."""
+        _, _, points, norms = self.frame
+        if self._term(dtype) != "product":
+            return kernels.Panels.of(points.T, dtype), np.zeros(len(points), dtype)
+        factors = np.vstack([-2 * points.T, np.ones(len(points))])
+        return kernels.Panels.of(factors, dtype), norms.astype(dtype)
 
     def exponents(self, X: Matrix, out: Array) -> None:
-        """Write -gamma times the squared distances to `out`, a C-ordered float64 array."""
+        """Write minus the squared distances in `frame` to `out`, a C-ordered float64 array."""
         centre, unit, points, norms = self.frame
         if self.needs_differences:
             for rows in row_slices(len(out), 128):
@@ -65,7 +132,9 @@ class LandmarkKernel(FeatureMap):
 
     @property
     def needs_differences(self) -> bool:
-        return bool(self.frame[3].max() > self.largest_norm)
+        # A kernel with a cusp at zero takes the root of a distance's rounding error.
+        has_cusp = self.family == "matern" and self.nu < 1
+        return has_cusp or bool(self.frame[3].max() > self.largest_norm)
 
     @cached_property
     def _origin_products(self) -> Array:
@@ -76,9 +145,18 @@ class LandmarkKernel(FeatureMap):
     def frame(self) -> tuple[Array, Array, Array, Array]:
         """A centre and unit in which distances are in length scales; the landmarks and norms."""
         centre = np.median(self.landmarks[:: max(1, len(self.landmarks) // 64)], axis=0)
-        unit = np.sqrt(self.gamma) / (np.ones(len(centre)) if self.scale is None else self.scale)
+        factor = self.gamma if self.family == "laplacian" else np.sqrt(self.gamma)
+        unit = factor / (np.ones(len(centre)) if self.scale is None else self.scale)
         points = np.multiply(self.landmarks - centre, unit, order="F")
         return centre, unit, points, np.einsum("ij,ij->i", points, points)
+
+
+def _matern(nu: float, squared: Array) -> Array:
+    """Return the Matérn kernel of any smoothness, for gamma times the squared distances."""
+    s = np.sqrt(4 * nu * np.clip(squared, 1e-300, 1e12))
+    logs = (1 - nu) * np.log(2) - scipy.special.gammaln(nu) + nu * np.log(s) - s
+    # The Bessel function overflows only where the kernel is 1.
+    return np.exp(np.clip(logs + np.log(scipy.special.kve(nu, s)), SMALLEST_EXPONENT, 0))
 
 
 def kmeans(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) -> Array:

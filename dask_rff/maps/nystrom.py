@@ -1,5 +1,6 @@
 """Nyström features (Williams and Seeger 2001)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,13 @@ from dask_rff.maps.features import Features, MapSpec, map_of
 from dask_rff.maps.landmarks import LandmarkKernel, kmeans
 from dask_rff.maths import lapack
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Matrix, dense
+from dask_rff.utils.arrays import Array, Matrix, Precision, default_block_size, dense, row_slices
 from dask_rff.utils.saved import saved_as
 
 # Weaker modes of K, as a share of the strongest, would amplify the rounding error of the sums.
 _WEAKEST_MODE = 1e-8
-
-
+# Beyond this nu, the Bessel function of a Matérn kernel overflows for near rows.
+_SMOOTHEST = 30
 _KMEANS_ROWS_PER_LANDMARK = 8
 
 
@@ -49,6 +50,15 @@ class NystromMap(FeatureMap):
         Z = self.kernel.transform(X) @ self.inverse_root
         np.subtract(Z, 0 if shift is None else shift, out=out)
 
+    def strips(
+        self, X: Matrix, precision: Precision, block_size: int | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        # Each strip reads all of T, so these are whole blocks.
+        for rows in row_slices(X.shape[0], block_size or default_block_size(self.n_components)):
+            Z = np.empty((rows.stop - rows.start, self.n_components), dtype=precision)
+            self.fill(X[rows], Z)
+            yield rows, Z
+
     def definition(self) -> tuple[Any, ...]:
         return *self.kernel.definition(), self.inverse_root
 
@@ -72,23 +82,35 @@ def _inverse_root(K: Array) -> Array:
 
 @saved_as("NystromFeatures")
 class NystromFeatures(Features):
-    """z(x) = k(x, L) K^(-1/2), for landmarks L with Gaussian kernel matrix K.
+    """z(x) = k(x, L) K^(-1/2), for landmarks L with kernel matrix K.
 
     The method of Williams and Seeger (2001). It follows the data, so it usually needs fewer
-    features than a Fourier map, but its sums need float64. The root K^(-1/2) is taken up to a
-    rotation, and modes of K below 1e-8 of the largest are dropped. Fitting is one sampling read
-    and O(m³) work on the driver for m landmarks. The map holds 8·m·(m + p) bytes.
+    features than a Fourier map, but its Gaussian sums need float64. The root K^(-1/2) is taken up
+    to a rotation, and modes of K below 1e-8 of the largest are dropped. Fitting is one sampling
+    read and O(m³) work on the driver for m landmarks. The map holds 8·m·(m + p) bytes.
 
     Parameters
     ----------
     n_components : int
         m, the number of landmarks; all rows if there are fewer.
-    gamma : float, "median", "nearest" or "scale"
-        The bandwidth in exp(-gamma ‖x - x'‖²), or a rule of `bandwidth`.
+    gamma : float, "median", "narrow", "nearest" or "scale"
+        The bandwidth, or a rule of `bandwidth`.
+    kernel : "rbf", "laplacian" or "matern"
+        exp(-gamma ‖x - x'‖²); exp(-gamma ‖x - x'‖₁); or Matérn with the Euclidean length scale
+        1/sqrt(2·gamma).
+    nu : float
+        The smoothness of the Matérn kernel. 0.5, 1.5 and 2.5 are about a hundred times faster
+        than other values.
     landmarks : "random", "kmeans" or an array of m×p
         Rows drawn uniformly; centres after ten k-means steps on 8·m rows; or these very points.
     standardize : bool
         Scale each column by its standard deviation in the sample.
+    whiten : bool
+        With False, z(x) is the plain k(x, L), which is never negative.
+    length_scales : array with an entry for each column after any encoding, optional
+        Divide each column by its entry, after `standardize` and before a rule chooses gamma.
+    encoder : TableEncoder, optional
+        Turns a raw table of text, dates and gaps into numbers first. It is fitted with the map.
     random_state : int
         Seeds the sample.
 
@@ -98,7 +120,7 @@ class NystromFeatures(Features):
         D, the number of modes kept.
     gamma_ : float
     landmarks_ : array of m×p, in the units of X
-    scale_ : array of p, or None without `standardize`
+    scale_ : array of p that divides the columns, or None without `standardize` or `length_scales`
 
     Examples
     --------
@@ -108,25 +130,40 @@ class NystromFeatures(Features):
     0.606531
     """
 
-    _mixes = True
-
     def __init__(
         self,
         n_components: int = 1024,
         *,
         gamma: float | str = "median",
+        kernel: str = "rbf",
+        nu: float = 1.5,
         landmarks: Any = "random",
         standardize: bool = False,
+        whiten: bool = True,
+        length_scales: Any = None,
+        encoder: Any = None,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
         self.gamma = gamma
+        self.kernel = kernel
+        self.nu = nu
         self.landmarks = landmarks
         self.standardize = standardize
+        self.whiten = whiten
+        self.length_scales = length_scales
+        self.encoder = encoder
         self.random_state = random_state
 
     def _spec(self, n_inputs: int) -> MapSpec:
-        scaling, given = Scaling.checked(self.gamma, self.standardize), None
+        scaling, given = Scaling.checked(self.gamma, self.standardize, self.kernel), None
+        scaling = scaling.with_lengths(self.length_scales, n_inputs)
+        nu = arguments.number("nu", self.nu, positive=True)
+        if scaling.kernel == "matern" and nu > _SMOOTHEST:
+            raise ValueError(
+                f"nu must be at most {_SMOOTHEST}, got {nu}. Use kernel='rbf', which is its limit."
+            )
+        whiten = arguments.flag("whiten", self.whiten)
         if isinstance(self.landmarks, str):
             method = arguments.choice("landmarks", self.landmarks, ("random", "kmeans"))
             m = arguments.integer("n_components", self.n_components)
@@ -135,7 +172,7 @@ class NystromFeatures(Features):
             given = arguments.finite_array("landmarks", dense(self.landmarks), (None, n_inputs))
             m, n_rows = len(given), 0
 
-        def build(sample: Matrix) -> NystromMap:
+        def build(sample: Matrix) -> FeatureMap:
             gamma, _, scale = scaling.fit(sample)
             if given is not None:
                 points = given
@@ -144,22 +181,27 @@ class NystromFeatures(Features):
             else:
                 points = dense(sample[:m]).astype(np.float64)
             points.flags.writeable = False
-            return NystromMap.of(LandmarkKernel(points, gamma, scale))
+            kernel = LandmarkKernel(points, gamma, scale, family=scaling.kernel, nu=nu)
+            return NystromMap.of(kernel) if whiten else kernel
 
         seed = arguments.seed(self.random_state)
         return MapSpec(m, build, max(n_rows, scaling.sample_size), seed)
 
     def _tunable(self) -> tuple[str, ...]:
-        return ("gamma", "n_components") if isinstance(self.landmarks, str) else ("gamma",)
+        return ("gamma", "kernel") + ("n_components",) * isinstance(self.landmarks, str)
+
+    @property
+    def _mixes(self) -> bool:  # type: ignore[override]
+        return bool(self.whiten)
 
     @property
     def gamma_(self) -> float:
-        return map_of(self).kernel.gamma
+        return map_of(self).raw.gamma
 
     @property
     def landmarks_(self) -> Array:
-        return map_of(self).kernel.landmarks
+        return map_of(self).raw.landmarks
 
     @property
     def scale_(self) -> Array | None:
-        return map_of(self).kernel.scale
+        return map_of(self).raw.scale

@@ -1,7 +1,9 @@
 """The usual route: rows to moments by matrix products, one block of features at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge
+from dask_rff.maths.simd import compiler, kernels
 from dask_rff.maths.targets import Classes, Targets, mean_and_squares
 from dask_rff.routes.base import Projector, Workload
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, spaced_rows
@@ -41,9 +44,10 @@ class BlasRoute:
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
         D, size, block = work.n_components, np.dtype(precision).itemsize, self._block_rows(work)
-        recent_sums = 4 * packed.packed_size(D) * (size == 4)
+        # What the products hold: a second copy of the block, or recent sums in float32.
+        spare = size * block * D if compiler.has_avx512() else 2 * D**2 * (size == 4)
         return MemoryNeeds(
-            buffers=size * block * D + 20 * min(block * work.n_inputs, 2**24) + recent_sums
+            buffers=size * block * D + 20 * min(block * work.n_inputs, 2**24) + spare
         )
 
     def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
@@ -201,16 +205,34 @@ class BlasAccumulator:
         n_rows, D = X.shape[0], len(shift)
         features = np.empty((min(self.block_size, n_rows), D), dtype=self.precision)
         zz, sums = np.zeros(packed.packed_size(D)), np.zeros((given.width, D))
-        exact = self.precision == "float64"
-        recent = zz if exact else np.empty(len(zz), dtype=np.float32)
-        period = min(max(1, _ROWS_PER_FLUSH // self.block_size), _BLOCKS_PER_FLUSH)
-        for index, rows in enumerate(row_slices(n_rows, self.block_size)):
+        add_products = _product_adder(D, self.precision, len(features))
+        for rows in row_slices(n_rows, self.block_size):
             Z, R = features[: rows.stop - rows.start], given.block(rows, self.precision)
             self.feature_map.fill(X[rows], Z, shift)
             if given.roots is not None:
                 Z *= given.roots[rows, None].astype(Z.dtype)
             sums += R.T @ Z
-            packed.add_products(recent, Z, keep=exact or index % period > 0)
-            if not exact and ((index + 1) % period == 0 or rows.stop == n_rows):
-                zz += recent
+            add_products(zz, Z, rows.stop == n_rows)
         return zz, sums
+
+
+def _product_adder(
+    D: int, precision: Precision, block: int
+) -> Callable[[Array, Array, bool], None]:
+    """Return what adds Z'Z to a packed float64 total, given whether Z is the last block."""
+    if compiler.has_avx512():
+        # Our tiles beat OpenBLAS's there. Elsewhere BLAS may have matrix units, as Apple's does.
+        products = kernels.Products(D, precision, block)
+        return lambda total, Z, is_last: products.add(total, Z)
+    if precision == "float64":
+        return lambda total, Z, is_last: packed.add_products(total, Z)
+    recent, blocks = np.empty(packed.packed_size(D), dtype=np.float32), count()
+    period = min(max(1, _ROWS_PER_FLUSH // block), _BLOCKS_PER_FLUSH)
+
+    def add(total: Array, Z: Array, is_last: bool) -> None:
+        place = next(blocks) % period
+        packed.add_products(recent, Z, keep=place > 0)
+        if is_last or place == period - 1:
+            total += recent
+
+    return add

@@ -16,7 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Runner
-from dask_rff.inputs.opening import open_input, open_targets, open_vector
+from dask_rff.inputs.opening import open_vector
+from dask_rff.maps.features import open_for
 from dask_rff.maths.rounding import tolerance
 from dask_rff.models.search.folds import MOST_FOLDS, Folds
 from dask_rff.models.search.grid import Candidate, candidates
@@ -96,8 +97,9 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
         A lazy one is read once more, by itself, to find its values. Weights count in the fits and
         in the scores.
         """
-        grid = candidates(self.estimator, self.param_grid, opened := open_input(X))
-        others, options = {"y": open_targets(y)}, self.estimator._options()
+        opened, target = open_for(getattr(self.estimator, "features", None), X, y)
+        grid = candidates(self.estimator, self.param_grid, opened)
+        others, options = {"y": target}, self.estimator._options()
         if folds is not None:
             others["folds"] = open_vector(folds, "folds", "biufOUST")
         dataset = Dataset.of(opened, sample_weight, **others)
@@ -113,6 +115,11 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
         self.n_splits_, self.n_passes_ = len(dealt.names), search.n_passes
         _warn_of_doubts(grid, search.scores, best.g)
         _warn_of_edges(self.cv_results_, self.best_index_)
+        if len({c.params["rank"] for c in grid if "rank" in c.params}) > 1:
+            warn(
+                "Cross-validation favours the largest rank, since a copy of a basis column lowers "
+                "the penalty. Set rank='auto', which counts the directions above the noise."
+            )
         return self
 
     def predict(self, X: Data, **options: Any) -> Any:

@@ -60,12 +60,9 @@ def families(grid: list[Candidate]) -> list[list[Candidate]]:
     """Candidates that share a summary, each family with its widest map first."""
     grouped: dict[Any, list[Candidate]] = {}
     for candidate in grid:
-        features = candidate.features
-        if not isinstance(features, Features) or features._is_current:
-            key = None
-        else:
-            width = None if features._nests else candidate.pending.spec.n_components
-            key = (getattr(features, "gamma", None), width)
+        features = candidate.pending.features
+        varied = set(features._tunable()) - ({"n_components"} if features._nests else set())
+        key = tuple(getattr(features, name) for name in sorted(varied))
         grouped.setdefault(key, []).append(candidate)
     return [
         sorted(family, key=lambda c: -c.pending.spec.n_components) for family in grouped.values()

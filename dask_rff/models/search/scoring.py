@@ -57,7 +57,7 @@ def split(summaries: dict[Any, Moments], folds: Folds) -> tuple[list[Moments], M
 def narrowed(moments: Moments, feature_map: Any, candidate: Candidate) -> Moments:
     """The moments of a candidate's map, from those of its family's widest."""
     width = candidate.pending.spec.n_components
-    if candidate.pending.mixes or width == feature_map.n_components:
+    if not candidate.pending.features._nests or width == feature_map.n_components:
         return moments
     return moments.selected(*feature_map.leading(width))
 
