@@ -1,4 +1,4 @@
-"""Worker processes: beside threads, with very many chunks, a very large D and little memory."""
+"""Worker processes are set beside threads, and given many chunks, a large D and little memory."""
 
 import tempfile
 import threading
@@ -7,12 +7,12 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from types import MethodType
+from unittest import mock
 
 import dask
 import psutil
 import zarr
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, WorkerPlugin
 from distributed.deploy.subprocess import SubprocessCluster
 
 from benchmarks.tools import data, floor, header, race, repeated_store, row
@@ -61,7 +61,7 @@ def beside_threads(store, rounds=3):
 
 @contextmanager
 def watching(pids):
-    """The most bytes that any of these processes held, and this one's longest stall."""
+    """Record the most bytes that any of these processes holds, and this one's longest stall."""
     seen, done = {"peak": 0, "stall": 0.0}, threading.Event()
 
     def poll():
@@ -82,7 +82,7 @@ def _traffic(dask_worker):
 
 
 def beside_the_model(folder):
-    """Runs, each followed by what the cost model gives at the floor's rate."""
+    """Print each run's costs beside what the cost model gives at the floor's rate."""
     rate = 200_000 * 2048**2 / race({"floor": floor(200_000, 2048)})["floor"]
     print(f"\nThe floor runs at {rate / 1e9:.0f} Gflop/s on all cores.\n")
     header(
@@ -112,38 +112,68 @@ def beside_the_model(folder):
         )
 
 
-def many_chunks(store):
-    """Until the graph has left the client, and until a scheduler of its own has taken it in."""
-    for name, width in (("X", 32), ("Y", 10)):
-        zarr.create_array(store / name, shape=(10**9, width), chunks=(50_000, width), dtype="f4")
-    with warnings.catch_warnings(action="ignore"):
-        X, Y = open_array(store / "X"), open_array(store / "Y")
+class _FirstStep(WorkerPlugin):
+    """Notes when the worker begins to summarise its first span, whose rows it has then read."""
+
+    def setup(self, worker):
+        self.worker, worker.first_step = worker, None
+
+    def transition(self, key, start, finish, **options):
+        if finish == "executing" and key[0].startswith("rff-gram") and not self.worker.first_step:
+            self.worker.first_step = time.time()
+
+
+def _start_of_a_job(X, Y):
+    """Return the seconds until a worker sums, and until the whole graph is in; and the growth."""
     cluster = SubprocessCluster(n_workers=1, **LOOPBACK)
     with cluster, Client(cluster) as client, warnings.catch_warnings(action="error"):
-        send, marks, held = client.get, [time.perf_counter()], psutil.Process().memory_info().rss
+        client.register_plugin(_FirstStep())
+        # A small job first, so that the scheduler and the worker have imported what they need.
+        gram(X[:9], Y[:9], RandomFourierFeatures(8, gamma=0.01))
+        client.run(lambda dask_worker: setattr(dask_worker, "first_step", None))
+        held, start, marks = psutil.Process().memory_info().rss, time.time(), []
 
-        def send_and_stop(_, *arguments, **options):
-            futures = send(*arguments, **options)
-            marks.append(time.perf_counter())
-            while not any(client.processing().values()):
-                time.sleep(0.05)
-            marks.append(time.perf_counter())
-            client.cancel(futures)
+        def stop_once_started(*arguments, **options):
+            # The scheduler takes a client's graphs in order, so this task marks the last.
+            marker = client.submit(int, pure=False)
+            while not client.run_on_scheduler(_knows, marker.key):
+                time.sleep(0.1)
+            marks.append(time.time())
+            while not (first := max(client.run(_first_step).values())):
+                time.sleep(0.1)
+            marks.insert(0, first)
             raise InterruptedError
 
-        client.get = MethodType(send_and_stop, client)
         with (
-            dask.config.set(scheduler=client),
+            mock.patch("dask_rff.engine.runner.wait", stop_once_started),
             watching([None]) as seen,
             suppress(InterruptedError),
         ):
             gram(X, Y, RandomFourierFeatures(2048, gamma=0.01), progress=True)
-    sent, started = (mark - marks[0] for mark in marks[1:])
-    print(
-        f"\n{X.numblocks[0]:,} chunks (10⁹ rows): the client builds and sends the graph in "
-        f"{sent:.1f} s, growing by {(seen['peak'] - held) / 1e6:.0f} MB, with no warning. The "
-        f"first task starts after {started:.1f} s."
-    )
+    return marks[0] - start, marks[1] - start, seen["peak"] - held
+
+
+def _knows(key, dask_scheduler):
+    return key in dask_scheduler.tasks
+
+
+def _first_step(dask_worker):
+    return dask_worker.first_step
+
+
+def many_chunks(store):
+    """Time the start of a job of 20,000 chunks, with its graph sent in batches and sent whole."""
+    for name, width in (("X", 32), ("Y", 10)):
+        zarr.create_array(store / name, shape=(10**9, width), chunks=(50_000, width), dtype="f4")
+    with warnings.catch_warnings(action="ignore"):
+        X, Y = open_array(store / "X"), open_array(store / "Y")
+    print(f"\n{X.numblocks[0]:,} chunks (10⁹ rows), with a scheduler in a process of its own:\n")
+    header("Graph", "First span starts, s", "Whole graph taken in, s", "The client grows, MB")
+    whole = mock.patch("dask_rff.engine.cluster.in_batches", return_value=None)
+    for name, setting in (("In batches", nullcontext()), ("Whole", whole)):
+        with setting:
+            first, last, growth = _start_of_a_job(X, Y)
+        row(name, f"{first:.1f}", f"{last:.1f}", f"{growth / 1e6:.0f}")
 
 
 def main():

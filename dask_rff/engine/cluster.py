@@ -7,7 +7,7 @@ limit, and the graph, with the order of summation, stays as it is.
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from dask.task_spec import Alias, Task
 from dask.utils import parse_bytes
 from distributed import Client, as_completed, get_worker, span
 
+from dask_rff.engine.batches import in_batches
 from dask_rff.engine.graph import Graph, Steps, deferred
 from dask_rff.utils.warning import CallSite
 
@@ -29,14 +30,12 @@ T = TypeVar("T")
 _IDLE_BYTES = 250e6
 # By default a worker spills at the first share of its memory limit, and pauses at the second.
 _SPILL, _PAUSE = 0.7, 0.8
-
-
 _GRAPH_WARNING = "distributed.admin.large-graph-warning-threshold"
 
 
 @dataclass(frozen=True)
 class TaskMemory:
-    """Bytes that a pass takes in one process."""
+    """The bytes that a pass takes in one process."""
 
     # The map, held once.
     shared: float
@@ -47,6 +46,7 @@ class TaskMemory:
     work: float
 
     def held(self, running: int, threads: int) -> float:
+        """Return the bytes in use while `running` of a worker's `threads` are past the gate."""
         return self.shared + self.waiting + threads * self.inputs + running * self.work
 
     @property
@@ -55,15 +55,16 @@ class TaskMemory:
         return (_IDLE_BYTES + self.held(1, 1)) / _PAUSE
 
     def room(self, limit: float | None, threads: int) -> float:
-        """What a worker has for `work` before it would spill."""
+        """Return the bytes that a worker has for its tasks' `work` before it would spill."""
         return _SPILL * (limit or math.inf) - _IDLE_BYTES - self.held(0, threads)
 
     def at_once(self, limit: float | None, threads: int) -> int:
+        """Return how many tasks a worker with this memory limit runs at the same time."""
         return int(max(1, min(threads, self.room(limit, threads) / self.work)))
 
 
-class _MemoryGate:
-    """Lets tasks in, in their order of arrival, while their bytes fit; and always one."""
+class MemoryGate:
+    """Admits tasks in their order of arrival while their bytes fit. One is always admitted."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -89,7 +90,7 @@ class _MemoryGate:
                 self._changed.notify_all()
 
 
-_gate = _MemoryGate()
+_gate = MemoryGate()
 
 
 def run_when_room(load: TaskMemory, function: Callable[..., T], *arguments: object) -> T:
@@ -101,6 +102,7 @@ def run_when_room(load: TaskMemory, function: Callable[..., T], *arguments: obje
 
 
 def active_client() -> Client | None:
+    """Return the client that Dask would compute with, or None if it would not use a cluster."""
     owner = getattr(get_scheduler(), "__self__", None)
     return owner if isinstance(owner, Client) else None
 
@@ -117,19 +119,20 @@ def warn_from_task(site: CallSite, message: str) -> None:
 
 
 def on_every_worker(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """The result in each process that runs tasks now."""
+    """Call the function in each process that now runs tasks, and return the results."""
     if (client := active_client()) is None:
         return [function(*arguments)]
     return list(client.run(function, *arguments).values())
 
 
-def _bounded(whole: Graph, steps: list[Any], load: TaskMemory) -> dict[Any, Any]:
-    """The graph with its steps gated on the workers, and handed to them a few at a time.
+def _bounded(graph: dict[Any, Any], steps: Set[Any], load: TaskMemory | None) -> dict[Any, Any]:
+    """Return the graph with its steps gated on the workers, and handed to them a few at a time.
 
     The scheduler queues only what it takes for reads. Tasks on persisted chunks would all be
     assigned at once, and a fast worker's partials would pile up waiting for a slow one's.
     """
-    graph = whole.build()
+    if load is None:
+        return graph
 
     def is_held(key: Any) -> bool:
         node = graph.get(key)
@@ -145,7 +148,35 @@ def _bounded(whole: Graph, steps: list[Any], load: TaskMemory) -> dict[Any, Any]
         for key, node in graph.items()
         if type(node) is Task and not node.data_producer and all(map(is_held, node.dependencies))
     }
-    return graph | roots | {key: queued(graph[key], run_when_room, load) for key in steps}
+    gated = {key: queued(node, run_when_room, load) for key, node in graph.items() if key in steps}
+    return graph | roots | gated
+
+
+def _built_whole(graph: Graph, steps: Set[Any], load: TaskMemory | None) -> dict[Any, Any]:
+    return _bounded(graph.build(), steps, load)
+
+
+def _send(
+    client: Client,
+    graph: Graph,
+    wanted: Set[Any],
+    steps: Set[Any],
+    load: TaskMemory | None,
+    futures: dict[Any, Any],
+) -> None:
+    """Hand the graph to the scheduler, and put the future of each wanted key in `futures`."""
+    if (batches := in_batches(graph)) is None:
+        whole = deferred(partial(_built_whole, graph, steps, load))
+        futures.update(zip(wanted, client.get(whole, list(wanted), sync=False), strict=True))
+        return
+    for batch in batches:
+        keys = [key for key in batch.tasks if key in wanted or key in batch.needed_later]
+        # With no timeout a batch ranks after those before it, so few partials wait at a time.
+        sent = client.get(_bounded(batch.tasks, steps, load), keys, sync=False, fifo_timeout=0)
+        futures.update(zip(keys, sent, strict=True))
+        # The scheduler now has the tasks that need these results, and keeps them just for those.
+        for key in futures.keys() - wanted - batch.needed_later:
+            futures.pop(key).release()
 
 
 @contextmanager
@@ -157,22 +188,25 @@ def submitted(
     steps: Steps,
     load: TaskMemory | None = None,
 ) -> Iterator[list[Any]]:
-    """The futures of these keys, which are cancelled on leaving, however that comes about."""
-    build = graph.build if load is None else partial(_bounded, graph, list(steps), load)
+    """Yield the futures of these keys, and stop their work on leaving for any reason."""
     # The map is in the graph so that it outlives any worker, and users cannot act on a warning.
     allowed = parse_bytes(dask.config.get(_GRAPH_WARNING)) + int(load.shared if load else 0)
-    with span("rff", label.lower()), dask.config.set({_GRAPH_WARNING: allowed}):
-        futures = client.get(deferred(build), keys, sync=False)
+    futures: dict[Any, Any] = {}
     try:
-        yield futures
+        with span("rff", label.lower()), dask.config.set({_GRAPH_WARNING: allowed}):
+            _send(client, graph, set(keys), set(steps), load, futures)
+        yield [futures[key] for key in keys]
     finally:
-        client.cancel([future for future in futures if future.key in client.futures])
+        # The scheduler drops every task that nobody wants. `Client.cancel` would fail there, and
+        # cut off the client, if a future has a dependent task without a future of its own.
+        for future in futures.values():
+            future.release()
 
 
 def wait(
     client: Client, futures: list[Any], done: Callable[[Any], object], *, release: bool
 ) -> None:
-    """Until all are finished, or one has failed. Results stay with the workers."""
+    """Wait until all futures are finished or one has failed. Results stay with the workers."""
     for future in as_completed(futures, loop=client.loop):
         if future.status != "finished":
             future.result()

@@ -14,6 +14,8 @@ Steps: TypeAlias = Mapping[Any, int | None]
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """Our own tasks, each listed after those it depends on, and the graph of their inputs."""
+
     tasks: Sequence[Any]
     inputs: HighLevelGraph | None = None
 
@@ -21,7 +23,7 @@ class Graph:
         return replace(self, tasks=[*self.tasks, *more])
 
     def build(self) -> dict[Any, Any]:
-        """Every task, with the reads that ours need fused as Dask would for an array."""
+        """Return our tasks and the reads that they need, fused as Dask would for an array."""
         own = {task.key: task for task in self.tasks}
         read = {key for task in self.tasks for key in task.dependencies if key not in own}
         if self.inputs is None or not read:
@@ -31,7 +33,7 @@ class Graph:
 
 
 def deferred(build: Callable[[], dict[Any, Any]]) -> HighLevelGraph:
-    """A graph that the scheduler builds, so that the client neither holds nor sends the reads."""
+    """Return a graph that the scheduler builds, so that the client does not send the reads."""
     return HighLevelGraph({"rff": _Deferred(build)}, {"rff": set()})
 
 

@@ -33,6 +33,8 @@ class MemoryNeeds:
 
 @dataclass(frozen=True)
 class Budget:
+    """What a pass will hold on the workers and the driver, and whether that fits."""
+
     load: TaskMemory
     # 0 without a cluster.
     workers: int
@@ -47,12 +49,12 @@ class Budget:
 
 
 def free_memory() -> int:
-    """The machine's or the container's limit, less what this process holds."""
+    """Return the machine's or the container's limit, less what this process holds."""
     return MEMORY_LIMIT - psutil.Process().memory_info().rss
 
 
 def budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
-    """As many tasks run at once as fit, and every worker must fit at least one."""
+    """Return the budget of a pass. As many tasks run at once as fit, and one must always fit."""
     spans, free, client = dataset.spans(task_size), free_memory(), active_client()
     load = TaskMemory(
         shared=needs.shared,
@@ -98,7 +100,7 @@ def _shortfall(need: float, place: str, limit: float) -> str:
 
 
 def _input_bytes(dataset: Dataset, spans: Sequence[Span], per_row: float) -> float:
-    """The chunks that a task holds, and its own copy of the span's rows."""
+    """Return the bytes of the chunks that a task holds, and of its own copy of their rows."""
     if not dataset.is_counted:
         return _ASSUMED_CHUNK_BYTES
     longest = max(span.stop - span.start for span in spans if isinstance(span, slice))

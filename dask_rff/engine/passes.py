@@ -92,7 +92,7 @@ def _length(chunk: Any) -> int:
 def _tree(
     leaves: list[Task], merge: Callable[[T, T], T], parts: PartStore | None = None
 ) -> list[Task]:
-    """The leaves that are still needed and the tasks above them, with the root last."""
+    """Return the leaves that are still needed and the tasks above them, with the root last."""
     merge_name, read_name, write_name = map(task_name, ("merge", "resume", "checkpoint"))
     finished = set() if parts is None else parts.finished()
     shortest_kept = min(_SPANS_PER_PART, len(leaves) // 8)
@@ -124,5 +124,6 @@ def _kept(parts: PartStore, start: int, stop: int, result: T) -> T:
 
 
 def with_one_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """Call the function with BLAS held to one thread, as it is in every task."""
     with one_blas_thread:
         return function(*arguments)

@@ -24,9 +24,8 @@ from dask_rff.utils.keys import task_name
 
 Progress: TypeAlias = bool | Literal["auto"]
 
+# With progress="auto", a bar appears only after this long.
 _QUIET_SECONDS = 2.0
-
-
 _MOST_FOLLOWERS = 1000
 
 
@@ -42,7 +41,7 @@ def is_shown(progress: Progress) -> bool:
 
 @contextmanager
 def bar(progress: Progress, label: str, steps: Steps) -> Iterator[Callable[[Any], object]]:
-    """A function to call with the key of each task that finishes."""
+    """Show a progress bar, and yield a function to call with the key of each finished task."""
     in_rows = None not in steps.values()
     sizes = {key: (rows or 0) if in_rows else 1 for key, rows in steps.items()}
     with tqdm(
@@ -71,11 +70,11 @@ class Runner:
     budget: Budget | None = None
 
     def quieter(self) -> "Runner":
-        """For a side job, whose bar shows only if it turns out long."""
+        """Return the runner of a side job, whose bar shows only if it turns out to be long."""
         return replace(self, progress=self.progress and "auto")
 
     def run(self, graph: Graph, key: Any, label: str, steps: Steps) -> Any:
-        """The value of `key`, with a bar that follows `steps`."""
+        """Compute and return the value of `key`, with a progress bar that follows `steps`."""
         if (client := active_client()) is not None:
             return self._run_on(client, graph, key, label, steps)
         with self._pool() as options, self._following(label, steps):
@@ -83,7 +82,11 @@ class Runner:
 
     def _run_on(self, client: Client, graph: Graph, key: Any, label: str, steps: Steps) -> Any:
         followers, sizes = _followers(steps if is_shown(self.progress) else {})
-        graph, load = graph.with_tasks(followers), self.budget.load if self.budget else None
+        # Each follower comes right after its step, so that both are sent in the same batch.
+        tasks = [
+            t for task in graph.tasks for t in (task, followers.get(task.key)) if t is not None
+        ]
+        graph, load = replace(graph, tasks=tasks), self.budget.load if self.budget else None
         with (
             submitted(client, graph, [key, *sizes], label, steps, load) as (final, *futures),
             bar(self.progress, label, sizes) as done,
@@ -94,7 +97,7 @@ class Runner:
 
     @contextmanager
     def _pool(self) -> Iterator[dict[str, Any]]:
-        """Threads of this run's own, so that after an error no task is left writing files."""
+        """Give the run its own threads, so that after an error no task is left writing files."""
         if get_scheduler() not in (None, dask.threaded.get) or dask.config.get("pool", None):
             yield {}
             return
@@ -118,18 +121,20 @@ class Runner:
             yield
 
 
-def _followers(steps: Steps) -> tuple[list[Task], Steps]:
-    """Tiny tasks that finish after the steps, since a future for a step would keep its partial.
+def _followers(steps: Steps) -> tuple[dict[Any, Task], Steps]:
+    """Return tiny tasks by the steps after which they finish, and the rows that each stands for.
 
+    A progress bar follows these, since a future for a step would keep its partial in memory.
     Among very many steps, each follows one and stands for its neighbours too.
     """
     name, keys = task_name("progress"), list(steps)
-    tasks: list[Task] = []
+    tasks: dict[Any, Task] = {}
     sizes = {}
     for group in row_slices(len(keys), 1 + len(keys) // _MOST_FOLLOWERS):
-        tasks.append(Task((name, len(tasks)), _ignore, TaskRef(keys[group.start])))
+        step = keys[group.start]
+        tasks[step] = Task((name, len(tasks)), _ignore, TaskRef(step))
         rows = [steps[key] for key in keys[group]]
-        sizes[tasks[-1].key] = None if None in rows else sum(filter(None, rows))
+        sizes[tasks[step].key] = None if None in rows else sum(filter(None, rows))
     return tasks, sizes
 
 

@@ -35,7 +35,7 @@ class TaskSize:
 
     @classmethod
     def of(cls, n_components: int, block_size: int | None = None, groups: int = 1) -> Self:
-        """For D features, where a span's rows are dealt among `groups` partials."""
+        """Return the sizes for D features, where a span is dealt among `groups` partials."""
         usual = default_block_size(n_components)
         block = block_size or usual
         return cls(
@@ -43,7 +43,7 @@ class TaskSize:
         )
 
     def cut(self, lengths: Sequence[int], row_bytes: float) -> list[slice]:
-        """Spans for chunks of these lengths: small chunks together, large ones in even parts."""
+        """Return spans that join small chunks of these lengths and cut large ones evenly."""
         n_rows = sum(lengths)
         longest = max(self.longest, n_rows // _MOST_SPANS)
         wanted = min(-(-n_rows // _FEWEST_SPANS), longest, int(self.most_bytes / row_bytes))

@@ -19,7 +19,7 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def number(name: str, value: Any, *, positive: bool = False) -> float:
-    """A finite number that is not negative, and with `positive` not zero either."""
+    """Return a finite number that is not negative, and with `positive` not zero either."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     result = float(value)
@@ -42,7 +42,7 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
 
 
 def finite_array(name: str, value: Any, shape: tuple[int | None, ...]) -> Array:
-    """A float64 copy of `value`, which must have `shape`; None stands for any length above 0."""
+    """Return a float64 copy, which must have `shape`. None stands for any length above 0."""
     array = np.array(value, dtype=np.float64, order="C")
     fits = array.ndim == len(shape) and all(
         wanted in (None, actual) for wanted, actual in zip(shape, array.shape, strict=True)
@@ -56,7 +56,7 @@ def finite_array(name: str, value: Any, shape: tuple[int | None, ...]) -> Array:
 
 
 def seed(random_state: Any) -> int:
-    """An integer seed from any scikit-learn `random_state`, leaving global state alone."""
+    """Return an integer seed for any scikit-learn `random_state`, leaving global state alone."""
     if random_state is None:
         random_state = np.random.default_rng()
     if isinstance(random_state, np.random.RandomState | np.random.Generator):

@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import signal
@@ -6,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import dask
@@ -18,6 +20,7 @@ from distributed import Client, LocalCluster, SchedulerPlugin, get_worker, wait
 from dask_rff import (
     DiffusionClassifier,
     GramSearchCV,
+    IdentityFeatures,
     KernelRidge,
     NystromFeatures,
     RandomFourierFeatures,
@@ -26,8 +29,11 @@ from dask_rff import (
     plan,
     write_array,
 )
+from dask_rff.engine import batches
+from dask_rff.engine.cache import cached
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.routes.blas import BlasAccumulator
 from tests.faults import fullest_worker, is_empty, until, with_fault
@@ -63,6 +69,13 @@ def calm(client):
     until(lambda: len(client.nthreads()) == 2)
 
 
+@pytest.fixture(params=["whole", "in batches"])
+def sent(request, monkeypatch):
+    """Send small graphs whole, as usual, and then in batches, as if they were large."""
+    if request.param == "in batches":
+        monkeypatch.setattr(batches, "_BATCH_SIZE", 16)
+
+
 def kill(client):
     victim = fullest_worker(client)
     os.kill(client.run(os.getpid, workers=[victim])[victim], signal.SIGKILL)
@@ -88,6 +101,37 @@ def test_a_fault_changes_no_bit(calm, tmp_path, job, fault):
     )
 
 
+@pytest.mark.parametrize("job", ["gram", "search"])
+@pytest.mark.parametrize("chunks", [50, 70])
+def test_batches_change_no_bit(client, monkeypatch, caplog, job, chunks):
+    rows = da.map_blocks(np.sin, ROWS).rechunk({0: chunks})
+    with dask.config.set(scheduler="threads"):
+        expected = JOBS[job](rows)
+    before = client.cluster.scheduler.generation
+    monkeypatch.setattr(batches, "_BATCH_SIZE", 32)
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+    np.testing.assert_array_equal(JOBS[job](rows), expected)
+    assert client.cluster.scheduler.generation > before + 1
+    assert "run_spec" not in caplog.text
+    until(lambda: is_empty(client))
+
+
+def test_cached_rows_serve_further_passes(client, sent):
+    size = TaskSize.of(8, 8)
+    with cached(Dataset({"X": ROWS}), lambda rows: (rows.X,), 32, size, Runner(), "keep") as kept:
+        for _ in range(2):
+            listing = Pass("list", kept, lambda piece: piece[0].tolist(), list.__add__, size)
+            assert run_pass(listing) == X.tolist()
+    until(lambda: is_empty(client))
+
+
+def test_a_worker_killed_after_some_batches_changes_no_bit(calm, monkeypatch, tmp_path):
+    expected = JOBS["gram"](ROWS)
+    monkeypatch.setattr(batches, "_BATCH_SIZE", 16)
+    found = with_fault(JOBS["gram"], ROWS, tmp_path, lambda: kill(calm))
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_retiring_a_worker_changes_no_bit(tmp_path):
     expected = JOBS["gram"](ROWS)
     with LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as own, Client(own) as client:
@@ -95,7 +139,7 @@ def test_retiring_a_worker_changes_no_bit(tmp_path):
     np.testing.assert_array_equal(found, expected)
 
 
-def test_retried_tasks_change_no_bit(client, tmp_path):
+def test_retried_tasks_change_no_bit(client, sent, tmp_path):
     def flaky(chunk, block_id=None):
         if block_id[0] % 8 == 0 and not (mark := tmp_path / str(block_id[0])).exists():
             mark.touch()
@@ -124,7 +168,7 @@ class Arrivals:
         return 1
 
 
-def test_the_map_reaches_each_worker_once(client, tmp_path):
+def test_the_map_reaches_each_worker_once(client, sent, tmp_path):
     log = tmp_path / "log"
     table, grain = Dataset({"X": ROWS}), TaskSize.of(8, 8)
     assert run_pass(Pass("test", table, Arrivals(log), int.__add__, grain)) == 16
@@ -139,7 +183,7 @@ def test_a_large_map_gives_no_warning(client):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_an_error_leaves_nothing_behind(client, job):
+def test_an_error_leaves_nothing_behind(client, sent, job):
     bad = da.from_array(np.where(np.arange(1600)[:, None] == 831, np.nan, X), chunks=50)
     # The traceback is kept, as a notebook keeps it.
     with pytest.raises(ValueError, match=r"^X contains NaN at column 0 in row 831\.") as error:
@@ -165,7 +209,7 @@ def test_a_stores_error_keeps_its_type(client, tmp_path, harm, error, message):
 
 
 @pytest.mark.parametrize("progress", [False, True])
-def test_an_interrupt_leaves_nothing_behind(client, tmp_path, progress):
+def test_an_interrupt_leaves_nothing_behind(client, sent, tmp_path, progress):
     driver = os.getpid()
 
     def interrupting(chunk, block_id=None):
@@ -180,6 +224,21 @@ def test_an_interrupt_leaves_nothing_behind(client, tmp_path, progress):
     (tmp_path / "seen").touch()
     until(lambda: is_empty(client))
     assert error.tb is not None
+
+
+def test_an_interrupt_between_batches_leaves_nothing_behind(client, monkeypatch):
+    def interrupted(graph):
+        yield from islice(batches.in_batches(graph), 4)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batches, "_BATCH_SIZE", 8)
+        patch.setattr("dask_rff.engine.cluster.in_batches", interrupted)
+        with pytest.raises(KeyboardInterrupt) as error:
+            gram(ROWS, Y, IdentityFeatures(), block_size=8, progress=True)
+    until(lambda: is_empty(client))
+    assert error.tb is not None
+    assert gram(ROWS, Y, FEATURES).n_samples == 1600
 
 
 class Watch(SchedulerPlugin):
@@ -207,7 +266,7 @@ def watch(client):
 
 
 @pytest.mark.parametrize("persisted", [False, True])
-def test_a_fast_worker_does_not_hoard_partials(client, watch, persisted):
+def test_a_fast_worker_does_not_hoard_partials(client, sent, watch, persisted):
     slow = min(client.nthreads())
 
     def uneven(chunk):
@@ -223,14 +282,14 @@ def test_a_fast_worker_does_not_hoard_partials(client, watch, persisted):
     assert 0 < watch.most <= 12
 
 
-def test_the_dashboard_gets_names_spans_and_true_sizes(client, watch):
+def test_the_dashboard_gets_names_spans_and_true_sizes(client, sent, watch):
     gram(ROWS, Y, RandomFourierFeatures(256), block_size=8)
     assert {"rff-sample", "rff-map", "rff-gram", "rff-merge"} <= watch.sizes.keys()
     assert watch.spans == {("rff", "sampling"), ("rff", "gram")}
     assert watch.sizes["rff-merge"] == pytest.approx(8 * 256 * 257 / 2, rel=0.05)
 
 
-def test_a_resumed_pass_reads_only_what_is_left(client, tmp_path):
+def test_a_resumed_pass_reads_only_what_is_left(client, sent, tmp_path):
     def logged(chunk, block_id=None):
         (tmp_path / f"read-{block_id[0]}").touch()
         return chunk
@@ -294,15 +353,50 @@ LATE_IMPORT = """
 from distributed import LocalCluster
 if __name__ == "__main__":
     with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
-        import dask_rff, threadpoolctl
+        import threadpoolctl
+        from dask_rff.engine.threads import driver_threads
         blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        print(min(library["num_threads"] for library in blas.info()))
+        def show():
+            print(min(library["num_threads"] for library in blas.info()))
+        show()
+        with driver_threads():
+            show()
+        show()
 """
+
+
+def printed_by(script, own):
+    """Run a script in a new process, whose only limits on threads are those in `own`."""
+    clean = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, env=clean | own, capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()
 
 
 @pytest.mark.parametrize(("own", "expected"), [({}, CPU_COUNT), ({"OPENBLAS_NUM_THREADS": "1"}, 1)])
 def test_a_cluster_started_first_does_not_limit_the_driver(own, expected):
-    clean = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
-    command = [sys.executable, "-c", LATE_IMPORT]
-    done = subprocess.run(command, env=clean | own, capture_output=True, text=True, check=True)
-    assert int(done.stdout) == expected
+    """The cluster's limit of one thread holds after the import, and is lifted only for a solve."""
+    assert list(map(int, printed_by(LATE_IMPORT, own))) == [1, expected, 1]
+
+
+GLOBAL_STATE = """
+import logging, os, signal, threading, warnings
+import dask.array, dask.dataframe, distributed, numpy, scipy.stats, sklearn, threadpoolctl, zarr
+
+def show():
+    print([
+        sorted((pool["filepath"], pool["num_threads"]) for pool in threadpoolctl.threadpool_info()),
+        sorted(os.environ.items()), dask.config.config, zarr.config.config, sklearn.get_config(),
+        warnings.filters, logging.root.handlers, logging.root.level, threading.active_count(),
+        signal.getsignal(signal.SIGINT), numpy.geterr(), numpy.random.get_state()[1].tolist(),
+    ])
+
+show()
+import dask_rff
+show()
+"""
+
+
+def test_importing_changes_no_global_state():
+    before, after = printed_by(GLOBAL_STATE, {})
+    assert after == before
