@@ -201,6 +201,16 @@ def test_a_device_takes_other_types_of_rows(gpu, convert):
     )
 
 
+@pytest.mark.parametrize("name", ["cos", "nystrom", "identity"])
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.uint32, np.int64, np.float16])
+def test_rows_on_a_device_may_have_any_type(gpu, resident, name, dtype):
+    rows = abs(X).round().astype(dtype)
+    model = KernelRidge(MAPS[name], precision="float64")
+    expected = model.fit(rows, Y).predict(rows)
+    lazy = da.from_array(rows, chunks=(400, -1)).map_blocks(resident, meta=resident(rows[:0]))
+    assert_close(model.set_params(device=gpu).fit(lazy, Y).predict(lazy).compute(), expected, 1e-6)
+
+
 @pytest.mark.parametrize("on_device", [True, False])
 def test_rows_that_are_already_on_a_device(gpu, resident, on_device, tmp_path):
     def lazy(values):

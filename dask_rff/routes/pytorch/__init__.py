@@ -1,1 +1,1 @@
-"""The PyTorch route, for GPUs and int8. Only `route` can be imported without the extra `torch`."""
+"""The PyTorch route, for GPUs and int8. `route` and `sizes` do not need the extra `torch`."""

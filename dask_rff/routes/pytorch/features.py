@@ -11,20 +11,18 @@ from dask_rff.maps.fourier import FourierMap
 from dask_rff.maps.identity import IdentityMap
 from dask_rff.maps.landmarks import SMALLEST_EXPONENT, LandmarkKernel
 from dask_rff.routes.pytorch.devices import Session
+from dask_rff.routes.pytorch.sizes import CPU_BAND, GPU_BAND
 from dask_rff.utils.arrays import Matrix, dense, on_host, row_slices, typical_row
 
 # From a block of rows to a function that gives a new tensor for any band of features.
 _Evaluator: TypeAlias = Callable[[torch.Tensor], Callable[[slice], torch.Tensor]]
 
-# On a CPU a band stays in cache. On a GPU it must outweigh the launch of its kernels.
-_CPU_BAND, _GPU_BAND = 2**18, 2**26
-
 
 class TensorMap:
-    """z(x) / amplitude for rows of X: in float64, or in float32 if `dtype` and the rows allow."""
+    """Evaluates z(x) / amplitude in float64, or in float32 if `dtype` and the rows of X allow."""
 
     def __init__(self, feature_map: FeatureMap, X: Matrix, dtype: torch.dtype, on: Session) -> None:
-        self._width, self._band = feature_map.n_components, _GPU_BAND if on.is_gpu else _CPU_BAND
+        self._width, self._band = feature_map.n_components, GPU_BAND if on.is_gpu else CPU_BAND
         if isinstance(feature_map, FourierMap):
             self._evaluator = _cosines(feature_map, X, dtype, on)
         elif isinstance(feature_map, LandmarkKernel):

@@ -11,6 +11,7 @@ from dask_rff.maths import packed
 from dask_rff.routes.blas import BlasAccumulator, Standardised
 from dask_rff.routes.pytorch.devices import integer_product, session
 from dask_rff.routes.pytorch.features import TensorMap
+from dask_rff.routes.pytorch.sizes import feature_bytes, padded, summary_bytes
 from dask_rff.utils.arrays import Array, Matrix, Precision, real_type, row_slices
 
 _TILE = 512
@@ -44,19 +45,19 @@ class TileAccumulator(BlasAccumulator):
 
     def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array]:
         D, dtype, roots = len(shift), _real(self.precision), given.roots
-        with session(self.device, dtype) as on:
-            features, centre = (
-                TensorMap(self.feature_map, X, dtype, on),
-                on.constant(shift[:, None]),
-            )
-            zz = centre.new_zeros((_padded(D), _padded(D)))
+        block_rows = min(self.block_size, X.shape[0])
+        need = summary_bytes(X.shape[1], D, given.width, block_rows, self.precision)
+        with session(self.device, dtype, need) as on:
+            features = TensorMap(self.feature_map, X, dtype, on)
+            centre = on.constant(shift[:, None])
+            zz = centre.new_zeros((padded(D), padded(D)))
             sums = centre.new_zeros((D, given.width))
-            size = _padded(D) * _padded(min(self.block_size, X.shape[0]))
+            size = padded(D) * padded(block_rows)
             buffer = centre.new_empty(size, dtype=torch.int8 if self._rounds else dtype)
             for rows, unit in self._blocks(X.shape[0], roots):
                 block, R = on.upload(X[rows], given.block(rows, real_type(self.precision)))
                 n = len(block)
-                Z = buffer[: _padded(D) * _padded(n)].view(_padded(D), -1)
+                Z = buffer[: padded(D) * padded(n)].view(padded(D), -1)
                 Z[D:], Z[:, n:] = 0, 0
                 factors = R[:, -1] / unit
                 for band, values in features.bands(block):
@@ -71,7 +72,7 @@ class TileAccumulator(BlasAccumulator):
             return packed.pack(zz[:D, :D].cpu().numpy()), sums.T.cpu().numpy()
 
     def _blocks(self, n_rows: int, roots: Array | None) -> list[tuple[Any, float]]:
-        """The rows of each block, and what 1 stands for in its Z.
+        """Return the rows of each block, and what 1 stands for in its Z.
 
         In int8, rows of like weight go together, so that a light one loses at most a bit.
         """
@@ -96,14 +97,16 @@ def project_on_device(
     X: Matrix,
     coef: Array,
 ) -> Array:
-    """As `FeatureMap.project_on_device`, on a device."""
+    """Return Z coef', as `FeatureMap.project` does, but computed on a device."""
     if X.shape[0] == 0:
         return np.empty((0, len(coef)))
     size = np.abs(coef).max(axis=1)
     size[size == 0] = 1
-    with session(device, dtype := _real(precision)) as on:
+    (n_rows, p), (Q, D) = X.shape, coef.shape
+    need = feature_bytes(p, D, Q, min(block_size, n_rows)) + 8 * n_rows * Q
+    with session(device, dtype := _real(precision), need) as on:
         features, unit = TensorMap(feature_map, X, dtype, on), on.constant(coef.T / size)
-        result = unit.new_zeros((X.shape[0], len(coef)))
+        result = unit.new_zeros((n_rows, Q))
         for rows in row_slices(len(result), block_size):
             for band, values in features.bands(*on.upload(X[rows])):
                 result[rows] += values.T @ unit[band].to(values.dtype)
@@ -111,8 +114,8 @@ def project_on_device(
 
 
 def _add_lower_tiles(zz: torch.Tensor, Z: torch.Tensor, factor: float, whole_rows: bool) -> None:
-    """zz += factor · Z Z'. A GPU takes a row of tiles in one product, to fill its cores."""
-    for band in row_slices(len(Z), max(_TILE // 2, _padded(len(Z) // 16)) if whole_rows else _TILE):
+    """Add factor · Z Z' to zz. A GPU takes a row of tiles in one product, to fill its cores."""
+    for band in row_slices(len(Z), max(_TILE // 2, padded(len(Z) // 16)) if whole_rows else _TILE):
         for left in row_slices(band.stop, band.stop if whole_rows else _TILE):
             if Z.dtype == zz.dtype:
                 zz[band, left].addmm_(Z[band], Z[left].T)
@@ -124,7 +127,3 @@ def _add_lower_tiles(zz: torch.Tensor, Z: torch.Tensor, factor: float, whole_row
 
 def _real(precision: Precision) -> torch.dtype:
     return getattr(torch, real_type(precision))
-
-
-def _padded(size: int) -> int:
-    return -(-size // 32) * 32

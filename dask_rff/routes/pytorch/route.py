@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dask_rff.engine.cluster import on_every_worker
-from dask_rff.engine.memory import MemoryNeeds
+from dask_rff.engine.memory import MemoryNeeds, format_bytes
 from dask_rff.engine.spans import TaskSize
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features
@@ -13,6 +13,7 @@ from dask_rff.maps.fourier import RandomFourierFeatures
 from dask_rff.maths.targets import Targets
 from dask_rff.routes.base import Projector, Workload
 from dask_rff.routes.blas import BlasRoute
+from dask_rff.routes.pytorch.sizes import summary_bytes
 from dask_rff.utils.arrays import Precision
 from dask_rff.utils.extras import import_extra
 from dask_rff.utils.warning import warn
@@ -55,8 +56,20 @@ class TorchRoute(BlasRoute):
         # A square total, dense targets, and the integer product's own copy of a block. A GPU
         # holds its block itself, and the host two spans on their way to it.
         D, block = work.n_components, self._block_rows(work)
+        if self.device != "cpu":
+            self._require_room(summary_bytes(work.n_inputs, D, n_outputs + 1, block, precision), D)
         rows = 2 * block * D if self.device == "cpu" else 2 * self.task_size(D).most_bytes
         return MemoryNeeds(buffers=8 * D**2 + 16 * block * n_outputs + rows)
+
+    def _require_room(self, need: int, n_components: int) -> None:
+        """Refuse a job if any worker's GPU cannot hold one of its tasks."""
+        room = min(on_every_worker(_ask_device, "usable_bytes", self.device), default=need)
+        if need > room:
+            raise MemoryError(
+                f"This job, with n_components={n_components:,}, needs {format_bytes(need)} on "
+                f"device={self.device!r}, which has {format_bytes(room)}. Lower n_components or "
+                "block_size, or use device='cpu'."
+            )
 
     def accumulator(self, feature_map: FeatureMap, targets: Targets, precision: Precision) -> Any:
         settings = (
@@ -78,5 +91,5 @@ def _module(name: str) -> Any:
     return import_extra(f"dask_rff.routes.pytorch.{name}", "torch", user)
 
 
-def _ask_device(question: str, *arguments: Any) -> bool:
+def _ask_device(question: str, *arguments: Any) -> Any:
     return getattr(_module("devices"), question)(*arguments)
