@@ -1,0 +1,54 @@
+"""The names in the saved format. New kinds and fields may come, but none of these may change."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import dask_rff  # noqa: F401  (declares the kinds)
+from dask_rff.utils.saved import CLASSES, saved_fields
+
+SCHEMA = "n_features_in_ feature_names_in_ sklearn_output_config"
+MAP = f"{SCHEMA} map current"
+MODEL = f"{SCHEMA} precision_ gram_ coef_ intercept_"
+NMF = f"{MODEL} basis_ objective_ objective_history_ n_iter_ converged_"
+DIFFUSION = f"{SCHEMA} landmark_indices_ geometry"
+FIELDS = {
+    "DiffusionClassifier": f"{DIFFUSION} head_ classes_",
+    "DiffusionMap": DIFFUSION,
+    "FrozenEstimator": "",
+    "Gram": "moments features precision block_size flat output_names",
+    "GramSearchCV": "best_estimator_ best_params_ best_score_ best_index_ cv_results_ n_splits_ "
+    "n_passes_",
+    "IdentityFeatures": MAP,
+    "KernelRidge": f"{MODEL} solved_by",
+    "KernelRidgeClassifier": MODEL,
+    "NystromFeatures": MAP,
+    "RandomFourierFeatures": MAP,
+    "SignedNMF": NMF,
+    "SignedNMFClassifier": NMF,
+    "diffusion_settings": "n_components diffusion_time eig_floor eps rclr",
+    "fourier_map": "frequencies phases mean scale gamma",
+    "geometry": "settings landmarks positive gamma eigenvalues modes",
+    "head": "kind reason coef intercept center scale",
+    "identity_map": "n_inputs",
+    "landmark_kernel": "landmarks gamma scale",
+    "moments": "n_rows n_weighted n_gridded n_blocks weight z_mean y_mean zz yz yy noise classes "
+    "weight_squares z_cancelled y_cancelled",
+    "nystrom_map": "kernel inverse_root",
+    "ridge_settings": "penalty centred reports_residuals",
+}
+
+
+@pytest.mark.parametrize("kind", FIELDS)
+def test_a_stored_kind_keeps_its_name_and_its_fields(kind):
+    assert set(FIELDS[kind].split()) <= saved_fields(CLASSES[kind]).keys()
+
+
+def test_a_dataclass_declares_its_fields_in_the_order_of_its_constructor():
+    """Loading passes them by position, so two that changed places would be swapped silently."""
+    for kind, cls in CLASSES.items():
+        if dataclasses.is_dataclass(cls):
+            parameters = list(inspect.signature(cls).parameters)
+            for place, attribute in enumerate(saved_fields(cls).values()):
+                assert attribute == parameters[place] or attribute not in parameters, kind
