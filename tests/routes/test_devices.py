@@ -3,6 +3,7 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -117,7 +118,7 @@ class PeakBytes(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("kind", "precision"),
     [(rff.RandomFourierFeatures, name) for name in ("int8", "float32", "float64")]
-    + [(rff.NystromFeatures, "float64")],
+    + [(partial(rff.NystromFeatures, kernel=name), "float64") for name in ("rbf", "matern")],
 )
 def test_the_budget_bounds_what_tensors_hold(monkeypatch, p, D, block, kind, precision):
     monkeypatch.setattr(features, "CPU_BAND", sizes.GPU_BAND)

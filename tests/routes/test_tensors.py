@@ -35,6 +35,10 @@ MAPS = {
     "heavy tails": RandomFourierFeatures(50, kernel="laplacian"),
     "nystrom": rff.NystromFeatures(20, gamma=0.5),
     "narrow nystrom": rff.NystromFeatures(20, gamma=1e9),
+    "laplacian nystrom": rff.NystromFeatures(20, kernel="laplacian", length_scales=[1, 2, 3, 4]),
+    **{f"matern {nu}": rff.NystromFeatures(20, kernel="matern", nu=nu) for nu in (0.5, 1.5, 2.5)},
+    "unwhitened": rff.NystromFeatures(20, gamma=0.5, whiten=False),
+    "length scales": RandomFourierFeatures(50, length_scales=[1, 2, 3, 4]),
     "identity": rff.IdentityFeatures(),
 }
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -176,8 +180,15 @@ def test_a_device_sums_as_the_cpu_does(gpu, name, precision, tolerance):
     options = {"sample_weight": WEIGHTS, "block_size": 100}
     expected = gram(X + 50, Y, MAPS[name], **options)
     g = gram(X + 50, Y, MAPS[name], **options, device=gpu, precision=precision)
-    assert_close(g.S, expected.S, tolerance * (100 if name == "nystrom" else 1))
-    assert_close(g.G0, expected.G0, tolerance * (100 if name == "nystrom" else 1))
+    # Whitening amplifies rounding error.
+    tolerance *= 100 if name == "nystrom" else 1
+    assert_close(g.S, expected.S, tolerance)
+    assert_close(g.G0, expected.G0, tolerance)
+
+
+def test_a_device_refuses_a_matern_kernel_without_a_closed_form(gpu):
+    with pytest.raises(ValueError, match=r"needs nu in \[0.5, 1.5, 2.5\]; got 2"):
+        gram(X, Y, rff.NystromFeatures(20, kernel="matern", nu=2), device=gpu)
 
 
 def test_a_device_rounds_as_the_cpu_does(gpu):

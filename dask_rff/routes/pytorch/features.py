@@ -1,6 +1,7 @@
 """The maps in PyTorch. They give Z transposed, a band of features at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.fourier import FourierMap
 from dask_rff.maps.identity import IdentityMap
 from dask_rff.maps.landmarks import SMALLEST_EXPONENT, LandmarkKernel
+from dask_rff.maths.simd.functions import MATERN_POLYNOMIALS
 from dask_rff.routes.pytorch.devices import Session
 from dask_rff.routes.pytorch.sizes import CPU_BAND, GPU_BAND
 from dask_rff.utils.arrays import Matrix, dense, on_host, row_slices, typical_row
@@ -57,21 +59,44 @@ def _cosines(feature_map: FourierMap, X: Matrix, dtype: torch.dtype, on: Session
 
 
 def _affinities(kernel: LandmarkKernel, on: Session) -> _Evaluator:
+    if kernel.family == "matern" and kernel.nu not in MATERN_POLYNOMIALS:
+        raise ValueError(
+            f"On a GPU, a Matérn kernel of landmarks needs nu in {list(MATERN_POLYNOMIALS)}; got "
+            f"{kernel.nu}. Use one of those, or device='cpu'."
+        )
     centre, unit, points, norms = map(on.constant, kernel.frame)
+    profile = partial(_matern, kernel.nu) if kernel.family == "matern" else _decay
 
     def evaluator(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
         moved = (rows - centre) * unit
         own = moved.square().sum(dim=1)
 
-        def exponents(band: slice) -> torch.Tensor:
+        def distances(band: slice) -> torch.Tensor:
+            """Return sums of absolute differences for the Laplacian, and otherwise of squares."""
+            if kernel.family == "laplacian":
+                return torch.cdist(points[band], moved, p=1)
             if kernel.needs_differences:
                 mode = "donot_use_mm_for_euclid_dist"
-                return torch.cdist(points[band], moved, compute_mode=mode).square_().neg_()
-            return torch.addmm(own, points[band], moved.T, beta=-1, alpha=2).sub_(norms[band, None])
+                return torch.cdist(points[band], moved, compute_mode=mode).square_()
+            return torch.addmm(own, points[band], moved.T, alpha=-2).add_(norms[band, None])
 
-        return lambda band: exponents(band).clamp_(SMALLEST_EXPONENT, 0).exp_()
+        return lambda band: profile(distances(band))
 
     return evaluator
+
+
+def _decay(distances: torch.Tensor) -> torch.Tensor:
+    """Return exp(-distances), in place."""
+    return distances.neg_().clamp_(SMALLEST_EXPONENT, 0).exp_()
+
+
+def _matern(nu: float, squared: torch.Tensor) -> torch.Tensor:
+    """Return the Matérn kernel for gamma times the squared distances, which are overwritten."""
+    scaled = squared.mul_(4 * nu).clamp_(0, SMALLEST_EXPONENT**2).sqrt_()
+    total = torch.zeros_like(scaled)
+    for coefficient in reversed(MATERN_POLYNOMIALS[nu]):
+        total.mul_(scaled).add_(coefficient)
+    return total.mul_(_decay(scaled))
 
 
 def _columns(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
