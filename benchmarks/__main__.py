@@ -18,6 +18,7 @@ SECTIONS = [
     "gpu",
     "diffusion",
     "stores",
+    "tables",
     "cluster",
 ]
 

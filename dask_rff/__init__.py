@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from dask_rff import plot
+from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.engine.output import write_array
 from dask_rff.inputs.tables import open_table
 from dask_rff.maps.bandwidth import bandwidth
@@ -33,6 +34,7 @@ __all__ = [
     "RandomFourierFeatures",
     "SignedNMF",
     "SignedNMFClassifier",
+    "TableEncoder",
     "bandwidth",
     "gram",
     "load",

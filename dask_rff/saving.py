@@ -79,7 +79,7 @@ def _add_fields_of_format_2(node: dict[str, Any]) -> None:
     if node["kind"] == "landmark_kernel":
         node["fields"] |= {"largest_norm": 1e3, "family": "rbf", "nu": 1.5}
     if node["kind"] == "Gram":
-        node["fields"]["output_names"] = None
+        node["fields"] |= {"output_names": None, "signed": True, "signed_targets": True}
     if "map" in node.get("fields", ()):
         node["fields"]["current"] = True
 

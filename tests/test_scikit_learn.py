@@ -21,6 +21,7 @@ from dask_rff import (
     RandomFourierFeatures,
     SignedNMF,
     SignedNMFClassifier,
+    TableEncoder,
     load,
     save,
 )
@@ -40,6 +41,9 @@ def exemptions(estimator):
     [
         RandomFourierFeatures(),
         IdentityFeatures(),
+        TableEncoder(),
+        TableEncoder(target_means=True),
+        IdentityFeatures(encoder=TableEncoder()),
         NystromFeatures(),
         KernelRidge(),
         KernelRidgeClassifier(),

@@ -1,13 +1,14 @@
 """Matching columns by name."""
 
 from collections.abc import Container
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
+from dask_rff.inputs.annotated import is_annotated, open_annotated
 from dask_rff.inputs.frames import is_arrow_table, is_frame
 from dask_rff.inputs.opening import (
     Input,
@@ -17,45 +18,59 @@ from dask_rff.inputs.opening import (
     is_lazy,
     join,
     open_input,
-    open_targets,
     require_distinct,
     unwrap,
 )
 from dask_rff.utils.arrays import Array, Data, Matrix, Names
 
-__all__ = ["open_columns", "open_named", "open_with_targets", "output_order", "require_distinct"]
+__all__ = ["Wanted", "open_named", "open_rows", "output_order", "require_distinct"]
 
 
-def open_with_targets(
-    X: Data, y: Data, *, raw: bool = False, names: Names = None
-) -> tuple[Input, Input]:
-    """Open X and y, where y may be the name of a column of X, which is then not a feature.
+@dataclass(frozen=True)
+class Wanted:
+    """What an encoder asks of a raw table."""
 
-    With `names`, a raw X is cut down to those columns.
+    # The columns to take, in this order, once it is fitted and knows them.
+    names: Names = None
+    # The columns whose values are levels, which a CSV file must give as text however they look.
+    text: tuple[str, ...] = ()
+
+
+def open_rows(X: Data, y: Data, wanted: Wanted | None) -> tuple[Input, Data]:
+    """Open X, as numbers unless an encoder wants it raw, and return it with y.
+
+    If y is the name of a column of X, it becomes that column, which is then not a feature.
     """
-    table, y = split_target(X, y)
-    opened = open_columns(table, names) if raw else open_input(table)
-    return _with_index_of(X, opened), open_targets(y)
+    table, y = _split_target(as_frame(X, wanted.text if wanted else ()), y)
+    opened = open_input(table) if wanted is None else _open_columns(table, wanted.names)
+    # Polars and Arrow tables have no index, though they come through pandas.
+    return replace(opened, index=None) if is_arrow_table(X) else opened, y
 
 
-def split_target(X: Data, y: Data) -> tuple[Data, Data]:
-    """If y names a column of the table X, return the other columns and that one."""
-    if not isinstance(y, str) or not is_frame(X := as_frame(X)):
+def _split_target(X: Data, y: Data) -> tuple[Data, Data]:
+    if not isinstance(y, str) or not (is_frame(X) or is_annotated(X)):
         return X, y
-    labels = {str(label): label for label in X.columns}
+    annotated = open_annotated(X) if is_annotated(X) else None
+    table = X if annotated is None else annotated.obs()
+    labels = {str(label): label for label in table.columns}
     if y in labels:
-        return X.drop(columns=[labels[y]]), X[labels[y]]
+        rest = (
+            Input(annotated.values, annotated.names) if annotated else X.drop(columns=[labels[y]])
+        )
+        return rest, table[labels[y]]
     if "/" not in y and not Path(y).exists():
-        raise ValueError(f"y={y!r} is neither a store nor a column of X: {_some(list(labels))}.")
+        place = "obs" if annotated else "X"
+        raise ValueError(
+            f"y={y!r} is neither a store nor a column of {place}: {_some(list(labels))}."
+        )
     return X, y
 
 
-def open_columns(X: Data, names: Names) -> Input:
+def _open_columns(X: Data, names: Names) -> Input:
     """Open a raw X. If it names its columns, only those with these names are taken, in order."""
-    table = as_frame(X)
-    table = table if is_frame(table) else open_input(table, raw=True)
+    table = X if is_frame(X) else open_input(X, raw=True)
     if names is None or (own := column_names(table.columns)) is None or own == names:
-        return _with_index_of(X, open_input(table, raw=True))
+        return open_input(table, raw=True)
     places = {name: position for position, name in enumerate(own)}
     if missing := [name for name in names if name not in places]:
         raise ValueError(
@@ -64,12 +79,7 @@ def open_columns(X: Data, names: Names) -> Input:
         )
     require_distinct(filter(set(names).__contains__, own))
     picked = _pick_columns(table, own, np.array([places[name] for name in names]))
-    return _with_index_of(X, replace(open_input(picked, raw=True), columns=names))
-
-
-def _with_index_of(X: Data, opened: Input) -> Input:
-    """Polars and Arrow tables have no index, though they come through pandas."""
-    return replace(opened, index=None) if is_arrow_table(X) else opened
+    return replace(open_input(picked, raw=True), columns=names)
 
 
 def _some(names: list[str]) -> str:

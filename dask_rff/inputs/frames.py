@@ -59,6 +59,16 @@ def raw_values(frame: Any) -> Any:
     return together([frame], [True])[0] if dask.is_dask_collection(frame) else RawRows.of(frame)
 
 
+def count_text_columns(values: Any) -> int:
+    """Return how many columns of a raw X have a type that may hold levels."""
+    if isinstance(values, RawRows):
+        return sum(c.type == TEXT or pa.types.is_dictionary(c.type) for c in values.columns)
+    types = (
+        values.frame.dtypes if isinstance(values, FrameArray) else [values.dtype] * values.shape[1]
+    )
+    return sum(kind.kind in "OUST" for kind in types)
+
+
 def frame_values(frame: Any, name: str, *, numeric: bool) -> Any:
     """NaN stands for a missing value. With `numeric`, the columns must hold numbers."""
     types = _column_types(frame)

@@ -12,8 +12,10 @@ import scipy.sparse
 from dask.base import is_dask_collection
 from sklearn.utils import check_array
 
+from dask_rff.inputs.annotated import is_annotated, open_annotated
 from dask_rff.inputs.frames import frame_values, from_arrow, is_arrow_table, is_frame, raw_values
 from dask_rff.inputs.raw import RawRows
+from dask_rff.inputs.tables import is_table, read_table
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import is_stored, open_array, open_transposed, stored_names
 from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu
@@ -89,8 +91,13 @@ def _unwrap_raw(X: Data) -> Input:
     return Input(raw_values(table), names, _own_index(X))
 
 
-def as_frame(data: Data) -> Any:
-    """Return a pandas or Dask frame for any kind of table, and anything else as it is."""
+def as_frame(data: Data, text: Iterable[str] = ()) -> Any:
+    """Return a pandas or Dask frame for any kind of table, and anything else as it is.
+
+    A CSV file gives any columns that are listed in `text` as text, even if they look like numbers.
+    """
+    if is_stored(data) and is_table(location := Location.of(data)):
+        return read_table(location).expecting_text(text).frame()
     return from_arrow(data) if is_arrow_table(data) else data
 
 
@@ -164,6 +171,9 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
     if isinstance(data, Input):
         return data
     index, data = _own_index(data), as_frame(data)
+    if is_annotated(data):
+        annotated = open_annotated(data)
+        return Input(annotated.values, annotated.names)
     if is_stored(data):
         return open_stored(Location.of(data))
     if is_on_gpu(data):

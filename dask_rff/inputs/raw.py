@@ -49,7 +49,9 @@ class RawRows:
         return self.n_rows, len(self.columns)
 
     def __getitem__(self, rows: Any) -> "RawRows":
-        """Return a slice of the rows, or those with these numbers."""
+        """Return a slice of the rows or those with these numbers, or `[:, positions]`."""
+        if isinstance(rows, tuple):
+            return RawRows(tuple(self.columns[i] for i in rows[1]), self.n_rows)[rows[0]]
         if isinstance(rows, slice):
             taken, n_rows = [c[rows] for c in self.columns], len(range(self.n_rows)[rows])
         else:

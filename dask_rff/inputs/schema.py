@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from sklearn import get_config
 from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dask_rff.inputs.columns import open_columns, open_with_targets
-from dask_rff.inputs.opening import Input, is_lazy, open_input
-from dask_rff.utils.arrays import Data, Encode, Names
+from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.opening import Input, is_lazy, open_targets
+from dask_rff.utils.arrays import Data, Encode, Names, dense
 from dask_rff.utils.saved import saved_as
 
 
@@ -28,6 +29,11 @@ class Estimator(BaseEstimator):
         """What makes numbers of raw rows, if the fitted estimator has an encoder."""
         return None
 
+    @property
+    def _wanted(self) -> Wanted | None:
+        """What the fitted estimator asks of a raw table, or None if it takes only numbers."""
+        return None if self._encoding is None else Wanted(self._names, self._encoding.text_columns)
+
     def _set_schema(self, width: int, names: Names) -> None:
         self.n_features_in_ = width
         self.__dict__.pop("feature_names_in_", None)
@@ -43,17 +49,18 @@ class Estimator(BaseEstimator):
 
     def _open(self, X: Data) -> Input:
         """Open new rows for a fitted estimator. One with an encoder picks its columns by name."""
-        check_is_fitted(self)
-        opened = open_input(X) if self._encoding is None else open_columns(X, self._names)
-        self._check_schema(opened)
-        return replace(opened, encoding=self._encoding)
+        return self._open_rows(X, None)[0]
 
     def _open_with_targets(self, X: Data, y: Data) -> tuple[Input, Input]:
         """Open new rows and their y, which may be the name of a column of X."""
+        opened, y = self._open_rows(X, y)
+        return opened, open_targets(y)
+
+    def _open_rows(self, X: Data, y: Data) -> tuple[Input, Data]:
         check_is_fitted(self)
-        opened, targets = open_with_targets(X, y, raw=bool(self._encoding), names=self._names)
+        opened, y = open_rows(X, y, self._wanted)
         self._check_schema(opened)
-        return replace(opened, encoding=self._encoding), targets
+        return replace(opened, encoding=self._encoding), y
 
     def _output_kind(self, X: Input) -> str:
         """Return the choice made with `set_output`, once it is known to suit these rows."""
@@ -70,3 +77,33 @@ class Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+@saved_as(None, current="_is_current")
+class Reusable(Estimator):
+    """A map or an encoder. Once it is fitted, a job that is given it uses it as it is."""
+
+    # The settings with which it was fitted, or None if a saved one's had been changed.
+    _fitted_params: dict[str, Any] | None
+
+    @property
+    def _is_current(self) -> bool:
+        """Whether it is fitted, and no setting has been changed since."""
+        then, now = getattr(self, "_fitted_params", None), self.get_params()
+        return then is not None and all(_same(then.get(name), now[name]) for name in now)
+
+    @_is_current.setter
+    def _is_current(self, current: bool) -> None:
+        self._fitted_params = self.get_params() if current else None
+
+
+def reused(given: Any) -> tuple[Any, bool]:
+    """Return a map or an encoder without any `FrozenEstimator`, and whether its fit stands."""
+    if isinstance(given, FrozenEstimator):
+        check_is_fitted(given.estimator)
+        return given.estimator, True
+    return given, isinstance(given, Reusable) and given._is_current
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or np.array_equal(dense(old), dense(new))

@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clon
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from dask_rff.encoding.estimator import PendingEncoder, TableEncoder, fitted_rows, wanted_by
+from dask_rff.encoding.table import Encoding
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.memory import require_driver_memory
@@ -21,11 +23,12 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import draw_sample
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
-from dask_rff.inputs.columns import open_with_targets
-from dask_rff.inputs.opening import Input, is_lazy, open_input
-from dask_rff.inputs.schema import Estimator
+from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.opening import Input, is_lazy, open_targets
+from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maps.base import FeatureMap
-from dask_rff.utils.arrays import Data, Matrix, Precision, dense, finite_numbers
+from dask_rff.maths.targets import Targets
+from dask_rff.utils.arrays import Data, Matrix, Precision, finite_numbers
 from dask_rff.utils.saved import saved_as
 
 SAMPLE_SIZE = 2000
@@ -46,13 +49,13 @@ class MapSpec:
     seed: int = 0
 
 
-@saved_as(None, map="_map", current="_is_current")
-class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator, ABC):
-    """A transformer around a frozen `FeatureMap`."""
+@saved_as(None, map="_map", encoder="_encoder")
+class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC):
+    """A transformer around a frozen `FeatureMap`, which sees rows only once they are encoded."""
 
+    encoder: Any = None
     _map: FeatureMap
-    # The settings from which the map was made, or None if a saved map's had been changed.
-    _fitted_params: dict[str, Any] | None
+    _encoder: TableEncoder | None = None
     # Whether the map has a `mixing`, which amplifies rounding error and leaves D open until fitted.
     _mixes = False
     # Whether a map with fewer components is `leading` in one with more.
@@ -66,50 +69,86 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator, ABC
         return ()
 
     def fit(self, X: Data, y: Data = None) -> Self:
-        """Fix the map for X (N×p). Reads a sample of rows, and only if the settings need one."""
-        pending = PendingFeatures(clone(self), opened := open_input(X))
-        dataset, spec = Dataset.of(opened), pending.spec
-        if not is_lazy(opened.values):
-            finite_numbers(opened.values, "X", opened.names)
-        if pending.mixes:
-            order = min(spec.n_components, dataset.n_rows or math.inf)
-            require_driver_memory("n_components", order, MIXING_MATRICES)
-        _, sample = draw_sample(dataset, spec.sample_size, spec.seed, Runner())
-        self._map, self._is_current = map_of(pending.fit(sample)), True
-        self._check_schema(opened, record=True)
+        """Fix the map for X (N×p). Reads a sample of rows, and only if the settings need one.
+
+        y serves only an encoder's target means. If it names a column of X, that one is left out.
+        """
+        self._fit(X, y)
         return self
 
     def transform(self, X: Data) -> Any:
         """Z (N×D): float32 for float32 input, else float64; lazy for Dask or Zarr input."""
-        self._output_kind(rows := self._open(X))
-        precision: Precision = "float32" if rows.values.dtype == np.float32 else "float64"
-        function, D = partial(self._map.transform, precision=precision), self.n_components_
-        return map_rows(rows, function, (D,), precision, TaskSize.of(D), "features")
+        return self._transform(self._open(X))
+
+    def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Any:
+        """Fit, and return the Z on which a model would be fitted."""
+        return self._transform(self._fit(X, y, **fit_params))
 
     @property
     def n_components_(self) -> int:
         return map_of(self).n_components
 
     @property
+    def encoder_(self) -> TableEncoder | None:
+        """The fitted encoder, if the map was given one."""
+        check_is_fitted(self)
+        return self._encoder
+
+    @property
+    def _encoding(self) -> Encoding | None:
+        return None if self._encoder is None else self._encoder._encoding
+
+    @property
+    def _n_inputs(self) -> int | None:
+        """The number of columns that the map sees, unless an encoder has still to settle it."""
+        if self._encoding is not None:
+            return self._encoding.width
+        return self.n_features_in_ if self.encoder is None else None
+
+    @property
     def _n_features_out(self) -> int:
         return self.n_components_
+
+    def _fit(self, X: Data, y: Data) -> Input:
+        """Return X with the encoding for the rows that were fitted."""
+        opened, y = open_rows(X, y, wanted_by(self.encoder))
+        pending = PendingFeatures(_unfitted(self), opened)
+        dataset = pending.encoder.dataset(opened, y) if pending.encoder else Dataset.of(opened)
+        if self.encoder is None and not is_lazy(opened.values):
+            finite_numbers(opened.values, "X", opened.names)
+        if pending.mixes:
+            order = min(pending.spec.n_components, dataset.n_rows or math.inf)
+            require_driver_memory("n_components", order, MIXING_MATRICES)
+        dataset, sample = pending.sample(dataset, Runner())
+        fitted = pending.fit(sample)
+        self._map, self._encoder, self._is_current = fitted._map, fitted._encoder, True
+        self._check_schema(opened, record=True)
+        return fitted_rows(opened, dataset, self._encoder)
+
+    def _transform(self, rows: Input) -> Any:
+        self._output_kind(rows)
+        precision: Precision = "float32" if rows.values.dtype == np.float32 else "float64"
+        function, D = partial(self._map.transform, precision=precision), self.n_components_
+        return map_rows(rows, function, (D,), precision, TaskSize.of(D), "features")
+
+    def _given_width(self) -> int | None:
+        """Return the number of inputs that the settings imply, if any has an entry for each."""
+        for name, ndim, axis in (
+            ("length_scales", 1, 0),
+            ("frequencies", 2, 0),
+            ("landmarks", 2, 1),
+        ):
+            if np.ndim(given := vars(self).get(name, 0)) == ndim:
+                return np.shape(given)[axis]
+        return None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_map")
 
-    @property
-    def _is_current(self) -> bool:
-        """Whether the map is fitted, and no setting has been changed since."""
-        then, now = getattr(self, "_fitted_params", None), self.get_params()
-        return then is not None and all(_same(then.get(name), now[name]) for name in now)
-
-    @_is_current.setter
-    def _is_current(self, current: bool) -> None:
-        self._fitted_params = self.get_params() if current else None
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.allow_nan = tags.input_tags.string = self.encoder is not None
         return tags
 
 
@@ -117,49 +156,112 @@ class PendingFeatures:
     """The map of a job, checked against X before any row is read.
 
     A fitted map is copied, so that refitting the user's object cannot change a model. If its
-    settings have changed since its fit, it is fitted again, unless it is frozen.
+    settings have changed since its fit, it is fitted again, unless it is frozen. While an encoder
+    has still to be fitted, `n_inputs` is a guess, and so is a `spec` that follows from it.
     """
 
     def __init__(self, features: Any, X: Input) -> None:
-        if frozen := isinstance(features, FrozenEstimator):
-            features = features.estimator
-            check_is_fitted(features)
+        features, fitted = reused(features)
         if not isinstance(features, Features):
             raise TypeError(
                 f"features must be a feature map of dask_rff, such as RandomFourierFeatures(); "
                 f"got {features!r}."
             )
-        fitted = frozen or features._is_current
-        self.features: Features = copy.copy(features) if fitted else clone(features)
+        self.features: Features = copy.copy(features) if fitted else _unfitted(features)
         self.features._check_schema(X, record=not fitted)
+        self.encoder: PendingEncoder | None = None
+        if fitted and features._encoder is not None:
+            self.encoder = PendingEncoder(FrozenEstimator(features._encoder), None)
+        elif not fitted and features.encoder is not None:
+            self.encoder = PendingEncoder(features.encoder, X)
+        self.fits_encoder = self.encoder is not None and self.encoder.fitted is None
+        self.n_inputs: int = self.encoder.width if self.encoder else X.values.shape[1]
+        if self.fits_encoder:
+            self.n_inputs = features._given_width() or self.n_inputs
         if fitted:
             self.spec = MapSpec(map_of(features).raw.n_components, lambda _: features._map)
         else:
-            self.spec = self.features._spec(X.values.shape[1])
+            self.spec = self.features._spec(self.n_inputs)
         self.mixes = features._mixes
 
     @property
     def n_fitted(self) -> int | None:
         """D, unless only the fitted map will tell."""
-        return None if self.mixes else self.spec.n_components
+        follows_width = self.fits_encoder and not self.features._nests
+        return None if self.mixes or follows_width else self.spec.n_components
+
+    @property
+    def samples(self) -> bool:
+        """Whether fitting needs a sampling read."""
+        return self.fits_encoder or self.spec.sample_size > 0
+
+    @property
+    def has_target_means(self) -> bool:
+        return self.encoder is not None and self.encoder.has_target_means
+
+    def spec_for(self, n_inputs: int) -> MapSpec:
+        """Return the spec for the number of columns that the encoder turned out to give."""
+        return self.spec if n_inputs == self.n_inputs else self.features._spec(n_inputs)
+
+    def encoded(self, dataset: Dataset) -> Dataset:
+        """Return the dataset with the encoding for fitting, if the encoder is fitted already."""
+        return self.encoder.encoded(dataset) if self.encoder else dataset
+
+    def sample(
+        self,
+        dataset: Dataset,
+        runner: Runner,
+        draw: tuple[int, int] | None = None,
+        names: tuple[str, ...] = ("X",),
+        targets: Targets | None = None,
+    ) -> tuple[Dataset, Rows | None]:
+        """Make the one sampling read. Return the dataset, ready to be fitted, and rows for `fit`.
+
+        `draw` is a size and a seed, by default those of the spec. Target means need `targets`.
+        """
+        size, seed = draw or (self.spec.sample_size, self.spec.seed)
+        if self.encoder and self.fits_encoder:
+            return self.encoder.sample(dataset, size, seed, runner, names, targets)
+        dataset, sample = draw_sample(self.encoded(dataset), size, seed, runner, names)
+        return dataset, sample and replace(sample, encoder=self.encoder and self.encoder.fitted)
 
     def fit(self, sample: Rows | None) -> Features:
         """The fitted map, given at least the first `sample_size` rows that its seed draws."""
-        fitted = copy.copy(self.features)
-        if not fitted.__sklearn_is_fitted__():
-            with driver_threads():
-                fitted._map = self.spec.build(sample and sample.X[: self.spec.sample_size])
-            fitted._is_current = True
+        fitted, spec = copy.copy(self.features), self.spec
+        if self.encoder:
+            self.encoder.warn_of_reuse()
+        if fitted.__sklearn_is_fitted__():
+            return fitted
+        if self.encoder:
+            fitted._encoder = self.encoder.fitted or (sample.encoder if sample else None)
+            assert fitted._encoding is not None
+            spec = self.spec_for(fitted._encoding.width)
+        with driver_threads():
+            fitted._map = spec.build(sample and sample.X[: spec.sample_size])
+        fitted._is_current = True
         return fitted
 
 
 def open_for(features: Any, X: Data, y: Data) -> tuple[Input, Input]:
     """Open X as this map takes it, and y, which may be the name of one of its columns."""
-    return open_with_targets(X, y)
+    opened, y = open_rows(X, y, wanted_for(features))
+    return opened, open_targets(y)
 
 
-def _same(old: Any, new: Any) -> bool:
-    return old is new or np.array_equal(dense(old), dense(new))
+def wanted_for(features: Any) -> Wanted | None:
+    """Return what a map, which may be frozen or fitted, asks of a table if it has an encoder."""
+    features, fitted = reused(features)
+    if not isinstance(features, Features):
+        return None
+    return features._wanted if fitted else wanted_by(features.encoder)
+
+
+def _unfitted(features: Features) -> Features:
+    """Return a clone that keeps a fitted encoder, as a model keeps a fitted map."""
+    unfitted = clone(features)
+    if reused(features.encoder)[1]:
+        unfitted.encoder = copy.copy(features.encoder)
+    return unfitted
 
 
 def map_of(features: Any) -> Any:

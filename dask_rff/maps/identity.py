@@ -42,10 +42,16 @@ class IdentityFeatures(Features):
 
     The map holds nothing, and a summary of it 4·p² bytes.
 
+    Parameters
+    ----------
+    encoder : TableEncoder, optional
+        Makes numbers of a raw table. The features are then the encoded columns.
+
     Attributes
     ----------
     n_components_ : int
         The number of columns.
+    encoder_ : the fitted TableEncoder, or None
     gamma_ : None
         There is no kernel.
 
@@ -56,6 +62,9 @@ class IdentityFeatures(Features):
     array([[10., 14.],
            [14., 20.]])
     """
+
+    def __init__(self, *, encoder: Any = None) -> None:
+        self.encoder = encoder
 
     def _spec(self, n_inputs: int) -> MapSpec:
         return MapSpec(n_inputs, lambda _: IdentityMap(n_inputs))

@@ -18,9 +18,9 @@ from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.columns import output_order
-from dask_rff.inputs.opening import Input, Source, holds_text, is_lazy, open_targets
+from dask_rff.inputs.opening import Input, Source, holds_text, is_lazy
 from dask_rff.inputs.schema import Estimator
-from dask_rff.maps.features import Features, map_of
+from dask_rff.maps.features import Features, map_of, wanted_for
 from dask_rff.maps.fourier import or_default
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.residuals import Residuals
@@ -29,7 +29,7 @@ from dask_rff.models.scoring import Linear, accuracy, label_targets
 from dask_rff.routes.base import Route
 from dask_rff.routes.options import Options
 from dask_rff.summary.job import choose_targets
-from dask_rff.utils.arrays import Array, Data, Matrix, Precision, Shape, real_type
+from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Precision, Shape, real_type
 from dask_rff.utils.saved import saved_as
 
 
@@ -63,7 +63,7 @@ class Model(Estimator, ABC):
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. With `features=None`, `features__<name>` sets up the default map."""
-        features = or_default(params.get("features", self.features))
+        features = self._or_default(params.get("features", self.features))
         if isinstance(features, Features) and any(key.startswith("features__") for key in params):
             # A fitted map may serve other models, so it is left as it is.
             params["features"] = clone(features) if features.__sklearn_is_fitted__() else features
@@ -71,6 +71,23 @@ class Model(Estimator, ABC):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "precision_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = wanted_for(self.features) is not None
+        return tags
+
+    @property
+    def _encoding(self) -> Encode | None:
+        return self.features_._encoding
+
+    def _or_default(self, features: Any) -> Any:
+        """Return the map, or this model's default for None."""
+        return or_default(features)
+
+    def _scored_rows(self, X: Data, y: Data, sample_weight: Data) -> Dataset:
+        rows, targets = self._open_with_targets(X, y)
+        return Dataset.of(rows, sample_weight, y=targets)
 
     def _options(self) -> Options:
         return Options.checked(
@@ -99,7 +116,7 @@ class Model(Estimator, ABC):
 
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
         """Compare the outputs with y, which is one-hot for a model of labels, in one pass."""
-        dataset = Dataset.of(self._open(X), sample_weight, y=open_targets(y))
+        dataset = self._scored_rows(X, y, sample_weight)
         y, scores, targets = dataset.sources["y"], self._scores(), self._fitted_targets
         if targets.labels:
             targets = choose_targets(y, targets.classes)
@@ -155,7 +172,7 @@ class Classifier(ClassifierMixin, Model):
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
         """Accuracy, in one pass that gathers no rows."""
-        dataset = Dataset.of(self._open(X), sample_weight, y=open_targets(y))
+        dataset = self._scored_rows(X, y, sample_weight)
         runner = Runner(self._options().progress)
         return accuracy(dataset, self._scores().choices, self.classes_, self._task_size(), runner)
 

@@ -12,9 +12,8 @@ from sklearn.frozen import FrozenEstimator
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.threads import driver_threads
-from dask_rff.inputs.opening import Input, open_input, open_targets
-from dask_rff.maps.features import Features, PendingFeatures
-from dask_rff.maps.fourier import or_default
+from dask_rff.inputs.opening import Input
+from dask_rff.maps.features import Features, PendingFeatures, open_for
 from dask_rff.maths.equations import Equations
 from dask_rff.maths.moments import Moments, require_weight
 from dask_rff.maths.rounding import safe_penalty, tolerance, warn_if_cancelled
@@ -114,13 +113,15 @@ class GramModel(Model):
     def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
         """Fit on X (N×p) and y in one pass, plus one sampling read if the map needs it.
 
+        y may be the name of a column of X, which is then not a feature.
         `checkpoint` is a folder from which the same call resumes, as for `gram`.
         """
         return self._fit(X, y, sample_weight, None, checkpoint)
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
         """What `fit` with these arguments will cost, and in which precision. Reads no rows."""
-        job = self._job(open_input(X), y, sample_weight, None, self.features, self._options())
+        X, y = open_for(self.features, X, y)
+        job = self._job(X, y, sample_weight, None, self.features, self._options())
         matrices = self._solver().matrices(job.n_outputs, job.pending.n_fitted)
         return job.plan(expected_precision(job), matrices)
 
@@ -145,15 +146,16 @@ class GramModel(Model):
         return type(self)(**own).set_params(**params)
 
     def _job(
-        self, X: Input, y: Data, weights: Data, classes: Any, features: Any, options: Options
+        self, X: Input, y: Input, weights: Data, classes: Any, features: Any, options: Options
     ) -> Job:
-        penalty, dataset = self._solver().penalty, Dataset.of(X, weights, y=open_targets(y))
+        penalty, dataset = self._solver().penalty, Dataset.of(X, weights, y=y)
         targets = self._read_targets(dataset.sources["y"], classes)
-        return Job.of(dataset, targets, PendingFeatures(or_default(features), X), options, penalty)
+        pending = PendingFeatures(self._or_default(features), X)
+        return Job.of(dataset, targets, pending, options, penalty)
 
     def _fit(self, X: Data, y: Data, weights: Data, classes: Any, checkpoint: Any = None) -> Self:
         solver, options = self._solver(), self._options()
-        job = self._job(open_input(X), y, weights, classes, self.features, options)
+        job = self._job(*open_for(self.features, X, y), weights, classes, self.features, options)
         job.budget(solver.matrices(job.n_outputs, job.pending.n_fitted))
         check_place(checkpoint)
         [job], sample = sample_for([job], with_y=solver.reports_residuals)
@@ -171,9 +173,8 @@ class GramModel(Model):
         if not self.__sklearn_is_fitted__():
             return self._fit(X, y, weights, classes)
         options = replace(self._options(), precision=self.precision_)
-        job = self._job(
-            self._open(X), y, weights, classes, FrozenEstimator(self.features_), options
-        )
+        X, y = self._open_with_targets(X, y)
+        job = self._job(X, y, weights, classes, FrozenEstimator(self.features_), options)
         return self.fit_gram(self.gram_ + prepared(job, None).run())
 
     def _solve(self, g: Gram) -> Solved:

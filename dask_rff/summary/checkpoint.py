@@ -65,13 +65,14 @@ class Checkpoint:
             for name, source in dataset.sources.items()
         }
         spans = [span.stop for span in task_size.cut(dataset.lengths, dataset.row_bytes)]
+        encoding = () if dataset.encoding is None else dataset.encoding.definition()
         job = {
             "data": data,
             "chunks or block_size": [
                 task_size.block_size,
                 digest(np.array(dataset.lengths), np.array(spans)),
             ],
-            "features": digest(*feature_map.definition()),
+            "features": digest(*feature_map.definition(), *encoding),
             "method": method,
             "classes": [targets.labels, targets.classes and list(map(repr, targets.classes))],
         }

@@ -5,8 +5,7 @@ from typing import Any
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Progress
-from dask_rff.inputs.opening import open_input, open_targets
-from dask_rff.maps.features import PendingFeatures
+from dask_rff.maps.features import PendingFeatures, open_for
 from dask_rff.maps.fourier import or_default
 from dask_rff.maths.moments import require_weight
 from dask_rff.routes.options import Options
@@ -39,8 +38,9 @@ def gram(
     Parameters
     ----------
     X : N×p
-        NumPy, Dask, Zarr (an array, path or URL), SciPy sparse, pandas, Dask DataFrame or xarray.
-    y : N or N×P
+        An array of NumPy, Dask, Zarr, SciPy or xarray; a table of pandas, Polars, Arrow or Dask;
+        AnnData; or the path or URL of a store or table. Text, dates and gaps need an encoder.
+    y : N or N×P, or the name of a column of X
         Numbers, or labels, for which Y is one-hot. Its chunks need not match those of X.
     features : feature map
         A fitted map is used as it is. An unfitted one is cloned and fitted; see `Gram.features`.
@@ -116,6 +116,7 @@ def plan(
 
 
 def _job(X: Data, y: Data, features: Any, classes: Any, weights: Data, options: Options) -> Job:
-    dataset = Dataset.of(opened := open_input(X), weights, y=open_targets(y))
+    opened, target = open_for(features, X, y)
+    dataset = Dataset.of(opened, weights, y=target)
     targets = choose_targets(dataset.sources["y"], classes)
     return Job.of(dataset, targets, PendingFeatures(or_default(features), opened), options)

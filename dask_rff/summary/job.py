@@ -16,13 +16,15 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads, one_blas_thread
 from dask_rff.inputs.opening import Source, holds_text, is_lazy
 from dask_rff.maps.features import MIXING_MATRICES, PendingFeatures, map_of
+from dask_rff.maps.identity import IdentityMap
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments
 from dask_rff.maths.targets import MOST_FOUND_CLASSES, Targets, check_classes
-from dask_rff.routes.base import Accumulator, Route, Workload
+from dask_rff.routes.base import Route, Workload
 from dask_rff.routes.options import Options
 from dask_rff.summary.checkpoint import Checkpoint
 from dask_rff.summary.result import Gram, Plan
+from dask_rff.summary.signs import SignWatcher
 from dask_rff.utils.arrays import Precision, dense
 
 # D×D float64 matrices on the driver: the packed summary, S and a Cholesky factor.
@@ -56,7 +58,8 @@ class Job:
         """Refuse a route that cannot be taken, and adopt any precision that the route implies."""
         route = options.route(pending.features)
         precision = route.precision_for(pending.features, options.precision)
-        return cls(dataset, targets, pending, replace(options, precision=precision), penalty)
+        options = replace(options, precision=precision)
+        return cls(pending.encoded(dataset), targets, pending, options, penalty)
 
     @cached_property
     def workload(self) -> Workload:
@@ -67,7 +70,8 @@ class Job:
         total: float = dataset.n_rows or 0
         if not (weights is None or is_lazy(weights) or weights.dtype.kind == "O"):
             total = float(np.nan_to_num(weights.sum(dtype=float), nan=1.0, posinf=1.0, neginf=1.0))
-        p, D = dataset.X.shape[1], self.pending.spec.n_components
+        p = dataset.width if dataset.encoding else self.pending.n_inputs
+        D = self.pending.spec_for(p).n_components
         return Workload(dataset, p, D, self.targets, P or None, total, self.penalty, self.n_folds)
 
     @cached_property
@@ -97,11 +101,13 @@ class Job:
             matrices = max(matrices + 1, MIXING_MATRICES)
         # A kernel map's p×D matrix, a working copy and one in float32.
         shared = 20 * work.n_inputs * D * hasattr(self.pending.features, "gamma")
+        # The encoded rows, which the dataset counts too once it knows their width.
+        encoded = 8 * work.n_inputs * (self.pending.encoder is not None)
         return MemoryNeeds(
             partial=own.partial + 8 * packed.packed_size(D) + targets,
             buffers=own.buffers + 3 * targets,
             driver=own.driver + matrices * 8 * D**2 + 4 * targets + shared,
-            per_row=own.per_row + (48 if self.targets.labels else 16 * P),
+            per_row=own.per_row + encoded + (48 if self.targets.labels else 16 * P),
             shared=shared,
         )
 
@@ -123,7 +129,7 @@ class Job:
         dataset, memory = self.dataset, replace(self, precision=precision).budget(matrices)
         spans, block = dataset.spans(self.task_size), self.task_size.block_size
         blocks = [-((span.start - span.stop) // block) for span in spans if isinstance(span, slice)]
-        samples = self.pending.spec.sample_size > 0
+        samples = self.pending.samples
         counts = not dataset.is_counted and (samples or not dataset.can_be_walked)
         return Plan(
             n_samples=dataset.n_rows,
@@ -143,9 +149,14 @@ class Job:
         )
 
     @cached_property
-    def accumulator(self) -> Accumulator:
+    def accumulator(self) -> SignWatcher:
         assert self.precision is not None
-        return self.route.accumulator(map_of(self.features).raw, self.targets, self.precision)
+        raw = map_of(self.features).raw
+        return SignWatcher(
+            self.route.accumulator(raw, self.targets, self.precision),
+            watches_x=isinstance(raw, IdentityMap),
+            watches_y=not self.targets.labels,
+        )
 
     def run(self, checkpoint: Any = None) -> Gram:
         """Run the pass of a prepared job, through a checkpoint if one is named."""
@@ -177,7 +188,15 @@ class Job:
             self.task_size.block_size,
         )
         assert precision is not None
-        return Gram(moments, self.features, precision, block, flat, names, self.dataset.X)
+        feature_map, (negative_x, negative_y) = (
+            map_of(self.features),
+            self.accumulator.found.tolist(),
+        )
+        signed = negative_x if isinstance(feature_map, IdentityMap) else feature_map.signed
+        source = Dataset({"X": self.dataset.X}, encoding=self.dataset.encoding)
+        return Gram(
+            moments, self.features, precision, block, flat, names, signed, negative_y, source
+        )
 
 
 def choose_targets(y: Source, classes: Any) -> Targets:
@@ -190,5 +209,5 @@ def choose_targets(y: Source, classes: Any) -> Targets:
     return Targets(labels=True, classes=None if found else check_classes(classes))
 
 
-def _summarise(accumulator: Accumulator, rows: Rows) -> Any:
+def _summarise(accumulator: SignWatcher, rows: Rows) -> Any:
     return accumulator(rows.X, rows.y, rows.weights)

@@ -13,7 +13,7 @@ from scipy.linalg import LinAlgWarning
 
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import draw_sample, take_rows
+from dask_rff.engine.sampling import take_rows
 from dask_rff.inputs.opening import is_lazy
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import map_of
@@ -41,15 +41,21 @@ _FEWEST_PILOT_ROWS = 1024
 def sample_for(jobs: Sequence[Job], *, with_y: bool) -> tuple[list[Job], Rows | None]:
     """Read the one sample that these jobs need, and return them with their rows counted.
 
-    The jobs share a dataset and a seed. `with_y` lets the pilot watch the residuals too.
+    The jobs share a dataset, a seed and any encoder, which is fitted in this read unless it was
+    before. The sample is encoded, and so is X in any pass over the jobs that are returned.
+    `with_y` lets the pilot watch the residuals too.
     """
-    dataset, runner, sample = jobs[0].dataset, Runner(jobs[0].options.progress), None
+    # A search may vary a map whose encoder is fitted, and its unfitted clones then use that one.
+    pending = min((job.pending for job in jobs), key=lambda pending: pending.fits_encoder)
+    dataset, runner = pending.encoded(jobs[0].dataset), Runner(jobs[0].options.progress)
+    sample, needs_encoder = None, any(job.pending.fits_encoder for job in jobs)
     pilot_size = max(map(_pilot_size, jobs))
     names = ("X", "y") if pilot_size and with_y and not jobs[0].targets.labels else ("X",)
     spec = max((job.pending.spec for job in jobs), key=lambda spec: spec.sample_size)
-    if spec.sample_size or (pilot_size and dataset.is_counted and not is_lazy(dataset.X)):
-        size = max(spec.sample_size, pilot_size)
-        dataset, sample = draw_sample(dataset, size, spec.sample_size and spec.seed, runner, names)
+    is_cheap = dataset.is_counted and not is_lazy(dataset.X)
+    if spec.sample_size or needs_encoder or (pilot_size and is_cheap):
+        draw = max(spec.sample_size, pilot_size, 1), spec.sample_size and spec.seed
+        dataset, sample = pending.sample(dataset, runner, draw, names, jobs[0].targets)
     elif pilot_size and dataset.is_counted:
         # Rows from everywhere would cost a lazy input a whole extra read, so these are its first.
         # Their order stays random, as the pilot holds some of them out.
@@ -75,7 +81,7 @@ def prepared(job: Job, sample: Rows | None) -> Job:
 
 def expected_precision(job: Job) -> Precision:
     """Return the precision that a job takes, unless its pilot decides otherwise."""
-    samples = job.pending.spec.sample_size or job.dataset.is_counted
+    samples = job.pending.samples or job.dataset.is_counted
     single = _pilot_size(job) and samples and job.route.name == "blas"
     return job.options.precision or ("float32" if single else "float64")
 
@@ -118,7 +124,7 @@ def repeat_if_inexact(
 
 def _pilot_size(job: Job) -> int:
     """Return the number of rows that a pilot needs, or 0 where there is no choice to make."""
-    n_rows, D, p = job.dataset.n_rows, job.pending.spec.n_components, job.workload.n_inputs
+    n_rows, D, p = job.dataset.n_rows, job.workload.n_components, job.workload.n_inputs
     small = n_rows is not None and n_rows * D * (D + 2 * p + 1000) < _LARGE_JOB
     if job.options.precision or job.pending.mixes or small:
         return 0

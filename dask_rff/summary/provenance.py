@@ -12,6 +12,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 from dask._task_spec import convert_legacy_graph
 from dask.core import flatten, toposort
@@ -22,6 +23,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.rows import Rows
 from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Source, is_lazy
+from dask_rff.inputs.raw import RawRows, as_text
 from dask_rff.storage.reading import location_of, locations_read_by
 from dask_rff.utils.arrays import Matrix, on_host, row_slices
 
@@ -158,6 +160,12 @@ def _pieces(value: Any) -> Iterator[bytes]:
     if scipy.sparse.issparse(value):
         for part in (value.data, value.indices, value.indptr):
             yield from _pieces(part)
+        return
+    if isinstance(value, RawRows):
+        for column in value.columns:
+            for rows in row_slices(len(column), 2**18):
+                cells = as_text(column[rows]).to_numpy(zero_copy_only=False)
+                yield pd.util.hash_array(cells).tobytes()
         return
     array = np.atleast_1d(value)
     for rows in row_slices(len(array), max(1, 2**20 // max(1, array[:1].size))):

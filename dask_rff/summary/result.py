@@ -1,7 +1,7 @@
 """What users get of a pass: the summary that they add and subtract, and its plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from typing import Any
@@ -14,7 +14,6 @@ from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import take_rows
 from dask_rff.inputs.columns import output_order
-from dask_rff.inputs.opening import Source
 from dask_rff.maps.features import Features, map_of
 from dask_rff.maths.moments import Moments, merge, remove
 from dask_rff.maths.rounding import warn_if_cancelled
@@ -25,9 +24,10 @@ from dask_rff.utils.saved import saved_as
 
 @saved_as(
     "Gram",
-    "moments features precision block_size flat output_names",
+    "moments features precision block_size flat output_names signed signed_targets",
     moments="_moments",
     flat="_flat",
+    signed_targets="_signed_targets",
 )
 @dataclass(frozen=True, eq=False, repr=False)
 class Gram:
@@ -48,6 +48,9 @@ class Gram:
     output_names : tuple of P names, or None
         The columns of a numeric y, by which summaries are matched when they are combined.
     features : the fitted map
+    signed : bool
+        False if no feature is negative: by the nature of the map, or for `IdentityFeatures`,
+        because no row held a negative value. A difference keeps the answer of its terms.
     precision : "float32", "float64" or "int8"
         The type of the per-block products; the coarsest, in a sum of summaries.
     method : "blas", "nufft" or "mixed"
@@ -71,7 +74,10 @@ class Gram:
     # Whether y was a vector of numbers, so that predictions should be one too.
     _flat: bool
     output_names: Names = None
-    _source: Source = field(default=None)
+    signed: bool = True
+    # Whether a numeric y may have held a negative value.
+    _signed_targets: bool = True
+    _source: Dataset | None = None
 
     @cached_property
     def S(self) -> Array:
@@ -117,7 +123,7 @@ class Gram:
                 "This summary does not refer to one X: it was combined, pickled or kept by a "
                 "model. Use g.features.transform(X[rows])."
             )
-        dataset = counted(Dataset({"X": self._source}), Runner())
+        dataset = counted(self._source, Runner())
         taken = take_rows(dataset, _numbers(rows, dataset.X.shape[0]), Runner())
         return map_of(self.features).transform(taken.X)
 
@@ -160,6 +166,12 @@ class Gram:
         return _as_html("Gram", facts)
 
     def _combine(self, other: "Gram", operation: Callable[[Moments, Moments], Moments]) -> "Gram":
+        mine, theirs = self.features._encoding, other.features._encoding
+        if not (mine.same_as(theirs) if mine and theirs else mine is theirs):
+            raise ValueError(
+                "The summaries have different encodings, as encoders fitted on different rows do. "
+                "Fit one map, or take g.features, and pass it to every call of gram()."
+            )
         if not map_of(self.features).same_as(map_of(other.features)):
             raise ValueError(
                 "The summaries have different feature maps. Fit one map, or take g.features, and "
@@ -181,6 +193,8 @@ class Gram:
             max(self.block_size, other.block_size),
             self._flat and other._flat,
             self.output_names or other.output_names,
+            self.signed or other.signed,
+            self._signed_targets or other._signed_targets,
         )
 
 

@@ -26,6 +26,10 @@ class Encode(Protocol):
     def width(self) -> int:
         """The number of encoded columns."""
 
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        """The names of the input columns whose values are levels, or are not used."""
+
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
         """Return n×width float64. Only rows that are being fitted need their numbers in X."""
 

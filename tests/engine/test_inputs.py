@@ -193,6 +193,6 @@ def test_a_bad_value_is_placed_by_its_column_s_name(convert, features):
             call(convert(bad))
 
 
-def test_the_path_of_a_table_says_how_to_read_it():
-    with pytest.raises(ValueError, match=r"Read it with dask\.dataframe"):
-        KernelRidge().fit("table.parquet", Y)
+def test_the_path_of_a_table_that_is_not_there(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"table\.parquet"):
+        KernelRidge().fit(tmp_path / "table.parquet", Y)

@@ -42,6 +42,7 @@ def _build():
         "RandomFourierFeatures": rff.RandomFourierFeatures(6, standardize=True).fit(X),
         "NystromFeatures": rff.NystromFeatures(landmarks=X[:5]).fit(X),
         "IdentityFeatures": rff.IdentityFeatures().fit(X),
+        "TableEncoder": rff.TableEncoder(categorical=["b"], target_means=True).fit(X, LABELS),
         "SignedNMF": rff.SignedNMF(paired, rank=2, basis_init=[[1, 0], [1, 1], [0, 1]]).fit(X, Y),
         "SignedNMFClassifier": rff.SignedNMFClassifier(fourier, precision="float32").fit(X, LABELS),
         "KernelRidge": rff.KernelRidge(FrozenEstimator(nystrom.fit(X))).fit(X, Y[:, 0]),

@@ -40,11 +40,14 @@ class FourierSumRoute(BlasRoute):
         self, features: Features, uses_torch: bool, work: Workload | None, asked: Precision | None
     ) -> Self | None:
         """Return this route if it is open and may pay. If it is forced and is not open, raise."""
-        obstacle = None
+        obstacle, n_inputs = None, features._n_inputs
+        # A guess at an encoder's width may rule out the route, but is no ground for an error.
+        if work is not None and (work.dataset.encoding or not self.forced):
+            n_inputs = work.n_inputs
         if not isinstance(features, RandomFourierFeatures):
             obstacle = f"needs RandomFourierFeatures; got {type(features).__name__}"
-        elif features.n_features_in_ > MOST_INPUTS:
-            obstacle = f"takes 1 to {MOST_INPUTS} input dimensions; X has {features.n_features_in_}"
+        elif n_inputs is not None and n_inputs > MOST_INPUTS:
+            obstacle = f"takes 1 to {MOST_INPUTS} input dimensions; X has {n_inputs}"
         elif uses_torch:
             obstacle = "runs on the CPU in float64, so not with device='cuda' or precision='int8'"
         if self.forced:
@@ -73,7 +76,8 @@ class FourierSumRoute(BlasRoute):
         return longer if self.work else usual
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
-        D, p, direct = work.n_components, work.n_inputs, super().memory(work, n_outputs, precision)
+        D, p = work.n_components, min(work.n_inputs, MOST_INPUTS)
+        direct = super().memory(work, n_outputs, precision)
         lattice = 8 * most_numbers(D, forced=self.forced)
         # The last term is an FFT, for lattices too far apart to be added.
         buffers = max(direct.buffers, 8 * D**2 + (2 + 2**p) * lattice)

@@ -1,0 +1,1 @@
+"""Making numbers of a table's text, dates and gaps."""

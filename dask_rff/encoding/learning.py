@@ -1,0 +1,106 @@
+"""Fitting an encoding to a sample of a table's rows."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from dask_rff.encoding.columns import learn_column
+from dask_rff.encoding.means import TargetMeans, responses
+from dask_rff.encoding.table import Encoding
+from dask_rff.inputs.frames import count_text_columns
+from dask_rff.inputs.opening import Input
+from dask_rff.inputs.raw import RawRows
+from dask_rff.maths.targets import Targets
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Array, Matrix, Names, column_name
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of a `TableEncoder`, checked against the columns of X."""
+
+    names: Names
+    # The positions of the columns that were declared categorical.
+    categorical: frozenset[int]
+    max_categories: int
+    target_means: bool
+    sample_size: int
+    seed: int
+    # A generous guess at the number of encoded columns, for planning before any row is read.
+    likely_width: int
+
+    @classmethod
+    def checked(cls, encoder: Any, X: Input) -> Self:
+        n_columns, most = (
+            X.values.shape[1],
+            arguments.integer("max_categories", encoder.max_categories),
+        )
+        categorical = _positions(encoder.categorical, X.names, n_columns)
+        target_means = arguments.flag("target_means", encoder.target_means)
+        n_text = min(count_text_columns(X.values) + len(categorical), n_columns)
+        return cls(
+            X.names,
+            categorical,
+            most,
+            target_means,
+            arguments.integer("sample_size", encoder.sample_size),
+            arguments.seed(encoder.random_state),
+            n_columns * (1 + target_means) + n_text * (most - 1),
+        )
+
+    def learn(self, X: Matrix) -> Encoding:
+        """Return the encoding of rows like these, without target means."""
+        rows = RawRows.of(X)
+        columns = tuple(
+            learn_column(
+                values,
+                column_name(i, self.names),
+                categorical=i in self.categorical,
+                most_levels=self.max_categories,
+                grouped=self.target_means,
+            )
+            for i, values in enumerate(rows.columns)
+        )
+        if (encoding := Encoding(columns, self.names)).width == 0:
+            reasons = (
+                f"{column_name(i, self.names)}: {c.describe()}" for i, c in enumerate(columns[:10])
+            )
+            raise ValueError(
+                f"No column of X can be used, judging by n_samples={rows.n_rows:,} rows "
+                f"({'; '.join(reasons)}). Give more rows, or other columns."
+            )
+        return encoding
+
+    def add_means(
+        self, encoding: Encoding, X: Matrix, y: Matrix, row_numbers: Array, targets: Targets
+    ) -> tuple[Encoding, Encoding]:
+        """Return the encoding to keep, and that for fitting the rows from which X was drawn."""
+        encoded, codes = encoding.without_means(X)
+        groups = {i: (own, encoding.columns[i].n_groups) for i, own in codes.items()}
+        if not groups:
+            return encoding, encoding
+        kept, own = TargetMeans.learn(
+            groups, encoded, row_numbers, responses(y, targets), self.seed
+        )
+        return replace(encoding, means=kept), replace(encoding, means=own)
+
+
+def _positions(categorical: Any, names: Names, n_columns: int) -> frozenset[int]:
+    """Return where the columns stand that are listed by name or by position."""
+    if categorical is None:
+        return frozenset()
+    if np.ndim(categorical) != 1:
+        raise TypeError(f"categorical must be a list of column names, got {categorical!r}.")
+    positions = set()
+    for column in categorical:
+        is_position = isinstance(column, Integral) and not isinstance(column, bool)
+        if names is not None and str(column) in names:
+            positions.add(names.index(str(column)))
+        elif is_position and 0 <= column < n_columns:
+            positions.add(int(column))
+        else:
+            own = f"numbered 0 to {n_columns - 1}" if names is None else list(names[:30])
+            raise ValueError(f"categorical names {column!r}, but the columns of X are {own}.")
+    return frozenset(positions)

@@ -1,0 +1,145 @@
+"""Smoothed means of the target for each level, and the folds that keep a row from its own.
+
+A row that is being fitted gets the means of the folds that it is not in. Its fold follows from
+its X, never from its y, and so is the same in any chunking or order.
+
+That alone would put all rows with one X into one fold, and in a table of a single column, leave
+every level without a mean. While the encoder is being fitted the rows have numbers too, and these
+deal such rows among the folds. Later the numbers say nothing, as the rows may have been reordered.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import scipy.sparse
+
+from dask_rff.encoding.columns import softened
+from dask_rff.maths.draws import scramble
+from dask_rff.maths.targets import Classes, Targets
+from dask_rff.utils.arrays import Array, Matrix, dense
+from dask_rff.utils.saved import saved_as
+
+N_FOLDS = 5
+MOST_OUTPUTS = 8
+# Each level's mean is drawn towards the overall mean as if by this many rows.
+_SMOOTHING = 10.0
+# Folds by X alone serve badly if they leave this share of the rows without a mean.
+_MOST_STRANDED = 0.25
+
+
+@saved_as("target_means", "inputs outputs tables seed needs_row_numbers")
+@dataclass(frozen=True, eq=False)
+class TargetMeans:
+    # The positions of the input columns that have means, and a name for each mean.
+    inputs: tuple[int, ...]
+    outputs: tuple[str, ...]
+    # For each such column, (folds + 1) × (groups + 1) × outputs. The last fold is all rows, and
+    # the last group is the rows of no known level.
+    tables: tuple[Array, ...]
+    seed: int
+    # Whether many rows have no mean unless they are dealt by number.
+    needs_row_numbers: bool
+    # The keys of the rows that are dealt by number. None for predictions, which take all folds.
+    repeated: Array | None = None
+
+    @classmethod
+    def learn(
+        cls,
+        groups: dict[int, tuple[Array, int]],
+        encoded: Array,
+        row_numbers: Array,
+        responses: tuple[Array, tuple[str, ...]],
+        seed: int,
+    ) -> tuple[Self, Self]:
+        """Return the means to keep, and those for the very rows from which the sample came.
+
+        `groups` has, by input column, the group of each row of the sample and the number of groups.
+        """
+        (Y, outputs), keys = responses, _keys(encoded, [codes for codes, _ in groups.values()])
+        distinct, counts = np.unique(keys, return_counts=True)
+        repeated = distinct[counts > 1]
+        by_x, by_number = (_folds(keys, row_numbers, r, seed) for r in (repeated[:0], repeated))
+        kept, own = (
+            tuple(_table(*group, folds, Y) for group in groups.values())
+            for folds in (by_x, by_number)
+        )
+        lost = max(_stranded(c, by_x) - _stranded(c, by_number) for c, _ in groups.values())
+        means = cls(tuple(groups), outputs, kept, seed, bool(lost > _MOST_STRANDED))
+        return means, replace(means, tables=own, repeated=repeated)
+
+    @property
+    def width(self) -> int:
+        return len(self.inputs) * len(self.outputs)
+
+    def out_of_fold(self) -> Self:
+        """Return the means for fitting any rows, which may or may not be those of the sample."""
+        return replace(self, repeated=np.empty(0, np.uint64))
+
+    def __call__(self, groups: list[Array], encoded: Array, row_numbers: Array | None) -> Array:
+        folds: Array | int = N_FOLDS
+        if self.repeated is not None:
+            folds = _folds(_keys(encoded, groups), row_numbers, self.repeated, self.seed)
+        return np.hstack([t[folds, codes] for t, codes in zip(self.tables, groups, strict=True)])
+
+
+def responses(y: Matrix, targets: Targets) -> tuple[Array, tuple[str, ...]]:
+    """Return the columns to average, with a name for each: outputs, or the commonest classes."""
+    Y, classes = targets.responses(y)
+    if classes is not None:
+        return _class_columns(Y, classes)
+    Y = Y[:, :MOST_OUTPUTS]
+    own = targets.names or map(str, range(Y.shape[1]))
+    return Y, ("mean",) if Y.shape[1] == 1 else tuple(f"mean_{n}" for n in own)[:MOST_OUTPUTS]
+
+
+def _class_columns(Y: scipy.sparse.csr_array, classes: Classes) -> tuple[Array, tuple[str, ...]]:
+    commonest = np.argsort(-Y.sum(axis=0), kind="stable")[:MOST_OUTPUTS]
+    # The shares of two classes add up to 1, so one is enough.
+    kept = np.sort(commonest)[len(classes) == 2 :]
+    return dense(Y[:, kept]), tuple(f"share_{classes[position]}" for position in kept)
+
+
+def _keys(encoded: Array, groups: list[Array]) -> Array:
+    """Hash each row. Rounding to float32 hides last bits that depend on the file or machine."""
+    bits = (encoded.astype(np.float32) + np.float32(0)).view(np.uint32)
+    factors = scramble(np.arange(bits.shape[1] + len(groups)), 0) | np.uint64(1)
+    keys = np.einsum("ij,j->i", bits, factors[: bits.shape[1]], dtype=np.uint64)
+    for codes, factor in zip(groups, factors[bits.shape[1] :], strict=True):
+        keys += codes.astype(np.uint64) * factor
+    return keys
+
+
+def _folds(keys: Array, row_numbers: Array | None, repeated: Array, seed: int) -> Array:
+    if len(repeated):
+        assert row_numbers is not None
+        is_repeated = repeated[np.searchsorted(repeated[:-1], keys)] == keys
+        keys = np.where(is_repeated, row_numbers.astype(np.uint64), keys)
+    return (scramble(keys, seed) % np.uint64(N_FOLDS)).astype(np.intp)
+
+
+def _table(codes: Array, n_groups: int, folds: Array, Y: Array) -> Array:
+    """The overall mean and the spread leave out the fold too, so nothing of its y remains."""
+    others = [folds != fold for fold in range(N_FOLDS + 1)]
+    return np.array([_standardised_means(codes[rows], n_groups, Y[rows]) for rows in others])
+
+
+def _standardised_means(codes: Array, n_groups: int, Y: Array) -> Array:
+    if len(Y) == 0:
+        return np.zeros((n_groups + 1, Y.shape[1]))
+    # Measured from one of the rows, a constant target leaves no rounding error to be scaled up.
+    moved = Y - Y[0]
+    moved /= np.maximum(np.abs(moved).max(axis=0), np.finfo(float).tiny)
+    moved -= moved.mean(axis=0)
+    counts = np.bincount(codes, minlength=n_groups + 1)
+    sums = np.transpose([np.bincount(codes, output, n_groups + 1) for output in moved.T])
+    means = sums / (counts[:, None] + _SMOOTHING)
+    means[-1] = 0
+    spread = np.sqrt(counts @ np.square(means) / len(Y))
+    return softened(means / np.where(spread > 1e-12, spread, np.inf))
+
+
+def _stranded(codes: Array, folds: Array) -> float:
+    """The share of the rows whose group lies wholly in their own fold."""
+    cells = codes * N_FOLDS + folds
+    return float(np.mean(np.bincount(cells)[cells] == np.bincount(codes)[codes]))

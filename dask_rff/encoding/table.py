@@ -1,0 +1,88 @@
+"""The frozen function from the rows of a table to numbers, which tasks apply."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from dask_rff.encoding.columns import Column, Dropped, Levels
+from dask_rff.encoding.means import TargetMeans
+from dask_rff.inputs.raw import RawRows
+from dask_rff.utils.arrays import Array, Matrix, Names, column_name
+from dask_rff.utils.saved import saved_as
+
+
+@saved_as("table_encoding", "columns names means")
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """The encoded columns stand in the order of their inputs, with any target means last."""
+
+    columns: tuple[Column, ...]
+    # What errors call the columns, if not by their numbers.
+    names: Names
+    means: TargetMeans | None = None
+
+    @cached_property
+    def sources(self) -> list[tuple[int, str]]:
+        """For each encoded column, the position of its input and what its name adds to that's."""
+        own = [(i, suffix) for i, column in enumerate(self.columns) for suffix in column.suffixes]
+        if self.means is None:
+            return own
+        return own + [(i, f":{name}") for i in self.means.inputs for name in self.means.outputs]
+
+    @property
+    def width(self) -> int:
+        return len(self.sources)
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        named = zip(self.names or (), self.columns, strict=False)
+        return tuple(name for name, column in named if isinstance(column, Levels | Dropped))
+
+    def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
+        out, groups = self.without_means(X)
+        if self.means is not None:
+            n_own, own_groups = self._starts[-1], [groups[i] for i in self.means.inputs]
+            out[:, n_own:] = self.means(own_groups, out[:, :n_own], row_numbers)
+        return out
+
+    def without_means(self, X: Matrix) -> tuple[Array, dict[int, Array]]:
+        """Return the rows with any target means left at zero, and their groups by input column."""
+        rows, starts, groups = RawRows.of(X), self._starts, {}
+        out = np.zeros((rows.n_rows, self.width))
+        for i, (column, values) in enumerate(zip(self.columns, rows.columns, strict=True)):
+            codes = column.fill(
+                values, column_name(i, self.names), out[:, starts[i] : starts[i + 1]]
+            )
+            if codes is not None and column.n_groups:
+                groups[i] = codes
+        return out, groups
+
+    def out_of_fold(self) -> "Encoding":
+        """Return the encoding for rows that are being fitted, in whatever order they come."""
+        return self if self.means is None else replace(self, means=self.means.out_of_fold())
+
+    def definition(self) -> tuple[Any, ...]:
+        return tuple(_flattened((self.columns, self.means)))
+
+    def same_as(self, other: "Encoding") -> bool:
+        mine, theirs = self.definition(), other.definition()
+        return len(mine) == len(theirs) and all(map(np.array_equal, mine, theirs))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(len(column.suffixes) for column in self.columns)]
+
+
+def _flattened(value: Any) -> Iterator[Any]:
+    if is_dataclass(value):
+        value = tuple(getattr(value, field.name) for field in fields(value))
+    if isinstance(value, tuple) and not all(isinstance(item, str) for item in value):
+        yield len(value)
+        for item in value:
+            yield from _flattened(item)
+    else:
+        yield value if isinstance(value, np.ndarray) else repr(value)

@@ -1,0 +1,296 @@
+"""What `TableEncoder` makes of each kind of column, against formulas and other libraries."""
+
+import datetime
+import pickle
+import uuid
+from decimal import Decimal
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import scipy.sparse
+import scipy.stats
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.frozen import FrozenEstimator
+from sklearn.preprocessing import OneHotEncoder
+
+from dask_rff import IdentityFeatures, TableEncoder
+from dask_rff.inputs.raw import RawRows
+from tests.encoding.tables import mixed
+
+
+def column(values, dtype=None):
+    return pd.DataFrame({"c": pd.Series(values, dtype=dtype)})
+
+
+def encoded(values, dtype=None, **settings):
+    encoder = TableEncoder(**settings).set_output(transform="pandas")
+    return encoder.fit_transform(column(values, dtype))
+
+
+def by_formula(values):
+    z, ranks = scipy.stats.zscore(values), scipy.stats.zscore(scipy.stats.rankdata(values))
+    return (z / np.sqrt(1 + (z / 3) ** 2) + ranks) / 2
+
+
+SKEWED = np.random.default_rng(0).lognormal(sigma=2, size=3000)
+SMALL = np.array([3, 1, 4, 1, 5, 9, 2, 6])
+
+
+def test_a_number_is_the_mean_of_its_softened_score_and_its_rank():
+    tied = SKEWED[:400].round()
+    assert_allclose(encoded(tied)["c"], by_formula(tied), atol=1e-12)
+    # Beyond 256 distinct values, ranks are interpolated.
+    assert_allclose(encoded(SKEWED)["c"], by_formula(SKEWED), atol=0.01)
+
+
+@pytest.mark.parametrize("factor", [1e-300, 1e300])
+def test_the_unit_of_a_number_does_not_matter(factor):
+    assert_allclose(encoded(SMALL * factor)["c"], by_formula(SMALL), atol=1e-12)
+
+
+def test_new_numbers_keep_their_order_and_stay_bounded():
+    new = column([-1e308, -50, 1.5, 7, 50, 1e308])
+    found = TableEncoder().fit(column(SMALL / 100)).transform(new / 100)[:, 0]
+    assert (np.diff(found) > 0).all()
+    assert np.abs(found).max() < 2.5
+
+
+def test_a_gap_is_the_centre_and_is_marked_if_the_sample_had_any():
+    found = encoded([*SMALL, None])
+    assert_allclose(found, np.c_[[*by_formula(SMALL), 0], [0] * 8 + [1]], atol=1e-12)
+    assert list(found) == ["c", "c:missing"]
+    for gap in (column([np.nan]), column([None]), column([pd.NA], "Int8"), column(["n/a"])):
+        assert TableEncoder().fit(column(SMALL)).transform(gap).tolist() == [[0]]
+    assert list(encoded([7, None, 7])) == ["c:missing"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *(pd.Series(SMALL, dtype=t) for t in ("i1", "u8", "f2", "f4", "UInt16", "float[pyarrow]")),
+        pd.Series(SMALL, dtype="Sparse[int]"),
+        pd.Series(SMALL + 2**40),
+        pd.Series([Decimal(int(value)) / 100 for value in SMALL]),
+        pd.Series([int(value) * 10**30 for value in SMALL]),
+        pd.Series([f" +{value}e-2 " for value in SMALL]),
+        pd.Series([3, "1", 4.0, "1.0", 5, 9, 2, 6]),
+        pd.Series(pd.to_timedelta(SMALL, "h")),
+        pd.Series([datetime.time(value, 30) for value in SMALL]),
+        pd.Series([f"{value}:30" for value in SMALL]),
+    ],
+    ids=lambda values: f"{values.dtype} {values[0]!r}",
+)
+def test_numbers_of_every_type(values):
+    assert_allclose(encoded(values)["c"], by_formula(SMALL), atol=1e-4)
+
+
+def test_arrow_s_nan_is_a_gap():
+    table = pa.table({"c": [1.0, float("nan"), None, 2.0]})
+    assert TableEncoder().fit_transform(table)[:, 1].tolist() == [0, 1, 1, 0]
+    names = TableEncoder(categorical=["c"]).fit(table).get_feature_names_out()
+    assert names.tolist() == ["c:missing", "c=1", "c=2"]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("cell", "found"),
+    [
+        (np.inf, r"infinity \(inf\)"),
+        *((c, f"'{c}', which is not a number,") for c in ("1,5", "2 kg")),
+    ],
+)
+def test_the_first_bad_cell_is_named(cell, found, lazy):
+    good = column(np.arange(90) / 4, object)
+    bad = good.mask(good.index.isin([57, 80])[:, None], cell)
+    bad = dd.from_pandas(bad, npartitions=3) if lazy else bad
+    with pytest.raises(ValueError, match=f"{found} at column 'c' in row 57"):
+        TableEncoder().fit(bad)
+    with pytest.raises(ValueError, match=f"{found} at column 'c' in row (57|27 of chunk 1|20 of)"):
+        np.asarray(TableEncoder().fit(good).transform(bad))
+
+
+@pytest.mark.parametrize(
+    "spelling", ["{},5", "1,{:03}", "${}", "{} %", "{}.5 kg", "{:02}/02/2020", "{} Mar 2020"]
+)
+def test_text_like_numbers_or_dates_never_becomes_levels_in_silence(spelling):
+    values = [spelling.format(number) for number in range(1, 13)] * 2
+    with pytest.raises(ValueError, match=r"which is not a .* in row 0\..*categorical="):
+        encoded(values)
+    assert encoded(values, categorical=["c"]).shape == (24, 12)
+
+
+@pytest.mark.parametrize(
+    "values", [["36 months", "60 months"], ["9E", "AA", "B6"], ["1", "a", "b"]]
+)
+def test_text_with_some_digits_is_levels(values):
+    assert list(encoded(values)) == [f"c={value}" for value in values]
+
+
+def test_levels_agree_with_scikit_learn():
+    table = mixed()[0][["code"]]
+    counts = table["code"].value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    oracle = OneHotEncoder(categories=[list(counts.index[:7])], handle_unknown="ignore")
+    new = pd.concat([table, pd.DataFrame({"code": ["unseen", None]})])
+    found = TableEncoder(max_categories=7).fit(table).transform(new)
+    assert_array_equal(found, oracle.fit(table).transform(new).toarray())
+
+
+def test_gaps_and_empty_text_are_one_level():
+    found = encoded(["a", None, "", " ", "b", "a"])
+    assert found.sum().to_dict() == {"c:missing": 3, "c=a": 2, "c=b": 1}
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        [[1, 20], [1.0, 20.0], ["1", "20"], [" 1.0", "20.00"], ["01", "020"]],
+        [[True, False], ["True", "False"], ["TRUE", "false"], [1, 0]],
+        [[12345678901234, 5], [12345678901234.0, 5.0]],
+        [["café", "Ely"], ["cafe\u0301 ", "ELY"], ["café".encode(), b"Ely"]],
+    ],
+)
+def test_a_level_is_the_same_however_it_is_spelt(spellings):
+    for fitted in spellings:
+        encoder = TableEncoder(categorical=["c"]).fit(column([fitted[0], *fitted]))
+        for new in spellings:
+            assert encoder.transform(column(new)).tolist() == [[1, 0], [0, 1]]
+            assert encoder.transform(column(new, "category")).tolist() == [[1, 0], [0, 1]]
+
+
+def test_levels_that_differ_only_in_case_stay_apart():
+    assert encoded(["ab", "AB", "ab"]).to_numpy().tolist() == [[1, 0], [0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pd.cut([1, 9, 1], 2),
+        pd.Categorical([10, 20, 10], [30, 20, 10]),
+        [uuid.UUID(int=1), uuid.UUID(int=2), uuid.UUID(int=1)],
+        [b"\xff", b"\xfe", b"\xff"],
+    ],
+)
+def test_levels_of_other_types(values):
+    assert encoded(values).to_numpy().tolist() == [[1, 0], [0, 1], [1, 0]]
+
+
+TIMES = mixed(200)[0]["when"]
+
+
+def test_a_date_gives_its_time_weekday_and_hour():
+    angles = TIMES.dt.hour * np.pi / 12
+    seconds = (TIMES - TIMES[0]).dt.total_seconds()
+    expected = [by_formula(seconds), by_formula(TIMES.dt.weekday), np.cos(angles), np.sin(angles)]
+    assert_allclose(encoded(TIMES), np.transpose(expected), atol=1e-9)
+    assert list(encoded(TIMES.dt.date)) == ["c", "c:weekday"]
+    assert list(encoded(pd.date_range("1950", periods=9, freq="W"))) == ["c"]
+    assert encoded([*TIMES, None]).iloc[-1].tolist() == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        TIMES.astype("M8[s]"),
+        TIMES.astype("M8[ns]"),
+        TIMES.dt.to_period("h"),
+        TIMES.dt.strftime("%Y-%m-%dT%H:%M:%S.000000000"),
+        TIMES.dt.strftime("%Y/%m/%d %H:%M"),
+        TIMES.dt.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        TIMES.dt.strftime("%Y-%m-%d %H:%M:%S UTC"),
+        TIMES.dt.tz_localize("UTC").dt.tz_convert("Asia/Kolkata"),
+        TIMES.dt.tz_localize("UTC").dt.tz_convert("America/New_York").astype(str),
+    ],
+    ids=lambda times: f"{times.dtype} {times[0]}",
+)
+def test_dates_of_every_type(times):
+    pd.testing.assert_frame_equal(encoded(times), encoded(TIMES))
+
+
+@pytest.mark.parametrize("convert", [lambda times: times, lambda times: times.astype(str)])
+def test_dates_with_and_without_a_zone_do_not_mix(convert):
+    zoned = TIMES.dt.tz_localize("UTC")
+    for fitted, new in ((TIMES, zoned), (zoned, TIMES)):
+        with pytest.raises(ValueError, match=r"column 'c'.* time zone"):
+            TableEncoder().fit(column(fitted)).transform(column(convert(new)))
+
+
+def test_dates_and_numbers_do_not_stand_for_each_other():
+    with pytest.raises(ValueError, match="'3', which is not a date"):
+        TableEncoder().fit(column(TIMES)).transform(column(SMALL))
+    with pytest.raises(ValueError, match="which is not a number"):
+        TableEncoder().fit(column(SMALL)).transform(column(TIMES))
+
+
+def test_the_report_and_the_source_of_each_column():
+    table = mixed()[0].assign(empty=None)
+    encoder = TableEncoder(max_categories=6).fit(table)
+    assert list(encoder.report_.itertuples(name=None)) == [
+        ("size", "number", 2, "scaled, gaps marked"),
+        ("count", "number", 1, "scaled"),
+        ("town", "categories", 5, "5 levels"),
+        ("code", "categories", 6, "the 6 most frequent of 40 levels"),
+        ("member", "categories", 2, "2 levels"),
+        ("when", "date", 4, "time, weekday, hour"),
+        ("id", "dropped", 0, "nearly all distinct"),
+        ("year", "dropped", 0, "constant"),
+        ("empty", "dropped", 0, "no values"),
+    ]
+    before = encoder.transform(table)
+    for position, name in enumerate(table):
+        moved = encoder.transform(table.assign(**{name: table[name][::-1].to_numpy()})) != before
+        assert_array_equal(moved.any(axis=0), encoder.input_columns_ == position)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        np.asarray,
+        np.ndarray.tolist,
+        np.ma.masked_invalid,
+        scipy.sparse.csr_array,
+        lambda X: X.astype(">f8"),
+        lambda X: X.astype("T"),
+        lambda X: da.from_array(X, chunks=(4, 1)),
+    ],
+)
+def test_arrays_with_gaps(convert):
+    X = np.c_[[*SMALL, np.nan], np.arange(9) % 3]
+    found = TableEncoder(categorical=[1]).fit_transform(convert(X))
+    expected = np.c_[[*by_formula(SMALL), 0], [0] * 8 + [1], np.tile(np.eye(3), (3, 1))]
+    assert_allclose(np.asarray(found), expected, atol=1e-12)
+
+
+def test_a_list_of_mixed_rows():
+    encoder = TableEncoder().fit([[1.5, "a"], [np.nan, "b"], [2.5, "a"]])
+    assert encoder.get_feature_names_out().tolist() == ["x0", "x0:missing", "x1=a", "x1=b"]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "table", "error", "message"),
+    [
+        (TableEncoder(categorical=["d"]), column(SMALL), ValueError, r"names 'd'.*\['c'\]"),
+        (TableEncoder(categorical="c"), column(SMALL), TypeError, "must be a list"),
+        (TableEncoder(max_categories=0), column(SMALL), ValueError, "at least 1"),
+        (TableEncoder(target_means=True), column(SMALL), ValueError, "requires y"),
+        (TableEncoder(), column([1, 1]), ValueError, "No column.*'c': constant"),
+        (TableEncoder(), column([]), ValueError, "no rows"),
+        (TableEncoder(), column([[1], [2]]), TypeError, "'c' of X holds list"),
+        (TableEncoder(), column([1j, 2]), ValueError, "Complex"),
+        (TableEncoder(), column(SMALL)[["c", "c"]], ValueError, "duplicate"),
+        (FrozenEstimator(IdentityFeatures().fit([[1]])), [[1]], TypeError, "must be None or a"),
+    ],
+)
+def test_refusals(encoder, table, error, message):
+    with pytest.raises(error, match=message):
+        IdentityFeatures(encoder=encoder).fit(table)
+
+
+def test_a_few_rows_travel_without_the_rest_of_their_table():
+    texts = pd.Series(np.arange(50_000)).astype(str)
+    rows = RawRows.of(pd.DataFrame({"a": texts, "b": texts.astype("category"), "c": 1.0}))[900:903]
+    assert len(pickle.dumps(rows)) < 2000
+    assert pickle.loads(pickle.dumps(rows)).columns[1].to_pylist() == ["900", "901", "902"]
