@@ -301,7 +301,7 @@ def _to_pandas(values: pa.Array, field: pa.Field) -> Any:
         plain = pd.Series(dtype=kind.to_pandas_dtype())
         dtype = plain.convert_dtypes().dtype if field.nullable else None
     elif kind == TEXT:
-        dtype = pd.StringDtype("pyarrow", na_value=float("nan"))
+        dtype = pd.StringDtype("pyarrow")
     elif types.is_floating(kind) or (types.is_temporal(kind) and not types.is_time(kind)):
         dtype = None
     else:

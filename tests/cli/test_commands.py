@@ -1,4 +1,3 @@
-import json
 import re
 import shlex
 from decimal import Decimal
@@ -23,22 +22,10 @@ FEATURES = rff.RandomFourierFeatures(30)
 
 
 @pytest.fixture(autouse=True)
-def stores(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def stores(folder):
     for name, values in {"X": X, "Y": Y, "Xt": X.T, "Yt": Y.T, "labels": LABELS}.items():
         rff.write_array(values, name)
     dd.from_pandas(TABLE, npartitions=3).to_parquet("table")
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line):
-        main([*shlex.split(line), "--json"])
-        output = capsys.readouterr()
-        assert output.err == ""
-        return json.loads(output.out)
-
-    return run
 
 
 @pytest.mark.parametrize("inputs", ["X Y", "Xt Yt --samples-in-columns"])

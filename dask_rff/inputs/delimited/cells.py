@@ -156,7 +156,8 @@ class Survey:
 
     def problem(self, name: str) -> str | None:
         """Say why a column of mostly numbers or dates cannot be read as such, if that is so."""
-        seems = max(self._alike, key=self._alike.__getitem__)
+        # 31.01.2024 is like a number too, so dates win a tie.
+        seems = max(("dates", "numbers"), key=self._alike.__getitem__)
         if self.kind != TEXT or seems not in self._first_other:
             return None
         if 2 * self._alike[seems] < self._distinct:
@@ -184,6 +185,7 @@ class Survey:
 
 def _number_remedy(value: str, options: TextOptions) -> str:
     marks = [(".", None), (",", None), (".", ","), (",", "."), (".", " "), (",", " "), (".", "'")]
+    marks.sort(key=lambda pair: pair[0] != options.decimal)
     readings = [
         " and ".join(
             [f"decimal={decimal!r}"] * (decimal != options.decimal)

@@ -5,11 +5,11 @@ web can only be read from its start, so each process unpacks it once, into a tem
 """
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
 import lzma
-import shutil
 import tempfile
 import threading
 import weakref
@@ -68,9 +68,10 @@ class Content:
         with self.file.open(streaming=self._decompressor is not _only_member) as file:
             try:
                 source = self._decompressor(file) if self._decompressor else file
+                chunks: Iterator[bytes] = iter(partial(source.read, 2**20), b"")
                 if self.encoding:
-                    source = pa.transcoding_input_stream(source, self.encoding, "utf-8")
-                shutil.copyfileobj(source, target)
+                    chunks = map(str.encode, codecs.iterdecode(chunks, self.encoding))
+                target.writelines(chunks)
                 return
             except UnicodeError as error:
                 problem = f"is not in encoding={self.encoding!r} ({error})"

@@ -150,13 +150,14 @@ def _layout(file: Snapshot, options: TextOptions) -> _Layout:
     if not (head := text.read(start, 2**12)):
         raise ValueError(f"{file} is empty: it has no header and no rows.")
     _require_utf8(file, head.rstrip(bytes(range(128, 256))))
-    dialect = records.sniff(text, start, options.separator)
+    plain = Dialect(options.separator or (";" if "," in (options.decimal, options.thousands) else ","))
+    dialect = records.sniff(text, start, options.separator) or plain
     record = records.first_record(text, dialect, start)
     _require_utf8(file, record)
     header, body = _names(dialect.fields(record)), start + len(record)
     if options.header is False:
         header, body = tuple(map(str, range(len(header)))), start
-    elif _has_row_labels(text, dialect, body, len(header)):
+    elif _has_row_labels(dialect, record, records.first_record(text, dialect, body)):
         header = ("", *header)
     layout = _Layout(file, text, dialect, body, header, options.skip_footer or 0)
     if options.samples_in_columns:
@@ -172,14 +173,12 @@ def _names(fields: list[str]) -> tuple[str, ...]:
     return tuple(unicodedata.normalize("NFC", field.strip()) for field in fields)
 
 
-def _has_row_labels(text: Content, dialect: Dialect, start: int, width: int) -> bool:
-    """Whether the rows begin with a quoted label or a name that the header omits, as from R."""
-    start += text.read(start, 1) == b"\n"
-    record = records.first_record(text, dialect, start)
-    if width < 2 or not record.strip() or not record.isascii():
+def _has_row_labels(dialect: Dialect, header: bytes, row: bytes) -> bool:
+    """Whether the first row begins with a label that has no name in the header, as from R."""
+    if not row.strip():
         return False
-    fields = dialect.fields(record)
-    is_label = record.startswith(b'"') or fields[0][:1].isalpha()
+    width, fields = len(dialect.fields(header)), dialect.fields(row.decode(errors="replace").encode())
+    is_label = width > 1 and (row[:1] == b'"' if header[:1] == b'"' else row[:1].isalpha())
     # Below a title, the longer line would be the header, which has no numbers.
     has_numbers = any(re.fullmatch(r"-?[\d.]+", field) for field in fields[1:])
     return len(fields) == width + 1 and is_label and has_numbers and bool(fields[-1].strip())

@@ -4,7 +4,9 @@ import codecs
 import re
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,9 @@ _OFFLINE: dict[str, Any] = {
     "threads": 1,
 }
 _SNIFF = """
-    SELECT Delimiter, Escape FROM sniff_csv(
-        $file, delim = $separator, quote = '"', comment = '', header = true, all_varchar = true,
-        ignore_errors = true, max_line_size = $size, buffer_size = 4 * $size
+    SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(
+        $file, delim = $separator, quote = '"', comment = '', header = true, skip = 0,
+        all_varchar = true, ignore_errors = $lenient, max_line_size = $size, buffer_size = 4 * $size
     )
 """
 
@@ -54,7 +56,7 @@ class Dialect:
         inside = rb'[^"\\]++|\\.|""' if self.backslashes else rb'[^"]++|""'
         before = rb"[^%s\r\n]" % re.escape(self.separator.encode())
         # A quotation mark opens a field only at the field's start. Elsewhere it is a character.
-        record = rb'(?:[^"\r\n]++|(?<!%s)"(?:%s)*+"|(?<=%s)")*+[\r\n]' % (before, inside, before)
+        record = rb'(?:[^"\r\n]++|(?<!%s)"(?:%s)*+"|(?<=%s)")*+(?:\r\n?|\n)' % (before, inside, before)
         found = re.match(record if first_only else b"(?:%s)*+" % record, data, re.DOTALL)
         return found.end() if found else 0
 
@@ -110,32 +112,26 @@ def start_of_table(text: Content, skip_rows: int) -> int:
     return start
 
 
-def sniff(text: Content, start: int, separator: str | None) -> Dialect:
-    """Return the dialect that DuckDB finds in the first lines from `start`."""
+def sniff(text: Content, start: int, separator: str | None) -> Dialect | None:
+    """Return the dialect that DuckDB finds from `start` on, if it finds two columns or more."""
     size = _HEAD_BYTES
     while len(lines := (head := text.read(start, size)).splitlines()) < 5 and len(head) == size:
         if (size := 4 * size) > _LONGEST_RECORD:
             break
     lines = lines[:-1] if len(head) == size else lines
     sample = b"\n".join(line for line in lines if line.strip()).decode(errors="replace")
-    # The last line may lie within a quoted field, which must be closed.
-    endings = ("\n", '"\n')
     query = _SNIFF if separator else _SNIFF.replace("delim = $separator, ", "")
     given = {"size": 4 * size} | ({"separator": separator} if separator else {})
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_OFFLINE) as database:
-        for ending in endings:
+        # The sample may end within a quoted field, and may hold lines that are explained later.
+        for lenient, ending in product((False, True), ("\n", '"\n')):
             (file := Path(folder, "head")).write_bytes((sample + ending).encode())
-            try:
-                ((found, escape),) = database.execute(query, given | {"file": str(file)}).fetchall()
-            except duckdb.InvalidInputException:
-                continue
-            return Dialect(separator or found, escape == "\\")
-    if separator is None:
-        raise ValueError(
-            f"The separator of {text.file} is not clear from its first lines. Give it, as with "
-            "separator=';', or pass over a title with skip_rows=1."
-        )
-    return Dialect(separator)
+            with suppress(duckdb.InvalidInputException):
+                values = {**given, "file": str(file), "lenient": lenient}
+                ((found, escape, width),) = database.execute(query, values).fetchall()
+                if width > 1:
+                    return Dialect(separator or found, escape == "\\")
+    return None
 
 
 def blocks(
