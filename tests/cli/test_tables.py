@@ -120,7 +120,12 @@ def test_ids_are_exact(run, name):
 
 @pytest.mark.usefixtures("model")
 def test_codes_from_csv_are_kept_as_written(run):
-    codes = {"zip": ["01067", "80331"], "land": ["NA", " x"], "mix": ["1", "x"], "v": ["1.10", "1.1"]}
+    codes = {
+        "zip": ["01067", "80331"],
+        "land": ["NA", " x"],
+        "mix": ["1", "x"],
+        "v": ["1.10", "1.1"],
+    }
     ROWS[:2].assign(**codes).to_csv("t.csv", index=False)
     run("predict model t.csv --keep zip,land,mix,v -o out.csv")
     found = pd.read_csv("out.csv", dtype=str, keep_default_na=False)
@@ -219,7 +224,10 @@ def test_errors_name_the_flag(fail, line, message):
     [
         ("Pass overwrite=True to go on.", "Pass --overwrite to go on."),
         ("Use skip_rows=12.", "Use --skip-rows 12."),
-        ("Pass missing=['-x'] or missing=[\"it's\"]", "Pass --missing=-x or --missing 'it'\"'\"'s'"),
+        (
+            "Pass missing=['-x'] or missing=[\"it's\"]",
+            "Pass --missing=-x or --missing 'it'\"'\"'s'",
+        ),
         ("X's value 'a skip_rows=1' in t/skip_rows=1, tol=1", None),
     ],
 )

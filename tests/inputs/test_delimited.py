@@ -192,7 +192,9 @@ def test_types_are_those_of_all_the_rows():
 )
 def test_blocks_never_cut_a_quoted_field(cells, line_end):
     rows = [(i, f"x{cell}x") for i, cell in enumerate(cells)]
-    writer = csv.writer(text := io.StringIO(), lineterminator=line_end, quoting=csv.QUOTE_NONNUMERIC)
+    writer = csv.writer(
+        text := io.StringIO(), lineterminator=line_end, quoting=csv.QUOTE_NONNUMERIC
+    )
     writer.writerows([("n", "s"), *rows])
     with pytest.MonkeyPatch.context() as patch:
         use_small_blocks(patch)

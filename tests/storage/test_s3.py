@@ -10,7 +10,16 @@ import pytest
 import s3fs
 import zarr
 
-from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
+from dask_rff import (
+    KernelRidge,
+    RandomFourierFeatures,
+    gram,
+    load,
+    open_array,
+    open_table,
+    save,
+    write_array,
+)
 from dask_rff.cli.main import main
 from dask_rff.storage.location import Location
 from tests.support import CountingSource, assert_close, regression, resuming
@@ -127,3 +136,23 @@ def test_the_path_of_a_table_is_literal(root, capsys):
     for name in ("run[1]", "run[1]/t.parquet"):
         main(["info", str(root / name), "--json", "--storage-options", json.dumps(root.options)])
         assert json.loads(capsys.readouterr().out)["shape"] == [7, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["t[1].csv", "t.csv.gz", "t.csv.zip", "t/k=1/part"])
+def test_tables_in_and_out(root, name, tmp_path):
+    table = pd.DataFrame({"id": range(30), "a": np.linspace(0, 1, 30)})
+    local = tmp_path / "local" / name
+    local.parent.mkdir(parents=True)
+    (table.to_csv if "csv" in name else table.to_parquet)(local, index=False)
+    files, path = root.files()
+    files.pipe_file(f"{path}/{name}", local.read_bytes())
+    model = KernelRidge(RandomFourierFeatures(8)).fit(table[["a"]], table["id"])
+    save(model, tmp_path / "model")
+    for output in ("out[1].parquet", "out.csv.gz", "out.csv.gz"):
+        command = ["predict", str(tmp_path / "model"), str(root / name.partition("/")[0])]
+        command += ["--keep", "id", "-o", str(root / output), "--overwrite"]
+        main([*command, "--storage-options", json.dumps(root.options)])
+        found = open_table(root / output).compute()
+        assert found["id"].tolist() == list(range(30))
+        np.testing.assert_allclose(found["prediction"], model.predict(table[["a"]]))

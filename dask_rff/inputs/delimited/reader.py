@@ -150,7 +150,9 @@ def _layout(file: Snapshot, options: TextOptions) -> _Layout:
     if not (head := text.read(start, 2**12)):
         raise ValueError(f"{file} is empty: it has no header and no rows.")
     _require_utf8(file, head.rstrip(bytes(range(128, 256))))
-    plain = Dialect(options.separator or (";" if "," in (options.decimal, options.thousands) else ","))
+    plain = Dialect(
+        options.separator or (";" if "," in (options.decimal, options.thousands) else ",")
+    )
     dialect = records.sniff(text, start, options.separator) or plain
     record = records.first_record(text, dialect, start)
     _require_utf8(file, record)
@@ -177,7 +179,10 @@ def _has_row_labels(dialect: Dialect, header: bytes, row: bytes) -> bool:
     """Whether the first row begins with a label that has no name in the header, as from R."""
     if not row.strip():
         return False
-    width, fields = len(dialect.fields(header)), dialect.fields(row.decode(errors="replace").encode())
+    width, fields = (
+        len(dialect.fields(header)),
+        dialect.fields(row.decode(errors="replace").encode()),
+    )
     is_label = width > 1 and (row[:1] == b'"' if header[:1] == b'"' else row[:1].isalpha())
     # Below a title, the longer line would be the header, which has no numbers.
     has_numbers = any(re.fullmatch(r"-?[\d.]+", field) for field in fields[1:])

@@ -56,7 +56,11 @@ class Dialect:
         inside = rb'[^"\\]++|\\.|""' if self.backslashes else rb'[^"]++|""'
         before = rb"[^%s\r\n]" % re.escape(self.separator.encode())
         # A quotation mark opens a field only at the field's start. Elsewhere it is a character.
-        record = rb'(?:[^"\r\n]++|(?<!%s)"(?:%s)*+"|(?<=%s)")*+(?:\r\n?|\n)' % (before, inside, before)
+        record = rb'(?:[^"\r\n]++|(?<!%s)"(?:%s)*+"|(?<=%s)")*+(?:\r\n?|\n)' % (
+            before,
+            inside,
+            before,
+        )
         found = re.match(record if first_only else b"(?:%s)*+" % record, data, re.DOTALL)
         return found.end() if found else 0
 
