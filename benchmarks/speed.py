@@ -47,12 +47,12 @@ def compare(n_rows, store, peers):
         "dask_rff": lambda: ours(X, Y),
         "dask_rff, from Zarr": lambda: ours(store / "X", store / "Y"),
     }
+    contenders["plain Dask, one BLAS thread a task"] = lambda: plain_dask(X, Y, 1)
     if peers:
         contenders["dask_rff, float64 input"] = lambda: ours(X64, Y64)
         contenders["scikit-learn"] = lambda: scikit_learn(X, Y)
         contenders["scikit-learn, float64 input"] = lambda: scikit_learn(X64, Y64)
         contenders["plain Dask"] = lambda: plain_dask(X, Y)
-        contenders["plain Dask, one BLAS thread a task"] = lambda: plain_dask(X, Y, 1)
     seconds = race(contenders, 3 if peers else 2)
     for name, taken in seconds.items():
         own = seconds["dask_rff, float64 input" if "float64" in name else "dask_rff"]

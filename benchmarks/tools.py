@@ -13,14 +13,17 @@ import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from dask_rff.maths import packed
+from dask_rff.maths import lapack
+from dask_rff.maths.simd.compiler import has_avx512
 
 
 def hardware():
     blas = next(pool for pool in threadpool_info() if pool["user_api"] == "blas")
+    own = "our own AVX-512 products" if has_avx512() else "BLAS products"
     return (
         f"{CPU_COUNT} cores, {platform.machine()}, {blas['internal_api']} {blas['version']} "
-        f"({blas.get('architecture')}), Python {platform.python_version()}, NumPy {np.__version__}"
+        f"({blas.get('architecture')} kernels), {own}, Python {platform.python_version()}, "
+        f"NumPy {np.__version__}"
     )
 
 
@@ -47,14 +50,17 @@ def repeated_store(folder, n_rows, *chunks):
     return sum(path.stat().st_size for path in (folder / "X").rglob("*"))
 
 
-def floor(n_rows, n_components, cores=CPU_COUNT):
-    """A function that does only the float32 products Z'Z: in place, one BLAS thread a core."""
-    Z = np.random.default_rng(0).standard_normal((8192, n_components), dtype=np.float32)
+def floor(n_rows, n_components, cores=CPU_COUNT, dtype=np.float32):
+    """A function that does only BLAS's products Z'Z: in place, with one BLAS thread a core."""
+    D, real = n_components, np.dtype(dtype).type
+    Z = np.random.default_rng(0).standard_normal((min(8192, 2**20 // D * 8), D), dtype=dtype)
 
     def share(rows):
-        total = np.zeros(packed.packed_size(n_components), dtype=np.float32)
+        total, name = np.zeros((D, D), dtype), "ssyrk" if real is np.float32 else "dsyrk"
         for start in range(0, rows, len(Z)):
-            packed.add_products(total, Z[: rows - start])
+            lapack.call(
+                name, b"L", b"N", D, min(len(Z), rows - start), real(1), Z, D, real(1), total, D
+            )
 
     def run():
         with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:

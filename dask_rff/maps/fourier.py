@@ -19,6 +19,8 @@ from dask_rff.utils.saved import saved_as
 
 # float32 holds an angle of this many radians to about 1e-5.
 _LARGEST_FLOAT32_ANGLE = 256.0
+# Angles up to this size, like the phases, lose no more than the cosine itself does.
+_NEAR_ANGLE = 16.0
 # float64 holds one of this many to about 1e-12.
 _LARGEST_FLOAT64_ANGLE = 1e4
 _TURN = 8 * np.arctan(np.longdouble(1))
@@ -112,28 +114,36 @@ class FourierMap(CompiledMap):
         if scipy.sparse.issparse(X):
             return self._exact_writer(function, X, np.zeros(X.shape[1]), dtype)
         if dtype == np.float32:
+            near = self._less_mean(X, dtype)
+            if _angles_are_small(near, self._reach, _NEAR_ANGLE):
+                return self._fused_writer(function, near, None)
             near, centre = _centred(X)
             if self.angles_are_small(near):
                 return self._fused_writer(function, near.astype(dtype), centre)
-        centre = np.zeros(X.shape[1]) if self.mean is None else self.mean
+        near, middle = self._less_mean(X, np.float64), None
         # Not about the rows' own mean, where one outlier would cost the others their digits.
-        if len(X) and self._is_far(X[0] - centre):
-            centre = typical_row(X)
-        near = np.subtract(X, centre, order="C", dtype=np.float64)
+        if len(X) and self._is_far(near[0]):
+            near = np.subtract(X, middle := typical_row(X), order="C")
         if dtype == np.float32:
-            return self._exact_writer(function, near, centre, dtype)
-        return self._fused_writer(function, near, centre)
+            return self._exact_writer(function, near, middle, dtype)
+        return self._fused_writer(function, near, middle)
 
-    def _fused_writer(self, function: functions.Function, near: Array, centre: Array) -> Writer:
+    def _less_mean(self, X: Array, dtype: Any) -> Array:
+        with np.errstate(over="ignore"):
+            return np.require(X if self.mean is None else X - self.mean, dtype, ["C", "A"])
+
+    def _fused_writer(
+        self, function: functions.Function, near: Array, centre: Array | None
+    ) -> Writer:
         """Take each angle to its cosine in registers. `near` is the rows less the centre."""
         weights = self._panels32 if near.dtype == np.float32 else self._panels64
-        offset = self._offset(centre).astype(near.dtype)
+        offset = self._offset(centre).astype(near.dtype, copy=False)
         return lambda rows, out, shift: kernels.fill_features(
             function, "product", near[rows], weights, offset, shift, out
         )
 
     def _exact_writer(
-        self, function: functions.Function, near: Matrix, centre: Array, dtype: Any
+        self, function: functions.Function, near: Matrix, centre: Array | None, dtype: Any
     ) -> Writer:
         """Project in float64, and take whole turns off the angles before they are rounded."""
         offset = self._offset(centre).astype(dtype)
@@ -145,8 +155,10 @@ class FourierMap(CompiledMap):
 
         return write
 
-    def _offset(self, centre: Array) -> Array:
-        """The angles of the point `centre`."""
+    def _offset(self, centre: Array | None) -> Array:
+        """Return the angles of the point `centre`, which by default is the map's own mean."""
+        if centre is None:
+            return np.zeros(self.source.shape[1]) if self.phases is None else self.phases
         moved = centre if self.mean is None else centre - self.mean
         if self._is_far(moved):
             return self.exact_angles(centre)
@@ -157,8 +169,9 @@ class FourierMap(CompiledMap):
         return bool(np.square(moved) @ self._reach > _LARGEST_FLOAT64_ANGLE**2)
 
 
-def _angles_are_small(centred: Array, reach: Array) -> bool:
-    return bool((np.square(centred) @ reach).max() <= _LARGEST_FLOAT32_ANGLE**2)
+def _angles_are_small(centred: Array, reach: Array, bound: float = _LARGEST_FLOAT32_ANGLE) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool((np.square(centred) @ reach.astype(centred.dtype)).max() <= bound**2)
 
 
 def _centred(X: Array) -> tuple[Array, Array]:

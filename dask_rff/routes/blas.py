@@ -1,9 +1,7 @@
 """The usual route: rows to moments by matrix products, one block of features at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,14 +13,11 @@ from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge
-from dask_rff.maths.simd import compiler, kernels
+from dask_rff.maths.products import products_for, products_memory
 from dask_rff.maths.targets import Classes, Targets, mean_and_squares
 from dask_rff.routes.base import Projector, Workload
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, spaced_rows
 
-# float32 sums move to the float64 total after this many rows, or blocks if those are short.
-_ROWS_PER_FLUSH = 8192
-_BLOCKS_PER_FLUSH = 16
 # Rows whose mean features are subtracted before the products.
 _SHIFT_ROWS = 32
 # With more classes, one-hot labels stay sparse, so that a block does not grow with their number.
@@ -44,8 +39,7 @@ class BlasRoute:
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
         D, size, block = work.n_components, np.dtype(precision).itemsize, self._block_rows(work)
-        # What the products hold: a second copy of the block, or recent sums in float32.
-        spare = size * block * D if compiler.has_avx512() else 2 * D**2 * (size == 4)
+        spare = products_memory(D, precision, block)
         return MemoryNeeds(
             buffers=size * block * D + 20 * min(block * work.n_inputs, 2**24) + spare
         )
@@ -205,34 +199,12 @@ class BlasAccumulator:
         n_rows, D = X.shape[0], len(shift)
         features = np.empty((min(self.block_size, n_rows), D), dtype=self.precision)
         zz, sums = np.zeros(packed.packed_size(D)), np.zeros((given.width, D))
-        add_products = _product_adder(D, self.precision, len(features))
+        products = products_for(D, self.precision, len(features))
         for rows in row_slices(n_rows, self.block_size):
             Z, R = features[: rows.stop - rows.start], given.block(rows, self.precision)
             self.feature_map.fill(X[rows], Z, shift)
             if given.roots is not None:
                 Z *= given.roots[rows, None].astype(Z.dtype)
-            sums += R.T @ Z
-            add_products(zz, Z, rows.stop == n_rows)
+            products.add(zz, Z, sums, R)
+        products.flush(zz)
         return zz, sums
-
-
-def _product_adder(
-    D: int, precision: Precision, block: int
-) -> Callable[[Array, Array, bool], None]:
-    """Return what adds Z'Z to a packed float64 total, given whether Z is the last block."""
-    if compiler.has_avx512():
-        # Our tiles beat OpenBLAS's there. Elsewhere BLAS may have matrix units, as Apple's does.
-        products = kernels.Products(D, precision, block)
-        return lambda total, Z, is_last: products.add(total, Z)
-    if precision == "float64":
-        return lambda total, Z, is_last: packed.add_products(total, Z)
-    recent, blocks = np.empty(packed.packed_size(D), dtype=np.float32), count()
-    period = min(max(1, _ROWS_PER_FLUSH // block), _BLOCKS_PER_FLUSH)
-
-    def add(total: Array, Z: Array, is_last: bool) -> None:
-        place = next(blocks) % period
-        packed.add_products(recent, Z, keep=place > 0)
-        if is_last or place == period - 1:
-            total += recent
-
-    return add

@@ -87,6 +87,7 @@ def split_scores(search):
     ],
 )
 @pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
+@pytest.mark.filterwarnings("ignore:Cross-validation favours the largest rank")
 def test_scores_and_the_refit_equal_brute_force(estimator, y, grid):
     search = GramSearchCV(clone(estimator).set_params(block_size=4), grid)
     search.fit(da.from_array(X, chunks=50), y, FOLDS, WEIGHTS)

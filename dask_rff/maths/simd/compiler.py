@@ -166,9 +166,11 @@ class Code:
                 arguments = [value.raw, address, _LANE(1), self._mask(start, stop)]
                 self.intrinsic("masked.store", vector, ir.VoidType(), arguments, ".p0")
 
-    def copy(self, source: Value, target: Value) -> None:
-        """Copy one number."""
-        self.emit.store(self.emit.load(source.raw), target.raw)
+    def copy(self, source: Value, target: Value, count: int = 1) -> None:
+        """Copy a few numbers."""
+        kind = ir.VectorType(source.raw.type.pointee, count).as_pointer()
+        numbers = self.emit.load(self.emit.bitcast(source.raw, kind), align=1)
+        self.emit.store(numbers, self.emit.bitcast(target.raw, kind), align=1)
 
     def widened(self, value: Value) -> Value:
         """Return the vector in float64."""

@@ -15,12 +15,14 @@ from dask_rff.utils.arrays import Array, row_slices
 
 # What is summed over the columns of a row x and a point w: x·w, (x - w)² or |x - w|.
 Term: TypeAlias = Literal["product", "square", "absolute"]
+# A row of a total: where its column 0 would be, and the start and stop of the columns that it has.
+_Line: TypeAlias = tuple[Value, Any, Value]
 
 _TILE_ROWS = 6
 # Panels are used again while about this much of them is in a core's own cache.
 _CACHE_BYTES = 5 * 2**17
 # The bytes of one feature that a tile sums before it adds them to the total: 640 rows of float32.
-_DEPTH_BYTES = 2560
+DEPTH_BYTES = 2560
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,23 +72,26 @@ class Products:
 
     def __init__(self, order: int, dtype: Any, most_rows: int) -> None:
         size, step = np.dtype(dtype).itemsize, lanes(dtype)
-        self._order, self._depth = order, min(most_rows, _DEPTH_BYTES // size)
-        self._band = step * (_CACHE_BYTES // (step * _DEPTH_BYTES))
+        self._order, self._depth = order, min(most_rows, DEPTH_BYTES // size)
+        self._band = step * (_CACHE_BYTES // (step * DEPTH_BYTES))
         self._panels = _aligned((1, self._depth, self._band), dtype)
         self._tiles = np.empty(self._depth * (order + _TILE_ROWS), dtype)
 
-    def add(self, packed: Array, Z: Array) -> None:
-        order = self._order
+    def add(self, packed: Array, Z: Array, sums: Array, R: Array) -> None:
+        """In place, packed += Z'Z and sums += R'Z."""
+        order, width, real = self._order, R.shape[1], self._tiles.dtype
         _require(packed, (order * (order + 1) // 2,), np.dtype(np.float64))
-        _require(Z, (len(Z), order), self._tiles.dtype)
+        _require(sums, (width, order), packed.dtype)
+        _require(Z, (len(Z), order), real)
+        _require(R, (len(Z), width), real)
+        layout = order, order // 2, order + 1 - order % 2, self._band
         for rows in row_slices(len(Z), self._depth):
-            arrays = Z[rows], self._tiles, self._panels, packed
-            sizes = len(arrays[0]), order, order // 2, order + 1 - order % 2, self._band
-            run(_products, (), *arrays, *sizes)
+            arrays = Z[rows], R[rows], self._tiles, self._panels, packed, sums
+            run(_products, (), *arrays, rows.stop - rows.start, width, *layout)
 
 
 def _tile(
-    code: Code, term: Term, rows: list[Value], step: int, panel: Value, depth: Value, start: Value
+    code: Code, term: Term, rows: list[Value], step: Any, panel: Value, depth: Value, start: Value
 ) -> list[Value]:
     """Return, for each row, `start` plus its sums with the columns of the panel."""
     sums = [start] * len(rows)
@@ -146,21 +151,20 @@ def _pack(code: Code, *arguments: Value) -> None:
 
 def _pack_tiles(code: Code, Z: Value, tiles: Value, depth: Value, order: Value) -> None:
     """Copy Z as narrow panels, each with the six features of one row of tiles."""
-    with (
-        code.loop(0, depth, 16) as first,
-        code.loop(0, order, _TILE_ROWS) as top,
-        code.loop(first, (first + 16).at_most(depth)) as k,
-    ):
-        for r in range(_TILE_ROWS):
-            source = Z + (k * order + (top + r).at_most(order - 1))
-            code.copy(source, tiles + (top * depth + k * _TILE_ROWS + r))
+    with code.loop(0, depth, 8) as first, code.loop(0, order, _TILE_ROWS) as top:
+        last, tile = (first + 8).at_most(depth), tiles + top * depth
+        with code.when(top + _TILE_ROWS < order), code.loop(first, last) as k:
+            code.copy(Z + (k * order + top), tile + k * _TILE_ROWS, _TILE_ROWS)
+        with code.when(order - 1 < top + _TILE_ROWS), code.loop(first, last) as k:
+            for r in range(_TILE_ROWS):
+                source = Z + (k * order + (top + r).at_most(order - 1))
+                code.copy(source, tile + (k * _TILE_ROWS + r))
 
 
 def _products(code: Code, *arguments: Value) -> None:
-    Z, tiles, panels, packed, depth, order, half, height, band = arguments
+    Z, R, tiles, panels, packed, sums, depth, width, order, half, height, band = arguments
 
-    def stored(a: Value) -> tuple[Value, Value, Value]:
-        """Return where row `a` would start in the packed matrix, and the columns that it has."""
+    def stored(a: Value) -> _Line:
         is_early = a < half
         origin = is_early.choose(a * height + half + 1, (a - half) * height)
         stop = (a < order).choose(is_early.choose(half, a + 1), 0)
@@ -175,14 +179,30 @@ def _products(code: Code, *arguments: Value) -> None:
             has_early = (top < half) & (top < column + code.lanes) & (column < half)
             with code.when(has_early | ((half < bottom) & (column < bottom))):
                 lines = [stored(top + r) for r in range(_TILE_ROWS)]
-                for origin, _, _ in lines:
-                    code.prefetch(origin + column)
                 rows = [tiles + (top * depth + r) for r in range(_TILE_ROWS)]
-                zero = code.load(panel).like(0.0)
-                sums = _tile(code, "product", rows, _TILE_ROWS, panel, depth, zero)
-                for (origin, start, stop), total in zip(lines, sums, strict=True):
-                    place, ends = origin + column, (stop - column, start - column)
-                    code.store(place, code.load(place, *ends) + code.widened(total), *ends)
+                _add_tile(code, lines, column, rows, _TILE_ROWS, panel, depth)
+        with code.loop(0, width, _TILE_ROWS) as top, code.loop(first, last, code.lanes) as column:
+            outputs, panel = [top + r for r in range(_TILE_ROWS)], panels + (column - first) * depth
+            lines = [(sums + a * order, 0, (a < width).choose(order, 0)) for a in outputs]
+            rows = [R + a.at_most(width - 1) for a in outputs]
+            _add_tile(code, lines, column, rows, width, panel, depth)
+
+
+def _add_tile(
+    code: Code,
+    lines: list[_Line],
+    column: Value,
+    rows: list[Value],
+    step: Any,
+    panel: Value,
+    depth: Value,
+) -> None:
+    for origin, _, _ in lines:
+        code.prefetch(origin + column)
+    sums = _tile(code, "product", rows, step, panel, depth, code.load(panel).like(0.0))
+    for (origin, start, stop), total in zip(lines, sums, strict=True):
+        place, ends = origin + column, (stop - column, code.integer(start) - column)
+        code.store(place, code.load(place, *ends) + code.widened(total), *ends)
 
 
 def _checked_shift(
