@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from dask_rff.utils.arrays import Array, Matrix, Names, RowError, dense, finite_numbers
+from dask_rff.utils.arrays import Array, Matrix, Names, RowError, dense, finite_numbers, locate
 
 Classes: TypeAlias = tuple[Any, ...]
 
 # Each class costs a row of G0, so an identifier column given as y must not run on.
 MOST_FOUND_CLASSES = 10_000
+SIGNED_Y = "KernelNMF needs y of at least 0; SignedNMF takes either sign."
 
 
 def check_classes(classes: Any) -> Classes:
@@ -121,11 +122,17 @@ class Targets:
     # For a fitted model of numbers: whether y was a vector, and the names of its columns.
     flat: bool = False
     names: Names = None
+    # Whether a negative number is an error.
+    nonnegative: bool = False
 
     def responses(self, y: Matrix) -> tuple[Matrix, Classes | None]:
         """Y (n×P, float64; sparse for labels, which may be many) and the classes of its columns."""
         if not self.labels:
             Y = finite_numbers(dense(y), "y").astype(np.float64, copy=False)
+            if self.nonnegative and Y.size and Y.min() < 0:
+                value, row, column = locate(Y, Y < 0)
+                where = f" at column {column}" if Y.ndim == 2 else ""
+                raise RowError(f"y contains the negative value {value}{where}", row, SIGNED_Y)
             return (Y[:, None] if Y.ndim == 1 else Y), None
         classes, codes = encode(dense(y).ravel(), self.classes)
         entries = np.ones(len(codes)), codes, np.arange(len(codes) + 1)

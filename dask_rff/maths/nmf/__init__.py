@@ -1,1 +1,1 @@
-"""Signed non-negative matrix factorisation with covariates."""
+"""Matrix factorisation with covariates: a non-negative basis, and coefficients of either kind."""

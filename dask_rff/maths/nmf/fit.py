@@ -1,6 +1,6 @@
-"""A whole signed NMF: check the starts, solve from each, keep the best."""
+"""A whole NMF: check the starts, solve from each, keep the best."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,11 +19,14 @@ from dask_rff.maths.nmf.problem import (
     spanning_basis,
     split_signed,
 )
-from dask_rff.maths.whitening import Whitening
+from dask_rff.maths.nmf.ridge import RidgeCoefficients
+from dask_rff.maths.nmf.sparse import SparseCoefficients
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array
 
 SOLVERS = ("als", "mu")
+# A ridge fit that only suggests starts takes at least this share of the trace of S as its penalty.
+_STARTING_PENALTY = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,11 @@ class Factoriser:
 
     def __post_init__(self) -> None:
         basis = self.basis_init
+        if self.solver == "mu" and self.settings.is_sparse:
+            raise ValueError(
+                f"l1={self.settings.l1} needs solver='als': multiplicative updates never reach "
+                "an exact zero."
+            )
         if basis is None and self.settings.constraint == "fixed":
             raise ValueError("basis_constraint='fixed' needs the basis: pass basis_init (P×Q).")
         if basis is not None and (basis.min() < 0 or not basis.any(axis=0).all()):
@@ -78,13 +86,18 @@ class Factoriser:
         rng = generator(self.seed, Stream.STARTS)
         first = leading_basis(G0, rank) if self.basis_init is None else self.basis_init
         truncated = False
+        solutions: Iterator[Solution]
         if self.solver == "mu":
             solutions = self._multiplicative(S, G0, y_squares, first, rng)
+        elif self.settings.is_sparse:
+            solutions = self._sparse(equations, y_squares, first, rng)
         else:
             penalty = self.ridge_penalty(first / self.settings.column_sizes(first))
             whitening = equations.whiten(penalty)
             truncated = whitening.truncated
-            solutions = self._alternating(whitening, y_squares, first, rng)
+            coefficients = RidgeCoefficients(whitening, self.settings.alpha)
+            solver = AlternatingLeastSquares(coefficients, y_squares, self.settings)
+            solutions = map(solver.solve, self._starts(first, lambda: whitening.target, rng))
         best = min(solutions, key=lambda solution: solution.history[-1])
         if self.settings.constraint != "fixed":
             order = np.argsort(np.arange(1, len(G0) + 1) @ best.basis, kind="stable")
@@ -103,19 +116,28 @@ class Factoriser:
                 parts = random_parts(S, G0, basis, rng)
             yield solver.solve(basis, parts[0], parts[1])
 
-    def _alternating(
-        self, whitening: Whitening, y_squares: float, basis: Array, rng: np.random.RandomState
+    def _sparse(
+        self, equations: Equations, y_squares: float, first: Array, rng: np.random.RandomState
     ) -> Iterator[Solution]:
-        solver = AlternatingLeastSquares(whitening, y_squares, self.settings)
-        n_outputs, rank = basis.shape
-        yield solver.solve(basis)
+        penalty = max(self.settings.alpha, _STARTING_PENALTY * np.trace(equations.S)) or 1.0
+        for basis in self._starts(first, lambda: equations.whiten(penalty).target, rng):
+            coefficients = SparseCoefficients(equations, self.settings, basis.shape[1])
+            yield AlternatingLeastSquares(coefficients, y_squares, self.settings).solve(basis)
+
+    def _starts(
+        self, first: Array, ridge_fit: Callable[[], Array], rng: np.random.RandomState
+    ) -> Iterator[Array]:
+        """Yield the bases to start from. `ridge_fit` gives a whitened ridge fit of each output."""
+        n_outputs, rank = first.shape
+        yield first
         if self.basis_init is None and rank < n_outputs:
-            # Below full rank there are local minima, and a start costs little beside the factor.
-            yield solver.solve(leading_basis(whitening.target, rank))
-            yield solver.solve(spanning_basis(whitening.target, rank))
+            # Below full rank there are local minima.
+            fitted = ridge_fit()
+            yield leading_basis(fitted, rank)
+            yield spanning_basis(fitted, rank)
         if self.settings.constraint != "fixed":
             for _ in range(self.n_init - 1):
-                yield solver.solve(random_basis(basis.shape, rng))
+                yield random_basis(first.shape, rng)
 
     def _given_parts(self, rank: int, n_components: int | None) -> Array | None:
         if self.coef_init is None:

@@ -1,6 +1,6 @@
 """The problem Y' ≈ X C Z' with X ≥ 0, stated through the summary alone.
 
-f = ‖Y‖² - 2⟨X'G0, C⟩ + ⟨C, X'X C S⟩ + alpha ‖C‖²
+f = ‖Y‖² - 2⟨X'G0, C⟩ + ⟨C, X'X C S⟩ + alpha ‖C‖² + l1 Σ|C|
     + (ortho/2) ‖offdiag(X'X)‖² + (smooth/2) Σ ‖X[i+1] - X[i]‖²
 """
 
@@ -27,6 +27,14 @@ class Settings:
     smooth: float
     tol: float
     max_iter: int
+    l1: float = 0.0
+    # Whether C may be negative.
+    signed: bool = True
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the best C has exact zeros, and so no closed form."""
+        return self.l1 > 0 or not self.signed
 
     def column_sizes(self, X: Array) -> Array:
         """What each column of X is divided by to meet the constraint."""
