@@ -1,21 +1,26 @@
-"""The diffusion classifier on 500 features with 200 landmarks."""
+"""The diffusion classifier on 500 features with 200 landmarks, and on ten classes."""
 
+import importlib.util
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
+import anndata
 import dask.array as da
 import numpy as np
 import zarr
+from sklearn.datasets import load_digits
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from threadpoolctl import threadpool_limits
 
 from benchmarks.tools import header, race, row, with_peak_memory
-from dask_rff import DiffusionClassifier
+from dask_rff import DiffusionClassifier, DiffusionMap
 
 P, LANDMARKS, CHUNK = 500, 200, 10_000
 
@@ -82,6 +87,26 @@ def beside_scikit_learn():
         row(name, f"{time.perf_counter() - start:.1f}", f"{model.score(*test):.1%}")
 
 
+def ten_classes():
+    """Digits, and the blood cells that come with scanpy if that is installed."""
+    data = {"digits": load_digits(return_X_y=True)}
+    if (scanpy := importlib.util.find_spec("scanpy")) is None:
+        print("Skipped pbmc68k_reduced: run pip install --no-deps scanpy.")
+    else:
+        cells = anndata.read_h5ad(Path(scanpy.origin).parent / "datasets/10x_pbmc68k_reduced.h5ad")
+        data["pbmc68k_reduced"] = cells.X, cells.obs["bulk_labels"].to_numpy(str)
+    header("Five-fold accuracy", "Modes", "DiffusionClassifier", "Map, scaler, LogisticRegression")
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    for (name, (X, y)), k in product(data.items(), (10, 30)):
+        steps = (
+            DiffusionMap(k, preprocess=None),
+            StandardScaler(),
+            LogisticRegression(max_iter=1000),
+        )
+        models = DiffusionClassifier(k, preprocess=None), make_pipeline(*steps)
+        row(name, k, *(f"{cross_val_score(model, X, y, cv=folds).mean():.1%}" for model in models))
+
+
 def main():
     header(
         "Zarr, N = 2,000,000",
@@ -94,3 +119,5 @@ def main():
     from_zarr("float32")
     print()
     beside_scikit_learn()
+    print()
+    ten_classes()

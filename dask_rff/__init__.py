@@ -12,6 +12,8 @@ from dask_rff.maps.identity import IdentityFeatures
 from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.models.diffusion import DiffusionMap
 from dask_rff.models.diffusion_classifier import DiffusionClassifier
+from dask_rff.models.importance import importance
+from dask_rff.models.kernel_nmf import KernelNMF, KernelNMFClassifier
 from dask_rff.models.nmf import SignedNMF, SignedNMFClassifier
 from dask_rff.models.ridge import KernelRidge, KernelRidgeClassifier
 from dask_rff.models.search.estimator import GramSearchCV
@@ -28,6 +30,8 @@ __all__ = [
     "Gram",
     "GramSearchCV",
     "IdentityFeatures",
+    "KernelNMF",
+    "KernelNMFClassifier",
     "KernelRidge",
     "KernelRidgeClassifier",
     "NystromFeatures",
@@ -37,6 +41,7 @@ __all__ = [
     "TableEncoder",
     "bandwidth",
     "gram",
+    "importance",
     "load",
     "open_array",
     "open_table",

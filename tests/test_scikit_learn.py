@@ -15,6 +15,8 @@ from dask_rff import (
     DiffusionMap,
     GramSearchCV,
     IdentityFeatures,
+    KernelNMF,
+    KernelNMFClassifier,
     KernelRidge,
     KernelRidgeClassifier,
     NystromFeatures,
@@ -27,14 +29,16 @@ from dask_rff import (
 )
 
 SAMPLED = "The bandwidth rule samples rows without their weights; with a fixed gamma this passes."
+WEIGHT_CHECKS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
 
 
 def exemptions(estimator):
     if not isinstance(estimator, GramSearchCV) and getattr(estimator, "features", 0) is not None:
         return {}
-    return {
-        f"check_sample_weight_equivalence_on_{kind}_data": SAMPLED for kind in ("dense", "sparse")
-    }
+    found = dict.fromkeys(WEIGHT_CHECKS, SAMPLED)
+    if isinstance(estimator, KernelNMF):
+        found["check_regressor_multioutput"] = "It passes a negative y despite the tag."
+    return found
 
 
 @parametrize_with_checks(
@@ -51,6 +55,8 @@ def exemptions(estimator):
         KernelRidgeClassifier(RandomFourierFeatures(256, gamma=0.05)),
         GramSearchCV(KernelRidge(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
         GramSearchCV(SignedNMFClassifier(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
+        KernelNMF(),
+        KernelNMFClassifier(),
         SignedNMF(),
         SignedNMFClassifier(),
         SignedNMF(RandomFourierFeatures(256, gamma=0.05)),
@@ -64,7 +70,9 @@ def test_estimator_checks(estimator, check):
 
 def diffusion_exemptions(estimator):
     reason = "It passes negative values despite the tag; with preprocess=None this passes."
-    return {"check_decision_proba_consistency": reason} if estimator.preprocess else {}
+    found = {"check_decision_proba_consistency": reason} if estimator.preprocess else {}
+    repeats = "A repeated row is a repeated landmark; with given landmarks, weights are repeats."
+    return found | dict.fromkeys(WEIGHT_CHECKS, repeats)
 
 
 # Most of these checks have two columns, which the default min_features refuses by design.

@@ -30,6 +30,8 @@ from dask_rff.utils.saved import saved_as
 # Squared norms, in length scales, up to which products give affinities to about 1e-9.
 _LARGEST_NORM = 1e6
 _BLOCK_ENTRIES = 2**17
+# A row is shallow if it detects less than this share of the features that a median landmark does.
+_SHALLOW = 0.75
 
 
 @saved_as("diffusion_settings", "n_components diffusion_time eig_floor eps rclr")
@@ -51,20 +53,61 @@ class Extension:
     rclr: bool
     names: Names = None
     warn: Callable[[str], None] = warning.warn
+    # How many of these features each landmark detected, if rows are to be compared with that.
+    detected: Array | None = None
 
     def __call__(self, X: Matrix) -> Array:
         (n_rows, p), (m, k) = X.shape, self.values.shape
         if self.rclr:
             require_abundances(X, self.names, self.warn)
+        if self.detected is not None:
+            _warn_if_shallow(X, self.detected, self.warn)
         step = max(128, _BLOCK_ENTRIES // (m if scipy.sparse.issparse(X) else max(m, p)))
         result, buffer = np.empty((n_rows, k)), np.empty((min(step, n_rows), m))
         for rows in row_slices(n_rows, step):
             weights = buffer[: rows.stop - rows.start]
             with np.errstate(over="ignore", invalid="ignore"):
                 self.kernel.exponents(rclr(X[rows]) if self.rclr else X[rows], weights)
-            _relative_affinities(weights)
-            result[rows] = weights @ self.values / weights.sum(axis=1, keepdims=True)
+            result[rows] = self.of_exponents(weights)
         return result
+
+    def of_exponents(self, exponents: Array) -> Array:
+        """Return the result for rows with these logs of their affinities, which are overwritten."""
+        _relative_affinities(exponents)
+        return exponents @ self.values / exponents.sum(axis=1, keepdims=True)
+
+
+class EditedRows:
+    """An extension's results for some rows after one entry of each has been changed.
+
+    The distances to the landmarks are updated, at O(m) a row where computing them takes O(mp).
+    """
+
+    def __init__(self, extension: Extension, X: Matrix) -> None:
+        self._extension, landmarks = extension, extension.kernel.landmarks
+        self._exponents = np.empty((X.shape[0], len(landmarks)))
+        points = rclr(X) if extension.rclr else X
+        extension.kernel.exponents(points, self._exponents)
+        if extension.rclr:
+            positive = (X > 0).astype(np.float64)
+            self._counts, self._overlaps = positive.sum(axis=1), positive @ landmarks.T
+            # Any positive entry's log, less its rCLR value, is the row's mean log.
+            largest, centred = (dense(A.max(axis=1)) for A in (X, points))
+            self._mean_logs = np.log(np.where(largest > 0, largest, 1)) - centred
+
+    def __call__(self, rows: Array, columns: Array, old: Array, new: Array) -> Array:
+        """Return the results for these rows, if their one column of `old` values held `new`."""
+        kernel, added = self._extension.kernel, 0.0
+        marks = kernel.landmarks[:, columns].T
+        if self._extension.rclr:
+            gained = (new > 0).astype(np.float64) - (old > 0)
+            mean = self._mean_logs[rows, None]
+            old, new = ((_logs(v, v > 0) - mean) * (v > 0) for v in (old, new))
+            # Centring the row again moves each of its positive entries by this much.
+            shift = (new - old) / np.maximum(self._counts[rows, None] + gained, 1)
+            added = shift * (2 * (self._overlaps[rows] + gained * marks) - (new - old))
+        added = added + (new - old) * ((new - marks) + (old - marks))
+        return self._extension.of_exponents(self._exponents[rows] - kernel.gamma * added)
 
 
 @saved_as("geometry", "settings landmarks positive gamma eigenvalues modes")
@@ -91,6 +134,11 @@ class Geometry:
             raise ValueError("The distances between rows of X overflow float64. Rescale X.")
         spectrum = _spectrum(landmarks, gamma, settings.n_components, settings)
         return cls(settings, landmarks, rows > 0, gamma, *spectrum)
+
+    @property
+    def degrees(self) -> Array:
+        """Each landmark's total affinity to the landmarks, itself included."""
+        return np.exp(_exponents(self.landmarks, self.gamma)).sum(axis=1)
 
     def extension(self, columns: Array | None = None) -> Extension:
         """Ψ for rows that have every feature, in the order of `columns`."""
@@ -174,6 +222,24 @@ def require_abundances(X: Matrix, labels: Names, warn: Callable[[str], None]) ->
         warn(
             "X has a specimen whose abundances are all zero. It is treated like one with all "
             "abundances equal, so its result says nothing about it. Drop such rows."
+        )
+
+
+def _warn_if_shallow(X: Matrix, usual: Array, warn: Callable[[str], None]) -> None:
+    """Call `warn` if most rows detect far fewer features than the landmarks' `usual` numbers."""
+    # A comparison would merge the repeated entries of the user's sparse matrix in place.
+    found = ((X.copy() if scipy.sparse.issparse(X) else X) > 0).sum(axis=1)
+    typical = np.median(usual)
+    # Empty rows have their own warning.
+    found = found[found > 0]
+    # A few rows may be unusual by chance, and so may a count among few features.
+    rare = np.quantile(usual, 0.05 if len(found) >= 20 else 0)
+    limit = min(rare, _SHALLOW * typical, typical - 3 * np.sqrt(typical))
+    if 2 * np.count_nonzero(found < limit) > len(found):
+        warn(
+            f"Rows of X detect far fewer features than the training rows did: under {limit:.0f}, "
+            f"against a median of {typical:.0f}. Results shift with sequencing depth, so fit on "
+            "rows that are thinned to the depth of these."
         )
 
 

@@ -14,13 +14,12 @@ from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.memory import require_driver_memory
 from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Progress, Runner, checked_progress
-from dask_rff.engine.sampling import take_rows
+from dask_rff.engine.sampling import draw_weighted, take_rows
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.columns import open_named, require_distinct
 from dask_rff.inputs.opening import Input, is_lazy
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.diffusion import DiffusionSettings, Extension, Geometry, require_abundances
-from dask_rff.maths.draws import draw_rows
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names, RowError, Shape, finite_numbers
 from dask_rff.utils.saved import saved_as
@@ -43,6 +42,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
 
     Named columns are matched by name, in any order, and unknown ones are ignored. If some
     features are missing, the coordinates are aligned to the training ones, with a warning.
+    Abundances that detect far fewer features than the landmarks did get a warning too.
 
     Parameters
     ----------
@@ -74,6 +74,10 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     landmark_indices_ : array of m
     gamma_ : float
     eigenvalues_ : array of k, descending
+    eigenvectors_ : array of m×k
+        ψ, the right eigenvectors of the landmarks' Markov matrix, with Σ degrees_·ψ² = 1.
+    degrees_ : array of m
+        The row sums of the landmarks' affinities.
     feature_names_in_ : array of p names, if X had any
 
     Examples
@@ -151,6 +155,14 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         return self._geometry.eigenvalues
 
     @property
+    def eigenvectors_(self) -> Array:
+        return self._geometry.modes
+
+    @property
+    def degrees_(self) -> Array:
+        return self._geometry.degrees
+
+    @property
     def _n_features_out(self) -> int:
         return len(self.eigenvalues_)
 
@@ -177,7 +189,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         )
         gamma = None if self.gamma is None else arguments.number("gamma", self.gamma, positive=True)
         dataset = counted(dataset, self._runner())
-        indices = self._landmark_rows(dataset.X.shape[0])
+        indices = self._landmark_rows(dataset)
         landmarks = take_rows(dataset, indices, self._runner()).X
         try:
             if settings.rclr:
@@ -192,13 +204,17 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
             )
         return dataset, indices, geometry
 
-    def _landmark_rows(self, n_rows: int) -> Array:
-        if n_rows < 2:
+    def _landmark_rows(self, dataset: Dataset) -> Array:
+        if (n_rows := dataset.X.shape[0]) < 2:
             raise ValueError(f"A diffusion map needs at least 2 rows, got n_samples={n_rows}.")
         if self.landmark_indices is None:
             size = min(arguments.integer("n_landmarks", self.n_landmarks, minimum=2), n_rows)
             require_driver_memory("n_landmarks", size, _GEOMETRY_MATRICES)
-            return np.sort(draw_rows(n_rows, size, arguments.seed(self.random_state)))
+            seed = arguments.seed(self.random_state)
+            [drawn] = draw_weighted(dataset, [(size, seed)], self._runner())
+            if len(drawn) < 2:
+                raise ValueError("Only 1 sample has a weight above zero, but each class needs one.")
+            return np.sort(drawn)
         indices = np.array(self.landmark_indices)
         listed = indices.ndim == 1 and indices.dtype.kind in "iu"
         distinct = listed and 2 <= len(indices) == len(np.unique(indices))
@@ -232,12 +248,17 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
                     f"{self.n_features_in_} features as input. To use another panel, name the "
                     "features both when fitting and here."
                 )
-            return rows, for_tasks(self._geometry.extension(), rows.names)
+            return rows, self._watched(self._geometry.extension(), rows, slice(None))
         require_distinct(rows.columns)
         order = np.array([known[name] for name in rows.columns], dtype=int)
         full = len(order) == len(known)
         extension = self._geometry.extension(order) if full else self._partial(order)
-        return rows, for_tasks(extension, rows.names)
+        return rows, self._watched(extension, rows, order)
+
+    def _watched(self, extension: Extension, rows: Input, columns: Array | slice) -> Extension:
+        """Return the extension for tasks, which compare abundances with the landmarks' depth."""
+        detected = self._geometry.positive[:, columns].sum(axis=1) if extension.rclr else None
+        return replace(for_tasks(extension, rows.names), detected=detected)
 
     def _partial(self, present: Array) -> Extension:
         """The coordinates where only these features are present."""

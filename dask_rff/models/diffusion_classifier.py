@@ -1,5 +1,6 @@
-"""A two-class head on the diffusion map."""
+"""A linear head on the diffusion map."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import add, itemgetter
@@ -13,13 +14,15 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress
-from dask_rff.inputs.opening import Input, is_lazy, open_targets
+from dask_rff.inputs.columns import _split_target as split_target
+from dask_rff.inputs.opening import Input, as_frame, is_lazy, open_targets
 from dask_rff.maps.diffusion import Extension, Geometry
 from dask_rff.maps.identity import IdentityMap
+from dask_rff.maths import head as heads
 from dask_rff.maths import packed
-from dask_rff.maths.head import HEADS, ClassSums, Head, NewtonSums, fit_head, probabilities
-from dask_rff.maths.moments import Moments, merge
-from dask_rff.maths.targets import Classes, Targets, class_array, encode
+from dask_rff.maths.head import ClassSums, Head, NewtonSums
+from dask_rff.maths.moments import Moments, merge, require_weight
+from dask_rff.maths.targets import Classes, Targets, class_array, encode, positions_in
 from dask_rff.models.diffusion import DiffusionMap, for_tasks, task_size_for
 from dask_rff.models.scoring import accuracy, label_targets, require_two_classes
 from dask_rff.routes.blas import BlasAccumulator
@@ -28,13 +31,15 @@ from dask_rff.utils.arrays import Array, Data, Matrix, dense
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
+_TWO_CLASS_HEADS = ("glm", "lda")
+
 
 @saved_as("DiffusionClassifier", "head_ classes_")
 class DiffusionClassifier(ClassifierMixin, DiffusionMap):
-    """A linear head on `DiffusionMap` coordinates, for two classes; the later one is the case.
+    """A linear head on `DiffusionMap` coordinates, for any number of classes.
 
     A row scores the same alone or among others, and can be scored on fewer features than the
-    model was fitted on. Fitting reads the landmarks, then X once. The Newton steps reuse the
+    model was fitted on. Fitting reads the landmarks, then X once. The head's steps reuse the
     coordinates, which go to temporary files above 256 MiB, or stay with the workers of a cluster.
 
     Parameters
@@ -44,9 +49,17 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         As for `DiffusionMap`.
     min_features : int
         With fewer of the model's features present, every score is 0, with a warning.
-    head : "auto", "glm" or "lda"
-        Unpenalised logistic regression, or diagonal LDA. "auto" takes LDA, with a warning, where
-        the logistic fit is unsafe, as it is for separable classes.
+    head : "auto", "glm", "lda" or "penalized"
+        Unpenalised logistic regression or diagonal LDA, both for two classes; or penalised
+        logistic regression, for any number. "auto" takes "penalized" for more than two classes.
+        For two it takes "glm", or "lda" with a warning where the logistic fit is unsafe, as it
+        is for separable classes.
+    alpha : float
+        The penalised head minimises Σ w·log loss + (alpha/2) ‖coef‖² on standardised coordinates,
+        as `LogisticRegression(C=1/alpha)` does.
+    positive_class : label, optional
+        Which of two classes is the case, with the higher scores. By default the later in sorted
+        order, which is "healthy" against "cancer".
     missing_features : "align" or "rederive"
         With features missing, the geometry is derived again from the landmarks. "align" then maps
         its coordinates onto the training ones. "rederive" uses them as they are, like R's
@@ -55,7 +68,10 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     Attributes
     ----------
     head_ : has `kind`, `reason`, `coef`, `intercept`, `center` and `scale`
-    classes_ : array of the control and the case
+    classes_ : array of K labels
+        The control and then the case; more than two are sorted.
+    landmarks_, landmark_indices_, gamma_, eigenvalues_, eigenvectors_, degrees_
+        As for `DiffusionMap`.
 
     Examples
     --------
@@ -82,6 +98,8 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         random_state: Any = 1,
         min_features: int = 3,
         head: str = "auto",
+        alpha: float = 1.0,
+        positive_class: Any = None,
         missing_features: str = "align",
         progress: Progress = "auto",
     ) -> None:
@@ -99,38 +117,54 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         )
         self.min_features = min_features
         self.head = head
+        self.alpha = alpha
+        self.positive_class = positive_class
         self.missing_features = missing_features
 
-    def fit(self, X: Data, y: Data = None, *, feature_names: Any = None) -> Self:
-        """Fit on X (N×p) and two classes. `feature_names` names the columns of a bare array."""
-        choice, (fewest, _) = arguments.choice("head", self.head, HEADS), self._panel_settings()
+    def fit(
+        self, X: Data, y: Data = None, sample_weight: Data = None, *, feature_names: Any = None
+    ) -> Self:
+        """Fit on X (N×p) and labels y. `feature_names` names the columns of a bare array.
+
+        y may be the name of a column of X. The weights count in the head, and landmarks are drawn
+        uniformly from the rows whose weight is above zero.
+        """
+        arguments.choice("head", self.head, heads.HEADS)
+        alpha, fewest = (
+            arguments.number("alpha", self.alpha, positive=True),
+            self._panel_settings()[0],
+        )
+        X, y = split_target(as_frame(X), y) if isinstance(y, str) else (X, y)
         rows = self._open_training(X, feature_names)
-        dataset = Dataset.of(rows, y=open_targets(y))
+        dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         label_targets(labels := dataset.sources["y"], None)
-        if not is_lazy(labels):
+        if not is_lazy(labels) and sample_weight is None:
             # Labels in memory can be refused before X is read.
-            require_two_classes(_binary(encode(dense(labels).ravel(), None)[0]))
+            self._ordered(encode(dense(labels).ravel(), None)[0])
         if (width := rows.values.shape[1]) < fewest:
             raise ValueError(
                 f"X has too few features: n_features={width}, below min_features={fewest}."
             )
         dataset, indices, geometry = self._fit_geometry(dataset)
-        self.head_, classes = self._fit_head(dataset, geometry, choice)
+        self.head_, classes = self._fit_head(dataset, geometry, alpha)
         self.classes_ = class_array(classes)
         return self._assign(geometry, indices, rows.names)
 
     def decision_function(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The score (N), larger for a likelier case; log-odds for the head "glm". Lazy if X is."""
+        """The case's score (N), or each of more than two classes' (N×K). Lazy if X is.
+
+        The logistic heads give log-odds.
+        """
         rows, scorer = self._scorer(X, feature_names)
-        return self._map_rows(rows, scorer.scores, ())
+        return self._map_rows(rows, scorer.scores, self.head_.coef.shape[:-1])
 
     def predict_proba(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The logistic function of the score, for control and case (N×2). Lazy if X is."""
+        """The probability of each of `classes_` (N×K), from the scores. Lazy if X is."""
         rows, scorer = self._scorer(X, feature_names)
-        return self._map_rows(rows, scorer.probabilities, (2,))
+        return self._map_rows(rows, scorer.probabilities, (len(self.classes_),))
 
     def predict(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The case where the score is above 0, and otherwise the control. Lazy if X is."""
+        """The likeliest class; of two, the case where the score is above 0. Lazy if X is."""
         rows, scorer = self._scorer(X, feature_names)
         return self._map_rows(rows, scorer.labels, (), self.classes_.dtype)
 
@@ -138,6 +172,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         self, X: Data, y: Data, sample_weight: Data = None, *, feature_names: Any = None
     ) -> float:
         """Accuracy, in one pass that gathers no rows."""
+        X, y = split_target(as_frame(X), y) if isinstance(y, str) else (X, y)
         rows, scorer = self._scorer(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         task_size = task_size_for(self._geometry)
@@ -145,33 +180,56 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.multi_class = self.head not in _TWO_CLASS_HEADS
+        # scikit-learn's benchmark has two columns, of which rCLR leaves only their ratio.
+        tags.classifier_tags.poor_score = self.preprocess is not None
         return tags
 
     def _panel_settings(self) -> tuple[int, str]:
         mode = arguments.choice("missing_features", self.missing_features, ("align", "rederive"))
         return arguments.integer("min_features", self.min_features), mode
 
-    def _fit_head(self, dataset: Dataset, geometry: Geometry, choice: str) -> tuple[Head, Classes]:
+    def _ordered(self, classes: Classes) -> Classes:
+        """Return the classes with the case last, once they are known to suit the settings."""
+        require_two_classes(classes)
+        listed, case = list(classes[:5]), self.positive_class
+        if len(classes) > 2 and self.head in _TWO_CLASS_HEADS:
+            raise ValueError(
+                f"Only binary classification is supported by head={self.head!r}. y has more than "
+                f"two classes, among them {listed}. Pass head='penalized'."
+            )
+        if case is None:
+            return classes
+        if len(classes) > 2 or case not in classes:
+            raise ValueError(
+                f"positive_class={case!r} must be one of exactly two classes, but y has "
+                f"{len(classes)}, such as {listed}. Name one of two, or leave it as None."
+            )
+        return classes if case == classes[1] else classes[::-1]
+
+    def _fit_head(self, dataset: Dataset, geometry: Geometry, alpha: float) -> tuple[Head, Classes]:
         embed = partial(_embed, for_tasks(geometry.extension(), dataset.names))
-        k, size = len(geometry.eigenvalues), task_size_for(geometry)
-        with cached(dataset, embed, 8 * (k + 1), size, self._runner(), "embed") as cache:
-            moments = run_pass(Pass("moments", cache, itemgetter(1), merge, size))
-            classes = _binary(moments.classes)
-            require_two_classes(classes)
-            counts = moments.weight * moments.y_mean
-            squares = np.maximum(packed.diagonal(moments.zz, k + 1)[:k], 0)
-            sums = ClassSums(
-                moments.z_mean[:k], squares, counts, moments.yz[:, :k] / counts[:, None]
-            )
-            head, notable = fit_head(
-                choice,
-                sums,
-                geometry.settings.eps,
-                lambda head: run_pass(
-                    Pass("newton", cache, partial(_newton, head, classes[1]), add, size)
-                ),
-            )
+        k, size, eps = len(geometry.eigenvalues), task_size_for(geometry), geometry.settings.eps
+        row_bytes = 8 * (k + 1 + ("sample_weight" in dataset.sources))
+        with cached(dataset, embed, row_bytes, size, self._runner(), "embed") as cache:
+            moments = run_pass(Pass("moments", cache, itemgetter(2), merge, size))
+            require_weight(moments.weight)
+            weighted = zip(moments.classes or (), moments.y_mean > 0, strict=True)
+            classes = self._ordered(tuple(label for label, present in weighted if present))
+            sums = _class_sums(moments, classes)
+
+            def summed(function: Callable[..., Any], head: Head) -> Any:
+                part = partial(_of_span, partial(function, head), classes)
+                return run_pass(Pass("head", cache, part, add, size))
+
+            if k == 0:
+                head, notable = heads.constant_head(sums, eps), True
+            elif self.head == "penalized" or len(classes) > 2:
+                losses = partial(summed, heads.log_loss)
+                head, notable = heads.fit_penalized(sums, eps, alpha, losses)
+            else:
+                newton = partial(summed, NewtonSums.of)
+                head, notable = heads.fit_unpenalized(self.head, sums, eps, newton)
         if notable:
             warn(head.reason)
         return head, classes
@@ -192,7 +250,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     def _scorer(self, X: Data, feature_names: Any) -> tuple[Input, "_Scorer"]:
         rows, extension = self._match(X, feature_names)
-        scores = self.head_.scores(extension.values)[:, None]
+        scores = self.head_.scores(extension.values).reshape(len(extension.values), -1)
         neutral = rows.values.shape[1] < min(self._panel_settings()[0], self.n_features_in_)
         values = np.zeros_like(scores) if neutral else scores
         return rows, _Scorer(replace(extension, values=values), self.classes_)
@@ -204,41 +262,49 @@ class _Scorer:
     classes: Array
 
     def scores(self, X: Matrix) -> Array:
-        return self.extension(X)[:, 0]
+        scores = self.extension(X)
+        return scores[:, 0] if len(self.classes) == 2 else scores
 
     def probabilities(self, X: Matrix) -> Array:
-        return probabilities(self.scores(X))
+        return heads.probabilities(self.scores(X))
 
     def choices(self, X: Matrix) -> Array:
-        return (self.scores(X) > 0).astype(np.intp)
+        scores = self.scores(X)
+        return (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
 
     def labels(self, X: Matrix) -> Array:
         return self.classes[self.choices(X)]
 
 
-def _embed(extension: Extension, rows: Rows) -> tuple[Array, Moments]:
-    """The coordinates, then each row's position among the span's own classes; their moments."""
+def _embed(extension: Extension, rows: Rows) -> tuple[Array, Array | None, Moments]:
+    """Return the span's rows whose weight is above zero, those weights, and their moments.
+
+    A row is its coordinates, and then its position among the span's own classes.
+    """
     classes, codes = encode(dense(rows.y).ravel(), None)
-    classes = _binary(classes)
-    kept = np.column_stack([extension(rows.X), codes])
+    kept, weights = np.column_stack([extension(rows.X), codes]), rows.weights
     numbers = Targets(labels=True, classes=tuple(range(len(classes))))
-    moments = BlasAccumulator(IdentityMap(kept.shape[1]), numbers, "float64", 8192)(
-        kept, codes, None
-    )
-    return kept, replace(moments, classes=classes)
+    summarise = BlasAccumulator(IdentityMap(kept.shape[1]), numbers, "float64", 8192)
+    moments = replace(summarise(kept, codes, weights), classes=classes)
+    if weights is not None:
+        kept, weights = kept[weights > 0], weights[weights > 0]
+    return kept, weights, moments
 
 
-def _newton(head: Head, case: Any, embedded: tuple[Array, Moments]) -> NewtonSums:
-    kept, moments = embedded
-    is_case = np.array([label == case for label in moments.classes or ()])
-    return NewtonSums.of(head, kept[:, :-1], is_case[kept[:, -1].astype(np.intp)])
+def _of_span(
+    function: Callable[[Array, Array, Array], Any],
+    classes: Classes,
+    embedded: tuple[Array, Array | None, Moments],
+) -> Any:
+    """Call the function on the span's coordinates, positions in `classes` and weights."""
+    kept, weights, moments = embedded
+    codes = positions_in(classes, moments.classes or ())[kept[:, -1].astype(np.intp)]
+    return function(kept[:, :-1], codes, np.ones(len(kept)) if weights is None else weights)
 
 
-def _binary(classes: Classes | None) -> Classes:
-    assert classes is not None
-    if len(classes) > 2:
-        raise ValueError(
-            f"Only binary classification is supported. y has more than two classes, among them "
-            f"{list(classes[:5])}. Merge or drop some, or put another classifier on DiffusionMap."
-        )
-    return classes
+def _class_sums(moments: Moments, classes: Classes) -> ClassSums:
+    order, k = positions_in(moments.classes or (), classes), len(moments.z_mean) - 1
+    counts = moments.weight * moments.y_mean[order]
+    squares = np.maximum(packed.diagonal(moments.zz, k + 1)[:k], 0)
+    shifts, n = moments.yz[order, :k] / counts[:, None], max(moments.weight, moments.n_weighted)
+    return ClassSums(moments.z_mean[:k], squares, counts, shifts, n)

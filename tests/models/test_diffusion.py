@@ -311,7 +311,13 @@ def test_bad_values_give_their_place(convert, n_landmarks, value, found):
         ({}, {"feature_names": NAMES[1:]}, r"11 names, but X has shape \(300, 12\)"),
         ({}, {"X": FRAME, "feature_names": NAMES[::-1]}, "disagrees"),
         ({}, {"y": ["a"] * 300}, "one class, 'a'"),
-        ({}, {"y": np.arange(300) % 3}, "more than two classes"),
+        ({"head": "glm"}, {"y": np.arange(300) % 3}, "more than two classes.* head='penalized'"),
+        ({"positive_class": "ill"}, {}, "positive_class='ill' must be one of .*'healthy', 'sick'"),
+        ({"positive_class": 1}, {"y": np.arange(300) % 3}, "exactly two classes, but y has 3"),
+        ({"alpha": 0}, {}, "alpha must be finite and above 0"),
+        ({}, {"sample_weight": np.zeros(300)}, "every sample weight is zero"),
+        ({}, {"sample_weight": LABELS == "sick"}, "one class, 'sick'"),
+        ({}, {"sample_weight": np.arange(300) == 7}, "Only 1 sample"),
         ({}, {"X": X[:, :2]}, "n_features=2, below min_features=3"),
         ({}, {"X": X[:1], "y": da.zeros(1)}, "at least 2 rows"),
         ({"n_landmarks": 1}, {}, "n_landmarks must be at least 2"),
@@ -328,7 +334,7 @@ def test_bad_fits(settings, changes, message):
 
 def test_three_classes_that_no_span_sees_together(many):
     with pytest.raises(ValueError, match="more than two classes"):
-        DiffusionClassifier().fit(many[0], da.arange(6000) // 2048)
+        DiffusionClassifier(head="lda").fit(many[0], da.arange(6000) // 2048)
 
 
 def test_bad_panels():

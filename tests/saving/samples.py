@@ -45,6 +45,8 @@ def _build():
         "TableEncoder": rff.TableEncoder(categorical=["b"], target_means=True).fit(X, LABELS),
         "SignedNMF": rff.SignedNMF(paired, rank=2, basis_init=[[1, 0], [1, 1], [0, 1]]).fit(X, Y),
         "SignedNMFClassifier": rff.SignedNMFClassifier(fourier, precision="float32").fit(X, LABELS),
+        "KernelNMF": rff.KernelNMF(rank="auto", l1=0.1).fit(X, Y + 1),
+        "KernelNMFClassifier": rff.KernelNMFClassifier(probability="simplex").fit(X, LABELS),
         "KernelRidge": rff.KernelRidge(FrozenEstimator(nystrom.fit(X))).fit(X, Y[:, 0]),
         "KernelRidgeClassifier": rff.KernelRidgeClassifier(fourier).fit(X, LABELS == "yes"),
         "GramSearchCV": rff.GramSearchCV(rff.KernelRidge(fourier), grid, cv=2).fit(X, Y),
@@ -59,7 +61,9 @@ def behaviour(obj):
     """Numbers that depend on everything a user can get from the object."""
     if isinstance(obj, rff.Gram):
         return [obj.S, obj.G0, obj.features.transform(X[:3]), [obj.n_samples, obj.total_weight]]
-    names = ("transform", "predict_proba", "decision_function")
+    names = ["transform", "predict_proba", "memberships"]
+    # The first release recorded no decision_function for this class, which then had none.
+    names += ["decision_function"] * (not isinstance(obj, rff.SignedNMFClassifier))
     results = [getattr(obj, name)(X[:3]) for name in names if hasattr(obj, name)]
     if isinstance(obj, rff.KernelRidge | rff.GramSearchCV):
         results += obj.predict(X[:3], return_std=True)
