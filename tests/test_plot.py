@@ -2,16 +2,25 @@ import io
 import sys
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from sklearn.inspection import partial_dependence
 
 from dask_rff import (
     DiffusionMap,
     GramSearchCV,
+    IdentityFeatures,
+    KernelNMF,
     KernelRidge,
+    KernelRidgeClassifier,
     RandomFourierFeatures,
+    SignedNMF,
     SignedNMFClassifier,
+    TableEncoder,
+    importance,
     plot,
 )
 from tests.support import labelled, regression
@@ -91,3 +100,111 @@ def test_the_spectrum(ax):
     np.testing.assert_array_equal(
         plot.spectrum(model, ax=ax).lines[0].get_ydata(), model.eigenvalues_
     )
+
+
+FRAME = pd.DataFrame(X, columns=["a", "b", r"$\frac{$", "d"])
+OUTPUTS = pd.DataFrame(Y, columns=["u", r"$\v{$", "w"])
+
+
+def texts(labels):
+    return [label.get_text() for label in labels]
+
+
+@pytest.mark.parametrize(
+    ("draw", "attribute", "names"),
+    [(plot.basis, "basis_", OUTPUTS.columns), (plot.coefficients, "coef_", FRAME.columns)],
+)
+def test_heat_maps_carry_names(ax, draw, attribute, names):
+    model = SignedNMF(IdentityFeatures(), rank=2).fit(FRAME, OUTPUTS)
+    values = getattr(model, attribute)
+    image = draw(model, ax=ax).images[0].get_array()
+    np.testing.assert_array_equal(image, values if attribute == "basis_" else values.T)
+    assert texts(ax.get_yticklabels()) == list(names)
+
+
+@pytest.mark.parametrize("rank", ["auto", 1])
+def test_the_spectrum_of_an_nmf_stands_against_the_noise_edge(ax, rank):
+    y = Y[:, :2] @ [[1, 0, 1, 2], [0, 1, 1, 1]] + np.random.default_rng(1).normal(0, 0.5, (300, 4))
+    auto = SignedNMF(FEATURES, rank="auto").fit(X, y)
+    every, signal, edge = plot.spectrum(SignedNMF(FEATURES, rank=rank).fit(X, y), ax=ax).lines
+    np.testing.assert_allclose(every.get_ydata(), auto.spectrum_)
+    assert edge.get_ydata()[0] == pytest.approx(auto.noise_edge_)
+    assert len(signal.get_ydata()) == auto.rank_ == 2
+
+
+def test_the_embedding_of_an_nmf_takes_a_continuous_colour(ax):
+    model = KernelNMF().set_params(features__n_components=20).fit(FRAME, abs(Y))
+    table = FRAME.assign(age=np.where(X[:, 0] > 2, np.nan, X[:, 1]))
+    [cloud] = plot.embedding(model, FRAME, table["age"], ax=ax).collections
+    B, points = model.transform(FRAME), np.asarray(cloud.get_offsets())
+    np.testing.assert_allclose(np.sort(points, axis=0), np.sort(B[:, :2], axis=0))
+    colours = cloud.get_array().filled(np.nan)[np.lexsort(points.T)]
+    np.testing.assert_array_equal(colours, table["age"].to_numpy()[np.lexsort(B[:, :2].T)])
+    assert (cloud.colorbar.ax.get_ylabel(), ax.get_legend()) == ("age", None)
+
+
+def test_a_legend_lies_beside_the_data_and_inside_the_figure():
+    ax = Figure(layout="constrained").subplots()
+    model = SignedNMFClassifier(FEATURES, rank=2).fit(FRAME, LABELS)
+    plot.embedding(model, FRAME.assign(kind=LABELS), "kind", ax=ax).figure.draw_without_rendering()
+    box = ax.get_legend().get_window_extent()
+    assert ax.get_window_extent().x1 <= box.x0 < box.x1 <= ax.figure.bbox.x1
+    assert ax.get_legend().get_title().get_text() == "kind"
+
+
+@pytest.mark.parametrize("form", ["model", "values", "series"])
+def test_importances_are_named_and_sorted(ax, form):
+    model = KernelRidge(FEATURES).fit(FRAME, Y)
+    values = pd.Series(importance(model, FRAME), FRAME.columns)
+    given = {"model": (model, FRAME), "values": (values.to_numpy(), FRAME), "series": (values,)}
+    plot.importances(*given[form], top=3, ax=ax)
+    assert [bar.get_width() for bar in ax.patches] == values.nlargest(3).tolist()
+    assert texts(ax.get_yticklabels()) == values.nlargest(3).index.tolist()
+    with pytest.raises(TypeError, match="Pass the rows as X"):
+        plot.importances(model, ax=ax)
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (KernelRidge(FEATURES), OUTPUTS),
+        (SignedNMFClassifier(FEATURES), LABELS),
+        (KernelRidgeClassifier(FEATURES), LABELS == "cat"),
+    ],
+)
+def test_the_effect_is_scikit_learns_partial_dependence(ax, model, y):
+    name = FRAME.columns[2]
+    lines = plot.effect(model.fit(FRAME, y), dd.from_pandas(FRAME, 2), name, ax=ax).lines
+    grid = lines[0].get_xdata()
+    expected = partial_dependence(model, FRAME, [name], custom_values={name: grid})["average"]
+    np.testing.assert_allclose([line.get_ydata() for line in lines], expected, atol=1e-12)
+    np.testing.assert_allclose(grid[[0, -1]], FRAME[name].quantile([0.01, 0.99], "nearest"))
+    assert ax.get_xlabel() == name
+
+
+@pytest.mark.parametrize("column", ["town", "day", "written", "price"])
+def test_the_effect_of_text_dates_and_numbers_with_gaps(ax, column):
+    days = pd.Timestamp("2024") + pd.to_timedelta(np.arange(300) % 9, "D")
+    table = pd.DataFrame(
+        {
+            "town": np.where(X[:, 0] > 1, None, LABELS),
+            "day": days,
+            "written": days[::-1].strftime("%Y-%m-%d"),
+            "price": pd.array(np.where(X[:, 1] > 1, None, np.arange(300) % 7), "Int64"),
+            "constant": 1,
+        }
+    )
+    model = KernelRidge(RandomFourierFeatures(20, encoder=TableEncoder())).fit(table, Y[:, 0])
+    [line] = plot.effect(model, table, column, ax=ax).lines
+    values = sorted(table[column].dropna().unique())
+    if column == "town":
+        values = [None if text == "(missing)" else text for text in texts(ax.get_xticklabels())]
+        assert set(values) == {None, *LABELS}
+    else:
+        np.testing.assert_array_equal(line.get_xdata(), np.array(values, line.get_xdata().dtype))
+    expected = [model.predict(table.assign(**{column: value})).mean() for value in values]
+    np.testing.assert_allclose(line.get_ydata(), expected)
+    with pytest.raises(ValueError, match="'constant' has no effect"):
+        plot.effect(model, table, "constant", ax=ax)
+    with pytest.raises(ValueError, match=r"a name such as \['town'"):
+        plot.effect(model, table, "age", ax=ax)

@@ -1,0 +1,21 @@
+"""Pictures of fitted models and searches. Needs the extra `plot`.
+
+Each function draws on `ax`, or on a new figure, and returns the axes. Those that take X read only
+a sample of its rows.
+"""
+
+from dask_rff.plot.columns import effect, importances
+from dask_rff.plot.factors import basis, coefficients, convergence, spectrum
+from dask_rff.plot.points import embedding
+from dask_rff.plot.search import validation_curve
+
+__all__ = [
+    "basis",
+    "coefficients",
+    "convergence",
+    "effect",
+    "embedding",
+    "importances",
+    "spectrum",
+    "validation_curve",
+]

@@ -1,0 +1,140 @@
+"""Pictures of what a factorisation or a diffusion map holds. None reads a row."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dask_rff.engine.threads import driver_threads
+from dask_rff.maps.identity import IdentityFeatures
+from dask_rff.maths.nmf.rank import Spectrum
+from dask_rff.models.diffusion import DiffusionMap
+from dask_rff.models.factors import Factors, spectrum_of
+from dask_rff.models.gram_model import System
+from dask_rff.models.importance import fitted_model
+from dask_rff.plot import canvas
+from dask_rff.utils.arrays import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """A fitted NMF's objective after each step.
+
+    Parameters
+    ----------
+    model : fitted `SignedNMF`, `KernelNMF` or classifier of either
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    model, ax = factors(model), canvas.axes(ax)
+    history = model.objective_history_
+    steps, marker = np.arange(1, len(history) + 1), "o" if len(history) < 30 else ""
+    ax.plot(steps, history, marker=marker, label=model._algorithm()[0])
+    ax.set(xlabel="step", ylabel="objective", yscale=canvas.scale(history))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    canvas.legend(ax, *ax.get_legend_handles_labels())
+    return ax
+
+
+def basis(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """A fitted NMF's basis as a heat map: a row for each output or class, by name.
+
+    Parameters
+    ----------
+    model : fitted `SignedNMF`, `KernelNMF` or classifier of either
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    g = (model := factors(model)).gram_
+    label, names = ("output", g.output_names) if g.classes is None else ("class", g.classes)
+    return _heat_map(canvas.axes(ax), model.basis_, "weight", label, names)
+
+
+def coefficients(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """A fitted NMF's coefficients as a heat map: a row for each feature.
+
+    With `IdentityFeatures` the features are X's columns, and carry their names.
+
+    Parameters
+    ----------
+    model : fitted `SignedNMF`, `KernelNMF` or classifier of either
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    features, names = (model := factors(model)).features_, None
+    if isinstance(features, IdentityFeatures):
+        encoder = getattr(features, "encoder_", None)
+        names = features._names if encoder is None else encoder.get_feature_names_out()
+    return _heat_map(canvas.axes(ax), model.coef_.T, "coefficient", "feature", names)
+
+
+def spectrum(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """A diffusion map's eigenvalues, or those by which an NMF's rank="auto" is chosen.
+
+    For an NMF of any rank, the points above the noise edge are the directions of Y that the
+    features explain.
+
+    Parameters
+    ----------
+    model : fitted diffusion model or NMF
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    if isinstance(model := fitted_model(model), DiffusionMap):
+        values, ax = model.eigenvalues_, canvas.axes(ax)
+        ax.plot(values, marker="o")
+        ax.set(xlabel="mode", ylabel="eigenvalue", yscale=canvas.scale(values))
+    else:
+        found, ax = _signal(factors(model, "DiffusionMap, ")), canvas.axes(ax)
+        numbers, rank = np.arange(1, len(found.values) + 1), found.rank
+        (line,) = ax.plot(numbers, found.values, marker="o", markerfacecolor="white")
+        signal = ax.plot(numbers[:rank], found.values[:rank], "o", color=line.get_color())[0]
+        edge = ax.axhline(found.edge, color="0.3", linestyle="--", linewidth=1)
+        canvas.legend(ax, [signal, edge], [f"rank {rank}", "noise edge"])
+        # An eigenvalue can be zero, which a logarithmic axis cannot show.
+        ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(found.edge / 10)), linscale=0.5)
+        ax.set(xlabel="direction of Y", ylabel="eigenvalue / noise variance")
+        ax.set_ylim(0, 2 * max(found.values[0], found.edge))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    return ax
+
+
+def factors(model: Any, others: str = "") -> Any:
+    """Return the fitted NMF, or refuse another model. `others` lists what else the plot takes."""
+    if not isinstance(model := fitted_model(model), Factors):
+        raise TypeError(
+            f"This plot needs a {others}SignedNMF or KernelNMF, or its classifier; got {model!r}."
+        )
+    return model
+
+
+def _signal(model: Any) -> Spectrum:
+    if hasattr(model, "spectrum_"):
+        return Spectrum(model.spectrum_, model.noise_edge_)
+    with driver_threads():
+        return spectrum_of(System.of(model.gram_._moments, model.precision_, centred=False))
+
+
+def _heat_map(ax: "Axes", values: Array, quantity: str, label: str, names: Any) -> "Axes":
+    top = np.abs(values).max() or 1.0
+    cmap, bottom = ("RdBu", -top) if values.min() < 0 else ("Blues", 0)
+    image = ax.imshow(values, cmap, aspect="auto", vmin=bottom, vmax=top, interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label=quantity)
+    ax.set(xlabel="component", ylabel=label)
+    ax.locator_params(integer=True, min_n_ticks=1)
+    if names is not None:
+        canvas.name_ticks(ax.yaxis, names, most=30)
+    return ax
