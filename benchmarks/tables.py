@@ -46,11 +46,13 @@ def fit(folder, D):
     return time.perf_counter() - start, len(fitted.features_.encoder_.input_columns_)
 
 
-def overhead(n_rows=250_000, D=2048):
+def overhead(n_rows=1_000_000, D=2048):
     """The baseline fits the same encoded columns, which are in memory before the clock starts."""
     with tempfile.TemporaryDirectory() as folder:
         write(folder, n_rows)
         table = pd.read_parquet(folder)
+        # The first fit of a process compiles its kernels.
+        model(D, TableEncoder()).fit(table[:10_000], "y")
         header("Encoder", "Columns", "Encoded before, s", "Raw from Parquet, s", "Added")
         for name, means in (("default", False), ("target_means=True", True)):
             encoded = TableEncoder(target_means=means).fit_transform(table, "y")
@@ -64,7 +66,7 @@ def overhead(n_rows=250_000, D=2048):
             row(name, encoded.shape[1], f"{ready:.1f}", f"{raw:.1f}", f"{raw / ready - 1:.0%}")
 
 
-def memory(D=256):
+def memory(D=1024):
     header("N", "Distinct texts", "Columns", "Seconds", "Peak, MB")
     for n_rows, n_texts in [(1_000_000, 0), (10_000_000, 0), (2_000_000, 1_000_000)]:
         with tempfile.TemporaryDirectory() as folder:

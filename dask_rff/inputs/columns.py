@@ -23,7 +23,7 @@ from dask_rff.inputs.opening import (
 )
 from dask_rff.utils.arrays import Array, Data, Matrix, Names
 
-__all__ = ["Wanted", "open_named", "open_rows", "output_order", "require_distinct"]
+__all__ = ["Wanted", "open_named", "open_rows", "output_order", "require_distinct", "split_target"]
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,14 @@ def open_rows(X: Data, y: Data, wanted: Wanted | None) -> tuple[Input, Data]:
 
     If y is the name of a column of X, it becomes that column, which is then not a feature.
     """
-    table, y = _split_target(as_frame(X, wanted.text if wanted else ()), y)
+    table, y = split_target(as_frame(X, wanted.text if wanted else ()), y)
     opened = open_input(table) if wanted is None else _open_columns(table, wanted.names)
     # Polars and Arrow tables have no index, though they come through pandas.
     return replace(opened, index=None) if is_arrow_table(X) else opened, y
 
 
-def _split_target(X: Data, y: Data) -> tuple[Data, Data]:
+def split_target(X: Data, y: Data) -> tuple[Data, Data]:
+    """If y names a column of the frame X, or of an AnnData's obs, return the rest and that one."""
     if not isinstance(y, str) or not (is_frame(X) or is_annotated(X)):
         return X, y
     annotated = open_annotated(X) if is_annotated(X) else None
@@ -64,6 +65,9 @@ def _split_target(X: Data, y: Data) -> tuple[Data, Data]:
             f"y={y!r} is neither a store nor a column of {place}: {_some(list(labels))}."
         )
     return X, y
+
+
+_split_target = split_target
 
 
 def _open_columns(X: Data, names: Names) -> Input:

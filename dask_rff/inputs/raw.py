@@ -108,6 +108,9 @@ def _from_values(values: Any) -> pa.Array:
     except (pa.ArrowException, OverflowError):
         # Objects of several types, such as numbers beside "n/a".
         return _written(values)
+    if column.type in (pa.string(), pa.binary(), pa.large_binary()):
+        # Before its chunks are joined, as a plain string column cannot hold more than 2 GB.
+        column = as_text(column)
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
         codes = column.indices.cast(pa.int32())
@@ -115,9 +118,7 @@ def _from_values(values: Any) -> pa.Array:
     if pa.types.is_floating(column.type) and not isinstance(values.dtype, np.dtype):
         # Arrow has NaN beside its own missing value.
         return pc.if_else(pc.is_nan(column), None, column)
-    kind = column.type
-    is_text = pa.types.is_string(kind) or pa.types.is_binary(kind) or kind == pa.large_binary()
-    return as_text(column) if is_text or isinstance(kind, pa.BaseExtensionType) else column
+    return as_text(column) if isinstance(column.type, pa.BaseExtensionType) else column
 
 
 def _without_unused_levels(column: pa.Array) -> pa.Array:

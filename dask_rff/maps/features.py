@@ -82,6 +82,8 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
 
     def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Any:
         """Fit, and return the Z on which a model would be fitted."""
+        if self.encoder is None and not isinstance(y, str):
+            return self.fit(X, y, **fit_params).transform(X)
         return self._transform(self._fit(X, y, **fit_params))
 
     @property

@@ -7,10 +7,12 @@ import pandas as pd
 import polars as pl
 import pytest
 from hypothesis import given, settings
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 
 from dask_rff import (
+    GramSearchCV,
     IdentityFeatures,
     KernelRidge,
     KernelRidgeClassifier,
@@ -219,6 +221,33 @@ def test_a_fitted_encoder_is_used_as_it_is(wrap):
     expected = Ridge(0.1).fit(encoder.transform(TABLE), Y).predict(encoder.transform(NEW))
     encoder.fit(TABLE)
     assert_close(model.predict(NEW), expected)
+
+
+@pytest.mark.parametrize(
+    ("features", "grid"),
+    [
+        (IdentityFeatures(), {"alpha": [0.1, 100]}),
+        (
+            RandomFourierFeatures(),
+            {"features__n_components": [8, 32], "features__gamma": [0.05, 1]},
+        ),
+    ],
+)
+def test_a_search_takes_a_raw_table(features, grid):
+    encoded = TableEncoder().fit_transform(TABLE)
+    expected = GramSearchCV(KernelRidge(features), grid).fit(encoded, Y)
+    model = KernelRidge(clone(features).set_params(encoder=TableEncoder()))
+    search = GramSearchCV(model, grid).fit(FORMS["dask"](TABLE.assign(y=Y)), "y")
+    assert_close(search.cv_results_["mean_test_score"], expected.cv_results_["mean_test_score"])
+    assert_close(search.predict(TABLE), expected.predict(encoded))
+
+
+def test_a_search_keeps_the_encoder_of_a_fitted_map_for_its_variants():
+    features = RandomFourierFeatures(32, gamma=50.0, encoder=TableEncoder()).fit(NEW)
+    grid = [{"alpha": [0.1]}, {"features__gamma": [0.05]}]
+    search = GramSearchCV(KernelRidge(features), grid).fit(TABLE, Y)
+    expected = KernelRidge(RandomFourierFeatures(32, gamma=0.05, encoder=features.encoder_))
+    assert_close(search.predict(NEW), expected.fit(TABLE, Y).predict(NEW))
 
 
 def test_a_changed_encoder_is_fitted_again():
