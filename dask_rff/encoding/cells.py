@@ -21,7 +21,7 @@ _GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none",
 _CLOCK = r"^(?P<h>\d{1,2}):(?P<m>[0-5]\d)(?::(?P<s>[0-5]\d(?:\.\d+)?))?$"
 # Digits with any signs, separators and currency symbols, but no letters beside an exponent.
 _LIKE_NUMBER = r"^[-+−(<>~\p{Sc}\s]*[.,]?\d[\d.,'\s\x{a0}\x{202f}]*(e[-+]?\d+)?[-+)%\p{Sc}\s]*$"
-_LIKE_QUANTITY = r"^[-+−]?\d[\d.,]*\s?[\pL°][\pL/²³.]{0,7}$"
+_LIKE_QUANTITY = r"^[-+−]?\d[\d.,:]*\s?[\pL°][\pL/²³.]{0,7}$"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _LIKE_DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)|(19|20)\d\d-(0\d|1[0-2])$"
@@ -29,13 +29,13 @@ _LIKE_DATE = (
 )
 _ZONE = r"\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d(:?\d\d)?)$"
 # "36 months" beside "60 months" are levels. With more values than this they are measurements.
-_MOST_QUANTITY_LEVELS = 10
+_FEW_VALUES = 10
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _AS_LEVELS = "If its values are categories, name it in TableEncoder(categorical=[...])."
 
 
 def kind_of(column: pa.Array, label: str) -> Kind:
-    """Judge a column by its type, and text by what most of its cells look like."""
+    """Judge a column by its type, and text by what most of its cells or values look like."""
     kind = column.type
     if pa.types.is_nested(kind):
         raise TypeError(f"Column {label} of X holds {kind}. Flatten it into columns, or drop it.")
@@ -46,12 +46,14 @@ def kind_of(column: pa.Array, label: str) -> Kind:
     texts, counts = pc.value_counts(_present(column).drop_null()).flatten()
 
     def mostly(pattern: str) -> bool:
-        matches = pc.match_substring_regex(texts, pattern, ignore_case=True)
-        return bool(2 * counts.filter(matches).to_numpy().sum() > counts.to_numpy().sum())
+        found = counts.filter(pc.match_substring_regex(texts, pattern, ignore_case=True)).to_numpy()
+        # One frequent word, such as "unknown", must not hide the many numbers beside it.
+        most_values = len(found) > max(_FEW_VALUES, len(texts) / 2)
+        return most_values or bool(2 * found.sum() > counts.to_numpy().sum())
 
     if mostly(_LIKE_DATE):
         return "date"
-    quantity = f"|{_LIKE_QUANTITY}" * (len(texts) > _MOST_QUANTITY_LEVELS)
+    quantity = f"|{_LIKE_QUANTITY}" * (len(texts) > _FEW_VALUES)
     return "number" if mostly(f"{_LIKE_NUMBER}|{_CLOCK}{quantity}") else "levels"
 
 

@@ -37,8 +37,9 @@ class Scale:
 
     mean: float
     deviation: float
-    # 2×k: some of the sample's values in order, and their standardised mid-ranks.
-    knots: Array
+    # Some of the sample's values in order, and their standardised mid-ranks. They are no array,
+    # since each array is stored in files of its own and a table may have thousands of columns.
+    knots: tuple[tuple[float, ...], tuple[float, ...]]
 
     @classmethod
     def of(cls, values: Array) -> Self | None:
@@ -54,7 +55,9 @@ class Scale:
         unit = np.abs(knots).max()
         mean, deviation = unit * np.mean(ordered / unit), unit * np.std(ordered / unit)
         standardised = (ranks - ranked.mean()) / ranked.std()
-        return cls(float(mean), float(deviation), np.array([knots, standardised]))
+        return cls(
+            float(mean), float(deviation), (tuple(knots.tolist()), tuple(standardised.tolist()))
+        )
 
     def __call__(self, values: Array) -> Array:
         """Return the encoded values, with a gap at the centre, which is 0."""

@@ -80,7 +80,7 @@ class Encoding:
 def _flattened(value: Any) -> Iterator[Any]:
     if is_dataclass(value):
         value = tuple(getattr(value, field.name) for field in fields(value))
-    if isinstance(value, tuple) and not all(isinstance(item, str) for item in value):
+    if isinstance(value, tuple) and not all(isinstance(item, str | float) for item in value):
         yield len(value)
         for item in value:
             yield from _flattened(item)

@@ -34,6 +34,8 @@ class Wanted:
     names: Names = None
     # The columns whose values are levels, which a CSV file must give as text however they look.
     text: tuple[str, ...] = ()
+    # The number of columns, once it is fitted.
+    width: int = 0
 
 
 def open_rows(X: Data, y: Data, wanted: Wanted | None) -> tuple[Input, Data]:
@@ -42,7 +44,7 @@ def open_rows(X: Data, y: Data, wanted: Wanted | None) -> tuple[Input, Data]:
     If y is the name of a column of X, it becomes that column, which is then not a feature.
     """
     table, y = split_target(as_frame(X, wanted.text if wanted else ()), y)
-    opened = open_input(table) if wanted is None else _open_columns(table, wanted.names)
+    opened = open_input(table) if wanted is None else _open_columns(table, wanted)
     # Polars and Arrow tables have no index, though they come through pandas.
     return replace(opened, index=None) if is_arrow_table(X) else opened, y
 
@@ -70,20 +72,24 @@ def split_target(X: Data, y: Data) -> tuple[Data, Data]:
 _split_target = split_target
 
 
-def _open_columns(X: Data, names: Names) -> Input:
+def _open_columns(X: Data, wanted: Wanted) -> Input:
     """Open a raw X. If it names its columns, only those with these names are taken, in order."""
     table = X if is_frame(X) else open_input(X, raw=True)
-    if names is None or (own := column_names(table.columns)) is None or own == names:
-        return open_input(table, raw=True)
+    # Labels that count up from 0 are no names, yet they show where each column has gone.
+    own = () if table.columns is None else tuple(map(str, table.columns))
+    names = wanted.names or tuple(map(str, range(wanted.width)))
     places = {name: position for position, name in enumerate(own)}
-    if missing := [name for name in names if name not in places]:
+    missing = [name for name in names if name not in places]
+    if not names or (missing and None in (wanted.names, column_names(table.columns))):
+        return open_input(table, raw=True)
+    if missing:
         raise ValueError(
             f"X lacks the columns {_some(missing)}, on which the encoder was fitted. Its columns "
             f"are {_some(list(own))}."
         )
     require_distinct(filter(set(names).__contains__, own))
     picked = _pick_columns(table, own, np.array([places[name] for name in names]))
-    return replace(open_input(picked, raw=True), columns=names)
+    return replace(open_input(picked, raw=True), columns=wanted.names)
 
 
 def _some(names: list[str]) -> str:

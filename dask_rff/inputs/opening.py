@@ -59,6 +59,8 @@ def open_input(X: Data, *, raw: bool = False, may_lack_columns: bool = False) ->
     values, fewest = _flattened(opened.values), 0 if may_lack_columns else 1
     kinds = "biufOUSTmM" if raw else "biufO"
     if isinstance(values, RawRows):
+        if values.n_rows == 0:
+            raise ValueError("X has no rows (0 samples); at least 1 is needed.")
         return opened
     if is_lazy(values):
         if values.ndim != 2 or not values.shape[1] >= fewest:

@@ -108,6 +108,10 @@ def _from_values(values: Any) -> pa.Array:
     except (pa.ArrowException, OverflowError):
         # Objects of several types, such as numbers beside "n/a".
         return _written(values)
+    is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
+    if is_date and values.dtype == object:
+        # Arrow goes by the first object, and would drop the others' hours or invent their zones.
+        return _written(values)
     if column.type in (pa.string(), pa.binary(), pa.large_binary()):
         # Before its chunks are joined, as a plain string column cannot hold more than 2 GB.
         column = as_text(column)

@@ -32,7 +32,9 @@ class Estimator(BaseEstimator):
     @property
     def _wanted(self) -> Wanted | None:
         """What the fitted estimator asks of a raw table, or None if it takes only numbers."""
-        return None if self._encoding is None else Wanted(self._names, self._encoding.text_columns)
+        if self._encoding is None:
+            return None
+        return Wanted(self._names, self._encoding.text_columns, self.n_features_in_)
 
     def _set_schema(self, width: int, names: Names) -> None:
         self.n_features_in_ = width

@@ -114,7 +114,8 @@ def test_the_first_bad_cell_is_named(cell, found, lazy):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["{},5", "1,{:03}", "${}", "{} %", "{}.5 kg", "{:02}/02/2020", "{} Mar 2020"]
+    "spelling",
+    ["{},5", "1,{:03}", "${}", "{} %", "{}.5 kg", "{:02}/02/2020", "{} Mar 2020", "{}:30 PM"],
 )
 def test_text_like_numbers_or_dates_never_becomes_levels_in_silence(spelling):
     values = [spelling.format(number) for number in range(1, 13)] * 2
@@ -128,6 +129,11 @@ def test_text_like_numbers_or_dates_never_becomes_levels_in_silence(spelling):
 )
 def test_text_with_some_digits_is_levels(values):
     assert list(encoded(values)) == [f"c={value}" for value in values]
+
+
+def test_a_frequent_word_does_not_hide_the_numbers_beside_it():
+    with pytest.raises(ValueError, match="'unknown', which is not a number"):
+        encoded(["unknown"] * 60 + [str(number / 8) for number in range(40)])
 
 
 def test_levels_agree_with_scikit_learn():
@@ -184,7 +190,12 @@ TIMES = mixed(200)[0]["when"]
 def test_a_date_gives_its_time_weekday_and_hour():
     angles = TIMES.dt.hour * np.pi / 12
     seconds = (TIMES - TIMES[0]).dt.total_seconds()
-    expected = [by_formula(seconds), by_formula(TIMES.dt.weekday), np.cos(angles), np.sin(angles)]
+    expected = [
+        by_formula(seconds),
+        by_formula(TIMES.dt.day_of_week),
+        np.cos(angles),
+        np.sin(angles),
+    ]
     assert_allclose(encoded(TIMES), np.transpose(expected), atol=1e-9)
     assert list(encoded(TIMES.dt.date)) == ["c", "c:weekday"]
     assert list(encoded(pd.date_range("1950", periods=9, freq="W"))) == ["c"]
@@ -216,6 +227,13 @@ def test_dates_with_and_without_a_zone_do_not_mix(convert):
     for fitted, new in ((TIMES, zoned), (zoned, TIMES)):
         with pytest.raises(ValueError, match=r"column 'c'.* time zone"):
             TableEncoder().fit(column(fitted)).transform(column(convert(new)))
+
+
+def test_date_objects_each_keep_their_own_hour_and_zone():
+    objects = [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 6)]
+    assert_allclose(encoded(objects, object)["c:hour_sin"], [0, 1])
+    with pytest.raises(ValueError, match=r"in row 2\..*without a time zone"):
+        encoded([*objects, datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)], object)
 
 
 def test_dates_and_numbers_do_not_stand_for_each_other():
@@ -262,6 +280,19 @@ def test_arrays_with_gaps(convert):
     found = TableEncoder(categorical=[1]).fit_transform(convert(X))
     expected = np.c_[[*by_formula(SMALL), 0], [0] * 8 + [1], np.tile(np.eye(3), (3, 1))]
     assert_allclose(np.asarray(found), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("fitted", [[0, 1], [1, 0]])
+@pytest.mark.parametrize("new", [[0, 1], [1, 0], [0, 1, 2], [2, 1, 0]])
+def test_numbered_columns_are_matched_by_their_numbers(fitted, new):
+    table = pd.DataFrame(np.c_[SMALL, SMALL**2, -SMALL])
+    found = TableEncoder().fit(table[fitted]).transform(table[new])
+    assert_allclose(found, np.transpose([by_formula(table[number]) for number in fitted]))
+
+
+def test_no_rows_in_memory_are_an_error_as_they_are_for_arrays():
+    with pytest.raises(ValueError, match="no rows"):
+        TableEncoder().fit(column(SMALL)).transform(column(SMALL)[:0])
 
 
 def test_a_list_of_mixed_rows():
