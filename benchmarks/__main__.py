@@ -7,6 +7,8 @@ SECTIONS = [
     "speed",
     "shapes",
     "memory",
+    "predict",
+    "passes",
     "large",
     "solvers",
     "search",

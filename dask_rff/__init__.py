@@ -13,6 +13,7 @@ from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.models.diffusion import DiffusionMap
 from dask_rff.models.diffusion_classifier import DiffusionClassifier
 from dask_rff.models.importance import importance
+from dask_rff.models.iterative.estimators import KernelClassifier, KernelRegressor
 from dask_rff.models.kernel_nmf import KernelNMF, KernelNMFClassifier
 from dask_rff.models.nmf import SignedNMF, SignedNMFClassifier
 from dask_rff.models.ridge import KernelRidge, KernelRidgeClassifier
@@ -30,8 +31,10 @@ __all__ = [
     "Gram",
     "GramSearchCV",
     "IdentityFeatures",
+    "KernelClassifier",
     "KernelNMF",
     "KernelNMFClassifier",
+    "KernelRegressor",
     "KernelRidge",
     "KernelRidgeClassifier",
     "NystromFeatures",

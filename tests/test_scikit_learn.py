@@ -15,8 +15,10 @@ from dask_rff import (
     DiffusionMap,
     GramSearchCV,
     IdentityFeatures,
+    KernelClassifier,
     KernelNMF,
     KernelNMFClassifier,
+    KernelRegressor,
     KernelRidge,
     KernelRidgeClassifier,
     NystromFeatures,
@@ -33,6 +35,8 @@ WEIGHT_CHECKS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in (
 
 
 def exemptions(estimator):
+    if getattr(estimator, "loss", None) == "poisson":
+        return {"check_regressor_multioutput": "It passes a negative y despite the tag."}
     if not isinstance(estimator, GramSearchCV) and getattr(estimator, "features", 0) is not None:
         return {}
     found = dict.fromkeys(WEIGHT_CHECKS, SAMPLED)
@@ -55,6 +59,11 @@ def exemptions(estimator):
         KernelRidgeClassifier(RandomFourierFeatures(256, gamma=0.05)),
         GramSearchCV(KernelRidge(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
         GramSearchCV(SignedNMFClassifier(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
+        KernelClassifier(),
+        KernelClassifier(RandomFourierFeatures(64, gamma=0.05)),
+        KernelRegressor(),
+        KernelRegressor(RandomFourierFeatures(256, gamma=0.05), loss="huber"),
+        KernelRegressor(RandomFourierFeatures(256, gamma=0.05), loss="poisson"),
         KernelNMF(),
         KernelNMFClassifier(),
         SignedNMF(),

@@ -1,7 +1,7 @@
 """What the engine needs of a feature map."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from typing import Any, ClassVar, TypeAlias
 
@@ -11,6 +11,8 @@ from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
 
 # Writes the features of a slice of its rows, less a shift or None, as `FeatureMap.fill` does.
 Writer: TypeAlias = Callable[[slice, Array, Array | None], None]
+# Takes a slice of the rows and their Z coef' to the slope of the loss at each of those scores.
+Slope: TypeAlias = Callable[[slice, Array], Array]
 
 # A strip of features of this size stays in a core's own cache while it is used.
 _STRIP_BYTES = 2**19
@@ -112,6 +114,22 @@ class FeatureMap(ABC):
             result[rows] = Z @ unit
         result *= size * self.amplitude
         return result
+
+    def back_project(self, X: Matrix, coef: Array, slope: Slope, precision: Precision) -> Array:
+        """Return R'Z (Q×D) for R = slope(Z coef'), computing each feature once."""
+        return back_project(self.strips(X, precision), self.amplitude, coef, slope)
+
+
+def back_project(
+    strips: Iterable[tuple[slice, Array]], amplitude: float, coef: Array, slope: Slope
+) -> Array:
+    """As `FeatureMap.back_project`, for the strips of a few thousand rows."""
+    total, scaled = None, coef
+    for rows, Z in strips:
+        if total is None:
+            total, scaled = np.zeros(coef.shape, Z.dtype), (amplitude * coef).astype(Z.dtype).T
+        total += slope(rows, Z @ scaled).astype(Z.dtype).T @ Z
+    return np.zeros(coef.shape) if total is None else np.multiply(total, amplitude, dtype=float)
 
 
 class CompiledMap(FeatureMap):

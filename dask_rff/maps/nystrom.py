@@ -205,3 +205,8 @@ class NystromFeatures(Features):
     @property
     def scale_(self) -> Array | None:
         return map_of(self).raw.scale
+
+
+def tries_float32(features: Any) -> bool:
+    """Whether "auto" may take float32 for this map: a kernel's, but not a whitened Gaussian."""
+    return hasattr(features, "gamma") and not (features._mixes and features.kernel == "rbf")

@@ -1,7 +1,8 @@
 """SciPy's own LAPACK routines as C calls, since its Python wrappers hold the GIL.
 
 Held through a long solve, the GIL would freeze a client's connection, and a local cluster's
-scheduler and dashboard. Matrices are float64 in Fortran order, and are overwritten.
+scheduler and dashboard. Matrices are in Fortran order, and are overwritten. They are float64,
+except that a Cholesky factor may be float32.
 """
 
 import ctypes
@@ -19,25 +20,39 @@ _LARGEST_SPECTRUM = 32_766
 # OpenBLAS's threaded symmetric product (syrk, which its Cholesky calls) overruns a fixed buffer
 # from an order of about 24,000. Tiles of this order stay far below that, and still use every core.
 _TILE = 4096
+_PREFIXES = {"f": "s", "d": "d"}
 
 
 def cholesky(A: Array) -> bool:
     """Make A its lower Cholesky factor. False if it is not positive definite."""
-    order, one, minus = len(_checked(A)), np.float64(1), np.float64(-1)
-    tiles = [(tile.start, tile.stop, tile.stop - tile.start) for tile in row_slices(order, _TILE)]
-    for number, (start, stop, width) in enumerate(tiles):
+    order, one, kind = len(_checked(A, "fd")), A.dtype.type(1), _PREFIXES[A.dtype.char]
+    for tile in row_slices(order, _TILE):
+        start, stop, width = tile.start, tile.stop, tile.stop - tile.start
         corner, panel = (A[start:, start:], order), (A[stop:, start:], order)
-        if _status("dpotrf", b"L", width, *corner):
+        if _status(f"{kind}potrf", b"L", width, *corner):
             return False
-        call("dtrsm", b"R", b"L", b"T", b"N", order - stop, width, one, *corner, *panel)
-        for top, bottom, size in tiles[number + 1 :]:
-            left, below = (A[top:, start:], order), (A[bottom:, start:], order)
-            call("dsyrk", b"L", b"N", size, width, minus, *left, one, A[top:, top:], order)
-            sizes, target = (order - bottom, size, width), (A[bottom:, top:], order)
-            call("dgemm", b"N", b"T", *sizes, minus, *below, *left, one, *target)
+        call(f"{kind}trsm", b"R", b"L", b"T", b"N", order - stop, width, one, *corner, *panel)
+        _add_lower(A[stop:, stop:], A[stop:, tile], order, -1.0)
     for column in range(1, order):
         A[:column, column] = 0
     return True
+
+
+def add_lower_products(A: Array, rows: Array, factor: float = 1.0) -> None:
+    """In place, add factor · rows'rows to the lower triangle of A."""
+    rows = np.require(rows, _checked(A, "fd").dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    _add_lower(A, rows.reshape(-1, len(A)).T, len(A), factor)
+
+
+def _add_lower(A: Array, columns: Array, stride: int, factor: float) -> None:
+    """Add factor · columns columns' by tiles. The columns of both lie `stride` numbers apart."""
+    kind, one, scale = _PREFIXES[A.dtype.char], A.dtype.type(1), A.dtype.type(factor)
+    for tile in row_slices(len(A), _TILE):
+        top, bottom, size, depth = tile.start, tile.stop, tile.stop - tile.start, columns.shape[1]
+        left, below = (columns[top:], stride), (columns[bottom:], stride)
+        call(f"{kind}syrk", b"L", b"N", size, depth, scale, *left, one, A[top:, top:], stride)
+        sizes, target = (len(A) - bottom, size, depth), (A[bottom:, top:], stride)
+        call(f"{kind}gemm", b"N", b"T", *sizes, scale, *below, *left, one, *target)
 
 
 def column_products(A: Array) -> Array:
@@ -56,8 +71,9 @@ def invert_lower(L: Array) -> Array:
 
 def solve_lower(L: Array, rows: Array, transpose: bytes) -> Array:
     """rows L⁻ᵀ for b"N", and rows L⁻¹ for b"T". Leaves both arguments as they are."""
-    result, order = np.array(rows, dtype=np.float64, order="C"), len(L)
-    _require("dtrtrs", b"L", transpose, b"N", order, len(rows), _checked(L), order, result, order)
+    result, order = np.array(rows, dtype=_checked(L, "fd").dtype, order="C"), len(L)
+    name = f"{_PREFIXES[L.dtype.char]}trtrs"
+    _require(name, b"L", transpose, b"N", order, len(rows), L, order, result, order)
     return result
 
 
@@ -105,8 +121,8 @@ def _require(name: str, *arguments: Any) -> None:
         raise np.linalg.LinAlgError(f"LAPACK's {name} failed with status {status}.")
 
 
-def _checked(A: Array) -> Array:
-    if A.dtype != np.float64 or A.shape != (len(A), len(A)) or not A.flags.f_contiguous:
+def _checked(A: Array, types: str = "d") -> Array:
+    if A.dtype.char not in types or A.shape != (len(A), len(A)) or not A.flags.f_contiguous:
         raise ValueError("Expected a square float64 matrix in Fortran order.")
     return A
 

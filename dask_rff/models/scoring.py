@@ -1,7 +1,7 @@
 """The fitted function that tasks evaluate, and what classifiers share in reading labels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -31,13 +31,16 @@ class Linear:
     project: Projector
     coef: Array
     intercept: Array | float
+    # What turns the linear scores into outputs, such as counts or probabilities.
+    inverse_link: Callable[[Array], Array] | None = None
 
     def outputs(self, X: Matrix) -> Array:
-        return self.project(X, self.coef) + self.intercept
+        scores = self.project(X, self.coef) + self.intercept
+        return scores if self.inverse_link is None else self.inverse_link(scores)
 
     def reordered(self, order: Array) -> "Linear":
         intercept = np.broadcast_to(self.intercept, len(self.coef))
-        return Linear(self.project, self.coef[order], intercept[order])
+        return replace(self, coef=self.coef[order], intercept=intercept[order])
 
     def single_output(self, X: Matrix) -> Array:
         return self.outputs(X)[:, 0]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import MemoryNeeds
 from dask_rff.engine.spans import TaskSize
-from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.base import FeatureMap, Slope
 from dask_rff.maps.features import Features
 from dask_rff.maths.moments import Moments
 from dask_rff.maths.targets import Targets
@@ -15,6 +15,8 @@ from dask_rff.utils.arrays import Array, Matrix, Precision
 
 # Takes rows and coefficients (Q×D) to Z coef'.
 Projector: TypeAlias = Callable[[Matrix, Array], Array]
+# Takes rows, coefficients and the slope of a loss to its gradient, as `FeatureMap.back_project`.
+BackProjector: TypeAlias = Callable[[Matrix, Array, Slope], Array]
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,5 @@ class Route(Protocol):
     ) -> Accumulator: ...
 
     def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector: ...
+
+    def back_projector(self, feature_map: FeatureMap, precision: Precision) -> BackProjector: ...

@@ -15,7 +15,7 @@ from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge
 from dask_rff.maths.products import products_for, products_memory
 from dask_rff.maths.targets import Classes, Targets, mean_and_squares
-from dask_rff.routes.base import Projector, Workload
+from dask_rff.routes.base import BackProjector, Projector, Workload
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, spaced_rows
 
 # Rows whose mean features are subtracted before the products.
@@ -54,6 +54,9 @@ class BlasRoute:
     def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
         block_size = self.task_size(feature_map.n_components).block_size
         return partial(feature_map.project, precision=precision, block_size=block_size)
+
+    def back_projector(self, feature_map: FeatureMap, precision: Precision) -> BackProjector:
+        return partial(feature_map.back_project, precision=precision)
 
     def _block_rows(self, work: Workload) -> int:
         block_size = self.task_size(work.n_components).block_size

@@ -47,6 +47,8 @@ def _build():
         "SignedNMFClassifier": rff.SignedNMFClassifier(fourier, precision="float32").fit(X, LABELS),
         "KernelNMF": rff.KernelNMF(rank="auto", l1=0.1).fit(X, Y + 1),
         "KernelNMFClassifier": rff.KernelNMFClassifier(probability="simplex").fit(X, LABELS),
+        "KernelClassifier": rff.KernelClassifier(nystrom).fit(X, LABELS),
+        "KernelRegressor": rff.KernelRegressor(nystrom, loss="poisson").fit(X, X["a"]),
         "KernelRidge": rff.KernelRidge(FrozenEstimator(nystrom.fit(X))).fit(X, Y[:, 0]),
         "KernelRidgeClassifier": rff.KernelRidgeClassifier(fourier).fit(X, LABELS == "yes"),
         "GramSearchCV": rff.GramSearchCV(rff.KernelRidge(fourier), grid, cv=2).fit(X, Y),

@@ -8,7 +8,6 @@ from sklearn.model_selection import ParameterGrid
 
 from dask_rff.inputs.opening import Input
 from dask_rff.maps.features import Features, PendingFeatures
-from dask_rff.maps.fourier import or_default
 from dask_rff.models.gram_model import GramModel, Solver
 from dask_rff.utils import arguments
 
@@ -31,9 +30,10 @@ def candidates(estimator: Any, param_grid: Any, inputs: Input) -> list[Candidate
     if not isinstance(estimator, GramModel):
         raise TypeError(
             f"GramSearchCV needs a ridge or NMF estimator of dask_rff, got {estimator!r}. "
-            "scikit-learn's GridSearchCV takes any other."
+            "A model that is fitted by passes has no Gram: AutoKernelRegressor and "
+            "AutoKernelClassifier tune one, and scikit-learn's GridSearchCV takes any estimator."
         )
-    features = or_default(estimator.features)
+    features = estimator._or_default(estimator.features)
     served = list(estimator._tunable)
     if isinstance(features, Features):
         served += [_PREFIX + name for name in features._tunable()]
@@ -53,6 +53,11 @@ def candidates(estimator: Any, param_grid: Any, inputs: Input) -> list[Candidate
         result.append(Candidate(index, params, solver, varied, PendingFeatures(varied, inputs)))
     if not result:
         raise ValueError("param_grid has no candidates. Give each key a list of values.")
+    if result[0].pending.has_target_means:
+        raise ValueError(
+            "GramSearchCV cannot score an encoder with target_means=True, since the means would "
+            "hold the targets of the held-out folds. Use scikit-learn's GridSearchCV."
+        )
     return result
 
 
@@ -70,7 +75,7 @@ def families(grid: list[Candidate]) -> list[list[Candidate]]:
 
 
 def _with(features: Any, changes: dict[str, Any], seed: int) -> Any:
-    tunable = isinstance(features, Features) and hasattr(features, "random_state")
-    if not tunable or (features._is_current and not changes):
+    if not isinstance(features, Features) or (features._is_current and not changes):
         return features
-    return clone(features).set_params(**changes, random_state=seed)
+    seeded = {"random_state": seed} if hasattr(features, "random_state") else {}
+    return clone(features).set_params(**changes, **seeded)
