@@ -46,7 +46,7 @@ def fit(folder, D):
     return time.perf_counter() - start, len(fitted.features_.encoder_.input_columns_)
 
 
-def overhead(n_rows=1_000_000, D=2048):
+def overhead(n_rows=500_000, D=2048):
     """The baseline fits the same encoded columns, which are in memory before the clock starts."""
     with tempfile.TemporaryDirectory() as folder:
         write(folder, n_rows)
@@ -66,7 +66,7 @@ def overhead(n_rows=1_000_000, D=2048):
             row(name, encoded.shape[1], f"{ready:.1f}", f"{raw:.1f}", f"{raw / ready - 1:.0%}")
 
 
-def memory(D=1024):
+def memory(D=512):
     header("N", "Distinct texts", "Columns", "Seconds", "Peak, MB")
     for n_rows, n_texts in [(1_000_000, 0), (10_000_000, 0), (2_000_000, 1_000_000)]:
         with tempfile.TemporaryDirectory() as folder:
