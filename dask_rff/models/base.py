@@ -158,7 +158,8 @@ class Regressor(RegressorMixin, Model):
         # Only reading a lazy array of objects shows whether they are numbers.
         if holds_text(y) and not (is_lazy(y) and y.dtype == object):
             name = type(self).__name__
-            raise ValueError(f"y holds text, but {name} needs numbers. Use {name}Classifier.")
+            other = name.removesuffix("Regressor") + "Classifier"
+            raise ValueError(f"y holds text, but {name} needs numbers. Use {other}.")
         return Targets(labels=False)
 
 

@@ -17,6 +17,7 @@ from dask_rff.engine.sampling import take_rows
 from dask_rff.inputs.opening import is_lazy
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import map_of
+from dask_rff.maps.nystrom import tries_float32
 from dask_rff.maths import lapack
 from dask_rff.maths.draws import draw_rows
 from dask_rff.maths.equations import exceeds
@@ -36,6 +37,10 @@ _PILOT_MARGIN = 1.1
 # A sum of squared errors is a difference of sums. Below this share of y's, float32 may lose it.
 _SMALLEST_PILOT_ERROR = 1e-4
 _FEWEST_PILOT_ROWS = 1024
+# Rows enough to see that a mixed map is hopeless in float32, before much is spent on it.
+_GLANCED_ROWS = 256
+# The pilot of a mixed map costs what float32 saves on about this many rows for each feature.
+_MIXED_PILOT_COST = 16
 
 
 def sample_for(jobs: Sequence[Job], *, with_y: bool) -> tuple[list[Job], Rows | None]:
@@ -71,7 +76,10 @@ def prepared(job: Job, sample: Rows | None) -> Job:
         return job
     precision = expected_precision(job)
     if sample is not None and (size := _pilot_size(job)):
-        pilot, feature_map = replace(sample, X=sample.X[:size]), map_of(job.features)
+        # The first rows may be the landmarks, which fill the weak modes as no other rows do.
+        rows = slice(job.workload.n_components * job.pending.mixes, size)
+        pilot = replace(sample, X=sample.X[rows], y=None if sample.y is None else sample.y[rows])
+        feature_map = map_of(job.features)
         safe = not job.route.is_exact(feature_map, sample.X) and _pilot_passes(
             feature_map, pilot, job.workload.total_weight, job.penalty
         )
@@ -126,10 +134,14 @@ def _pilot_size(job: Job) -> int:
     """Return the number of rows that a pilot needs, or 0 where there is no choice to make."""
     n_rows, D, p = job.dataset.n_rows, job.workload.n_components, job.workload.n_inputs
     small = n_rows is not None and n_rows * D * (D + 2 * p + 1000) < _LARGE_JOB
-    if job.options.precision or job.pending.mixes or small:
+    if job.options.precision or small:
         return 0
     # With fewer rows than 2D, the pilot's smallest eigenvalue says nothing about that of S.
-    return max(2 * D, _FEWEST_PILOT_ROWS)
+    size = max(2 * D, _FEWEST_PILOT_ROWS)
+    if not job.pending.mixes:
+        return size
+    pays = n_rows is None or n_rows >= _MIXED_PILOT_COST * D
+    return D + size if pays and tries_float32(job.pending.features) else 0
 
 
 def _pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: float) -> bool:
@@ -138,13 +150,19 @@ def _pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: 
     A pilot with a `start` is consecutive rows, whose spread may be far below that of all.
     If the pilot comes with its y, the residuals must survive too.
     """
-    if not feature_map.suits_float32(pilot.X):
+    if pilot.X.shape[0] == 0 or not feature_map.raw.suits_float32(pilot.X):
         return False
-    few = feature_map.transform(pilot.X[:_FEWEST_PILOT_ROWS], "float32").astype(np.float64)
+    few = feature_map.raw.transform(pilot.X[:_FEWEST_PILOT_ROWS], "float32").astype(np.float64)
     raw = weight * np.square(few).mean(axis=0)
     bounded = pilot.start is not None and feature_map.is_rounded
     squares = raw if bounded else weight * few.var(axis=0)
     noise = _PILOT_MARGIN * rounding_noise(squares, raw, "float32", feature_map.is_rounded)
+    if (mixing := feature_map.mixing) is not None:
+        noise = 2 * np.einsum("i,ij,ij->j", noise, mixing, mixing)
+        diagonal = weight * (few[:_GLANCED_ROWS] @ mixing).var(axis=0)
+        if (diagonal + penalty <= noise / TOLERATED_NOISE).any():
+            return False
+        few = few @ mixing
     if penalty <= noise.max() / TOLERATED_NOISE:
         Z = feature_map.transform(pilot.X, "float32")
         Z -= Z.mean(axis=0)

@@ -90,6 +90,7 @@ def test_every_form_of_a_table_gives_the_same_predictions(form, encoder):
     assert_close(model.predict(NEW), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(chunkings(300))
 def test_any_partitioning_gives_the_same_predictions(lengths):

@@ -126,3 +126,18 @@ def test_nystrom_takes_float64_and_warns_where_float32_is_forced():
     assert model.fit(FLAT.astype("f4"), Y).precision_ == "float64"
     with pytest.warns(LinAlgWarning, match="precision='float64'"):
         model.set_params(precision="float32").fit(FLAT, Y)
+
+
+@pytest.mark.parametrize("kernel", ["matern", "laplacian"])
+def test_a_rougher_nystrom_kernel_takes_float32_where_that_is_safe(kernel):
+    model = KernelRidge(NystromFeatures(256, kernel=kernel), alpha=10).fit(WIDE, Y)
+    assert model.precision_ == "float32"
+    exact = KernelRidge(model.features, alpha=10, precision="float64").fit(WIDE, Y)
+    assert_close(model.predict(WIDE[:5000]), exact.predict(WIDE[:5000]), 1e-3)
+    assert KernelRidge(NystromFeatures(256), alpha=10).plan(WIDE, Y).precision == "float64"
+
+
+def test_the_pilot_sees_what_whitening_does_to_rounding_error():
+    source = CountingSource(FLAT)
+    model = KernelRidge(NystromFeatures(256, kernel="matern")).fit(source.lazy(10_000), Y)
+    assert (model.precision_, source.passes) == ("float64", 2)
