@@ -5,7 +5,14 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dask_rff import IdentityFeatures, KernelRidge, KernelRidgeClassifier, TableEncoder
+from dask_rff import (
+    GramSearchCV,
+    IdentityFeatures,
+    KernelRegressor,
+    KernelRidge,
+    KernelRidgeClassifier,
+    TableEncoder,
+)
 
 
 def grouped(n_rows, n_levels, seed=0, *, alone=False):
@@ -99,6 +106,21 @@ def test_an_encoder_that_was_fitted_on_rows_that_are_alike_says_what_it_withhold
     table, effect, _ = grouped(200, 20, alone=True)
     with pytest.warns(UserWarning, match="unfitted encoder"):
         KernelRidge(IdentityFeatures(encoder=encoder().fit(table, effect))).fit(table, effect)
+
+
+def test_a_fit_by_several_passes_takes_the_same_means():
+    table, effect, noise = grouped(400, 40, alone=True)
+    features = IdentityFeatures(encoder=encoder())
+    found = KernelRegressor(features).fit(table, effect + noise)
+    assert_allclose(found.coef_, KernelRidge(features).fit(table, effect + noise).coef_, atol=1e-3)
+
+
+def test_a_search_refuses_target_means():
+    table, effect, _ = grouped(90, 5)
+    features = IdentityFeatures(encoder=encoder())
+    for given in (features, IdentityFeatures(encoder=encoder()).fit(table, effect)):
+        with pytest.raises(ValueError, match="target_means"):
+            GramSearchCV(KernelRidge(given), {"alpha": [1]}).fit(table, effect)
 
 
 def test_a_constant_target_gives_zeros():

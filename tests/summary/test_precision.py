@@ -128,6 +128,7 @@ def test_nystrom_takes_float64_and_warns_where_float32_is_forced():
         model.set_params(precision="float32").fit(FLAT, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["matern", "laplacian"])
 def test_a_rougher_nystrom_kernel_takes_float32_where_that_is_safe(kernel):
     model = KernelRidge(NystromFeatures(256, kernel=kernel), alpha=10).fit(WIDE, Y)
