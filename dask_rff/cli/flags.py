@@ -13,6 +13,7 @@ _PHRASES = {
     "Drop or impute such rows first": "Impute such rows first or, for a table, pass --dropna",
     "encoder=TableEncoder()": "--encode",
     "preprocess=None": "--no-rclr",
+    "whiten=False": "--no-whiten",
     "header=False": "--no-header",
 }
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
@@ -29,6 +30,14 @@ def given(args: Namespace, flags: str) -> dict[str, Any]:
     """Return the values of those flags that the user gave."""
     values = {name: getattr(args, name, None) for name in flags.split()}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def one_value(args: Namespace, name: str) -> dict[str, Any]:
+    """Return the first value of a flag that takes several for a search, if it was given."""
+    values = getattr(args, name) or []
+    if len(values) > 1 and not getattr(args, "search", False):
+        raise ValueError(f"Several values of --{name} need fit --search.")
+    return {name: values[0]} if values else {}
 
 
 def refuse(args: Namespace, flags: str, context: str) -> None:
@@ -48,8 +57,10 @@ def in_flags(message: str, args: Namespace) -> str:
         if value == "True":
             return _flag(name)
         words = [text[1:-1] for text in re.findall(_QUOTED, value)] or [value]
-        text = shlex.quote(",".join(words))
-        return _flag(name) + ("=" if text.startswith("-") else " ") + text
+        text = ",".join(words)
+        # A lone comma or point would be lost in the sentence.
+        quoted = f"'{text}'" if text in ",." else shlex.quote(text)
+        return _flag(name) + ("=" if text.startswith("-") else " ") + quoted
 
     for phrase, flag in _PHRASES.items():
         message = message.replace(phrase, flag)

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.json:
         print(json.dumps(report, default=str))
     else:
-        print("\n".join(f"{key}: {_text(value)}" for key, value in report.items()))
+        print("\n".join(f"{_text(key)}: {_text(value)}" for key, value in report.items()))
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def _say(kind: str, message: object, args: Namespace) -> None:
 
 def _text(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key}={_text(item)}" for key, item in value.items())
+        return ", ".join(f"{_text(key)}={_text(item)}" for key, item in value.items())
     if isinstance(value, list):
         return ", ".join(map(_text, value[:20])) + ", ..." * (len(value) > 20)
     text = f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,98 +1,152 @@
-"""Feature maps and estimators from a command's flags."""
+"""The kinds of model that fit offers. A new kind is one function and one entry in `KINDS`."""
 
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import dask_rff as rff
-from dask_rff.cli.flags import given, location_in, refuse
-from dask_rff.cli.sources import INPUT_FLAGS
+from dask_rff.cli import maps
+from dask_rff.cli.flags import given, location_in, one_value, refuse
+from dask_rff.cli.sources import INPUT_FLAGS, open_arguments
+from dask_rff.inputs.opening import holds_text, open_targets
+from dask_rff.inputs.selection import Selection
+from dask_rff.storage.location import Location
 
-MAP_FLAGS = "features n_components gamma kernel standardize seed"
 ROUTE_FLAGS = "precision method device"
-PASS_FLAGS = f"{MAP_FLAGS} {ROUTE_FLAGS} {INPUT_FLAGS} map_from weights checkpoint"
-DIFFUSION_FLAGS = "n_landmarks head no_rclr"
+_PASS_FLAGS = f"{maps.MAP_FLAGS} {ROUTE_FLAGS} map_from checkpoint"
+_GRAM_FLAGS = f"{_PASS_FLAGS} alpha search cv"
+_NMF_FLAGS = "rank l1 probability tol max_iter"
 _ALPHAS = np.logspace(-4, 2, 13).tolist()
 
 
-def feature_map(args: Namespace) -> Any:
-    if args.map_from:
-        refuse(args, MAP_FLAGS, "with --map-from")
-        saved = rff.load(location_in(args, args.map_from))
-        saved = getattr(saved, "best_estimator_", saved)
-        return saved.features if isinstance(saved, rff.Gram) else getattr(saved, "features_", saved)
-    if args.features == "identity":
-        refuse(args, MAP_FLAGS.removeprefix("features"), "with --features identity")
-        return rff.IdentityFeatures()
-    settings = _given(
-        n_components=args.n_components, gamma=_one(args, "gamma"), random_state=args.seed
-    )
-    if args.features == "nystrom":
-        refuse(args, "kernel", "with --features nystrom")
-        return rff.NystromFeatures(**settings, standardize=bool(args.standardize))
-    return rff.RandomFourierFeatures(
-        **settings, **_given(kernel=args.kernel), standardize=bool(args.standardize)
-    )
+@dataclass(frozen=True)
+class Kind:
+    """A family of models."""
+
+    # Fits one on the rows that the flags name, and returns it.
+    fit: Callable[[Namespace], Any]
+    # The flags that it takes, of those that some other kind does not.
+    flags: str
+    # Its regressor and its classifier, if a summary is all that they need.
+    from_summary: tuple[Any, Any] | None = None
 
 
-def encoder_of(model: Any) -> Any:
-    """Return the fitted encoder of a model or a map, if it has one."""
-    for inner in ("features_", "map_"):
-        model = getattr(model, inner, model)
-    return getattr(model, "encoder_", None)
+def fit_rows(args: Namespace) -> Any:
+    return _checked_kind(args).fit(args)
 
 
-def route(args: Namespace) -> dict[str, Any]:
-    return given(args, ROUTE_FLAGS)
+def fit_summary(args: Namespace, summary: Callable[[], rff.Gram]) -> Any:
+    refuse(args, f"{_PASS_FLAGS} {INPUT_FLAGS} weights search cv loss", "on a saved summary")
+    if args.y is not None or (classes := _checked_kind(args).from_summary) is None:
+        raise ValueError("A saved summary already includes y, and serves only ridge and nmf.")
+    g = summary()
+    return _gram_model(args, classes, None, args.labels or g.classes is not None).fit_gram(g)
 
 
-def estimator(args: Namespace, features: Any, labels: bool) -> Any:
-    refuse(args, DIFFUSION_FLAGS, f"with --model {args.model}")
+def map_and_rows(args: Namespace, *, non_negative: bool = False) -> tuple[Any, Selection]:
+    features = maps.feature_map(args, non_negative=non_negative)
+    data = open_arguments(args, features if args.map_from else None)
+    maps.take_text_as_levels(args, features, data)
+    return features, data
+
+
+def checkpoint(args: Namespace) -> Location | None:
+    return location_in(args, args.checkpoint) if getattr(args, "checkpoint", None) else None
+
+
+def _checked_kind(args: Namespace) -> Kind:
+    """Return the kind that the flags choose, and refuse the flags of the others."""
+    by_loss = args.loss and args.model == "ridge"
+    kind = _BY_LOSS if by_loss else KINDS[args.model]
+    every = dict.fromkeys(" ".join(k.flags for k in (*KINDS.values(), _BY_LOSS)).split())
+    others = " ".join(flag for flag in every if flag not in kind.flags.split())
+    refuse(args, others, f"with --loss {args.loss}" if by_loss else f"with --model {args.model}")
+    return kind
+
+
+def _has_labels(args: Namespace, data: Selection) -> bool:
+    return bool(args.labels) or holds_text(open_targets(data.y).values)
+
+
+def _gram_model(args: Namespace, classes: tuple[Any, Any], features: Any, labels: bool) -> Any:
+    if not labels:
+        refuse(args, "probability", "unless y holds classes")
+    settings = given(args, f"{_NMF_FLAGS} {ROUTE_FLAGS}") | one_value(args, "alpha")
+    return classes[labels](features, **settings)
+
+
+def _fit_in_one_pass(classes: tuple[Any, Any], args: Namespace) -> Any:
+    refuse(args, *(("checkpoint", "with --search") if args.search else ("cv", "without --search")))
+    features, data = map_and_rows(args, non_negative=rff.KernelNMF in classes)
+    model = _gram_model(args, classes, features, _has_labels(args, data))
     if not args.search:
-        refuse(args, "cv", "without --search")
-    settings = _given(alpha=_one(args, "alpha")) | route(args)
-    if args.model == "nmf":
-        return (rff.SignedNMFClassifier if labels else rff.SignedNMF)(
-            features, rank=args.rank, **settings
-        )
-    refuse(args, "rank", "with --model ridge")
-    return (rff.KernelRidgeClassifier if labels else rff.KernelRidge)(features, **settings)
-
-
-def search(args: Namespace, model: Any, X: Any, weights: Any) -> Any:
-    refuse(args, "checkpoint", "with --search")
+        return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint(args))
     grid = {"alpha": args.alpha or _ALPHAS}
-    if args.gamma:
-        grid["features__gamma"] = args.gamma
-    elif not args.map_from and args.features != "identity":
-        settings = _given(kernel=args.kernel, random_state=args.seed)
-        found = rff.bandwidth(
-            X, standardize=bool(args.standardize), sample_weight=weights, **settings
-        )
-        grid["features__gamma"] = found.candidates.tolist()
-    return rff.GramSearchCV(model, grid, **_given(cv=args.cv, random_state=args.seed))
+    if args.gamma or not (args.map_from or args.features == "identity"):
+        grid["features__gamma"] = args.gamma or maps.gamma_candidates(args, features, data)
+    search = rff.GramSearchCV(model, grid, **given(args, "cv"), **maps.seeded(args))
+    return search.fit(data.X, data.y, sample_weight=data.weights)
 
 
-def diffusion(args: Namespace) -> Any:
-    unused = "features kernel standardize map_from weights checkpoint alpha rank search cv"
-    refuse(args, f"{unused} {ROUTE_FLAGS}", "with --model diffusion")
-    settings = _given(
-        n_components=args.n_components,
-        n_landmarks=args.n_landmarks,
-        gamma=_one(args, "gamma"),
-        head=args.head,
-        random_state=args.seed,
+def _fit_by_loss(args: Namespace) -> Any:
+    unused = {
+        "log": "delta",
+        "poisson": "delta class_weight labels",
+        "huber": "class_weight labels",
+    }
+    refuse(args, unused[args.loss], f"with --loss {args.loss}")
+    settings = given(args, f"delta class_weight tol max_iter {ROUTE_FLAGS}") | one_value(
+        args, "alpha"
     )
-    return rff.DiffusionClassifier(**settings, preprocess=None if args.no_rclr else "rclr")
+    features, data = map_and_rows(args)
+    if args.loss == "log":
+        model = rff.KernelClassifier(features, **settings)
+    elif _has_labels(args, data):
+        raise ValueError(f"--loss {args.loss} needs numbers, but y is text. Use --loss log.")
+    else:
+        model = rff.KernelRegressor(features, loss=args.loss, **settings)
+    return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint(args))
 
 
-def _one(args: Namespace, name: str) -> Any:
-    values = getattr(args, name) or [None]
-    if len(values) > 1 and not getattr(args, "search", False):
-        raise ValueError(f"Several values of --{name} need fit --search.")
-    return values[0]
+def _fit_diffusion(args: Namespace) -> Any:
+    if args.head in ("glm", "lda"):
+        refuse(args, "alpha", f"with --head {args.head}")
+    settings = given(args, "n_components n_landmarks head") | maps.seeded(args)
+    settings |= one_value(args, "gamma") | one_value(args, "alpha")
+    data = open_arguments(args)
+    if args.positive_class is not None:
+        settings["positive_class"] = _label(args.positive_class, open_targets(data.y).values.dtype)
+    model = rff.DiffusionClassifier(**settings, preprocess=None if args.no_rclr else "rclr")
+    return model.fit(data.X, data.y, data.weights)
 
 
-def _given(**settings: Any) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
+def _label(text: str, dtype: np.dtype[Any]) -> Any:
+    """Return a class as y holds it. What cannot be one stays text, for the model to refuse."""
+    with suppress(KeyError, ValueError):
+        if dtype.kind == "b":
+            return {"true": True, "false": False, "1": True, "0": False}[text.lower()]
+        if dtype.kind in "iuf":
+            return float(text) if dtype.kind == "f" else int(text)
+    return text
+
+
+def _in_one_pass(regressor: Any, classifier: Any, flags: str = "") -> Kind:
+    classes = (regressor, classifier)
+    return Kind(partial(_fit_in_one_pass, classes), f"{_GRAM_FLAGS} {flags}", classes)
+
+
+# The choices of --model, of which the first is the default.
+KINDS = {
+    "ridge": _in_one_pass(rff.KernelRidge, rff.KernelRidgeClassifier),
+    "nmf": _in_one_pass(rff.SignedNMF, rff.SignedNMFClassifier, _NMF_FLAGS),
+    "kernel-nmf": _in_one_pass(rff.KernelNMF, rff.KernelNMFClassifier, _NMF_FLAGS),
+    "diffusion": Kind(
+        _fit_diffusion, "n_components gamma seed alpha n_landmarks head no_rclr positive_class"
+    ),
+}
+_BY_LOSS = Kind(_fit_by_loss, f"{_PASS_FLAGS} alpha loss delta class_weight tol max_iter")

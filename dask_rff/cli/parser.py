@@ -5,7 +5,7 @@ import json
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from dask_rff.cli import commands, results
+from dask_rff.cli import commands, models, results
 from dask_rff.maps.bandwidth import RULES
 from dask_rff.maps.spectra import KERNELS
 from dask_rff.maths.head import HEADS
@@ -14,6 +14,8 @@ from dask_rff.routes.options import METHODS, PRECISIONS
 _EXAMPLES = {
     "fit": [
         "fit X.zarr y.zarr -o model.zarr --n-components 2048 --checkpoint work",
+        "fit homes.csv price --drop id --encode -o model.zarr",
+        "fit adult.parquet income --encode --loss log -o model.zarr",
         "fit table.parquet price --drop id -o model.zarr --standardize --search",
         "fit cells.zarr/X cells.zarr/obs/disease -o model.zarr --model diffusion",
         "fit pooled.zarr -o model.zarr --model nmf --rank 3",
@@ -28,7 +30,11 @@ _EXAMPLES = {
         "predict model.zarr new.csv -o prices.parquet --keep id,city",
         "predict model.zarr table.parquet -o prices.zarr --dropna --ids id ids.zarr",
     ],
-    "transform": ["transform model.zarr X.zarr -o B.zarr"],
+    "transform": [
+        "transform model.zarr X.zarr -o B.zarr",
+        "transform model.zarr cells.h5ad -o shares.csv --write memberships --keep obs_names",
+    ],
+    "importance": ["importance model.zarr table.parquet"],
     "info": ["info model.zarr", "info X.zarr y.zarr --n-components 8192"],
 }
 # A flag that was not given is None, whatever its kind.
@@ -63,10 +69,12 @@ def build_parser() -> argparse.ArgumentParser:
         command("predict", commands.predict, _RESULTS),
         command("transform", commands.transform, _RESULTS),
     )
+    importance = command("importance", commands.importance, None)
+    _add_importance(importance)
     info = command("info", commands.info, None)
     _add_results(predict, list(results.PREDICTIONS))
     _add_results(transform, list(results.TRANSFORMS))
-    for sub in (fit, gram, predict, transform, info):
+    for sub in (fit, gram, predict, transform, importance, info):
         _add_input(sub)
         sub.add_argument("--device", help="cpu (default), cuda or cuda:<number>")
     for sub in (fit, gram, info):
@@ -103,6 +111,14 @@ def _add_results(parser: argparse.ArgumentParser, choices: list[str]) -> None:
     add("--ids", nargs=2, metavar=("COLUMN", "ARRAY"), help=about)
 
 
+def _add_importance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
+    parser.add_argument("--seed", type=int, default=0)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--max-rows", type=int, default=2000, metavar="N", help="the size of the sample (2000)")
+    add("--all-rows", **_SWITCH, help="average over every row")
+
+
 def _add_input(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("X", help="a Zarr array, a Parquet file or folder, CSV, TSV or .h5ad")
     add = parser.add_argument_group("input").add_argument
@@ -134,23 +150,41 @@ def _add_pass(parser: argparse.ArgumentParser, y_required: bool) -> None:
     add("--map-from", metavar="SAVED", help="use the map of this summary or model")
     add("--n-components", type=int, metavar="D", help="features (1024), or diffusion modes (10)")
     add("--gamma", type=_gammas, metavar="G[,G]", help=f"a bandwidth, or {', '.join(RULES)}")
-    add("--kernel", choices=KERNELS)
+    add("--kernel", choices=KERNELS, help="default: rbf")
+    add("--nu", type=float, help="the smoothness of --kernel matern (1.5)")
+    add("--no-whiten", **_SWITCH, help="non-negative nystrom features, as kernel-nmf needs")
     add("--standardize", **_SWITCH, help="scale the columns; for mixed units")
     add("--seed", type=int)
     add("--precision", choices=PRECISIONS, help="of the products; int8 is an approximation")
     add("--method", choices=METHODS, help="nufft serves Fourier features of 1 to 3 columns")
+    add = parser.add_argument_group("encoding").add_argument
+    add("--encode", **_SWITCH, help="make numbers of text, dates and gaps, and scale them")
+    add("--categorical", type=_names, metavar="A,B", help="columns whose numbers are levels")
+    add("--max-categories", type=int, metavar="K", help="the most 0/1 columns for one input (30)")
+    add("--target-means", **_SWITCH, help="add the mean of y for each level")
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", choices=("ridge", "nmf", "diffusion"), default="ridge", help="default: ridge")
-    add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (0.1)")
-    add("--rank", type=int, help="for nmf; by default the number of outputs")
+    add("--model", choices=models.KINDS, default="ridge", help="default: ridge")
+    add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (0.1; kernel-nmf 0)")
     add("--search", **_SWITCH, help="cross-validate --gamma and --alpha, or a broad grid")
     add("--cv", type=int, metavar="K", help="folds for --search (5)")
-    add("--n-landmarks", type=int, metavar="M", help="for diffusion (200)")
-    add("--head", choices=HEADS, help="for diffusion")
-    add("--no-rclr", **_SWITCH, help="for diffusion on data that is not abundances")
+    add("--tol", type=float, help="when to stop iterating, for --loss and the NMFs")
+    add("--max-iter", type=int, metavar="N", help="the most iterations of those")
+    add = parser.add_argument_group("other losses, fitted in several passes").add_argument
+    add("--loss", choices=("log", "poisson", "huber"), help="for classes, counts or outliers")
+    add("--delta", type=float, help="the residual at which the huber loss turns linear (1)")
+    add("--class-weight", choices=("balanced",), help="for the log loss")
+    add = parser.add_argument_group("nmf and kernel-nmf").add_argument
+    add("--rank", type=_rank, metavar="Q", help="a number or auto; by default that of the outputs")
+    add("--l1", type=float, help="a penalty that makes the coefficients sparse (0)")
+    add("--probability", choices=("clip", "simplex"), help="how scores become shares (clip)")
+    add = parser.add_argument_group("diffusion").add_argument
+    add("--n-landmarks", type=int, metavar="M", help="default: 200")
+    add("--head", choices=HEADS, help="default: auto")
+    add("--positive-class", metavar="LABEL", help="which of two classes is the case")
+    add("--no-rclr", **_SWITCH, help="for data that is not abundances")
 
 
 def _names(text: str) -> list[str]:
@@ -159,6 +193,13 @@ def _names(text: str) -> list[str]:
 
 def _character(text: str) -> str:
     return "\t" if text in ("tab", "\\t") else text
+
+
+def _rank(text: str) -> int | str:
+    try:
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor auto") from None
 
 
 def _alphas(text: str) -> list[float]:

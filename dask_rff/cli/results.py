@@ -66,7 +66,11 @@ PREDICTIONS = {
     "decision_function": Result("decision_function", "score", _classes),
     "std": _Deviation("predict", "std", _outputs),
 }
-TRANSFORMS = {"transform": Result("transform", "component")}
+TRANSFORMS = {
+    "transform": Result("transform", "component"),
+    "memberships": Result("memberships", "membership"),
+    "clusters": Result("clusters", "cluster"),
+}
 
 
 def write(

@@ -57,7 +57,9 @@ def _table(args: Namespace, location: Location, model: Any) -> Table:
     options = given(args, " ".join(_TEXT_OPTIONS))
     options["missing"] = (*MISSING, *(args.missing or ()))
     table = read_table(location, TextOptions(**options))
-    return table.with_text(table.resolve(args.text or ()))
+    wanted = getattr(model, "_wanted", None)
+    levels = wanted.text if wanted else getattr(args, "categorical", None) or ()
+    return table.expecting_text(levels).with_text(args.text or ())
 
 
 def _from_table(args: Namespace, table: Table, choice: Choice) -> Selection:

@@ -49,6 +49,8 @@ class Selection:
     # are to be written as text.
     kept: Callable[[bool], Iterable[pa.Table]] | None = None
     n_rows: int | None = None
+    # The features that the user has said are text.
+    text: Sequence[str] = ()
 
 
 def from_table(table: Table, choice: Choice) -> Selection:
@@ -71,6 +73,7 @@ def from_table(table: Table, choice: Choice) -> Selection:
         _lazy_ids(table, ids[0]) if ids else None,
         partial(_kept, table, keep) if keep else None,
         None if table.required else sum(part.n_rows for part in table.parts),
+        [name for name in features if name in table.verbatim],
     )
 
 

@@ -194,7 +194,9 @@ def test_errors_are_one_line(capsys, tmp_path, line, message):
     assert not (tmp_path / "m").exists()
 
 
-@pytest.mark.parametrize("command", ["fit", "gram", "merge", "predict", "transform", "info"])
+@pytest.mark.parametrize(
+    "command", ["fit", "gram", "merge", "predict", "transform", "importance", "info"]
+)
 def test_the_examples_in_the_help_parse(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])

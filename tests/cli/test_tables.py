@@ -223,6 +223,7 @@ def test_errors_name_the_flag(fail, line, message):
     ("message", "expected"),
     [
         ("Pass overwrite=True to go on.", "Pass --overwrite to go on."),
+        ("Pass missing=['.'].", "Pass --missing '.'."),
         ("Use skip_rows=12.", "Use --skip-rows 12."),
         (
             "Pass missing=['-x'] or missing=[\"it's\"]",

@@ -196,7 +196,7 @@ def _number_remedy(value: str, options: TextOptions) -> str:
     ]
     if readings := [reading for reading in readings if reading]:
         return f"Say how they are written, with {', or with '.join(readings[:2])}."
-    if re.search(r"\d", value):
+    if re.search(r"^[^#]*\d", value):
         return "Write plain numbers, with no unit or word, and with - before negative ones."
     return f"If that marks a missing value, pass missing={[value]}."
 

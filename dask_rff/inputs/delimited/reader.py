@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
@@ -92,7 +93,8 @@ class TextReader:
         """Return the values of these columns, reading those in `text` as text."""
         for name in names:
             if name in self.problems and name not in text:
-                raise ValueError(f"{self.layout.file}: {self.problems[name]}")
+                with _naming_open_table():
+                    raise ValueError(f"{self.layout.file}: {self.problems[name]}")
         kinds = [TEXT if name in text else self.schema.field(name).type for name in names]
         return [
             convert(values_of(cells, self.options), kind, self.options)
@@ -122,6 +124,17 @@ class TextReader:
         return [column.combine_chunks() for column in cells.columns]
 
 
+@contextmanager
+def _naming_open_table() -> Iterator[None]:
+    """Tell a user who passed a path as X where the keywords in an error belong."""
+    try:
+        yield
+    except ValueError as error:
+        error.add_note("Keywords for a text file go to open_table, whose result serves as X.")
+        raise
+
+
+@_naming_open_table()
 def open_text(file: Snapshot, options: TextOptions) -> tuple[TextReader, list[Block]]:
     """Read the file once, to find its blocks and the type of each column."""
     layout = _layout(file, options)

@@ -1,0 +1,173 @@
+"""Each flag of a model gives what the same argument gives in Python."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dask_rff as rff
+from tests.support import assert_close
+
+RNG = np.random.default_rng(0)
+ROWS = pd.DataFrame(RNG.uniform(1, 5, (150, 4)), columns=list("abcd"))
+TABLE = ROWS.assign(
+    u=np.sin(ROWS["a"]) + 2,
+    v=ROWS["b"] ** 2,
+    count=RNG.poisson(ROWS["a"]),
+    case=(ROWS["a"] + RNG.normal(size=150) > 3).astype(int),
+    kind=np.array(["low", "mid", "top"])[np.digitize(ROWS["b"], [2, 4])],
+    w=RNG.uniform(0.5, 2, 150),
+)
+RAW = pd.DataFrame(
+    {
+        "size": ROWS["a"].mask(np.arange(150) % 9 == 4),
+        "gate": RNG.choice(["7", "12", "B", "C", "D"], 150),
+        "zone": RNG.choice([10, 20, 30], 150),
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(RNG.integers(0, 9000, 150), "h"),
+    }
+)
+FOURIER = rff.RandomFourierFeatures(16)
+NON_NEGATIVE = rff.NystromFeatures(16, gamma="narrow", whiten=False)
+FIT = "fit t.parquet {} --columns a,b,c,d -o m --n-components 16"
+
+
+@pytest.fixture(autouse=True)
+def tables(folder):
+    TABLE.to_parquet("t.parquet")
+    RAW.assign(u=TABLE["u"]).to_csv("raw.csv", index=False)
+
+
+def written(run, command, write, source="t.parquet"):
+    run(f"{command} m {source} -o out.parquet --write {write} --overwrite")
+    return pd.read_parquet("out.parquet")
+
+
+CASES = {
+    "u --features nystrom --kernel matern --nu 2.5": lambda: rff.KernelRidge(
+        rff.NystromFeatures(16, kernel="matern", nu=2.5)
+    ),
+    "u --kernel matern --nu 0.5": lambda: rff.KernelRidge(
+        rff.RandomFourierFeatures(16, kernel="matern", nu=0.5)
+    ),
+    "u,v --model nmf --rank auto --l1 0.5": lambda: rff.SignedNMF(FOURIER, rank="auto", l1=0.5),
+    "u,v --model kernel-nmf --tol 0.01": lambda: rff.KernelNMF(NON_NEGATIVE, tol=0.01),
+    "kind --model kernel-nmf --probability simplex": lambda: rff.KernelNMFClassifier(
+        NON_NEGATIVE, probability="simplex"
+    ),
+    "kind --model diffusion --head penalized --alpha 3": lambda: rff.DiffusionClassifier(
+        16, head="penalized", alpha=3
+    ),
+    "case --model diffusion --positive-class 0": lambda: rff.DiffusionClassifier(
+        16, positive_class=0
+    ),
+    "case --loss log --class-weight balanced": lambda: rff.KernelClassifier(
+        FOURIER, class_weight="balanced"
+    ),
+    "kind --loss log --alpha 2": lambda: rff.KernelClassifier(FOURIER, alpha=2),
+    "count --loss poisson": lambda: rff.KernelRegressor(FOURIER, loss="poisson"),
+    "u,v --loss huber --delta 0.5": lambda: rff.KernelRegressor(FOURIER, loss="huber", delta=0.5),
+}
+
+
+@pytest.mark.parametrize("flags", CASES)
+def test_a_model_as_in_python(run, flags):
+    targets = flags.split()[0].split(",")
+    y = TABLE[targets if len(targets) > 1 else targets[0]]
+    expected = CASES[flags]().fit(ROWS, y, TABLE["w"])
+    assert run(f"{FIT.format(flags)} --weights w")["type"] == type(expected).__name__
+    method = "predict_proba" if hasattr(expected, "predict_proba") else "predict"
+    found = written(run, "predict", method)
+    assert_close(found.squeeze().to_numpy(), getattr(expected, method)(ROWS), 1e-6)
+    if method == "predict_proba":
+        assert list(found) == [f"probability_{label}" for label in expected.classes_]
+    elif len(targets) > 1:
+        assert list(found) == ["prediction_u", "prediction_v"]
+
+
+def test_memberships_from_a_summary(run):
+    flags = "--columns a,b,c,d --n-components 16 --features nystrom --no-whiten --gamma narrow"
+    run(f"gram t.parquet u,v -o g {flags}")
+    assert run("fit g -o m --model kernel-nmf")["rank"] == 2
+    expected = rff.KernelNMF(NON_NEGATIVE).fit(ROWS, TABLE[["u", "v"]])
+    shares = written(run, "transform", "memberships")
+    assert_close(
+        shares[["membership_0", "membership_1"]].to_numpy(), expected.memberships(ROWS), 1e-6
+    )
+    assert list(written(run, "transform", "clusters")["cluster"]) == list(expected.clusters(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"), [("--max-rows 50 --seed 3", (50, 3)), ("--all-rows", (None, 0))]
+)
+def test_importance(run, flags, settings):
+    run(FIT.format("u"))
+    expected = rff.importance(rff.load("m"), ROWS, max_rows=settings[0], random_state=settings[1])
+    found = run(f"importance m t.parquet {flags}")
+    assert next(iter(found)) == "a"
+    assert_close(np.array([found[name] for name in "abcd"]), expected, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("", {}),
+        ("--categorical zone --max-categories 2", {"categorical": ["zone"], "max_categories": 2}),
+        ("--text ZONE --target-means", {"categorical": ["zone"], "target_means": True}),
+    ],
+)
+def test_a_raw_table(run, flags, settings):
+    report = run(f"fit raw.csv u --encode -o m --n-components 16 {flags}")
+    assert report["encoding"]["day"].startswith("date")
+    features = rff.RandomFourierFeatures(16, encoder=rff.TableEncoder(**settings))
+    expected = rff.KernelRidge(features).fit(RAW, TABLE["u"])
+    # Alone, these rows look as if the gates were numbers.
+    new = RAW[RAW["gate"].isin(["7", "12"])]
+    new.iloc[:, ::-1].to_csv("new.csv", index=False)
+    found = written(run, "predict", "predict", "new.csv")["prediction"]
+    assert_close(found.to_numpy(), expected.predict(new), 1e-6)
+
+
+def test_raw_summaries_pool_and_rows_without_y_are_left_out(run):
+    table = RAW.assign(u=TABLE["u"].mask(np.arange(150) % 10 == 0))
+    table[:90].to_csv("one.csv", index=False)
+    table[90:].to_parquet("two.parquet")
+    run("gram one.csv u --encode --dropna-y -o g1 --n-components 16")
+    run("gram two.parquet u --dropna-y -o g2 --map-from g1")
+    assert run("merge g1 g2 -o g")["n_samples"] == 135
+    run("fit g -o m")
+    expected = rff.KernelRidge(rff.load("g1").features).fit(table.dropna(subset="u"), "u")
+    assert_close(rff.load("m").coef_, expected.coef_, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The best .* is at the edge")
+def test_a_search_on_a_raw_table(run):
+    fit = "fit raw.csv u --encode --n-components 40 --search --cv 3"
+    plain = run(f"{fit} -o plain --alpha 0.1 --gamma median")
+    assert run(f"{fit} -o m")["best_score"] > plain["best_score"]
+    tried = sorted({params["features__gamma"] for params in rff.load("m").cv_results_["params"]})
+    assert tried[3] == pytest.approx(plain["gamma"])
+    assert set(run("importance m raw.csv")) == set(RAW)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit raw.csv u -o m", "not numbers.* --encode"),
+        ("fit raw.csv u -o m --target-means", "without --encode"),
+        (FIT.format("u --nu 2"), "without --kernel matern"),
+        (FIT.format("u --l1 0"), "--l1 cannot be used with --model ridge"),
+        (FIT.format("u --model nmf --probability clip"), "unless y holds classes"),
+        (FIT.format("u --model nmf --rank many"), "neither a whole number nor auto"),
+        (FIT.format("u --model nmf --loss huber"), "--loss cannot be used with --model nmf"),
+        (FIT.format("u --model kernel-nmf --features fourier"), "negative"),
+        (FIT.format("u --loss huber --search"), "--search cannot be used with --loss huber"),
+        (FIT.format("kind --loss log --delta 1"), "--delta cannot be used with --loss log"),
+        (FIT.format("kind --loss poisson"), "y is text"),
+        (FIT.format("case --model diffusion --encode"), "--encode cannot be used"),
+        (FIT.format("case --model diffusion --positive-class yes"), "--positive-class yes must be"),
+    ],
+)
+def test_flags_that_do_not_fit(fail, line, message):
+    assert re.search(message, fail(line))
