@@ -21,7 +21,7 @@ _VALUES_AT_ONCE = 2**22
 
 
 def _outputs(model: Any) -> Sequence[Any] | None:
-    return getattr(getattr(model, "gram_", None), "output_names", None)
+    return getattr(getattr(model, "_fitted_targets", None), "names", None)
 
 
 def _classes(model: Any) -> Sequence[Any] | None:

@@ -185,6 +185,19 @@ def test_h5ad(run):
     assert pd.read_csv("out.csv", index_col="obs_names").to_dict() == expected.to_dict()
 
 
+@pytest.mark.filterwarnings("ignore:Resuming")
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_checkpoint_notices_one_changed_value(run, fail, name):
+    def save(table):
+        getattr(table, "to_" + name[2:])(name, index=False)
+
+    command = f"gram {name} u --columns a,b --checkpoint work --overwrite {SMALL}"
+    save(TABLE)
+    assert run(command) == run(command)
+    save(TABLE.assign(a=TABLE["a"].mask(TABLE["id"] == 30, 0.5)))
+    assert "differs in its data" in fail(command)
+
+
 @pytest.mark.usefixtures("model")
 def test_a_failure_leaves_the_old_table(run, fail):
     TABLE.to_csv("good.csv", index=False)
