@@ -20,8 +20,8 @@ _SOFT_LIMIT = 3.0
 _DAY = 86_400.0
 # Text with more levels than this, and than this share of its cells, names rows and not groups.
 _FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE = 10, 0.9
-# A number column gets target means if its values come this many times each, on average.
-_REPEATS_PER_VALUE = 20
+# Numbers, and calendar days, get target means if they come this many times each on average.
+_REPEATS_PER_VALUE, _REPEATS_PER_DAY = 20, 10
 
 
 def softened(z: Array) -> Array:
@@ -124,12 +124,8 @@ class Numbers(Column):
 
     @classmethod
     def of(cls, values: Array, *, grouped: bool) -> Self:
-        gaps, repeated = np.isnan(values), None
-        if grouped:
-            distinct, counts = np.unique(values[~gaps], return_counts=True)
-            if (counts > 1).sum() > 2 and _REPEATS_PER_VALUE * len(distinct) <= counts.sum():
-                repeated = distinct[counts > 1]
-        return cls(Scale.of(values), bool(gaps.any()), repeated)
+        repeated = _repeated(values, _REPEATS_PER_VALUE) if grouped else None
+        return cls(Scale.of(values), bool(np.isnan(values).any()), repeated)
 
     @property
     def suffixes(self) -> list[str]:
@@ -145,16 +141,13 @@ class Numbers(Column):
             out[:, 0] = self.scale(values)
         if self.has_gaps:
             out[:, -1] = np.isnan(values)
-        if self.repeated is None:
-            return None
-        places = np.searchsorted(self.repeated[:-1], values)
-        return np.where(self.repeated[places] == values, places, self.n_groups)
+        return None if self.repeated is None else _places(values, self.repeated)
 
     def describe(self) -> str:
         return _listed({"scaled": self.scale is not None, "gaps marked": self.has_gaps})
 
 
-@saved_as("date_column", "zoned time weekday has_hours has_gaps")
+@saved_as("date_column", "zoned time weekday has_hours has_gaps days")
 @dataclass(frozen=True, eq=False)
 class Dates(Column):
     """The hour is a point on a circle, so that midnight is no edge."""
@@ -164,21 +157,28 @@ class Dates(Column):
     weekday: Scale | None
     has_hours: bool
     has_gaps: bool
+    # The days since 1970 that have target means, in order.
+    days: Array | None = None
     kind = "date"
 
     @classmethod
-    def of(cls, column: pa.Array, label: str) -> Self:
+    def of(cls, column: pa.Array, label: str, *, grouped: bool) -> Self:
         seconds = cells.read_dates(column, label, zoned := cells.has_zone(column))
         has_hours = len(np.unique(seconds[~np.isnan(seconds)] % _DAY)) > 1
         scales = Scale.of(seconds), Scale.of(_weekdays(seconds))
-        return cls(zoned, *scales, has_hours, bool(np.isnan(seconds).any()))
+        days = _repeated(np.floor(seconds / _DAY), _REPEATS_PER_DAY) if grouped else None
+        return cls(zoned, *scales, has_hours, bool(np.isnan(seconds).any()), days)
 
     @property
     def suffixes(self) -> list[str]:
         scaled = [""] * (self.time is not None) + [":weekday"] * (self.weekday is not None)
         return scaled + [":hour_cos", ":hour_sin"] * self.has_hours + [":missing"] * self.has_gaps
 
-    def fill(self, column: pa.Array, label: str, out: Array) -> None:
+    @property
+    def n_groups(self) -> int:
+        return 0 if self.days is None else len(self.days)
+
+    def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
         seconds = cells.read_dates(column, label, self.zoned)
         parts = [] if self.time is None else [self.time(seconds)]
         if self.weekday is not None:
@@ -187,6 +187,7 @@ class Dates(Column):
             angles = (seconds / _DAY - np.floor(seconds / _DAY)) * (2 * np.pi)
             parts += [np.nan_to_num(np.cos(angles)), np.nan_to_num(np.sin(angles))]
         out[...] = np.transpose(parts + [np.isnan(seconds)] * self.has_gaps)
+        return None if self.days is None else _places(np.floor(seconds / _DAY), self.days)
 
     def describe(self) -> str:
         time = {"time in UTC" if self.zoned else "time": self.time is not None}
@@ -250,7 +251,7 @@ def learn_column(
         return _learn_levels(column, most_levels, keep=categorical, grouped=grouped)
     learnt: Numbers | Dates
     if kind == "date":
-        learnt = Dates.of(column, label)
+        learnt = Dates.of(column, label, grouped=grouped)
         is_empty = np.isnan(cells.read_dates(column, label, learnt.zoned)).all()
     else:
         learnt = Numbers.of(values := cells.read_numbers(column, label), grouped=grouped)
@@ -276,6 +277,19 @@ def _learn_levels(column: pa.Array, most_levels: int, *, keep: bool, grouped: bo
         return Dropped("nearly all distinct")
     n_marked = min(len(kept), most_levels)
     return Levels(tuple(kept if grouped else kept[:n_marked]), n_marked, len(seen))
+
+
+def _repeated(values: Array, repeats: int) -> Array | None:
+    """Return the values that come twice or more, if on average each comes `repeats` times."""
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    enough = (counts > 1).sum() > 2 and repeats * len(distinct) <= counts.sum()
+    return distinct[counts > 1] if enough else None
+
+
+def _places(values: Array, known: Array) -> Array:
+    """Return where each value stands among the sorted `known` ones, or their number if nowhere."""
+    places = np.searchsorted(known[:-1], values)
+    return np.where(known[places] == values, places, len(known))
 
 
 def _weekdays(seconds: Array) -> Array:

@@ -49,10 +49,10 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
     max_categories : int
         The most 0/1 columns that one input column gets.
     target_means : bool
-        Add the smoothed mean of y for each level, and for each value of a number column with many
-        repeats. For labels, which by itself the encoder takes y to be if it is text, add the
-        shares of up to 8 classes. Rows that are being fitted, in a model's `fit` or in
-        `fit_transform`, get means from which their own y is left out.
+        Add the smoothed mean of y for each level, and for each value of a number column or day of
+        a date column with many repeats. For labels, add the shares of up to 8 classes; outside a
+        model, y counts as labels if it is text. Rows that are being fitted, in a model's `fit` or
+        in `fit_transform`, get means from which their own y is left out.
     sample_size : int
         The number of rows from which everything is learnt.
     random_state : int

@@ -12,6 +12,8 @@ from dask_rff import (
     KernelRidge,
     KernelRidgeClassifier,
     TableEncoder,
+    load,
+    save,
 )
 
 
@@ -106,6 +108,18 @@ def test_an_encoder_that_was_fitted_on_rows_that_are_alike_says_what_it_withhold
     table, effect, _ = grouped(200, 20, alone=True)
     with pytest.warns(UserWarning, match="unfitted encoder"):
         KernelRidge(IdentityFeatures(encoder=encoder().fit(table, effect))).fit(table, effect)
+
+
+def test_dates_have_means_by_their_day_in_utc(tmp_path):
+    rng = np.random.default_rng(0)
+    times = pd.Series(pd.to_datetime(rng.integers(-10 * 24, 10 * 24, 400), unit="h", utc=True))
+    table, y = pd.DataFrame({"t": times.dt.tz_convert("Asia/Tokyo")}), pd.Series(rng.random(400))
+    save(encoder().fit(table, y), tmp_path)
+    fitted = load(tmp_path)
+    assert fitted.get_feature_names_out()[-1] == "t:mean"
+    assert_allclose(fitted.transform(table)[:, -1], by_formula(times.dt.date, y))
+    assert not fitted.transform(table + pd.Timedelta(days=20))[:, -1].any()
+    assert "t:mean" not in encoder().fit(table[:100], y[:100]).get_feature_names_out()
 
 
 def test_a_fit_by_several_passes_takes_the_same_means():
