@@ -6,10 +6,11 @@ from functools import partial
 
 import dask.array as da
 import numpy as np
+from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_approximation import RBFSampler
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss, root_mean_squared_error
+from sklearn.metrics import root_mean_squared_error
 
 from benchmarks import real_tables
 from benchmarks.tools import data, floor, header, race, row, with_peak_memory
@@ -54,12 +55,14 @@ def squared(widths=(8192, 32_768)):
 
 
 def objective(model, X, y):
-    loss = log_loss(y, model.predict_proba(X).astype(float), normalize=False)
+    scores = model.decision_function(X).astype(float)
+    scores = np.c_[np.zeros(len(y)), scores] if scores.ndim == 1 else scores
+    loss = -log_softmax(scores, axis=1)[np.arange(len(y)), model.classes_.searchsorted(y)].sum()
     return loss + ALPHA / 2 * np.square(model.coef_, dtype=float).sum()
 
 
 def first_within(fit, tolerances, X, y, best):
-    """The seconds and steps at the loosest of these tolerances that ends within 1e-4 of the best."""
+    """The seconds, steps and gap at the loosest tolerance that ends within 1e-4 of the best."""
     for tol in tolerances:
         model, seconds = timed(fit, tol)
         if (gap := objective(model, X, y) / best - 1) <= 1e-4:

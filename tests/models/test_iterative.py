@@ -277,10 +277,11 @@ def test_progress_shows_the_pass_and_the_loss(capsys):
 
 
 def test_a_sample_estimates_the_curvature_without_bias_however_it_is_merged():
-    curvatures, X = np.random.default_rng(0).lognormal(0, 2, 20_000), np.zeros((20_000, 1))
+    curvatures, X = np.random.default_rng(0).lognormal(0, 2, (20_000, 2)), np.zeros((20_000, 1))
     whole = passes.RowSample.of(X, curvatures, 0, 2000)
     parts = (
         passes.RowSample.of(X[a:b], curvatures[a:b], a, 2000) for a, b in ((0, 9), (9, 20_000))
     )
-    np.testing.assert_array_equal(next(parts).merged(next(parts), 2000).weights, whole.weights)
-    assert whole.weights.sum() == pytest.approx(curvatures.sum(), rel=0.03)
+    weights = whole.weights[:, 1]
+    np.testing.assert_array_equal(next(parts).merged(next(parts), 2000).weights[:, 1], weights)
+    assert weights.sum() == pytest.approx(curvatures[:, 1].sum(), rel=0.03)

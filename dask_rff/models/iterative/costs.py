@@ -32,6 +32,7 @@ _MOST_SAMPLE_BYTES = 2**28
 MOST_KEPT_BYTES = {"features": 2**30, "rows": 2**28}
 # Above this order, the factor is float32 where that is safe, even for passes in float64.
 _LARGEST_FLOAT64_FACTOR = 4096
+_MOST_FACTORS, _MOST_FACTOR_BYTES = 32, 2**30
 _ASSUMED_ROWS, _ASSUMED_CLASSES = 10**7, 10
 
 
@@ -78,8 +79,15 @@ class Costs:
         _, p, D, P = self.sizes
         # Features are counted as kept wherever they might be, so that memory changes no result.
         kept = self._feature_bytes <= MOST_KEPT_BYTES["features"]
-        each = self._pass * ((60 + 12 * P) / (2 * p + 60 + 12 * P) if kept else 1) + _STARTING
-        return (self.sample_size * self._sampled_row + D**3 / 2) / each
+        each = self._pass * ((60 + 30 * P) / (2 * p + 60 + 12 * P) if kept else 1) + _STARTING
+        factors = P if self.has_room_for(P) else 1
+        # A row of the sample seldom matters to more than three outputs.
+        return (min(factors, 3) * self.sample_size * self._sampled_row + factors * D**3 / 2) / each
+
+    def has_room_for(self, n_factors: int) -> bool:
+        """Whether each output may have a factor of its own, which saves most of the passes."""
+        size = n_factors * np.dtype(self.factor_type).itemsize * self.sizes[2] ** 2
+        return n_factors <= _MOST_FACTORS and size <= _MOST_FACTOR_BYTES
 
     def favour_gram(self) -> bool:
         """Whether one Gram is the cheapest way to the squared loss."""
@@ -126,6 +134,7 @@ class Costs:
         sample, point = self.sample_size * (min(8 * p, self._row_bytes) + 24), 8 * P * (D + 1)
         # A mixing is found before the factor is made, and is then held in both types.
         square = max(8 * MIXING_MATRICES, 8 + 2 * size) if self.job.pending.mixes else size
+        square += size * (P - 1) * self.has_room_for(P)
         shared = 20 * p * D * hasattr(self.job.pending.features, "gamma")
         steps = (2 * MEMORY + 10) * point
         needs = MemoryNeeds(

@@ -12,6 +12,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Progress
 from dask_rff.inputs.opening import Input
 from dask_rff.maps.features import Features, PendingFeatures, open_for
+from dask_rff.maps.nystrom import quick_to_fit
 from dask_rff.maths import losses
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.targets import Classes, Targets
@@ -95,7 +96,9 @@ class IterativeModel(Model):
         dataset, features = Dataset.of(X, weights, y=y), self._or_default(self.features)
         targets = self._read_targets(dataset.sources["y"], None)
         penalty = self._problem().penalty
-        return Job.of(dataset, targets, PendingFeatures(features, X), self._options(), penalty)
+        return Job.of(
+            dataset, targets, PendingFeatures(quick_to_fit(features), X), self._options(), penalty
+        )
 
     def _plan(self, X: Input, y: Input, weights: Data) -> Plan:
         problem = self._problem()
@@ -131,7 +134,8 @@ class KernelRegressor(Regressor, IterativeModel):
     Parameters
     ----------
     features : feature map, optional
-        By default `RandomFourierFeatures()`.
+        By default `RandomFourierFeatures()`. Passes fit an unfitted Nyström map of more than 2,048
+        landmarks with `whiten="damped"`.
     loss : "squared", "poisson" or "huber"
         (y - f)²/2; exp(f) - y·f for counts and rates, whose prediction is exp(f); or the squared
         loss up to a residual of `delta` and a straight line beyond, which resists outliers.

@@ -217,6 +217,11 @@ class _Objective:
     def passes_per_inverse(self) -> float:
         return self.costs.passes_per_inverse
 
+    def _shares_factor(self, point: Array) -> bool:
+        """Whether one factor serves all outputs, as it does while they have the same rows."""
+        is_constant = self.is_quadratic or not point[:, :-1].any()
+        return is_constant or not self.costs.has_room_for(len(point))
+
     def start(self, given: Array | None) -> Array:
         responses = self.responses
         point = np.zeros((len(responses.mean), self.feature_map.n_components + 1))
@@ -269,6 +274,7 @@ class _Objective:
             coef=self.feature_map.raw_coefficients(point[:, :-1]),
             intercept=point[:, -1],
             sample_size=costs.sample_size * with_sample,
+            is_shared=self._shares_factor(point),
         )
         return self.passes.run("gradient", task, partial(merge_sums, task.sample_size))
 

@@ -139,7 +139,7 @@ class Sums:
             X = scipy.sparse.csr_array((X, arrays["indices"], arrays["indptr"]), arrays["shape"])
         if X is not None:
             threshold = float(arrays["threshold"])
-            sample = RowSample(X, arrays["curvatures"], arrays["priorities"], threshold)
+            sample = RowSample(X, arrays["curvatures"], arrays["uniforms"], threshold)
         return cls(float(arrays["value"]), arrays["gradient"], arrays["curvature"], sample)
 
 
@@ -157,11 +157,13 @@ class GradientTask:
     intercept: Array
     # The rows to draw for a preconditioner, if any.
     sample_size: int
+    # Whether all outputs will share one factor, so that only their mean curvature is drawn by.
+    is_shared: bool
 
     def __call__(self, piece: Piece) -> Sums:
         P, D = self.coef.shape
         value, gradient, curvature = 0.0, np.zeros((P, D + 1)), np.zeros(P)
-        by_row = np.empty(len(piece.y))
+        by_row = np.empty((len(piece.y), 1 if self.is_shared else P))
         with np.errstate(over="ignore", invalid="ignore"):
             for number, (rows, Y, weights) in enumerate(self.responses.batches(piece)):
                 kept = piece.strips[number] if piece.strips and self.takes_kept else None
@@ -169,7 +171,7 @@ class GradientTask:
                 value += float((weights @ self.loss.value(Y, scores)).sum())
                 second = weights[:, None] * self.loss.curvature(Y, scores)
                 curvature += second.sum(axis=0)
-                by_row[rows] = second.mean(axis=1)
+                by_row[rows] = second.mean(axis=1, keepdims=True) if self.is_shared else second
             size = self.sample_size
             sample = RowSample.of(piece.X, by_row, piece.start, size) if size else None
         return Sums(value, gradient, curvature, sample)
