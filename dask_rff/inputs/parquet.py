@@ -110,10 +110,7 @@ def open_parquet(location: Location) -> tuple[ParquetReader, list[RowGroups]]:
         with _opened(file := Snapshot.of(place)) as opened:
             schema, metadata = opened.schema_arrow, opened.metadata
         levels = (schema.pandas_metadata or {}).get("index_columns", [])
-        ranges = {
-            str(r["name"]): r for r in levels if isinstance(r, dict) and r["name"] is not None
-        }
-        ranges = {name: r for name, r in ranges.items() if name not in schema.names}
+        ranges = _index_ranges(levels, schema.names, metadata.num_rows)
         index |= dict.fromkeys([*(name for name in levels if isinstance(name, str)), *ranges])
         fields = [*map(_plain, schema), *(pa.field(name, pa.int64()) for name in ranges)]
         if (schema := pa.schema(fields)) not in schemas[-1:]:
@@ -145,6 +142,17 @@ def _plain(field: pa.Field) -> pa.Field:
     """Return the field with one type for all kinds of text, so that files agree."""
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     return pa.field(field.name, TEXT if kind in (pa.string(), pa.string_view()) else kind)
+
+
+def _index_ranges(levels: list[Any], stored: list[str], n_rows: int) -> dict[str, Any]:
+    """Return the named levels that pandas stored as a range, unless rows were cut out since."""
+    return {
+        str(level["name"]): level
+        for level in levels
+        if isinstance(level, dict)
+        and level["name"] not in (None, *stored)
+        and len(range(level["start"], level["stop"], level["step"])) == n_rows
+    }
 
 
 def _keys(root: Location, file: Location) -> dict[str, str | None]:
@@ -188,7 +196,7 @@ def _common_schema(
     try:
         stored = pa.unify_schemas(schemas, promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise ValueError(f"The columns of {location} do not fit together: {error}.") from None
+        raise ValueError(f"The columns of {location} do not fit together: {error}") from None
     everywhere = set.intersection(*(set(schema.names) for schema in schemas)) - with_gaps
     fields = {field.name: field.with_nullable(field.name not in everywhere) for field in stored}
     for name in dict.fromkeys(name for part in parts for name in part.keys if name not in fields):

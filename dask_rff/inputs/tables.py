@@ -119,12 +119,14 @@ def is_table(location: Location) -> bool:
     """Whether `open_table` is the way to open this place, as opposed to `open_array`."""
     if location.store is not None:
         return False
+    is_named = is_text_file(location) or has_parquet_name(location.file_name)
+    # A web server cannot be listed, and may answer any address that has a query.
+    if location.is_on_web:
+        return is_named
     files, path = location.files()
     if not (location.is_local and files.isfile(path)) and location.attributes() is not None:
         return False
-    if is_text_file(location) or has_parquet_name(location.file_name):
-        return True
-    return not location.is_on_web and any(parquet_files(location))
+    return is_named or any(parquet_files(location))
 
 
 def is_text_file(location: Location) -> bool:

@@ -222,7 +222,10 @@ class Location:
         path = Path(self.address)
         file = next((part for part in (path, *path.parents) if part.is_file()), None)
         if file is not None and not zipfile.is_zipfile(file):
-            raise ValueError(f"{file} is a file, but neither a Zarr folder nor a zipped one.")
+            raise ValueError(
+                f"{file} is a file, but neither a Zarr folder nor a zipped one. If it is a table "
+                "in text, end its name in .csv or .tsv."
+            )
         return None if file is None else replace(self, address=str(file))
 
 

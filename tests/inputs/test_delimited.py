@@ -5,7 +5,9 @@ import csv
 import gzip
 import io
 import lzma
+import threading
 import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,8 @@ from hypothesis import strategies as st
 
 from dask_rff import open_table
 from dask_rff.inputs.delimited import content, reader, records
+from dask_rff.inputs.tables import is_table
+from dask_rff.storage.location import Location
 
 TEXT = pd.StringDtype("pyarrow")
 CLEAN = "day,city,km,price,paid\n2024-01-31,Zürich,1200,1234.5,true\n2024-02-01,New York,7,,false\n"
@@ -284,6 +288,21 @@ def test_a_file_that_changes_is_noticed():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         opened(CLEAN, **options)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz?signature=1"])
+def test_a_web_server_without_ranges(name, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    Path("t.csv").write_bytes(CLEAN.encode())
+    Path("t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/{name}"
+            assert is_table(Location.of(url))
+            pd.testing.assert_frame_equal(open_table(url).compute(), EXPECTED)
+        finally:
+            server.shutdown()
 
 
 @pytest.mark.slow

@@ -111,6 +111,14 @@ def test_a_stored_index_is_the_index(index, monkeypatch):
     pd.testing.assert_frame_equal(read("t.parquet"), table)
 
 
+def test_an_index_stored_as_a_range_holds_only_for_all_its_rows():
+    whole = pa.table(TABLE.set_index(pd.RangeIndex(5, 29, 2, name="id")))
+    put(whole, "whole.parquet")
+    put(whole.slice(3), "cut.parquet")
+    assert read("whole.parquet").index.tolist() == list(range(5, 29, 2))
+    assert read("cut.parquet").index.name is None
+
+
 def test_errors():
     Path("t").mkdir()
     with pytest.raises(FileNotFoundError, match="no Parquet file"):
