@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 from dask_rff import (
+    GramSearchCV,
     IdentityFeatures,
     KernelNMF,
     KernelNMFClassifier,
@@ -79,6 +80,13 @@ def test_one_pass_a_summary_and_batches_agree():
     assert_close(KernelNMFClassifier().fit_gram(gram(X, LABELS, FEATURES)).coef_, model.coef_, 1e-8)
     batches = KernelNMFClassifier(FEATURES).partial_fit(X[:99], LABELS[:99])
     assert_close(batches.partial_fit(X[99:], LABELS[99:]).coef_, model.coef_, 1e-8)
+
+
+def test_a_search_varies_l1_on_the_default_map():
+    grid = {"l1": [0, 30], "features__n_components": [20]}
+    search = GramSearchCV(KernelNMF(), grid, cv=2).fit(X, Y)
+    assert search.best_params_["l1"] == 0
+    assert search.best_estimator_.features_.whiten is False
 
 
 @pytest.mark.parametrize("features", [RandomFourierFeatures(8), NystromFeatures(8)])

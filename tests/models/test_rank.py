@@ -26,7 +26,7 @@ def planted(rank, seed, noise=0.3, n=600, P=12):
 
 MODELS = {
     "signed": SignedNMF(RandomFourierFeatures(64, gamma=0.7), rank="auto"),
-    "non-negative": KernelNMF(NystromFeatures(48, gamma=1.0, whiten=False), rank="auto"),
+    "non-negative": KernelNMF(NystromFeatures(48, gamma=1.0, whiten=False), rank="auto", tol=0.5),
 }
 
 

@@ -23,6 +23,8 @@ class Coefficients(Protocol):
 
     # An iteration on X that lowers f by less than this share is not worth another.
     precision: float
+    # The length of the first trial move of X, as a share of its largest entry.
+    first_step: float
 
     def best(self, X: Array) -> Array:
         """Return the C that minimises f."""
@@ -59,7 +61,7 @@ class AlternatingLeastSquares:
         return bool(value == 0 or downhill <= _FLAT * value + 1e-14 * self._y_squares)
 
     def _improve(self, X: Array, value: float) -> Array:
-        unit, ftol = X.max(), self._coefficients.precision
+        unit, ftol = X.max() * self._coefficients.first_step, self._coefficients.precision
 
         def relative(entries: Array) -> tuple[float, Array]:
             trial, slope = self._value_and_slope(entries.reshape(X.shape) * unit)

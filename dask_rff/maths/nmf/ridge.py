@@ -23,7 +23,7 @@ class RidgeCoefficients:
     alpha = 0, its Cholesky factor is enough. Its spectrum is computed when that first fails.
     """
 
-    precision = 1e-14
+    precision, first_step = 1e-14, 1.0
 
     def __init__(self, whitening: Whitening, alpha: float) -> None:
         self._whitening, self._alpha = whitening, alpha

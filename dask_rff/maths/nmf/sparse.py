@@ -9,6 +9,7 @@ gradient or coordinate steps would need many thousands of sweeps to get as far.
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.optimize
 from scipy.sparse.csgraph import connected_components
 
 from dask_rff.maths import lapack
@@ -29,18 +30,21 @@ _MOST_ROUNDS = 2000
 class SparseCoefficients:
     """Each solve starts from the last C, so that a small move of X costs a round or two."""
 
+    # A long move of X would change many zeros of C, which takes many rounds.
+    first_step = 0.05
+
     def __init__(self, equations: Equations, settings: Settings, rank: int) -> None:
         self._S, self._G0, self._settings = equations.S, equations.G0, settings
         self._y_squares = float(equations.y_squares.sum())
         self._C, self._CS = np.zeros((2, rank, len(self._S)))
-        self.precision = max(1e-3 * settings.tol, 1e-14)
+        self.precision = max(1e-2 * settings.tol, 1e-14)
 
     def best(self, X: Array) -> Array:
         self._minimise(X, 0.0)
         return self._C.copy()
 
     def gain(self, X: Array) -> tuple[float, Array]:
-        self._minimise(X, 1e-2 * self.precision)
+        self._minimise(X, self.precision)
         C, settings = self._C, self._settings
         fitted = X @ self._CS
         explained = np.vdot(X @ C, 2 * self._G0 - fitted)
@@ -82,8 +86,8 @@ class SparseCoefficients:
         if promise.max() <= _SETTLED * self._y_squares:
             return 0.0
         q, d = np.nonzero(self._face(C, promise))
-        H = S[np.ix_(d, d)]
-        H *= (M[np.ix_(rows, rows)][:, q] * signs[q, d])[q]
+        H = S.take(d, axis=0).take(d, axis=1)
+        H *= (M[np.ix_(rows, rows)][:, q] * signs[q, d]).take(q, axis=0)
         H *= signs[q, d][:, None]
         H[np.diag_indices_from(H)] += settings.alpha
         sizes, gained = _Face(H, pull[q, d], np.abs(C[q, d])).descend()
@@ -97,7 +101,7 @@ class SparseCoefficients:
         """Mark the entries that are not zero, and the most promising of the others."""
         face, waiting = C != 0, np.flatnonzero((C == 0) & (promise > _SETTLED * self._y_squares))
         held = np.count_nonzero(face)
-        room = min(max(_FEWEST_ENTERING, held), self._most_unknowns - held)
+        room = min(max(_FEWEST_ENTERING, held // 4), self._most_unknowns - held)
         face.flat[waiting[np.argsort(-promise.flat[waiting], kind="stable")[:room]]] = True
         return face
 
@@ -111,42 +115,54 @@ class _Face:
     start: Array
 
     def descend(self) -> tuple[Array, float]:
-        """Return a better point and its gain; the start, if rounding hides any better one."""
-        for bold in (True, False):
-            point = self._walk(bold)
+        """Return a better point and its gain; the start, if rounding hides any better one.
+
+        Setting every entry that turns negative to zero is quick, but may end higher. Then the
+        exact zeros are found.
+        """
+        for exact in (False, True):
+            point = self._with_zeros(self._zeros() if exact else np.zeros(len(self.H), dtype=bool))
             step = point - self.start
             if (gain := float(step @ (2 * self.pull - self.H @ step))) > 0:
                 return point, gain
         return self.start, 0.0
 
-    def _walk(self, bold: bool) -> Array:
-        """Fix entries at zero until the minimum over the others is positive.
+    def _zeros(self) -> Array:
+        """Mark the entries that are zero at the best point: those with a positive multiplier.
 
-        A bold walk fixes every negative entry at once, which is quick but may end higher. A
-        careful one stops where the first entry reaches zero, as Lawson and Hanson's does.
+        Few entries leave in a round, so Lawson and Hanson's method is quick on the dual problem.
         """
-        point, kept = self.start.copy(), np.arange(len(self.start))
-        while len(kept):
-            here, pull = point[kept], self.pull - self.H @ (point - self.start)
-            goal = here + _solve(self.H, kept, pull[kept])
-            if not (crossing := goal < 0).any():
-                point[kept] = goal
+        L = _factor(self.H)
+        target = -(self.start + _solve(L, self.pull)) @ L
+        inverse = lapack.invert_lower(L)
+        inverse /= np.linalg.norm(inverse, axis=0)
+        target /= np.linalg.norm(target) or 1.0
+        return scipy.optimize.nnls(inverse, target, maxiter=100 * len(L))[0] > 0
+
+    def _with_zeros(self, zeros: Array) -> Array:
+        """Return the best point with these zeros, adding each entry that would be negative."""
+        point = np.zeros(len(zeros))
+        while len(kept := np.flatnonzero(~zeros)):
+            pull = self.pull + self.H @ (self.start * zeros)
+            L = _factor(self.H.take(kept, axis=0).take(kept, axis=1))
+            values = self.start[kept] + _solve(L, pull[kept])
+            if values.min() >= 0:
+                point[kept] = values
                 break
-            if not bold:
-                reach = np.divide(here, here - goal, out=np.ones(len(kept)), where=crossing)
-                point[kept] = np.maximum(here + reach.min() * (goal - here), 0)
-                crossing &= reach == reach.min()
-            point[kept[crossing]] = 0
-            kept = kept[~crossing]
+            zeros[kept[values < 0]] = True
         return point
 
 
-def _solve(H: Array, kept: Array, pull: Array) -> Array:
-    """Solve the system of the kept entries, with as little damping as its rounding allows."""
+def _factor(H: Array) -> Array:
+    """Return the lower Cholesky factor of H, with as little damping as its rounding allows."""
     damping = _DAMPING
     while True:
-        factor = H.take(kept, axis=0).take(kept, axis=1).T
+        factor = H.T.copy(order="F")
         factor[np.diag_indices_from(factor)] *= 1 + damping
         if lapack.cholesky(factor):
-            return lapack.solve_lower(factor, lapack.solve_lower(factor, pull[None], b"N"), b"T")[0]
+            return factor
         damping *= 100
+
+
+def _solve(L: Array, pull: Array) -> Array:
+    return lapack.solve_lower(L, lapack.solve_lower(L, pull[None], b"N"), b"T")[0]
