@@ -208,3 +208,18 @@ def test_the_effect_of_text_dates_and_numbers_with_gaps(ax, column):
         plot.effect(model, table, "constant", ax=ax)
     with pytest.raises(ValueError, match=r"a name such as \['town'"):
         plot.effect(model, table, "age", ax=ax)
+
+
+def test_the_effect_of_many_dates_averages_out_their_hours(ax):
+    hours = np.arange(960)
+    table = pd.DataFrame({"time": pd.Timestamp("2024") + pd.to_timedelta(hours, "h")})
+    y = hours / 960 + 5 * np.cos(hours * np.pi / 12)
+    model = KernelRidge(IdentityFeatures(encoder=TableEncoder())).fit(table, y)
+    [line] = plot.effect(model, table, "time", ax=ax).lines
+    np.testing.assert_allclose(line.get_ydata(), y.reshape(20, 48).mean(axis=1), atol=0.03)
+
+
+def test_of_many_coefficients_the_largest_are_shown(ax):
+    rows = pd.DataFrame(np.eye(50)).add_prefix("g")
+    model = SignedNMF(IdentityFeatures()).fit(rows, -np.arange(50))
+    assert texts(plot.coefficients(model, ax=ax).get_yticklabels()) == list(rows.columns[20:])

@@ -14,7 +14,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress
-from dask_rff.inputs.columns import _split_target as split_target
+from dask_rff.inputs.columns import split_target
 from dask_rff.inputs.opening import Input, as_frame, is_lazy, open_targets
 from dask_rff.maps.diffusion import Extension, Geometry
 from dask_rff.maps.identity import IdentityMap

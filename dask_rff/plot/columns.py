@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _GRID_POINTS = 40
-_MOST_LEVELS = 20
+_MOST_LEVELS = _PERIODS = 20
 _MOST_CURVES = 10
 
 
@@ -78,14 +78,15 @@ def _importances(source: Any, X: Data) -> tuple[Array, Any]:
 
 
 def effect(
-    model: Any, X: Data, column: str | int, *, max_rows: int = 500, ax: "Axes | None" = None
+    model: Any, X: Data, column: str | int, *, max_rows: int = 1000, ax: "Axes | None" = None
 ) -> "Axes":
     """The model's mean result when one column takes each of its values (partial dependence).
 
     The result is a regressor's prediction, a classifier's probabilities (or its scores, if it has
     none), or a diffusion map's coordinates. Of more than ten, those that vary most are drawn. A
-    number or date takes up to 40 of its values from the 1st to the 99th percentile, and text its
-    20 most frequent. The other columns keep their values, however unlikely the combination is.
+    number takes up to 40 of its values from the 1st to the 99th percentile, and text its 20 most
+    frequent. Many dates are grouped in 20 periods, over which weekdays and hours average out. The
+    other columns keep their values, however unlikely the combination is.
 
     Parameters
     ----------
@@ -120,7 +121,7 @@ def effect(
     (quantity, function, names), means = _result(view.model), []
     values = frame.iloc[:, position].array.copy()
     for donor in donors:
-        frame.isetitem(position, values[np.full(len(frame), donor)])
+        frame.isetitem(position, values[np.resize(donor, len(frame))])
         means.append(np.atleast_1d(function(frame).mean(axis=0)))
     ax = canvas.axes(ax)
     _draw(ax, grid, np.array(means), quantity, names)
@@ -145,8 +146,8 @@ def _as_frame(view: View, rows: Any) -> pd.DataFrame:
     return pd.concat(columns, axis=1, keys=view.rows.names or range(len(columns)))
 
 
-def _grid(view: View, values: pd.Series, position: int) -> tuple[Array, Array]:
-    """Return the values to try, as numbers, dates or text, and a row that holds each."""
+def _grid(view: View, values: pd.Series, position: int) -> tuple[Array, Any]:
+    """Return the points to try, as numbers, dates or text, and the rows whose values make each."""
     [column], label = RawRows.of(values.to_frame()).columns, repr(values.name)
     learnt = view.model._encoding and view.model._encoding.columns[position]
     kind = learnt.kind if learnt else "number"
@@ -166,9 +167,16 @@ def _grid(view: View, values: pd.Series, position: int) -> tuple[Array, Array]:
     )
     if len(present := np.argsort(x)[: np.count_nonzero(~np.isnan(x))]) == 0:
         raise ValueError(f"Column {label} has no value in the sampled rows. Raise max_rows.")
+    if is_date and len(np.unique(x[present])) > _GRID_POINTS:
+        periods = np.array_split(present, _PERIODS)
+        return _dates(np.array([x[rows].mean() for rows in periods])), periods
     rows = present[np.rint(np.linspace(0.01, 0.99, _GRID_POINTS) * (len(present) - 1)).astype(int)]
     grid, first = np.unique(x[rows], return_index=True)
-    return ((grid * 1e3).astype("datetime64[ms]") if is_date else grid), rows[first]
+    return (_dates(grid) if is_date else grid), rows[first]
+
+
+def _dates(seconds: Array) -> Array:
+    return (seconds * 1e3).astype("datetime64[ms]")
 
 
 def _result(model: Any) -> tuple[str, Any, Any]:

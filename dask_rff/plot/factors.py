@@ -17,6 +17,8 @@ from dask_rff.utils.arrays import Array
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_ROWS = 30
+
 
 def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     """A fitted NMF's objective after each step.
@@ -60,6 +62,7 @@ def basis(model: Any, *, ax: "Axes | None" = None) -> "Axes":
 def coefficients(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     """A fitted NMF's coefficients as a heat map: a row for each feature.
 
+    Of more than 30 features, those with the largest coefficients are shown.
     With `IdentityFeatures` the features are X's columns, and carry their names.
 
     Parameters
@@ -75,7 +78,9 @@ def coefficients(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     if isinstance(features, IdentityFeatures):
         encoder = getattr(features, "encoder_", None)
         names = features._names if encoder is None else encoder.get_feature_names_out()
-    return _heat_map(canvas.axes(ax), model.coef_.T, "coefficient", "feature", names)
+    shown = np.sort(np.argsort(-np.abs(model.coef_).max(axis=0), kind="stable")[:_MOST_ROWS])
+    labels = [index if names is None else names[index] for index in shown]
+    return _heat_map(canvas.axes(ax), model.coef_.T[shown], "coefficient", "feature", labels)
 
 
 def spectrum(model: Any, *, ax: "Axes | None" = None) -> "Axes":
@@ -136,5 +141,5 @@ def _heat_map(ax: "Axes", values: Array, quantity: str, label: str, names: Any) 
     ax.set(xlabel="component", ylabel=label)
     ax.locator_params(integer=True, min_n_ticks=1)
     if names is not None:
-        canvas.name_ticks(ax.yaxis, names, most=30)
+        canvas.name_ticks(ax.yaxis, names, most=_MOST_ROWS)
     return ax

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_rff.engine.sampling import checked_rows, placing_errors
-from dask_rff.inputs.columns import _split_target as split_target
+from dask_rff.inputs.columns import split_target
 from dask_rff.inputs.opening import open_targets
 from dask_rff.maths.targets import encode
 from dask_rff.models.diffusion import DiffusionMap
@@ -71,7 +71,7 @@ def embedding(
             title = dataset.outputs[0] if dataset.outputs else _series_name(y)
             _scatter(ax, points, dense(taken["y"]), title, getattr(view.model, "classes_", ()))
     ax.set(xlabel=f"{label} {components[0]}", ylabel=f"{label} {components[1]}")
-    ax.locator_params(nbins=6)
+    ax.ticklabel_format(scilimits=(-2, 4))
     return ax
 
 
