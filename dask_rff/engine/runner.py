@@ -44,17 +44,32 @@ def bar(progress: Progress, label: str, steps: Steps) -> Iterator[Callable[[Any]
     """Show a progress bar, and yield a function to call with the key of each finished task."""
     in_rows = None not in steps.values()
     sizes = {key: (rows or 0) if in_rows else 1 for key, rows in steps.items()}
-    with tqdm(
+    total, unit = sum(sizes.values()), " rows" if in_rows else " steps"
+    with _line(progress, label, total=total, unit=unit, unit_scale=in_rows) as shown:
+        yield lambda key: shown.update(sizes.get(key, 0))
+
+
+@contextmanager
+def counter(progress: Progress, label: str) -> Iterator[Callable[[str], None]]:
+    """Count an unknown number of passes, and yield a function to call with a remark on each."""
+    with _line(progress, label, unit=" passes") as shown:
+
+        def report(remark: str) -> None:
+            shown.set_postfix_str(remark, refresh=False)
+            shown.update()
+
+        yield report
+
+
+def _line(progress: Progress, label: str, **options: Any) -> Any:
+    return tqdm(
         desc=label,
-        total=sum(sizes.values()),
-        unit=" rows" if in_rows else " steps",
-        unit_scale=in_rows,
         delay=_QUIET_SECONDS if progress == "auto" else 0,
         disable=not is_shown(progress),
         # A notebook paints standard error as a warning.
         file=sys.stdout if _in_notebook() else sys.stderr,
-    ) as shown:
-        yield lambda key: shown.update(sizes.get(key, 0))
+        **options,
+    )
 
 
 def _in_notebook() -> bool:

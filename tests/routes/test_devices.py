@@ -130,3 +130,7 @@ def test_the_budget_bounds_what_tensors_hold(monkeypatch, p, D, block, kind, pre
     with PeakBytes() as predicting:
         products.project_on_device(feature_map, precision, block, "cpu", X, np.ones((3, D)))
     assert 0 < predicting.peak <= sizes.feature_bytes(p, D, 3, block) + Y.nbytes
+    with PeakBytes() as descending:
+        settings = feature_map, precision, block, "cpu"
+        products.back_project_on_device(*settings, X, np.ones((3, D)), lambda _, scores: scores)
+    assert 0 < descending.peak <= sizes.feature_bytes(p, D, 3, block)

@@ -11,11 +11,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import LinAlgWarning
+from sklearn.base import clone
 from sklearn.datasets import load_digits
 
 import dask_rff as rff
 from dask_rff import GramSearchCV, KernelRidge, RandomFourierFeatures, gram
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.features import map_of
 from dask_rff.routes.pytorch import devices, products
+from dask_rff.routes.pytorch.route import TorchRoute
 from tests.support import (
     assert_close,
     chunkings,
@@ -189,6 +193,26 @@ def test_a_device_sums_as_the_cpu_does(gpu, name, precision, tolerance):
 def test_a_device_refuses_a_matern_kernel_without_a_closed_form(gpu):
     with pytest.raises(ValueError, match=r"needs nu in \[0.5, 1.5, 2.5\]; got 2"):
         gram(X, Y, rff.NystromFeatures(20, kernel="matern", nu=2), device=gpu)
+
+
+@pytest.mark.parametrize("name", ["cos", "several tiles", "matern 1.5", "identity"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float64", 1e-10), ("float32", 2e-5)])
+def test_a_device_gives_the_dense_gradient(gpu, name, precision, tolerance):
+    feature_map = map_of(clone(MAPS[name]).fit(X)).raw
+    Z = feature_map.transform(X)
+    coef = np.random.default_rng(0).normal(size=(3, Z.shape[1])) / 10
+    gradient = TorchRoute(300, gpu, int8=False).back_projector(feature_map, precision)
+    found = gradient(X, coef, lambda rows, scores: np.tanh(scores) - Y[rows])
+    assert_close(found, (np.tanh(Z @ coef.T) - Y).T @ Z, tolerance)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_device_fits_by_passes(gpu, resident, on_device, monkeypatch):
+    model, labels = rff.KernelClassifier(FEATURES, precision="float64"), Y[:, 0] > 0
+    expected, rows = model.fit(X, labels).coef_, da.from_array(X, chunks=(400, -1))
+    rows = rows.map_blocks(resident, meta=resident(X[:0])) if on_device else rows
+    monkeypatch.delattr(FeatureMap, "back_project")
+    assert_close(model.set_params(device=gpu).fit(rows, labels).coef_, expected, 1e-3)
 
 
 def test_a_device_rounds_as_the_cpu_does(gpu):

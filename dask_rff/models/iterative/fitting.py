@@ -12,9 +12,8 @@ from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
 from dask_rff.engine.cache import cached
-from dask_rff.engine.counter import counter
 from dask_rff.engine.passes import Pass, counted, run_pass
-from dask_rff.engine.runner import Runner
+from dask_rff.engine.runner import Runner, counter
 from dask_rff.engine.threads import driver_threads
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features, map_of

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.base import FeatureMap, Slope
 from dask_rff.maths import packed
 from dask_rff.routes.blas import BlasAccumulator, Standardised
 from dask_rff.routes.pytorch.devices import integer_product, session
 from dask_rff.routes.pytorch.features import TensorMap
-from dask_rff.routes.pytorch.sizes import feature_bytes, padded, summary_bytes
+from dask_rff.routes.pytorch.sizes import GPU_BAND, feature_bytes, padded, summary_bytes
 from dask_rff.utils.arrays import Array, Matrix, Precision, real_type, row_slices
 
 _TILE = 512
@@ -111,6 +111,33 @@ def project_on_device(
             for band, values in features.bands(*on.upload(X[rows])):
                 result[rows] += values.T @ unit[band].to(values.dtype)
         return result.cpu().numpy() * (size * feature_map.amplitude)
+
+
+def back_project_on_device(
+    feature_map: FeatureMap,
+    precision: Precision,
+    block_size: int,
+    device: str,
+    X: Matrix,
+    coef: Array,
+    slope: Slope,
+) -> Array:
+    """Return R'Z, as `FeatureMap.back_project` does. Only scores and slopes visit the host."""
+    if X.shape[0] == 0:
+        return np.zeros(coef.shape)
+    (n_rows, p), (Q, D) = X.shape, coef.shape
+    # A block's features are used twice, so all of them together must fit in one band.
+    step = max(1, min(block_size, n_rows, GPU_BAND // D))
+    with session(device, dtype := _real(precision), feature_bytes(p, D, Q, step)) as on:
+        features = TensorMap(feature_map, X, dtype, on)
+        scaled, total = on.constant(feature_map.amplitude * coef.T), on.constant(np.zeros((D, Q)))
+        for rows in row_slices(n_rows, step):
+            bands = list(features.bands(*on.upload(X[rows])))
+            scores = torch.stack([Z.T @ scaled[band].to(Z.dtype) for band, Z in bands]).sum(dim=0)
+            R = on.constant(slope(rows, scores.cpu().numpy()), scores.dtype)
+            for band, Z in bands:
+                total[band] += Z @ R
+        return total.T.cpu().numpy() * feature_map.amplitude
 
 
 def _add_lower_tiles(zz: torch.Tensor, Z: torch.Tensor, factor: float, whole_rows: bool) -> None:

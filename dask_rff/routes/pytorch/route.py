@@ -11,7 +11,7 @@ from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features
 from dask_rff.maps.fourier import RandomFourierFeatures
 from dask_rff.maths.targets import Targets
-from dask_rff.routes.base import Projector, Workload
+from dask_rff.routes.base import BackProjector, Projector, Workload
 from dask_rff.routes.blas import BlasRoute
 from dask_rff.routes.pytorch.sizes import summary_bytes
 from dask_rff.utils.arrays import Precision
@@ -83,6 +83,10 @@ class TorchRoute(BlasRoute):
     def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
         settings = feature_map, precision, self.task_size(feature_map.n_components).block_size
         return partial(_module("products").project_on_device, *settings, self.device)
+
+    def back_projector(self, feature_map: FeatureMap, precision: Precision) -> BackProjector:
+        settings = feature_map, precision, self.task_size(feature_map.n_components).block_size
+        return partial(_module("products").back_project_on_device, *settings, self.device)
 
 
 def _module(name: str) -> Any:
