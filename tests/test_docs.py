@@ -24,6 +24,13 @@ def test_page(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "format.md"])
+def test_the_files_that_a_page_names_exist(name):
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / name).read_text(encoding="utf-8"))
+    assert paths
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "dask_rff" / p).exists())] == []
+
+
 @pytest.mark.parametrize("name", sorted(set(dask_rff.__all__) - {"plot"}))
 def test_public_names_are_documented(name):
     public = getattr(dask_rff, name)
