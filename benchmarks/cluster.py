@@ -107,7 +107,7 @@ def beside_the_model(folder):
             *(f"{N:,}", f"{p:,}", f"{D:,}", f"{size / 1e9:.2f}", limit),
             f"{seconds:.0f} ({model:.0f})",
             f"{moved / 1e6:,.0f} ({bound / 1e6:,.0f})",
-            f"{seen['peak'] / 1e6:,.0f} ({250 + planned.worker_memory / 1e6:,.0f})",
+            f"{seen['peak'] / 1e6:,.0f} ({375 + planned.worker_memory / 1e6:,.0f})",
             *(f"{spilled / 1e6:.0f}", f"{seen['stall']:.1f}"),
         )
 

@@ -26,8 +26,8 @@ from dask_rff.utils.warning import CallSite
 
 T = TypeVar("T")
 
-# Python with Dask, SciPy and scikit-learn loaded.
-_IDLE_BYTES = 250e6
+# Python with Dask, SciPy, scikit-learn and Arrow loaded, and the kernels compiled by LLVM.
+_IDLE_BYTES = 375e6
 # By default a worker spills at the first share of its memory limit, and pauses at the second.
 _SPILL, _PAUSE = 0.7, 0.8
 _GRAPH_WARNING = "distributed.admin.large-graph-warning-threshold"

@@ -21,6 +21,7 @@ from dask_rff import (
     DiffusionClassifier,
     GramSearchCV,
     IdentityFeatures,
+    KernelClassifier,
     KernelRidge,
     NystromFeatures,
     RandomFourierFeatures,
@@ -130,6 +131,24 @@ def test_a_worker_killed_after_some_batches_changes_no_bit(calm, monkeypatch, tm
     monkeypatch.setattr(batches, "_BATCH_SIZE", 16)
     found = with_fault(JOBS["gram"], ROWS, tmp_path, lambda: kill(calm))
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("killed_at", [None, 3])
+def test_passes_over_kept_rows_change_no_bit(calm, monkeypatch, killed_at):
+    model, labels, names = KernelClassifier(FEATURES, block_size=8), Y[:, 0] > 0, []
+    with dask.config.set(scheduler="threads"):
+        expected = model.fit(ROWS, labels).coef_
+
+    def run_after_a_fault(plan):
+        names.append(type(plan.rows).__name__)
+        if len(names) == killed_at:
+            kill(calm)
+        return run_pass(plan)
+
+    monkeypatch.setattr("dask_rff.models.iterative.fitting.run_pass", run_after_a_fault)
+    np.testing.assert_array_equal(model.fit(ROWS, labels).coef_, expected)
+    assert names[:4] == ["Cache"] * 4
+    until(lambda: is_empty(calm))
 
 
 def test_retiring_a_worker_changes_no_bit(tmp_path):
@@ -323,7 +342,7 @@ def count_overlaps(dask_worker):
 def test_a_small_worker_runs_fewer_tasks_and_refuses_what_cannot_fit():
     features = RandomFourierFeatures(2048, gamma=0.3)
     expected = gram(ROWS, Y, features, block_size=8)
-    small = LocalCluster(n_workers=1, threads_per_worker=6, memory_limit="520MB", **LOOPBACK)
+    small = LocalCluster(n_workers=1, threads_per_worker=6, memory_limit="700MB", **LOOPBACK)
     with small, Client(small) as client:
         planned = plan(ROWS, Y, features, block_size=8)
         assert (planned.n_workers, planned.n_threads) == (1, 2)
@@ -331,7 +350,7 @@ def test_a_small_worker_runs_fewer_tasks_and_refuses_what_cannot_fit():
         np.testing.assert_array_equal(gram(ROWS, Y, features, block_size=8).S, expected.S)
         (overlaps,) = client.run(lambda dask_worker: dask_worker.overlaps).values()
         assert max(overlaps) == 2
-        with pytest.raises(MemoryError, match="on a worker, which has 520 MB"):
+        with pytest.raises(MemoryError, match="on a worker, which has 700 MB"):
             plan(ROWS, Y, RandomFourierFeatures(4096), block_size=8)
 
 
