@@ -10,6 +10,7 @@ from dask_rff.maps.bandwidth import bandwidth
 from dask_rff.maps.fourier import RandomFourierFeatures
 from dask_rff.maps.identity import IdentityFeatures
 from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.models.auto.estimators import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.models.diffusion import DiffusionMap
 from dask_rff.models.diffusion_classifier import DiffusionClassifier
 from dask_rff.models.importance import importance
@@ -26,6 +27,8 @@ from dask_rff.summary.result import Gram
 __version__ = version("dask-rff")
 
 __all__ = [
+    "AutoKernelClassifier",
+    "AutoKernelRegressor",
     "DiffusionClassifier",
     "DiffusionMap",
     "Gram",

@@ -223,6 +223,19 @@ class PendingEncoder:
 
         The dataset that is returned encodes its rows, and the sample comes with the encoder.
         """
+        dataset, fitted, numbers, taken = self.draw(dataset, size, seed, runner, names, targets)
+        return dataset, replace(checked_rows(dataset, taken, numbers), encoder=fitted)
+
+    def draw(
+        self,
+        dataset: Dataset,
+        size: int,
+        seed: int,
+        runner: Runner,
+        names: tuple[str, ...],
+        targets: Targets | None,
+    ) -> tuple[Dataset, TableEncoder, Array, dict[str, Matrix]]:
+        """As `sample`, but return the encoder, the rows' numbers and their values as they are."""
         settings, dataset = self._settings, counted(dataset, runner)
         assert settings is not None
         draws = [(settings.sample_size, settings.seed), (size, seed)]
@@ -248,7 +261,7 @@ class PendingEncoder:
                 kept, fitting = settings.add_means(kept, learnt["X"], learnt["y"], own, targets)
         fitted, dataset = copy.copy(self._encoder), replace(dataset, encoding=fitting)
         fitted._fitted_encoding, fitted._is_current = kept, True
-        return dataset, replace(checked_rows(dataset, part(other, names), other), encoder=fitted)
+        return dataset, fitted, other, part(other, names)
 
 
 def wanted_by(encoder: Any) -> Wanted | None:

@@ -6,6 +6,7 @@ its X, never from its y, and so is the same in any chunking or order.
 That alone would put all rows with one X into one fold, and in a table of a single column, leave
 every level without a mean. While the encoder is being fitted the rows have numbers too, and these
 deal such rows among the folds. Later the numbers say nothing, as the rows may have been reordered.
+Copies of whole rows, y included, stay in one fold.
 """
 
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ MOST_OUTPUTS = 8
 _SMOOTHING = 10.0
 # Folds by X alone serve badly if they leave this share of the rows without a mean.
 _MOST_STRANDED = 0.25
+# Rows that repeat more often than this on average are levels, even if their y never differs.
+_MOST_COPIES = 20
 
 
 @saved_as("target_means", "inputs outputs tables seed needs_row_numbers")
@@ -57,8 +60,11 @@ class TargetMeans:
         `groups` has, by input column, the group of each row of the sample and the number of groups.
         """
         (Y, outputs), keys = responses, _keys(encoded, [codes for codes, _ in groups.values()])
-        distinct, counts = np.unique(keys, return_counts=True)
+        distinct, first, which, counts = np.unique(keys, True, True, True)
         repeated = distinct[counts > 1]
+        if len(distinct) * _MOST_COPIES >= len(keys) and (Y[first][which] == Y).all():
+            # These are copies of whole rows, and a copy's y is a row's own.
+            repeated = repeated[:0]
         by_x, by_number = (_folds(keys, row_numbers, r, seed) for r in (repeated[:0], repeated))
         kept, own = (
             tuple(_table(*group, folds, Y) for group in groups.values())

@@ -17,6 +17,8 @@ from dask_rff.utils.arrays import Array, Matrix, row_slices
 from dask_rff.utils.keys import task_name
 
 _LARGEST_CHUNK_BYTES = 2**27
+# For so few rows, setting up a task would take longer than its work.
+_FEW_ROWS = 32
 
 
 def map_rows(
@@ -28,7 +30,11 @@ def map_rows(
     step: str,
 ) -> Any:
     """`function` of every row of X, where a row of the result has `row_shape` and `dtype`."""
-    X, meta = given.values, np.empty((0, *row_shape), dtype=dtype)
+    X = given.values
+    is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and given.encoding is None
+    if is_plain and 0 < len(X) <= _FEW_ROWS and np.isfinite(X).all():
+        return function(X)
+    meta = np.empty((0, *row_shape), dtype=dtype)
     if X.shape[0] == 0:
         return da.from_array(meta)
     dataset = Dataset.of(given)

@@ -59,10 +59,20 @@ class Estimator(BaseEstimator):
         return opened, open_targets(y)
 
     def _open_rows(self, X: Data, y: Data) -> tuple[Input, Data]:
+        if self._takes_as_it_is(X):
+            return Input(X), y
         check_is_fitted(self)
         opened, y = open_rows(X, y, self._wanted)
         self._check_schema(opened)
         return replace(opened, encoding=self._encoding), y
+
+    def _takes_as_it_is(self, X: Data) -> bool:
+        """Whether X passes every check at a glance. The full ones take longer than one row does."""
+        if type(X) is not np.ndarray or X.ndim != 2 or X.dtype.char not in "fd" or len(X) == 0:
+            return False
+        known = vars(self)
+        is_plain = known.get("n_features_in_") == X.shape[1] and "feature_names_in_" not in known
+        return is_plain and self._encoding is None
 
     def _output_kind(self, X: Input) -> str:
         """Return the choice made with `set_output`, once it is known to suit these rows."""

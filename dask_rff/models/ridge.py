@@ -179,6 +179,9 @@ class KernelRidge(GramRegressor, _Ridge):
     intercept_ : array of P, or a float for a vector y
     features_ : the fitted map
     precision_ : "float32", "float64" or "int8"
+    noise_variance_ : array of P, or a float for a vector y
+        The variance of y about the fitted function, for a row of weight 1. A new observation
+        varies by this plus the square of `return_std`. The first use costs O(D³).
     gram_ : Gram
         The summary of all rows seen, from which `fit_gram` can solve other models.
 
@@ -220,6 +223,12 @@ class KernelRidge(GramRegressor, _Ridge):
         return mean, map_rows(
             rows, spread, mean.shape[1:], float, TaskSize.of(len(spread.E)), "spread"
         )
+
+    @property
+    def noise_variance_(self) -> Any:
+        if not hasattr(self, "_posterior"):
+            raise AttributeError("noise_variance_ needs a fitted model.")
+        return np.square(self._posterior.spread.sigma)
 
     def _store(self, solved: Solved) -> None:
         super()._store(solved)

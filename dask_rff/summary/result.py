@@ -163,7 +163,7 @@ class Gram:
             "route": f"{_route_text(self.method, self.precision)}, in {self.n_blocks:,} blocks",
             "size": format_bytes(self._moments.__sizeof__()),
         }
-        return _as_html("Gram", facts)
+        return as_html("Gram", facts)
 
     def _combine(self, other: "Gram", operation: Callable[[Moments, Moments], Moments]) -> "Gram":
         mine, theirs = self.features._encoding, other.features._encoding
@@ -273,7 +273,7 @@ class Plan:
         return _as_text("Plan", self._facts())
 
     def _repr_html_(self) -> str:
-        return _as_html("Plan", self._facts())
+        return as_html("Plan", self._facts())
 
     def _facts(self) -> dict[str, str]:
         place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
@@ -304,7 +304,7 @@ def _as_text(title: str, facts: Mapping[str, str]) -> str:
     return "\n".join([title, *(f"  {name:<15}{value}" for name, value in facts.items())])
 
 
-def _as_html(title: str, facts: Mapping[str, str]) -> str:
+def as_html(title: str, facts: Mapping[str, str]) -> str:
     left = 'style="text-align: left"'
     rows = "".join(
         f"<tr><th {left}>{escape(name)}</th><td {left}>{_literal(value)}</td></tr>"

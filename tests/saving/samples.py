@@ -47,6 +47,8 @@ def _build():
         "SignedNMFClassifier": rff.SignedNMFClassifier(fourier, precision="float32").fit(X, LABELS),
         "KernelNMF": rff.KernelNMF(rank="auto", l1=0.1).fit(X, Y + 1),
         "KernelNMFClassifier": rff.KernelNMFClassifier(probability="simplex").fit(X, LABELS),
+        "AutoKernelRegressor": rff.AutoKernelRegressor(8).fit(X, Y[:, 0]),
+        "AutoKernelClassifier": rff.AutoKernelClassifier(8).fit(X, LABELS),
         "KernelClassifier": rff.KernelClassifier(nystrom).fit(X, LABELS),
         "KernelRegressor": rff.KernelRegressor(nystrom, loss="poisson").fit(X, X["a"]),
         "KernelRidge": rff.KernelRidge(FrozenEstimator(nystrom.fit(X))).fit(X, Y[:, 0]),
@@ -63,12 +65,14 @@ def behaviour(obj):
     """Numbers that depend on everything a user can get from the object."""
     if isinstance(obj, rff.Gram):
         return [obj.S, obj.G0, obj.features.transform(X[:3]), [obj.n_samples, obj.total_weight]]
-    names = ["transform", "predict_proba", "memberships"]
+    names = ["transform", "predict_proba", "memberships", "predict_interval"]
     # The first release recorded no decision_function for this class, which then had none.
     names += ["decision_function"] * (not isinstance(obj, rff.SignedNMFClassifier))
     results = [getattr(obj, name)(X[:3]) for name in names if hasattr(obj, name)]
     if isinstance(obj, rff.KernelRidge | rff.GramSearchCV):
         results += obj.predict(X[:3], return_std=True)
+    if isinstance(obj, rff.KernelRegressor):
+        results.append(obj.predict(X[:3]))
     if isinstance(obj, rff.DiffusionMap):
         results.append(obj.transform(X[:3][["d", "a", "b"]]))
     if hasattr(obj, "classes_"):

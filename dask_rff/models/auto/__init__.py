@@ -1,0 +1,1 @@
+"""Models that tune themselves on a sample, and then fit all rows."""

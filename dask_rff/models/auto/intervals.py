@@ -1,0 +1,89 @@
+"""Prediction intervals: a model of the residuals' size, and a multiple of it that is calibrated.
+
+Both come from rows that were held out. The multiple is that of conformal prediction (Vovk,
+Gammerman and Shafer 2005), with each row's size predicted by a model that has not seen it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.models.auto.tuning import Path, Tuned, best_penalty, model_for
+from dask_rff.models.scoring import Linear
+from dask_rff.utils.arrays import Array
+from dask_rff.utils.saved import saved_as
+
+_LANDMARKS, _KNOTS, _N_FOLDS = 128, 64, 3
+
+
+@saved_as("noise_model", "model factors knots ratios shares")
+@dataclass(frozen=True, eq=False)
+class Noise:
+    # Predicts the size of a residual, up to a factor, from a row and its prediction's rank.
+    model: Any
+    factors: Array
+    knots: Array
+    # The held-out residuals over their predicted sizes, ascending, and their running share.
+    ratios: Array
+    shares: Array
+
+    @classmethod
+    def of(cls, tuned: Tuned) -> Self:
+        rows, factors = tuned.held_out, 1 / tuned.lengths
+        factors = factors / (np.sqrt((rows.X * factors).var(axis=0).sum()) or 1.0)
+        knots = np.unique(np.quantile(tuned.predicted, np.linspace(0, 1, _KNOTS)))
+        sizes, weights = np.abs(rows.y - tuned.predicted), rows.weights / rows.weights.mean()
+        # The floor keeps the Poisson loss from a model without residuals, or from chasing zeros.
+        y = sizes / (np.average(sizes, weights=weights) or 1.0) + 0.01
+        rows = replace(
+            rows, X=_inputs(rows.X, tuned.predicted, factors, knots), y=y, weights=weights
+        )
+        features = NystromFeatures(_LANDMARKS, gamma=0.25, kernel="matern", whiten="damped").fit(
+            rows.X
+        )
+        folds = np.arange(len(rows)) % _N_FOLDS
+        paths = [Path("poisson", features, rows[folds != k], rows[folds == k]) for k in set(folds)]
+        penalty, predicted = best_penalty(paths, 1.0)
+        model = model_for("poisson", features, penalty, 1.0, progress=False).fit(rows.X, y, weights)
+        dealt = np.argsort(folds, kind="stable")
+        order = np.argsort(ratios := sizes[dealt] / predicted)
+        # A new row counts as one more, of average weight, whose ratio might be the largest.
+        return cls(
+            model, factors, knots, ratios[order], weights[dealt][order].cumsum() / (len(y) + 1)
+        )
+
+    def intervals(self, predict: Linear, coverage: float, lowest: float) -> "Intervals":
+        if (rank := int(np.searchsorted(self.shares, coverage - 1e-12))) == len(self.shares):
+            raise ValueError(
+                f"coverage={coverage} cannot be calibrated on the {len(self.shares):,} rows that "
+                f"were held out, which allow at most {np.floor(1e4 * self.shares[-1]) / 1e4}."
+            )
+        size, multiple = self.model._scores(), self.ratios[rank]
+        return Intervals(predict, size, self.factors, self.knots, multiple, lowest)
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """Takes encoded rows to their lower and upper bounds."""
+
+    predict: Linear
+    size: Linear
+    factors: Array
+    knots: Array
+    multiple: float
+    lowest: float
+
+    def __call__(self, X: Array) -> Array:
+        centres = self.predict.single_output(X)
+        reach = self.multiple * self.size.single_output(
+            _inputs(X, centres, self.factors, self.knots)
+        )
+        return np.column_stack([np.maximum(centres - reach, self.lowest), centres + reach])
+
+
+def _inputs(X: Array, predicted: Array, factors: Array, knots: Array) -> Array:
+    """Return the rows and the ranks of their predictions, each with a total variance of 1."""
+    ranks = np.interp(predicted, knots, np.linspace(0, np.sqrt(12), len(knots)))
+    return np.column_stack([X * factors, ranks])
