@@ -13,11 +13,10 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.encoding.estimator import PendingEncoder, TableEncoder
-from dask_rff.engine.counter import counter
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import free_memory
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.runner import Progress, Runner, checked_progress
+from dask_rff.engine.runner import Progress, Runner, checked_progress, counter
 from dask_rff.engine.sampling import checked_rows, placing_errors
 from dask_rff.inputs.opening import Input
 from dask_rff.maps.features import open_for
