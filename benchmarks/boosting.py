@@ -55,7 +55,7 @@ def tuned_lightgbm(X, y, is_classified, seconds, seed):
 
 
 def coverages(model, X, y):
-    """The share of y inside the 90% intervals: of all rows, and in each fifth of the predictions."""
+    """The share of y inside the 90% intervals: overall, and in each fifth of the predictions."""
     low, high = model.predict_interval(X).T
     inside = ((low <= y) & (y <= high)).to_numpy()[model.predict(X).argsort()]
     return [inside.mean(), *(fifth.mean() for fifth in np.array_split(inside, 5))]

@@ -52,6 +52,8 @@ def merge(args: Namespace) -> Report:
 
 def predict(args: Namespace) -> Report:
     """Write a model's predictions for every row."""
+    if args.write != "interval":
+        refuse(args, "coverage", "without --write interval")
     return _apply(args, results.PREDICTIONS[args.write])
 
 
@@ -62,7 +64,7 @@ def transform(args: Namespace) -> Report:
 
 def importance(args: Namespace) -> Report:
     """Print how far a model's scores move with each column, the most important first."""
-    model = _loaded_model(args)
+    _, model = _loaded_model(args)
     X, rows = open_arguments(args, model).X, None if args.all_rows else args.max_rows
     values, names = named_importance(model, X, rows, args.seed)
     ranked = sorted(zip(names or range(len(values)), values, strict=True), key=lambda p: -p[1])
@@ -107,14 +109,17 @@ def _apply(args: Namespace, result: results.Result) -> Report:
     if not as_table:
         refuse(args, "keep", "unless the output ends in .parquet, .csv or .tsv")
     output = _checked_output(args, check_table_target if as_table else check_array_target)
-    model = _loaded_model(args)
+    saved, model = _loaded_model(args)
     ids = _checked_output(args, check_array_target, args.ids[1]) if args.ids else None
     if ids and ids.overlaps(output):
         raise ValueError(f"--ids and --output both name {output}.")
-    if not result.is_offered_by(model):
-        raise ValueError(f"{args.model} holds a {type(model).__name__}, which has no {args.write}.")
+    if (owner := next(filter(result.is_offered_by, (model, saved)), None)) is None:
+        remedy = " Fit numbers with --auto." * (args.write == "interval")
+        raise ValueError(
+            f"{args.model} holds a {type(model).__name__}, which has no {args.write}.{remedy}"
+        )
     data = open_arguments(args, model)
-    values = result.compute(model, _counted_rows(model, data))
+    values = result.compute(owner, _counted_rows(model, data), **given(args, "coverage"))
     names = result.names(model, values.shape)
     results.require_distinct([*set(args.keep or ()), *names])
     results.write(values, names, data, output, ids, args.overwrite)
@@ -134,16 +139,17 @@ def _counted_rows(model: Any, data: Selection) -> Input:
     return replace(X, values=counted(Dataset.of(X), Runner("auto")).X)
 
 
-def _loaded_model(args: Namespace) -> Any:
-    model = rff.load(location_in(args, args.model))
-    model = getattr(model, "best_estimator_", model)
+def _loaded_model(args: Namespace) -> tuple[Any, Any]:
+    """Return what was saved, and the model that it chose if it was a search or tuned itself."""
+    saved = rff.load(location_in(args, args.model))
+    model = getattr(saved, "best_estimator_", saved)
     if hasattr(model, "device"):
         model.set_params(device=args.device or "cpu")
     else:
         refuse(args, "device", f"with a {type(model).__name__}")
     if hasattr(model, "set_output"):
         model.set_output(transform="default")
-    return model
+    return saved, model
 
 
 def _checked_output(args: Namespace, check: Any, path: str | None = None) -> Location:

@@ -47,10 +47,9 @@ def _encoder(args: Namespace) -> rff.TableEncoder | None:
     return rff.TableEncoder(**given(args, _ENCODER_FLAGS), **seeded(args))
 
 
-def take_text_as_levels(args: Namespace, features: Any, data: Selection) -> None:
-    """Keep the encoder from parsing the numbers in a feature that --text says is text."""
-    if args.encode and data.text:
-        features.encoder.set_params(categorical=sorted({*(args.categorical or ()), *data.text}))
+def levels(args: Namespace, data: Selection) -> list[str] | None:
+    """Return the features whose numbers are levels, which those that --text names are too."""
+    return sorted({*(args.categorical or ()), *data.text}) if data.text else args.categorical
 
 
 def gamma_candidates(args: Namespace, features: Any, data: Selection) -> list[float]:

@@ -41,7 +41,7 @@ def fit_rows(args: Namespace) -> Any:
 
 
 def fit_summary(args: Namespace, summary: Callable[[], rff.Gram]) -> Any:
-    refuse(args, f"{_PASS_FLAGS} {INPUT_FLAGS} weights search cv loss", "on a saved summary")
+    refuse(args, f"{_PASS_FLAGS} {INPUT_FLAGS} weights search cv loss auto", "on a saved summary")
     if args.y is not None or (classes := _checked_kind(args).from_summary) is None:
         raise ValueError("A saved summary already includes y, and serves only ridge and nmf.")
     g = summary()
@@ -51,7 +51,8 @@ def fit_summary(args: Namespace, summary: Callable[[], rff.Gram]) -> Any:
 def map_and_rows(args: Namespace, *, non_negative: bool = False) -> tuple[Any, Selection]:
     features = maps.feature_map(args, non_negative=non_negative)
     data = open_arguments(args, features if args.map_from else None)
-    maps.take_text_as_levels(args, features, data)
+    if args.encode:
+        features.encoder.set_params(categorical=maps.levels(args, data))
     return features, data
 
 
@@ -61,11 +62,14 @@ def checkpoint(args: Namespace) -> Location | None:
 
 def _checked_kind(args: Namespace) -> Kind:
     """Return the kind that the flags choose, and refuse the flags of the others."""
-    by_loss = args.loss and args.model == "ridge"
-    kind = _BY_LOSS if by_loss else KINDS[args.model]
-    every = dict.fromkeys(" ".join(k.flags for k in (*KINDS.values(), _BY_LOSS)).split())
+    kind, chosen_by = KINDS[args.model], f"--model {args.model}"
+    if args.model == "ridge" and args.auto:
+        kind, chosen_by = _AUTO, "--auto"
+    elif args.model == "ridge" and args.loss:
+        kind, chosen_by = _BY_LOSS, f"--loss {args.loss}"
+    every = dict.fromkeys(" ".join(k.flags for k in (*KINDS.values(), _BY_LOSS, _AUTO)).split())
     others = " ".join(flag for flag in every if flag not in kind.flags.split())
-    refuse(args, others, f"with --loss {args.loss}" if by_loss else f"with --model {args.model}")
+    refuse(args, others, f"with {chosen_by}")
     return kind
 
 
@@ -93,23 +97,36 @@ def _fit_in_one_pass(classes: tuple[Any, Any], args: Namespace) -> Any:
     return search.fit(data.X, data.y, sample_weight=data.weights)
 
 
+def _is_classified(args: Namespace, data: Selection) -> bool:
+    """Whether --loss, or else y itself, calls for a classifier."""
+    if args.loss in ("poisson", "huber"):
+        refuse(args, "class_weight labels", f"with --loss {args.loss}")
+        if _has_labels(args, data):
+            raise ValueError(f"--loss {args.loss} needs numbers, but y is text. Use --loss log.")
+    return args.loss == "log" or _has_labels(args, data)
+
+
 def _fit_by_loss(args: Namespace) -> Any:
-    unused = {
-        "log": "delta",
-        "poisson": "delta class_weight labels",
-        "huber": "class_weight labels",
-    }
-    refuse(args, unused[args.loss], f"with --loss {args.loss}")
-    settings = given(args, f"delta class_weight tol max_iter {ROUTE_FLAGS}") | one_value(
-        args, "alpha"
-    )
+    if args.loss != "huber":
+        refuse(args, "delta", f"with --loss {args.loss}")
+    settings = given(args, f"delta class_weight tol max_iter {ROUTE_FLAGS}")
+    settings |= one_value(args, "alpha")
     features, data = map_and_rows(args)
-    if args.loss == "log":
+    if _is_classified(args, data):
         model = rff.KernelClassifier(features, **settings)
-    elif _has_labels(args, data):
-        raise ValueError(f"--loss {args.loss} needs numbers, but y is text. Use --loss log.")
     else:
         model = rff.KernelRegressor(features, loss=args.loss, **settings)
+    return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint(args))
+
+
+def _fit_auto(args: Namespace) -> Any:
+    data, settings = open_arguments(args), given(args, "n_components") | maps.seeded(args)
+    settings["categorical"] = maps.levels(args, data)
+    if _is_classified(args, data):
+        model = rff.AutoKernelClassifier(**settings, **given(args, "class_weight"))
+    else:
+        refuse(args, "class_weight", "unless y holds classes")
+        model = rff.AutoKernelRegressor(**settings, **given(args, "loss"))
     return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint(args))
 
 
@@ -150,3 +167,4 @@ KINDS = {
     ),
 }
 _BY_LOSS = Kind(_fit_by_loss, f"{_PASS_FLAGS} alpha loss delta class_weight tol max_iter")
+_AUTO = Kind(_fit_auto, "auto n_components seed encode categorical loss class_weight checkpoint")

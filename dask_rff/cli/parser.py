@@ -13,6 +13,7 @@ from dask_rff.routes.options import METHODS, PRECISIONS
 
 _EXAMPLES = {
     "fit": [
+        "fit homes.csv price --auto -o model.zarr",
         "fit X.zarr y.zarr -o model.zarr --n-components 2048 --checkpoint work",
         "fit homes.csv price --drop id --encode -o model.zarr",
         "fit adult.parquet income --encode --loss log -o model.zarr",
@@ -28,6 +29,7 @@ _EXAMPLES = {
     "predict": [
         "predict model.zarr X.zarr -o shares.zarr --write predict_proba",
         "predict model.zarr new.csv -o prices.parquet --keep id,city",
+        "predict model.zarr new.csv -o bounds.csv --write interval --coverage 0.8",
         "predict model.zarr table.parquet -o prices.zarr --dropna --ids id ids.zarr",
     ],
     "transform": [
@@ -73,6 +75,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_importance(importance)
     info = command("info", commands.info, None)
     _add_results(predict, list(results.PREDICTIONS))
+    about = "the share of new values inside --write interval (0.9)"
+    predict.add_argument("--coverage", type=float, metavar="P", help=about)
     _add_results(transform, list(results.TRANSFORMS))
     for sub in (fit, gram, predict, transform, importance, info):
         _add_input(sub)
@@ -166,6 +170,7 @@ def _add_pass(parser: argparse.ArgumentParser, y_required: bool) -> None:
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
+    add("--auto", **_SWITCH, help="encode, tune and fit with no settings")
     add("--model", choices=models.KINDS, default="ridge", help="default: ridge")
     add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (0.1; kernel-nmf 0)")
     add("--search", **_SWITCH, help="cross-validate --gamma and --alpha, or a broad grid")

@@ -23,6 +23,9 @@ def report(obj: Any) -> Report:
         best = {"best_params": obj.best_params_, "best_score": obj.best_score_}
         return report(obj.best_estimator_) | best
     facts: Report = {"type": type(obj).__name__}
+    if isinstance(obj, rff.AutoKernelRegressor | rff.AutoKernelClassifier):
+        facts["model"] = type(obj.best_estimator_).__name__
+        return report(obj.best_estimator_) | facts | {"validation": obj.validation_}
     if isinstance(obj, rff.Gram):
         return _of_map(obj.features, facts) | _of_summary(obj)
     if hasattr(obj, "gram_"):

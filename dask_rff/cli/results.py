@@ -40,8 +40,8 @@ class Result:
     def is_offered_by(self, model: Any) -> bool:
         return hasattr(model, self.method)
 
-    def compute(self, model: Any, X: Any) -> Any:
-        return getattr(model, self.method)(X)
+    def compute(self, model: Any, X: Any, **options: Any) -> Any:
+        return getattr(model, self.method)(X, **options)
 
     def names(self, model: Any, shape: tuple[int, ...]) -> list[str]:
         if len(shape) == 1:
@@ -55,8 +55,13 @@ class _Deviation(Result):
     def is_offered_by(self, model: Any) -> bool:
         return isinstance(model, rff.KernelRidge)
 
-    def compute(self, model: Any, X: Any) -> Any:
+    def compute(self, model: Any, X: Any, **options: Any) -> Any:
         return model.predict(X, return_std=True)[1]
+
+
+class _Interval(Result):
+    def names(self, model: Any, shape: tuple[int, ...]) -> list[str]:
+        return ["lower", "upper"]
 
 
 # The choices of --write, of which the first is the default.
@@ -65,6 +70,7 @@ PREDICTIONS = {
     "predict_proba": Result("predict_proba", "probability", _classes),
     "decision_function": Result("decision_function", "score", _classes),
     "std": _Deviation("predict", "std", _outputs),
+    "interval": _Interval("predict_interval", "interval"),
 }
 TRANSFORMS = {
     "transform": Result("transform", "component"),

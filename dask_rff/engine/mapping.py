@@ -21,6 +21,13 @@ _LARGEST_CHUNK_BYTES = 2**27
 _FEW_ROWS = 32
 
 
+def needs_no_task(given: Input) -> bool:
+    """Whether these are a few finite numbers, to which a function can be applied as they are."""
+    X = given.values
+    is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and given.encoding is None
+    return is_plain and 0 < len(X) <= _FEW_ROWS and bool(np.isfinite(X).all())
+
+
 def map_rows(
     given: Input,
     function: Callable[[Matrix], Array],
@@ -31,8 +38,7 @@ def map_rows(
 ) -> Any:
     """`function` of every row of X, where a row of the result has `row_shape` and `dtype`."""
     X = given.values
-    is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and given.encoding is None
-    if is_plain and 0 < len(X) <= _FEW_ROWS and np.isfinite(X).all():
+    if needs_no_task(given):
         return function(X)
     meta = np.empty((0, *row_shape), dtype=dtype)
     if X.shape[0] == 0:

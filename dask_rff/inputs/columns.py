@@ -69,9 +69,6 @@ def split_target(X: Data, y: Data) -> tuple[Data, Data]:
     return X, y
 
 
-_split_target = split_target
-
-
 def _open_columns(X: Data, wanted: Wanted) -> Input:
     """Open a raw X. If it names its columns, only those with these names are taken, in order."""
     table = X if is_frame(X) else open_input(X, raw=True)

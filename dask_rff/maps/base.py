@@ -105,10 +105,11 @@ class FeatureMap(ABC):
 
     def project(self, X: Matrix, coef: Array, precision: Precision, block_size: int) -> Array:
         """Return Z coef' (n×Q, float64) for `coef` of Q×D, holding one strip of Z at a time."""
-        # Rows of unit size keep any scale of y inside float32's range.
-        size = np.abs(coef).max(axis=1)
-        size[size == 0] = 1
-        unit = (coef / size[:, None]).astype(precision, copy=False).T
+        size, unit = 1.0, coef.T
+        if precision != "float64":
+            # Rows of unit size keep any scale of y inside float32's range.
+            size = np.abs(coef).max(axis=1, initial=1e-300)
+            unit = (unit / size).astype(precision)
         result = np.empty((X.shape[0], len(coef)))
         for rows, Z in self.strips(X, precision, block_size):
             result[rows] = Z @ unit

@@ -267,5 +267,7 @@ def _unfitted(features: Features) -> Features:
 
 
 def map_of(features: Any) -> Any:
-    check_is_fitted(features)
+    # scikit-learn's check takes longer than one row's features, so it only words the error.
+    if not hasattr(features, "_map"):
+        check_is_fitted(features)
     return features._map

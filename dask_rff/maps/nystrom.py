@@ -22,6 +22,7 @@ _WEAKEST_MODE = 1e-8
 # Beyond this nu, the Bessel function of a Matérn kernel overflows for near rows.
 _SMOOTHEST = 30
 _KMEANS_ROWS_PER_LANDMARK = 8
+_MOST_KEPT_OUTPUTS = 64
 # With more landmarks, finding the weak modes can take longer than a whole fit by passes.
 _MOST_QUICK_MODES = 2048
 
@@ -45,6 +46,15 @@ class NystromMap(FeatureMap):
     @property
     def mixing(self) -> Array:
         return self.inverse_root
+
+    def raw_coefficients(self, coef: Array) -> Array:
+        # The product reads all of T, which would take most of the time of predicting a few rows.
+        last, raw = vars(self).get("_last_mixed", (None, None))
+        if not np.array_equal(last, coef):
+            raw = super().raw_coefficients(coef)
+            if len(coef) <= _MOST_KEPT_OUTPUTS:
+                vars(self)["_last_mixed"] = coef.copy(), raw
+        return raw
 
     def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
         Z = self.kernel.transform(X) @ self.inverse_root

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.utils.arrays import Array, Matrix, Names, RowError, dense, finite_numbers, locate
+from dask_rff.utils.saved import saved_as
 
 Classes: TypeAlias = tuple[Any, ...]
 
@@ -113,6 +114,7 @@ def _is_label(label: Any) -> bool:
     return isinstance(label, str | bytes) or (isinstance(label, Real) and math.isfinite(label))
 
 
+@saved_as("targets", "labels classes flat names")
 @dataclass(frozen=True)
 class Targets:
     """How y is read: as numbers, or as labels from `classes`, which None leaves to be found."""

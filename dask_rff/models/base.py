@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from operator import add
 from typing import Any, Self
@@ -13,7 +12,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.mapping import map_rows
+from dask_rff.engine.mapping import map_rows, needs_no_task
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
@@ -96,7 +95,8 @@ class Model(Estimator, ABC):
 
     def _route(self) -> Route:
         """Return the route of predictions, which use unrounded features after a fit in int8."""
-        return replace(self._options(), precision=None).route(self.features_)
+        options = Options.checked(self.block_size, "auto", self.method, self.device, self.progress)
+        return options.route(self.features_)
 
     def _scores(self) -> Linear:
         return self._linear(*self._outputs())
@@ -112,6 +112,8 @@ class Model(Estimator, ABC):
     def _map_rows(
         self, X: Input, function: Callable[[Matrix], Array], row: Shape, dtype: Any = float
     ) -> Any:
+        if needs_no_task(X):
+            return function(X.values)
         return map_rows(X, function, row, dtype, self._task_size(), "predict")
 
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:

@@ -93,7 +93,7 @@ def named_importance(
     if max_rows is not None:
         # The sample's scores stand in for y, so that they are not found, or warned of, twice.
         dataset = Dataset({"X": sample, "y": before})
-    swaps = _Swaps(view.scores, sample, view.inputs, view.rows.values.shape[1], seed)
+    swaps = Swaps(view.scores, sample, view.inputs, view.rows.values.shape[1], seed)
     totals = run_pass(Pass("importance", dataset, swaps, add, _TASK_SIZE, view.runner))
     return _by_columns_of(X, given, totals / dataset.X.shape[0], view.rows.names)
 
@@ -167,7 +167,7 @@ def table_for(model: Any, X: Data) -> Data:
 
 
 @dataclass(frozen=True, eq=False)
-class _Swaps:
+class Swaps:
     """Sums, for each input column, how far the scores move when it takes a donor row's values."""
 
     scores: Callable[[Matrix], Array]

@@ -49,7 +49,7 @@ class Linear:
         return np.diff(self.outputs(X))[:, 0]
 
     def choices(self, X: Matrix) -> Array:
-        return np.concatenate([self.outputs(X[rows]).argmax(axis=1) for rows in self._steps(X)])
+        return np.concatenate([self.outputs(X[rows]).argmax(axis=1) for rows in self.steps(X)])
 
     def labels(self, classes: Array, X: Matrix) -> Array:
         return classes[self.choices(X)]
@@ -62,12 +62,12 @@ class Linear:
 
     def residuals(self, targets: Targets, rows: Rows) -> Residuals:
         Y, weights = targets.responses(rows.y)[0], rows.weights_or_ones()
-        steps = self._steps(rows.X)
+        steps = self.steps(rows.X)
         return reduce(
             add, (Residuals.of(dense(Y[s]), self.outputs(rows.X[s]), weights[s]) for s in steps)
         )
 
-    def _steps(self, X: Matrix) -> list[slice]:
+    def steps(self, X: Matrix) -> list[slice]:
         """Few enough rows that their outputs stay small, however many classes there are."""
         return row_slices(X.shape[0], max(1, 2**20 // len(self.coef))) or [slice(0, 0)]
 

@@ -171,3 +171,33 @@ def test_a_search_on_a_raw_table(run):
 )
 def test_flags_that_do_not_fit(fail, line, message):
     assert re.search(message, fail(line))
+
+
+@pytest.mark.slow
+def test_auto_prints_its_held_out_score_and_writes_intervals(run, fail):
+    facts = run("fit raw.csv u --auto -o m --n-components 40 --categorical zone")
+    model = rff.AutoKernelRegressor(40, categorical=["zone"]).fit(RAW, TABLE["u"])
+    assert (facts["type"], facts["model"]) == ("AutoKernelRegressor", "KernelRidge")
+    assert facts["validation"] == model.validation_ | {
+        "score": pytest.approx(model.validation_["score"], 1e-4)
+    }
+    assert facts["validation"]["score"] < 0.6 * facts["validation"]["constant"]
+    assert_close(
+        written(run, "predict", "predict", "raw.csv")["prediction"], model.predict(RAW), 1e-4
+    )
+    bounds = written(run, "predict", "interval --coverage 0.8", "raw.csv")
+    assert list(bounds) == ["lower", "upper"]
+    assert_close(bounds, model.predict_interval(RAW, 0.8), 1e-3)
+    assert next(iter(run("importance m raw.csv"))) == "size"
+    assert "without --write interval" in fail("predict m raw.csv -o p.csv --coverage 0.5")
+    assert "--alpha cannot be used with --auto" in fail("fit raw.csv u --auto --alpha 1 -o n")
+    assert "--auto cannot be used with --model nmf" in fail("fit raw.csv u --auto --model nmf -o n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["kind", "case --labels", "case --loss log"])
+def test_auto_takes_labels(run, fail, target):
+    facts = run(FIT.format(target) + " --auto")
+    assert (facts["model"], facts["validation"]["metric"]) == ("KernelClassifier", "log loss")
+    assert_close(written(run, "predict", "predict_proba").sum(axis=1), np.ones(150))
+    assert "no interval" in fail("predict m t.parquet -o p.csv --write interval")

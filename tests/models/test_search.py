@@ -7,6 +7,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
+from sklearn.metrics import accuracy_score, make_scorer, mean_absolute_error, mean_pinball_loss
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 
 from dask_rff import (
@@ -225,7 +226,7 @@ def test_on_a_cluster(client):
         (RIDGE, {"rank": [1]}, {}, ValueError, r"it can vary \['alpha', 'features__gamma'"),
         (KernelRidge(IdentityFeatures()), MAPS, {}, ValueError, "cannot vary"),
         (KernelRidge(NystromFeatures(landmarks=X[:5])), MAPS, {}, ValueError, "n_components'] for"),
-        (Ridge(), {"alpha": [1]}, {}, TypeError, "GridSearchCV takes any other"),
+        (Ridge(), {"alpha": [1]}, {}, TypeError, "GridSearchCV takes any estimator"),
         (RIDGE, {"alpha": [1, -1]}, {}, ValueError, "alpha must be"),
         (RIDGE, {"features__gamma": [1, 0]}, {}, ValueError, "gamma must be"),
         (SignedNMF(), {"rank": [1, 9]}, {}, ValueError, "rank=9"),
@@ -256,3 +257,72 @@ def test_faults_in_the_rows():
         search.fit(X, Y, FOLDS, FOLDS != 1)
     with pytest.raises(ValueError, match="more than 1,000 distinct"):
         search.fit(np.tile(X, (5, 1)), np.tile(Y, (5, 1)), np.arange(1200))
+
+
+def pinball(y, predicted):
+    return np.maximum(0.8 * (y - predicted), 0.2 * (predicted - y))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y", "name", "metric"),
+    [
+        (RIDGE, Y, "neg_mean_absolute_error", lambda *a, **k: -mean_absolute_error(*a, **k)),
+        (RIDGE, Y[:, 0], pinball, lambda *a, **k: -mean_pinball_loss(*a, **k, alpha=0.8)),
+        (
+            KernelRidgeClassifier(RandomFourierFeatures(variant="cos_sin")),
+            LABELS,
+            "accuracy",
+            accuracy_score,
+        ),
+        (
+            KernelRidgeClassifier(NystromFeatures()),
+            LABELS,
+            np.not_equal,
+            lambda *a, **k: accuracy_score(*a, **k) - 1,
+        ),
+    ],
+)
+def test_other_scores_equal_scikit_learns_from_one_more_read(estimator, y, name, metric):
+    source, grid = CountingSource(y), MAPS | {"alpha": [0.01, 30.0]}
+    search = GramSearchCV(estimator, grid, scoring=name).fit(X, source.lazy(70), FOLDS, WEIGHTS)
+    assert search.n_passes_ == source.passes == 2
+    means = []
+    for number, params in enumerate(search.cv_results_["params"]):
+        model = clone(estimator).set_params(**params)
+        model.set_params(features=FrozenEstimator(model.features.fit(X)))
+        expected = []
+        for train, test in PredefinedSplit(FOLDS).split():
+            predicted = model.fit(X[train], y[train], WEIGHTS[train]).predict(X[test])
+            expected.append(metric(y[test], predicted, sample_weight=WEIGHTS[test]))
+        assert_close(
+            [search.cv_results_[f"split{k}_test_score"][number] for k in range(3)], expected, 1e-7
+        )
+        means.append(np.mean(expected))
+    assert search.best_index_ == np.argmax(means)
+    best = clone(estimator).set_params(**search.best_params_)
+    best.set_params(features=FrozenEstimator(best.features.fit(X))).fit(X, y, WEIGHTS)
+    assert_close(search.best_estimator_.coef_, best.coef_, 1e-6)
+
+
+def test_a_squared_loss_for_each_row_gives_the_summaries_scores():
+    model, rows = SignedNMF(RandomFourierFeatures(20), rank=2), da.from_array(X, 50)
+    plain, by_rows = (
+        GramSearchCV(model, MAPS, scoring=loss).fit(rows, Y).cv_results_["mean_test_score"]
+        for loss in (None, lambda y, predicted: (y - predicted) ** 2)
+    )
+    assert_close(by_rows, plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("accuracy", "scoring must be one of"),
+        ("r2", "no mean over rows"),
+        (make_scorer(mean_absolute_error), "returns the loss of each row"),
+        (mean_absolute_error, "Leave out the mean"),
+        (lambda y, predicted: np.where(y > 0, np.nan, 0), "no finite loss for y="),
+    ],
+)
+def test_a_score_that_is_no_loss_for_each_row_is_refused(name, message):
+    with pytest.raises(ValueError, match=message):
+        GramSearchCV(RIDGE, {"alpha": [1.0]}, scoring=name).fit(X, Y[:, 0])

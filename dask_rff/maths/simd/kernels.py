@@ -58,7 +58,8 @@ def fill_features(
     # Few panels stay in cache by themselves. Many are each used for several tiles at once.
     group = _TILE_ROWS * (1 if points.values.nbytes <= _CACHE_BYTES else 8)
     arrays = out, X, points.values, offset, shift
-    run(_features, (function, term), *arrays, n_rows, depth, width, out.shape[1], group)
+    height = 1 if n_rows < 3 else _TILE_ROWS
+    run(_features, (function, term, height), *arrays, n_rows, depth, width, out.shape[1], group)
 
 
 def finish_features(function: Function, offset: Array, shift: Array | None, out: Array) -> None:
@@ -107,15 +108,15 @@ def _tile(
     return sums
 
 
-def _features(code: Code, function: Function, term: Term, *arguments: Value) -> None:
+def _features(code: Code, function: Function, term: Term, height: int, *arguments: Value) -> None:
     out, X, panels, offset, shift, n_rows, depth, width, stride, group = arguments
     with (
         code.loop(0, n_rows, group) as first,
         code.loop(0, width, code.lanes) as column,
-        code.loop(first, (first + group).at_most(n_rows), _TILE_ROWS) as top,
+        code.loop(first, (first + group).at_most(n_rows), height) as top,
     ):
         # A tile that passes the last row computes that row again.
-        rows, count = [(top + r).at_most(n_rows - 1) for r in range(_TILE_ROWS)], width - column
+        rows, count = [(top + r).at_most(n_rows - 1) for r in range(height)], width - column
         start, panel = code.load(offset + column, count), panels + column * depth
         for row in rows:
             code.prefetch(out + (row * stride + column))

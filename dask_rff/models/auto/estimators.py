@@ -27,7 +27,7 @@ from dask_rff.maths.targets import Classes
 from dask_rff.models.auto.intervals import Noise
 from dask_rff.models.auto.sample import Sample
 from dask_rff.models.auto.tuning import METRICS, Tuned, kernel_map, model_for, tune
-from dask_rff.models.importance import _Swaps
+from dask_rff.models.importance import Swaps
 from dask_rff.models.iterative.estimators import LOSSES, class_factors
 from dask_rff.models.iterative.passes import piece_of
 from dask_rff.models.scoring import require_two_classes
@@ -221,7 +221,7 @@ def _importances(model: Any, X: Array) -> Array:
     inputs, scores = model.features_.encoder_.input_columns_, model._scores()
     each = len(np.unique(inputs)) * model.features_.n_components_ * (2 * X.shape[1] + 100)
     rows = X[: int(np.clip(_IMPORTANCE_OPERATIONS / each, 30, 2000))]
-    return _Swaps(scores.outputs, rows, inputs, model.n_features_in_, 0)(Rows(rows))
+    return Swaps(scores.outputs, rows, inputs, model.n_features_in_, 0)(Rows(rows))
 
 
 def _one_column(y: Input, name: str) -> Input:

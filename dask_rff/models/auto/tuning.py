@@ -103,7 +103,7 @@ def tune(
     first = unit * {"log": 0.1, "poisson": 1.0}.get(loss, ratio)
     held_out = joined([rows for _, rows in folds])
 
-    def chosen(loss: str, delta: float) -> Tuned:
+    def chosen(loss: str, delta: float, folds: list[tuple[Sample, Sample]]) -> Tuned:
         paths = [Path(loss, f, *fold, delta, growth) for f, fold in zip(maps, folds, strict=True)]
         penalty, predicted = best_penalty(paths, first, report)
         constant = np.concatenate([path.constant() for path in paths])
@@ -111,10 +111,11 @@ def tune(
         return Tuned(lengths, penalty, delta, held_out, predicted, *scores)
 
     if loss != "huber":
-        return chosen(loss, 1.0)
-    folds, robust = [(_clipped(training), rows) for training, rows in folds], folds
-    residuals, folds = np.abs(chosen("squared", 1.0).predicted - held_out.y), robust
-    return chosen(loss, _HUBER_MEDIANS * float(np.median(residuals)) or 1.0)
+        return chosen(loss, 1.0, folds)
+    # A least-squares fit without the outliers shows how large the ordinary residuals are.
+    rough = chosen("squared", 1.0, [(_clipped(training), rows) for training, rows in folds])
+    typical = float(np.median(np.abs(rough.predicted - held_out.y)))
+    return chosen(loss, _HUBER_MEDIANS * typical or 1.0, folds)
 
 
 def joined(parts: list[Sample]) -> Sample:

@@ -31,8 +31,6 @@ from dask_rff.utils.saved import saved_as
 
 LOSSES = ("squared", "poisson", "huber")
 
-saved_as("targets", "labels classes flat names")(Targets)
-
 
 @saved_as(None, "coef_ intercept_ n_iter_ n_passes_", map="_features", targets="_targets")
 class IterativeModel(Model):

@@ -22,6 +22,7 @@ from dask_rff.maths.rounding import tolerance
 from dask_rff.models.search.folds import MOST_FOLDS, Folds
 from dask_rff.models.search.grid import Candidate, candidates
 from dask_rff.models.search.passes import Search
+from dask_rff.models.search.rescoring import row_score
 from dask_rff.models.search.scoring import Scores
 from dask_rff.summary.result import Gram
 from dask_rff.utils import arguments
@@ -29,7 +30,7 @@ from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
-# Errors that differ by less than this share count as level.
+# Scores that differ by less than this share count as level.
 _FLAT = 1e-3
 
 
@@ -44,18 +45,24 @@ def _estimator_has(method: str) -> Callable[[Any], bool]:
 class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
     """Exact cross-validation of a grid, and the refit, from one read of the rows.
 
-    The pass keeps a summary for each fold and map. A candidate's score is minus its mean squared
-    error over rows and outputs (one-hot for labels), averaged over the folds. The maps are fitted
-    once, on a sample of all rows, which uses no y. If the summaries (4·D² bytes each) do not fit
-    in memory together, the maps are spread over more passes, with a warning.
+    The pass keeps a summary for each fold and map. A candidate's score is averaged over the folds.
+    The maps are fitted once, on a sample of all rows, which uses no y. If the summaries (4·D²
+    bytes each) do not fit in memory together, the maps are spread over more passes, with a warning.
 
     Parameters
     ----------
-    estimator : KernelRidge, KernelRidgeClassifier, SignedNMF or SignedNMFClassifier
+    estimator : KernelRidge, SignedNMF or KernelNMF, or one of their classifiers
         Its `block_size`, `precision`, `method`, `device` and `progress` govern the pass.
     param_grid : dict of lists, or a list of such
-        Over "alpha", "rank", "features__gamma" and "features__n_components". Each gamma costs a
-        summary. So does each n_components of a Nyström map; smaller Fourier maps come free.
+        Over "alpha", "l1", "features__gamma", "features__kernel" and "features__n_components".
+        Each gamma and kernel costs a summary. So does each n_components of a Nyström map; smaller
+        Fourier maps come free.
+    scoring : None, "accuracy", "neg_mean_absolute_error" or a function
+        None, like "neg_mean_squared_error", is minus the mean squared error over rows and outputs
+        (one-hot for labels), which the summaries give. Any other costs one more pass for all
+        candidates. A function `loss(y, predicted)` returns the loss of each row, and the score is
+        minus its weighted mean. A search that holds a function cannot be saved, but its
+        `best_estimator_` can.
     cv : int
         The number of folds, where `fit` is given none.
     random_state : int
@@ -83,10 +90,17 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
     """
 
     def __init__(
-        self, estimator: Any, param_grid: Any, *, cv: int = 5, random_state: Any = 0
+        self,
+        estimator: Any,
+        param_grid: Any,
+        *,
+        scoring: Any = None,
+        cv: int = 5,
+        random_state: Any = 0,
     ) -> None:
         self.estimator = estimator
         self.param_grid = param_grid
+        self.scoring = scoring
         self.cv = cv
         self.random_state = random_state
 
@@ -104,7 +118,7 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
             others["folds"] = open_vector(folds, "folds", "biufOUST")
         dataset = Dataset.of(opened, sample_weight, **others)
         targets = self.estimator._read_targets(dataset.sources["y"], None)
-        search = Search(grid, dataset, targets, options)
+        search = Search(grid, dataset, targets, options, row_score(self.scoring, targets.labels))
         dataset, dealt = self._folds(dataset, Runner(options.progress))
         best = search.run(dataset, dealt)
 
@@ -203,7 +217,7 @@ def _warn_of_edges(results: dict[str, Any], best: int) -> None:
             continue
         values = sorted(line)
         for edge, neighbour, side in ((*values[:2], "smaller"), (*values[:-3:-1], "larger")):
-            if winner[name] == edge and line[neighbour] < line[edge] * (1 + _FLAT):
+            if winner[name] == edge and line[edge] - line[neighbour] > _FLAT * abs(line[edge]):
                 warn(
                     f"The best {name}, {edge:.3g}, is at the edge of the grid, where the score is "
                     f"still improving. Add {side} values."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import add
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from dask_rff.engine.runner import Runner
 from dask_rff.maps.features import map_of
 from dask_rff.maths.targets import Targets
 from dask_rff.models.gram_model import SPECTRAL_MATRICES
+from dask_rff.models.scoring import Linear
 from dask_rff.models.search.folds import FoldAccumulator, Folds
 from dask_rff.models.search.grid import Candidate, families
+from dask_rff.models.search.rescoring import FoldScorer, RowScore
 from dask_rff.models.search.scoring import (
     Scores,
     folds_at_once,
@@ -21,11 +24,13 @@ from dask_rff.models.search.scoring import (
     score,
     shares_reduction,
     split,
+    widened,
 )
 from dask_rff.routes.options import Options
 from dask_rff.summary.job import Job
 from dask_rff.summary.precision import Outcome, prepared, repeat_if_inexact, sample_for
 from dask_rff.summary.result import Gram
+from dask_rff.utils.arrays import real_type
 from dask_rff.utils.warning import warn
 
 
@@ -47,8 +52,14 @@ class Search:
     """
 
     def __init__(
-        self, grid: list[Candidate], dataset: Dataset, targets: Targets, options: Options
+        self,
+        grid: list[Candidate],
+        dataset: Dataset,
+        targets: Targets,
+        options: Options,
+        row_score: RowScore | None,
     ) -> None:
+        self._row_score = row_score
         self._families = {members[0].pending: members for members in families(grid)}
         self._jobs = [
             Job.of(dataset, targets, pending, options, min(m.solver.penalty for m in members))
@@ -71,8 +82,10 @@ class Search:
                 f"memory together, so the search reads the data {n_reads} times."
             )
         jobs, self._sample = sample_for(jobs, with_y=True)
-        leaders = map(self._record, repeat_if_inexact(jobs, self._attempt))
-        return max(leaders, key=lambda leader: leader.standing)
+        outcomes = repeat_if_inexact(jobs, self._attempt)
+        if self._row_score is not None:
+            outcomes = self._rescored(list(outcomes), self._row_score)
+        return max(map(self._record, outcomes), key=lambda leader: leader.standing)
 
     def _matrices(self, job: Job) -> float:
         members = self._families[job.pending]
@@ -109,26 +122,59 @@ class Search:
         needs = MemoryNeeds(
             partial=held,
             buffers=max(needs.buffers for needs in each),
-            driver=held + mixings + totals + solves,
+            driver=held + mixings + totals + solves + self._kept_bytes(),
             shared=sum(needs.shared for needs in each),
             per_row=max(needs.per_row for needs in each) + dataset.row_bytes,
         )
         return budget(dataset, self._size, needs)
+
+    def _kept_bytes(self) -> float:
+        """Until another score has chosen, every family's summary and all its fits must be kept."""
+        if self._row_score is None:
+            return 0
+        total = 0.0
+        for job in self._jobs:
+            D, n_fits = job.workload.n_components, len(self._families[job.pending])
+            total += (4 + 8 * job.pending.mixes) * D**2
+            total += 16 * n_fits * len(self._folds.names) * (job.n_outputs or 1) * D
+        return total
 
     def _attempt(self, jobs: list[Job]) -> Iterator[Outcome[Scores]]:
         """Read the rows once for each batch of jobs, and score the family of each job."""
         for batch in self._batches(jobs):
             runner = Runner(batch[0].options.progress, self._budget(batch))
             ready = [prepared(job, self._sample) for job in batch]
-            add = FoldAccumulator(dict(enumerate(job.accumulator for job in ready)), self._folds)
-            sums = run_pass(Pass("search", batch[0].dataset, add, add.merge, self._size, runner))
+            each = FoldAccumulator(dict(enumerate(job.accumulator for job in ready)), self._folds)
+            sums = run_pass(Pass("search", batch[0].dataset, each, each.merge, self._size, runner))
             self.n_passes += 1
             for number, job in enumerate(ready):
                 own = {key[1]: job.finish(sums.pop(key)) for key in list(sums) if key[0] == number}
                 parts, outside, total = split(own, self._folds)
                 g, members = job.result(total), self._families[job.pending]
-                scores = score(members, map_of(job.features), parts, outside, g.precision)
+                keeps_fits = self._row_score is not None
+                scores = score(members, map_of(g.features), parts, outside, g.precision, keeps_fits)
                 yield Outcome(batch[number], g, bool(scores.inexact_coef), scores)
+
+    def _rescored(
+        self, outcomes: list[Outcome[Scores]], row_score: RowScore
+    ) -> Iterator[Outcome[Scores]]:
+        """Read the rows once more, and replace the squared errors of all candidates."""
+        job, g = outcomes[0].job, outcomes[0].g
+        fits = {
+            name: [_fits_without(fold, outcome) for outcome in outcomes]
+            for fold, name in enumerate(self._folds.names)
+        }
+        places = [(o.result, index) for o in outcomes for index in o.result.fits]
+        targets = replace(job.workload.targets, classes=g._moments.classes, flat=g._flat)
+        scorer = FoldScorer(
+            row_score, self._folds, targets, fits, len(g._moments.y_mean), len(places)
+        )
+        runner = Runner(job.options.progress)
+        sums = run_pass(Pass("score", job.dataset, scorer, add, self._size, runner))
+        self.n_passes += 1
+        for (scores, index), means in zip(places, (sums[:, :-1] / sums[:, -1:]).T, strict=True):
+            scores.values[index] = means.tolist()
+        return iter(outcomes)
 
     def _record(self, outcome: Outcome[Scores]) -> Best:
         """Keep a family's scores, and return its best candidate."""
@@ -139,3 +185,16 @@ class Search:
         if (moments := narrowed(g._moments, map_of(g.features), leader)) is not g._moments:
             g = replace(g, _moments=moments, features=leader.pending.fit(self._sample))
         return Best(standing[leader], leader, g)
+
+
+def _fits_without(fold: int, outcome: Outcome[Scores]) -> Linear:
+    """Return the fits of a family's candidates for one fold, as one model of many outputs."""
+    g, fits = outcome.g, [each[fold] for each in outcome.result.fits.values()]
+    feature_map = map_of(g.features)
+    route = replace(outcome.job.options, precision=None).route(g.features)
+    coef = np.vstack([widened(fit.coef, feature_map) for fit in fits])
+    return Linear(
+        route.projector(feature_map.raw, real_type(g.precision)),
+        feature_map.raw_coefficients(coef),
+        np.concatenate([fit.intercept for fit in fits]),
+    )

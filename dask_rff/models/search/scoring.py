@@ -2,7 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import groupby
 from typing import Any
@@ -30,10 +30,14 @@ class Scores:
     values: dict[int, list[float]] = field(default_factory=dict)
     inexact_coef: set[int] = field(default_factory=set)
     unconverged: set[int] = field(default_factory=set)
+    # The fit without each fold, if another score is still to be taken of it.
+    fits: dict[int, list[Solved]] = field(default_factory=dict)
 
     def extend(self, other: "Scores") -> None:
         for index, values in other.values.items():
             self.values.setdefault(index, []).extend(values)
+        for index, fits in other.fits.items():
+            self.fits.setdefault(index, []).extend(fits)
         self.inexact_coef |= other.inexact_coef
         self.unconverged |= other.unconverged
 
@@ -62,6 +66,16 @@ def narrowed(moments: Moments, feature_map: Any, candidate: Candidate) -> Moment
     return moments.selected(*feature_map.leading(width))
 
 
+def widened(coef: Array, feature_map: Any) -> Array:
+    """The coefficients on the family's widest map that give the same outputs as a candidate's."""
+    if coef.shape[1] == feature_map.n_components:
+        return coef
+    columns, factor = feature_map.leading(coef.shape[1])
+    wide = np.zeros((len(coef), feature_map.n_components))
+    wide[:, columns] = factor * coef
+    return wide
+
+
 def folds_at_once(n_components: int, n_folds: int) -> int:
     """Small decompositions gain little from BLAS threads, so they take a thread each instead."""
     return min(CPU_COUNT, n_folds, _MOST_AT_ONCE) if n_components <= _SMALL_ORDER else 1
@@ -73,13 +87,15 @@ def score(
     parts: list[Moments],
     outside: Moments,
     precision: Precision,
+    keeps_fits: bool,
 ) -> Scores:
     D, splits = feature_map.n_components, zip(parts, training_sets(parts, outside), strict=True)
     scores, at_once = Scores(), folds_at_once(D, len(parts))
 
     def score_split(held_out: Moments, training: Moments) -> Scores:
         with one_blas_thread if D <= _SMALL_ORDER else driver_threads():
-            return _score_split(family, feature_map, held_out, training, precision)
+            found = _score_split(family, feature_map, held_out, training, precision)
+        return found if keeps_fits else replace(found, fits={})
 
     with ThreadPoolExecutor(at_once) as pool:
         # Only a few training sums exist at a time.
@@ -107,6 +123,7 @@ def _score_split(
         fold = narrowed(held_out, feature_map, members[0])
         for candidate, fit, errors in zip(members, fits, _errors(fold, fits), strict=True):
             scores.values[candidate.index] = [-float(errors.mean() / fold.weight)]
+            scores.fits[candidate.index] = [Solved(fit.coef, fit.intercept)]
             if (
                 fit.inexact_coef
                 or residuals_are_inexact(errors.sum(), fit.coef, fold, precision).any()
