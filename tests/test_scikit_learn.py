@@ -11,6 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dask_rff import (
+    AutoKernelClassifier,
+    AutoKernelRegressor,
     DiffusionClassifier,
     DiffusionMap,
     GramSearchCV,
@@ -64,6 +66,8 @@ def exemptions(estimator):
         KernelRegressor(),
         KernelRegressor(RandomFourierFeatures(256, gamma=0.05), loss="huber"),
         KernelRegressor(RandomFourierFeatures(256, gamma=0.05), loss="poisson"),
+        AutoKernelClassifier(30),
+        AutoKernelRegressor(30),
         KernelNMF(),
         KernelNMFClassifier(),
         SignedNMF(),

@@ -145,3 +145,10 @@ def test_a_bad_target_is_placed():
     table, effect, _ = grouped(90, 5)
     with pytest.raises(ValueError, match="y contains NaN in row 33"):
         encoder().fit(table, np.where(np.arange(90) == 33, np.nan, effect))
+
+
+def test_a_copy_of_a_row_does_not_lend_it_its_own_target():
+    table, _, noise = grouped(300, 100)
+    copies = np.tile(np.arange(300), 3)
+    means = encoder().fit_transform(table.iloc[copies], noise[copies])[:, -1]
+    assert abs(np.corrcoef(means, noise[copies])[0, 1]) < 0.15

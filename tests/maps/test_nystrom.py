@@ -4,9 +4,10 @@ import pytest
 import scipy.sparse
 from scipy.spatial.distance import cdist
 from sklearn.datasets import make_blobs
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.gaussian_process.kernels import Matern
+from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 
-from dask_rff import NystromFeatures, bandwidth, gram
+from dask_rff import KernelRidge, NystromFeatures, RandomFourierFeatures, bandwidth, gram
 from tests.support import CountingSource, assert_close, regression
 
 X, Y = regression(400)
@@ -88,3 +89,46 @@ def test_bad_settings():
         NystromFeatures(landmarks="grid").fit(X)
     with pytest.raises(MemoryError, match="Lower n_components"):
         NystromFeatures(10**6).fit(da.zeros((10**7, 2)))
+
+
+KERNELS = [
+    ({}, lambda A, B: rbf_kernel(A, B, gamma=0.2)),
+    ({"kernel": "laplacian"}, lambda A, B: laplacian_kernel(A, B, gamma=0.2)),
+    *(({"kernel": "matern", "nu": nu}, Matern(0.4**-0.5, nu=nu)) for nu in (0.5, 1.5, 2.5, 0.8, 4)),
+]
+LENGTHS = np.array([0.5, 1, 2, 30])
+
+
+@pytest.mark.parametrize(("settings", "exact"), KERNELS)
+@pytest.mark.parametrize("convert", [np.asarray, np.float32, scipy.sparse.csr_array])
+def test_every_kernel_with_length_scales(settings, exact, convert):
+    features = NystromFeatures(70, gamma=0.2, length_scales=LENGTHS, whiten=False, **settings)
+    expected = exact(X / LENGTHS, features.fit(X).landmarks_ / LENGTHS)
+    bound = 1e-5 if convert is np.float32 else 1e-10
+    np.testing.assert_allclose(features.transform(convert(X)), expected, atol=bound)
+
+
+@pytest.mark.parametrize(("settings", "exact"), KERNELS[:4])
+@pytest.mark.parametrize("whiten", [True, "damped"])
+def test_with_every_row_a_landmark_the_model_is_exact_kernel_ridge(settings, exact, whiten):
+    rows, new = X[:100], X[100:]
+    features = NystromFeatures(100, gamma=0.2, whiten=whiten, **settings)
+    model = KernelRidge(features, alpha=0.5, fit_intercept=False).fit(rows, Y[:100])
+    expected = exact(new, rows) @ np.linalg.solve(exact(rows, rows) + 0.5 * np.eye(100), Y[:100])
+    assert_close(model.predict(new), expected, 1e-5)
+
+
+@pytest.mark.parametrize("kind", [NystromFeatures, RandomFourierFeatures])
+def test_length_scales_divide_the_columns_before_a_rule_chooses_gamma(kind):
+    scaled = kind(30, length_scales=LENGTHS).fit_transform(X)
+    assert_close(scaled, kind(30).fit_transform(X / LENGTHS), 1e-8)
+    for bad in ([1, 2], [1, 1, 0, 1], [1, 1, np.nan, 1]):
+        with pytest.raises(ValueError, match="length_scales"):
+            kind(length_scales=bad).fit(X)
+
+
+def test_predictions_follow_coefficients_that_are_changed_in_place():
+    model = KernelRidge(NystromFeatures(20), fit_intercept=False).fit(X, Y)
+    before = model.predict(X[:1])
+    model.coef_ *= 2
+    assert_close(model.predict(X[:1]), 2 * before)

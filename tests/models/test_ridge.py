@@ -215,3 +215,13 @@ def test_labels_of_many_classes_are_predicted_in_little_memory():
         assert tracemalloc.get_traced_memory()[1] < 8 * 30_000 * 1200 / 4
     finally:
         tracemalloc.stop()
+
+
+def test_the_noise_variance_is_the_residual_squares_over_their_degrees_of_freedom():
+    rows, responses = regression(200)
+    model = KernelRidge(RandomFourierFeatures(30), alpha=0.5).fit(rows, responses)
+    Z = model.features_.transform(rows)
+    Z -= Z.mean(axis=0)
+    used = 1 + np.trace(Z @ np.linalg.solve(Z.T @ Z + 0.5 * np.eye(30), Z.T))
+    squares = np.square(responses - model.predict(rows)).sum(axis=0)
+    assert_close(model.noise_variance_, squares / (200 - used))

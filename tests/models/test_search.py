@@ -326,3 +326,11 @@ def test_a_squared_loss_for_each_row_gives_the_summaries_scores():
 def test_a_score_that_is_no_loss_for_each_row_is_refused(name, message):
     with pytest.raises(ValueError, match=message):
         GramSearchCV(RIDGE, {"alpha": [1.0]}, scoring=name).fit(X, Y[:, 0])
+
+
+@pytest.mark.parametrize("features", [RandomFourierFeatures(20), NystromFeatures(20)])
+def test_the_kernel_can_be_searched(features):
+    grid = {"features__kernel": ["rbf", "laplacian", "matern"]}
+    search = GramSearchCV(KernelRidge(features), grid).fit(X, Y, FOLDS)
+    found = [search.cv_results_[f"split{k}_test_score"] for k in range(3)]
+    assert_close(np.transpose(found), brute_force(search, Y, FOLDS, np.ones(240)), 1e-7)
