@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n2 --dist loadfile
 
-.PHONY: test quick lint wheel demo bench
+.PHONY: test quick lint wheel docs demo bench
 
-test: lint wheel
+test: lint wheel docs
 	$(PYTEST)
 
 # Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
@@ -23,6 +23,12 @@ wheel: build/bare/.ready
 	build/bare/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
 	build/bare/bin/python -I tests/wheel_check.py
 
+# From nothing, since Sphinx repeats no warning about a page that it has already read.
+docs: .venv/.docs
+	rm -rf build/site docs/site/generated
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site . build/site
+	@echo "Open build/site/index.html"
+
 demo: .venv/.base
 	$(BIN)/python examples/digits.py
 
@@ -36,6 +42,10 @@ bench: .venv/.dev
 
 .venv/.dev: .venv/.base
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.docs: .venv/.base
+	$(BIN)/python -m pip install --quiet --editable '.[docs]'
 	touch $@
 
 # An environment with no extras.

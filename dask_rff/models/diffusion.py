@@ -75,7 +75,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     gamma_ : float
     eigenvalues_ : array of k, descending
     eigenvectors_ : array of m×k
-        ψ, the right eigenvectors of the landmarks' Markov matrix, with Σ degrees_·ψ² = 1.
+        ψ, the right eigenvectors of the landmarks' Markov matrix, with `Σ degrees_·ψ² = 1`.
     degrees_ : array of m
         The row sums of the landmarks' affinities.
     feature_names_in_ : array of p names, if X had any
@@ -116,7 +116,19 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         self.progress = progress
 
     def fit(self, X: Data, y: Data = None, *, feature_names: Any = None) -> Self:
-        """Freeze the landmarks of X (N×p). `feature_names` names the columns of a bare array."""
+        """Draw and freeze the landmarks.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        y : ignored
+        feature_names : list of p names, optional
+            The names of the columns of a bare array.
+
+        Returns
+        -------
+        self
+        """
         rows = self._open_training(X, feature_names)
         _, indices, geometry = self._fit_geometry(Dataset.of(rows))
         if not is_lazy(rows.values):
@@ -129,7 +141,19 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         return self._assign(geometry, indices, rows.names)
 
     def transform(self, X: Data, *, feature_names: Any = None) -> Any:
-        """Ψ (N×k); lazy for Dask or Zarr input."""
+        """Each row's diffusion coordinates, Ψ.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        feature_names : list of p names, optional
+            The names of the columns of a bare array.
+
+        Returns
+        -------
+        array of N×k
+            Lazy for Dask or Zarr input.
+        """
         rows, extension = self._match(X, feature_names)
         kind = self._output_kind(rows)
         result = self._map_rows(rows, extension, (len(self.eigenvalues_),))
