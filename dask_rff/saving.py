@@ -31,6 +31,14 @@ def save(
     model is saved with its summary, of 4·D² bytes, so that `partial_fit` can go on. If another
     writer starts on the same path meanwhile, this one raises FileExistsError.
 
+    Parameters
+    ----------
+    obj : Gram, fitted feature map or fitted estimator
+    path : path or URL
+    overwrite : bool
+    storage_options : dict, optional
+        For the URL's fsspec file system.
+
     Examples
     --------
     >>> import tempfile
@@ -57,6 +65,17 @@ def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
 
     A damaged or incomplete store, or one from a newer release, raises ValueError. The whole object
     is read into memory.
+
+    Parameters
+    ----------
+    path : path or URL
+    storage_options : dict, optional
+        For the URL's fsspec file system.
+
+    Returns
+    -------
+    Gram, feature map or estimator
+        Of the class that was saved.
 
     Examples
     --------

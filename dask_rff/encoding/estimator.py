@@ -97,15 +97,33 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
         self.random_state = random_state
 
     def fit(self, X: Data, y: Data = None) -> Self:
-        """Learn the encoding from a sample of the table X, and return the encoder.
+        """Learn the encoding from a sample of the table.
 
-        y is needed for target means. If it is the name of a column of X, that one is left out.
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        y : N or N×P, or the name of a column of X, optional
+            It is needed for target means. A column that is y is left out.
+
+        Returns
+        -------
+        self
         """
         self._fit(X, y)
         return self
 
     def transform(self, X: Data) -> Any:
-        """Return the encoded rows in float64: a NumPy array, or a Dask array for a lazy X."""
+        """Encode the rows.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of float64
+            With the columns of `get_feature_names_out`. Lazy for Dask or Zarr input.
+        """
         return self._transform(self._open(X))
 
     def fit_transform(self, X: Data, y: Data = None) -> Any:

@@ -48,6 +48,8 @@ def write_array(
         there must be room for both.
     storage_options : dict, optional
         For the URL's fsspec file system.
+    progress : "auto" or bool
+        As for `gram`.
 
     Examples
     --------

@@ -104,6 +104,7 @@ def bandwidth(
 
     Parameters
     ----------
+    X : table, path or array of N×p
     rule : "median", "narrow", "nearest" or "scale"
         1 / (2 · median squared distance between rows); ten times that; 1 / (2 d²), with d the
         median distance to the nearest other row; or 1 / (p · variance of all entries). Where
@@ -119,6 +120,11 @@ def bandwidth(
         The same seed draws the same rows for any chunking.
     sample_weight : N, optional
         Rows of weight zero are left out. The others count alike.
+
+    Returns
+    -------
+    Bandwidth
+        With the attributes `gamma` and `candidates`.
 
     Examples
     --------

@@ -69,15 +69,33 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         return ()
 
     def fit(self, X: Data, y: Data = None) -> Self:
-        """Fix the map for X (N×p). Reads a sample of rows, and only if the settings need one.
+        """Fix the map. Reads a sample of rows, and only if the settings need one.
 
-        y serves only an encoder's target means. If it names a column of X, that one is left out.
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        y : N or N×P, or the name of a column of X, optional
+            It serves only an encoder's target means. A column that is y is left out.
+
+        Returns
+        -------
+        self
         """
         self._fit(X, y)
         return self
 
     def transform(self, X: Data) -> Any:
-        """Z (N×D): float32 for float32 input, else float64; lazy for Dask or Zarr input."""
+        """Each row's features, Z.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×D
+            float32 for float32 input, else float64. Lazy for Dask or Zarr input.
+        """
         return self._transform(self._open(X))
 
     def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Any:

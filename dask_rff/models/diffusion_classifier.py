@@ -124,10 +124,21 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     def fit(
         self, X: Data, y: Data = None, sample_weight: Data = None, *, feature_names: Any = None
     ) -> Self:
-        """Fit on X (N×p) and labels y. `feature_names` names the columns of a bare array.
+        """Freeze the landmarks, and fit the head on the coordinates of all rows.
 
-        y may be the name of a column of X. The weights count in the head, and landmarks are drawn
-        uniformly from the rows whose weight is above zero.
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        y : N labels, or the name of a column of X
+        sample_weight : N, optional
+            The weights count in the head, and landmarks are drawn uniformly from the rows whose
+            weight is above zero.
+        feature_names : list of p names, optional
+            The names of the columns of a bare array.
+
+        Returns
+        -------
+        self
         """
         arguments.choice("head", self.head, heads.HEADS)
         alpha, fewest = (
@@ -151,27 +162,70 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         return self._assign(geometry, indices, rows.names)
 
     def decision_function(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The case's score (N), or each of more than two classes' (N×K). Lazy if X is.
+        """The case's score, or each of more than two classes'. Logistic heads give log-odds.
 
-        The logistic heads give log-odds.
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        feature_names : list of p names, optional
+            The names of the columns of a bare array.
+
+        Returns
+        -------
+        array of N, or N×K for more than two classes
+            Lazy for Dask or Zarr input.
         """
         rows, scorer = self._scorer(X, feature_names)
         return self._map_rows(rows, scorer.scores, self.head_.coef.shape[:-1])
 
     def predict_proba(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The probability of each of `classes_` (N×K), from the scores. Lazy if X is."""
+        """The probability of each of `classes_`, from the scores.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        feature_names : list of p names, optional
+            The names of the columns of a bare array.
+
+        Returns
+        -------
+        array of N×K
+            Lazy for Dask or Zarr input.
+        """
         rows, scorer = self._scorer(X, feature_names)
         return self._map_rows(rows, scorer.probabilities, (len(self.classes_),))
 
     def predict(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The likeliest class; of two, the case where the score is above 0. Lazy if X is."""
+        """The likeliest class; of two, the case where the score is above 0.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        feature_names : list of p names, optional
+            The names of the columns of a bare array.
+
+        Returns
+        -------
+        array of N labels
+            Lazy for Dask or Zarr input.
+        """
         rows, scorer = self._scorer(X, feature_names)
         return self._map_rows(rows, scorer.labels, (), self.classes_.dtype)
 
     def score(
         self, X: Data, y: Data, sample_weight: Data = None, *, feature_names: Any = None
     ) -> float:
-        """Accuracy, in one pass that gathers no rows."""
+        """Accuracy, in one pass that gathers no rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight, feature_names
+            As for `fit`.
+
+        Returns
+        -------
+        float
+        """
         X, y = split_target(as_frame(X), y) if isinstance(y, str) else (X, y)
         rows, scorer = self._scorer(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))

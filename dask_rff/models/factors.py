@@ -128,12 +128,34 @@ class Factors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
     _signed: ClassVar[bool]
 
     def transform(self, X: Data) -> Any:
-        """B' = Z C' (N×Q), rebuilt block by block; lazy for Dask or Zarr input."""
+        """Each row's amount of each component, B' = Z C', rebuilt block by block.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×Q
+            Lazy for Dask or Zarr input.
+        """
         self._output_kind(rows := self._open(X))
         return self._map_rows(rows, self._linear(self.coef_).outputs, (self.rank_,))
 
     def diagnostics(self, X: Data, y: Data, sample_weight: Data = None) -> Diagnostics:
-        """sse, rmse, mae, r2_correlation, r2_uncentered and r2_centered, in one pass."""
+        """Measure how closely the model fits these rows, in one pass.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        Diagnostics
+            With the attributes `sse`, `rmse`, `mae`, `r2_correlation`, `r2_uncentered` and
+            `r2_centered`.
+        """
         return self._residuals(X, y, sample_weight).diagnostics()
 
     @property
@@ -205,14 +227,34 @@ class FactorClassifier(GramClassifier, Factors):
     probability: Any
 
     def decision_function(self, X: Data) -> Any:
-        """Each class's fitted indicator (N×P); for two classes, the second less the first (N)."""
+        """Each class's fitted indicator; for two classes, the second less the first.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×P, or N for two classes
+            Lazy for Dask or Zarr input.
+        """
         rows, scores = self._open(X), self._scores()
         if len(self.classes_) == 2:
             return self._map_rows(rows, self._margin(scores), ())
         return self._map_rows(rows, scores.outputs, (len(self.classes_),))
 
     def predict_proba(self, X: Data) -> Any:
-        """The outputs as shares that sum to 1 (N×P), by `probability`; lazy if X is."""
+        """The outputs as shares that sum to 1, by `probability`.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×P
+            In the order of `classes_`. Lazy for Dask or Zarr input.
+        """
         rows, scores = self._open(X), self._scores()
         function = scores.shares if self._clips() else partial(_on_simplex, scores)
         return self._map_rows(rows, function, (len(self.basis_),))

@@ -111,22 +111,54 @@ class GramModel(Model):
         return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
 
     def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
-        """Fit on X (N×p) and y in one pass, plus one sampling read if the map needs it.
+        """Fit in one pass, plus one sampling read if the map needs it.
 
-        y may be the name of a column of X, which is then not a feature.
-        `checkpoint` is a folder from which the same call resumes, as for `gram`.
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        y : N or N×P, or the name of a column of X
+            Numbers, or for a classifier N labels. A column that is y is not a feature.
+        sample_weight : N, optional
+            Non-negative weights of the rows.
+        checkpoint : path or URL, optional
+            A folder from which the same call resumes, as for `gram`.
+
+        Returns
+        -------
+        self
         """
         return self._fit(X, y, sample_weight, None, checkpoint)
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
-        """What `fit` with these arguments will cost, and in which precision. Reads no rows."""
+        """What `fit` with these arguments will cost, and in which precision. Reads no rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        Plan
+            Print it for the passes, tasks and memory, which are its attributes too.
+        """
         X, y = open_for(self.features, X, y)
         job = self._job(X, y, sample_weight, None, self.features, self._options())
         matrices = self._solver().matrices(job.n_outputs, job.pending.n_fitted)
         return job.plan(expected_precision(job), matrices)
 
     def fit_gram(self, g: Gram) -> Self:
-        """Fit on a summary from `gram`, reading no rows. The summary's map becomes `features_`."""
+        """Fit on a summary from `gram`, reading no rows. The summary's map becomes `features_`.
+
+        Parameters
+        ----------
+        g : Gram
+            From `gram`, or another model's `gram_`.
+
+        Returns
+        -------
+        self
+        """
         if not isinstance(g, Gram):
             raise TypeError(f"fit_gram takes the result of gram(), got {type(g).__name__}.")
         return self._assign(g, self._solve(g))
@@ -213,6 +245,15 @@ class GramRegressor(Regressor, GramModel):
         """Add rows to the summary and solve again: exactly the fit on all rows so far.
 
         The first call fixes the map and the precision.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            The new rows, as for `fit`.
+
+        Returns
+        -------
+        self
         """
         return self._add_rows(X, y, sample_weight, None)
 
@@ -225,6 +266,16 @@ class GramClassifier(Classifier, GramModel):
 
         The first call fixes the map and the precision. New labels become new classes, so
         `classes` is needed only if the first batch holds a single one.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            The new rows, as for `fit`.
+        classes : list of labels, optional
+
+        Returns
+        -------
+        self
         """
         listed = None if classes is None else sorted(check_classes(classes))
         return self._add_rows(X, y, sample_weight, listed)

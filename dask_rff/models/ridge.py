@@ -195,10 +195,19 @@ class KernelRidge(GramRegressor, _Ridge):
     """
 
     def predict(self, X: Data, return_std: bool = False) -> Any:
-        """Predictions, N or N×P as y was; lazy for Dask or Zarr input.
+        """Predict each row.
 
-        With `return_std`, also the posterior standard deviation of the fitted function, of the
-        same shape. It leaves out the noise of a new observation, and costs O(D²) a row.
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        return_std : bool
+            Also return the posterior standard deviation of the fitted function. It leaves out the
+            noise of a new observation, and costs O(D²) a row.
+
+        Returns
+        -------
+        array of N or N×P, as y was
+            With `return_std`, a pair of such arrays. Lazy for Dask or Zarr input.
         """
         mean = self._predict(rows := self._open(X))
         if not arguments.flag("return_std", return_std):
@@ -264,7 +273,17 @@ class KernelRidgeClassifier(GramClassifier, _Ridge):
     """
 
     def decision_function(self, X: Data) -> Any:
-        """Each class's fitted indicator (N×P); for two classes, the second less the first (N)."""
+        """Each class's fitted indicator; for two classes, the second less the first.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×P, or N for two classes
+            Lazy for Dask or Zarr input.
+        """
         rows, scores = self._open(X), self._scores()
         if len(self.classes_) == 2:
             return self._map_rows(rows, scores.margin, ())

@@ -107,6 +107,10 @@ def open_array(path: Any, *, storage_options: dict[str, Any] | None = None) -> d
     storage_options : dict, optional
         For the URL's fsspec file system, such as credentials or an endpoint.
 
+    Returns
+    -------
+    Dask array
+
     Examples
     --------
     >>> import tempfile

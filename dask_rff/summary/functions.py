@@ -64,6 +64,11 @@ def gram(
     progress : "auto" or bool
         "auto" shows a bar in a terminal or notebook once the pass has run for two seconds.
 
+    Returns
+    -------
+    Gram
+        The summary, which a model's `fit_gram` solves.
+
     Examples
     --------
     >>> from dask_rff import RandomFourierFeatures, gram
@@ -99,6 +104,16 @@ def plan(
 
     Raises MemoryError, as `gram` would, for a job that cannot fit. A model's own `plan` method
     gives the cost of its `fit`.
+
+    Parameters
+    ----------
+    X, y, features, classes, sample_weight, block_size, precision, method, device, progress
+        As for `gram`.
+
+    Returns
+    -------
+    Plan
+        Print it for the passes, tasks and memory, which are its attributes too.
 
     Examples
     --------
