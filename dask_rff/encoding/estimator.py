@@ -14,7 +14,7 @@ from dask_rff.encoding.table import Encoding
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.passes import counted
-from dask_rff.engine.rows import Rows
+from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import checked_rows, draw_weighted, gather, placing_errors
 from dask_rff.engine.spans import TaskSize
@@ -52,7 +52,8 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
         Add the smoothed mean of y for each level, and for each value of a number column or day of
         a date column with many repeats. For labels, add the shares of up to 8 classes; outside a
         model, y counts as labels if it is text. Rows that are being fitted, in a model's `fit` or
-        in `fit_transform`, get means from which their own y is left out.
+        in `fit_transform`, get means from which their own y is left out. In a model's `fit` the
+        means follow `sample_weight`.
     sample_size : int
         The number of rows from which everything is learnt.
     random_state : int
@@ -260,7 +261,7 @@ class PendingEncoder:
         own, other = draw_weighted(dataset, draws, runner)
         # In order, so that an error names the first cell at fault.
         own, rows = np.sort(own), np.union1d(own, other)
-        wanted = {*names, *["y"] * settings.target_means}
+        wanted = {*names, *["y", "sample_weight"] * settings.target_means}
         sources = {name: source for name, source in dataset.sources.items() if name in wanted}
         taken = gather(Dataset(sources), rows, runner)
 
@@ -270,13 +271,15 @@ class PendingEncoder:
                 n: taken[n] if is_all else taken[n][np.searchsorted(rows, numbers)] for n in kept
             }
 
-        learnt = part(own, wanted)
+        learnt = part(own, sources)
         with placing_errors(own):
             kept = fitting = settings.learn(learnt["X"])
             if settings.target_means:
                 targets = targets or Targets(labels=holds_text(learnt["y"]))
                 targets = replace(targets, names=dataset.outputs)
-                kept, fitting = settings.add_means(kept, learnt["X"], learnt["y"], own, targets)
+                weights = checked_weights(learnt.get("sample_weight", np.ones(len(own))))
+                sample = Rows(learnt["X"], learnt["y"], weights)
+                kept, fitting = settings.add_means(kept, sample, own, targets)
         fitted, dataset = copy.copy(self._encoder), replace(dataset, encoding=fitting)
         fitted._fitted_encoding, fitted._is_current = kept, True
         return dataset, fitted, other, part(other, names)

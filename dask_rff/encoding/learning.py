@@ -9,6 +9,7 @@ import numpy as np
 from dask_rff.encoding.columns import learn_column
 from dask_rff.encoding.means import TargetMeans, responses
 from dask_rff.encoding.table import Encoding
+from dask_rff.engine.rows import Rows
 from dask_rff.inputs.frames import count_text_columns
 from dask_rff.inputs.opening import Input
 from dask_rff.inputs.raw import RawRows
@@ -74,16 +75,15 @@ class Settings:
         return encoding
 
     def add_means(
-        self, encoding: Encoding, X: Matrix, y: Matrix, row_numbers: Array, targets: Targets
+        self, encoding: Encoding, sample: Rows, row_numbers: Array, targets: Targets
     ) -> tuple[Encoding, Encoding]:
-        """Return the encoding to keep, and that for fitting the rows from which X was drawn."""
-        encoded, codes = encoding.without_means(X)
+        """Return the encoding to keep, and that for fitting the rows that the sample came from."""
+        encoded, codes = encoding.without_means(sample.X)
         groups = {i: (own, encoding.columns[i].n_groups) for i, own in codes.items()}
         if not groups:
             return encoding, encoding
-        kept, own = TargetMeans.learn(
-            groups, encoded, row_numbers, responses(y, targets), self.seed
-        )
+        outputs, weights = responses(sample.y, targets), sample.weights_or_ones()
+        kept, own = TargetMeans.learn(groups, encoded, row_numbers, outputs, weights, self.seed)
         return replace(encoding, means=kept), replace(encoding, means=own)
 
 

@@ -23,10 +23,12 @@ from dask_rff.utils.saved import saved_as
 
 N_FOLDS = 5
 MOST_OUTPUTS = 8
-# Each level's mean is drawn towards the overall mean as if by this many rows.
+# Each level's mean is drawn towards the overall mean as if by this many rows of average weight.
 _SMOOTHING = 10.0
 # Folds by X alone serve badly if they leave this share of the rows without a mean.
 _MOST_STRANDED = 0.25
+# A column's means are all zero if even the best folds leave this share of the rows without one.
+_ALL_STRANDED = 0.95
 # Rows that repeat more often than this on average are levels, even if their y never differs.
 _MOST_COPIES = 20
 
@@ -53,6 +55,7 @@ class TargetMeans:
         encoded: Array,
         row_numbers: Array,
         responses: tuple[Array, tuple[str, ...]],
+        weights: Array,
         seed: int,
     ) -> tuple[Self, Self]:
         """Return the means to keep, and those for the very rows from which the sample came.
@@ -66,8 +69,13 @@ class TargetMeans:
             # These are copies of whole rows, and a copy's y is a row's own.
             repeated = repeated[:0]
         by_x, by_number = (_folds(keys, row_numbers, r, seed) for r in (repeated[:0], repeated))
+        # A fit that never meets a column's means must not meet them in its predictions either.
+        usable = [_stranded(codes, by_number) < _ALL_STRANDED for codes, _ in groups.values()]
         kept, own = (
-            tuple(_table(*group, folds, Y) for group in groups.values())
+            tuple(
+                _table(*group, folds, Y, weights / weights.mean()) * is_usable
+                for group, is_usable in zip(groups.values(), usable, strict=True)
+            )
             for folds in (by_x, by_number)
         )
         lost = max(_stranded(c, by_x) - _stranded(c, by_number) for c, _ in groups.values())
@@ -124,24 +132,24 @@ def _folds(keys: Array, row_numbers: Array | None, repeated: Array, seed: int) -
     return (scramble(keys, seed) % np.uint64(N_FOLDS)).astype(np.intp)
 
 
-def _table(codes: Array, n_groups: int, folds: Array, Y: Array) -> Array:
+def _table(codes: Array, n_groups: int, folds: Array, Y: Array, weights: Array) -> Array:
     """The overall mean and the spread leave out the fold too, so nothing of its y remains."""
     others = [folds != fold for fold in range(N_FOLDS + 1)]
-    return np.array([_standardised_means(codes[rows], n_groups, Y[rows]) for rows in others])
+    return np.array([_standardised_means(codes[r], n_groups, Y[r], weights[r]) for r in others])
 
 
-def _standardised_means(codes: Array, n_groups: int, Y: Array) -> Array:
-    if len(Y) == 0:
+def _standardised_means(codes: Array, n_groups: int, Y: Array, weights: Array) -> Array:
+    if not weights.any():
         return np.zeros((n_groups + 1, Y.shape[1]))
     # Measured from one of the rows, a constant target leaves no rounding error to be scaled up.
     moved = Y - Y[0]
     moved /= np.maximum(np.abs(moved).max(axis=0), np.finfo(float).tiny)
-    moved -= moved.mean(axis=0)
-    counts = np.bincount(codes, minlength=n_groups + 1)
-    sums = np.transpose([np.bincount(codes, output, n_groups + 1) for output in moved.T])
-    means = sums / (counts[:, None] + _SMOOTHING)
+    moved -= np.average(moved, axis=0, weights=weights)
+    totals = np.bincount(codes, weights, n_groups + 1)
+    sums = np.transpose([np.bincount(codes, weights * own, n_groups + 1) for own in moved.T])
+    means = sums / (totals[:, None] + _SMOOTHING)
     means[-1] = 0
-    spread = np.sqrt(counts @ np.square(means) / len(Y))
+    spread = np.sqrt(totals @ np.square(means) / weights.sum())
     return softened(means / np.where(spread > 1e-12, spread, np.inf))
 
 

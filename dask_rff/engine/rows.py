@@ -66,7 +66,7 @@ class RowFunction(Generic[T]):
         try:
             start = span.start if isinstance(span, slice) else None
             X = self._numbers(named["X"], start) if "X" in named else None
-            weights = _checked_weights(named["sample_weight"]) if "sample_weight" in named else None
+            weights = checked_weights(named["sample_weight"]) if "sample_weight" in named else None
             rows = Rows(X, named.get("y"), weights, named.get("folds"), start)
             with one_blas_thread:
                 return self.function(rows)
@@ -110,7 +110,7 @@ def call_shared(function: Callable[..., T], *arguments: object) -> T:
     return function(*arguments)
 
 
-def _checked_weights(values: Array) -> Array:
+def checked_weights(values: Array) -> Array:
     weights = finite_numbers(values, "sample_weight").astype(np.float64, copy=False)
     if (weights < 0).any():
         row = int(np.argmax(weights < 0))

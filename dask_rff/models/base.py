@@ -157,12 +157,15 @@ class Regressor(RegressorMixin, Model):
         return tags
 
     def _read_targets(self, y: Source, classes: Any) -> Targets:
-        # Only reading a lazy array of objects shows whether they are numbers.
-        if holds_text(y) and not (is_lazy(y) and y.dtype == object):
-            name = type(self).__name__
-            other = name.removesuffix("Regressor") + "Classifier"
-            raise ValueError(f"y holds text, but {name} needs numbers. Use {other}.")
-        return Targets(labels=False)
+        return numeric_targets(y, type(self).__name__)
+
+
+def numeric_targets(y: Source, model_name: str) -> Targets:
+    # Only reading a lazy array of objects shows whether they are numbers.
+    if holds_text(y) and not (is_lazy(y) and y.dtype == object):
+        other = model_name.removesuffix("Regressor") + "Classifier"
+        raise ValueError(f"y holds text, but {model_name} needs numbers. Use {other}.")
+    return Targets(labels=False)
 
 
 class Classifier(ClassifierMixin, Model):

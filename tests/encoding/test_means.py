@@ -105,9 +105,27 @@ def test_the_effects_of_many_levels_are_learnt(alone):
 
 
 def test_an_encoder_that_was_fitted_on_rows_that_are_alike_says_what_it_withholds():
-    table, effect, _ = grouped(200, 20, alone=True)
+    table, _, y = grouped(200, 20, alone=True)
     with pytest.warns(UserWarning, match="unfitted encoder"):
-        KernelRidge(IdentityFeatures(encoder=encoder().fit(table, effect))).fit(table, effect)
+        KernelRidge(IdentityFeatures(encoder=encoder().fit(table, y))).fit(table, y)
+
+
+def test_means_that_no_fitted_row_could_be_given_are_not_used_in_predictions():
+    # Every level's rows are copies of one another, so none of them may lend another its y.
+    table, effect, _ = grouped(200, 20, alone=True)
+    assert not (fitted := encoder()).fit_transform(table, effect)[:, -1].any()
+    assert not fitted.transform(table)[:, -1].any()
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_means_follow_the_weights_in_any_unit(unit):
+    table, effect, noise = grouped(600, 20)
+    y, weights = pd.Series(effect + noise), pd.Series(np.tile([1.5, 1.0, 0.5], 200))
+    model = KernelRidge(IdentityFeatures(encoder=encoder())).fit(table, y, unit * weights)
+    sums = (weights * (y - np.average(y, weights=weights))).groupby(table["shop"]).transform("sum")
+    means = sums / (weights.groupby(table["shop"]).transform("sum") + 10)
+    z = means / np.sqrt(np.average(means**2, weights=weights))
+    assert_allclose(model.features_.transform(table)[:, -1], z / np.sqrt(1 + (z / 3) ** 2))
 
 
 def test_dates_have_means_by_their_day_in_utc(tmp_path):

@@ -92,7 +92,7 @@ def test_the_plan_counts_the_reads():
     plan = AutoKernelRegressor(30).plan(source.lazy(100), Y[:300])
     assert source.passes == 0
     AutoKernelRegressor(30).fit(source.lazy(100), Y[:300])
-    assert source.passes <= plan.n_passes + plan.n_sampling_reads
+    assert source.passes == plan.n_passes
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -27,6 +27,7 @@ from dask_rff.maths.targets import Classes
 from dask_rff.models.auto.intervals import Noise
 from dask_rff.models.auto.sample import Sample
 from dask_rff.models.auto.tuning import METRICS, Tuned, kernel_map, model_for, tune
+from dask_rff.models.base import numeric_targets
 from dask_rff.models.importance import Swaps
 from dask_rff.models.iterative.estimators import LOSSES, class_factors
 from dask_rff.models.iterative.passes import piece_of
@@ -126,11 +127,10 @@ class AutoModel(BaseEstimator, ABC):
         encoder = TableEncoder(categorical=self.categorical, target_means=True, random_state=seed)
         X, y = open_for(IdentityFeatures(encoder=encoder), X, y)
         wanted = max(_SAMPLE_CELLS // X.values.shape[1], _FEWEST_SAMPLE_ROWS)
-        return (
-            X,
-            _one_column(y, type(self).__name__),
-            encoder.set_params(sample_size=min(wanted, _SAMPLE_ROWS)),
-        )
+        encoder.set_params(sample_size=min(wanted, _SAMPLE_ROWS))
+        if self._loss != "log":
+            numeric_targets(y.values, type(self).__name__)
+        return X, _one_column(y, type(self).__name__), encoder
 
     def _width(self, n_rows: float) -> int:
         if self.n_components != "auto":
@@ -153,11 +153,8 @@ class AutoModel(BaseEstimator, ABC):
         self, X: Input, y: Input, weights: Data, encoder: TableEncoder, seed: int
     ) -> tuple[Dataset, TableEncoder, Sample]:
         """Return the counted dataset, the fitted encoder and a sample, encoded out of fold."""
-        dataset, runner, size = (
-            Dataset.of(X, weights, y=y),
-            Runner(self.progress),
-            encoder.sample_size,
-        )
+        dataset, runner = Dataset.of(X, weights, y=y), Runner(self.progress)
+        size = encoder.sample_size
         targets = self._final(None, 1.0, 1.0)._read_targets(y.values, None)
         pending, names = PendingEncoder(encoder, X), tuple(dataset.sources)
         dataset, fitted, numbers, taken = pending.draw(dataset, size, seed, runner, names, targets)
@@ -196,6 +193,7 @@ class AutoModel(BaseEstimator, ABC):
         best, held_out, shares = self.best_estimator_, self.validation_, self.feature_importances_
         report = best.features_.encoder_.report_
         leading = (f"{report.index[i]} ({shares[i]:.0%})" for i in np.argsort(-shares)[:8])
+        score = f"{held_out['score']:.4g} on {held_out['n_rows']:,} held-out rows"
         facts = {
             "model": f"{type(best).__name__}, with alpha={best.alpha:.2g}",
             "features": f"{best.features_.n_components_:,} landmarks of a Matérn 3/2 kernel",
@@ -203,10 +201,7 @@ class AutoModel(BaseEstimator, ABC):
             "dropped": ", ".join(map(str, report.index[report["kind"] == "dropped"][:20]))
             or "none",
             "most important": ", ".join(leading),
-            str(
-                held_out["metric"]
-            ): f"{held_out['score']:.4g} on {held_out['n_rows']:,} held-out rows, "
-            f"beside {held_out['constant']:.4g} for a constant",
+            str(held_out["metric"]): f"{score}, beside {held_out['constant']:.4g} for a constant",
         }
         return as_html(type(self).__name__, facts)
 

@@ -25,7 +25,7 @@ from dask_rff.utils.arrays import Array
 
 # The rows, landmarks and steps with which the length scales are learnt.
 _RELEVANCE_ROWS, _RELEVANCE_LANDMARKS, _RELEVANCE_STEPS = 8000, 300, 30
-_MOST_ONE_HOT = 16
+_EXACT_ROWS, _MOST_ONE_HOT = 500, 16
 # So few landmarks prefer a smoother kernel than the final map's many do. This halves the lengths.
 _GAMMA = 2.0
 _PENALTY_STEP, _MOST_PENALTY_STEPS = math.sqrt(10), 10
@@ -90,9 +90,9 @@ def tune(
     """Tune for a fit on `growth` times these rows. Held-out rows decide only the penalty."""
     folds, unit = sample.folds(), sample.weights.mean()
     relevances = []
-    for training, _ in folds:
+    for training, others in folds:
         report("length scales")
-        relevances.append(_relevance(training, loss, seed))
+        relevances.append(_relevance(training, others.X, loss, seed))
     maps = [
         kernel_map(training, relevance.lengths, n_components, seed).fit(training.X[:1])
         for (training, _), relevance in zip(folds, relevances, strict=True)
@@ -211,7 +211,12 @@ def best_penalty(
     return at(step), tried(at(step))[1]
 
 
-def _relevance(training: Sample, loss: str, seed: int) -> Relevance:
+def _relevance(training: Sample, others: Array, loss: str, seed: int) -> Relevance:
+    """Learn the length scales, with every row as a landmark or with other rows as landmarks.
+
+    If only some of the rows were landmarks, tiny length scales would explain just those rows, and
+    for a rare class or an outlier that would outweigh any true signal.
+    """
     rows = training.favouring_rare(_RELEVANCE_ROWS, seed)
     if loss == "log":
         commonest = np.argsort(-np.bincount(rows.y), kind="stable")[:_MOST_ONE_HOT]
@@ -221,7 +226,7 @@ def _relevance(training: Sample, loss: str, seed: int) -> Relevance:
         Y = np.sqrt(rows.y[:, None])
     else:
         Y = (_clipped(rows) if loss == "huber" else rows).y[:, None]
-    landmarks = rows.favouring_rare(_RELEVANCE_LANDMARKS, seed + 1).X
+    landmarks = rows.X if len(rows) <= _EXACT_ROWS else others[:_RELEVANCE_LANDMARKS]
     with driver_threads():
         return learn_relevance(rows.X, Y, rows.weights, landmarks, _RELEVANCE_STEPS)
 
