@@ -4,6 +4,7 @@ import importlib
 from benchmarks.tools import hardware
 
 SECTIONS = [
+    "boosting",
     "speed",
     "shapes",
     "memory",

@@ -47,6 +47,8 @@ def test_public_names_are_documented(name):
     [
         ("iris", r"Gram +156 +22\.3091901\d +0\.78\nexplicit +156 +22\.3091901\d +0\.78"),
         ("uncertainty", r"error: 0\.[78]\d"),
+        ("calibration", r"Log loss: log loss 0\.0\d+, calibration error 0\.0[0-3]"),
+        ("factors", r"Rank 3; adjusted Rand index against the habitats 0\.9"),
         ("surface_fit", r"error 0\.0[12]"),
         ("diffusion", r"reduced panel: 0\.9"),
     ],

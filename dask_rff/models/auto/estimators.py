@@ -18,6 +18,7 @@ from dask_rff.engine.memory import free_memory
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress, Runner, checked_progress, counter
 from dask_rff.engine.sampling import checked_rows, placing_errors
+from dask_rff.engine.threads import one_blas_thread
 from dask_rff.inputs.opening import Input
 from dask_rff.maps.features import open_for
 from dask_rff.maps.identity import IdentityFeatures
@@ -321,7 +322,9 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         return sample
 
     def _keep(self, best: Any, encoder: TableEncoder, sample: Sample, tuned: Tuned) -> None:
-        self._noise = Noise.of(tuned)
+        # Its many fits are too small to gain from threads.
+        with one_blas_thread:
+            self._noise = Noise.of(tuned)
         super()._keep(best, encoder, sample, tuned)
 
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
-from dask_rff.engine.threads import driver_threads
+from dask_rff.engine.threads import FEW_THREADS, one_blas_thread
 from dask_rff.maps.features import open_for
 from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.maths import losses
@@ -89,10 +90,10 @@ def tune(
 ) -> Tuned:
     """Tune for a fit on `growth` times these rows. Held-out rows decide only the penalty."""
     folds, unit = sample.folds(), sample.weights.mean()
-    relevances = []
-    for training, others in folds:
-        report("length scales")
-        relevances.append(_relevance(training, others.X, loss, seed))
+    report("length scales")
+    # NumPy and SciPy each bring a BLAS, and on such small matrices their idle threads compete.
+    with one_blas_thread, ThreadPoolExecutor(FEW_THREADS) as pool:
+        relevances = list(pool.map(lambda fold: _relevance(fold, loss, seed), folds))
     maps = [
         kernel_map(training, relevance.lengths, n_components, seed).fit(training.X[:1])
         for (training, _), relevance in zip(folds, relevances, strict=True)
@@ -160,10 +161,8 @@ class Path:
             self.least_penalty = 2 * growth * safe_penalty(self._gram._moments, "float64")
 
     def predict(self, penalty: float) -> Array:
-        model, rows = (
-            model_for(self.loss, self._features, penalty, self._delta, progress=False),
-            self._training,
-        )
+        rows = self._training
+        model = model_for(self.loss, self._features, penalty, self._delta, progress=False)
         if self.loss == "squared":
             return model.fit_gram(self._gram).predict(self.held_out.X)
         # A penalty that is too small to fit well scores badly, which is all that need be known.
@@ -211,12 +210,13 @@ def best_penalty(
     return at(step), tried(at(step))[1]
 
 
-def _relevance(training: Sample, others: Array, loss: str, seed: int) -> Relevance:
+def _relevance(fold: tuple[Sample, Sample], loss: str, seed: int) -> Relevance:
     """Learn the length scales, with every row as a landmark or with other rows as landmarks.
 
     If only some of the rows were landmarks, tiny length scales would explain just those rows, and
     for a rare class or an outlier that would outweigh any true signal.
     """
+    training, others = fold
     rows = training.favouring_rare(_RELEVANCE_ROWS, seed)
     if loss == "log":
         commonest = np.argsort(-np.bincount(rows.y), kind="stable")[:_MOST_ONE_HOT]
@@ -226,9 +226,8 @@ def _relevance(training: Sample, others: Array, loss: str, seed: int) -> Relevan
         Y = np.sqrt(rows.y[:, None])
     else:
         Y = (_clipped(rows) if loss == "huber" else rows).y[:, None]
-    landmarks = rows.X if len(rows) <= _EXACT_ROWS else others[:_RELEVANCE_LANDMARKS]
-    with driver_threads():
-        return learn_relevance(rows.X, Y, rows.weights, landmarks, _RELEVANCE_STEPS)
+    landmarks = rows.X if len(rows) <= _EXACT_ROWS else others.X[:_RELEVANCE_LANDMARKS]
+    return learn_relevance(rows.X, Y, rows.weights, landmarks, _RELEVANCE_STEPS)
 
 
 def _clipped(rows: Sample) -> Sample:
