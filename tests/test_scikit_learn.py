@@ -37,6 +37,10 @@ WEIGHT_CHECKS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in (
 
 
 def exemptions(estimator):
+    if isinstance(estimator, AutoKernelClassifier | AutoKernelRegressor):
+        return dict.fromkeys(
+            WEIGHT_CHECKS, "Repeated rows change the encoder's ranks and the folds."
+        )
     if getattr(estimator, "loss", None) == "poisson":
         return {"check_regressor_multioutput": "It passes a negative y despite the tag."}
     if not isinstance(estimator, GramSearchCV) and getattr(estimator, "features", 0) is not None:

@@ -50,7 +50,7 @@ def execute(language, code, names):
 
 
 def words(text):
-    return re.sub(NUMBER, " # ", text).split()
+    return re.sub(f"{NUMBER}(?: [MG]B)?", " # ", text).split()
 
 
 def numbers(text):

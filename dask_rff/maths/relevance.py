@@ -33,7 +33,10 @@ def learn_relevance(
     X: Array, Y: Array, weights: Array, landmarks: Array, n_steps: int
 ) -> Relevance:
     """Maximise the likelihood of Y (n×P) by L-BFGS, from the same length scale for all columns."""
-    roots = np.sqrt(weights / weights.mean())[:, None]
+    # A weight is a share of an observation, and together they count as (Σw)² / Σw² of those.
+    weights = weights / weights.mean()
+    unit = np.square(weights).mean()
+    roots = np.sqrt(weights / unit)[:, None]
     Y = roots * (Y - np.average(Y, axis=0, weights=weights))
     start = np.full(X.shape[1] + 1, np.log(max(2 * X.var(axis=0).sum(), 1e-12)) / 2)
     start[-1] = 0.0
@@ -44,7 +47,7 @@ def learn_relevance(
         start = scipy.optimize.minimize(
             _posterior, start, data, "L-BFGS-B", jac=True, bounds=bounds, options=options
         ).x
-    return Relevance(np.exp(start[:-1]), float(np.exp(start[-1])))
+    return Relevance(np.exp(start[:-1]), float(unit * np.exp(start[-1])))
 
 
 def _posterior(logs: Array, X: Array, Y: Array, roots: Array, L: Array) -> tuple[float, Array]:
@@ -52,7 +55,7 @@ def _posterior(logs: Array, X: Array, Y: Array, roots: Array, L: Array) -> tuple
     apart = (logs[:-1] - logs[:-1].mean()) / _SPREAD
     gradient[:-1] += apart / _SPREAD
     # L-BFGS-B's first step is the gradient itself, so this is put at a size of about 1.
-    size = Y.size / 20 + 1
+    size = np.vdot(roots, roots) * Y.shape[1] / 20 + 1
     return (value + apart @ apart / 2) / size, gradient / size
 
 
@@ -62,8 +65,9 @@ def negative_log_likelihood(
     """Return it and its gradient, for the logarithms of the length scales and then the penalty.
 
     The rows of Y have been multiplied by `roots`, the square roots of their weights (n×1).
+    A row counts as often as its weight says.
     """
-    (n, P), penalty, eye = Y.shape, np.exp(logs[-1]), np.eye(len(landmarks))
+    n, P, penalty, eye = np.vdot(roots, roots), Y.shape[1], np.exp(logs[-1]), np.eye(len(landmarks))
     U, V = (np.sqrt(3) * np.exp(-logs[:-1]) * points for points in (X, landmarks))
     (cross, cross_decay), (own, own_decay) = _matern(U, V), _matern(V, V)
     factor = np.linalg.cholesky(own + _JITTER * len(eye) ** 0.5 * eye)

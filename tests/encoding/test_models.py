@@ -66,7 +66,9 @@ def test_a_linear_model_is_scikit_learn_s_on_the_encoded_columns():
     ],
 )
 def test_a_map_with_an_encoder_is_the_two_in_turn(features, encoder):
-    weights, encoder = np.arange(300) % 4 + 1, TableEncoder(**encoder.get_params())
+    # An encoder alone takes no weights, while in a model its means follow them.
+    weights = np.full(300, 2) if encoder.target_means else np.arange(300) % 4 + 1
+    encoder = TableEncoder(**encoder.get_params())
     apart = KernelRidge(features).fit(encoder.fit_transform(TABLE, Y), Y, weights)
     inside = type(features)(
         **features.get_params() | {"encoder": TableEncoder(**encoder.get_params())}

@@ -28,3 +28,13 @@ def test_columns_without_an_effect_get_long_scales():
     y = np.sin(2 * X[:, 3]) + np.random.default_rng(1).normal(0, 0.1, 400)
     lengths = learn_relevance(X, y[:, None], np.ones(400), X[:50], 30).lengths
     assert np.delete(lengths, 3).min() > 10 * lengths[3]
+
+
+def test_rows_of_little_weight_do_not_pass_for_observations_without_noise():
+    X, _ = regression(300, 3)
+    y = np.sin(2 * X[:, :1]) + np.random.default_rng(1).normal(0, 0.3, (300, 1))
+    found = learn_relevance(X, y, np.repeat([1, 1e-12], 150), X[:50], 10)
+    expected = learn_relevance(X[:150], y[:150], np.ones(150), X[:50], 10)
+    assert found.lengths[0] == pytest.approx(expected.lengths[0], rel=0.1)
+    # The weights that average 1 are twice as large there.
+    assert found.penalty == pytest.approx(2 * expected.penalty, rel=0.1)

@@ -171,7 +171,7 @@ def test_a_class_of_one_row_in_a_hundred():
     rare, new_rare = (y > np.quantile(Y, 0.99) for y in (Y, NEW_Y))
     shares = AutoKernelClassifier(100).fit(X, rare).predict_proba(NEW)[:, 1]
     assert roc_auc_score(new_rare, shares) > 0.97
-    assert shares.mean() == pytest.approx(new_rare.mean(), rel=0.3)
+    assert shares.mean() == pytest.approx(rare.mean(), rel=0.2)
 
 
 def test_a_constant_target():
