@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n2 --dist loadfile
+# Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n2 --dist worksteal
 
 .PHONY: test quick lint wheel docs demo bench
 
 test: lint wheel docs
 	$(PYTEST)
 
-# Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
 quick: lint
-	OPENBLAS_NUM_THREADS=1 $(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

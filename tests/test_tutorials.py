@@ -104,7 +104,8 @@ def test_store():
     B = open_array("B.zarr").compute()
     assert B.shape == (200_000, 3)
     assert B.min() >= 0 > page["signed"].transform("sites.zarr").min().compute()
-    np.testing.assert_array_equal(open_array("B-cluster.zarr"), B)
+    # An earlier test's cluster leaves a limit on BLAS threads, which the script's solve inherits.
+    np.testing.assert_allclose(open_array("B-cluster.zarr"), B, rtol=0, atol=1e-10)
 
     basis = model.basis_
     with pytest.warns(UserWarning, match="Resuming"):

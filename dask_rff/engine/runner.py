@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
+import dask.core
 import dask.threaded
 from dask.base import get_scheduler
 from dask.callbacks import Callback
@@ -92,6 +93,9 @@ class Runner:
         """Compute and return the value of `key`, with a progress bar that follows `steps`."""
         if (client := active_client()) is not None:
             return self._run_on(client, graph, key, label, steps)
+        if len(steps) == 1 and not graph.inputs and self.progress is not True:
+            # One span in memory gains nothing from a scheduler, which would cost milliseconds.
+            return dask.core.get(graph.build(), [key])[0]
         with self._pool() as options, self._following(label, steps):
             return Delayed(key, graph.build()).compute(**options)
 

@@ -199,6 +199,9 @@ class Location:
             raise ValueError(f"{self} is damaged: its metadata is not valid JSON.") from error
         except (FileNotFoundError, zarr.errors.NodeNotFoundError):
             node = None
+        except zarr.errors.ContainsArrayError:
+            # A writer has just moved its array into the place of the group.
+            return self._node(mode, **arguments)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"The metadata of {self} cannot be read: {error!r}.") from error
         if node is None:

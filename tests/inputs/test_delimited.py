@@ -182,7 +182,7 @@ def test_types_are_those_of_all_the_rows():
     rows = [f"{i},{i},,{i},true" for i in range(60)] + ["0.5,,word,007,"]
     table = opened("\n".join(["a,b,c,d,e", *rows]))
     assert table.npartitions > 5
-    assert list(map(str, table.dtypes)) == ["float64", "Int64", "str", "str", "boolean"]
+    assert list(map(str, table.dtypes)) == ["float64", "Int64", "string", "string", "boolean"]
     assert table.partitions[0].compute().dtypes.equals(table.dtypes)
     assert table.compute().index.tolist() == list(range(61))
     with pytest.raises(ValueError, match="'oops' in row 62 "):

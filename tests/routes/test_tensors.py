@@ -68,7 +68,7 @@ class Resident(np.lib.mixins.NDArrayOperatorsMixin):
         return Resident(result) if isinstance(result, np.ndarray) else result
 
     def __array_ufunc__(self, ufunc, method, *arrays):
-        return Resident(np.asarray(ufunc(*(a.get() for a in arrays))))
+        return Resident(np.asarray(ufunc(*(a if np.isscalar(a) else a.get() for a in arrays))))
 
     def __getitem__(self, index):
         return Resident(np.asarray(self._values[index]))
