@@ -1,4 +1,4 @@
-"""Fashion-MNIST with Nyström features at D = 8,192, tuned on the training images alone."""
+"""Fashion-MNIST with Nyström features at D = 16,384, tuned on the training images alone."""
 
 import time
 
@@ -8,27 +8,33 @@ from benchmarks.tools import header, row, with_peak_memory
 from dask_rff import GramSearchCV, KernelRidgeClassifier, NystromFeatures
 from examples.fashion_mnist import DEFAULT_FOLDER, load
 
-GRID = {"features__gamma": [0.005, 0.01, 0.02, 0.04], "alpha": np.logspace(-3, 0.5, 8)}
+ALPHAS = np.logspace(-3, 0.5, 8)
+GRID = [
+    {"features__kernel": [kernel], "features__gamma": gammas, "alpha": ALPHAS}
+    for kernel, gammas in (("rbf", [0.01, 0.02, 0.04]), ("laplacian", [0.0025, 0.005, 0.01, 0.02]))
+]
 
 
 def model(n_landmarks):
-    return KernelRidgeClassifier(NystromFeatures(n_landmarks, landmarks="kmeans"), progress=False)
+    features = NystromFeatures(n_landmarks, whiten="damped")
+    return KernelRidgeClassifier(features, progress=False)
 
 
 def tune():
-    search = GramSearchCV(model(2048), GRID, cv=3).fit(*load("train"))
+    search = GramSearchCV(model(4096), GRID, scoring="accuracy", cv=3).fit(*load("train"))
     return search.best_params_, search.score(*load("t10k"))
 
 
 def final_fit(params):
-    return params, model(8192).set_params(**params).fit(*load("train")).score(*load("t10k"))
+    return params, model(16_384).set_params(**params).fit(*load("train")).score(*load("t10k"))
 
 
 def report(step, function, *arguments):
     start = time.perf_counter()
     (params, accuracy), peak = with_peak_memory(function, *arguments)
     cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e9:.1f}"
-    row(step, params["features__gamma"], f"{params['alpha']:.2g}", *cost, f"{accuracy:.2%}")
+    chosen = params["features__kernel"], params["features__gamma"], f"{params['alpha']:.2g}"
+    row(step, *chosen, *cost, f"{accuracy:.2%}")
     return params
 
 
@@ -36,5 +42,5 @@ def main():
     if not DEFAULT_FOLDER.exists():
         print("Skipped: install the Debian package dataset-fashion-mnist.")
         return
-    header("Step", "gamma", "alpha", "Seconds", "Peak, GB", "Test accuracy")
-    report("Fit at D = 8,192", final_fit, report("3-fold search at D = 2,048", tune))
+    header("Step", "Kernel", "gamma", "alpha", "Seconds", "Peak, GB", "Test accuracy")
+    report("Fit at D = 16,384", final_fit, report("3-fold search at D = 4,096", tune))

@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any, Protocol, Self
 
 import dask
-import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
 
@@ -241,6 +240,8 @@ class Table:
         read = _ReadFrame(replace(self, parts=()), tuple(index))
         starts = list(accumulate((part.n_rows for part in self.parts[:-1]), initial=0))
         # Dask would otherwise turn decimals and lists into text.
+        import dask.dataframe as dd
+
         with dask.config.set({"dataframe.convert-string": False}):
             meta = read(None, 0, columns)
             return dd.from_map(

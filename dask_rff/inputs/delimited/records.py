@@ -10,7 +10,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 import pyarrow.csv
 
@@ -126,6 +125,9 @@ def sniff(text: Content, start: int, separator: str | None) -> Dialect | None:
     sample = b"\n".join(line for line in lines if line.strip()).decode(errors="replace")
     query = _SNIFF if separator else _SNIFF.replace("delim = $separator, ", "")
     given = {"size": 4 * size} | ({"separator": separator} if separator else {})
+    # A process that reads no text is spared its tens of megabytes.
+    import duckdb
+
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_OFFLINE) as database:
         # The sample may end within a quoted field, and may hold lines that are explained later.
         for lenient, ending in product((False, True), ("\n", '"\n')):

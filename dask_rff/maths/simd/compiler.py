@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 
 _INTEGER, _LANE = ir.IntType(64), ir.IntType(32)
 _REALS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
@@ -23,6 +23,9 @@ _LOCK = threading.Lock()
 
 @cache
 def has_avx512() -> bool:
+    # LLVM itself takes 40 MB, so it is loaded only where it is needed.
+    from llvmlite import binding
+
     return bool(binding.get_host_cpu_features().get("avx512f"))
 
 
@@ -48,6 +51,9 @@ class Value:
 
     def __mul__(self, other: Any) -> "Value":
         return self._binary("mul", other)
+
+    def __floordiv__(self, other: Any) -> "Value":
+        return self._binary("udiv", other)
 
     def __lt__(self, other: Any) -> "Value":
         emit = self.code.emit
@@ -166,20 +172,14 @@ class Code:
                 arguments = [value.raw, address, _LANE(1), self._mask(start, stop)]
                 self.intrinsic("masked.store", vector, ir.VoidType(), arguments, ".p0")
 
-    def copy(self, source: Value, target: Value, count: int = 1) -> None:
-        """Copy a few numbers."""
-        kind = ir.VectorType(source.raw.type.pointee, count).as_pointer()
-        numbers = self.emit.load(self.emit.bitcast(source.raw, kind), align=1)
-        self.emit.store(numbers, self.emit.bitcast(target.raw, kind), align=1)
-
     def widened(self, value: Value) -> Value:
         """Return the vector in float64."""
         return Value(self, self.emit.fpext(value.raw, ir.VectorType(ir.DoubleType(), self.lanes)))
 
-    def prefetch(self, pointer: Value) -> None:
-        """Start to bring the vector at the pointer into the cache. Any address will do."""
+    def prefetch(self, pointer: Value, count: int | None = None) -> None:
+        """Start to bring a vector, or `count` numbers, into the cache. Any address will do."""
         per_line = 8 if pointer.raw.type.pointee == _REALS["float64"] else 16
-        for lane in range(0, self.lanes, per_line):
+        for lane in range(0, count or self.lanes, per_line):
             address = self.emit.bitcast((pointer + lane).raw, _LANE.as_pointer())
             arguments = [address, _LANE(0), _LANE(3), _LANE(1)]
             self.intrinsic("prefetch", None, ir.VoidType(), arguments, ".p0")
@@ -229,6 +229,8 @@ def _compiled(
     kernel: Callable[..., None], settings: tuple[Any, ...], types: tuple[Any, ...]
 ) -> tuple[Callable[..., None], Any]:
     """Return the machine code as a function, and the engine that owns its memory."""
+    from llvmlite import binding
+
     module = ir.Module()
     parameters = [_INTEGER if t is None else _REALS[t.name].as_pointer() for t in types]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "kernel")

@@ -74,38 +74,35 @@ class Products:
     def __init__(self, order: int, dtype: Any, most_rows: int) -> None:
         size, step = np.dtype(dtype).itemsize, lanes(dtype)
         self._order, self._depth = order, min(most_rows, DEPTH_BYTES // size)
-        self._band = step * (_CACHE_BYTES // (step * DEPTH_BYTES))
-        self._panels = _aligned((1, self._depth, self._band), dtype)
-        self._tiles = np.empty(self._depth * (order + _TILE_ROWS), dtype)
+        # A band of panels takes half of the cache, and those that pass by it take the rest.
+        self._band = step * (_CACHE_BYTES // (2 * step * DEPTH_BYTES))
+        self._panels = _aligned((-(-order // step), self._depth, step), dtype)
 
     def add(self, packed: Array, Z: Array, sums: Array, R: Array) -> None:
         """In place, packed += Z'Z and sums += R'Z."""
-        order, width, real = self._order, R.shape[1], self._tiles.dtype
+        order, width, real = self._order, R.shape[1], self._panels.dtype
         _require(packed, (order * (order + 1) // 2,), np.dtype(np.float64))
         _require(sums, (width, order), packed.dtype)
         _require(Z, (len(Z), order), real)
         _require(R, (len(Z), width), real)
         layout = order, order // 2, order + 1 - order % 2, self._band
         for rows in row_slices(len(Z), self._depth):
-            arrays = Z[rows], R[rows], self._tiles, self._panels, packed, sums
+            arrays = Z[rows], R[rows], self._panels, packed, sums
             run(_products, (), *arrays, rows.stop - rows.start, width, *layout)
 
 
 def _tile(
-    code: Code, term: Term, rows: list[Value], step: Any, panel: Value, depth: Value, start: Value
-) -> list[Value]:
-    """Return, for each row, `start` plus its sums with the columns of the panel."""
-    sums = [start] * len(rows)
-    with code.loop(0, depth, carried=sums) as k:
-        w = code.load(panel + k * code.lanes)
-        for number, row in enumerate(rows):
-            x = code.broadcast(row + k * step)
-            if term == "absolute":
-                sums[number] += abs(x - w)
-            else:
-                first, second = (x, w) if term == "product" else [x - w] * 2
-                sums[number] = first.fma(second, sums[number])
-    return sums
+    code: Code, term: Term, rows: list[Value], step: Any, panel: Value, k: Value, sums: list[Value]
+) -> None:
+    """Add, to the sums of each row, the terms of its entry k with the panel's row k."""
+    w = code.load(panel + k * code.lanes)
+    for number, row in enumerate(rows):
+        x = code.broadcast(row + k * step)
+        if term == "absolute":
+            sums[number] += abs(x - w)
+        else:
+            first, second = (x, w) if term == "product" else [x - w] * 2
+            sums[number] = first.fma(second, sums[number])
 
 
 def _features(code: Code, function: Function, term: Term, height: int, *arguments: Value) -> None:
@@ -117,10 +114,12 @@ def _features(code: Code, function: Function, term: Term, height: int, *argument
     ):
         # A tile that passes the last row computes that row again.
         rows, count = [(top + r).at_most(n_rows - 1) for r in range(height)], width - column
-        start, panel = code.load(offset + column, count), panels + column * depth
+        sums, panel = [code.load(offset + column, count)] * height, panels + column * depth
         for row in rows:
             code.prefetch(out + (row * stride + column))
-        sums = _tile(code, term, [X + row * depth for row in rows], 1, panel, depth, start)
+        inputs = [X + row * depth for row in rows]
+        with code.loop(0, depth, carried=sums) as k:
+            _tile(code, term, inputs, 1, panel, k, sums)
         features = [function(total) for total in sums]
         for row, values in zip(rows, features, strict=True):
             _write(code, values, out + row * stride, shift, column, width)
@@ -150,20 +149,12 @@ def _pack(code: Code, *arguments: Value) -> None:
         code.store(panels + (column * depth + row * code.lanes), vector)
 
 
-def _pack_tiles(code: Code, Z: Value, tiles: Value, depth: Value, order: Value) -> None:
-    """Copy Z as narrow panels, each with the six features of one row of tiles."""
-    with code.loop(0, depth, 8) as first, code.loop(0, order, _TILE_ROWS) as top:
-        last, tile = (first + 8).at_most(depth), tiles + top * depth
-        with code.when(top + _TILE_ROWS < order), code.loop(first, last) as k:
-            code.copy(Z + (k * order + top), tile + k * _TILE_ROWS, _TILE_ROWS)
-        with code.when(order - 1 < top + _TILE_ROWS), code.loop(first, last) as k:
-            for r in range(_TILE_ROWS):
-                source = Z + (k * order + (top + r).at_most(order - 1))
-                code.copy(source, tile + (k * _TILE_ROWS + r))
-
-
 def _products(code: Code, *arguments: Value) -> None:
-    Z, R, tiles, panels, packed, sums, depth, width, order, half, height, band = arguments
+    Z, R, panels, packed, sums, depth, width, order, half, height, band = arguments
+
+    def feature(a: Value) -> Value:
+        lane = a & a.like(code.lanes - 1)
+        return panels + ((a - lane) * depth + lane)
 
     def stored(a: Value) -> _Line:
         is_early = a < half
@@ -171,22 +162,23 @@ def _products(code: Code, *arguments: Value) -> None:
         stop = (a < order).choose(is_early.choose(half, a + 1), 0)
         return packed + origin, is_early.choose(a, 0), stop
 
-    _pack_tiles(code, Z, tiles, depth, order)
+    _pack(code, Z, panels, depth, order, order)
     with code.loop(0, order, band) as first:
         last = (first + band).at_most(order)
-        _pack(code, Z + first, panels, depth, last - first, order)
         with code.loop(0, order, _TILE_ROWS) as top, code.loop(first, last, code.lanes) as column:
-            bottom, panel = top + _TILE_ROWS, panels + (column - first) * depth
+            bottom, panel = top + _TILE_ROWS, panels + column * depth
             has_early = (top < half) & (top < column + code.lanes) & (column < half)
             with code.when(has_early | ((half < bottom) & (column < bottom))):
                 lines = [stored(top + r) for r in range(_TILE_ROWS)]
-                rows = [tiles + (top * depth + r) for r in range(_TILE_ROWS)]
-                _add_tile(code, lines, column, rows, _TILE_ROWS, panel, depth)
+                rows = [feature((top + r).at_most(order - 1)) for r in range(_TILE_ROWS)]
+                # Between them, the tiles of one panel fetch the next panel in order.
+                ahead = panels + (top + code.lanes) * depth
+                _add_tile(code, lines, column, rows, code.lanes, panel, depth, ahead)
         with code.loop(0, width, _TILE_ROWS) as top, code.loop(first, last, code.lanes) as column:
-            outputs, panel = [top + r for r in range(_TILE_ROWS)], panels + (column - first) * depth
+            outputs, panel = [top + r for r in range(_TILE_ROWS)], panels + column * depth
             lines = [(sums + a * order, 0, (a < width).choose(order, 0)) for a in outputs]
             rows = [R + a.at_most(width - 1) for a in outputs]
-            _add_tile(code, lines, column, rows, width, panel, depth)
+            _add_tile(code, lines, column, rows, width, panel, depth, R)
 
 
 def _add_tile(
@@ -197,10 +189,15 @@ def _add_tile(
     step: Any,
     panel: Value,
     depth: Value,
+    ahead: Value,
 ) -> None:
-    for origin, _, _ in lines:
+    sums, part = [code.load(panel).like(0.0)] * len(rows), (depth + len(rows) - 1) // len(rows)
+    # The totals are fetched a line at a time during the work, since all at once would stall it.
+    for number, (origin, _, _) in enumerate(lines):
         code.prefetch(origin + column)
-    sums = _tile(code, "product", rows, step, panel, depth, code.load(panel).like(0.0))
+        with code.loop(part * number, (part * (number + 1)).at_most(depth), carried=sums) as k:
+            code.prefetch(ahead + k * _TILE_ROWS, 1)
+            _tile(code, "product", rows, step, panel, k, sums)
     for (origin, start, stop), total in zip(lines, sums, strict=True):
         place, ends = origin + column, (stop - column, code.integer(start) - column)
         code.store(place, code.load(place, *ends) + code.widened(total), *ends)
