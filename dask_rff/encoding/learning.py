@@ -83,7 +83,9 @@ class Settings:
         if not groups:
             return encoding, encoding
         outputs, weights = responses(sample.y, targets), sample.weights_or_ones()
-        kept, own = TargetMeans.learn(groups, encoded, row_numbers, outputs, weights, self.seed)
+        kept, own = TargetMeans.learn(
+            groups, encoded, row_numbers, outputs, weights, self.seed, self.names
+        )
         return replace(encoding, means=kept), replace(encoding, means=own)
 
 

@@ -10,6 +10,7 @@ Copies of whole rows, y included, stay in one fold.
 """
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -17,9 +18,11 @@ import scipy.sparse
 
 from dask_rff.encoding.columns import softened
 from dask_rff.maths.draws import scramble
+from dask_rff.maths.flaws import are_copies, clipped
 from dask_rff.maths.targets import Classes, Targets
-from dask_rff.utils.arrays import Array, Matrix, dense
+from dask_rff.utils.arrays import Array, Matrix, Names, column_name, dense
 from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import warn
 
 N_FOLDS = 5
 MOST_OUTPUTS = 8
@@ -29,8 +32,6 @@ _SMOOTHING = 10.0
 _MOST_STRANDED = 0.25
 # A column's means are all zero if even the best folds leave this share of the rows without one.
 _ALL_STRANDED = 0.95
-# Rows that repeat more often than this on average are levels, even if their y never differs.
-_MOST_COPIES = 20
 
 
 @saved_as("target_means", "inputs outputs tables seed needs_row_numbers")
@@ -57,20 +58,25 @@ class TargetMeans:
         responses: tuple[Array, tuple[str, ...]],
         weights: Array,
         seed: int,
+        names: Names,
     ) -> tuple[Self, Self]:
         """Return the means to keep, and those for the very rows from which the sample came.
 
         `groups` has, by input column, the group of each row of the sample and the number of groups.
         """
         (Y, outputs), keys = responses, _keys(encoded, [codes for codes, _ in groups.values()])
-        distinct, first, which, counts = np.unique(keys, True, True, True)
-        repeated = distinct[counts > 1]
-        if len(distinct) * _MOST_COPIES >= len(keys) and (Y[first][which] == Y).all():
-            # These are copies of whole rows, and a copy's y is a row's own.
-            repeated = repeated[:0]
+        distinct, counts = np.unique_counts(keys)
+        # A copy's y is a row's own, so copies are not dealt by number.
+        repeated = np.sort(distinct[(counts > 1) & (not are_copies(keys, Y))])
         by_x, by_number = (_folds(keys, row_numbers, r, seed) for r in (repeated[:0], repeated))
         # A fit that never meets a column's means must not meet them in its predictions either.
         usable = [_stranded(codes, by_number) < _ALL_STRANDED for codes, _ in groups.values()]
+        for position in compress(groups, np.logical_not(usable)):
+            warn(
+                f"The rows of each level of {column_name(position, names)} look like copies of one "
+                "row, so the column gets no target means, which would give each row its own y. If "
+                "new rows will have these same levels, look their y up directly."
+            )
         kept, own = (
             tuple(
                 _table(*group, folds, Y, weights / weights.mean()) * is_usable
@@ -142,7 +148,8 @@ def _standardised_means(codes: Array, n_groups: int, Y: Array, weights: Array) -
     if not weights.any():
         return np.zeros((n_groups + 1, Y.shape[1]))
     # Measured from one of the rows, a constant target leaves no rounding error to be scaled up.
-    moved = Y - Y[0]
+    moved = clipped(Y)
+    moved -= moved[0].copy()
     moved /= np.maximum(np.abs(moved).max(axis=0), np.finfo(float).tiny)
     moved -= np.average(moved, axis=0, weights=weights)
     totals = np.bincount(codes, weights, n_groups + 1)

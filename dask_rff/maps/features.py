@@ -60,6 +60,8 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     _mixes = False
     # Whether a map with fewer components is `leading` in one with more.
     _nests = False
+    # Whether the features come from a p×D matrix, and so are worth keeping or taking in float32.
+    _is_costly = False
 
     @abstractmethod
     def _spec(self, n_inputs: int) -> MapSpec: ...

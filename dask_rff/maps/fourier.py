@@ -243,7 +243,7 @@ class RandomFourierFeatures(Features):
     0.6
     """
 
-    _nests = True
+    _nests = _is_costly = True
 
     def __init__(
         self,

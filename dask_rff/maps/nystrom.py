@@ -150,6 +150,8 @@ class NystromFeatures(Features):
     0.606531
     """
 
+    _is_costly = True
+
     def __init__(
         self,
         n_components: int = 1024,
@@ -230,7 +232,8 @@ class NystromFeatures(Features):
 
 def tries_float32(features: Any) -> bool:
     """Whether "auto" may take float32 for this map: a kernel's, but not a whitened Gaussian."""
-    return hasattr(features, "gamma") and not (features._mixes and features.kernel == "rbf")
+    is_gaussian = getattr(features, "kernel", None) == "rbf"
+    return features._is_costly and not (features._mixes and is_gaussian)
 
 
 def quick_to_fit(features: Any) -> Any:

@@ -29,7 +29,7 @@ from dask_rff.utils.arrays import Precision, dense
 
 # D×D float64 matrices on the driver: the packed summary, S and a Cholesky factor.
 CHOLESKY_MATRICES = 2.5
-_ASSUMED_CLASSES = 10
+ASSUMED_CLASSES = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +94,13 @@ class Job:
 
     def needs(self, matrices: float) -> MemoryNeeds:
         """Return the bytes for the pass, and for a solve that holds `matrices` of D×D."""
-        work, P = self.workload, self.n_outputs or _ASSUMED_CLASSES
+        work, P = self.workload, self.n_outputs or ASSUMED_CLASSES
         own = self.route.memory(work, P, self.precision or self.options.precision or "float32")
         D, targets = work.n_components, 8 * P * work.n_components
         if self.pending.mixes:
             matrices = max(matrices + 1, MIXING_MATRICES)
         # A kernel map's p×D matrix, a working copy and one in float32.
-        shared = 20 * work.n_inputs * D * hasattr(self.pending.features, "gamma")
+        shared = 20 * work.n_inputs * D * self.pending.features._is_costly
         # The encoded rows, which the dataset counts too once it knows their width.
         encoded = 8 * work.n_inputs * (self.pending.encoder is not None)
         return MemoryNeeds(

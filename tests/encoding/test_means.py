@@ -113,7 +113,8 @@ def test_an_encoder_that_was_fitted_on_rows_that_are_alike_says_what_it_withhold
 def test_means_that_no_fitted_row_could_be_given_are_not_used_in_predictions():
     # Every level's rows are copies of one another, so none of them may lend another its y.
     table, effect, _ = grouped(200, 20, alone=True)
-    assert not (fitted := encoder()).fit_transform(table, effect)[:, -1].any()
+    with pytest.warns(UserWarning, match="'shop' look like copies"):
+        assert not (fitted := encoder()).fit_transform(table, effect)[:, -1].any()
     assert not fitted.transform(table)[:, -1].any()
 
 
@@ -165,8 +166,16 @@ def test_a_bad_target_is_placed():
         encoder().fit(table, np.where(np.arange(90) == 33, np.nan, effect))
 
 
-def test_a_copy_of_a_row_does_not_lend_it_its_own_target():
+@pytest.mark.parametrize("n_edited", [0, 1, 60])
+def test_a_copy_of_a_row_does_not_lend_it_its_own_target(n_edited):
     table, _, noise = grouped(300, 100)
     copies = np.tile(np.arange(300), 3)
-    means = encoder().fit_transform(table.iloc[copies], noise[copies])[:, -1]
-    assert abs(np.corrcoef(means, noise[copies])[0, 1]) < 0.15
+    y = noise[copies] + 0.01 * (np.arange(900) < n_edited)
+    means = encoder().fit_transform(table.iloc[copies], y)[:, -1]
+    assert abs(np.corrcoef(means, y)[0, 1]) < 0.15
+
+
+def test_a_few_outliers_do_not_set_the_means():
+    table, effect, noise = grouped(1200, 100)
+    y = effect + 0.1 * noise + 1e4 * (np.arange(1200) < 3)
+    assert np.corrcoef(encoder().fit(table, y).transform(table)[:, -1], effect)[0, 1] > 0.97

@@ -123,7 +123,7 @@ def test_sorted_rows_beyond_the_sample(monkeypatch):
 
 def test_copies_of_rows_do_not_pass_for_held_out_ones():
     copies = np.tile(np.arange(300), 4)
-    found = AutoKernelRegressor().fit(X.iloc[copies], Y[copies])
+    found = AutoKernelRegressor().fit(X.iloc[copies], Y[copies] + 0.01 * (np.arange(1200) < 5))
     assert found.validation_["score"] == pytest.approx(rms(found.predict(NEW) - NEW_Y), rel=0.2)
     assert rms(found.predict(NEW) - NEW_MEAN) < 0.17
 
@@ -172,6 +172,27 @@ def test_a_class_of_one_row_in_a_hundred():
     shares = AutoKernelClassifier(100).fit(X, rare).predict_proba(NEW)[:, 1]
     assert roc_auc_score(new_rare, shares) > 0.97
     assert shares.mean() == pytest.approx(rare.mean(), rel=0.2)
+
+
+def test_rates_in_a_tiny_unit():
+    counts = np.random.default_rng(0).poisson(np.exp(MEAN[:500] - 1))
+    found = AutoKernelRegressor(50, loss="poisson").fit(X[:500], 1e-8 * counts)
+    assert rms(np.log(1e8 * found.predict(NEW)) - (NEW_MEAN - 1)) < 0.3
+
+
+def test_two_counts_among_zeros_are_never_held_out_together():
+    for other in range(1, 6):
+        y = np.isin(np.arange(10), [0, other]).astype(float)
+        assert AutoKernelRegressor(3, loss="poisson").fit(X[:10], y).predict(X[:10]).min() > 0
+
+
+def test_a_weight_for_a_class_that_the_sample_lacks(monkeypatch):
+    monkeypatch.setattr("dask_rff.models.auto.estimators._SAMPLE_ROWS", 50)
+    labels = np.where(np.arange(2500) == 7, "rare", np.where(MEAN > 2, "high", "low"))
+    found = AutoKernelClassifier(10, class_weight={"rare": 10}).fit(X, labels)
+    assert found.classes_.tolist() == ["high", "low", "rare"]
+    with pytest.raises(ValueError, match="spelling"):
+        AutoKernelClassifier(10, class_weight={"Rare": 10}).fit(X, labels)
 
 
 def test_a_constant_target():

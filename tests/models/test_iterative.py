@@ -285,3 +285,12 @@ def test_a_sample_estimates_the_curvature_without_bias_however_it_is_merged():
     weights = whole.weights[:, 1]
     np.testing.assert_array_equal(next(parts).merged(next(parts), 2000).weights[:, 1], weights)
     assert weights.sum() == pytest.approx(curvatures[:, 1].sum(), rel=0.03)
+
+
+@pytest.mark.parametrize("wild", [999_999_999, -1e20])
+def test_huber_resists_a_fill_value(wild):
+    X = np.random.default_rng(0).normal(size=(120, 2))
+    model = KernelRegressor(RandomFourierFeatures(30), loss="huber")
+    # Beyond delta, the size of a residual no longer matters.
+    expected = model.fit(X, np.r_[np.sign(wild) * 100, X[1:, 0]]).predict(X)
+    assert np.abs(model.fit(X, np.r_[wild, X[1:, 0]]).predict(X) - expected).max() < 2e-3

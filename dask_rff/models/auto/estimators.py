@@ -3,6 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -391,7 +392,11 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
 
     def _checked(self, sample: Sample, classes: Classes) -> Sample:
         totals = np.bincount(sample.y, sample.weights, len(classes))
-        weights = sample.weights * class_factors(self.class_weight, classes, totals)[sample.y]
+        given = self.class_weight
+        if isinstance(given, Mapping):
+            # The sample may lack a rare class. The final fit checks the labels against all rows.
+            given = dict.fromkeys(classes, 1.0) | dict(given)
+        weights = sample.weights * class_factors(given, classes, totals)[sample.y]
         require_weight(weights.sum())
         sample = replace(sample, weights=weights)[weights > 0]
         present, codes = np.unique(sample.y, return_inverse=True)

@@ -16,6 +16,7 @@ from dask_rff.engine.threads import FEW_THREADS, one_blas_thread
 from dask_rff.maps.features import open_for
 from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.maths import losses
+from dask_rff.maths.flaws import clipped
 from dask_rff.maths.relevance import Relevance, learn_relevance
 from dask_rff.maths.rounding import safe_penalty
 from dask_rff.models.auto.sample import Sample
@@ -100,8 +101,9 @@ def tune(
     ]
     lengths = np.exp(np.mean([np.log(relevance.lengths) for relevance in relevances], axis=0))
     ratio = math.exp(np.mean([math.log(relevance.penalty) for relevance in relevances]))
-    # The ratio is one of variances, where the other losses take a precision of their scores.
-    first = unit * {"log": 0.1, "poisson": 1.0}.get(loss, ratio)
+    # The ratio is one of variances, where the other losses take about a row's curvature.
+    mean = np.average(sample.y, weights=sample.weights)
+    first = float(unit * {"log": 0.1, "poisson": mean}.get(loss, ratio))
     held_out = joined([rows for _, rows in folds])
 
     def chosen(loss: str, delta: float, folds: list[tuple[Sample, Sample]]) -> Tuned:
@@ -114,7 +116,8 @@ def tune(
     if loss != "huber":
         return chosen(loss, 1.0, folds)
     # A least-squares fit without the outliers shows how large the ordinary residuals are.
-    rough = chosen("squared", 1.0, [(_clipped(training), rows) for training, rows in folds])
+    tamed = [(replace(training, y=clipped(training.y)), rows) for training, rows in folds]
+    rough = chosen("squared", 1.0, tamed)
     typical = float(np.median(np.abs(rough.predicted - held_out.y)))
     return chosen(loss, _HUBER_MEDIANS * typical or 1.0, folds)
 
@@ -225,13 +228,6 @@ def _relevance(fold: tuple[Sample, Sample], loss: str, seed: int) -> Relevance:
         # The root of a count has about the same noise at any mean.
         Y = np.sqrt(rows.y[:, None])
     else:
-        Y = (_clipped(rows) if loss == "huber" else rows).y[:, None]
+        Y = (clipped(rows.y) if loss == "huber" else rows.y)[:, None]
     landmarks = rows.X if len(rows) <= _EXACT_ROWS else others.X[:_RELEVANCE_LANDMARKS]
     return learn_relevance(rows.X, Y, rows.weights, landmarks, _RELEVANCE_STEPS)
-
-
-def _clipped(rows: Sample) -> Sample:
-    """Return the rows with y held within three interquartile ranges of its quartiles."""
-    low, high = np.quantile(rows.y, [0.25, 0.75])
-    reach = 3 * (high - low) or np.inf
-    return replace(rows, y=np.clip(rows.y, low - reach, high + reach))

@@ -19,7 +19,7 @@ from dask_rff.maps.features import MIXING_MATRICES
 from dask_rff.maths.descent import MEMORY
 from dask_rff.models.iterative.curvature import BLOCK_ROWS, float32_factor_suffices
 from dask_rff.routes.base import Route
-from dask_rff.summary.job import Job
+from dask_rff.summary.job import ASSUMED_CLASSES, Job
 from dask_rff.summary.result import Plan
 from dask_rff.utils.arrays import Precision
 
@@ -33,7 +33,7 @@ MOST_KEPT_BYTES = {"features": 2**30, "rows": 2**28}
 # Above this order, the factor is float32 where that is safe, even for passes in float64.
 _LARGEST_FLOAT64_FACTOR = 4096
 _MOST_FACTORS, _MOST_FACTOR_BYTES = 32, 2**30
-_ASSUMED_ROWS, _ASSUMED_CLASSES = 10**7, 10
+_ASSUMED_ROWS = 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Costs:
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
         """N, p, D and P."""
-        work, P = self.job.workload, self.job.n_outputs or _ASSUMED_CLASSES
+        work, P = self.job.workload, self.job.n_outputs or ASSUMED_CLASSES
         P = 1 if self.job.targets.labels and P == 2 else P
         return work.dataset.n_rows or _ASSUMED_ROWS, work.n_inputs, work.n_components, P
 
@@ -135,7 +135,7 @@ class Costs:
         # A mixing is found before the factor is made, and is then held in both types.
         square = max(8 * MIXING_MATRICES, 8 + 2 * size) if self.job.pending.mixes else size
         square += size * (P - 1) * self.has_room_for(P)
-        shared = 20 * p * D * hasattr(self.job.pending.features, "gamma")
+        shared = 20 * p * D * self.job.pending.features._is_costly
         steps = (2 * MEMORY + 10) * point
         needs = MemoryNeeds(
             partial=point + sample,
@@ -162,7 +162,7 @@ class Costs:
             # Kept pieces count as managed memory, which a worker spills if it must.
             spare = math.inf
         processes, on_cpu = max(memory.workers, 1), self.job.options.device == "cpu"
-        is_costly = hasattr(self.job.pending.features, "gamma") and on_cpu
+        is_costly = self.job.pending.features._is_costly and on_cpu
         features = self._feature_bytes
         if is_costly and features <= MOST_KEPT_BYTES["features"] and features + rows <= spare:
             return "features", int(features + rows)

@@ -225,7 +225,9 @@ class KernelRegressor(Regressor, IterativeModel):
                 raise ValueError("y is zero in every row, so the Poisson loss has no minimum.")
             return losses.Poisson(), Responses(mean, weight)
         # Both losses give the same model in any unit of y, so each output is put at unit size.
-        centre = mean * self.fit_intercept
+        # One wild value could put the mean too far from all other rows for the Huber loss to start.
+        start = np.median(survey.medians, axis=0) if self.loss == "huber" else mean
+        centre = start * self.fit_intercept
         unit = np.sqrt(survey.numbers.squares[0] / weight + np.square(mean - centre))
         if not np.isfinite(unit).all():
             raise ValueError("The squares of y overflow float64. Rescale y.")
@@ -233,7 +235,7 @@ class KernelRegressor(Regressor, IterativeModel):
             np.where(unit > 0, unit, 1), self.delta if self.loss == "huber" else np.inf
         )
         loss = losses.Huber(self.delta / unit) if self.loss == "huber" else losses.Squared()
-        return loss, Responses((mean - centre) / unit, weight, centre, unit)
+        return loss, Responses((start - centre) / unit, weight, centre, unit)
 
     def _ridge(self, X: Input, y: Input, weights: Data) -> KernelRidge | None:
         """Return the same model as a `KernelRidge`, if its Gram fits and costs less than passes."""

@@ -65,13 +65,16 @@ class Survey:
     classes: dict[Any, float] | None
     numbers: Residuals | None
     rows: int
+    # For numbers, the median of each span that has rows.
+    medians: tuple[Array, ...] = ()
 
     @classmethod
     def of(cls, digests: bool, piece: Piece) -> Self:
         parts = piece.start, on_host(piece.X), piece.y, repr(piece.classes), piece.weights
         rows = int(digest(*parts)[:32], 16) if digests else 0
         if piece.classes is None:
-            return cls(None, Residuals.of(piece.y, piece.y, piece.weights), rows)
+            medians = (np.median(piece.y, axis=0),) if len(piece.y) else ()
+            return cls(None, Residuals.of(piece.y, piece.y, piece.weights), rows, medians)
         totals = np.bincount(piece.y, piece.weights, len(piece.classes))
         return cls(dict(zip(piece.classes, totals.tolist(), strict=True)), None, rows)
 
@@ -79,7 +82,8 @@ class Survey:
         if self.classes is None or other.classes is None:
             assert self.numbers is not None
             assert other.numbers is not None
-            return Survey(None, self.numbers + other.numbers, self.rows + other.rows)
+            medians = self.medians + other.medians
+            return Survey(None, self.numbers + other.numbers, self.rows + other.rows, medians)
         labels = unite(tuple(self.classes), tuple(other.classes))
         totals = {c: self.classes.get(c, 0.0) + other.classes.get(c, 0.0) for c in labels}
         return Survey(totals, None, self.rows + other.rows)
@@ -89,7 +93,7 @@ class Survey:
 class Responses:
     """How a piece's y becomes the Y of the loss: standardised numbers, or one-hot labels."""
 
-    # The weighted mean of Y, and the weight of all rows.
+    # The weighted mean of Y, or for the Huber loss its median, and the weight of all rows.
     mean: Array
     weight: float
     centre: Array | float = 0.0

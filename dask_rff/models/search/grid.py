@@ -78,4 +78,4 @@ def _with(features: Any, changes: dict[str, Any], seed: int) -> Any:
     if not isinstance(features, Features) or (features._is_current and not changes):
         return features
     seeded = {"random_state": seed} if hasattr(features, "random_state") else {}
-    return clone(features).set_params(**changes, **seeded)
+    return clone(features).set_params(**seeded | changes)

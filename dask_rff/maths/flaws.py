@@ -1,0 +1,32 @@
+"""Two flaws of real tables that would mislead what is learnt from a sample: copies and outliers."""
+
+import numpy as np
+
+from dask_rff.utils.arrays import Array
+
+# Rows that repeat more often than this on average are levels, even if their y never differs.
+_MOST_COPIES = 20
+# Below this chance that two rows agree in y, those that do are hardly a coincidence.
+_RARE_AGREEMENT = 0.05
+
+
+def are_copies(keys: Array, Y: Array) -> bool:
+    """Whether rows with the same key are copies of one observation, as their y (n×P) shows.
+
+    A few of them may have been edited. Rows that often differ in y are separate observations.
+    """
+    distinct, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    if (n_repeats := len(keys) - len(distinct)) == 0 or len(distinct) * _MOST_COPIES < len(keys):
+        return False
+    counts = np.unique(Y[first], axis=0, return_counts=True)[1]
+    chance = counts @ (counts - 1) / max(len(first) * (len(first) - 1), 1)
+    # Labels that are easy to predict agree often without being copies.
+    allowed = 0.5 if chance < _RARE_AGREEMENT else 0.05 * (1 - chance)
+    return bool((Y[first][which] != Y).any(axis=1).sum() <= allowed * n_repeats)
+
+
+def clipped(Y: Array) -> Array:
+    """Hold each column within three interquartile ranges of its quartiles, if they differ."""
+    low, high = np.quantile(Y, [0.25, 0.75], axis=0)
+    reach = np.where(high > low, 3 * (high - low), np.inf)
+    return np.clip(Y, low - reach, high + reach)
