@@ -1,7 +1,7 @@
 import argparse
 import importlib
 
-from benchmarks.tools import hardware
+from benchmarks.tools import hardware, warm_up
 
 SECTIONS = [
     "boosting",
@@ -29,6 +29,7 @@ parser = argparse.ArgumentParser(description="Run the benchmarks on an otherwise
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
 chosen = parser.parse_args().sections or SECTIONS
 print(hardware())
+warm_up()
 for section in chosen:
     module = importlib.import_module(f"benchmarks.{section}")
     print(f"\n## {section}: {module.__doc__}\n", flush=True)

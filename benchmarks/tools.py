@@ -13,6 +13,7 @@ import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from dask_rff import KernelRidge
 from dask_rff.maths import lapack
 from dask_rff.maths.simd.compiler import has_avx512
 
@@ -67,6 +68,12 @@ def floor(n_rows, n_components, cores=CPU_COUNT, dtype=np.float32):
             list(pool.map(share, [n_rows // cores] * cores))
 
     return run
+
+
+def warm_up():
+    """Compile the kernels, which a process does once, in a few tenths of a second."""
+    for precision in ("float32", "float64"):
+        KernelRidge(precision=precision).fit(*data(100))
 
 
 def race(contenders, rounds=3):

@@ -1,6 +1,7 @@
 """What a reduction needs of memory, set against what the workers and the driver have."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from dask_rff.inputs.opening import is_lazy
 
 # Taken for a chunk of unknown length: the size that Dask recommends for a partition.
 _ASSUMED_CHUNK_BYTES = 2**27
+# What LLVM takes, once the first kernel has been compiled.
+_COMPILER_BYTES = 80 * 10**6
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ def budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
         shortfall = _shortfall(least, "a worker", limit)
     worker = int(load.held(running, threads))
     peak = MEMORY_LIMIT - free + max(int(needs.driver), worker if client is None else 0)
+    peak += _COMPILER_BYTES * (client is None and "llvmlite.binding" not in sys.modules)
     return Budget(load, len(workers), running, worker, int(needs.driver), peak, shortfall)
 
 

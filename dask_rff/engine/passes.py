@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import dask.array as da
+from dask.base import get_scheduler
 from dask.task_spec import List, Task, TaskRef
 
 from dask_rff.engine.dataset import Dataset
@@ -43,14 +44,18 @@ class Pass(Generic[T]):
     merge: Callable[[T, T], T]
     size: TaskSize
     runner: Runner = field(default_factory=Runner)
+    # The same merge, but free to overwrite its first argument.
+    absorb: Callable[[T, T], T] | None = None
 
 
 def run_pass(plan: Pass[T], parts: PartStore | None = None) -> T:
     """Summarise every span and merge the results, resuming from any `parts` that are finished."""
+    # Dask's default threads run each task once, where another scheduler may use a result again.
+    merge = plan.absorb if plan.absorb and get_scheduler() is None else plan.merge
 
     def run(rows: Any) -> T:
         graph, leaves, steps = rows.leaves(plan.summarise, plan.size, plan.name)
-        tasks = _tree(leaves, plan.merge, parts)
+        tasks = _tree(leaves, merge, parts)
         needed = {task.key for task in tasks}
         steps = {key: n_rows for key, n_rows in steps.items() if key in needed}
         return plan.runner.run(graph.with_tasks(tasks), tasks[-1].key, plan.name.title(), steps)

@@ -145,6 +145,11 @@ def merge(first: Moments, second: Moments) -> Moments:
     return _combine(first, second, 1)
 
 
+def absorb(first: Moments, second: Moments) -> Moments:
+    """As `merge`, but into the first one's D×D triangle, which spares allocating another."""
+    return _combine(first, second, 1, first.zz)
+
+
 def remove(whole: Moments, part: Moments) -> Moments:
     """The moments of the rows of `whole` that are not in `part`."""
     rest = _combine(whole, part, -1)
@@ -175,7 +180,7 @@ def remove(whole: Moments, part: Moments) -> Moments:
     )
 
 
-def _combine(a: Moments, b: Moments, sign: int) -> Moments:
+def _combine(a: Moments, b: Moments, sign: int, out: Array | None = None) -> Moments:
     if a.classes is not None and b.classes is not None:
         classes = unite(a.classes, b.classes)
         a, b = a.over(classes), b.over(classes)
@@ -187,7 +192,7 @@ def _combine(a: Moments, b: Moments, sign: int) -> Moments:
     share = sign * b.weight / weight
     between = a.weight * share
     dz, dy = b.z_mean - a.z_mean, b.y_mean - a.y_mean
-    zz = a.zz + b.zz if sign > 0 else a.zz - b.zz
+    zz = (np.add if sign > 0 else np.subtract)(a.zz, b.zz, out=out)
     packed.add_products(zz, dz[None], between)
     return Moments(
         n_rows=n_rows,

@@ -164,9 +164,8 @@ class Job:
             dataset = counted(self.dataset, Runner(self.options.progress))
             return replace(self, dataset=dataset).run(checkpoint)
         runner, add = Runner(self.options.progress, self.budget()), self.accumulator
-        plan = Pass(
-            "gram", self.dataset, partial(_summarise, add), add.merge, self.task_size, runner
-        )
+        summarise = partial(_summarise, add)
+        plan = Pass("gram", self.dataset, summarise, add.merge, self.task_size, runner, add.absorb)
         if checkpoint is None:
             return self.result(self.finish(run_pass(plan)))
         assert self.precision is not None

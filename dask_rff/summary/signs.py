@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from dask.sizeof import sizeof
 
-from dask_rff.maths.moments import Moments
+from dask_rff.maths.moments import Moments, absorb
 from dask_rff.routes.base import Accumulator
 from dask_rff.utils.arrays import Array, Matrix, on_host
 
@@ -40,6 +40,11 @@ class SignWatcher:
     def merge(self, first: Signed, second: Signed) -> Signed:
         partial = self._inner.merge(first.partial, second.partial)
         return Signed(partial, first.negative | second.negative)
+
+    def absorb(self, first: Signed, second: Signed) -> Signed:
+        if not isinstance(first.partial, Moments):
+            return self.merge(first, second)
+        return Signed(absorb(first.partial, second.partial), first.negative | second.negative)
 
     def finish(self, partial: Signed) -> Moments:
         self.found = self.found | partial.negative
