@@ -5,6 +5,7 @@ from benchmarks.tools import hardware, warm_up
 
 SECTIONS = [
     "boosting",
+    "tuning",
     "speed",
     "shapes",
     "memory",

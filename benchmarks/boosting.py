@@ -61,7 +61,7 @@ def coverages(model, X, y):
     return [inside.mean(), *(fifth.mean() for fifth in np.array_split(inside, 5))]
 
 
-def one_split(name, seed, with_lightgbm):
+def one_split(name, seed):
     (X, y), is_classified = real_tables.load(name), name in real_tables.CLASSIFIED
     train, test, y_train, y_test = real_tables.split(X, y, seed)
     ours = (AutoKernelClassifier if is_classified else AutoKernelRegressor)(progress=False)
@@ -71,15 +71,12 @@ def one_split(name, seed, with_lightgbm):
     train, test = real_tables.split(native(X), y, seed)[:2]
     kind = HistGradientBoostingClassifier if is_classified else HistGradientBoostingRegressor
     boosted, taken = timed(kind(random_state=0).fit, train, y_train)
-    found += [error(boosted, test, y_test), taken, np.nan]
-    if with_lightgbm:
-        found[-1] = error(
-            tuned_lightgbm(train, y_train, is_classified, seconds, seed), test, y_test
-        )
+    tuned = tuned_lightgbm(train, y_train, is_classified, seconds, seed)
+    found += [error(boosted, test, y_test), taken, error(tuned, test, y_test)]
     return found + covered
 
 
-def main(with_lightgbm=True):
+def main():
     if not real_tables.are_fetched():
         return
     header(
@@ -94,7 +91,7 @@ def main(with_lightgbm=True):
         "In a fifth",
     )
     for name in real_tables.TABLES:
-        splits = np.array([one_split(name, seed, with_lightgbm) for seed in SEEDS])
+        splits = np.array([one_split(name, seed) for seed in SEEDS])
         ours, seconds, boosted, taken, tuned = splits[:, :5].mean(axis=0)
         spans = (f"{part.min():.1%} to {part.max():.1%}" for part in (splits[:, 5], splits[:, 6:]))
         covered = ("", "") if name in real_tables.CLASSIFIED else spans

@@ -114,11 +114,11 @@ def memory():
         row(f"{n_rows:,}", f"{with_peak_memory(lazy_fit, n_rows)[1] / 1e6:.0f}")
 
 
-def nystrom(models=(KernelRidge, KernelRegressor)):
+def nystrom():
     header("flights, Gaussian Nyström at D = 8,192", "Seconds", "Test RMSE")
     X, X_test, y, y_test = real_tables.split(*real_tables.load("flights"), 0, 125_000)
     encoder = TableEncoder().fit(X)
-    for kind in models:
+    for kind in (KernelRidge, KernelRegressor):
         model = kind(NystromFeatures(8192, gamma=0.2), alpha=1, progress=False)
         _, seconds = timed(partial(model.fit, encoder.transform(X), y.to_numpy()))
         error = root_mean_squared_error(y_test, model.predict(encoder.transform(X_test)))

@@ -43,7 +43,7 @@ def non_negative(train, test):
     header("KernelNMF's gamma", "Rank", *names, "Test accuracy")
     for gamma, rank in (("median", 10), ("narrow", 10), ("narrow", 5)):
         features = NystromFeatures(2048, gamma=gamma, whiten=False).fit(train[0])
-        summarise = partial(gram, *train, features, classes="auto")
+        summarise = partial(gram, *train, features, classes="auto", precision="float64")
         model = KernelNMFClassifier(rank=rank)
         read, solve = race(
             {"pass": summarise, "solve": partial(model.fit_gram, summarise())}, 1
