@@ -63,6 +63,7 @@ def coverages(model, X, y):
 
 def one_split(name, seed):
     (X, y), is_classified = real_tables.load(name), name in real_tables.CLASSIFIED
+    y = y.astype("category").cat.codes if is_classified else y
     train, test, y_train, y_test = real_tables.split(X, y, seed)
     ours = (AutoKernelClassifier if is_classified else AutoKernelRegressor)(progress=False)
     seconds = timed(ours.fit, train, y_train)[1]
