@@ -23,6 +23,12 @@ from dask_rff.storage.tables import check_table_target, is_table_name
 from dask_rff.storage.writing import check_array_target
 
 
+_REMEDIES = {
+    "interval": " Fit numbers with --auto.",
+    "predict_proba": " Fit with --auto or --loss log, and add --labels if the classes are numbers.",
+}
+
+
 def fit(args: Namespace) -> Report:
     """Fit a model on rows, or on a saved summary given in place of X."""
     output = _checked_output(args, check_archive_target)
@@ -114,7 +120,7 @@ def _apply(args: Namespace, result: results.Result) -> Report:
     if ids and ids.overlaps(output):
         raise ValueError(f"--ids and --output both name {output}.")
     if (owner := next(filter(result.is_offered_by, (model, saved)), None)) is None:
-        remedy = " Fit numbers with --auto." * (args.write == "interval")
+        remedy = _REMEDIES.get(args.write, "")
         raise ValueError(
             f"{args.model} holds a {type(model).__name__}, which has no {args.write}.{remedy}"
         )

@@ -11,7 +11,7 @@ from dask_rff.storage.location import Location
 _PHRASES = {
     "Fit one map, or take g.features, and pass it to every call of gram()": "Use gram --map-from",
     "Drop or impute such rows first": "Impute such rows first or, for a table, pass --dropna",
-    "drop such rows, or convert with astype(str)": "for a table, pass --dropna-y",
+    "drop such rows, or make the gap a label": "for a table, pass --dropna-y",
     "TableEncoder(categorical=[...])": "--categorical when fitting",
     "encoder=TableEncoder()": "--encode",
     "preprocess=None": "--no-rclr",

@@ -148,8 +148,8 @@ def _by_rule(sample: Matrix, rule: str, kernel: str, scale: Array | None) -> flo
     if scale is None and (ratio := scale_ratio(sample)) > _WIDEST_COLUMN:
         warn(
             f"One column of X varies {ratio:,.0f} times as much as half of them, which the kernel "
-            "will all but ignore. If their units differ, pass standardize=True; if this is meant, "
-            "pass gamma as a number."
+            "will all but ignore. If their units differ, pass standardize=True to the feature map; "
+            "if this is meant, pass gamma as a number."
         )
     return choose_gamma(sample, rule, kernel, scale)
 

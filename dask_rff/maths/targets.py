@@ -49,7 +49,7 @@ def number_labels(y: Array, name: str = "y") -> tuple[Classes, Array]:
     if missing.any():
         row = int(missing.argmax())
         problem = f"{name} contains a missing label, NaN or infinity ({y[row]})"
-        remedy = "Labels are text or finite numbers: drop such rows, or convert with astype(str)."
+        remedy = "Labels are text or finite numbers: drop such rows, or make the gap a label."
         raise RowError(problem, row, remedy)
     return found, codes
 

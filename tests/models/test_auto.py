@@ -87,6 +87,21 @@ def test_a_file_gives_the_same_model(model, tmp_path):
     assert_close(found.predict(NEW), model.predict(NEW), 1e-4)
 
 
+def test_scores_take_a_path_and_the_name_of_a_column(model, tmp_path):
+    NEW.assign(y=NEW_Y).to_parquet(tmp_path / "t.parquet")
+    expected = 1 - rms(model.predict(NEW) - NEW_Y) ** 2 / NEW_Y.var()
+    assert model.score(tmp_path / "t.parquet", "y") == pytest.approx(expected)
+    labelled = X[:60].assign(high=Y[:60] > 2)
+    found = AutoKernelClassifier(10).fit(labelled, "high")
+    assert found.score(labelled, "high") == np.mean(found.predict(labelled) == labelled["high"])
+
+
+def test_bounds_are_negative_only_if_some_target_is():
+    amounts = np.maximum(Y[:200] - 2, 0)
+    assert AutoKernelRegressor(20).fit(X[:200], amounts).predict_interval(NEW).min() == 0
+    assert AutoKernelRegressor(20).fit(X[:200], amounts - 0.01).predict_interval(NEW).min() < -0.1
+
+
 def test_the_plan_counts_the_reads():
     source = CountingSource(X[["size"]].to_numpy()[:300])
     plan = AutoKernelRegressor(30).plan(source.lazy(100), Y[:300])
@@ -112,7 +127,7 @@ def test_a_thousand_columns():
 
 
 def test_sorted_rows_beyond_the_sample(monkeypatch):
-    monkeypatch.setattr("dask_rff.models.auto.estimators._SAMPLE_ROWS", 800)
+    monkeypatch.setattr("dask_rff.models.auto.base._SAMPLE_ROWS", 800)
     order = np.argsort(Y)
     found = AutoKernelRegressor(100).fit(
         dd.from_pandas(X.iloc[order].reset_index(drop=True), 5), Y[order]
@@ -187,7 +202,7 @@ def test_two_counts_among_zeros_are_never_held_out_together():
 
 
 def test_a_weight_for_a_class_that_the_sample_lacks(monkeypatch):
-    monkeypatch.setattr("dask_rff.models.auto.estimators._SAMPLE_ROWS", 50)
+    monkeypatch.setattr("dask_rff.models.auto.base._SAMPLE_ROWS", 50)
     labels = np.where(np.arange(2500) == 7, "rare", np.where(MEAN > 2, "high", "low"))
     found = AutoKernelClassifier(10, class_weight={"rare": 10}).fit(X, labels)
     assert found.classes_.tolist() == ["high", "low", "rare"]

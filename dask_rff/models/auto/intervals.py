@@ -18,7 +18,7 @@ from dask_rff.utils.saved import saved_as
 _LANDMARKS, _KNOTS, _N_FOLDS = 128, 64, 3
 
 
-@saved_as("noise_model", "model factors knots ratios shares")
+@saved_as("noise_model", "model factors knots ratios shares non_negative")
 @dataclass(frozen=True, eq=False)
 class Noise:
     # Predicts the size of a residual, up to a factor, from a row and its prediction's rank.
@@ -28,6 +28,8 @@ class Noise:
     # The held-out residuals over their predicted sizes, ascending, and their running share.
     ratios: Array
     shares: Array
+    # Whether no held-out y was below zero, in which case no bound is.
+    non_negative: bool
 
     @classmethod
     def of(cls, tuned: Tuned) -> Self:
@@ -50,17 +52,17 @@ class Noise:
         dealt = np.argsort(folds, kind="stable")
         order = np.argsort(ratios := sizes[dealt] / predicted)
         # A new row counts as one more, of average weight, whose ratio might be the largest.
-        return cls(
-            model, factors, knots, ratios[order], weights[dealt][order].cumsum() / (len(y) + 1)
-        )
+        shares = weights[dealt][order].cumsum() / (len(y) + 1)
+        return cls(model, factors, knots, ratios[order], shares, bool(tuned.held_out.y.min() >= 0))
 
-    def intervals(self, predict: Linear, coverage: float, lowest: float) -> "Intervals":
+    def intervals(self, predict: Linear, coverage: float) -> "Intervals":
         if (rank := int(np.searchsorted(self.shares, coverage - 1e-12))) == len(self.shares):
             raise ValueError(
                 f"coverage={coverage} cannot be calibrated on the {len(self.shares):,} rows that "
                 f"were held out, which allow at most {np.floor(1e4 * self.shares[-1]) / 1e4}."
             )
         size, multiple = self.model._scores(), self.ratios[rank]
+        lowest = 0.0 if self.non_negative else -np.inf
         return Intervals(predict, size, self.factors, self.knots, multiple, lowest)
 
 
@@ -80,7 +82,7 @@ class Intervals:
         reach = self.multiple * self.size.single_output(
             _inputs(X, centres, self.factors, self.knots)
         )
-        return np.column_stack([np.maximum(centres - reach, self.lowest), centres + reach])
+        return np.maximum(np.column_stack([centres - reach, centres + reach]), self.lowest)
 
 
 def _inputs(X: Array, predicted: Array, factors: Array, knots: Array) -> Array:
