@@ -22,7 +22,6 @@ from dask_rff.storage.location import Location
 from dask_rff.storage.tables import check_table_target, is_table_name
 from dask_rff.storage.writing import check_array_target
 
-
 _REMEDIES = {
     "interval": " Fit numbers with --auto.",
     "predict_proba": " Fit with --auto or --loss log, and add --labels if the classes are numbers.",
