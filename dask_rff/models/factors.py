@@ -1,6 +1,5 @@
 """What the factorisations share: their solver, their parameters and the methods on B."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -229,6 +228,9 @@ class FactorClassifier(GramClassifier, Factors):
     def decision_function(self, X: Data) -> Any:
         """Each class's fitted indicator; for two classes, the second less the first.
 
+        Under probability="clip", two positive indicators are first scaled to sum to 1, so that
+        rows rank as their probabilities do.
+
         Parameters
         ----------
         X : table, path or array of N×p
@@ -240,7 +242,8 @@ class FactorClassifier(GramClassifier, Factors):
         """
         rows, scores = self._open(X), self._scores()
         if len(self.classes_) == 2:
-            return self._map_rows(rows, self._margin(scores), ())
+            margin = scores.margin_of_shares if self._clips() else scores.margin
+            return self._map_rows(rows, margin, ())
         return self._map_rows(rows, scores.outputs, (len(self.classes_),))
 
     def predict_proba(self, X: Data) -> Any:
@@ -258,9 +261,6 @@ class FactorClassifier(GramClassifier, Factors):
         rows, scores = self._open(X), self._scores()
         function = scores.shares if self._clips() else partial(_on_simplex, scores)
         return self._map_rows(rows, function, (len(self.basis_),))
-
-    def _margin(self, scores: Linear) -> Callable[[Matrix], Array]:
-        return scores.margin
 
     def _clips(self) -> bool:
         return arguments.choice("probability", self.probability, ("clip", "simplex")) == "clip"

@@ -1,6 +1,5 @@
 """NMF with covariates whose coefficients are non-negative too, so that B is a soft clustering."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -207,10 +206,3 @@ class KernelNMFClassifier(_NonNegativeFactors, FactorClassifier):
         progress: Progress = "auto",
     ) -> None:
         self._keep_arguments(locals())
-
-    def _margin(self, scores: Linear) -> Callable[[Matrix], Array]:
-        return partial(_difference_of_shares, scores) if self._clips() else scores.margin
-
-
-def _difference_of_shares(scores: Linear, X: Matrix) -> Array:
-    return np.diff(scores.shares(X))[:, 0]

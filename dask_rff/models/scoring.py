@@ -56,9 +56,12 @@ class Linear:
 
     def shares(self, X: Matrix) -> Array:
         """The positive outputs as shares of their sum; equal shares where there are none."""
-        positive = np.maximum(self.outputs(X), 0)
-        positive[~positive.any(axis=1)] = 1
-        return positive / positive.sum(axis=1, keepdims=True)
+        return _shares(self.outputs(X))
+
+    def margin_of_shares(self, X: Matrix) -> Array:
+        """The second share less the first, which goes on beyond ±1 as an output turns negative."""
+        outputs = self.outputs(X)
+        return np.diff(_shares(outputs) + np.minimum(outputs, 0))[:, 0]
 
     def residuals(self, targets: Targets, rows: Rows) -> Residuals:
         Y, weights = targets.responses(rows.y)[0], rows.weights_or_ones()
@@ -70,6 +73,12 @@ class Linear:
     def steps(self, X: Matrix) -> list[slice]:
         """Few enough rows that their outputs stay small, however many classes there are."""
         return row_slices(X.shape[0], max(1, 2**20 // len(self.coef))) or [slice(0, 0)]
+
+
+def _shares(outputs: Array) -> Array:
+    positive = np.maximum(outputs, 0)
+    positive[~positive.any(axis=1)] = 1
+    return positive / positive.sum(axis=1, keepdims=True)
 
 
 def label_targets(y: Source, classes: Any) -> Targets:
