@@ -69,9 +69,13 @@ class TargetMeans:
         # A copy's y is a row's own, so copies are not dealt by number.
         repeated = np.sort(distinct[(counts > 1) & (not are_copies(keys, Y))])
         by_x, by_number = (_folds(keys, row_numbers, r, seed) for r in (repeated[:0], repeated))
+        stranded_by_x, stranded_by_number = (
+            np.array([_stranded(codes, folds) for codes, _ in groups.values()])
+            for folds in (by_x, by_number)
+        )
         # A fit that never meets a column's means must not meet them in its predictions either.
-        usable = [_stranded(codes, by_number) < _ALL_STRANDED for codes, _ in groups.values()]
-        for position in compress(groups, np.logical_not(usable)):
+        usable, weights = stranded_by_number < _ALL_STRANDED, weights / weights.mean()
+        for position in compress(groups, ~usable):
             warn(
                 f"The rows of each level of {column_name(position, names)} look like copies of one "
                 "row, so the column gets no target means, which would give each row its own y. If "
@@ -79,12 +83,12 @@ class TargetMeans:
             )
         kept, own = (
             tuple(
-                _table(*group, folds, Y, weights / weights.mean()) * is_usable
+                _table(*group, folds, Y, weights) * is_usable
                 for group, is_usable in zip(groups.values(), usable, strict=True)
             )
             for folds in (by_x, by_number)
         )
-        lost = max(_stranded(c, by_x) - _stranded(c, by_number) for c, _ in groups.values())
+        lost = (stranded_by_x - stranded_by_number).max()
         means = cls(tuple(groups), outputs, kept, seed, bool(lost > _MOST_STRANDED))
         return means, replace(means, tables=own, repeated=repeated)
 

@@ -239,9 +239,10 @@ class Table:
         columns = self.columns if names is None else list(names)
         read = _ReadFrame(replace(self, parts=()), tuple(index))
         starts = list(accumulate((part.n_rows for part in self.parts[:-1]), initial=0))
-        # Dask would otherwise turn decimals and lists into text.
+        # A process that opens no table is spared this import's memory.
         import dask.dataframe as dd
 
+        # Dask would otherwise turn decimals and lists into text.
         with dask.config.set({"dataframe.convert-string": False}):
             meta = read(None, 0, columns)
             return dd.from_map(

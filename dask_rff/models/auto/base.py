@@ -10,7 +10,6 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import DataConversionWarning
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.encoding.estimator import PendingEncoder, TableEncoder
 from dask_rff.engine.dataset import Dataset
@@ -26,6 +25,7 @@ from dask_rff.maths.moments import require_weight
 from dask_rff.models.auto.sample import Sample
 from dask_rff.models.auto.tuning import METRICS, Tuned, kernel_map, model_for, tune
 from dask_rff.models.base import numeric_targets
+from dask_rff.models.best import BestEstimatorMixin
 from dask_rff.models.importance import Swaps
 from dask_rff.models.iterative.passes import piece_of
 from dask_rff.summary.result import Plan, as_html
@@ -45,14 +45,13 @@ _IMPORTANCE_OPERATIONS = 3e10
 
 
 @saved_as(None, "best_estimator_ feature_importances_ validation_")
-class AutoModel(BaseEstimator, ABC):
+class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     """Encodes, tunes on a sample, and fits an ordinary model on all rows."""
 
     n_components: Any
     categorical: Any
     progress: Progress
     random_state: Any
-    best_estimator_: Any
 
     @property
     @abstractmethod
@@ -99,19 +98,6 @@ class AutoModel(BaseEstimator, ABC):
     def predict(self, X: Data) -> Any:
         """Return the best estimator's predictions; lazy for a lazy X."""
         return self._best.predict(X)
-
-    @property
-    def n_features_in_(self) -> int:
-        return self._best.n_features_in_
-
-    @property
-    def feature_names_in_(self) -> Array:
-        return self._best.feature_names_in_
-
-    @property
-    def _best(self) -> Any:
-        check_is_fitted(self, "best_estimator_")
-        return self.best_estimator_
 
     def _open(self, X: Data, y: Data, seed: int) -> tuple[Input, Input, TableEncoder]:
         if not isinstance(self.n_components, str) or self.n_components != "auto":

@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted
@@ -19,6 +18,7 @@ from dask_rff.engine.runner import Runner
 from dask_rff.inputs.opening import open_vector
 from dask_rff.maps.features import open_for
 from dask_rff.maths.rounding import tolerance
+from dask_rff.models.best import BestEstimatorMixin
 from dask_rff.models.search.folds import MOST_FOLDS, Folds
 from dask_rff.models.search.grid import Candidate, candidates
 from dask_rff.models.search.passes import Search
@@ -42,7 +42,7 @@ def _estimator_has(method: str) -> Callable[[Any], bool]:
     "GramSearchCV",
     "best_estimator_ best_params_ best_score_ best_index_ cv_results_ n_splits_ n_passes_",
 )
-class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
+class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
     """Exact cross-validation of a grid, and the refit, from one read of the rows.
 
     The pass keeps a summary for each fold and map. A candidate's score is averaged over the folds.
@@ -157,19 +157,6 @@ class GramSearchCV(MetaEstimatorMixin, BaseEstimator):
     @property
     def classes_(self) -> Array:
         return self._best.classes_
-
-    @property
-    def n_features_in_(self) -> int:
-        return self._best.n_features_in_
-
-    @property
-    def feature_names_in_(self) -> Array:
-        return self._best.feature_names_in_
-
-    @property
-    def _best(self) -> Any:
-        check_is_fitted(self)
-        return self.best_estimator_
 
     def __sklearn_tags__(self) -> Any:
         tags = get_tags(self.estimator)
