@@ -9,10 +9,11 @@ from dask_rff import GramSearchCV, KernelRidgeClassifier, NystromFeatures
 from examples.fashion_mnist import DEFAULT_FOLDER, load
 
 ALPHAS = np.logspace(-3, 0.5, 8)
-GRID = [
-    {"features__kernel": [kernel], "features__gamma": gammas, "alpha": ALPHAS}
-    for kernel, gammas in (("rbf", [0.01, 0.02, 0.04]), ("laplacian", [0.0025, 0.005, 0.01, 0.02]))
-]
+GRID = {
+    "features__kernel": ["rbf", "laplacian"],
+    "features__gamma": [0.0025, 0.005, 0.01, 0.02],
+    "alpha": ALPHAS,
+}
 
 
 def model(n_landmarks):

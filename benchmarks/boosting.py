@@ -7,8 +7,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from benchmarks import real_tables
-from benchmarks.passes import timed
-from benchmarks.tools import header, row
+from benchmarks.tools import header, row, timed
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
 
 SEEDS = (0, 1, 2)

@@ -1,6 +1,5 @@
 """Models fitted by passes, beside the floor of a Gram and beside scikit-learn."""
 
-import time
 import warnings
 from functools import partial
 
@@ -13,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import root_mean_squared_error
 
 from benchmarks import real_tables
-from benchmarks.tools import data, floor, header, race, row, with_peak_memory
+from benchmarks.tools import data, floor, header, race, row, timed, with_peak_memory
 from dask_rff import (
     KernelClassifier,
     KernelRegressor,
@@ -26,11 +25,6 @@ from dask_rff import (
 from examples import fashion_mnist
 
 ALPHA, D = 0.01, 2048
-
-
-def timed(function, *arguments):
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
 
 
 def squared_fit(n_components, n_rows=500_000):

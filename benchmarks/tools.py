@@ -76,6 +76,12 @@ def warm_up():
         KernelRidge(precision=precision).fit(*data(100))
 
 
+def timed(function, *arguments):
+    """The result of a call, and its seconds."""
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
 def race(contenders, rounds=3):
     """Each contender's mean seconds. They take turns, so that a busy spell falls on all alike."""
     seconds = {name: [] for name in contenders}

@@ -4,8 +4,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import real_tables, tables
-from benchmarks.passes import timed
-from benchmarks.tools import data, header, row, with_peak_memory
+from benchmarks.tools import data, header, row, timed, with_peak_memory
 from dask_rff import AutoKernelRegressor, KernelRidge, RandomFourierFeatures
 
 

@@ -23,8 +23,6 @@ from dask_rff.inputs.opening import (
 )
 from dask_rff.utils.arrays import Array, Data, Matrix, Names
 
-__all__ = ["Wanted", "open_named", "open_rows", "output_order", "require_distinct", "split_target"]
-
 
 @dataclass(frozen=True)
 class Wanted:

@@ -33,10 +33,6 @@ class Loss(ABC):
         """Return the constant scores that predict this mean."""
         return mean
 
-    def mean(self, f: Array) -> Array:
-        """Return the predictions for these scores."""
-        return f
-
     def normalised(self, coef: Array) -> Array:
         """Return the least coefficients (P×D) that give the same predictions."""
         return coef
@@ -91,6 +87,7 @@ class Poisson(Loss):
         return np.log(mean)
 
     def mean(self, f: Array) -> Array:
+        """Return the expected counts."""
         return np.exp(np.minimum(f, _LARGEST_EXPONENT))
 
 
@@ -109,9 +106,6 @@ class Logistic(Loss):
 
     def link(self, mean: Array) -> Array:
         return np.log(mean / (1 - mean))
-
-    def mean(self, f: Array) -> Array:
-        return expit(f)
 
 
 class Softmax(Loss):
@@ -132,6 +126,7 @@ class Softmax(Loss):
         return self.normalised(np.log(np.maximum(mean, 1e-30)))
 
     def mean(self, f: Array) -> Array:
+        """Return the probabilities."""
         odds = np.exp(f - f.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
 

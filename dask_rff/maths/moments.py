@@ -26,7 +26,7 @@ _ARRAYS = ("z_mean", "y_mean", "zz", "yz", "yy", "noise")
 )
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Weighted moments of features z (D) and responses y (P). Never changed once built."""
+    """Weighted moments of features z (D) and responses y (P). Only `absorb` changes them."""
 
     n_rows: int
     n_weighted: int  # rows with a weight above 0
@@ -40,7 +40,7 @@ class Moments:
     yy: Array  # Σ w (y - ȳ)², P
     noise: Array  # D; the size of the rounding error of zz, as a diagonal matrix
     classes: Classes | None  # what the P one-hot responses stand for
-    weight_squares: float = 0.0  # Σ w², where the route records it
+    weight_squares: float = 0.0  # Σ w², or 0 in a summary of the first release
     # The diagonals of zz and yy before each subtraction, whose rounding error outlives them.
     z_cancelled: Array | float = 0.0
     y_cancelled: Array | float = 0.0

@@ -56,7 +56,8 @@ class TileProducts:
 
 
 def products_for(order: int, dtype: Any, most_rows: int) -> BlasProducts | TileProducts:
-    # With AVX-512 our tiles beat OpenBLAS's. Elsewhere BLAS may have matrix units, as Apple's has.
+    # With AVX-512 our tiles are about as fast as OpenBLAS's, and need no float32 copy of the sums.
+    # Elsewhere BLAS may have matrix units, as Apple's has.
     return (TileProducts if compiler.has_avx512() else BlasProducts)(order, dtype, most_rows)
 
 

@@ -34,7 +34,7 @@ from dask_rff.utils.saved import saved_as
 
 @saved_as(None, "precision_")
 class Model(Estimator, ABC):
-    """Predicts and scores. A subclass fits, and sets `features_` and `precision_`."""
+    """Predicts and scores. A subclass fits, and gives `features_`, `coef_` and `precision_`."""
 
     features: Any
     block_size: Any
@@ -43,6 +43,8 @@ class Model(Estimator, ABC):
     device: Any
     progress: Any
     precision_: Precision
+    coef_: Array
+    intercept_: Any
 
     @property
     @abstractmethod
@@ -52,10 +54,6 @@ class Model(Estimator, ABC):
     @abstractmethod
     def _fitted_targets(self) -> Targets:
         """How y was read when fitting, with its classes if it was labels."""
-
-    @abstractmethod
-    def _outputs(self) -> tuple[Array, Array]:
-        """Return the fitted coefficients (P×D) and intercepts (P)."""
 
     @abstractmethod
     def _read_targets(self, y: Source, classes: Any) -> Targets: ...
@@ -97,6 +95,10 @@ class Model(Estimator, ABC):
         """Return the route of predictions, which use unrounded features after a fit in int8."""
         options = Options.checked(self.block_size, "auto", self.method, self.device, self.progress)
         return options.route(self.features_)
+
+    def _outputs(self) -> tuple[Array, Array]:
+        """Return the fitted coefficients (P×D) and intercepts (P)."""
+        return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
 
     def _scores(self) -> Linear:
         return self._linear(*self._outputs())
@@ -176,6 +178,27 @@ class Classifier(ClassifierMixin, Model):
         rows, classes = self._open(X), self.classes_
         return self._map_rows(rows, partial(self._scores().labels, classes), (), classes.dtype)
 
+    def decision_function(self, X: Data) -> Any:
+        """Each class's score; for two classes, the second less the first.
+
+        A score is the class's fitted indicator, or under the log loss its log odds. For two classes
+        under an NMF's probability="clip", positive indicators are first scaled to sum to 1, so that
+        rows rank as their probabilities do.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×P, or N for two classes
+            Lazy for Dask or Zarr input.
+        """
+        rows, scores = self._open(X), self._scores()
+        if len(self.classes_) == 2:
+            return self._map_rows(rows, self._margin(scores), ())
+        return self._map_rows(rows, scores.outputs, (len(self.classes_),))
+
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
         """Accuracy, in one pass that gathers no rows."""
         dataset = self._scored_rows(X, y, sample_weight)
@@ -189,3 +212,6 @@ class Classifier(ClassifierMixin, Model):
 
     def _read_targets(self, y: Source, classes: Any) -> Targets:
         return label_targets(y, classes)
+
+    def _margin(self, scores: Linear) -> Callable[[Matrix], Array]:
+        return scores.margin

@@ -16,8 +16,8 @@ from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Progress, Runner, checked_progress
 from dask_rff.engine.sampling import draw_weighted, take_rows
 from dask_rff.engine.spans import TaskSize
-from dask_rff.inputs.columns import open_named, require_distinct
-from dask_rff.inputs.opening import Input, is_lazy
+from dask_rff.inputs.columns import open_named
+from dask_rff.inputs.opening import Input, is_lazy, require_distinct
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.diffusion import DiffusionSettings, Extension, Geometry, require_abundances
 from dask_rff.utils import arguments

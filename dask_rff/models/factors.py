@@ -1,5 +1,6 @@
 """What the factorisations share: their solver, their parameters and the methods on B."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -225,27 +226,6 @@ class FactorClassifier(GramClassifier, Factors):
 
     probability: Any
 
-    def decision_function(self, X: Data) -> Any:
-        """Each class's fitted indicator; for two classes, the second less the first.
-
-        Under probability="clip", two positive indicators are first scaled to sum to 1, so that
-        rows rank as their probabilities do.
-
-        Parameters
-        ----------
-        X : table, path or array of N×p
-
-        Returns
-        -------
-        array of N×P, or N for two classes
-            Lazy for Dask or Zarr input.
-        """
-        rows, scores = self._open(X), self._scores()
-        if len(self.classes_) == 2:
-            margin = scores.margin_of_shares if self._clips() else scores.margin
-            return self._map_rows(rows, margin, ())
-        return self._map_rows(rows, scores.outputs, (len(self.classes_),))
-
     def predict_proba(self, X: Data) -> Any:
         """The outputs as shares that sum to 1, by `probability`.
 
@@ -261,6 +241,9 @@ class FactorClassifier(GramClassifier, Factors):
         rows, scores = self._open(X), self._scores()
         function = scores.shares if self._clips() else partial(_on_simplex, scores)
         return self._map_rows(rows, function, (len(self.basis_),))
+
+    def _margin(self, scores: Linear) -> Callable[[Matrix], Array]:
+        return scores.margin_of_shares if self._clips() else scores.margin
 
     def _clips(self) -> bool:
         return arguments.choice("probability", self.probability, ("clip", "simplex")) == "clip"

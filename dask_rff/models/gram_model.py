@@ -107,9 +107,6 @@ class GramModel(Model):
         """Set the fitted attributes that are particular to the model."""
         self.coef_, self.intercept_ = solved.coef, solved.intercept
 
-    def _outputs(self) -> tuple[Array, Array]:
-        return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
-
     def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
         """Fit in one pass, plus one sampling read if the map needs it.
 

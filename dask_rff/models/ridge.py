@@ -271,20 +271,3 @@ class KernelRidgeClassifier(GramClassifier, _Ridge):
     >>> KernelRidgeClassifier().fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
     True
     """
-
-    def decision_function(self, X: Data) -> Any:
-        """Each class's fitted indicator; for two classes, the second less the first.
-
-        Parameters
-        ----------
-        X : table, path or array of N×p
-
-        Returns
-        -------
-        array of N×P, or N for two classes
-            Lazy for Dask or Zarr input.
-        """
-        rows, scores = self._open(X), self._scores()
-        if len(self.classes_) == 2:
-            return self._map_rows(rows, scores.margin, ())
-        return self._map_rows(rows, scores.outputs, (len(self.classes_),))

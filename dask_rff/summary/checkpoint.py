@@ -106,8 +106,8 @@ class Checkpoint:
     def run(self, plan: Pass[Any]) -> Any:
         """Run the pass, with a digest of the rows carried beside each result."""
         leaf = partial(_digested, plan.summarise, _digester(plan.rows))
-        merge = partial(_merged, plan.merge)
-        return run_pass(replace(plan, summarise=leaf, merge=merge, absorb=None), self)[0]
+        merge, absorb = partial(_merged, plan.merge), plan.absorb and partial(_merged, plan.absorb)
+        return run_pass(replace(plan, summarise=leaf, merge=merge, absorb=absorb), self)[0]
 
     def finished(self) -> set[Run]:
         return set(self.accepted)

@@ -92,6 +92,12 @@ class Job:
         count = len(set(labels.tolist()) if labels.dtype == object else np.unique_values(labels))
         return count if count <= MOST_FOUND_CLASSES else None
 
+    @property
+    def map_bytes(self) -> int:
+        """What each process holds of a kernel map: its p×D matrix, a copy, and one in float32."""
+        work = self.workload
+        return 20 * work.n_inputs * work.n_components * self.pending.features._is_costly
+
     def needs(self, matrices: float) -> MemoryNeeds:
         """Return the bytes for the pass, and for a solve that holds `matrices` of D×D."""
         work, P = self.workload, self.n_outputs or ASSUMED_CLASSES
@@ -99,16 +105,14 @@ class Job:
         D, targets = work.n_components, 8 * P * work.n_components
         if self.pending.mixes:
             matrices = max(matrices + 1, MIXING_MATRICES)
-        # A kernel map's p×D matrix, a working copy and one in float32.
-        shared = 20 * work.n_inputs * D * self.pending.features._is_costly
         # The encoded rows, which the dataset counts too once it knows their width.
         encoded = 8 * work.n_inputs * (self.pending.encoder is not None)
         return MemoryNeeds(
             partial=own.partial + 8 * packed.packed_size(D) + targets,
             buffers=own.buffers + 3 * targets,
-            driver=own.driver + matrices * 8 * D**2 + 4 * targets + shared,
+            driver=own.driver + matrices * 8 * D**2 + 4 * targets + self.map_bytes,
             per_row=own.per_row + encoded + (48 if self.targets.labels else 16 * P),
-            shared=shared,
+            shared=self.map_bytes,
         )
 
     def budget(self, matrices: float = CHOLESKY_MATRICES) -> Budget:

@@ -135,8 +135,7 @@ class Costs:
         # A mixing is found before the factor is made, and is then held in both types.
         square = max(8 * MIXING_MATRICES, 8 + 2 * size) if self.job.pending.mixes else size
         square += size * (P - 1) * self.has_room_for(P)
-        shared = 20 * p * D * self.job.pending.features._is_costly
-        steps = (2 * MEMORY + 10) * point
+        shared, steps = self.job.map_bytes, (2 * MEMORY + 10) * point
         needs = MemoryNeeds(
             partial=point + sample,
             buffers=4 * point + 8 * 192 * D + 2**23,

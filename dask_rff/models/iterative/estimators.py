@@ -40,8 +40,6 @@ class IterativeModel(Model):
     fit_intercept: bool
     tol: float
     max_iter: int
-    coef_: Array
-    intercept_: Any
 
     @abstractmethod
     def _pose(self, survey: Survey) -> tuple[losses.Loss, Responses]: ...
@@ -77,9 +75,6 @@ class IterativeModel(Model):
     @property
     def _fitted_targets(self) -> Targets:
         return self._targets
-
-    def _outputs(self) -> tuple[Array, Array]:
-        return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
 
     def _problem(self) -> Problem:
         return Problem(
@@ -332,13 +327,6 @@ class KernelClassifier(Classifier, IterativeModel):
     def predict_proba(self, X: Data) -> Any:
         """Return the probability of each class (N×P); lazy for Dask or Zarr input."""
         rows, scores = self._open(X), replace(self._scores(), inverse_link=losses.Softmax().mean)
-        return self._map_rows(rows, scores.outputs, (len(self.classes_),))
-
-    def decision_function(self, X: Data) -> Any:
-        """Return each class's score (N×P), or for two classes the log odds of the second (N)."""
-        rows, scores = self._open(X), self._scores()
-        if len(self.classes_) == 2:
-            return self._map_rows(rows, scores.margin, ())
         return self._map_rows(rows, scores.outputs, (len(self.classes_),))
 
     def _outputs(self) -> tuple[Array, Array]:

@@ -182,6 +182,7 @@ def _passes_over(costs: Costs, problem: Problem) -> Iterator[_Passes]:
         keep = partial(with_features, map_of(job.features).raw, costs.precision)
         to_piece = partial(_chained, to_piece, keep)
     runner = Runner(job.options.progress, costs.budget).quieter()
+    # Only what fits in memory is kept, so no bytes are declared that might send it to files.
     with cached(job.dataset, to_piece, 0, costs.task_size, runner, "keep") as cache:
         yield _Passes(cache, Piece._make, costs)
 

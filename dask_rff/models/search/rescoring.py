@@ -17,7 +17,6 @@ from dask_rff.utils.arrays import Array, dense
 # Takes y and its predictions to a score for each row, or for each row and output.
 RowScore: TypeAlias = Callable[[Array, Array], Array]
 
-SQUARED_ERROR = "neg_mean_squared_error"
 
 
 def _minus(loss: RowScore, y: Array, predicted: Array) -> Array:
@@ -30,7 +29,7 @@ def _absolute_error(y: Array, predicted: Array) -> Array:
 
 def row_score(scoring: Any, is_labelled: bool) -> RowScore | None:
     """Return the score that `scoring` asks for, or None if the summaries give it."""
-    named: dict[str | None, RowScore | None] = {None: None, SQUARED_ERROR: None}
+    named: dict[str | None, RowScore | None] = {None: None, "neg_mean_squared_error": None}
     if is_labelled:
         named["accuracy"] = np.equal
     else:
