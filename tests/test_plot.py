@@ -52,6 +52,34 @@ def test_validation_curves_hold_the_scores(ax):
 
 
 @pytest.mark.parametrize(
+    ("model", "y", "scoring", "measure", "loss"),
+    [
+        (KernelRidge, Y, None, "mean squared error", lambda y, p: (y - p) ** 2),
+        (KernelRidge, Y, "neg_mean_absolute_error", "mean absolute error", lambda y, p: abs(y - p)),
+        (KernelRidge, Y, "function", "loss", lambda y, p: abs(y - p) - 9),
+        (KernelRidgeClassifier, LABELS, "accuracy", "error rate", np.not_equal),
+    ],
+)
+def test_validation_curves_name_and_draw_what_was_scored(ax, model, y, scoring, measure, loss):
+    model, folds = model(RandomFourierFeatures(20, gamma=0.2)), np.arange(len(X)) % 3
+    scoring = loss if scoring == "function" else scoring
+    search = GramSearchCV(model, {"alpha": [0.1, 10]}, scoring=scoring).fit(X, y, folds)
+    errors = [
+        [
+            loss(y[held], model.set_params(alpha=alpha).fit(X[~held], y[~held]).predict(X[held]))
+            for held in (folds == fold for fold in range(3))
+        ]
+        for alpha in (0.1, 10)
+    ]
+    expected = np.array([[fold.mean() for fold in own] for own in errors])
+    plot.validation_curve(search, ax=ax)
+    assert ax.get_ylabel() == f"cross-validated {measure}"
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), expected.mean(axis=1), rtol=1e-6)
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert band.min() == pytest.approx((expected.mean(axis=1) - expected.std(axis=1)).min())
+
+
+@pytest.mark.parametrize(
     "grid", [{"features__gamma": ["median", 0.5]}, {"alpha": [0, 1e-3, 1]}, [{"alpha": [1]}, {}]]
 )
 def test_every_candidate_with_the_parameter_is_drawn(ax, grid):

@@ -13,13 +13,21 @@ if TYPE_CHECKING:
 
 # With more curves than colours, only the best are told apart.
 _MOST_CURVES = 10
+# By `scoring`: what is drawn, and the score of a model without error.
+_MEASURES = {
+    None: ("mean squared error", 0.0),
+    "neg_mean_squared_error": ("mean squared error", 0.0),
+    "neg_mean_absolute_error": ("mean absolute error", 0.0),
+    "accuracy": ("error rate", 1.0),
+}
 
 
 def validation_curve(search: Any, param: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
-    """A fitted `GramSearchCV`'s mean squared error against one parameter.
+    """A fitted `GramSearchCV`'s error, by its `scoring`, against one parameter.
 
     There is a curve for each setting of the other parameters, with a band of one standard
-    deviation over the folds, and a star on the best candidate.
+    deviation over the folds, and a star on the best candidate. Accuracy is drawn as the share of
+    wrong labels, so lower is always better.
 
     Parameters
     ----------
@@ -48,9 +56,12 @@ def validation_curve(search: Any, param: str | None = None, *, ax: "Axes | None"
     ax, values = canvas.axes(ax), results[f"param_{param}"]
     numeric = values.dtype != object
     x = values.data if numeric else np.array([_text(value) for value in values])
-    error, spread = -results["mean_test_score"], results["std_test_score"]
+    measure, perfect_score = (
+        ("loss", 0.0) if callable(search.scoring) else _MEASURES[search.scoring]
+    )
+    error, spread = perfect_score - results["mean_test_score"], results["std_test_score"]
     # A band that reaches zero would stretch a logarithmic axis without end.
-    lowest = np.maximum(error - spread, error / 10)
+    lowest = np.maximum(error - spread, error / 10 if error.min() >= 0 else -np.inf)
     for place, (label, members) in enumerate(curves.items()):
         points = sorted(members, key=x.__getitem__) if numeric else sorted(members)
         if place >= _MOST_CURVES:
@@ -64,7 +75,7 @@ def validation_curve(search: Any, param: str | None = None, *, ax: "Axes | None"
         ax.plot(x[best], error[best], "k*", markersize=12, label="best")
     ax.set(
         xlabel=_short(param),
-        ylabel="cross-validated mean squared error",
+        ylabel=f"cross-validated {measure}",
         yscale=canvas.scale(error),
     )
     if numeric:
