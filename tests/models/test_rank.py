@@ -62,6 +62,18 @@ def test_uneven_weights_and_an_empty_output_add_no_rank():
     assert MODELS["signed"].fit(X, Y * (np.arange(12) > 0), weights).rank_ == 2
 
 
+def test_uneven_weights_give_the_same_spectrum_on_either_route():
+    X, Y = planted(2, 1, n=2000)
+    weights = np.random.default_rng(0).exponential(size=2000) ** 4
+    by_blas, by_sums = (
+        SignedNMF(RandomFourierFeatures(32, gamma=2.0), rank="auto", method=m).fit(X, Y, weights)
+        for m in ("blas", "nufft")
+    )
+    assert by_sums.gram_._moments.weight_squares == pytest.approx(weights @ weights)
+    assert by_sums.noise_edge_ == pytest.approx(by_blas.noise_edge_, rel=1e-4)
+    np.testing.assert_allclose(by_sums.spectrum_, by_blas.spectrum_, rtol=1e-4)
+
+
 @pytest.mark.parametrize("size", [0, 1])
 def test_noise_alone_warns(size):
     rng = np.random.default_rng(0)

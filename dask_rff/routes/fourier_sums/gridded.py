@@ -37,8 +37,15 @@ class Gridded:
         n_rows, (y_mean, yy) = len(X), mean_and_squares(Y, weights)
         spread = _spread_labels if scipy.sparse.issparse(Y) else _spread_numbers
         counts: dict[str, Any] = dict.fromkeys(("n_rows", "n_weighted", "n_fourier_sums"), n_rows)
-        totals = Moments.zero(1, len(yy), classes)
-        totals = replace(totals, **counts, n_blocks=1, weight=weights.sum(), y_mean=y_mean, yy=yy)
+        totals = replace(
+            Moments.zero(1, len(yy), classes),
+            **counts,
+            n_blocks=1,
+            weight=weights.sum(),
+            weight_squares=float(weights @ weights),
+            y_mean=y_mean,
+            yy=yy,
+        )
         return cls(Lattice(box, spread(box, X, Y, weights, y_mean)), totals)
 
     def __add__(self, other: "Gridded") -> "Gridded":
