@@ -61,7 +61,7 @@ class _Deviation(Result):
 
 class _Interval(Result):
     def names(self, model: Any, shape: tuple[int, ...]) -> list[str]:
-        return ["lower", "upper"]
+        return ["prediction", "lower", "upper"]
 
 
 # The choices of --write, of which the first is the default.
@@ -70,7 +70,7 @@ PREDICTIONS = {
     "predict_proba": Result("predict_proba", "probability", _classes),
     "decision_function": Result("decision_function", "score", _classes),
     "std": _Deviation("predict", "std", _outputs),
-    "interval": _Interval("predict_interval", "interval"),
+    "interval": _Interval("_predict_with_interval", "interval"),
 }
 TRANSFORMS = {
     "transform": Result("transform", "component"),

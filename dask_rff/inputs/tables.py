@@ -114,6 +114,11 @@ def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(map(str, names))
 
 
+def _folded(name: str) -> str:
+    """Return a name in lower case, without the single quotes that some headers put around it."""
+    return re.sub(r"^'(.*)'$", r"\1", name.casefold())
+
+
 def is_table(location: Location) -> bool:
     """Whether `open_table` is the way to open this place, as opposed to `open_array`."""
     if location.store is not None:
@@ -189,8 +194,8 @@ class Table:
         return list(dict.fromkeys(place.address for place in places))
 
     def spelling(self, name: str) -> str:
-        """Return the name of the one column that differs from `name` at most in letter case."""
-        found = self._by_folded_name.get(name.casefold(), [])
+        """Return the name of the one column that differs from `name` at most in case or quotes."""
+        found = self._by_folded_name.get(_folded(name), [])
         return found[0] if len(found) == 1 else name
 
     def resolve(self, names: Iterable[str]) -> list[str]:
@@ -212,7 +217,7 @@ class Table:
     def _by_folded_name(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name in self.names:
-            found.setdefault(name.casefold(), []).append(name)
+            found.setdefault(_folded(name), []).append(name)
         return found
 
     def with_text(self, names: Iterable[str]) -> Self:

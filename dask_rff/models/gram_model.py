@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.frozen import FrozenEstimator
 

@@ -186,8 +186,8 @@ def test_auto_prints_its_held_out_score_and_writes_intervals(run, fail):
         written(run, "predict", "predict", "raw.csv")["prediction"], model.predict(RAW), 1e-4
     )
     bounds = written(run, "predict", "interval --coverage 0.8", "raw.csv")
-    assert list(bounds) == ["lower", "upper"]
-    assert_close(bounds, model.predict_interval(RAW, 0.8), 1e-3)
+    assert list(bounds) == ["prediction", "lower", "upper"]
+    assert_close(bounds, np.c_[model.predict(RAW), model.predict_interval(RAW, 0.8)], 1e-3)
     assert next(iter(run("importance m raw.csv"))) == "size"
     assert "without --write interval" in fail("predict m raw.csv -o p.csv --coverage 0.5")
     assert "--alpha cannot be used with --auto" in fail("fit raw.csv u --auto --alpha 1 -o n")
@@ -200,4 +200,6 @@ def test_auto_takes_labels(run, fail, target):
     facts = run(FIT.format(target) + " --auto")
     assert (facts["model"], facts["validation"]["metric"]) == ("KernelClassifier", "log loss")
     assert_close(written(run, "predict", "predict_proba").sum(axis=1), np.ones(150))
-    assert "no interval" in fail("predict m t.parquet -o p.csv --write interval")
+    assert "AutoKernelClassifier in m has no interval" in fail(
+        "predict m t.parquet -o p.csv --write interval"
+    )

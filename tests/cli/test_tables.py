@@ -157,8 +157,14 @@ def test_index_levels_and_numbered_columns(run):
     assert (report["feature_names_in"], report["classes"]) == (["1", "id"], sorted(set(LABELS)))
 
 
-def test_names_in_another_letter_case(run, model):
-    TABLE.rename(columns=str.upper).iloc[:, ::-1].to_csv("t.csv", index=False)
+def test_a_prime_makes_another_name(fail, model):
+    TABLE.rename(columns={"u": "u'"}).to_csv("t.csv", index=False)
+    assert "has no column ['u']" in fail(f"fit t.csv u {SMALL}")
+
+
+@pytest.mark.parametrize("spell", [str.upper, "'{}'".format], ids=["capitals", "single quotes"])
+def test_names_in_another_letter_case_or_in_quotes(run, model, spell):
+    TABLE.rename(columns=spell).iloc[:, ::-1].to_csv("t.csv", index=False)
     run("predict model t.csv --keep id -o out.csv")
     assert_close(pd.read_csv("out.csv")["prediction"].to_numpy(), model.predict(ROWS), 1e-8)
 

@@ -13,7 +13,7 @@ from dask_rff.engine.threads import one_blas_thread
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.targets import Classes
 from dask_rff.models.auto.base import AutoModel
-from dask_rff.models.auto.intervals import Noise
+from dask_rff.models.auto.intervals import Intervals, Noise
 from dask_rff.models.auto.sample import Sample
 from dask_rff.models.auto.tuning import Tuned
 from dask_rff.models.iterative.estimators import LOSSES, class_factors
@@ -96,11 +96,19 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         array of N×2
             The lower and upper bounds; lazy for a lazy X.
         """
+        bounds, best = self._intervals(coverage), self._best
+        return best._map_rows(best._open(X), bounds, (2,))
+
+    def _predict_with_interval(self, X: Data, coverage: float = 0.9) -> Any:
+        """Return the predictions and then their bounds (N×3), at the cost of the bounds alone."""
+        bounds, best = self._intervals(coverage), self._best
+        return best._map_rows(best._open(X), bounds.after_predictions, (3,))
+
+    def _intervals(self, coverage: float) -> Intervals:
         if not 0 < arguments.number("coverage", coverage) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9; got {coverage}.")
-        best = self._best
-        bounds = self._noise.intervals(best._scores(), coverage)
-        return best._map_rows(best._open(X), bounds, (2,))
+        scores = self._best._scores()
+        return self._noise.intervals(scores, coverage)
 
     @property
     def _loss(self) -> str:

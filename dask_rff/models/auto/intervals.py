@@ -78,11 +78,17 @@ class Intervals:
     lowest: float
 
     def __call__(self, X: Array) -> Array:
+        return self.after_predictions(X)[:, 1:].copy()
+
+    def after_predictions(self, X: Array) -> Array:
+        """Return each row's prediction, and then its bounds."""
         centres = self.predict.single_output(X)
         reach = self.multiple * self.size.single_output(
             _inputs(X, centres, self.factors, self.knots)
         )
-        return np.maximum(np.column_stack([centres - reach, centres + reach]), self.lowest)
+        return np.column_stack(
+            [centres, *np.maximum([centres - reach, centres + reach], self.lowest)]
+        )
 
 
 def _inputs(X: Array, predicted: Array, factors: Array, knots: Array) -> Array:

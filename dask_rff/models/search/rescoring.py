@@ -18,7 +18,6 @@ from dask_rff.utils.arrays import Array, dense
 RowScore: TypeAlias = Callable[[Array, Array], Array]
 
 
-
 def _minus(loss: RowScore, y: Array, predicted: Array) -> Array:
     return -np.asarray(loss(y, predicted), dtype=float)
 
