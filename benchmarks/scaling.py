@@ -10,9 +10,9 @@ from sklearn import kernel_ridge
 from benchmarks.tools import header, row, with_peak_memory
 from dask_rff import KernelRidge, RandomFourierFeatures
 
-SIZES = [10**3, 3 * 10**3, 10**4, 2 * 10**4, 10**5, 10**6, 10**7]
-# The exact kernel matrix takes 8·N² bytes, and its solve three times that.
-LARGEST_EXACT = 2 * 10**4
+SIZES = [10**3, 3 * 10**3, 10**4, 15_000, 10**5, 10**6, 10**7]
+# From 16,000 rows, the exact solve can crash in OpenBLAS's threaded Cholesky factorisation.
+LARGEST_EXACT = 15_000
 FIGURE = Path(__file__).parents[1] / "docs/figures/scaling.png"
 
 

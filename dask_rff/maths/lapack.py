@@ -18,7 +18,8 @@ from dask_rff.utils.arrays import Array, row_slices
 # The workspace of an eigendecomposition must be counted in a 32-bit integer.
 _LARGEST_SPECTRUM = 32_766
 # OpenBLAS's threaded symmetric product (syrk, which its Cholesky calls) overruns a fixed buffer
-# from an order of about 24,000. Tiles of this order stay far below that, and still use every core.
+# from an order of about 16,000 with its AVX-512 kernels, or 24,000 with its AVX2 ones. Tiles of
+# this order stay far below that, and still use every core.
 _TILE = 4096
 _PREFIXES = {"f": "s", "d": "d"}
 
