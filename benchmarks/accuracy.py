@@ -1,10 +1,9 @@
 """Fashion-MNIST with Nyström features at D = 16,384, tuned on the training images alone."""
 
-import time
-
 import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier
 
-from benchmarks.tools import header, row, with_peak_memory
+from benchmarks.tools import header, row, timed, with_peak_memory
 from dask_rff import GramSearchCV, KernelRidgeClassifier, NystromFeatures
 from examples.fashion_mnist import DEFAULT_FOLDER, load
 
@@ -30,12 +29,15 @@ def final_fit(params):
     return params, model(16_384).set_params(**params).fit(*load("train")).score(*load("t10k"))
 
 
+def boosting():
+    boosted = HistGradientBoostingClassifier(random_state=0).fit(*load("train"))
+    return {}, boosted.score(*load("t10k"))
+
+
 def report(step, function, *arguments):
-    start = time.perf_counter()
-    (params, accuracy), peak = with_peak_memory(function, *arguments)
-    cost = f"{time.perf_counter() - start:.0f}", f"{peak / 1e9:.1f}"
-    chosen = params["features__kernel"], params["features__gamma"], f"{params['alpha']:.2g}"
-    row(step, *chosen, *cost, f"{accuracy:.2%}")
+    ((params, accuracy), peak), seconds = timed(with_peak_memory, function, *arguments)
+    chosen = ", ".join(f"{name}={value}" for name, value in params.items())
+    row(step, chosen, f"{seconds:.0f}", f"{peak / 1e9:.1f}", f"{accuracy:.2%}")
     return params
 
 
@@ -43,5 +45,6 @@ def main():
     if not DEFAULT_FOLDER.exists():
         print("Skipped: install the Debian package dataset-fashion-mnist.")
         return
-    header("Step", "Kernel", "gamma", "alpha", "Seconds", "Peak, GB", "Test accuracy")
+    header("Step", "Settings", "Seconds", "Peak, GB", "Test accuracy")
     report("Fit at D = 16,384", final_fit, report("3-fold search at D = 4,096", tune))
+    report("HistGradientBoostingClassifier", boosting)
