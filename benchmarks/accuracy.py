@@ -30,8 +30,10 @@ def final_fit(params):
 
 
 def boosting():
-    boosted = HistGradientBoostingClassifier(random_state=0).fit(*load("train"))
-    return {}, boosted.score(*load("t10k"))
+    """Boosting gets more rounds and a penalty, since its defaults score far lower here."""
+    params = {"max_iter": 300, "l2_regularization": 1.0}
+    boosted = HistGradientBoostingClassifier(**params, random_state=0).fit(*load("train"))
+    return params, boosted.score(*load("t10k"))
 
 
 def report(step, function, *arguments):

@@ -1,5 +1,7 @@
 """The default precision's largest relative error against float64."""
 
+import warnings
+
 import numpy as np
 
 from benchmarks.tools import header, row
@@ -58,6 +60,7 @@ def searches(X, y, features, method, grid):
 
 
 def main():
+    warnings.filterwarnings("ignore", "The best alpha")
     errors = "Predictions", "return_std", "Search scores"
     header("Case", "Method", f"Bits or route at alpha = {ALPHAS}", *errors)
     for case in cases():
