@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from dask_rff.encoding import cells
 from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import warn
 
 _MOST_KNOTS = 256
 # A softened standard score stays below this.
@@ -248,7 +250,7 @@ def learn_column(
     """Decide what to make of a column from a sample of it. `grouped` prepares for target means."""
     kind = "levels" if categorical else cells.kind_of(column, label)
     if kind == "levels":
-        return _learn_levels(column, most_levels, keep=categorical, grouped=grouped)
+        return _learn_levels(column, label, most_levels, keep=categorical, grouped=grouped)
     learnt: Numbers | Dates
     if kind == "date":
         learnt = Dates.of(column, label, grouped=grouped)
@@ -261,7 +263,9 @@ def learn_column(
     return learnt if learnt.suffixes else Dropped("constant")
 
 
-def _learn_levels(column: pa.Array, most_levels: int, *, keep: bool, grouped: bool) -> Column:
+def _learn_levels(
+    column: pa.Array, label: str, most_levels: int, *, keep: bool, grouped: bool
+) -> Column:
     texts, codes = cells.read_levels(column)
     tidy = cells.tidied(texts).dictionary_encode()
     levels = tidy.dictionary.to_pylist()
@@ -275,8 +279,24 @@ def _learn_levels(column: pa.Array, most_levels: int, *, keep: bool, grouped: bo
     kept = [level for count, level in seen if -count > 1 or len(seen) <= most_levels]
     if (is_distinct and not keep) or not kept:
         return Dropped("nearly all distinct")
+    if not keep:
+        _warn_of_look_alikes([level for _, level in seen], label)
     n_marked = min(len(kept), most_levels)
     return Levels(tuple(kept if grouped else kept[:n_marked]), n_marked, len(seen))
+
+
+def _warn_of_look_alikes(levels: list[str], label: str) -> None:
+    """Warn of levels that may be one word typed in two ways, or may be codes such as m and M."""
+    spellings: dict[str, str] = {}
+    for level in levels:
+        plain = normalize("NFKC", level).casefold().removesuffix(".") or level
+        if (first := spellings.setdefault(plain, level)) != level:
+            warn(
+                f"Column {label} of X has both {first[:80]!r} and {level[:80]!r}, which count as "
+                "two levels. If they are one, spell them alike. If not, name the column in "
+                "TableEncoder(categorical=[...])."
+            )
+            return
 
 
 def _repeated(values: Array, repeats: int) -> Array | None:

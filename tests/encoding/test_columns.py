@@ -168,7 +168,9 @@ def test_a_level_is_the_same_however_it_is_spelt(spellings):
 
 
 def test_levels_that_differ_only_in_case_stay_apart():
-    assert encoded(["ab", "AB", "ab"]).to_numpy().tolist() == [[1, 0], [0, 1], [1, 0]]
+    with pytest.warns(UserWarning, match="has both 'ab' and 'AB'"):
+        found = encoded(["ab", "AB", "ab"])
+    assert found.to_numpy().tolist() == [[1, 0], [0, 1], [1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -325,3 +327,13 @@ def test_a_few_rows_travel_without_the_rest_of_their_table():
     rows = RawRows.of(pd.DataFrame({"a": texts, "b": texts.astype("category"), "c": 1.0}))[900:903]
     assert len(pickle.dumps(rows)) < 2000
     assert pickle.loads(pickle.dumps(rows)).columns[1].to_pylist() == ["900", "901", "902"]
+
+
+@pytest.mark.parametrize("other", ["ely", "Ely.", "\uff25\uff4c\uff59"])
+def test_levels_that_look_alike_stay_apart_with_a_warning(other):
+    table = pd.DataFrame({"town": ["Ely", "Ely", "Ayr", other, ".", None]})
+    with pytest.warns(UserWarning, match=f"'town' of X has both 'Ely' and '{other}'"):
+        encoder = TableEncoder().fit(table)
+    assert {"town=Ely", f"town={other}"} < set(encoder.get_feature_names_out())
+    declared = TableEncoder(categorical=["town"]).fit(table)
+    np.testing.assert_array_equal(declared.transform(table), encoder.transform(table))
