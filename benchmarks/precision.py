@@ -60,8 +60,9 @@ def searches(X, y, features, method, grid):
 
 
 def main():
-    warnings.filterwarnings("ignore", "The best alpha")
     errors = "Predictions", "return_std", "Search scores"
     header("Case", "Method", f"Bits or route at alpha = {ALPHAS}", *errors)
-    for case in cases():
-        compare(*case)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The best alpha")
+        for case in cases():
+            compare(*case)

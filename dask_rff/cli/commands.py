@@ -119,8 +119,8 @@ def _apply(args: Namespace, result: results.Result) -> Report:
     if ids and ids.overlaps(output):
         raise ValueError(f"--ids and --output both name {output}.")
     if (owner := next(filter(result.is_offered_by, (model, saved)), None)) is None:
-        remedy = _REMEDIES.get(args.write, "")
-        raise ValueError(f"The {_class_of(saved)} in {args.model} has no {args.write}.{remedy}")
+        name, remedy = report(saved)["type"], _REMEDIES.get(args.write, "")
+        raise ValueError(f"The {name} in {args.model} has no {args.write}.{remedy}")
     data = open_arguments(args, model)
     values = result.compute(owner, _counted_rows(model, data), **given(args, "coverage"))
     names = result.names(model, values.shape)
@@ -149,15 +149,10 @@ def _loaded_model(args: Namespace) -> tuple[Any, Any]:
     if hasattr(model, "device"):
         model.set_params(device=args.device or "cpu")
     else:
-        refuse(args, "device", f"with a {_class_of(saved)}")
+        refuse(args, "device", f"with a {type(model).__name__}")
     if hasattr(model, "set_output"):
         model.set_output(transform="default")
     return saved, model
-
-
-def _class_of(saved: Any) -> str:
-    """Return the name of the class that fit reported, which for a search is that of its model."""
-    return type(saved.best_estimator_ if isinstance(saved, rff.GramSearchCV) else saved).__name__
 
 
 def _checked_output(args: Namespace, check: Any, path: str | None = None) -> Location:

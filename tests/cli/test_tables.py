@@ -157,7 +157,7 @@ def test_index_levels_and_numbered_columns(run):
     assert (report["feature_names_in"], report["classes"]) == (["1", "id"], sorted(set(LABELS)))
 
 
-def test_a_prime_makes_another_name(fail, model):
+def test_a_prime_makes_another_name(fail):
     TABLE.rename(columns={"u": "u'"}).to_csv("t.csv", index=False)
     assert "has no column ['u']" in fail(f"fit t.csv u {SMALL}")
 

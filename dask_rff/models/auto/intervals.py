@@ -78,17 +78,18 @@ class Intervals:
     lowest: float
 
     def __call__(self, X: Array) -> Array:
-        return self.after_predictions(X)[:, 1:].copy()
+        return self._around(self.predict.single_output(X), X)
 
     def after_predictions(self, X: Array) -> Array:
         """Return each row's prediction, and then its bounds."""
         centres = self.predict.single_output(X)
+        return np.column_stack([centres, self._around(centres, X)])
+
+    def _around(self, centres: Array, X: Array) -> Array:
         reach = self.multiple * self.size.single_output(
             _inputs(X, centres, self.factors, self.knots)
         )
-        return np.column_stack(
-            [centres, *np.maximum([centres - reach, centres + reach], self.lowest)]
-        )
+        return np.maximum(np.column_stack([centres - reach, centres + reach]), self.lowest)
 
 
 def _inputs(X: Array, predicted: Array, factors: Array, knots: Array) -> Array:
