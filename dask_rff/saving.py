@@ -103,8 +103,19 @@ def _add_fields_of_format_2(node: dict[str, Any]) -> None:
         node["fields"]["current"] = True
 
 
+def _add_fields_of_format_3(node: dict[str, Any]) -> None:
+    fields = node["fields"]
+    if node["kind"] in ("number_column", "date_column"):
+        # A column of durations takes plain numbers as well as times, as every number column did.
+        kind = "date" if node["kind"] == "date_column" else "duration"
+        fields["spelling"] = {"kind": "spelling", "fields": {"kind": kind, "style": "", "unit": ""}}
+    if node["kind"] == "level_column":
+        # The levels that were kept are the most frequent, so they cover at least this share.
+        fields["coverage"] = len(fields["levels"]) / fields["n_seen"]
+
+
 # For each older format version, what turns one stored object into that of the next version.
-_MIGRATIONS = {1: _add_fields_of_format_2}
+_MIGRATIONS = {1: _add_fields_of_format_2, 2: _add_fields_of_format_3}
 
 
 def _migrated(tree: Any, migrate: Callable[[dict[str, Any]], None]) -> Any:

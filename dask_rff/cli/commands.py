@@ -96,7 +96,7 @@ def _job(args: Namespace) -> dict[str, Any]:
         "X": data.X,
         "y": data.y,
         "features": features,
-        "classes": "auto" if args.labels else None,
+        "classes": "auto" if models.has_labels(args, data) else None,
         "sample_weight": data.weights,
         **given(args, models.ROUTE_FLAGS),
     }
@@ -135,7 +135,7 @@ def _apply(args: Namespace, result: results.Result) -> Report:
 
 def _counted_rows(model: Any, data: Selection) -> Input:
     """Counting the rows of a table costs far less than counting those of its predictions."""
-    X = open_input(data.X, raw=getattr(model, "_wanted", None) is not None)
+    X = open_input(data.X, raw=hasattr(model, "_wanted") and model._wanted.raw)
     is_numbered = X.names == tuple(map(str, range(X.values.shape[1])))
     if is_numbered and not hasattr(model, "feature_names_in_"):
         X = replace(X, columns=None)

@@ -17,6 +17,7 @@ _PHRASES = {
     "preprocess=None": "--no-rclr",
     "whiten=False": "--no-whiten",
     "header=False": "--no-header",
+    "quoted=False": "--no-quoted",
 }
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 _VALUE = rf"True\b|{_QUOTED}|\[{_QUOTED}(?:, {_QUOTED})*\]|\d[\d.e+-]*(?<=\d)"

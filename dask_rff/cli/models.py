@@ -73,8 +73,9 @@ def _checked_kind(args: Namespace) -> Kind:
     return kind
 
 
-def _has_labels(args: Namespace, data: Selection) -> bool:
-    return bool(args.labels) or holds_text(open_targets(data.y).values)
+def has_labels(args: Namespace, data: Selection) -> bool:
+    y = open_targets(data.y).values
+    return bool(args.labels) or holds_text(y) or (y.dtype == bool and y.ndim == 1)
 
 
 def _gram_model(args: Namespace, classes: tuple[Any, Any], features: Any, labels: bool) -> Any:
@@ -87,7 +88,7 @@ def _gram_model(args: Namespace, classes: tuple[Any, Any], features: Any, labels
 def _fit_in_one_pass(classes: tuple[Any, Any], args: Namespace) -> Any:
     refuse(args, *(("checkpoint", "with --search") if args.search else ("cv", "without --search")))
     features, data = map_and_rows(args, non_negative=rff.KernelNMF in classes)
-    model = _gram_model(args, classes, features, _has_labels(args, data))
+    model = _gram_model(args, classes, features, has_labels(args, data))
     if not args.search:
         return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint(args))
     grid = {"alpha": args.alpha or _ALPHAS}
@@ -101,9 +102,10 @@ def _is_classified(args: Namespace, data: Selection) -> bool:
     """Whether --loss, or else y itself, calls for a classifier."""
     if args.loss in ("poisson", "huber"):
         refuse(args, "class_weight labels", f"with --loss {args.loss}")
-        if _has_labels(args, data):
+        if holds_text(open_targets(data.y).values):
             raise ValueError(f"--loss {args.loss} needs numbers, but y is text. Use --loss log.")
-    return args.loss == "log" or _has_labels(args, data)
+        return False
+    return args.loss == "log" or has_labels(args, data)
 
 
 def _fit_by_loss(args: Namespace) -> Any:

@@ -131,23 +131,26 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--drop", type=_names, metavar="A,B", help="columns of a table to leave out")
     add("--dropna", **_SWITCH, help="leave out rows of a table that lack a value in use")
     add("--text", type=_names, metavar="A,B", help="columns to read as text, exactly as written")
-    add = parser.add_argument_group("CSV and TSV").add_argument
+    add = parser.add_argument_group(
+        "CSV and TSV, for what a file and a model leave open"
+    ).add_argument
     add("--separator", type=_character, metavar="C", help="between fields; found if not given")
-    add("--decimal", metavar="C", help="the decimal mark (.)")
+    add("--decimal", metavar="C", help="the decimal mark")
     add("--thousands", metavar="C", help="the mark between groups of digits")
     add("--missing", action="append", metavar="MARK", help="another mark for a missing value")
-    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y; ISO 8601 needs none")
+    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the order is open")
     add("--skip-rows", type=int, metavar="N", help="lines to pass over above the header")
     add("--skip-footer", type=int, metavar="N", help="lines to pass over at the end")
     add("--header", action=argparse.BooleanOptionalAction, help="whether line 1 names the columns")
-    add("--encoding", help="such as cp1252 or utf-16 (utf-8)")
+    add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose values")
+    add("--encoding", help="such as cp1252; UTF-8 and marked UTF-16 need none")
 
 
 def _add_pass(parser: argparse.ArgumentParser, y_required: bool) -> None:
     about = "a Zarr array, or the columns to predict, with commas between"
     parser.add_argument("y", nargs=None if y_required else "?", help=about)
     add = parser.add_argument_group("summary").add_argument
-    add("--labels", **_SWITCH, help="y holds classes; text always does")
+    add("--labels", **_SWITCH, help="y holds classes; text and booleans always do")
     add("--weights", help="a Zarr array or a column")
     add("--dropna-y", **_SWITCH, help="leave out only the rows that lack y or a weight")
     add("--features", choices=("fourier", "nystrom", "identity"), help="default: fourier")

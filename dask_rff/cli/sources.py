@@ -6,7 +6,8 @@ from typing import Any
 
 from dask_rff.cli.flags import given, location_in, refuse
 from dask_rff.inputs.annotated import is_annotated, open_annotated
-from dask_rff.inputs.delimited.options import MISSING, TextOptions
+from dask_rff.inputs.columns import Wanted
+from dask_rff.inputs.delimited.options import Reading, TextOptions
 from dask_rff.inputs.opening import open_stored
 from dask_rff.inputs.selection import Choice, Selection, from_annotated, from_table
 from dask_rff.inputs.tables import Table, is_table, is_text_file, read_table
@@ -55,11 +56,11 @@ def _table(args: Namespace, location: Location, model: Any) -> Table:
     if not is_text_file(location):
         refuse(args, f"{_TEXT_FLAGS} samples_in_columns", "with Parquet input")
     options = given(args, " ".join(_TEXT_OPTIONS))
-    options["missing"] = (*MISSING, *(args.missing or ()))
-    table = read_table(location, TextOptions(**options))
-    wanted = getattr(model, "_wanted", None)
-    levels = wanted.text if wanted else getattr(args, "categorical", None) or ()
-    return table.expecting_text(levels).with_text(args.text or ())
+    options["missing"] = tuple(args.missing or ())
+    levels = Reading.with_text(getattr(args, "categorical", None) or ())
+    wanted = getattr(model, "_wanted", Wanted(reading=levels))
+    names, text = wanted.names or (), args.text or ()
+    return read_table(location, TextOptions(**options), wanted.reading, names, text)
 
 
 def _from_table(args: Namespace, table: Table, choice: Choice) -> Selection:

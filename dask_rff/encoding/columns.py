@@ -1,16 +1,19 @@
 """What becomes of one column of a table: learnt from a sample, and then frozen."""
 
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from collections import Counter
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, Self
-from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_rff.encoding import cells
+from dask_rff.inputs.grammar import levels as level_names
+from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
@@ -24,6 +27,8 @@ _DAY = 86_400.0
 _FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE = 10, 0.9
 # Numbers, and calendar days, get target means if they come this many times each on average.
 _REPEATS_PER_VALUE, _REPEATS_PER_DAY = 20, 10
+# New rows that match no level are warned of, if rows like those of the fit would do so this rarely.
+_UNLIKELY = 1e-3
 
 
 def softened(z: Array) -> Array:
@@ -75,6 +80,8 @@ class Column(ABC):
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     kind: ClassVar[str]
+    # How text in this column is expected to be written.
+    spelling = Spelling("text")
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -92,6 +99,10 @@ class Column(ABC):
     @abstractmethod
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
         """Write to `out`, which holds zeros. Return each row's group, or `n_groups` for none."""
+
+    def is_unfamiliar(self, column: pa.Array, groups: Array | None) -> bool:
+        """Whether these new rows, to which `fill` gave these groups, match nothing of the fit."""
+        return False
 
     @abstractmethod
     def describe(self) -> str:
@@ -115,19 +126,20 @@ class Dropped(Column):
         return self.reason
 
 
-@saved_as("number_column", "scale has_gaps repeated")
+@saved_as("number_column", "scale has_gaps repeated spelling")
 @dataclass(frozen=True, eq=False)
 class Numbers(Column):
     scale: Scale | None
     has_gaps: bool
     # The values that have target means, in order.
-    repeated: Array | None = None
+    repeated: Array | None
+    spelling: Spelling = field(compare=False)
     kind = "number"
 
     @classmethod
-    def of(cls, values: Array, *, grouped: bool) -> Self:
+    def of(cls, values: Array, spelling: Spelling, *, grouped: bool) -> Self:
         repeated = _repeated(values, _REPEATS_PER_VALUE) if grouped else None
-        return cls(Scale.of(values), bool(np.isnan(values).any()), repeated)
+        return cls(Scale.of(values), bool(np.isnan(values).any()), repeated, spelling)
 
     @property
     def suffixes(self) -> list[str]:
@@ -138,7 +150,7 @@ class Numbers(Column):
         return 0 if self.repeated is None else len(self.repeated)
 
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
-        values = cells.read_numbers(column, label)
+        values = cells.read_numbers(column, label, self.spelling)
         if self.scale is not None:
             out[:, 0] = self.scale(values)
         if self.has_gaps:
@@ -149,7 +161,7 @@ class Numbers(Column):
         return _listed({"scaled": self.scale is not None, "gaps marked": self.has_gaps})
 
 
-@saved_as("date_column", "zoned time weekday has_hours has_gaps days")
+@saved_as("date_column", "zoned time weekday has_hours has_gaps days spelling")
 @dataclass(frozen=True, eq=False)
 class Dates(Column):
     """The hour is a point on a circle, so that midnight is no edge."""
@@ -160,16 +172,16 @@ class Dates(Column):
     has_hours: bool
     has_gaps: bool
     # The days since 1970 that have target means, in order.
-    days: Array | None = None
+    days: Array | None
+    spelling: Spelling = field(compare=False)
     kind = "date"
 
     @classmethod
-    def of(cls, column: pa.Array, label: str, *, grouped: bool) -> Self:
-        seconds = cells.read_dates(column, label, zoned := cells.has_zone(column))
+    def of(cls, seconds: Array, zoned: bool, spelling: Spelling, *, grouped: bool) -> Self:
         has_hours = len(np.unique(seconds[~np.isnan(seconds)] % _DAY)) > 1
         scales = Scale.of(seconds), Scale.of(_weekdays(seconds))
         days = _repeated(np.floor(seconds / _DAY), _REPEATS_PER_DAY) if grouped else None
-        return cls(zoned, *scales, has_hours, bool(np.isnan(seconds).any()), days)
+        return cls(zoned, *scales, has_hours, bool(np.isnan(seconds).any()), days, spelling)
 
     @property
     def suffixes(self) -> list[str]:
@@ -181,7 +193,13 @@ class Dates(Column):
         return 0 if self.days is None else len(self.days)
 
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
-        seconds = cells.read_dates(column, label, self.zoned)
+        seconds, zoned = cells.read_dates(column, label, self.spelling)
+        if zoned != self.zoned and not np.isnan(seconds).all():
+            now, then = ("have", "had none") if zoned else ("lack", "had one")
+            raise ValueError(
+                f"The dates in column {label} of X {now} a time zone, but those on which the "
+                f"encoder was fitted {then}. Make them alike with tz_localize."
+            )
         parts = [] if self.time is None else [self.time(seconds)]
         if self.weekday is not None:
             parts.append(self.weekday(_weekdays(seconds)))
@@ -197,7 +215,7 @@ class Dates(Column):
         return _listed(time | others | {"gaps marked": self.has_gaps})
 
 
-@saved_as("level_column", "levels n_marked n_seen")
+@saved_as("level_column", "levels n_marked n_seen coverage")
 @dataclass(frozen=True, eq=False)
 class Levels(Column):
     """The first `n_marked` levels have a 0/1 column each. Any others have only target means."""
@@ -206,6 +224,8 @@ class Levels(Column):
     levels: tuple[str, ...]
     n_marked: int
     n_seen: int
+    # The share of the sample's values that are among `levels`.
+    coverage: float = field(compare=False)
     kind = "categories"
 
     @property
@@ -224,6 +244,13 @@ class Levels(Column):
         out[rows, groups[rows]] = 1
         return groups
 
+    def is_unfamiliar(self, column: pa.Array, groups: Array | None) -> bool:
+        assert groups is not None
+        # Gaps match whatever the other values are, so they do not count.
+        values = groups[groups != self._gap] if self._gap < len(self.levels) else groups
+        by_chance = (1 - self.coverage) ** len(values) > _UNLIKELY
+        return not (by_chance or (values < len(self.levels)).any())
+
     def describe(self) -> str:
         if self.n_marked == self.n_seen:
             return f"{self.n_seen} levels"
@@ -234,31 +261,46 @@ class Levels(Column):
         found = pc.index_in(texts, exact)
         # The last text stands for gaps, and has no other spelling.
         if found[:-1].null_count:
-            tidy = cells.tidied(texts)
-            found = pc.coalesce(pc.index_in(tidy, exact), pc.index_in(cells.loosened(tidy), loose))
+            tidy = level_names.tidied(texts)
+            found = pc.coalesce(
+                found,
+                pc.index_in(tidy, exact),
+                pc.index_in(level_names.loosened(tidy), loose),
+                # A mark such as NA is a level only if the fit had it as one.
+                pc.if_else(level_names.is_gap_mark(tidy), pa.scalar(self._gap, pa.int32()), None),
+            )
         return found.fill_null(len(self.levels)).to_numpy()
 
     @cached_property
     def _spellings(self) -> tuple[pa.Array, pa.Array]:
         exact = pa.array(self.levels, TEXT)
-        return exact, cells.loosened(exact)
+        return exact, level_names.loosened(exact)
+
+    @cached_property
+    def _gap(self) -> int:
+        """The position of the level that stands for gaps, or the number of levels if none does."""
+        return (*self.levels, "").index("")
 
 
 def learn_column(
-    column: pa.Array, label: str, *, categorical: bool, most_levels: int, grouped: bool
+    column: pa.Array, label: str, spelling: Spelling | None, *, most_levels: int, grouped: bool
 ) -> Column:
-    """Decide what to make of a column from a sample of it. `grouped` prepares for target means."""
-    kind = "levels" if categorical else cells.kind_of(column, label)
-    if kind == "levels":
-        return _learn_levels(column, label, most_levels, keep=categorical, grouped=grouped)
+    """Decide what to make of a column from a sample of it. `grouped` prepares for target means.
+
+    A column that was declared categorical has no `spelling`.
+    """
+    if spelling is None or spelling.family == "text":
+        return _learn_levels(column, label, most_levels, keep=spelling is None, grouped=grouped)
     learnt: Numbers | Dates
-    if kind == "date":
-        learnt = Dates.of(column, label, grouped=grouped)
-        is_empty = np.isnan(cells.read_dates(column, label, learnt.zoned)).all()
+    if spelling.family == "date":
+        values, zoned = cells.read_dates(column, label, spelling)
+        learnt = Dates.of(values, zoned, spelling, grouped=grouped)
     else:
-        learnt = Numbers.of(values := cells.read_numbers(column, label), grouped=grouped)
-        is_empty = np.isnan(values).all()
-    if is_empty:
+        learnt = Numbers.of(
+            values := cells.read_numbers(column, label, spelling), spelling, grouped=grouped
+        )
+        _warn_of_serial_dates(values[~np.isnan(values)], label)
+    if np.isnan(values).all():
         return Dropped("no values")
     return learnt if learnt.suffixes else Dropped("constant")
 
@@ -267,36 +309,58 @@ def _learn_levels(
     column: pa.Array, label: str, most_levels: int, *, keep: bool, grouped: bool
 ) -> Column:
     texts, codes = cells.read_levels(column)
-    tidy = cells.tidied(texts).dictionary_encode()
-    levels = tidy.dictionary.to_pylist()
-    counts = np.bincount(tidy.indices.to_numpy()[codes], minlength=len(levels)).tolist()
-    seen = sorted((-count, level) for count, level in zip(counts, levels, strict=True) if count)
-    if len(seen) == 1:
-        return Dropped("constant" if seen[0][1] else "no values")
-    n_present = len(codes) - counts[levels.index("")]
-    is_distinct = len(seen) > max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * n_present)
-    # Where some levels must go, one that came just once has no claim over those that never did.
-    kept = [level for count, level in seen if -count > 1 or len(seen) <= most_levels]
-    if (is_distinct and not keep) or not kept:
+    counts: Counter[str] = Counter()
+    tallies = np.bincount(codes, minlength=len(texts)).tolist()
+    for level, count in zip(level_names.tidied(texts).to_pylist(), tallies, strict=True):
+        counts[level] += count
+    n_present = len(codes) - counts[""]
+    if not keep and len(+counts) > max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * n_present):
         return Dropped("nearly all distinct")
-    if not keep:
-        _warn_of_look_alikes([level for _, level in seen], label)
+    seen = _by_frequency(counts if keep else _joined(counts, label))
+    if len(seen) == 1:
+        return Dropped("constant" if seen[0] else "no values")
+    # Where some levels must go, one that came just once has no claim over those that never did.
+    if not (kept := [level for level in seen if counts[level] > 1 or len(seen) <= most_levels]):
+        return Dropped("nearly all distinct")
     n_marked = min(len(kept), most_levels)
-    return Levels(tuple(kept if grouped else kept[:n_marked]), n_marked, len(seen))
+    kept = kept if grouped else kept[:n_marked]
+    coverage = sum(counts[level] for level in kept if level) / n_present
+    return Levels(tuple(kept), n_marked, len(seen), coverage)
 
 
-def _warn_of_look_alikes(levels: list[str], label: str) -> None:
-    """Warn of levels that may be one word typed in two ways, or may be codes such as m and M."""
-    spellings: dict[str, str] = {}
-    for level in levels:
-        plain = normalize("NFKC", level).casefold().removesuffix(".") or level
-        if (first := spellings.setdefault(plain, level)) != level:
-            warn(
-                f"Column {label} of X has both {first[:80]!r} and {level[:80]!r}, which count as "
-                "two levels. If they are one, spell them alike. If not, name the column in "
-                "TableEncoder(categorical=[...])."
-            )
-            return
+def _by_frequency(counts: Counter[str]) -> list[str]:
+    return sorted(+counts, key=lambda level: (-counts[level], level))
+
+
+def _joined(counts: Counter[str], label: str) -> Counter[str]:
+    """Add each level that is a more frequent one typed in another way to that one, in place."""
+    if not (alike := level_names.look_alikes(_by_frequency(counts))):
+        return counts
+    other, first = next(iter(alike.items()))
+    if level_names.may_be_codes(counts, alike):
+        verdict = (
+            "which may be codes, and count as two levels. If they are one, spell them alike. If not"
+        )
+    else:
+        verdict = "which count as one level. If they are two"
+        for level, same in alike.items():
+            counts[same] += counts.pop(level)
+    warn(
+        f"Column {label} of X has both {first[:80]!r} and {other[:80]!r}, {verdict}, name the "
+        "column in TableEncoder(categorical=[...])."
+    )
+    return counts
+
+
+def _warn_of_serial_dates(values: Array, label: str) -> None:
+    """A spreadsheet's dates can come as days since 1900. These bounds are 1970, 2000 and 2036."""
+    is_named = re.search("date|day|time|stamp|datum|fecha", label, re.IGNORECASE)
+    is_varied = len(values) > 1 and np.ptp(values) > 0
+    if is_varied and values.min() >= (25_569 if is_named else 36_526) and values.max() < 50_000:
+        warn(
+            f"Column {label} of X is taken as numbers, but {values[0]:g} and the rest look like a "
+            "spreadsheet's serial dates. If they are, save them as dates, to use their weekdays."
+        )
 
 
 def _repeated(values: Array, repeats: int) -> Array | None:

@@ -19,6 +19,7 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import checked_rows, draw_weighted, gather, placing_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.opening import Input, holds_text, open_targets
 from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maths.targets import Targets
@@ -285,13 +286,13 @@ class PendingEncoder:
         return dataset, fitted, other, part(other, names)
 
 
-def wanted_by(encoder: Any) -> Wanted | None:
+def wanted_by(encoder: Any) -> Wanted:
     """Return what the `encoder=` of a map asks of a table, whether or not it is fitted."""
     encoder, is_fitted = reused(encoder)
-    if encoder is None or is_fitted:
-        return encoder and (encoder._wanted or Wanted())
+    if is_fitted:
+        return replace(encoder._wanted, raw=True)
     listed: Any = getattr(encoder, "categorical", None)
-    return Wanted(text=tuple(map(str, listed)) if np.ndim(listed) == 1 else ())
+    return Wanted(encoder is not None, Reading.with_text(listed if np.ndim(listed) == 1 else ()))
 
 
 def fitted_rows(X: Input, dataset: Dataset, encoder: TableEncoder | None) -> Input:

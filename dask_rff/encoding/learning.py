@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from dask_rff.encoding.cells import spelling_of
 from dask_rff.encoding.columns import learn_column
 from dask_rff.encoding.means import TargetMeans, responses
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.rows import Rows
 from dask_rff.inputs.frames import count_text_columns
+from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.opening import Input
 from dask_rff.inputs.raw import RawRows
 from dask_rff.maths.targets import Targets
@@ -31,6 +33,8 @@ class Settings:
     seed: int
     # A generous guess at the number of encoded columns, for planning before any row is read.
     likely_width: int
+    # How the file wrote each column, by its position, if X comes from a file.
+    in_file: dict[int, Spelling]
 
     @classmethod
     def checked(cls, encoder: Any, X: Input) -> Self:
@@ -41,6 +45,7 @@ class Settings:
         categorical = _positions(encoder.categorical, X.names, n_columns)
         target_means = arguments.flag("target_means", encoder.target_means)
         n_text = min(count_text_columns(X.values) + len(categorical), n_columns)
+        read = X.reading.spellings if X.reading else {}
         return cls(
             X.names,
             categorical,
@@ -49,6 +54,7 @@ class Settings:
             arguments.integer("sample_size", encoder.sample_size),
             arguments.seed(encoder.random_state),
             n_columns * (1 + target_means) + n_text * (most - 1),
+            {i: read[name] for i, name in enumerate(X.names or ()) if name in read},
         )
 
     def learn(self, X: Matrix) -> Encoding:
@@ -57,8 +63,8 @@ class Settings:
         columns = tuple(
             learn_column(
                 values,
-                column_name(i, self.names),
-                categorical=i in self.categorical,
+                label := column_name(i, self.names),
+                None if i in self.categorical else spelling_of(values, label, self.in_file.get(i)),
                 most_levels=self.max_categories,
                 grouped=self.target_means,
             )

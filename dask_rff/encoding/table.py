@@ -1,5 +1,6 @@
 """The frozen function from the rows of a table to numbers, which tasks apply."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
@@ -8,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_rff.encoding.columns import Column, Dropped, Levels
+from dask_rff.encoding.columns import Column
 from dask_rff.encoding.means import TargetMeans
+from dask_rff.engine.cluster import warn_from_task
+from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows
 from dask_rff.utils.arrays import Array, Matrix, Names, column_name
 from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import CallSite
 
 
 @saved_as("table_encoding", "columns names means")
@@ -24,6 +28,8 @@ class Encoding:
     # What errors call the columns, if not by their numbers.
     names: Names
     means: TargetMeans | None = None
+    # For new rows, the user's line at which to warn of a column that matches nothing.
+    caller: CallSite | None = None
 
     @cached_property
     def sources(self) -> list[tuple[int, str]]:
@@ -38,9 +44,8 @@ class Encoding:
         return len(self.sources)
 
     @property
-    def text_columns(self) -> tuple[str, ...]:
-        named = zip(self.names or (), self.columns, strict=False)
-        return tuple(name for name, column in named if isinstance(column, Levels | Dropped))
+    def spellings(self) -> tuple[Spelling, ...]:
+        return tuple(column.spelling for column in self.columns)
 
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
         out, groups = self.without_means(X)
@@ -54,12 +59,23 @@ class Encoding:
         rows, starts, groups = RawRows.of(X), self._starts, {}
         out = np.zeros((rows.n_rows, self.width))
         for i, (column, values) in enumerate(zip(self.columns, rows.columns, strict=True)):
-            codes = column.fill(
-                values, column_name(i, self.names), out[:, starts[i] : starts[i + 1]]
-            )
+            label = column_name(i, self.names)
+            codes = column.fill(values, label, out[:, starts[i] : starts[i + 1]])
+            if self.caller and column.is_unfamiliar(values, codes):
+                warn_from_task(
+                    self.caller,
+                    f"Column {label} of X has rows in which no value is a level of the fit, such "
+                    f"as {column.suffixes[0].removeprefix('=')[:80]!r}. They are predicted as "
+                    "unseen levels.",
+                )
             if codes is not None and column.n_groups:
                 groups[i] = codes
         return out, groups
+
+    def for_new_rows(self) -> "Encoding":
+        watched = copy.copy(self)
+        object.__setattr__(watched, "caller", CallSite.current())
+        return watched
 
     def out_of_fold(self) -> "Encoding":
         """Return the encoding for rows that are being fitted, in whatever order they come."""
@@ -79,7 +95,7 @@ class Encoding:
 
 def _flattened(value: Any) -> Iterator[Any]:
     if is_dataclass(value):
-        value = tuple(getattr(value, field.name) for field in fields(value))
+        value = tuple(getattr(value, field.name) for field in fields(value) if field.compare)
     if isinstance(value, tuple) and not all(isinstance(item, str | float) for item in value):
         yield len(value)
         for item in value:

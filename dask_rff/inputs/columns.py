@@ -1,14 +1,16 @@
 """Matching columns by name."""
 
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 
 from dask_rff.inputs.annotated import is_annotated, open_annotated
+from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.frames import is_arrow_table, is_frame
 from dask_rff.inputs.opening import (
     Input,
@@ -21,28 +23,39 @@ from dask_rff.inputs.opening import (
     require_distinct,
     unwrap,
 )
+from dask_rff.inputs.totals import warn_of_totals
+from dask_rff.storage.reading import is_stored
 from dask_rff.utils.arrays import Array, Data, Matrix, Names
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """What an encoder asks of a raw table."""
+    """What an estimator asks of a table."""
 
-    # The columns to take, in this order, once it is fitted and knows them.
+    # Whether it has an encoder, which takes the columns as they are.
+    raw: bool = False
+    # How a file is to be read where it leaves that open.
+    reading: Reading = field(default_factory=Reading)
+    # The columns to take, in this order, and their number, once the estimator is fitted.
     names: Names = None
-    # The columns whose values are levels, which a CSV file must give as text however they look.
-    text: tuple[str, ...] = ()
-    # The number of columns, once it is fitted.
     width: int = 0
 
+    def frame(self, X: Data, y: Data = None) -> Any:
+        """Return any kind of table as a frame, and anything else as it is."""
+        return as_frame(X, self.reading, [*(self.names or ()), *[y] * isinstance(y, str)])
 
-def open_rows(X: Data, y: Data, wanted: Wanted | None) -> tuple[Input, Data]:
+
+def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
     """Open X, as numbers unless an encoder wants it raw, and return it with y.
 
     If y is the name of a column of X, it becomes that column, which is then not a feature.
     """
-    table, y = split_target(as_frame(X, wanted.text if wanted else ()), y)
-    opened = open_input(table) if wanted is None else _open_columns(table, wanted)
+    if isinstance(table := wanted.frame(X, y), pd.DataFrame) and y is not None:
+        warn_of_totals(table)
+    table, y = split_target(table, y)
+    if is_stored(X) and is_frame(table) and wanted.names and {*wanted.names} <= {*table.columns}:
+        table = table[list(wanted.names)]
+    opened = _open_columns(table, wanted) if wanted.raw else open_input(table)
     # Polars and Arrow tables have no index, though they come through pandas.
     return replace(opened, index=None) if is_arrow_table(X) else opened, y
 
@@ -91,12 +104,14 @@ def _some(names: list[str]) -> str:
     return str(names) if len(names) <= 30 else f"{names[:30]} and {len(names) - 30:,} more"
 
 
-def open_named(X: Data, given: Any, wanted: Container[str] | None = None) -> Input:
+def open_named(
+    X: Data, given: Any, wanted: Collection[str] | None = None, known: Reading | None = None
+) -> Input:
     """Open X with the `given` column names or its own, keeping only the `wanted` columns.
 
     The other columns are dropped before any value is looked at, so they may hold anything.
     """
-    X = X if is_frame(X := as_frame(X)) else unwrap(X, "X", numeric=True)
+    X = X if is_frame(X := as_frame(X, known, wanted or ())) else unwrap(X, "X", numeric=True)
     names = _agreed_names(column_names(X.columns), given)
     if names is None or wanted is None:
         opened = open_input(X)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dask.base import collections_to_expr
 from dask.task_spec import Task, TaskRef
 
-from dask_rff.inputs.raw import TEXT, RawRows
+from dask_rff.inputs.raw import TEXT, RawRows, decoded
 from dask_rff.utils.arrays import ENCODER_REMEDY, Array
 from dask_rff.utils.keys import task_name
 
@@ -40,9 +40,31 @@ def is_arrow_table(data: Any) -> bool:
     return hasattr(type(data), "__arrow_c_stream__") and hasattr(type(data), "schema")
 
 
+def is_arrow_column(data: Any) -> bool:
+    """Whether this is a column of Arrow or Polars, which NumPy would read without its gaps."""
+    is_series = hasattr(type(data), "to_arrow") and hasattr(type(data), "to_frame")
+    return is_series or isinstance(data, pa.Array | pa.ChunkedArray)
+
+
+def from_arrow_column(data: Any) -> pd.Series:
+    table = data.to_frame() if hasattr(data, "to_frame") else pa.table({"": data})
+    return decoded(pa.array(from_arrow(table).iloc[:, 0])).to_pandas()
+
+
+def _arrow_table(data: Any) -> pa.Table:
+    """Arrow has no integers of 128 bits, so those of Polars come by way of text as decimals."""
+    types = data.schema.items() if hasattr(type(data), "with_columns") else ()
+    wide = [name for name, kind in types if str(kind) in ("Int128", "UInt128")]
+    table = pa.table(data.cast(dict.fromkeys(wide, str)) if wide else data)
+    for name in wide:
+        decimals = table[name].cast(TEXT).cast(pa.decimal256(39))
+        table = table.set_column(table.schema.get_field_index(name), name, decimals)
+    return table
+
+
 def from_arrow(data: Any) -> pd.DataFrame:
     """Return a pandas frame that shares the Arrow table's memory and keeps its types."""
-    table = pa.table(data)
+    table = _arrow_table(data)
     # pandas does not know the views in which Polars holds text.
     plain = {pa.string_view(): TEXT, pa.binary_view(): pa.large_binary()}
     for position, field in enumerate(table.schema):
@@ -126,7 +148,13 @@ def _values(frame: Any) -> Array:
     )
 
 
+def _without_dictionary(kind: Any) -> Any:
+    is_coded = isinstance(kind, pd.ArrowDtype) and pa.types.is_dictionary(kind.pyarrow_dtype)
+    return pd.ArrowDtype(kind.pyarrow_dtype.value_type) if is_coded else kind
+
+
 def _may_hold_numbers(kind: Any) -> bool:
+    kind = _without_dictionary(kind)
     is_decimal = isinstance(kind, pd.ArrowDtype) and pa.types.is_decimal(kind.pyarrow_dtype)
     return kind.kind in "biuf" or kind == "O" or is_decimal
 
@@ -139,7 +167,7 @@ def _common_type(frame: Any) -> np.dtype[Any]:
     """The NumPy type of the numbers behind nullable, sparse or categorical columns; else object."""
     types = []
     for _, kind in _column_types(frame):
-        kind = kind.categories.dtype if hasattr(kind, "categories") else kind
+        kind = kind.categories.dtype if hasattr(kind, "categories") else _without_dictionary(kind)
         if kind.kind not in "biuf":
             return kind if isinstance(kind, np.dtype) and frame.ndim == 1 else np.dtype(object)
         types.append(getattr(kind, "numpy_dtype", getattr(kind, "subtype", kind)))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -13,9 +13,19 @@ from dask.base import is_dask_collection
 from sklearn.utils import check_array
 
 from dask_rff.inputs.annotated import is_annotated, open_annotated
-from dask_rff.inputs.frames import frame_values, from_arrow, is_arrow_table, is_frame, raw_values
+from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.frames import (
+    frame_values,
+    from_arrow,
+    from_arrow_column,
+    is_arrow_column,
+    is_arrow_table,
+    is_frame,
+    raw_values,
+)
+from dask_rff.inputs.names import own_names
 from dask_rff.inputs.raw import RawRows
-from dask_rff.inputs.tables import is_table, read_table
+from dask_rff.inputs.tables import is_table, read_table, reading_of
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import is_stored, open_array, open_transposed, stored_names
 from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu
@@ -33,6 +43,8 @@ class Input:
     index: Any = None
     # What makes numbers of the values as they are read, if they are raw and that is known.
     encoding: Encode | None = None
+    # How the file was read from which the values come, if they come from a table file.
+    reading: Reading | None = None
 
     @property
     def names(self) -> Names:
@@ -90,16 +102,23 @@ def _unwrap_raw(X: Data) -> Input:
     if len(table.columns) == 0:
         raise ValueError("X has no columns (0 features); at least 1 is needed.")
     require_distinct((names := column_names(table.columns)) or ())
-    return Input(raw_values(table), names, _own_index(X))
+    return Input(raw_values(table), names, _own_index(X), reading=reading_of(table))
 
 
-def as_frame(data: Data, text: Iterable[str] = ()) -> Any:
+def as_frame(data: Data, known: Reading | None = None, names: Collection[str] = ()) -> Any:
     """Return a pandas or Dask frame for any kind of table, and anything else as it is.
 
-    A CSV file gives any columns that are listed in `text` as text, even if they look like numbers.
+    A file is read as a model's own was, if that is `known`. Its columns take the model's `names`
+    where they differ only in letter case.
     """
     if is_stored(data) and is_table(location := Location.of(data)):
-        return read_table(location).expecting_text(text).frame()
+        frame = read_table(location, None, known, names).frame()
+        renamed = {
+            own: name for name, own in own_names(names, frame.columns).items() if own != name
+        }
+        return frame.rename(columns=renamed) if renamed else frame
+    if is_arrow_column(data):
+        return from_arrow_column(data)
     return from_arrow(data) if is_arrow_table(data) else data
 
 
@@ -186,7 +205,8 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
         return Input(data.data, data.indexes.get(data.dims[1]) if data.ndim == 2 else None)
     if hasattr(data, "iloc") or hasattr(data, "to_dask_array"):
         values = frame_values(data, name, numeric=numeric)
-        return Input(values, data.columns if data.ndim == 2 else None, index)
+        columns = data.columns if data.ndim == 2 else None
+        return Input(values, columns, index, reading=reading_of(data))
     return Input(as_matrix(data) if np.ma.isMaskedArray(data) else data)
 
 

@@ -1,29 +1,23 @@
 """A Parquet file or folder as typed columns, a few row groups at a time."""
 
-import posixpath
-import re
-from collections.abc import Iterator, Sequence
+import base64
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset
 import pyarrow.parquet
-from dask.utils import natural_sort_key
 
-from dask_rff.inputs.delimited.cells import TEXT, convert, type_of
-from dask_rff.inputs.delimited.options import TextOptions
-from dask_rff.storage.files import Snapshot, children
+from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.folders import current_files
+from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.raw import TEXT, decoded
+from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
-from dask_rff.utils.warning import warn
 
 _PART_BYTES = 2**26
-_PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)(\.(gz|gzip|brotli|snappy|zst|zstd|lz4))?$", re.I)
-_UNFINISHED_NAME = re.compile(r"(\.(tmp|temp|bak|part|partial|inprogress|_COPYING_)|~)$", re.I)
-_NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,8 @@ class RowGroups:
     file: Snapshot
     groups: range
     n_rows: int
-    # The values that the names of the file's folders give.
-    keys: dict[str, str | None]
+    # The file's value in each partition column.
+    keys: dict[str, pa.Scalar]
     # The first value and the step of each index that pandas stored as a range.
     ranges: dict[str, tuple[int, int]]
 
@@ -45,96 +39,98 @@ class ParquetReader:
 
     schema: pa.Schema
     index: tuple[str, ...]
+    reading: Reading = field(default_factory=Reading)
 
-    def read(self, part: RowGroups, names: Sequence[str], text: frozenset[str]) -> list[pa.Array]:
-        """Return the values of these columns, reading those in `text` as text."""
+    def read(
+        self, part: RowGroups, names: Sequence[str], verbatim: Collection[str]
+    ) -> list[pa.Array]:
+        """Return the values of these columns, with those in `verbatim` as text."""
         with _opened(part.file) as file:
             stored = set(file.schema_arrow.names)
             wanted = [name for name in names if name in stored]
             found = file.read_row_groups(part.groups, wanted, use_threads=False)
         columns = []
         for name in names:
-            kind = TEXT if name in text else self.schema.field(name).type
-            columns.append(found[name].cast(kind) if name in stored else _implied(part, name, kind))
+            kind = TEXT if name in verbatim else self.schema.field(name).type
+            try:
+                columns.append(_cast(found[name] if name in stored else _implied(part, name), kind))
+            except pa.ArrowException as error:
+                raise ValueError(
+                    f"The column {name!r} of {part.file} cannot be read as {kind}, which is its "
+                    f"type in the whole table: {error}."
+                ) from None
         return columns
 
-    # Parquet's values are exact as they are.
-    exact = read
+    def changed_by_reading(self, name: str, *, as_text: bool) -> bool:
+        return False
 
 
-def _implied(part: RowGroups, name: str, kind: pa.DataType) -> pa.Array:
+def _implied(part: RowGroups, name: str) -> pa.Array:
     """Return a column that the file does not store."""
     if name in part.ranges:
         first, step = part.ranges[name]
-        return pa.array(first + step * np.arange(part.n_rows)).cast(kind)
-    if (key := part.keys.get(name)) is None:
-        return pa.nulls(part.n_rows, kind)
-    value = pa.array([key])
-    return pa.repeat(
-        (value if kind == TEXT else convert(value, kind, TextOptions())).cast(kind)[0], part.n_rows
-    )
+        return pa.array(first + step * np.arange(part.n_rows))
+    return pa.repeat(part.keys.get(name), part.n_rows)
 
 
-def has_parquet_name(name: str) -> bool:
-    return bool(_PARQUET_NAME.search(name))
+def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(values.type):
+        return values.cast(kind.value_type).dictionary_encode()
+    return values.cast(kind) if pa.types.is_dictionary(kind) else decoded(values).cast(kind)
 
 
-def parquet_files(location: Location) -> Iterator[Location]:
-    """Yield the Parquet files here or below, with part 2 before part 10."""
-    files, path = location.files()
-    if files.isfile(path):
-        found = [path]
-    elif files.isdir(path):
-        # Arrow passes over the files and folders whose names begin with "." or "_".
-        found = pyarrow.dataset.dataset(path, pa.schema([]), "parquet", files).files
-    else:
-        return
-    for name in sorted(found, key=natural_sort_key):
-        file = location / name.removeprefix(path).lstrip("/")
-        if has_parquet_name(file.file_name):
-            yield file
-        elif name == path or not _UNFINISHED_NAME.search(name):
-            with files.open(name, block_size=4) as opened:
-                is_parquet = opened.read(4) == b"PAR1"
-            if is_parquet:
-                yield file
-
-
-def open_parquet(location: Location) -> tuple[ParquetReader, list[RowGroups]]:
+def open_parquet(
+    location: Location, known: Reading, text: Iterable[str]
+) -> tuple[ParquetReader, list[RowGroups]]:
     """Read the footer of each file, to find its row groups and the type of each column."""
+    places, keys = current_files(location, known.spellings | dict.fromkeys(text, Spelling("text")))
     parts: list[RowGroups] = []
-    schemas: list[pa.Schema] = []
+    # Each distinct schema, with the first file that has it.
+    schemas: dict[pa.Schema, Snapshot] = {}
     with_gaps: set[str] = set()
+    levels: set[str] = set()
     index: dict[str, None] = {}
-    for place in parquet_files(location):
+    for number, place in enumerate(places):
         with _opened(file := Snapshot.of(place)) as opened:
             schema, metadata = opened.schema_arrow, opened.metadata
-        levels = (schema.pandas_metadata or {}).get("index_columns", [])
-        ranges = _index_ranges(levels, schema.names, metadata.num_rows)
-        index |= dict.fromkeys([*(name for name in levels if isinstance(name, str)), *ranges])
+        labels = (schema.pandas_metadata or {}).get("index_columns", [])
+        ranges = _index_ranges(labels, schema.names, metadata.num_rows)
+        index |= dict.fromkeys([*(name for name in labels if isinstance(name, str)), *ranges])
         fields = [*map(_plain, schema), *(pa.field(name, pa.int64()) for name in ranges)]
-        if (schema := pa.schema(fields)) not in schemas[-1:]:
-            schemas.append(schema)
+        schemas.setdefault(pa.schema(fields), file)
         with_gaps |= _columns_with_gaps(metadata)
-        parts += _parts(file, metadata, _keys(location, place), ranges)
+        levels |= _categorical_columns(metadata)
+        parts += _parts(file, metadata, {name: keys[name][number] for name in keys}, ranges)
     if not parts:
         raise FileNotFoundError(f"There is no Parquet file at {location}.")
-    if not location.is_on_web and "_delta_log" in children(location):
-        warn(f"{location} is a Delta table, whose files may hold deleted rows. All are read.")
-    schema = _common_schema(location, schemas, with_gaps, parts)
-    reader = ParquetReader(schema, tuple(name for name in index if name in schema.names))
+    everywhere = set.intersection(*(set(schema.names) for schema in schemas)) - with_gaps
+    columns = {
+        name: pa.field(
+            name,
+            pa.dictionary(pa.int32(), kind) if name in levels and kind != pa.null() else kind,
+            nullable=name not in everywhere,
+        )
+        for name, kind in _common_types(schemas).items()
+    }
+    for name, values in keys.items():
+        columns.setdefault(
+            name, _plain(pa.field(name, values.type)).with_nullable(values.null_count)
+        )
+    reader = ParquetReader(pa.schema(columns.values()), tuple(filter(columns.__contains__, index)))
     return reader, [part for part in parts if part.n_rows] or parts[:1]
 
 
 @contextmanager
 def _opened(file: Snapshot) -> Iterator[Any]:
+    # Spark's INT96 dates, such as 9999-12-31, would wrap round in nanoseconds.
+    options = {"pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
     with file.open() as stream:
         try:
             # Arrow reads a file on the disk by itself, without holding Python's lock.
             source = pa.OSFile(file.address) if file.location.is_local else stream
-            with source, pyarrow.parquet.ParquetFile(source, pre_buffer=False) as opened:
+            with source, pyarrow.parquet.ParquetFile(source, **options) as opened:
                 yield opened
-        except (pa.ArrowInvalid, OSError) as error:
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
             raise ValueError(f"{file} cannot be read as Parquet: {error}") from None
 
 
@@ -142,6 +138,14 @@ def _plain(field: pa.Field) -> pa.Field:
     """Return the field with one type for all kinds of text, so that files agree."""
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     return pa.field(field.name, TEXT if kind in (pa.string(), pa.string_view()) else kind)
+
+
+def _categorical_columns(metadata: Any) -> set[str]:
+    """Return those that were written as dictionaries, which Arrow restores only for text."""
+    if not (written := (metadata.metadata or {}).get(b"ARROW:schema")):
+        return set()
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written)))
+    return {field.name for field in schema if pa.types.is_dictionary(field.type)}
 
 
 def _index_ranges(levels: list[Any], stored: list[str], n_rows: int) -> dict[str, Any]:
@@ -153,12 +157,6 @@ def _index_ranges(levels: list[Any], stored: list[str], n_rows: int) -> dict[str
         and level["name"] not in (None, *stored)
         and len(range(level["start"], level["stop"], level["step"])) == n_rows
     }
-
-
-def _keys(root: Location, file: Location) -> dict[str, str | None]:
-    folders = posixpath.dirname(file.address.removeprefix(root.address)).split("/")
-    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
-    return {unquote(key): None if value == _NULL_KEY else unquote(value) for key, value in pairs}
 
 
 def _columns_with_gaps(metadata: Any) -> set[str]:
@@ -174,7 +172,7 @@ def _columns_with_gaps(metadata: Any) -> set[str]:
 
 
 def _parts(
-    file: Snapshot, metadata: Any, keys: dict[str, str | None], ranges: dict[str, Any]
+    file: Snapshot, metadata: Any, keys: dict[str, pa.Scalar], ranges: dict[str, Any]
 ) -> Iterator[RowGroups]:
     """Yield runs of row groups that take about `_PART_BYTES` in memory."""
     start = first_row = n_rows = size = 0
@@ -189,21 +187,30 @@ def _parts(
             start, first_row, n_rows, size = stop, first_row + n_rows, 0, 0
 
 
-def _common_schema(
-    location: Location, schemas: list[pa.Schema], with_gaps: set[str], parts: list[RowGroups]
-) -> pa.Schema:
-    """Return the columns of all the files, and then those that only the folders' names give."""
+def _common_types(schemas: dict[pa.Schema, Snapshot]) -> dict[str, pa.DataType]:
+    """Return a type for each column that holds its values in every file."""
+    found: dict[str, tuple[pa.Field, Snapshot]] = {}
+    for schema, file in schemas.items():
+        if len(own := set(schema.names)) < len(schema):
+            raise ValueError(f"{file} has several columns of one name: {schema.names[:50]}.")
+        lacking = {name.strip().casefold(): name for name in found if name not in own}
+        for new in schema:
+            name = new.name if new.name in found else lacking.get(new.name.strip().casefold())
+            old, source = found[name] if name is not None else (new, file)
+            if (common := _unified(old, new)) is None:
+                raise ValueError(
+                    f"The files of the table do not fit together: {file} has the column "
+                    f"{new.name!r} as {new.type}, but {source} has {old.name!r} as {old.type}."
+                )
+            found[new.name] = common, source if common == old else file
+    return {name: field.type for name, (field, _) in found.items()}
+
+
+def _unified(old: pa.Field, new: pa.Field) -> pa.Field | None:
+    if old == new or old.name != new.name:
+        return old if old == new else None
     try:
-        stored = pa.unify_schemas(schemas, promote_options="permissive")
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise ValueError(f"The columns of {location} do not fit together: {error}") from None
-    everywhere = set.intersection(*(set(schema.names) for schema in schemas)) - with_gaps
-    fields = {field.name: field.with_nullable(field.name not in everywhere) for field in stored}
-    for name in dict.fromkeys(name for part in parts for name in part.keys if name not in fields):
-        values = pa.array({part.keys.get(name) for part in parts}, pa.string())
-        kind = type_of(values.drop_null(), TextOptions())
-        if kind == pa.float64() and all(key.isdigit() for key in values.drop_null().to_pylist()):
-            # These integers are too long for int64, and a float would round them.
-            kind = TEXT
-        fields[name] = pa.field(name, kind, nullable=values.null_count > 0)
-    return pa.schema(fields.values())
+        schemas = [pa.schema([old]), pa.schema([new])]
+        return pa.unify_schemas(schemas, promote_options="permissive")[0]
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None

@@ -67,6 +67,11 @@ class RawRows:
         return sum(column.nbytes for column in self.columns)
 
 
+def decoded(column: pa.Array) -> pa.Array:
+    """Return the values of a categorical column, and any other as it is."""
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+
 def as_text(column: pa.Array) -> pa.Array:
     """Write values as text, with a whole number the same whether it is an integer or a float."""
     if pa.types.is_floating(column.type):
@@ -105,7 +110,9 @@ def _from_values(values: Any) -> pa.Array:
         raise ValueError("Complex data not supported: split X into its two real parts.")
     try:
         column = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
+    except OverflowError:
+        return _long_integers(values)
+    except pa.ArrowException:
         # Objects of several types, such as numbers beside "n/a".
         return _written(values)
     is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
@@ -123,6 +130,14 @@ def _from_values(values: Any) -> pa.Array:
         # Arrow has NaN beside its own missing value.
         return pc.if_else(pc.is_nan(column), None, column)
     return as_text(column) if isinstance(column.type, pa.BaseExtensionType) else column
+
+
+def _long_integers(values: Any) -> pa.Array:
+    """Integers too long for int64 stay numbers, where their text would be taken for codes."""
+    try:
+        return pa.array(values, pa.decimal256(76), from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        return _written(values)
 
 
 def _without_unused_levels(column: pa.Array) -> pa.Array:

@@ -11,14 +11,24 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
 from dask_rff.utils.arrays import Data, Encode, Names, dense
 from dask_rff.utils.saved import saved_as
 
 
-@saved_as(None, "n_features_in_ feature_names_in_", sklearn_output_config="_sklearn_output_config")
+@saved_as(
+    None,
+    "n_features_in_ feature_names_in_",
+    reading="_reading",
+    sklearn_output_config="_sklearn_output_config",
+)
 class Estimator(BaseEstimator):
     """The base of maps and models. Their schema is `n_features_in_` and `feature_names_in_`."""
+
+    # How the file of the fit was read, if the fit was on a file.
+    _reading: Reading | None = None
 
     @property
     def _names(self) -> Names:
@@ -30,14 +40,17 @@ class Estimator(BaseEstimator):
         return None
 
     @property
-    def _wanted(self) -> Wanted | None:
-        """What the fitted estimator asks of a raw table, or None if it takes only numbers."""
-        if self._encoding is None:
-            return None
-        return Wanted(self._names, self._encoding.text_columns, self.n_features_in_)
+    def _wanted(self) -> Wanted:
+        """What the fitted estimator asks of a table."""
+        reading, encoding, names = self._reading or Reading(), self._encoding, self._names
+        spellings = dict.fromkeys(names or (), Spelling("number")) | reading.spellings
+        for name, learnt in zip(names or (), encoding.spellings if encoding else (), strict=False):
+            spellings[name] = learnt if spellings[name].kind != "verbatim" else spellings[name]
+        reading = replace(reading, spellings=spellings)
+        return Wanted(encoding is not None, reading, names, self.n_features_in_)
 
-    def _set_schema(self, width: int, names: Names) -> None:
-        self.n_features_in_ = width
+    def _set_schema(self, width: int, names: Names, reading: Reading | None) -> None:
+        self.n_features_in_, self._reading = width, reading
         self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
@@ -48,6 +61,8 @@ class Estimator(BaseEstimator):
         if X.columns is not None:
             header = pd.DataFrame(np.empty((0, len(X.columns))), columns=X.columns)
         validate_data(self, header, reset=record, skip_check_array=True)
+        if record:
+            self._reading = X.reading
 
     def _open(self, X: Data) -> Input:
         """Open new rows for a fitted estimator. One with an encoder picks its columns by name."""
@@ -64,7 +79,7 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         opened, y = open_rows(X, y, self._wanted)
         self._check_schema(opened)
-        return replace(opened, encoding=self._encoding), y
+        return replace(opened, encoding=self._encoding and self._encoding.for_new_rows()), y
 
     def _takes_as_it_is(self, X: Data) -> bool:
         """Whether X passes every check at a glance. The full ones take longer than one row does."""

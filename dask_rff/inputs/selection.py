@@ -13,7 +13,9 @@ import pandas as pd
 import pyarrow as pa
 
 from dask_rff.inputs.annotated import Annotated
+from dask_rff.inputs.names import own_names
 from dask_rff.inputs.opening import Input
+from dask_rff.inputs.raw import decoded
 from dask_rff.inputs.tables import Table
 from dask_rff.storage.tables import as_text
 from dask_rff.utils.arrays import Array, Data
@@ -55,7 +57,7 @@ class Selection:
 
 def from_table(table: Table, choice: Choice) -> Selection:
     """Select from a table. Unless they are chosen, the features are the columns with no role."""
-    whole_y = choice.y is None or table.spelling(choice.y) in table.names
+    whole_y = choice.y is None or bool(own_names([choice.y], table.names))
     targets = table.resolve(_listed(choice.y) if whole_y else str(choice.y).split(","))
     weights, ids = table.resolve(_listed(choice.weights)), table.resolve(_listed(choice.ids))
     keep = list(dict.fromkeys(table.resolve(choice.keep)))
@@ -83,12 +85,12 @@ def from_annotated(data: Annotated, choice: Choice) -> Selection:
     if choice.y is not None:
         names = [choice.y] if choice.y in data.obs().columns else choice.y.split(",")
         y = data.column(names[0]) if len(names) == 1 else pd.concat(map(data.column, names), axis=1)
-    kept = pa.table({name: _decoded(data.column(name)) for name in choice.keep})
+    kept = pa.table({name: decoded(pa.array(data.column(name))) for name in choice.keep})
     return Selection(
         Input(data.values, data.names),
         y,
         data.column(choice.weights) if choice.weights else None,
-        _ids(_decoded(data.column(choice.ids)), choice.ids) if choice.ids else None,
+        _ids(decoded(pa.array(data.column(choice.ids))), choice.ids) if choice.ids else None,
         (lambda _: [kept]) if choice.keep else None,
     )
 
@@ -112,7 +114,7 @@ def _features(
         chosen = columns or [name for name in table.columns if name not in others]
         return {name: name for name in chosen}
     available = {*(columns or set(table.names) - others), *carried}
-    found = {own: name for name in choice.known if (own := table.spelling(name)) in available}
+    found = {own: n for n, own in own_names(choice.known, table.names).items() if own in available}
     if not found:
         raise ValueError(
             f"{table.location} has none of the model's columns, such as {choice.known[0]!r}. "
@@ -131,12 +133,7 @@ def _with_floats(frame: Any) -> Any:
 
 
 def _kept(table: Table, names: list[str], for_text: bool) -> Iterable[pa.Table]:
-    return (table.exact(part, names, for_text=for_text) for part in table.parts)
-
-
-def _decoded(series: Any) -> pa.Array:
-    values = pa.array(series)
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    return (table.exact(part, names, as_text=for_text) for part in table.parts)
 
 
 def _lazy_ids(table: Table, name: str) -> da.Array:

@@ -1,21 +1,24 @@
 """Parquet, CSV and TSV files as lazy tables."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from itertools import accumulate
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import dask
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.inputs.delimited.cells import TEXT
 from dask_rff.inputs.delimited.content import DECOMPRESSORS
-from dask_rff.inputs.delimited.options import MISSING, TextOptions
-from dask_rff.inputs.delimited.reader import open_text
-from dask_rff.inputs.parquet import has_parquet_name, open_parquet, parquet_files
+from dask_rff.inputs.delimited.options import Reading, TextOptions
+from dask_rff.inputs.delimited.reader import TextReader, open_text
+from dask_rff.inputs.folders import has_parquet_name, parquet_files
+from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.names import own_names
+from dask_rff.inputs.parquet import ParquetReader, open_parquet
+from dask_rff.inputs.raw import TEXT, decoded
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
 
@@ -29,22 +32,24 @@ def open_table(
     *,
     text: Iterable[str] = (),
     separator: str | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     thousands: str | None = None,
     missing: Iterable[str] = (),
     date_format: str | None = None,
-    skip_rows: int = 0,
+    skip_rows: int | None = None,
     skip_footer: int | None = None,
     header: bool | None = None,
-    encoding: str = "utf-8",
+    quoted: bool | None = None,
+    encoding: str | None = None,
     samples_in_columns: bool = False,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """Open a Parquet file or folder, or a CSV or TSV file, as a lazy table.
+    """Open a Parquet file or folder, a Delta table, or a CSV or TSV file, as a lazy table.
 
     Opening Parquet reads only the footers. Opening a text file reads it once, in flat memory, so
-    that the type of each column is that of all its rows. A column that holds mostly numbers or
-    dates, but not only those, raises an error when it is read, and never turns into text.
+    that the type of each column is that of all its rows. A file that can be read in only one way
+    needs no keyword. Otherwise the error names the line or the cell, and the keyword that settles
+    it. A model that is fitted on the result keeps how it was read, for new files.
 
     Parameters
     ----------
@@ -54,23 +59,24 @@ def open_table(
     text : list of str
         Columns to read as text, exactly as they are written, such as ids and codes.
     separator : str, optional
-        The character between fields. By default DuckDB finds it. This keyword and the following
-        ones, up to `samples_in_columns`, are for text files.
-    decimal, thousands : str
-        The decimal mark, and the mark between groups of digits if there is one.
+        The character between fields, which is otherwise a comma, semicolon, tab or bar. This
+        keyword and the following ones, up to `samples_in_columns`, are for text files.
+    decimal, thousands : str, optional
+        The decimal mark, and the mark between groups of digits.
     missing : list of str
-        What stands for a missing value, besides an empty cell and the usual marks: NA, N/A, n/a,
-        #N/A, <NA>, NaN, nan, NULL, null and \\\\N.
+        More marks for a missing value, in any column. A number also marks others of its value.
     date_format : str, optional
-        How dates are written, such as "%d/%m/%Y". Those in ISO 8601 need none.
-    skip_rows, skip_footer : int
-        The number of lines to pass over above the header, and at the end. Unless `skip_footer` is
-        given, a last row that begins with "Total" is an error.
+        How dates are written, such as "%d/%m/%Y".
+    skip_rows, skip_footer : int, optional
+        The number of lines to pass over above the header, and at the end. By default titles, notes
+        and a last row of totals are found and left out.
     header : bool, optional
         Whether the first line names the columns. If not, they are named "0", "1" and so on. By
-        default it does, and a first line of numbers is an error.
-    encoding : str
-        The name of the text's encoding, such as "cp1252".
+        default it does, and a first line that looks like a row is an error.
+    quoted : bool, optional
+        Whether quotation marks enclose values. If not, they are characters like any others.
+    encoding : str, optional
+        Such as "cp1252". By default it is UTF-8, or what a byte-order mark says.
     samples_in_columns : bool
         Whether the file has a column for each sample. Its first column then names the features.
     storage_options : dict, optional
@@ -89,7 +95,7 @@ def open_table(
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "rents.csv")
     ...     _ = path.write_text("postcode;rent\\n01067;7,5\\n80331;n/a\\n")
-    ...     open_table(path, decimal=",").compute()
+    ...     open_table(path).compute()
       postcode  rent
     0    01067   7.5
     1    80331   NaN
@@ -98,25 +104,20 @@ def open_table(
         separator,
         decimal,
         thousands,
-        (*MISSING, *_listed(missing)),
+        tuple(_listed(missing)),
         date_format,
         skip_rows,
         skip_footer,
         header,
         encoding,
         samples_in_columns,
+        quoted,
     )
-    table = read_table(Location.of(path, storage_options), options)
-    return table.with_text(_listed(text)).frame()
+    return read_table(Location.of(path, storage_options), options, text=_listed(text)).frame()
 
 
 def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(map(str, names))
-
-
-def _folded(name: str) -> str:
-    """Return a name in lower case, without the single quotes that some headers put around it."""
-    return re.sub(r"^'(.*)'$", r"\1", name.casefold())
 
 
 def is_table(location: Location) -> bool:
@@ -137,32 +138,36 @@ def is_text_file(location: Location) -> bool:
     return bool(_TEXT_NAME.search(location.file_name))
 
 
-def read_table(location: Location, options: TextOptions | None = None) -> "Table":
-    """Find the columns and the parts of the table at this place."""
-    options = options or TextOptions()
-    files, path = location.files()
+def read_table(
+    location: Location,
+    options: TextOptions | None = None,
+    known: Reading | None = None,
+    names: Collection[str] = (),
+    text: Iterable[str] = (),
+) -> "Table":
+    """Find the columns and the parts of the table at this place, with those in `text` verbatim.
+
+    `known` is how a model's own table was read, and `names` are the columns that the model uses.
+    """
+    options, known, (files, path) = options or TextOptions(), known or Reading(), location.files()
     if is_text_file(location):
         if not location.is_on_web and files.isdir(path):
             raise ValueError(f"{location} is a folder. Join its files, or save it as Parquet.")
-        return Table(location, *open_text(Snapshot.of(location), options))
-    if given := [key for key, value in vars(options).items() if value != getattr(TextOptions, key)]:
-        raise ValueError(f"{given} are for CSV and TSV files, and {location} is not named as one.")
-    return Table(location, *open_parquet(location))
+        table = Table(location, *open_text(Snapshot.of(location), options, known, names))
+    elif options.given:
+        raise ValueError(
+            f"{options.given} are for CSV and TSV, and {location} is named as neither."
+        )
+    else:
+        table = Table(location, *open_parquet(location, known, text))
+    return replace(table, verbatim=frozenset(table.resolve(text)))
 
 
-class Reader(Protocol):
-    """What a format provides. A field of its schema is nullable if the column may have gaps."""
-
-    @property
-    def schema(self) -> pa.Schema: ...
-
-    @property
-    def index(self) -> tuple[str, ...]:
-        """The columns that label the rows, which are no features unless they are asked for."""
-
-    def read(self, part: Any, names: Sequence[str], text: frozenset[str]) -> list[pa.Array]: ...
-
-    def exact(self, part: Any, names: Sequence[str], text: frozenset[str]) -> list[pa.Array]: ...
+def reading_of(frame: Any) -> Reading | None:
+    """Return how the file was read from which a Dask frame was computed, if it was from one."""
+    steps = frame.expr.walk() if dask.is_dask_collection(frame) else ()
+    tasks = (step.operand("func") for step in steps if "func" in step._parameters)
+    return next((task.table.reading for task in tasks if isinstance(task, _ReadFrame)), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,10 +175,11 @@ class Table:
     """A table that is open, and how it is to be read."""
 
     location: Location
-    reader: Reader
+    # A field of the reader's schema is nullable if the column may have gaps. Its `index` has the
+    # columns that label the rows, which are no features unless they are asked for.
+    reader: TextReader | ParquetReader
     parts: Sequence[Any]
-    # The columns that are read as text: with missing marks understood, or exactly as written.
-    text: frozenset[str] = frozenset()
+    # The columns that are read as text, exactly as they are written.
     verbatim: frozenset[str] = frozenset()
     # A row that lacks a value in one of these columns is left out.
     required: tuple[str, ...] = ()
@@ -193,17 +199,17 @@ class Table:
         places = (getattr(part, "file", self.location) for part in self.parts)
         return list(dict.fromkeys(place.address for place in places))
 
-    def spelling(self, name: str) -> str:
-        """Return the name of the one column that differs from `name` at most in case or quotes."""
-        found = self._by_folded_name.get(_folded(name), [])
-        return found[0] if len(found) == 1 else name
+    @property
+    def reading(self) -> Reading:
+        own, verbatim = self.reader.reading, dict.fromkeys(self.verbatim, Spelling("verbatim"))
+        return replace(own, spellings=own.spellings | verbatim)
 
     def resolve(self, names: Iterable[str]) -> list[str]:
         """Return the table's own spelling of these names, all of which it must have."""
-        found = list(map(self.spelling, names))
-        if absent := sorted(set(found) - set(self.names)):
+        found = own_names(names := list(names), self.names) if names else {}
+        if absent := sorted(set(names) - found.keys()):
             raise ValueError(f"{self.location} has no column {absent[:50]}. {self.listing()}")
-        return found
+        return [found[name] for name in names]
 
     def listing(self) -> str:
         """Return sentences for an error, which tell the columns that there are."""
@@ -212,28 +218,6 @@ class Table:
             "skip_rows=1, or name the separator, as with separator=';'."
         )
         return f"It has {self.names[:50]}." + advice * is_text_file(self.location)
-
-    @cached_property
-    def _by_folded_name(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name in self.names:
-            found.setdefault(_folded(name), []).append(name)
-        return found
-
-    def with_text(self, names: Iterable[str]) -> Self:
-        """Return the table with these columns as text, exactly as they are written."""
-        return replace(self, verbatim=self.verbatim.union(self.resolve(names)))
-
-    def expecting_text(self, names: Iterable[str]) -> Self:
-        """Return the table with any of these columns as text, though it may look like numbers.
-
-        Only a text file leaves that open, so the columns of Parquet keep their types.
-        """
-        return (
-            replace(self, text=frozenset(map(self.spelling, names)))
-            if is_text_file(self.location)
-            else self
-        )
 
     def dropna(self, names: Iterable[str]) -> Self:
         return replace(self, required=tuple(names))
@@ -249,41 +233,30 @@ class Table:
 
         # Dask would otherwise turn decimals and lists into text.
         with dask.config.set({"dataframe.convert-string": False}):
-            meta = read(None, 0, columns)
+            meta = dd.utils.clear_known_categories(read(None, 0, columns))
             return dd.from_map(
                 read, self.parts, starts, meta=meta, label="read-table", enforce_metadata=False
             )
 
-    def exact(self, part: Any, names: Sequence[str], *, for_text: bool = False) -> pa.Table:
-        """Return these columns of a part, with the values that the file holds.
-
-        On their way from one text file to another, fractions keep their digits: 1.10 is not 1.1.
-        """
-        text = self.verbatim
-        if for_text and is_text_file(self.location):
-            text |= {name for name in names if self.reader.schema.field(name).type != pa.int64()}
-        found = pa.table(self.reader.exact(part, names, text), names=list(names))
+    def exact(self, part: Any, names: Sequence[str], *, as_text: bool = False) -> pa.Table:
+        """Return these columns of a part as the file holds them, to be copied to another."""
+        written = {name for name in names if self.reader.changed_by_reading(name, as_text=as_text)}
+        columns = self.reader.read(part, names, self.verbatim | written)
+        found = pa.table(list(map(decoded, columns)), names=list(names))
         if not self.required:
             return found
         return found.filter(self.values(part, self.required).notna().all(axis=1).to_numpy())
 
-    def values(self, part: Any, names: Sequence[str]) -> pd.DataFrame:
+    def values(self, part: Any, names: Iterable[str]) -> pd.DataFrame:
         """Return these columns of every row of a part; of no rows, if the part is None."""
-        schema, text = self.reader.schema, self.text | self.verbatim
-        fields = {
-            name: pa.field(name, TEXT) if name in text else schema.field(name) for name in names
-        }
-        if part is None:
-            found = {name: pa.nulls(0, field.type) for name, field in fields.items()}
+        names, schema = list(dict.fromkeys(names)), self.reader.schema
+        fields = [pa.field(n, TEXT) if n in self.verbatim else schema.field(n) for n in names]
+        if part is None or not names:
+            found = [pa.nulls(0, field.type) for field in fields]
         else:
-            found = {}
-            for read, wanted in (
-                (self.reader.read, [name for name in fields if name not in self.verbatim]),
-                (self.reader.exact, [name for name in fields if name in self.verbatim]),
-            ):
-                found |= zip(wanted, read(part, wanted, text) if wanted else [], strict=True)
-        columns = {name: _to_pandas(found[name], field) for name, field in fields.items()}
-        return pd.DataFrame(columns, pd.RangeIndex(part.n_rows if part else 0), copy=False)
+            found = self.reader.read(part, names, self.verbatim)
+        columns = dict(zip(names, map(_to_pandas, found, fields), strict=True))
+        return pd.DataFrame(columns, pd.RangeIndex(0 if part is None else part.n_rows))
 
 
 @dataclass(frozen=True)
@@ -302,17 +275,25 @@ class _ReadFrame:
 
 
 def _to_pandas(values: pa.Array, field: pa.Field) -> Any:
-    """Return a pandas array whose type depends on the field alone, and not on these rows."""
+    """Return an array whose pandas type depends on the field alone, and not on these rows."""
     kind, types = field.type, pa.types
     if types.is_null(kind):
-        return values.cast(pa.float64()).to_pandas().array
+        values, kind = values.cast(pa.float64()), pa.float64()
+    is_whole = types.is_integer(kind) or types.is_boolean(kind)
+    if types.is_floating(kind) or (is_whole and not field.nullable):
+        return values.to_numpy(zero_copy_only=False)
+    return values.to_pandas(date_as_object=False, types_mapper=_pandas_type).array
+
+
+@cache
+def _pandas_type(kind: pa.DataType) -> Any:
+    """Return the pandas type for a column that may have gaps, or None for Arrow's own choice."""
+    types = pa.types
     if types.is_integer(kind) or types.is_boolean(kind):
-        plain = pd.Series(dtype=kind.to_pandas_dtype())
-        dtype = plain.convert_dtypes().dtype if field.nullable else None
-    elif kind == TEXT:
-        dtype = pd.StringDtype("pyarrow")
-    elif types.is_floating(kind) or (types.is_temporal(kind) and not types.is_time(kind)):
-        dtype = None
-    else:
-        dtype = pd.ArrowDtype(kind)
-    return values.to_pandas(date_as_object=False, types_mapper=lambda _: dtype).array
+        return pd.Series(dtype=kind.to_pandas_dtype()).convert_dtypes().dtype
+    if kind == TEXT:
+        return pd.StringDtype("pyarrow")
+    # Dask would take the unknown levels of any pandas categorical for text.
+    is_categorical = types.is_dictionary(kind) and kind.value_type == TEXT
+    is_date = types.is_temporal(kind) and not types.is_time(kind)
+    return None if is_categorical or is_date else pd.ArrowDtype(kind)

@@ -191,6 +191,7 @@ class PendingFeatures:
             )
         self.features: Features = copy.copy(features) if fitted else _unfitted(features)
         self.features._check_schema(X, record=not fitted)
+        self.features._reading = X.reading or self.features._reading
         self.encoder: PendingEncoder | None = None
         if fitted and features._encoder is not None:
             self.encoder = PendingEncoder(FrozenEstimator(features._encoder), None)
@@ -270,11 +271,11 @@ def open_for(features: Any, X: Data, y: Data) -> tuple[Input, Input]:
     return opened, open_targets(y)
 
 
-def wanted_for(features: Any) -> Wanted | None:
-    """Return what a map, which may be frozen or fitted, asks of a table if it has an encoder."""
+def wanted_for(features: Any) -> Wanted:
+    """Return what a map, which may be frozen or fitted, asks of a table."""
     features, fitted = reused(features)
     if not isinstance(features, Features):
-        return None
+        return Wanted()
     return features._wanted if fitted else wanted_by(features.encoder)
 
 

@@ -71,7 +71,7 @@ class Model(Estimator, ABC):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = wanted_for(self.features) is not None
+        tags.input_tags.allow_nan = tags.input_tags.string = wanted_for(self.features).raw
         return tags
 
     @property

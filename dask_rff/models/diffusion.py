@@ -138,7 +138,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         if len(geometry.eigenvalues) == 0:
             message = "No diffusion mode is above eig_floor, so there are no coordinates."
             warn(message)
-        return self._assign(geometry, indices, rows.names)
+        return self._assign(geometry, indices, rows)
 
     def transform(self, X: Data, *, feature_names: Any = None) -> Any:
         """Each row's diffusion coordinates, Ψ.
@@ -250,9 +250,9 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         require_driver_memory("n_landmarks", len(indices), _GEOMETRY_MATRICES)
         return indices.astype(np.int64)
 
-    def _assign(self, geometry: Geometry, indices: Array, names: Names) -> Self:
+    def _assign(self, geometry: Geometry, indices: Array, rows: Input) -> Self:
         self._geometry, self.landmark_indices_ = geometry, indices
-        self._set_schema(geometry.landmarks.shape[1], names)
+        self._set_schema(geometry.landmarks.shape[1], rows.names, rows.reading)
         return self
 
     def _match(self, X: Data, given: Any) -> tuple[Input, Extension]:
@@ -264,7 +264,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
             # One specimen, as a Series over the features.
             X = X.to_frame().T
         known = {name: index for index, name in enumerate(self._names or ())}
-        rows = open_named(X, given, known or None)
+        rows = open_named(X, given, known or None, self._wanted.reading)
         if rows.columns is None or not known:
             if (width := rows.values.shape[1]) != self.n_features_in_:
                 raise ValueError(

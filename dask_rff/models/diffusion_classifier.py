@@ -24,7 +24,7 @@ from dask_rff.maths.head import ClassSums, Head, NewtonSums
 from dask_rff.maths.moments import Moments, merge, require_weight
 from dask_rff.maths.targets import Classes, Targets, class_array, encode, positions_in
 from dask_rff.models.diffusion import DiffusionMap, for_tasks, task_size_for
-from dask_rff.models.scoring import accuracy, label_targets, require_two_classes
+from dask_rff.models.scoring import accuracy, check_class_labels, label_targets
 from dask_rff.routes.blas import BlasAccumulator
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix, dense
@@ -145,7 +145,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
             arguments.number("alpha", self.alpha, positive=True),
             self._panel_settings()[0],
         )
-        X, y = split_target(as_frame(X), y) if isinstance(y, str) else (X, y)
+        X, y = split_target(as_frame(X, None, [y]), y) if isinstance(y, str) else (X, y)
         rows = self._open_training(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         label_targets(labels := dataset.sources["y"], None)
@@ -159,7 +159,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         dataset, indices, geometry = self._fit_geometry(dataset)
         self.head_, classes = self._fit_head(dataset, geometry, alpha)
         self.classes_ = class_array(classes)
-        return self._assign(geometry, indices, rows.names)
+        return self._assign(geometry, indices, rows)
 
     def decision_function(self, X: Data, *, feature_names: Any = None) -> Any:
         """The case's score, or each of more than two classes'. Logistic heads give log-odds.
@@ -226,7 +226,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         -------
         float
         """
-        X, y = split_target(as_frame(X), y) if isinstance(y, str) else (X, y)
+        X, y = split_target(self._wanted.frame(X, y), y) if isinstance(y, str) else (X, y)
         rows, scorer = self._scorer(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         task_size = task_size_for(self._geometry)
@@ -245,7 +245,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     def _ordered(self, classes: Classes) -> Classes:
         """Return the classes with the case last, once they are known to suit the settings."""
-        require_two_classes(classes)
+        check_class_labels(classes)
         listed, case = list(classes[:5]), self.positive_class
         if len(classes) > 2 and self.head in _TWO_CLASS_HEADS:
             raise ValueError(

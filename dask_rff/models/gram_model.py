@@ -18,7 +18,7 @@ from dask_rff.maths.moments import Moments, require_weight
 from dask_rff.maths.rounding import safe_penalty, tolerance, warn_if_cancelled
 from dask_rff.maths.targets import Targets, check_classes
 from dask_rff.models.base import Classifier, Model, Regressor
-from dask_rff.models.scoring import require_two_classes
+from dask_rff.models.scoring import check_class_labels
 from dask_rff.routes.options import Options
 from dask_rff.storage.checkpoint import check_place
 from dask_rff.summary.job import Job
@@ -218,7 +218,7 @@ class GramModel(Model):
     def _assign(self, g: Gram, solved: Solved) -> Self:
         self.gram_ = replace(g, features=copy.copy(g.features), _source=None)
         self.precision_ = g.precision
-        self._set_schema(g.features.n_features_in_, g.features._names)
+        self._set_schema(g.features.n_features_in_, g.features._names, g.features._reading)
         self._store(solved)
         if solved.inexact_coef:
             exact = "Rescale X" if g.method == "blas" else "Pass method='blas'"
@@ -283,6 +283,6 @@ class GramClassifier(Classifier, GramModel):
                 "This summary took y as numbers, but a classifier needs labels. Make it with "
                 "gram(..., classes='auto')."
             )
-        require_two_classes(
+        check_class_labels(
             moments.classes, " For a first batch, list them in partial_fit(classes=...)."
         )

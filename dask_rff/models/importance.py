@@ -18,7 +18,7 @@ from dask_rff.engine.runner import Runner, checked_progress
 from dask_rff.engine.sampling import checked_rows, gather, placing_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.frames import is_frame
-from dask_rff.inputs.opening import Input, as_frame, column_names, open_input
+from dask_rff.inputs.opening import Input, column_names, open_input
 from dask_rff.maps.diffusion import EditedRows, Extension
 from dask_rff.maths.draws import draw_rows, scramble
 from dask_rff.models.base import Model
@@ -163,7 +163,7 @@ def fitted_model(model: Any) -> Any:
 
 def table_for(model: Any, X: Data) -> Data:
     """Return any kind of table as a frame, so that a file is opened only once."""
-    return as_frame(X, model._wanted.text if model._wanted else ())
+    return model._wanted.frame(X)
 
 
 @dataclass(frozen=True, eq=False)

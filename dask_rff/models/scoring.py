@@ -14,6 +14,7 @@ from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
+from dask_rff.inputs.grammar.levels import look_alikes
 from dask_rff.inputs.opening import Source
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.residuals import Residuals
@@ -89,9 +90,22 @@ def label_targets(y: Source, classes: Any) -> Targets:
     return targets
 
 
-def require_two_classes(classes: Classes, remedy: str = "") -> None:
+def check_class_labels(classes: Classes, remedy: str = "") -> None:
     if len(classes) < 2:
         raise ValueError(f"y holds one class, {classes[0]!r}, but a classifier needs two.{remedy}")
+    words = [label for label in classes if isinstance(label, str)]
+    for other, first in list(look_alikes(words).items())[:1]:
+        warn(
+            f"y has both {first!r} and {other!r}, which count as two classes. If they are one, "
+            "spell them alike."
+        )
+    for mark in sorted(
+        {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"} & {*words}
+    )[:1]:
+        warn(
+            f"y has {mark!r}, which counts as a class. If it marks a gap, leave out its rows; "
+            f"a file can be read with missing={[mark]}."
+        )
 
 
 def accuracy(

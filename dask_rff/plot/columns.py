@@ -7,6 +7,8 @@ import pandas as pd
 
 from dask_rff.encoding import cells
 from dask_rff.engine.sampling import checked_rows
+from dask_rff.inputs.grammar.levels import tidied
+from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows
 from dask_rff.models.importance import View, named_importance
 from dask_rff.plot import canvas
@@ -155,15 +157,16 @@ def _grid(view: View, values: pd.Series, position: int) -> tuple[Array, Any]:
         raise ValueError(f"Column {label} has no effect: it was dropped as {learnt.reason}.")
     if kind == "categories":
         texts, codes = cells.read_levels(column)
-        levels = np.array([text or "(missing)" for text in cells.tidied(texts).to_pylist()], object)
+        levels = np.array([text or "(missing)" for text in tidied(texts).to_pylist()], object)
         found, rows, counts = np.unique(levels[codes], return_index=True, return_counts=True)
         kept = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
         return found[kept], rows[kept]
     is_date = kind == "date"
+    spelling = learnt.spelling if learnt else Spelling("number")
     x = (
-        cells.read_dates(column, label, learnt.zoned)
+        cells.read_dates(column, label, spelling)[0]
         if is_date
-        else cells.read_numbers(column, label)
+        else cells.read_numbers(column, label, spelling)
     )
     if len(present := np.argsort(x)[: np.count_nonzero(~np.isnan(x))]) == 0:
         raise ValueError(f"Column {label} has no value in the sampled rows. Raise max_rows.")

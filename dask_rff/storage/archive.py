@@ -16,7 +16,7 @@ from dask_rff.storage.reading import OWN_KEY
 from dask_rff.storage.staging import METADATA, Output, committing, drafting, is_free
 from dask_rff.utils.arrays import Array
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _CHUNK_BYTES = 2**25
 _GENERATION = re.compile("arrays-[0-9a-f]{32}")

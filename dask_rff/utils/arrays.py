@@ -27,8 +27,11 @@ class Encode(Protocol):
         """The number of encoded columns."""
 
     @property
-    def text_columns(self) -> tuple[str, ...]:
-        """The names of the input columns whose values are levels, or are not used."""
+    def spellings(self) -> tuple[Any, ...]:
+        """For each input column, the `Spelling` in which any text in it is expected."""
+
+    def for_new_rows(self) -> "Encode":
+        """Return the same function, which warns the caller of columns that it cannot match."""
 
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
         """Return n×width float64. Only rows that are being fitted need their numbers in X."""

@@ -1,1 +1,1 @@
-"""CSV and TSV files: their bytes, their records, and the meaning of their cells."""
+"""CSV and TSV files: their bytes, their records, where their table stands, and its columns."""

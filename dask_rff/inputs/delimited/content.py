@@ -9,19 +9,21 @@ import codecs
 import csv
 import gzip
 import io
+import json
 import lzma
+import os
 import tempfile
 import threading
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import dask
 import pyarrow as pa
@@ -51,15 +53,28 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Content:
-    """A file's text. `encoding` is None if the file is in UTF-8 already."""
+    """A file's text. Without an `encoding` it is UTF-8, or what its byte-order mark says."""
 
     file: Snapshot
     encoding: str | None = None
+    # Whether the bytes of the file are those of the text.
+    is_plain: bool = False
+
+    @classmethod
+    def of(cls, file: Snapshot, encoding: str | None) -> Self:
+        if (packed := cls(file, encoding))._decompressor or file.location.is_on_web:
+            return packed
+        plain = cls(file, is_plain=True)
+        found = codecs.lookup(encoding or json.detect_encoding(plain.read(0, 4)))
+        return plain if found.name in ("utf-8", "utf-8-sig") else packed
+
+    def __str__(self) -> str:
+        return str(self.file)
 
     def read(self, start: int, size: int) -> bytes:
         """Return this many bytes, or fewer at the end of the text."""
-        if self._decompressor or self.encoding or self.file.location.is_on_web:
-            return _copy_of(self).read(start, size)
+        if not self.is_plain:
+            return _copy_of(self, os.getpid()).read(start, size)
         with self.file.open() as file:
             file.seek(start)
             return file.read(size)
@@ -68,31 +83,47 @@ class Content:
         with self.file.open(streaming=self._decompressor is not _only_member) as file:
             try:
                 source = self._decompressor(file) if self._decompressor else file
-                chunks: Iterator[bytes] = iter(partial(source.read, 2**20), b"")
-                if self.encoding:
-                    chunks = map(str.encode, codecs.iterdecode(chunks, self.encoding))
-                target.writelines(chunks)
-                return
-            except UnicodeError as error:
-                problem = f"is not in encoding={self.encoding!r} ({error})"
+                chunks = chain([head := source.read(2**12)], iter(partial(source.read, 2**20), b""))
+                encoding = self.encoding or json.detect_encoding(head)
+                target.writelines(map(str.encode, codecs.iterdecode(chunks, encoding)))
+            except UnicodeDecodeError as error:
+                raise _undecodable(self.file, error) from None
             except (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
-                problem = f"cannot be unpacked: {error}"
-        raise ValueError(f"{self.file} {problem}.")
+                raise ValueError(f"{self.file} cannot be unpacked: {error}.") from None
 
     @property
     def _decompressor(self) -> Callable[[Any], Any] | None:
         return DECOMPRESSORS.get(PurePosixPath(self.file.location.file_name.lower()).suffix)
 
 
+def require_utf8(text: "Content | Transposed", data: bytes) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        raise _undecodable(text.file, error) from None
+
+
+def _undecodable(file: Snapshot, error: UnicodeDecodeError) -> ValueError:
+    near = error.object[max(0, error.start - 20) : error.end + 20]
+    return ValueError(
+        f"{file} is not {error.encoding.upper()} text, near {near!r}. Name its encoding, as with "
+        "encoding='cp1252'."
+    )
+
+
 @dataclass(frozen=True)
 class Transposed:
     """The text of a table turned on its side, with commas between fields."""
 
+    file: Snapshot
     # Yields the records of the table as it is stored, which are all equally long.
-    records: Callable[[], Iterator[list[str]]]
+    records: Callable[[], Iterator[Sequence[str | None]]]
+
+    def __str__(self) -> str:
+        return str(self.file)
 
     def read(self, start: int, size: int) -> bytes:
-        return _copy_of(self).read(start, size)
+        return _copy_of(self, os.getpid()).read(start, size)
 
     def unpack(self, target: IO[bytes]) -> None:
         """Turn a band of records at a time, and then join the pieces of each new line."""
@@ -112,7 +143,7 @@ class Transposed:
                 target.write(b"\n")
 
 
-def _line(cells: tuple[str, ...]) -> bytes:
+def _line(cells: tuple[str | None, ...]) -> bytes:
     csv.writer(text := io.StringIO()).writerow(cells)
     return text.getvalue().removesuffix("\r\n").encode()
 
@@ -130,12 +161,6 @@ class _Copy:
         self._file: IO[bytes] | None = None
 
     def read(self, start: int, size: int) -> bytes:
-        with self._unpacked() as file:
-            file.seek(start)
-            return file.read(size)
-
-    @contextmanager
-    def _unpacked(self) -> Iterator[IO[bytes]]:
         with self._lock:
             if self._file is None:
                 with ExitStack() as on_error:
@@ -143,12 +168,11 @@ class _Copy:
                     on_error.pop_all()
                 self._file = file
                 weakref.finalize(self, file.close)
-            yield self._file
+            self._file.seek(start)
+            return self._file.read(size)
 
 
-_recent_copies, _copies_lock = lru_cache(maxsize=8)(_Copy), threading.Lock()
-
-
-def _copy_of(text: Content | Transposed) -> _Copy:
-    with _copies_lock:
-        return _recent_copies(text)
+@lru_cache(maxsize=8)
+def _copy_of(text: Content | Transposed, process: int) -> _Copy:
+    """A forked process needs its own copy, as it shares its parent's position in an open file."""
+    return _Copy(text)

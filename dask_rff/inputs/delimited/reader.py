@@ -1,256 +1,243 @@
 """A CSV or TSV file as typed columns, a block at a time."""
 
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.inputs.delimited import records
-from dask_rff.inputs.delimited.cells import TEXT, Survey, convert, type_of, values_of
 from dask_rff.inputs.delimited.content import Content, Transposed
-from dask_rff.inputs.delimited.options import TextOptions
-from dask_rff.inputs.delimited.records import Dialect, RaggedRecord
+from dask_rff.inputs.delimited.layout import Layout, find_layout
+from dask_rff.inputs.delimited.options import Reading, TextOptions
+from dask_rff.inputs.delimited.records import Quoting
+from dask_rff.inputs.delimited.scan import BadLine, Block, scan, without_empty_rows
+from dask_rff.inputs.grammar import dates
+from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.survey import Survey, Unreadable
+from dask_rff.inputs.names import own_names
+from dask_rff.inputs.totals import TOTAL, ends_in_totals
 from dask_rff.storage.files import Snapshot
+from dask_rff.utils.warning import warn
 
-# Each column costs a few calls in each block, so the blocks of a very wide table are longer.
-_BYTES_PER_COLUMN = 2**12
-_TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Block:
-    """A run of whole records in the text."""
-
-    start: int
-    size: int
-    n_rows: int
-    has_empty_rows: bool
+_KEYWORDS_NOTE = "Keywords for a text file go to open_table, whose result serves as X."
+# The keywords of a fit that a new file is given only if it cannot be opened without them.
+_SECOND_TRIES = (
+    ("separator", "skip_rows", "header", "encoding", "samples_in_columns", "quoted"),
+    ("skip_footer",),
+)
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """Where the records of a table begin, and how they are written."""
-
-    file: Snapshot
-    text: Content | Transposed
-    dialect: Dialect
-    start: int
-    header: tuple[str, ...]
-    footer: int
-
-    def blocks(self) -> Iterator[tuple[Block, pa.Table]]:
-        size = max(records.BLOCK_BYTES, _BYTES_PER_COLUMN * len(self.header))
-        for start, data in records.blocks(self.text, self.dialect, self.start, size, self.footer):
-            _require_utf8(self.file, data)
-            try:
-                cells = self.dialect.cells(data, len(self.header))
-            except RaggedRecord as record:
-                raise self._explained(record, start == self.start, data) from None
-            full = _without_empty_rows(cells)
-            yield Block(start, len(data), len(full), len(full) < len(cells)), full
-
-    def __call__(self) -> Iterator[list[str]]:
-        """Yield every record, for `Transposed`. The corner cell names the column of samples."""
-        yield ["", *self.header[1:]]
-        for _, cells in self.blocks():
-            for batch in cells.to_batches(max(1, 100_000 // len(self.header))):
-                yield from map(list, zip(*(c.to_pylist() for c in batch.columns), strict=True))
-
-    def _explained(self, record: RaggedRecord, is_first_block: bool, data: bytes) -> ValueError:
-        remedy = "Put quotation marks around a value that holds the separator, or mend the line."
-        before, _, after = data.partition(record.text.encode())
-        if is_first_block and len(before.splitlines()) < 20 and record.n_fields > len(self.header):
-            above = self.text.read(0, min(self.start + len(before), 2**20)).splitlines()
-            remedy = f"If it is the header, pass skip_rows={len(above)}. If not: {remedy.lower()}"
-        elif len(rest := after.rstrip().splitlines()) < 5:
-            remedy += f" If the table ends above it, pass skip_footer={max(1, len(rest))}."
-        return ValueError(
-            f"In {self.file}, the line {record.text[:80]!r} has {record.n_fields:,} fields with "
-            f"separator={self.dialect.separator!r}, but the header {list(self.header[:8])} has "
-            f"{len(self.header):,}. {remedy}"
-        )
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TextReader:
     """Reads the columns of any block."""
 
-    layout: _Layout
-    options: TextOptions
+    layout: Layout
+    reading: Reading
     schema: pa.Schema
     index: tuple[str, ...]
     positions: dict[str, int]
     # The columns that are an error to read as values, with the reasons.
     problems: dict[str, str]
 
-    def read(self, block: Block, names: Sequence[str], text: frozenset[str]) -> list[pa.Array]:
-        """Return the values of these columns, reading those in `text` as text."""
+    def read(self, block: Block, names: Sequence[str], verbatim: Collection[str]) -> list[pa.Array]:
+        """Return the values of these columns, with those in `verbatim` as they are written."""
         for name in names:
-            if name in self.problems and name not in text:
-                with _naming_open_table():
-                    raise ValueError(f"{self.layout.file}: {self.problems[name]}")
-        kinds = [TEXT if name in text else self.schema.field(name).type for name in names]
-        return [
-            convert(values_of(cells, self.options), kind, self.options)
-            for cells, kind in zip(self._cells(block, names), kinds, strict=True)
-        ]
-
-    def exact(self, block: Block, names: Sequence[str], text: frozenset[str]) -> list[pa.Array]:
-        """Return numbers and booleans as such, and all else and `text` just as it is written."""
-        columns = []
-        for name, cells in zip(names, self._cells(block, names), strict=True):
-            kind = self.schema.field(name).type
-            if name in text or kind == TEXT or pa.types.is_timestamp(kind):
-                columns.append(pc.if_else(pc.equal(cells, ""), None, cells).cast(TEXT))
-            else:
-                columns.append(convert(values_of(cells, self.options), kind, self.options))
-        return columns
-
-    def _cells(self, block: Block, names: Sequence[str]) -> list[pa.Array]:
-        if not names:
-            return []
+            if name in self.problems and name not in verbatim:
+                (error := ValueError(self.problems[name])).add_note(_KEYWORDS_NOTE)
+                raise error
         layout, wanted = self.layout, [self.positions[name] for name in names]
         data, width = layout.text.read(block.start, block.size), len(layout.header)
         if block.has_empty_rows:
-            cells = _without_empty_rows(layout.dialect.cells(data, width)).select(wanted)
+            cells = without_empty_rows(layout.dialect.cells(data, width)).select(wanted)
         else:
             cells = layout.dialect.cells(data, width, wanted)
-        return [column.combine_chunks() for column in cells.columns]
+        spellings, missing = self.reading.spellings, self.reading.options.missing
+        return [
+            column if name in verbatim else spellings[name].read(column, missing)
+            for name, column in zip(names, _arrays(cells.slice(0, block.n_rows)), strict=False)
+        ]
+
+    def changed_by_reading(self, name: str, *, as_text: bool) -> bool:
+        """Whether a copy of this column must be made from its text, and not from its values.
+
+        Written `as_text` again, only plain integers would look as they did: 1.10 is not 1.1.
+        """
+        spelling = self.reading.spellings[name]
+        kept = ("integer",) if as_text else ("integer", "whole", "number", "boolean")
+        return name in self.problems or bool(spelling.unit) or spelling.kind not in kept
 
 
-@contextmanager
-def _naming_open_table() -> Iterator[None]:
-    """Tell a user who passed a path as X where the keywords in an error belong."""
+def open_text(
+    file: Snapshot, options: TextOptions, known: Reading, names: Collection[str]
+) -> tuple[TextReader, list[Block]]:
+    """Read the file once, to find its blocks and the type of each column.
+
+    `known` is how a model's own table was read, and `names` are the columns that it uses.
+    """
+    options = replace(options, missing=(*options.missing, *known.options.missing))
+    tries = [options]
+    for keywords in _SECOND_TRIES:
+        learnt = {key for key in keywords if key in known.options.given} - set(options.given)
+        if learnt:
+            tries.append(replace(tries[-1], **{key: getattr(known.options, key) for key in learnt}))
+    for keywords_to_try in tries if len(tries) > 1 else ():
+        with suppress(ValueError):
+            return _open_in_any_quoting(file, keywords_to_try, known, names)
     try:
-        yield
+        return _open_in_any_quoting(file, options, known, ())
     except ValueError as error:
-        error.add_note("Keywords for a text file go to open_table, whose result serves as X.")
+        error.add_note(_KEYWORDS_NOTE)
         raise
 
 
-@_naming_open_table()
-def open_text(file: Snapshot, options: TextOptions) -> tuple[TextReader, list[Block]]:
-    """Read the file once, to find its blocks and the type of each column."""
-    layout = _layout(file, options)
-    surveys, blocks, n_rows = [Survey(options) for _ in layout.header], [], 0
-    last = None
-    for block, cells in layout.blocks():
-        for survey, column in zip(surveys, cells.columns, strict=True):
-            survey.add(column.combine_chunks(), n_rows)
-        blocks.append(block)
-        n_rows, last = n_rows + block.n_rows, cells if block.n_rows else last
-    if last is not None and options.skip_footer is None:
-        _refuse_totals(file, last)
-    positions = _positions(file, layout.header, surveys)
+def _open_in_any_quoting(
+    file: Snapshot, options: TextOptions, known: Reading, names: Collection[str]
+) -> tuple[TextReader, list[Block]]:
+    """Only the whole file shows how it quotes, so start again if a line suggests another way."""
+    try:
+        return _open(file, options, known, names, "none" if options.quoted is False else "doubled")
+    except BadLine as first:
+        errors = [first]
+    for quoting in errors[0].other_quotings:
+        try:
+            return _open(file, options, known, names, quoting)
+        except BadLine as error:
+            errors.append(error)
+    raise max(errors, key=lambda error: error.number)
+
+
+def _open(
+    file: Snapshot, options: TextOptions, known: Reading, names: Collection[str], quoting: Quoting
+) -> tuple[TextReader, list[Block]]:
+    layout = source = find_layout(Content.of(file, options.encoding), options, quoting)
+    if options.samples_in_columns:
+        ours = TextOptions(",", skip_footer=0, header=True, quoted=True)
+        layout = find_layout(Transposed(file, _Records(source)), ours, "doubled")
+    if names and not own_names(names, layout.header):
+        raise ValueError(f"{file} has none of the model's columns.")
+    # Decimal marks go with separators, and a single column shows no separator.
+    reading = Reading(options, source.dialect.separator if len(source.header) > 1 else None)
+    reader, blocks, total_row = _surveyed(layout, reading, known, None)
+    if options.skip_footer != 0 and ends_in_totals(reader, blocks, options.skip_footer is None):
+        reader, blocks, total_row = _surveyed(layout, reading, known, sum(map(len, blocks)) - 1)
+    if total_row is not None and options.skip_footer != 0:
+        warn(
+            f"Row {total_row + 1:,} of {file} is named like a row of totals, and is read as a "
+            "sample. If it is no sample, delete it. If it is one, pass skip_footer=0."
+        )
+    if source.units:
+        warn(
+            f"The line {source.units[:80]!r} below the header of {file} seems to give units, and "
+            "is left out. If it is a row, pass header=True."
+        )
+    return reader, blocks
+
+
+def _surveyed(
+    layout: Layout, reading: Reading, known: Reading, most_rows: int | None
+) -> tuple[TextReader, list[Block], int | None]:
+    """Return the reader and the blocks of some rows, and the first row that is named Total."""
+    found = own_names(known.spellings, layout.header)
+    expected = {own: known.spellings[name] for name, own in found.items()}
+    surveys = [Survey(reading.options.grammar, expected.get(name)) for name in layout.header]
+    blocks, n_rows, total_row = [], 0, None
+    for block, cells in scan(layout):
+        columns = _arrays(cells.slice(0, None if most_rows is None else most_rows - n_rows))
+        for survey, column in zip(surveys, columns, strict=True):
+            survey.add(column, n_rows)
+        labels = (column for s, column in zip(surveys, columns, strict=True) if s.is_text)
+        if total_row is None and (first := next(labels, None)) is not None:
+            rows = pc.indices_nonzero(pc.match_substring_regex(first, TOTAL))
+            total_row = n_rows + rows[0].as_py() if len(rows) else None
+        blocks.append(replace(block, n_rows=len(columns[0])))
+        n_rows += len(columns[0])
+    return _reader(layout, reading, known, surveys), [*filter(len, blocks)] or blocks[:1], total_row
+
+
+def _reader(layout: Layout, reading: Reading, known: Reading, surveys: list[Survey]) -> TextReader:
+    positions = _positions(layout, surveys)
     named = {name: surveys[position] for name, position in positions.items()}
-    schema = pa.schema([pa.field(name, s.kind, nullable=s.has_gaps) for name, s in named.items()])
     # pandas and R write the labels of the rows in a first column without a name.
     index = tuple(name for name, i in positions.items() if i == 0 and not layout.header[0])
-    problems = {n: found for n, s in named.items() if n not in index and (found := s.problem(n))}
-    reader = TextReader(layout, options, schema, index, positions, problems)
-    return reader, [block for block in blocks if block.n_rows] or blocks[:1]
+    spellings, problems = {}, {}
+    for name, found in _spellings(named, reading, known):
+        if isinstance(found, Spelling) or name in index:
+            spellings[name] = found if isinstance(found, Spelling) else Spelling("text")
+        else:
+            spellings[name] = Spelling("date" if found.family == "date" else "number")
+            problems[name] = _explained(found, name, layout)
+    fields = [pa.field(name, spellings[name].type, s.has_gaps) for name, s in named.items()]
+    reading = replace(reading, spellings=spellings)
+    return TextReader(layout, reading, pa.schema(fields), index, positions, problems)
 
 
-def _layout(file: Snapshot, options: TextOptions) -> _Layout:
-    text = Content(file, None if options.is_utf8 else options.encoding)
-    start = records.start_of_table(text, options.skip_rows)
-    if not (head := text.read(start, 2**12)):
-        raise ValueError(f"{file} is empty: it has no header and no rows.")
-    _require_utf8(file, head.rstrip(bytes(range(128, 256))))
-    plain = Dialect(
-        options.separator or (";" if "," in (options.decimal, options.thousands) else ",")
+def _spellings(
+    surveys: dict[str, Survey], reading: Reading, known: Reading
+) -> Iterator[tuple[str, Spelling | Unreadable]]:
+    """Settle what a column leaves open by the file's other columns, and by a model's table."""
+    is_alike = None in (known.separator, reading.separator) or known.separator == reading.separator
+    learnt = {
+        name: s.expected.style
+        for name, s in surveys.items()
+        if s.expected and (is_alike or s.expected.family == "date")
+    }
+    shown = {name: survey.evident_style for name, survey in surveys.items()}
+    # Between commas, one column such as "1,2" is too little to make thousands of 5.123.
+    disputed = {","} & set(shown.values()) if reading.separator == "," else set()
+    changed = _agreed({style for name, style in shown.items() if style != learnt.get(name)})
+    usual = [*_agreed(set(shown.values())), dates.order_of(reading.options.date_format or "")]
+    trusts_points = reading.separator != ";" and not disputed
+    for name, survey in surveys.items():
+        hints = [*(changed - disputed), learnt.get(name, ""), *(set(usual) - disputed)]
+        try:
+            yield name, survey.spelling(hints, trusts_points=trusts_points)
+        except Unreadable as error:
+            yield name, error
+
+
+def _agreed(styles: set[str]) -> set[str]:
+    """Return the decimal mark and the order of dates, of which these styles have only one each."""
+    rivals = (styles & {".", ","}, styles & dates.ORDERS.keys())
+    return {style for found in rivals if len(found) == 1 for style in found}
+
+
+def _explained(error: Unreadable, name: str, layout: Layout) -> str:
+    (row, value), remedy = error.cell, error.remedy
+    if row < 3 and not any(map(str.isdigit, value)):
+        remedy += " If a title stands above the header, pass over it, as with skip_rows=1."
+    return (
+        f"In {layout.text}, the column {name!r} has {value[:80]!r} in row {row + 1:,} below the "
+        f"header, which {error.fault}. {remedy} If the column is text, pass text={[name]}."
     )
-    dialect = records.sniff(text, start, options.separator) or plain
-    record = records.first_record(text, dialect, start)
-    _require_utf8(file, record)
-    header, body = _names(dialect.fields(record)), start + len(record)
-    if options.header is False:
-        header, body = tuple(map(str, range(len(header)))), start
-    elif _has_row_labels(dialect, record, records.first_record(text, dialect, body)):
-        header = ("", *header)
-    layout = _Layout(file, text, dialect, body, header, options.skip_footer or 0)
-    if options.samples_in_columns:
-        turned, dialect = Transposed(layout), Dialect()
-        record = records.first_record(turned, dialect, 0)
-        return _Layout(file, turned, dialect, len(record), _names(dialect.fields(record)), 0)
-    if options.header is None:
-        _require_names(file, header, options)
-    return layout
 
 
-def _names(fields: list[str]) -> tuple[str, ...]:
-    return tuple(unicodedata.normalize("NFC", field.strip()) for field in fields)
-
-
-def _has_row_labels(dialect: Dialect, header: bytes, row: bytes) -> bool:
-    """Whether the first row begins with a label that has no name in the header, as from R."""
-    if not row.strip():
-        return False
-    width, fields = (
-        len(dialect.fields(header)),
-        dialect.fields(row.decode(errors="replace").encode()),
-    )
-    is_label = width > 1 and (row[:1] == b'"' if header[:1] == b'"' else row[:1].isalpha())
-    # Below a title, the longer line would be the header, which has no numbers.
-    has_numbers = any(re.fullmatch(r"-?[\d.]+", field) for field in fields[1:])
-    return len(fields) == width + 1 and is_label and has_numbers and bool(fields[-1].strip())
-
-
-def _require_names(file: Snapshot, header: tuple[str, ...], options: TextOptions) -> None:
-    """Refuse a first line of numbers, unless they count the columns as pandas does."""
-    counts_up = header == tuple(map(str, range(len(header))))
-    if not counts_up and type_of(pa.array(header), options) in (pa.int64(), pa.float64()):
-        raise ValueError(
-            f"The first line of {file} holds only numbers: {list(header[:8])}. Pass header=False "
-            "if it is a row, or header=True if these are the names of the columns."
-        )
-
-
-def _positions(file: Snapshot, header: tuple[str, ...], surveys: list[Survey]) -> dict[str, int]:
+def _positions(layout: Layout, surveys: list[Survey]) -> dict[str, int]:
     """Return where each column stands. One with neither a name nor a value is left out."""
+    header = layout.header
     kept = [i for i, name in enumerate(header) if name or not surveys[i].is_empty]
     names = [header[i] or (f"column {i + 1}" if i or "index" in header else "index") for i in kept]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(
-            f"{file} has several columns named {repeated[:10]}. Rename them or, if the real "
+            f"{layout.text} has several columns named {repeated[:10]}. Rename them or, if the real "
             "header is further down, pass over the lines above it, as with skip_rows=1."
         )
     return dict(zip(names, kept, strict=True))
 
 
-def _without_empty_rows(cells: pa.Table) -> pa.Table:
-    def narrowed(empty: pa.Array, column: pa.Array) -> pa.Array:
-        if not pc.any(empty).as_py():
-            return empty
-        return pc.and_(empty, pc.equal(pc.utf8_trim_whitespace(column), ""))
-
-    empty = reduce(narrowed, cells.columns, pa.repeat(True, len(cells)))
-    return cells.filter(pc.invert(empty)) if pc.any(empty).as_py() else cells
+def _arrays(cells: pa.Table) -> list[pa.Array]:
+    return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in cells.columns]
 
 
-def _require_utf8(file: Snapshot, data: bytes) -> None:
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        near = data[max(0, error.start - 20) : error.end + 20]
-        raise ValueError(
-            f"{file} is not UTF-8 text, near {near!r}. Name its encoding, as with "
-            "encoding='cp1252' or encoding='utf-16'."
-        ) from None
+@dataclass(frozen=True)
+class _Records:
+    """Yields every record of a table, for `Transposed`. The corner cell names the samples."""
 
+    layout: Layout
 
-def _refuse_totals(file: Snapshot, cells: pa.Table) -> None:
-    """Refuse a last row that a spreadsheet has summed up."""
-    labels = ((column, column[-1].as_py().strip()) for column in cells.columns)
-    column, label = next((column, label) for column, label in labels if label)
-    if _TOTALS.fullmatch(label) and pc.index(column, column[-1]).as_py() == len(column) - 1:
-        raise ValueError(
-            f"The last row of {file} begins with {label!r}, like a row of totals. Pass "
-            "skip_footer=1 to leave it out, or skip_footer=0 if it is a sample."
-        )
+    def __call__(self) -> Iterator[Sequence[str | None]]:
+        yield ["", *self.layout.header[1:]]
+        for _, cells in scan(self.layout):
+            for batch in cells.to_batches(max(1, 100_000 // cells.num_columns)):
+                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)

@@ -1,177 +1,169 @@
-"""Cutting a text into blocks of whole records, and a block into cells."""
+"""Records and their fields. Arrow's parser alone decides where each of them ends."""
 
-import codecs
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
-from dask_rff.inputs.delimited.content import Content, Transposed
+# How a quotation mark is written inside a quoted field, unless no field is quoted.
+Quoting: TypeAlias = Literal["doubled", "backslash", "none"]
 
-BLOCK_BYTES = 2**24
-_LONGEST_RECORD = 2**26
-_HEAD_BYTES = 2**16
-_LINE_END = re.compile(rb"\r\n?|\n")
-
-# DuckDB sees only a copy of the first lines, under a name of ours.
-_OFFLINE: dict[str, Any] = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "threads": 1,
-}
-_SNIFF = """
-    SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(
-        $file, delim = $separator, quote = '"', comment = '', header = true, skip = 0,
-        all_varchar = true, ignore_errors = $lenient, max_line_size = $size, buffer_size = 4 * $size
-    )
-"""
+LONGEST_RECORD = 2**26
+# The first fields of a record are enough to tell a header from a title or a row.
+_SHOWN_FIELDS = 64
 
 
-class RaggedRecord(Exception):
-    """A record has another number of fields than the header."""
+class Record(NamedTuple):
+    """One of the first records of a text."""
 
-    def __init__(self, text: str, n_fields: int) -> None:
-        self.text, self.n_fields = text, n_fields
+    # The number of lines above it, and up to its end.
+    start: int
+    stop: int
+    width: int
+    # Its first fields, without spaces around them, and its text.
+    fields: list[str]
+    text: str
+
+
+class Fault(Exception):
+    """Text that is no table in a dialect, `lines` lines from its start."""
+
+    def __init__(
+        self, kind: Literal["ragged", "quote", "unclosed", "swallowed"], lines: int, width: int = 0
+    ) -> None:
+        self.kind, self.lines, self.width = kind, lines, width
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """How fields are separated, and whether a backslash escapes a quotation mark."""
+    """How the fields of a text are separated and quoted."""
 
     separator: str = ","
-    backslashes: bool = False
+    quoting: Quoting = "doubled"
 
-    def whole_records(self, data: bytes, *, first_only: bool = False) -> int:
-        """Return the length of the records that end within `data`, which starts with one."""
-        if b'"' not in data and not first_only:
-            return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        inside = rb'[^"\\]++|\\.|""' if self.backslashes else rb'[^"]++|""'
-        before = rb"[^%s\r\n]" % re.escape(self.separator.encode())
-        # A quotation mark opens a field only at the field's start. Elsewhere it is a character.
-        record = rb'(?:[^"\r\n]++|(?<!%s)"(?:%s)*+"|(?<=%s)")*+(?:\r\n?|\n)' % (
-            before,
-            inside,
-            before,
-        )
-        found = re.match(record if first_only else b"(?:%s)*+" % record, data, re.DOTALL)
-        return found.end() if found else 0
+    def cells(self, data: bytes, width: int, wanted: list[int] | None = None) -> pa.Table:
+        """Return the `wanted` columns of records that `whole_records` has accepted."""
+        return self._parse(self._for_arrow(data + b"\n"), width, wanted)[0]
 
-    def fields(self, record: bytes) -> list[str]:
-        """Return the fields of one record."""
-        return [column[0].as_py() for column in self.cells(record, None).columns]
+    def whole_records(self, data: bytes, width: int) -> tuple[pa.Table, int]:
+        """Return the records that end within some lines, and their length; or raise a `Fault`.
 
-    def cells(self, data: bytes, width: int | None, wanted: list[int] | None = None) -> pa.Table:
-        """Return the `wanted` columns of whole records as text. Blank lines are passed over."""
-        ragged: list[RaggedRecord] = []
+        The lines begin with a record. Blank ones are passed over.
+        """
+        # This ending closes any open quotation and makes the last record too wide, so that Arrow
+        # hands back whatever part of a record the lines end with.
+        ending = b'x"' + self.separator.encode() * (width + 1) + b"\n"
+        prepared = self._for_arrow(data + ending)
+        self._require_strict_quotes(prepared)
+        cells, (*ragged, last) = self._parse(prepared, width)
+        for row in ragged:
+            if row.text.strip(f" \t{self.separator}"):
+                line = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), prepared)
+                above = prepared[: line.start()] if line else b""
+                raise Fault("ragged", count_lines(above), row.actual_columns)
+        cut = last.text.encode()
+        lines = data[-len(cut) - 2 :].splitlines(keepends=True)
+        return cells, len(data) - sum(map(len, lines[len(lines) - count_lines(cut) :]))
 
-        def on_ragged(row: Any) -> str:
-            if not row.text.strip(f" \t\x1a{self.separator}"):
-                return "skip"
-            ragged.append(RaggedRecord(row.text, row.actual_columns))
-            return "error"
+    def first_records(self, lines: list[bytes]) -> list[Record]:
+        """Return the records of some lines, whatever their widths."""
+        # With one more field before each line, Arrow hands back every record as too wide.
+        marked = b"".join(self.separator.encode() + line for line in lines)
+        rows = self._parse(self._for_arrow(marked + b"\n"), 1)[1]
+        fields: dict[str, tuple[str | None, ...]] = {}
+        for width in {row.actual_columns for row in rows}:
+            alike = list(dict.fromkeys(row.text for row in rows if row.actual_columns == width))
+            shown = list(range(1, min(width, _SHOWN_FIELDS + 1)))
+            cells = self._parse("\n".join([*alike, ""]).encode(), width, shown)[0].to_pydict()
+            fields |= zip(alike, zip(*cells.values(), strict=True), strict=False)
+        records, start = [], 0
+        for row in rows:
+            stop = start + count_lines(row.text.encode()) + 1
+            own = [(field or "").strip() for field in fields.get(row.text, ())]
+            records.append(Record(start, stop, row.actual_columns - 1, own, row.text[1:]))
+            start = stop
+        return records
 
-        names = [f"f{i}" for i in range(width or data.count(self.separator.encode()) + 1)]
+    def _parse(
+        self, data: bytes, width: int, wanted: list[int] | None = None
+    ) -> tuple[pa.Table, list[Any]]:
+        """Return the records of this width as text, with null for empty fields, and the others."""
+        others: list[Any] = []
+
+        def set_aside(row: Any) -> str:
+            others.append(row)
+            return "skip"
+
+        names = [f"f{i}" for i in range(width)]
         reading = pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=len(data) + 2,
-            column_names=names if width else None,
-            autogenerate_column_names=not width,
+            use_threads=False, block_size=len(data) + 1, column_names=names
         )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=self.separator,
-            escape_char="\\" if self.backslashes else False,
+            quote_char=self.quoting != "none" and '"',
+            escape_char=self.quoting == "backslash" and "\\",
             newlines_in_values=True,
-            invalid_row_handler=on_ragged,
+            invalid_row_handler=set_aside,
         )
-        chosen = None if wanted is None else [names[i] for i in wanted]
+        chosen = names if wanted is None else [names[i] for i in wanted]
         as_text = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(chosen or names, pa.string()), include_columns=chosen
+            check_utf8=False,
+            column_types=dict.fromkeys(chosen, pa.large_string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            include_columns=chosen,
         )
         # Arrow's threads may outlive the call, and must not be left holding Python's memory.
-        (own := pa.BufferOutputStream()).writelines([data, b"\n"])
-        try:
-            return pyarrow.csv.read_csv(own.getvalue(), reading, parsing, as_text)
-        except pa.ArrowInvalid as error:
-            raise (ragged[0] if ragged else error) from None
+        (own := pa.BufferOutputStream()).write(data)
+        return pyarrow.csv.read_csv(own.getvalue(), reading, parsing, as_text), others
+
+    def _for_arrow(self, data: bytes) -> bytes:
+        """Respell what Arrow has no option for. No line is added or lost, or gets shorter."""
+        if self.quoting == "backslash":
+            # Only a character that means something can be escaped, so \N and C:\temp stay whole.
+            data = _replaced(data, rf'(\\["\\{self._ends}])|(\\)', r"\1\2\2")
+        may_be_spaced = self.quoting != "none" and self.separator != " " and b' "' in data
+        opening = rf"(^|[{self._ends}])"
+        if may_be_spaced and pc.match_substring_regex(_scalar(data), f'{opening} +"').as_py():
+            # Spaces before an opening quotation mark move inside it.
+            data = _replaced(data, rf'{opening}( *)"({self._quoted})"', r'\1"\2\3"')
+        return data
+
+    def _require_strict_quotes(self, data: bytes) -> None:
+        """Refuse text after a closing quotation mark.
+
+        Arrow forgives it, and a stray mark would then swallow every row up to the next one.
+        """
+        if self.quoting == "none" or data.count(b'"') < 2:
+            return
+        escape, escaped = (r"\\", r"|\\.") if self.quoting == "backslash" else ("", "")
+        first, other = (rf"(?:[^{marks}{escape}{self._ends}]{escaped})" for marks in ('"', ""))
+        fields = rf'^(?:(?:"{self._quoted}" *|{first}{other}*|)[{self._ends}])*'
+        if rest := _replaced(data, fields, ""):
+            raise Fault("quote", count_lines(data[: -len(rest)]))
+
+    @property
+    def _ends(self) -> str:
+        return rf"\x{ord(self.separator):02x}\r\n"
+
+    @property
+    def _quoted(self) -> str:
+        return r'(?:[^"\\]|""|\\.)*' if self.quoting == "backslash" else '(?:[^"]|"")*'
 
 
-def start_of_table(text: Content, skip_rows: int) -> int:
-    """Return the offset that follows the byte-order mark, the skipped lines and any blank ones."""
-    start = len(codecs.BOM_UTF8) if text.read(0, 3) == codecs.BOM_UTF8 else 0
-    while head := text.read(start, _HEAD_BYTES):
-        lines = head.splitlines(keepends=True)
-        # The last line of a full read may be cut short, even between CR and LF.
-        for line in lines[:-1] or lines:
-            if skip_rows <= 0 and line.strip(b" \t\r\n,;"):
-                return start
-            start, skip_rows = start + len(line), skip_rows - line.endswith((b"\r", b"\n"))
-    return start
+def count_lines(data: bytes) -> int:
+    """Return the number of line ends."""
+    n_returns = data.count(b"\r")
+    return data.count(b"\n") + (n_returns and n_returns - data.count(b"\r\n"))
 
 
-def sniff(text: Content, start: int, separator: str | None) -> Dialect | None:
-    """Return the dialect that DuckDB finds from `start` on, if it finds two columns or more."""
-    size = _HEAD_BYTES
-    while len(lines := (head := text.read(start, size)).splitlines()) < 5 and len(head) == size:
-        if (size := 4 * size) > _LONGEST_RECORD:
-            break
-    lines = lines[:-1] if len(head) == size else lines
-    sample = b"\n".join(line for line in lines if line.strip()).decode(errors="replace")
-    query = _SNIFF if separator else _SNIFF.replace("delim = $separator, ", "")
-    given = {"size": 4 * size} | ({"separator": separator} if separator else {})
-    # A process that reads no text is spared its tens of megabytes.
-    import duckdb
-
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_OFFLINE) as database:
-        # The sample may end within a quoted field, and may hold lines that are explained later.
-        for lenient, ending in product((False, True), ("\n", '"\n')):
-            (file := Path(folder, "head")).write_bytes((sample + ending).encode())
-            with suppress(duckdb.InvalidInputException):
-                values = {**given, "file": str(file), "lenient": lenient}
-                ((found, escape, width),) = database.execute(query, values).fetchall()
-                if width > 1:
-                    return Dialect(separator or found, escape == "\\")
-    return None
+def _replaced(data: bytes, pattern: str, replacement: str) -> bytes:
+    """Substitute with Arrow's regular expressions, whose time is linear in the text."""
+    return pc.replace_substring_regex(_scalar(data), f"(?s){pattern}", replacement).as_py()
 
 
-def blocks(
-    text: Content | Transposed, dialect: Dialect, start: int, size: int, footer: int = 0
-) -> Iterator[tuple[int, bytes]]:
-    """Yield the offset and the bytes of each run of whole records, without `footer` last lines."""
-    step = size
-    # A block ends well before the text does, so that the footer lies in the last one.
-    while len(data := text.read(start, step + _HEAD_BYTES)) == step + _HEAD_BYTES:
-        if length := dialect.whole_records(data[:step]):
-            yield start, data[:length]
-            start, step = start + length, size
-        elif (step := 2 * step) > max(_LONGEST_RECORD, size):
-            raise _unclosed(data)
-    if footer:
-        data = b"".join(data.rstrip().splitlines(keepends=True)[:-footer])
-    if (length := dialect.whole_records(data + b"\n")) < len(data):
-        raise _unclosed(data[length:])
-    yield start, data
-
-
-def first_record(text: Content | Transposed, dialect: Dialect, start: int) -> bytes:
-    size = _HEAD_BYTES
-    while size <= _LONGEST_RECORD:
-        data = text.read(start, size)
-        if length := dialect.whole_records(data + b"\n" * (len(data) < size), first_only=True):
-            return data[:length]
-        size *= 4
-    raise _unclosed(data)
-
-
-def _unclosed(data: bytes) -> ValueError:
-    line = _LINE_END.split(data[:80])[0].decode(errors="replace")
-    return ValueError(
-        f"The line that begins {line!r} opens a quotation mark that is never closed, or is longer "
-        f"than {_LONGEST_RECORD // 2**20} MiB. Close the quotation, or remove the mark."
-    )
+def _scalar(data: bytes) -> pa.Scalar:
+    return pa.scalar(data, pa.large_binary())

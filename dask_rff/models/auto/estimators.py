@@ -17,7 +17,7 @@ from dask_rff.models.auto.intervals import Intervals, Noise
 from dask_rff.models.auto.sample import Sample
 from dask_rff.models.auto.tuning import Tuned
 from dask_rff.models.iterative.estimators import LOSSES, class_factors
-from dask_rff.models.scoring import require_two_classes
+from dask_rff.models.scoring import check_class_labels
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.saved import saved_as
@@ -203,7 +203,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         require_weight(weights.sum())
         sample = replace(sample, weights=weights)[weights > 0]
         present, codes = np.unique(sample.y, return_inverse=True)
-        require_two_classes(
+        check_class_labels(
             tuple(classes[code] for code in present), " The sample for tuning has no other."
         )
         return replace(sample, y=codes)

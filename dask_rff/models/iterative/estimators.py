@@ -21,7 +21,7 @@ from dask_rff.models.iterative.costs import Costs
 from dask_rff.models.iterative.fitting import Fitted, Problem, fit_by_passes, planned_costs
 from dask_rff.models.iterative.passes import Responses, Survey
 from dask_rff.models.ridge import KernelRidge
-from dask_rff.models.scoring import Linear, require_two_classes
+from dask_rff.models.scoring import Linear, check_class_labels
 from dask_rff.storage.checkpoint import check_place
 from dask_rff.summary.job import Job
 from dask_rff.summary.result import Plan
@@ -113,7 +113,8 @@ class IterativeModel(Model):
             self.coef_, self.intercept_ = fitted.coef[0], fitted.intercept[0].item()
         self.precision_, self.n_iter_ = fitted.precision, fitted.n_iter
         self.n_passes_ = fitted.n_passes
-        self._set_schema(fitted.features.n_features_in_, fitted.features._names)
+        features = fitted.features
+        self._set_schema(features.n_features_in_, features._names, features._reading)
         return self
 
 
@@ -350,7 +351,7 @@ class KernelClassifier(Classifier, IterativeModel):
         factors = class_factors(self.class_weight, classes, totals)
         totals = totals * factors
         require_weight(weight := float(totals.sum()))
-        require_two_classes(tuple(c for c, total in zip(classes, totals, strict=True) if total))
+        check_class_labels(tuple(c for c, total in zip(classes, totals, strict=True) if total))
         two, shares = len(classes) == 2, totals / weight
         responses = Responses(shares[two:], weight, classes=classes, class_weights=factors)
         return losses.Logistic() if two else losses.Softmax(), responses

@@ -1,0 +1,1 @@
+"""How text becomes numbers, dates, booleans and levels, in a file and in a frame alike."""

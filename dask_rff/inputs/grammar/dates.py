@@ -1,0 +1,164 @@
+"""Dates, times of day and durations as people write them, in English or in figures."""
+
+import re
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_rff.utils.arrays import Array
+
+# The formats in which the order of the day and the month is open, once separators are spaces.
+ORDERS = {
+    "dmy": ("%d %m %Y", "%d %m %y"),
+    "mdy": ("%m %d %Y", "%m %d %y"),
+    "ymd": ("%y %m %d",),
+}
+_EVIDENT = (
+    *("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y"),
+    *("%Y %m", "%m %Y", "%Y %b", "%b %Y", "%b %y", "%G w %V %u"),
+)
+
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+_WEEKDAY = r"(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b\.?,? *"
+_NTH, _GAP = r"\d\d?(?:st|nd|rd|th)?", r"(?:[-/]|[.,]? *| of )"
+_WHOLE_DAY = (
+    rf"(?:{_WEEKDAY})?(?:\d{{4}}[-/.年년] ?\d\d?[-/.月월] ?\d\d?[.日일]?"
+    r"|\d\d?[-/.] ?\d\d?[-/.] ?\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
+    rf"|\d{{4}}{_GAP}{_MONTH}{_GAP}\d\d?|(?:{_NTH}{_GAP}{_MONTH}|{_MONTH}{_GAP}{_NTH}\b){_GAP}"
+    r"(?:\d\d){1,2})"
+)
+# A month, a quarter or a week stands for its first day.
+_PERIOD = (
+    rf"\d{{4}}(?:[-/]\d\d|年\d\d?月|[- ]{_MONTH}|[- ]?q\d|-w\d\d)|(?:\d\d?/|\d\d-|q\d[- ])\d{{4}}"
+    rf"|{_MONTH}(?:[-/ ]\d{{4}}|(?:-| ?')\d\d)"
+)
+_CLOCK = (
+    r"(?P<hours>\d\d?):(?P<minutes>\d\d)(?::(?P<seconds>\d\d(?:\.\d+)?))?"
+    r"(?:[ \xa0"
+    "\u202f"
+    r"]?(?P<half>[ap])\.?m\.?)?"
+)
+_ZONE = r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<ahead>[-+])(?P<by>\d\d)(?::?(?P<and>\d\d))?)"
+_STAMP = rf"(?i)^(?P<day>.*?)(?:(?:[t:_]|,? +(?:at )?){_CLOCK}(?:{_ZONE})?(?P<year> \d{{4}})?)?$"
+_DURATION = rf"(?i)^(?:(?P<days>-?\d+) days?,? ?\+?)?(?:{_CLOCK})?(?P<bare>[-+\d.e]+)??$"
+_ISO_HOUR = r"\d{4}-\d\d-\d\d[T ]\d\d(?P<zone>Z|[-+]\d\d(:?\d\d)?)?"
+_LONGEST = 80
+
+
+def zone_of(shape: str) -> str | None:
+    """Return "UTC" for a date with a time zone, "" for one without, and None for anything else."""
+    if found := re.fullmatch(_ISO_HOUR, shape):
+        return "UTC" if found["zone"] else ""
+    found = re.match(_STAMP, shape) if len(shape) <= _LONGEST else None
+    day = found["day"] + (found["year"] or "") if found else ""
+    if found and re.fullmatch(f"{_WHOLE_DAY}|{_PERIOD}", day, re.IGNORECASE):
+        return "UTC" if found["zone"] else ""
+    return None
+
+
+def is_like_date(shape: str) -> bool:
+    """Whether this begins with a whole date, or with one whose month is in another language."""
+    foreign = r"\d\d?\.? (de )?[^\W\d]{3,10}\.? (de )?\d{4}"
+    return bool(re.match(rf"(?:{_WHOLE_DAY}|{foreign})($|[t ,:])", shape[:_LONGEST], re.IGNORECASE))
+
+
+def is_duration(shape: str) -> bool:
+    found = re.match(_DURATION, shape) if len(shape) <= _LONGEST else None
+    return bool(found and shape and not found["bare"])
+
+
+def has_open_order(shape: str) -> bool:
+    return bool(re.search(r"(?<![\d:])\d\d?[-/.] ?\d\d?[-/.] ?\d\d", shape))
+
+
+def read(values: pa.Array, style: str, kind: pa.DataType) -> pa.Array:
+    """Return timestamps, read in an order of `ORDERS` or else in a format of `strptime`."""
+    if "%" in style:
+        found = pd.to_datetime(values.to_pandas(), format=style, utc=bool(kind.tz), errors="coerce")
+        return pa.array(found).cast(kind, safe=False)
+    with suppress(pa.ArrowInvalid):
+        values[:16].cast(kind)
+        return values.cast(kind)
+    part = _parts(values, _STAMP)
+    day = pc.binary_join_element_wise(part["day"], part["year"], "").dictionary_encode()
+    days = pa.array([_day(text, style) for text in day.dictionary.to_pylist()], pa.timestamp("us"))
+    offsets = 3600 * _figures(part["by"]) + 60 * _figures(part["and"])
+    offsets[_is(part["ahead"], "-")] *= -1
+    times = _microseconds(_seconds(part, hours_below=24) - offsets)
+    return pc.add(days.take(day.indices), times).cast(kind)
+
+
+def read_durations(values: pa.Array) -> pa.Array:
+    """Return durations, with a time of day as that since midnight and a bare number as seconds."""
+    part = _parts(values, _DURATION)
+    seconds = 86_400 * _figures(part["days"]) + _seconds(part, 100) + _figures(part["bare"])
+    return pc.if_else(values.is_valid(), _microseconds(seconds), None)
+
+
+def format_of(value: str, order: str) -> str:
+    """Return the `date_format` that reads dates like this one in this order."""
+
+    def field(letter: str, digits: str) -> str:
+        return "%Y" if len(digits) == 4 else f"%{letter}"
+
+    letters = iter(order)
+    return re.sub(r"\d+", lambda m: field(next(letters), m[0]), _day_text(value), count=3)
+
+
+def order_of(date_format: str) -> str:
+    return "".join(re.findall("%-?([dmy])", date_format.replace("%Y", "%y")))
+
+
+def _day_text(value: str) -> str:
+    found = re.match(_STAMP, value.strip())
+    return found["day"] if found else value
+
+
+@lru_cache(maxsize=2**16)
+def _day(text: str, order: str) -> datetime | None:
+    """Reduce a day to its fields, with spaces between, and let `strptime` read those."""
+    text = re.sub(rf"^{_WEEKDAY}|(?<=\d)(st|nd|rd|th)\b| of\b", " ", text.lower())
+    text = re.sub(r"q([1-4])", lambda quarter: f" {3 * int(quarter[1]) - 2}", text)
+    words = [word if word.isdigit() else word[:3] for word in re.findall("[0-9]+|[a-z]+", text)]
+    plain = " ".join(words + ["1"] * ("w" in words))
+    for form in (*ORDERS.get(order, ()), *_EVIDENT):
+        with suppress(ValueError):
+            day = datetime.strptime(plain, form)
+            # Two fields alone, as in 4711-05, are more likely a code unless the year is near.
+            return day if len(words) > 2 or 1800 < day.year < 2200 else None
+    return None
+
+
+def _parts(values: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    found = pc.extract_regex(values.cast(pa.string()), pattern)
+    return dict(zip(found.type.names, found.flatten(), strict=True))
+
+
+def _seconds(part: dict[str, pa.Array], hours_below: int) -> Array:
+    """Return the seconds that each clock shows, or NaN for a time that does not exist."""
+    hours, minutes, seconds = (_figures(part[name]) for name in ("hours", "minutes", "seconds"))
+    is_early, is_late = _is(part["half"], "a"), _is(part["half"], "p")
+    exists = (hours < np.where(is_early | is_late, 13, hours_below)) & (minutes < 60)
+    hours = np.where(is_early | is_late, hours % 12 + 12 * is_late, hours)
+    return np.where(exists & (seconds < 60), 3600 * hours + 60 * minutes + seconds, np.nan)
+
+
+def _figures(texts: pa.Array) -> Array:
+    return pc.utf8_lpad(texts.fill_null(""), 1, "0").cast(pa.float64()).to_numpy().copy()
+
+
+def _is(texts: pa.Array, letter: str) -> Array:
+    return pc.equal(pc.ascii_lower(texts.fill_null("")), letter).to_numpy(zero_copy_only=False)
+
+
+def _microseconds(seconds: Array) -> pa.Array:
+    ticks = pa.array(np.rint(1e6 * seconds), mask=~(np.abs(seconds) < 1e12))
+    return ticks.cast(pa.int64(), safe=False).cast(pa.duration("us"))
