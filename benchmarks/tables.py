@@ -1,5 +1,6 @@
 """Fits on a raw table of mixed columns from Parquet: what encoding costs in time and in memory."""
 
+import csv
 import tempfile
 import time
 from functools import partial
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 
-from benchmarks.tools import header, race, row, with_peak_memory
-from dask_rff import KernelRidge, RandomFourierFeatures, TableEncoder
+from benchmarks.tools import header, race, row, timed, with_peak_memory
+from dask_rff import KernelRidge, RandomFourierFeatures, TableEncoder, open_table
 
 ROWS_PER_FILE = 250_000
 
@@ -75,7 +77,33 @@ def memory(D=512):
         row(f"{n_rows:,}", f"{n_texts or 2000:,}", width, f"{seconds:.1f}", round(peak / 1e6))
 
 
+def read(path):
+    table, opening = timed(open_table, path)
+    return opening, timed(table.map_partitions(len).compute)[1]
+
+
+def text_files():
+    """The floor is Arrow's own streaming reader, which takes its types from the first block."""
+    header("CSV file", "MB", "Opening, s", "One pass, s", "Arrow's pass, s", "Peak, MB")
+    rows, wide = mixed(ROWS_PER_FILE, 0), np.random.default_rng(0).normal(size=(200, 20_000))
+    for name, table, quoting, copies in [
+        ("12 columns", rows, csv.QUOTE_MINIMAL, 48),
+        ("The same, with quoted text", rows, csv.QUOTE_NONNUMERIC, 44),
+        ("20,000 columns", pd.DataFrame(wide.round(3)).add_prefix("x"), csv.QUOTE_MINIMAL, 1),
+    ]:
+        names, body = table.to_csv(index=False, quoting=quoting).encode().split(b"\n", 1)
+        with tempfile.TemporaryDirectory() as folder:
+            with (path := Path(folder, "t.csv")).open("wb") as file:
+                file.writelines([names + b"\n", *[body] * copies])
+            seconds, peak = with_peak_memory(read, path)
+            floor = timed(lambda p: sum(map(len, pyarrow.csv.open_csv(p))), path)[1]
+            times = (f"{taken:.1f}" for taken in (*seconds, floor))
+            row(name, round(path.stat().st_size / 1e6), *times, round(peak / 1e6))
+
+
 def main():
+    text_files()
+    print()
     overhead()
     print()
     memory()

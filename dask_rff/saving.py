@@ -109,6 +109,8 @@ def _add_fields_of_format_3(node: dict[str, Any]) -> None:
         # A column of durations takes plain numbers as well as times, as every number column did.
         kind = "date" if node["kind"] == "date_column" else "duration"
         fields["spelling"] = {"kind": "spelling", "fields": {"kind": kind, "style": "", "unit": ""}}
+    if node["kind"] == "target_means":
+        fields["salts"] = None
     if node["kind"] == "level_column":
         # The levels that were kept are the most frequent, so they cover at least this share.
         fields["coverage"] = len(fields["levels"]) / fields["n_seen"]

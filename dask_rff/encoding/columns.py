@@ -66,6 +66,11 @@ class Scale:
             float(mean), float(deviation), (tuple(knots.tolist()), tuple(standardised.tolist()))
         )
 
+    @property
+    def extremes(self) -> tuple[float, ...]:
+        """The encoded values of the sample's least and greatest, which depend on no unit."""
+        return tuple(self(np.array(self.knots[0])[[0, -1]]).round(6).tolist())
+
     def __call__(self, values: Array) -> Array:
         """Return the encoded values, with a gap at the centre, which is 0."""
         with np.errstate(over="ignore"):
@@ -95,6 +100,11 @@ class Column(ABC):
     def n_groups(self) -> int:
         """The number of levels or values that can have a target mean."""
         return 0
+
+    @property
+    def outline(self) -> tuple[float, ...]:
+        """A few numbers that tell this column from most others, whatever its name or its unit."""
+        return ()
 
     @abstractmethod
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
@@ -149,6 +159,10 @@ class Numbers(Column):
     def n_groups(self) -> int:
         return 0 if self.repeated is None else len(self.repeated)
 
+    @property
+    def outline(self) -> tuple[float, ...]:
+        return self.scale.extremes if self.scale else ()
+
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
         values = cells.read_numbers(column, label, self.spelling)
         if self.scale is not None:
@@ -191,6 +205,10 @@ class Dates(Column):
     @property
     def n_groups(self) -> int:
         return 0 if self.days is None else len(self.days)
+
+    @property
+    def outline(self) -> tuple[float, ...]:
+        return self.time.extremes if self.time else ()
 
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
         seconds, zoned = cells.read_dates(column, label, self.spelling)
@@ -236,6 +254,10 @@ class Levels(Column):
     def n_groups(self) -> int:
         # The means of two levels would say no more than their own columns.
         return len(self.levels) * (len(self.levels) > 2)
+
+    @property
+    def outline(self) -> tuple[float, ...]:
+        return (self.n_seen,)
 
     def fill(self, column: pa.Array, label: str, out: Array) -> Array:
         texts, codes = cells.read_levels(column)

@@ -89,8 +89,10 @@ class Settings:
         if not groups:
             return encoding, encoding
         outputs, weights = responses(sample.y, targets), sample.weights_or_ones()
+        rank_of = dict(zip((i for i, _ in encoding.sources), encoding.ranks, strict=True))
+        salts = (*encoding.ranks, *(encoding.width + rank_of[i] for i in groups))
         kept, own = TargetMeans.learn(
-            groups, encoded, row_numbers, outputs, weights, self.seed, self.names
+            groups, encoded, salts, row_numbers, outputs, weights, self.seed, self.names
         )
         return replace(encoding, means=kept), replace(encoding, means=own)
 

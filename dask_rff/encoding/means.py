@@ -34,7 +34,7 @@ _MOST_STRANDED = 0.25
 _ALL_STRANDED = 0.95
 
 
-@saved_as("target_means", "inputs outputs tables seed needs_row_numbers")
+@saved_as("target_means", "inputs outputs tables seed needs_row_numbers salts")
 @dataclass(frozen=True, eq=False)
 class TargetMeans:
     # The positions of the input columns that have means, and a name for each mean.
@@ -46,6 +46,8 @@ class TargetMeans:
     seed: int
     # Whether many rows have no mean unless they are dealt by number.
     needs_row_numbers: bool
+    # What each encoded column, and then each input's group, is hashed with. None is their position.
+    salts: tuple[int, ...] | None
     # The keys of the rows that are dealt by number. None for predictions, which take all folds.
     repeated: Array | None = None
 
@@ -54,6 +56,7 @@ class TargetMeans:
         cls,
         groups: dict[int, tuple[Array, int]],
         encoded: Array,
+        salts: tuple[int, ...],
         row_numbers: Array,
         responses: tuple[Array, tuple[str, ...]],
         weights: Array,
@@ -64,7 +67,8 @@ class TargetMeans:
 
         `groups` has, by input column, the group of each row of the sample and the number of groups.
         """
-        (Y, outputs), keys = responses, _keys(encoded, [codes for codes, _ in groups.values()])
+        Y, outputs = responses
+        keys = _keys(encoded, [codes for codes, _ in groups.values()], salts)
         distinct, counts = np.unique_counts(keys)
         # A copy's y is a row's own, so copies are not dealt by number.
         repeated = np.sort(distinct[(counts > 1) & (not are_copies(keys, Y))])
@@ -89,7 +93,7 @@ class TargetMeans:
             for folds in (by_x, by_number)
         )
         lost = (stranded_by_x - stranded_by_number).max()
-        means = cls(tuple(groups), outputs, kept, seed, bool(lost > _MOST_STRANDED))
+        means = cls(tuple(groups), outputs, kept, seed, bool(lost > _MOST_STRANDED), salts)
         return means, replace(means, tables=own, repeated=repeated)
 
     @property
@@ -103,7 +107,9 @@ class TargetMeans:
     def __call__(self, groups: list[Array], encoded: Array, row_numbers: Array | None) -> Array:
         folds: Array | int = N_FOLDS
         if self.repeated is not None:
-            folds = _folds(_keys(encoded, groups), row_numbers, self.repeated, self.seed)
+            folds = _folds(
+                _keys(encoded, groups, self.salts), row_numbers, self.repeated, self.seed
+            )
         return np.hstack([t[folds, codes] for t, codes in zip(self.tables, groups, strict=True)])
 
 
@@ -124,10 +130,10 @@ def _class_columns(Y: scipy.sparse.csr_array, classes: Classes) -> tuple[Array, 
     return dense(Y[:, kept]), tuple(f"share_{classes[position]}" for position in kept)
 
 
-def _keys(encoded: Array, groups: list[Array]) -> Array:
+def _keys(encoded: Array, groups: list[Array], salts: tuple[int, ...] | None) -> Array:
     """Hash each row. Rounding to float32 hides last bits that depend on the file or machine."""
     bits = (encoded.astype(np.float32) + np.float32(0)).view(np.uint32)
-    factors = scramble(np.arange(bits.shape[1] + len(groups)), 0) | np.uint64(1)
+    factors = scramble(np.array(salts or range(bits.shape[1] + len(groups))), 0) | np.uint64(1)
     keys = np.einsum("ij,j->i", bits, factors[: bits.shape[1]], dtype=np.uint64)
     for codes, factor in zip(groups, factors[bits.shape[1] :], strict=True):
         keys += codes.astype(np.uint64) * factor

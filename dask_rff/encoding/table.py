@@ -43,6 +43,20 @@ class Encoding:
     def width(self) -> int:
         return len(self.sources)
 
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """Each encoded column's place in an order that stays the same if the table's is changed.
+
+        Whatever is drawn at random for each column goes by this order.
+        """
+
+        def key(position: int) -> tuple[Any, ...]:
+            source = self.sources[position][0]
+            name = self.names[source].casefold() if self.names else ""
+            return self.columns[source].outline, name, position
+
+        return tuple(np.argsort(sorted(range(self.width), key=key)).tolist())
+
     @property
     def spellings(self) -> tuple[Spelling, ...]:
         return tuple(column.spelling for column in self.columns)
@@ -64,9 +78,9 @@ class Encoding:
             if self.caller and column.is_unfamiliar(values, codes):
                 warn_from_task(
                     self.caller,
-                    f"Column {label} of X has rows in which no value is a level of the fit, such "
-                    f"as {column.suffixes[0].removeprefix('=')[:80]!r}. They are predicted as "
-                    "unseen levels.",
+                    f"Column {label} of X matches no level of the fit in a whole run of rows, "
+                    "which are predicted as unseen levels. The fit's commonest was "
+                    f"{column.suffixes[0].removeprefix('=')[:80]!r}.",
                 )
             if codes is not None and column.n_groups:
                 groups[i] = codes

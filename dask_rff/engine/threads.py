@@ -1,11 +1,13 @@
 """BLAS threads: one for each task, since Dask runs a task on every core, and all for a solve."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import dask.threaded
 import psutil
 from dask.system import CPU_COUNT
 from distributed import Nanny
@@ -49,6 +51,18 @@ class _OneThread:
 
 
 one_blas_thread = _OneThread()
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads, and would wait for them for ever."""
+    dask.threaded.default_pool, dask.threaded.pools_lock = None, threading.Lock()
+    dask.threaded.pools.clear()
+    one_blas_thread._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
+
 # Threads for work on the driver that is bound by memory, and gains nothing from more.
 FEW_THREADS = min(CPU_COUNT, 4)
 

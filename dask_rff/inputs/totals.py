@@ -39,7 +39,7 @@ def ends_in_totals(reader: Any, blocks: Sequence[Any], may_drop: bool) -> bool:
     every = [field.name for field in fields]
     label = _last_label(reader.read(blocks[-1], every, every))
     is_named = bool(re.fullmatch(f"{_SUMMARY}|{TOTAL[4:]}", label))
-    last = numbers(blocks[-1])
+    last = np.vstack([numbers(block) for block in blocks[-1 - (len(blocks[-1]) < _NEAR_ROWS) :]])
     n_sums = _count_sums(last[::-1], sums, is_named)
     if may_drop and n_sums >= 2 - is_named:
         warn(

@@ -76,6 +76,10 @@ class FeatureMap(ABC):
         alike = type(other) is type(self) and len(own) == len(theirs)
         return alike and all(map(np.array_equal, own, theirs))
 
+    def ranked(self, ranks: tuple[int, ...]) -> "FeatureMap":
+        """Return the map in which what was drawn at random for the inputs goes by these ranks."""
+        return self
+
     def suits_float32(self, X: Matrix) -> bool:
         """Whether the features of these rows can be computed in float32 throughout."""
         return True

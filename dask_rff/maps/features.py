@@ -261,6 +261,8 @@ class PendingFeatures:
             spec = self.spec_for(fitted._encoding.width)
         with driver_threads():
             fitted._map = spec.build(sample and sample.X[: spec.sample_size])
+        if fitted._encoding is not None:
+            fitted._map = fitted._map.ranked(fitted._encoding.ranks)
         fitted._is_current = True
         return fitted
 

@@ -1,7 +1,7 @@
 """Random Fourier features (Rahimi and Recht 2007)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -84,6 +84,11 @@ class FourierMap(CompiledMap):
 
     def definition(self) -> tuple[Any, ...]:
         return self.phases, self.mean, self.scale, self.frequencies
+
+    def ranked(self, ranks: tuple[int, ...]) -> "FourierMap":
+        if not isinstance(self.source, Draw):
+            return self
+        return replace(self, source=replace(self.source, ranks=ranks))
 
     def leading(self, n_components: int) -> tuple[Array, float]:
         """The columns, and their factor, that are the same draw with so many components."""

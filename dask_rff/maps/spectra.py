@@ -24,8 +24,13 @@ class Draw:
     kernel: str
     nu: float
     orthogonal: bool
+    # Which row of the draw each input gets, if not its own.
+    ranks: tuple[int, ...] | None = None
 
     def realise(self) -> Array:
+        return self._drawn() if self.ranks is None else self._drawn()[list(self.ranks)]
+
+    def _drawn(self) -> Array:
         rng = generator(self.seed, Stream.FREQUENCIES)
         if self.kernel == "laplacian":
             return np.multiply(rng.standard_cauchy(self.shape[::-1]).T, self.gamma, order="C")

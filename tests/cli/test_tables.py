@@ -225,7 +225,7 @@ def test_a_failure_leaves_the_old_table(run, fail):
         ("predict model t.csv -o out.csv.zip", "cannot be written"),
         ("predict model t.csv -o out.csv --keep prediction", "both a result and a kept column"),
         ("predict model t.csv -o out --ids gap ids", "missing values, .* --keep gap."),
-        ("fit t.csv mixed --columns a -o m", "pass --missing '\\?'. .* pass --text mixed."),
+        ("fit t.csv mixed --columns a -o m", "pass --missing gone. .* pass --text mixed."),
         ("fit t.csv gap --columns a -o m", "missing label.* --dropna-y"),
         ("fit t.csv u --separator tab -o m", r"no column \['u'\].* --skip-rows 1"),
         ("fit t.parquet u --no-header -o m", "--no-header cannot be used with Parquet"),
@@ -233,7 +233,7 @@ def test_a_failure_leaves_the_old_table(run, fail):
     ],
 )
 def test_errors_name_the_flag(fail, line, message):
-    extra = {"prediction": 1, "gap": ["x", None] * 30, "mixed": ["1", "2", "?"] * 20}
+    extra = {"prediction": 1, "gap": ["x", None] * 30, "mixed": ["1", "2", "gone"] * 20}
     TABLE.assign(**extra).to_csv("t.csv", index=False)
     TABLE.to_parquet("t.parquet")
     assert re.search(message, fail(line))

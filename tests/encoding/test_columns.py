@@ -100,7 +100,7 @@ def test_arrow_s_nan_is_a_gap():
     ("cell", "found"),
     [
         (np.inf, r"infinity \(inf\)"),
-        *((c, f"'{c}', which is not a number,") for c in ("1,5", "2 kg")),
+        *((c, f"'{c}', which is not a number like those above it,") for c in ("1,5", "2 kg")),
     ],
 )
 def test_the_first_bad_cell_is_named(cell, found, lazy):
@@ -113,15 +113,17 @@ def test_the_first_bad_cell_is_named(cell, found, lazy):
         np.asarray(TableEncoder().fit(good).transform(bad))
 
 
-@pytest.mark.parametrize(
-    "spelling",
-    ["{},5", "1,{:03}", "${}", "{} %", "{}.5 kg", "{:02}/02/2020", "{} Mar 2020", "{}:30 PM"],
-)
-def test_text_like_numbers_or_dates_never_becomes_levels_in_silence(spelling):
-    values = [spelling.format(number) for number in range(1, 13)] * 2
-    with pytest.raises(ValueError, match=r"which is not a .* in row 0\..*categorical="):
-        encoded(values)
-    assert encoded(values, categorical=["c"]).shape == (24, 12)
+@pytest.mark.parametrize("spelling", ["{},5", "${}", "{} %", "{}.5 kg", "{}:30 AM"])
+def test_text_that_has_one_reading_is_numbers(spelling):
+    values = [spelling.format(number) for number in range(1, 12)] * 2
+    assert_allclose(encoded(values), encoded(list(range(1, 12)) * 2), atol=1e-12)
+    assert encoded(values, categorical=["c"]).shape == (22, 11)
+
+
+@pytest.mark.parametrize("spelling", ["1,{:03}", "{:02}/02/2020"])
+def test_text_that_has_two_readings_is_refused_with_both(spelling):
+    with pytest.raises(ValueError, match=r"which may be .* or .* in row 0\..*categorical="):
+        encoded([spelling.format(number) for number in range(1, 13)])
 
 
 @pytest.mark.parametrize(
@@ -330,10 +332,16 @@ def test_a_few_rows_travel_without_the_rest_of_their_table():
 
 
 @pytest.mark.parametrize("other", ["ely", "Ely.", "\uff25\uff4c\uff59"])
-def test_levels_that_look_alike_stay_apart_with_a_warning(other):
+def test_levels_that_look_alike_are_joined_with_a_warning(other):
     table = pd.DataFrame({"town": ["Ely", "Ely", "Ayr", other, ".", None]})
     with pytest.warns(UserWarning, match=f"'town' of X has both 'Ely' and '{other}'"):
         encoder = TableEncoder().fit(table)
-    assert {"town=Ely", f"town={other}"} < set(encoder.get_feature_names_out())
+    expected = TableEncoder().fit_transform(table.replace(other, "Ely"))
+    np.testing.assert_array_equal(encoder.transform(table), expected)
     declared = TableEncoder(categorical=["town"]).fit(table)
-    np.testing.assert_array_equal(declared.transform(table), encoder.transform(table))
+    assert {"town=Ely", f"town={other}"} < set(declared.get_feature_names_out())
+
+
+def test_codes_that_differ_in_case_stay_apart_with_a_warning():
+    with pytest.warns(UserWarning, match="may be codes"):
+        assert list(encoded(["AA", "Aa", "aa"])) == ["c=AA", "c=Aa", "c=aa"]

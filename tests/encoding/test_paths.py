@@ -24,7 +24,7 @@ WRITERS = {
     "t.parquet": lambda table, path: table.to_parquet(path, row_group_size=70),
     "folder": lambda table, path: uneven(table).to_parquet(path),
     "t.csv": lambda table, path: table.to_csv(path, index=False),
-    "t.tsv.gz": lambda table, path: table.to_csv(path, index=False, sep="\t", na_rep="NA"),
+    "t.tsv.gz": lambda table, path: table.to_csv(path, index=False, sep="\t"),
 }
 
 

@@ -1,7 +1,6 @@
 """CSV and TSV files as people save them give the clean table, or an error with the remedy."""
 
 import bz2
-import csv
 import gzip
 import io
 import lzma
@@ -14,15 +13,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dask_rff import open_table
-from dask_rff.inputs.delimited import content, reader, records
+from dask_rff.inputs.delimited import content
 from dask_rff.inputs.tables import is_table
 from dask_rff.storage.location import Location
+from tests.inputs.files import TEXT, opened, read
 
-TEXT = pd.StringDtype("pyarrow")
 CLEAN = "day,city,km,price,paid\n2024-01-31,Zürich,1200,1234.5,true\n2024-02-01,New York,7,,false\n"
 EXPECTED = pd.DataFrame(
     {
@@ -34,32 +31,6 @@ EXPECTED = pd.DataFrame(
     }
 )
 SEMICOLONS = CLEAN.replace(",", ";")
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def use_small_blocks(patch):
-    patch.setattr(records, "BLOCK_BYTES", 40)
-    patch.setattr(records, "_HEAD_BYTES", 64)
-    patch.setattr(reader, "_BYTES_PER_COLUMN", 1)
-    patch.setattr(content, "_CELLS_AT_ONCE", 50)
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    use_small_blocks(monkeypatch)
-
-
-def opened(text, name="t.csv", /, **options):
-    Path(name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return open_table(name, **options)
-
-
-def read(text, name="t.csv", /, **options):
-    return opened(text, name, **options).compute(scheduler="synchronous")
 
 
 SAME = {
@@ -80,6 +51,22 @@ SAME = {
     "n/a": CLEAN.replace(",,", ",n/a,"),
     "separate accents": CLEAN.replace("ü", "u\u0308"),
     "exponent": CLEAN.replace("1234.5", "1.2345E+03"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "points between thousands": SEMICOLONS.replace("1234.5", "1.234,5").replace("1200", "1.200"),
+    "spaces between thousands": SEMICOLONS.replace("1234.5", "1\xa0234,5"),
+    "commas between thousands": CLEAN.replace("1234.5", '"1,234.5"').replace("1200", '"1,200"'),
+    "currency": CLEAN.replace("1234.5", "$1234.50"),
+    "question mark": CLEAN.replace(",,", ",?,"),
+    "day first": CLEAN.replace("2024-01-31", "31.01.2024").replace("2024-02-01", "01.02.2024"),
+    "month first": CLEAN.replace("2024-01-31", "1/31/24").replace("2024-02-01", "2/1/24"),
+    "month names": CLEAN.replace("2024-01-31", "31 Jan 2024").replace("2024-02-01", "1 Feb 2024"),
+    "slashes": CLEAN.replace("-", "/"),
+    "title": "Trips of 2024\r\n\r\n" + CLEAN,
+    "title as wide as the table": "Trips,,,,\n" + CLEAN,
+    "sep=": "sep=;\n" + SEMICOLONS,
+    "separator after each row": CLEAN.replace("e\n", "e,\n"),
+    "note below": CLEAN + "Source: us\n",
+    "UTF-16": CLEAN.encode("utf-16"),
 }
 
 
@@ -89,34 +76,14 @@ def test_other_spellings_give_the_clean_table(form):
 
 
 SETTLED = {
-    "decimal=','": (SEMICOLONS.replace(".", ","), {"decimal": ","}),
-    "decimal=',' and thousands='.'": (
-        SEMICOLONS.replace("1234.5", "1.234,5"),
-        {"decimal": ",", "thousands": "."},
-    ),
-    "decimal=',' and thousands=' '": (
-        SEMICOLONS.replace("1234.5", "1\xa0234,5"),
-        {"decimal": ",", "thousands": " "},
-    ),
-    "'1,200' in row 1 .* thousands=',', or with decimal=','": (
-        CLEAN.replace("1200", '"1,200"'),
+    "'1,200' in row 1 .* may be 1200 or 1.2.* thousands=','": (
+        CLEAN.replace("1200", '"1,200"').replace("1234.5", "12345e-1"),
         {"thousands": ","},
     ),
-    r"'\?' in row 2 .*missing=\['\?'\]": (CLEAN.replace(",,", ",?,"), {"missing": ["?"]}),
-    "date_format='%d.%m.%Y'": (
-        CLEAN.replace("2024-01-31", "31.01.2024").replace("2024-02-01", "01.02.2024"),
-        {"date_format": "%d.%m.%Y"},
-    ),
-    "date_format='%d %b %Y'": (
-        CLEAN.replace("2024-01-31", "31 Jan 2024").replace("2024-02-01", "1 Feb 2024"),
-        {"date_format": "%d %b %Y"},
-    ),
-    "skip_rows=2": ("Trips of 2024\r\n\r\n" + CLEAN, {"skip_rows": 2}),
-    "title .* skip_rows=1": ("Trips,,,,\n" + CLEAN, {"skip_rows": 1}),
-    "totals. Pass skip_footer=1": (CLEAN + "Total,,1207,1234.5,\n", {"skip_footer": 1}),
-    "'Source: us' has 1 fields .* skip_footer=1": (CLEAN + "Source: us\n", {"skip_footer": 1}),
+    r"'gone' in row 2 .*missing=\['gone'\]": (CLEAN.replace(",,", ",gone,"), {"missing": ["gone"]}),
+    "totals. Pass skip_footer=1": (CLEAN + "Total,,9,9.5,\n", {"skip_footer": 1}),
+    "'Ask us', has 1 fields .* skip_footer=1": (CLEAN + "Ask us\n", {"skip_footer": 1}),
     "encoding='cp1252'": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
-    "encoding='utf-16'": (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
 }
 
 
@@ -132,16 +99,18 @@ def test_an_error_names_the_keyword_that_settles_it(message):
     ("text", "message"),
     [
         ("", "is empty"),
-        ("a,b\n1,2\n3\n4,5\n", "'3' has 1 fields"),
-        ("a,b\n1,2\n3,4\n5,6,7\n", "'5,6,7' has 3 fields"),
-        ("a,b\n1,2,\n3,4,\n", "has 3 fields"),
-        ('a,b\n1,"x\n2,y\n', "never closed"),
+        ("a,b\n1,2\n3\n4,5\n", "Line 3 .*'3', has 1 fields"),
+        ("a,b\n1,2\n3,4\n5,6,7\n", "Line 4 .*'5,6,7', has 3 fields"),
+        ('a,b\n1,"x\n2,y\n', "Line 2 .*never closed"),
+        ('a,b\n1,"x\n2,y\n3,"z" w\n', "Line 2 .*text after its closing mark"),
+        ('a,b\n1,x\n2,"\n3,y\n4,"\n5,z\n', "Line 3 .*look like rows"),
         ("a,a\n1,2\n", r"several columns named \['a'\]"),
         ("1.5,2\n3,4\n", "header=False"),
-        ("a\n$5\n$6.50\n", "no unit"),
+        ("a\n$5\n€6.50\n", "same unit"),
         ("a\n5\n0x1F\n", "'0x1F' in row 2"),
-        ("a\n(5)\n6\n", "before negative"),
-        ("a\n01/02/2024\n", "'%d/%m/%Y' or date_format='%m/%d/%Y'"),
+        ("a;b\n1.234;x\n2.345;y\n", "may be 1234 or 1.234"),
+        ("a\n01/02/2024\n", "1 February 2024 or 2 January 2024.*'%d/%m/%Y', or .*'%m/%d/%Y'"),
+        ("a\n31/01/2024\n01/31/2024\n", "row 2 .* one way"),
         ("a\n2024-01-01 10:00Z\n2024-01-01 11:00\n", "row 2 .* one way"),
     ],
 )
@@ -150,17 +119,39 @@ def test_what_cannot_be_read_is_refused(text, message):
         read(text)
 
 
-def test_a_point_is_no_decimal_mark_once_a_comma_is():
-    with pytest.raises(ValueError, match=r"'1\.234' .*thousands='\.'"):
-        read("a;b\n1.234;0,5\n12;1\n", decimal=",")
+def test_a_mark_that_the_user_names_overrules_the_cells():
+    assert read("a;b\n1.234;0,5\n12;1\n", decimal=",")["a"].tolist() == [1234, 12]
     with pytest.raises(ValueError, match="'0,5'"):
         read("a;b\n1,234;0,5\n12;1\n", thousands=",")
 
 
 def test_a_single_column_with_decimal_commas():
-    with pytest.raises(ValueError, match="'1,5' has 2 fields"):
-        read("a\n1,5\n")
-    assert read("a\n1,5\n", decimal=",")["a"].tolist() == [1.5]
+    assert read("a\n1,5\n2,25\n")["a"].tolist() == [1.5, 2.25]
+
+
+def test_na_is_a_level_among_text_and_a_gap_among_numbers():
+    table = read("land,n\nNA,1\nDE,NA\n,3\n")
+    assert table["land"].tolist() == ["NA", "DE", pd.NA]
+    assert table["n"].tolist() == [1, pd.NA, 3]
+    assert read("land,n\nNA,1\nDE,2\n", missing=["NA"])["land"].tolist() == [pd.NA, "DE"]
+
+
+@pytest.mark.parametrize("label", ["Total", "Summe", ""])
+def test_a_last_row_that_adds_up_the_others_is_left_out(label):
+    rows = "".join(f"s{i},{i},{2 * i}\n" for i in range(1, 10))
+    with pytest.warns(UserWarning, match="totals of the others"):
+        assert read(f"name,a,b\n{rows}{label},45,90\n")["a"].tolist() == list(range(1, 10))
+    assert len(read(f"name,a,b\n{rows}{label},45,90\n", skip_footer=0)) == 10
+
+
+def test_a_total_among_the_rows_is_pointed_out():
+    with pytest.warns(UserWarning, match="Row 3 .* named like a row of totals"):
+        assert len(read("name,a\nx,1\ny,2\nSubtotal,3\nz,1\n")) == 4
+
+
+def test_a_line_of_units_is_left_out():
+    with pytest.warns(UserWarning, match="seems to give units"):
+        assert read("a,b\nkg,cm\n1,2\n3,4\n5,6\n")["b"].tolist() == [2, 4, 6]
 
 
 def test_ids_and_codes_are_exact():
@@ -189,20 +180,19 @@ def test_types_are_those_of_all_the_rows():
         read("\n".join(["a,b,c,d,e", *rows, "oops,,,,"]))
 
 
-@pytest.mark.slow
-@given(
-    cells=st.lists(st.text('ab,;"\n\r\\é ', max_size=12), min_size=1, max_size=25),
-    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
-)
-def test_blocks_never_cut_a_quoted_field(cells, line_end):
-    rows = [(i, f"x{cell}x") for i, cell in enumerate(cells)]
-    writer = csv.writer(
-        text := io.StringIO(), lineterminator=line_end, quoting=csv.QUOTE_NONNUMERIC
-    )
-    writer.writerows([("n", "s"), *rows])
-    with pytest.MonkeyPatch.context() as patch:
-        use_small_blocks(patch)
-        assert list(read(text.getvalue()).itertuples(index=False)) == rows
+@pytest.mark.usefixtures("small_blocks")
+def test_stray_quotation_marks_in_a_tsv_file_lose_no_row():
+    notes = ['"big' if i == 20 else 'a 5" pipe' if i == 50 else "none" for i in range(80)]
+    table = read("n\tnote\n" + "".join(f"{i}\t{note}\n" for i, note in enumerate(notes)), "t.tsv")
+    assert table.to_dict("list") == {"n": list(range(80)), "note": notes}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_line_is_counted_from_the_top_of_the_file(end):
+    lines = ["A title", "", "n,s", *(f'{i},"x{end}y"' for i in range(40)), "1,2,3", "4,z"]
+    with pytest.raises(ValueError, match="Line 84 "):
+        opened(end.join(lines))
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -282,7 +272,7 @@ def test_a_file_that_changes_is_noticed():
 
 @pytest.mark.parametrize(
     "options",
-    [{"separator": "ab"}, {"thousands": "."}, {"skip_rows": -1}, {"encoding": "rot13"}],
+    [{"separator": "ab"}, {"thousands": "1"}, {"skip_rows": -1}, {"encoding": "rot13"}],
     ids=str,
 )
 def test_bad_options(options):

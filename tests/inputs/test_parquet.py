@@ -4,6 +4,7 @@ import datetime
 from decimal import Decimal
 from pathlib import Path
 
+import deltalake
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,18 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dask_rff import open_table, write_array
+from dask_rff import TableEncoder, open_table, write_array
 from dask_rff.inputs import parquet
 from dask_rff.inputs.tables import is_table
 from dask_rff.storage.location import Location
+from tests.inputs.files import TEXT
 
-TEXT = pd.StringDtype("pyarrow")
 TABLE = pd.DataFrame({"n": range(12), "x": np.arange(12) / 4, "s": pd.array(list("abc") * 4, TEXT)})
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def put(table, path, **options):
@@ -34,7 +30,7 @@ def read(path="t", **options):
     assert is_table(Location.of(path))
     table = open_table(path, **options)
     for part in table.partitions:
-        assert part.compute(scheduler="synchronous").dtypes.equals(table.dtypes)
+        assert part.compute(scheduler="synchronous").dtypes.map(str).equals(table.dtypes.map(str))
     return table.compute()
 
 
@@ -86,7 +82,7 @@ def test_files_whose_columns_differ():
     assert (found["a"].tolist(), found.iloc[1].tolist()) == ([1, 0.5], [0.5, "z", "y", 2**60 + 1])
     assert found.iloc[0].isna().tolist() == [False, True, False, True]
     put({"a": ["text"]}, "t/4.parquet")
-    with pytest.raises(ValueError, match=r"do not fit together.* a "):
+    with pytest.raises(ValueError, match=r"4\.parquet has the column 'a' as .*2\.parquet has"):
         open_table("t")
 
 
@@ -119,6 +115,43 @@ def test_an_index_stored_as_a_range_holds_only_for_all_its_rows():
     assert read("cut.parquet").index.name is None
 
 
+def test_keys_that_differ_only_as_text_stay_apart():
+    for key in ("01", "1", "2"):
+        put({"n": [int(key)]}, f"t/shop={key}/p.parquet")
+    assert sorted(read()["shop"]) == ["01", "1", "2"]
+
+
+def test_categoricals_stay_levels():
+    table = pd.DataFrame({"zip": pd.Categorical([10, 20, 10, 30]), "x": [1.0, 2, 3, 5]})
+    table.to_parquet("t.parquet")
+    for form in (table, "t.parquet", open_table("t.parquet")):
+        names = TableEncoder().fit(form).get_feature_names_out()
+        assert names.tolist() == ["zip=10", "zip=20", "zip=30", "x"]
+
+
+def test_int96_dates_do_not_wrap_round():
+    days = [datetime.datetime(9999, 12, 31), datetime.datetime(1500, 1, 1)]
+    put({"day": days}, "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert read("t.parquet")["day"].tolist() == days
+
+
+def test_a_delta_table_gives_its_current_rows():
+    deltalake.write_deltalake("t", pa.table(TABLE), partition_by=["s"])
+    deltalake.DeltaTable("t").delete("n < 5")
+    found = read().sort_values("n", ignore_index=True)
+    pd.testing.assert_frame_equal(found, TABLE[5:].reset_index(drop=True))
+    with pytest.raises(ValueError, match="lies in a Delta table"):
+        open_table("t/s=a")
+
+
+@pytest.mark.parametrize("log", [".hoodie/1.commit", "metadata/v1.metadata.json"])
+def test_other_tables_with_a_log_are_refused(log):
+    put(TABLE, "t/data/1.parquet")
+    put(TABLE, f"t/{log}")
+    with pytest.raises(ValueError, match="may hold deleted rows"):
+        open_table("t")
+
+
 def test_errors():
     Path("t").mkdir()
     with pytest.raises(FileNotFoundError, match="no Parquet file"):
@@ -126,9 +159,6 @@ def test_errors():
     put(TABLE, "t/1.parquet")
     with pytest.raises(ValueError, match=r"\['decimal'\] are for CSV"):
         open_table("t", decimal=",")
-    Path("t/_delta_log").mkdir()
-    with pytest.warns(UserWarning, match="Delta table"):
-        open_table("t")
     Path("t/2.parquet").write_bytes(Path("t/1.parquet").read_bytes()[:-20])
     with pytest.raises(ValueError, match=r"2\.parquet cannot be read as Parquet"):
         open_table("t")

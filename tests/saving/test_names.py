@@ -36,6 +36,8 @@ FIELDS = {
     "moments": "n_rows n_weighted n_gridded n_blocks weight z_mean y_mean zz yz yy noise classes "
     "weight_squares z_cancelled y_cancelled",
     "nystrom_map": "kernel inverse_root",
+    "reading": "options separator spellings",
+    "spelling": "kind style unit",
     "ridge_settings": "penalty centred reports_residuals",
 }
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.linear_model import Ridge
 
 import dask_rff
 from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
+from tests.saving.raw_tables import results
 from tests.saving.samples import CHECKPOINTED, LABELS, RELEASED, X, Y, behaviour, build, recorded
 
 pytestmark = pytest.mark.filterwarnings(
@@ -67,6 +69,15 @@ def test_stores_of_every_released_format_open(folder, tmp_path):
     np.testing.assert_allclose(resumed.S, X.T @ X)
 
 
+@pytest.mark.parametrize("archive", sorted(RELEASED.glob("*/raw-tables.zip")))
+def test_released_models_of_raw_tables_predict_as_they_did(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    for name, expected in json.loads((tmp_path / "expected.json").read_text()).items():
+        for X in (tmp_path / "new.csv", pd.read_csv(tmp_path / "new.csv")):
+            for found, values in zip(results(load(tmp_path / name), X), expected, strict=True):
+                np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
 def test_damage_to_any_file_is_noticed(tmp_path):
     save(OBJECTS["RandomFourierFeatures"], tmp_path)
     files = [path for path in tmp_path.glob("*/*/**/*") if path.is_file()]
@@ -83,7 +94,7 @@ def test_damage_to_any_file_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 2', '"format": 3', "format version 3, from a newer release"),
+        ('"format": 3', '"format": 4', "format version 4, from a newer release"),
         ('"complete": true', '"complete": false', "incomplete"),
         ('"n_rows": 60', '"n_rows": 61', "does not match its checksum"),
         ("{", "", "not valid JSON"),

@@ -134,8 +134,9 @@ class _Head:
         if header.width == self.width - 1 and rows and all(map(self._ends_empty, rows)):
             return (*names, "")
         if header.width == self.width - 1 > 1 and rows and self._typed:
-            # R gives no name to the column of row labels.
-            is_label = rows[0].text.startswith('"') or 0 not in self._typed
+            # R gives no name to the column of row labels, and quotes them as it does the names.
+            is_quoted = {line.text.startswith('"') for line in (header, rows[0])}
+            is_label = is_quoted == {True} or (is_quoted == {False} and 0 not in self._typed)
             return ("", *names) if is_label and self._is_wordy(header, shift=1) else None
         return names if header.width == self.width else None
 

@@ -66,6 +66,10 @@ class Reading:
     separator: str | None = None
     spellings: dict[str, Spelling] = field(default_factory=dict)
 
+    def __dask_tokenize__(self) -> str:
+        # Dask's own walk over the spellings of 20,000 columns would take seconds.
+        return repr(self)
+
     @classmethod
     def with_text(cls, names: Iterable[object]) -> Self:
         """Return the reading in which these columns are text, even if they look like numbers."""

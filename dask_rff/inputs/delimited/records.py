@@ -125,7 +125,8 @@ class Dialect:
         if self.quoting == "backslash":
             # Only a character that means something can be escaped, so \N and C:\temp stay whole.
             data = _replaced(data, rf'(\\["\\{self._ends}])|(\\)', r"\1\2\2")
-        may_be_spaced = self.quoting != "none" and self.separator != " " and b' "' in data
+        has_quotes = self.quoting != "none" and data.find(b'"') < data.rfind(b'"')
+        may_be_spaced = has_quotes and self.separator != " " and b' "' in data
         opening = rf"(^|[{self._ends}])"
         if may_be_spaced and pc.match_substring_regex(_scalar(data), f'{opening} +"').as_py():
             # Spaces before an opening quotation mark move inside it.
@@ -137,7 +138,7 @@ class Dialect:
 
         Arrow forgives it, and a stray mark would then swallow every row up to the next one.
         """
-        if self.quoting == "none" or data.count(b'"') < 2:
+        if self.quoting == "none" or data.find(b'"') == data.rfind(b'"'):
             return
         escape, escaped = (r"\\", r"|\\.") if self.quoting == "backslash" else ("", "")
         first, other = (rf"(?:[^{marks}{escape}{self._ends}]{escaped})" for marks in ('"', ""))
@@ -156,7 +157,7 @@ class Dialect:
 
 def count_lines(data: bytes) -> int:
     """Return the number of line ends."""
-    n_returns = data.count(b"\r")
+    n_returns = b"\r" in data and data.count(b"\r")
     return data.count(b"\n") + (n_returns and n_returns - data.count(b"\r\n"))
 
 

@@ -61,7 +61,7 @@ def scan(layout: Layout) -> Iterator[tuple[Block, pa.Table]]:
             if (is_last and length < len(data)) or (length == 0 and step >= LONGEST_RECORD):
                 raise Fault("unclosed", count_lines(data[:length]))
             if layout.options.quoted is None and b'"' in data:
-                _refuse_swallowed_rows(cells, data, layout.dialect.separator)
+                _refuse_swallowed_rows(cells, data[:length], layout.dialect.separator)
         except Fault as fault:
             raise _explained(fault, layout, start, data) from None
         if length or is_last:
@@ -103,7 +103,7 @@ def _refuse_swallowed_rows(cells: pa.Table, data: bytes, separator: str) -> None
     Two stray quotation marks in one column, such as ditto marks, make a valid cell of all the rows
     between them.
     """
-    if count_lines(data) <= len(cells) + 1:
+    if count_lines(data) <= len(cells):
         return
     broken = [pc.match_substring_regex(column, "[\r\n]") for column in cells.columns]
     found = None

@@ -84,9 +84,11 @@ def read(values: pa.Array, style: str, kind: pa.DataType) -> pa.Array:
     if "%" in style:
         found = pd.to_datetime(values.to_pandas(), format=style, utc=bool(kind.tz), errors="coerce")
         return pa.array(found).cast(kind, safe=False)
-    with suppress(pa.ArrowInvalid):
-        values[:16].cast(kind)
-        return values.cast(kind)
+    # Arrow reads ISO 8601 by itself, and anything else fails on its first cells.
+    for exact in (kind, pa.timestamp("ns", kind.tz)):
+        with suppress(pa.ArrowInvalid):
+            values[:16].cast(exact)
+            return values.cast(exact).cast(kind, safe=False)
     part = _parts(values, _STAMP)
     day = pc.binary_join_element_wise(part["day"], part["year"], "").dictionary_encode()
     days = pa.array([_day(text, style) for text in day.dictionary.to_pylist()], pa.timestamp("us"))

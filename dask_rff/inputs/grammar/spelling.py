@@ -91,6 +91,10 @@ class Grammar:
     date_format: str | None = None
 
 
+# One object for each spelling lets sets of them be compared by identity, which is quicker.
+_shared = lru_cache(maxsize=2**10)(Spelling)
+
+
 @lru_cache(maxsize=2**14)
 def spellings_of(shape: str, grammar: Grammar) -> frozenset[Spelling]:
     """Return every spelling that a cell of this shape may have."""
@@ -101,7 +105,7 @@ def spellings_of(shape: str, grammar: Grammar) -> frozenset[Spelling]:
     if (zone := dates.zone_of(shape)) is not None:
         return frozenset(Spelling("date", order, zone) for order in dates.ORDERS)
     readings = numbers.readings(shape, grammar.decimal, grammar.thousands)
-    return frozenset(Spelling(*reading) for reading in readings)
+    return frozenset(_shared(*reading) for reading in readings)
 
 
 def families_of(cells: list[str], grammar: Grammar) -> dict[str, str]:

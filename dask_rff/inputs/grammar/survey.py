@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -25,6 +26,7 @@ from dask_rff.inputs.grammar.spelling import (
     spellings_of,
     unmarked,
 )
+from dask_rff.utils.arrays import Array
 
 _NARROWEST_FIRST = ("integer", "whole", "number", "boolean", "date", "duration")
 # This many distinct values of each block show whether a column that cannot be read is text.
@@ -134,21 +136,22 @@ class Survey:
         return self._unless_code(found) if self.expected is None else self._like_expected(found)
 
     def _rule_out(self, cells: pa.Array, first_row: int) -> None:
-        def first(column: pa.Array, wanted: object) -> Cell:
-            row = pc.index(column, pa.scalar(wanted, column.type)).as_py()
+        def first(is_wanted: Array) -> Cell:
+            row = int(is_wanted.argmax())
             return Cell(first_row + row, cells[row].as_py().strip())
 
-        shapes, has_open_order = shapes_of(cells), False
-        for written in pc.unique(shapes).to_pylist():
+        shapes, has_open_order = shapes_of(cells).dictionary_encode(), False
+        codes = shapes.indices.to_numpy()
+        for code, written in enumerate(shapes.dictionary.to_pylist()):
             if (shape := written.strip()).lower() in GAPS:
                 self.has_gaps = True
                 continue
             fitting = _fitting(shape, self.grammar, self._date_format, self.expected)
             if self._possible is None:
-                self._first = first(shapes, written)
+                self._first = first(codes == code)
                 self._keep(fitting, self._first)
             elif not self._possible <= fitting:
-                self._keep(self._possible & fitting, first(shapes, written))
+                self._keep(self._possible & fitting, first(codes == code))
             if not self._possible:
                 return
             traits = _traits_of(shape)
@@ -156,7 +159,7 @@ class Survey:
             if "long" in traits and any(s.kind == "whole" for s in self._possible):
                 self._traits |= {"unchecked"}
             if "mark" in traits and not self._fork and _has_both_marks(self._possible):
-                self._fork = first(shapes, written)
+                self._fork = first(codes == code)
             has_open_order |= "open order" in traits
         self._check_length(cells)
         self._check_times(cells, has_open_order or bool(self._date_format), first)
@@ -176,7 +179,7 @@ class Survey:
                 self._traits.add("too long")
 
     def _check_times(
-        self, cells: pa.Array, may_differ: bool, first: Callable[[pa.Array, object], Cell]
+        self, cells: pa.Array, may_differ: bool, first: Callable[[Array], Cell]
     ) -> None:
         """Rule out the spellings under which a day or a time does not exist."""
         possible = self._possible or frozenset()
@@ -188,11 +191,13 @@ class Survey:
         for spelling in times if may_differ else times[:1]:
             values = spelling.read(cells)
             if (is_lost := pc.and_(is_present, values.is_null())).true_count:
-                failures |= dict.fromkeys([spelling] if may_differ else times, first(is_lost, True))
+                failures |= dict.fromkeys(
+                    [spelling] if may_differ else times, first(np.asarray(is_lost))
+                )
             elif earlier is None or earlier.type != values.type:
                 earlier = values
             elif not self._fork and (differs := pc.not_equal(earlier, values)).true_count:
-                self._fork = first(differs, True)
+                self._fork = first(np.asarray(differs.fill_null(False)))
         if failures:
             self._keep(possible.difference(failures), max(failures.values()))
 
@@ -272,6 +277,8 @@ def _family_like(shape: str, with_words: bool) -> str:
     """Return the family that a cell of this shape seems to be of, whether or not it can be read."""
     if dates.is_like_date(shape):
         return "date"
+    if re.search(_TRAITS["leading zero"], shape):
+        return "text"
     is_number = dates.is_duration(shape) or numbers.is_like_number(shape, with_words=with_words)
     return "number" if is_number else "text"
 

@@ -1,0 +1,80 @@
+"""Text has the same values in a file and in a frame, and they are those that it stands for."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_rff import TableEncoder
+from tests.inputs.files import read
+
+
+def in_file(cells):
+    return read("v|n\n" + "".join(f"{cell}|1\n" for cell in cells), header=True)["v"].tolist()
+
+
+def encoded(values):
+    return TableEncoder().fit_transform(pd.DataFrame({"v": values}))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,5", "-2,25", "3"], [1.5, -2.25, 3]),
+        (["1.234.567", "12", "1.000"], [1234567, 12, 1000]),
+        (["1'234.5", "7", "0.5"], [1234.5, 7, 0.5]),
+        (["12,34,567", "1,000", "3"], [1234567, 1000, 3]),
+        (["(5)", "6", "−7", "8-"], [-5, 6, -7, -8]),
+        (["$1,200.50", "-$3", "$0.10"], [1200.5, -3, 0.1]),
+        (["12,5 €", "3 €", "1.000,0 €"], [12.5, 3, 1000]),
+        (["5%", "12.5%", "0%"], [5, 12.5, 0]),
+        (["１２", "3", "+4"], [12, 3, 4]),
+        (["1:30:00", "0:00:05", "26:00:00"], [timedelta(seconds=s) for s in (5400, 5, 93600)]),
+        (["2024-03", "2023-12", "2024-01"], [datetime(2024, 3, 1), datetime(2023, 12, 1)]),
+        (["2024-Q2", "2023-Q4", "2024-Q1"], [datetime(2024, 4, 1), datetime(2023, 10, 1)]),
+    ],
+    ids=str,
+)
+def test_a_column_with_one_reading(cells, values):
+    found = in_file(cells)
+    assert found[: len(values)] == values
+    np.testing.assert_allclose(encoded(cells), encoded(found))
+
+
+FORMATS = [
+    *("%Y/%m/%d %H:%M", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d-%b-%Y %H:%M:%S"),
+    *("%B %d, %Y %H:%M", "%a, %d %b %Y %H:%M", "%Y-%m-%dT%H:%M", "%d/%m/%y %H:%M"),
+]
+
+
+@given(
+    st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)), min_size=1, max_size=6),
+    st.sampled_from(FORMATS),
+)
+def test_dates_come_back_as_strftime_wrote_them(dates, form):
+    dates = [date.replace(second=0, microsecond=0) for date in [datetime(1999, 8, 25), *dates]]
+    assert in_file([date.strftime(form) for date in dates]) == dates
+
+
+@given(st.lists(st.integers(-(10**11), 10**11), max_size=6), st.sampled_from([",.", ".,", " ,"]))
+def test_amounts_come_back_with_any_marks(cents, marks):
+    amounts = [amount / 100 for amount in [123456, *cents]]
+    cells = [f"{amount:,.2f}".translate(str.maketrans(",.", marks)) for amount in amounts]
+    assert in_file(cells) == amounts
+
+
+def test_a_null_label_in_an_arrow_dictionary_is_a_gap():
+    levels = pa.DictionaryArray.from_arrays([0, 1, 2, 0], ["a", None, "b"])
+    found = TableEncoder().fit_transform(pa.table({"v": levels}))
+    np.testing.assert_array_equal(found, encoded(["a", None, "b", "a"]))
+
+
+def test_the_128_bit_integers_of_polars_are_numbers():
+    values = [2**100, -3, 2**90]
+    found = TableEncoder().fit_transform(pl.DataFrame({"v": pl.Series(values, dtype=pl.Int128)}))
+    np.testing.assert_allclose(found, encoded(np.array(values, float)))
