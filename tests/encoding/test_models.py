@@ -38,6 +38,11 @@ ENCODERS = {
 }
 
 
+def ranked(encoded, encoder):
+    """The encoded columns in the order in which a map draws their frequencies."""
+    return encoded[:, np.argsort(encoder._encoding.ranks)]
+
+
 def ridge(encoder=ENCODERS["plain"], **options):
     return KernelRidge(RandomFourierFeatures(32, encoder=encoder), **options)
 
@@ -69,14 +74,15 @@ def test_a_map_with_an_encoder_is_the_two_in_turn(features, encoder):
     # An encoder alone takes no weights, while in a model its means follow them.
     weights = np.full(300, 2) if encoder.target_means else np.arange(300) % 4 + 1
     encoder = TableEncoder(**encoder.get_params())
-    apart = KernelRidge(features).fit(encoder.fit_transform(TABLE, Y), Y, weights)
+    encoded = ranked(encoder.fit_transform(TABLE, Y), encoder)
+    apart = KernelRidge(features).fit(encoded, Y, weights)
     inside = type(features)(
         **features.get_params() | {"encoder": TableEncoder(**encoder.get_params())}
     )
     model = KernelRidge(inside).fit(TABLE, Y, weights)
-    expected = apart.predict(encoder.transform(NEW), return_std=True)
+    expected = apart.predict(ranked(encoder.transform(NEW), encoder), return_std=True)
     assert_close(model.predict(NEW, return_std=True), np.array(expected), 1e-8)
-    Z = apart.features_.transform(encoder.fit_transform(TABLE, Y))
+    Z = apart.features_.transform(encoded)
     assert_close(gram(TABLE, Y, inside).feature_block([7, 2]), Z[[7, 2]])
     assert_close(inside.fit_transform(TABLE, Y), Z)
 
@@ -239,7 +245,7 @@ def test_a_fitted_encoder_is_used_as_it_is(wrap):
     ],
 )
 def test_a_search_takes_a_raw_table(features, grid):
-    encoded = TableEncoder().fit_transform(TABLE)
+    encoded = ranked((encoder := TableEncoder()).fit_transform(TABLE), encoder)
     expected = GramSearchCV(KernelRidge(features), grid).fit(encoded, Y)
     model = KernelRidge(clone(features).set_params(encoder=TableEncoder()))
     search = GramSearchCV(model, grid).fit(FORMS["dask"](TABLE.assign(y=Y)), "y")

@@ -73,9 +73,7 @@ def fuzz(seconds):
     end, seed = time.monotonic() + seconds, 0
     while seed < 200 or time.monotonic() < end:
         rng = random.Random(seed := seed + 1)
-        cell = [
-            b"".join(rng.choices(PIECES, k=rng.randint(0, 4))) for _ in range(rng.randint(1, 6))
-        ]
+        cell = [b"".join(rng.choices(PIECES, k=rng.randint(0, 4))) for _ in range(1 + seed % 5)]
         plain = [piece for piece in PIECES if len(piece) > 1]
         text = [
             b"".join(rng.choices(PIECES, k=rng.randint(0, 80))),
@@ -92,7 +90,8 @@ def fuzz(seconds):
 
 @pytest.mark.slow
 def test_fuzzed_bytes_give_a_table_or_a_value_error():
-    code = f"from tests.inputs.test_any_text import fuzz; print(fuzz({os.environ.get('FUZZ_SECONDS', 0)}))"
+    seconds = os.environ.get("FUZZ_SECONDS", 0)
+    code = f"from tests.inputs.test_any_text import fuzz; print(fuzz({seconds}))"
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | root, capture_output=True, text=True

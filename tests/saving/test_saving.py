@@ -73,8 +73,8 @@ def test_stores_of_every_released_format_open(folder, tmp_path):
 def test_released_models_of_raw_tables_predict_as_they_did(archive, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     for name, expected in json.loads((tmp_path / "expected.json").read_text()).items():
-        for X in (tmp_path / "new.csv", pd.read_csv(tmp_path / "new.csv")):
-            for found, values in zip(results(load(tmp_path / name), X), expected, strict=True):
+        for new in (tmp_path / "new.csv", pd.read_csv(tmp_path / "new.csv")):
+            for found, values in zip(results(load(tmp_path / name), new), expected, strict=True):
                 np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5, err_msg=name)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -107,7 +108,8 @@ def _refuse_swallowed_rows(cells: pa.Table, data: bytes, separator: str) -> None
         return
     broken = [pc.match_substring_regex(column, "[\r\n]") for column in cells.columns]
     found = None
-    for row in pc.indices_nonzero(reduce(pc.or_kleene, broken)).to_pylist():
+    # Arrow's own indices_nonzero crashes on a column without chunks.
+    for row in np.flatnonzero(reduce(pc.or_kleene, broken).fill_null(False)).tolist():
         fields = [column[row].as_py() or "" for column in cells.columns]
         lines = [line.split(separator) for line in separator.join(fields).splitlines() if line]
         numeric = [i for i, field in enumerate(fields) if re.fullmatch(r" *-?\d[\d.]* *", field)]
