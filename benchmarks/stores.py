@@ -10,7 +10,7 @@ from unittest import mock
 from benchmarks.tools import data, header, repeated_store, row, with_peak_memory
 from dask_rff import RandomFourierFeatures, gram, open_array
 from dask_rff.cli.main import main as command
-from dask_rff.summary.checkpoint import Checkpoint
+from dask_rff.engine.checkpoints.tree import Checkpoint
 
 N, P, CHUNK = 15_000_000, 128, 20_000
 

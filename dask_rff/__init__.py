@@ -5,24 +5,24 @@ from importlib.metadata import version
 from dask_rff import plot
 from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.engine.output import write_array
+from dask_rff.estimators.auto import AutoKernelClassifier, AutoKernelRegressor
+from dask_rff.estimators.by_passes import KernelClassifier, KernelRegressor
+from dask_rff.estimators.diffusion import DiffusionMap
+from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
+from dask_rff.estimators.importance import importance
+from dask_rff.estimators.kernel_nmf import KernelNMF, KernelNMFClassifier
+from dask_rff.estimators.nmf import SignedNMF, SignedNMFClassifier
+from dask_rff.estimators.ridge import KernelRidge, KernelRidgeClassifier
+from dask_rff.estimators.search import GramSearchCV
+from dask_rff.estimators.summaries import gram, plan
+from dask_rff.fit.summary import Gram
 from dask_rff.inputs.tables import open_table
 from dask_rff.maps.bandwidth import bandwidth
 from dask_rff.maps.fourier import RandomFourierFeatures
 from dask_rff.maps.identity import IdentityFeatures
 from dask_rff.maps.nystrom import NystromFeatures
-from dask_rff.models.auto.estimators import AutoKernelClassifier, AutoKernelRegressor
-from dask_rff.models.diffusion import DiffusionMap
-from dask_rff.models.diffusion_classifier import DiffusionClassifier
-from dask_rff.models.importance import importance
-from dask_rff.models.iterative.estimators import KernelClassifier, KernelRegressor
-from dask_rff.models.kernel_nmf import KernelNMF, KernelNMFClassifier
-from dask_rff.models.nmf import SignedNMF, SignedNMFClassifier
-from dask_rff.models.ridge import KernelRidge, KernelRidgeClassifier
-from dask_rff.models.search.estimator import GramSearchCV
 from dask_rff.saving import load, save
 from dask_rff.storage.reading import open_array
-from dask_rff.summary.functions import gram, plan
-from dask_rff.summary.result import Gram
 
 __version__ = version("dask-rff")
 

@@ -1,6 +1,7 @@
-"""Saving and loading: objects as trees of plain values, and the migration of older trees."""
+"""Saving and loading: objects as trees of plain values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.storage.archive import FORMAT_VERSION, read_archive, write_archive
+from dask_rff.fit.summary import Gram
+from dask_rff.storage.archive import read_archive, write_archive
 from dask_rff.storage.location import Location
-from dask_rff.summary.result import Gram
+from dask_rff.storage.migrations import up_to_date
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import dense
 from dask_rff.utils.saved import CLASSES, saved_as, saved_fields
@@ -57,7 +59,7 @@ def save(
     if not isinstance(obj, Gram):
         check_is_fitted(obj)
     location, overwrite = Location.of(path, storage_options), arguments.flag("overwrite", overwrite)
-    write_archive(describe(obj), location, overwrite=overwrite)
+    write_archive(describe(obj, {}), location, overwrite=overwrite)
 
 
 def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
@@ -87,79 +89,70 @@ def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
     2
     """
     version, tree = read_archive(Location.of(path, storage_options))
-    for older in range(version, FORMAT_VERSION):
-        tree = _migrated(tree, _MIGRATIONS[older])
-    return restore(tree)
+    return restore(up_to_date(tree, version))
 
 
-def _add_fields_of_format_2(node: dict[str, Any]) -> None:
-    if node["kind"] == "moments":
-        node["fields"] |= {"weight_squares": 0.0, "z_cancelled": 0.0, "y_cancelled": 0.0}
-    if node["kind"] == "landmark_kernel":
-        node["fields"] |= {"largest_norm": 1e3, "family": "rbf", "nu": 1.5}
-    if node["kind"] == "Gram":
-        node["fields"] |= {"output_names": None, "signed": True, "signed_targets": True}
-    if "map" in node.get("fields", ()):
-        node["fields"]["current"] = True
+def describe(value: Any, seen: dict[int, dict[str, Any]]) -> Any:
+    """Return the value as a tree of plain values and arrays, in which every object has a "kind".
 
-
-def _add_fields_of_format_3(node: dict[str, Any]) -> None:
-    fields = node["fields"]
-    if node["kind"] in ("number_column", "date_column"):
-        # A column of durations takes plain numbers as well as times, as every number column did.
-        kind = "date" if node["kind"] == "date_column" else "duration"
-        fields["spelling"] = {"kind": "spelling", "fields": {"kind": kind, "style": "", "unit": ""}}
-    if node["kind"] == "target_means":
-        fields["salts"] = None
-    if node["kind"] == "level_column":
-        # The levels that were kept are the most frequent, so they cover at least this share.
-        fields["coverage"] = len(fields["levels"]) / fields["n_seen"]
-
-
-# For each older format version, what turns one stored object into that of the next version.
-_MIGRATIONS = {1: _add_fields_of_format_2, 2: _add_fields_of_format_3}
-
-
-def _migrated(tree: Any, migrate: Callable[[dict[str, Any]], None]) -> Any:
-    if isinstance(tree, list | tuple):
-        return type(tree)(_migrated(item, migrate) for item in tree)
-    if isinstance(tree, dict):
-        tree = {key: _migrated(item, migrate) for key, item in tree.items()}
-        if "kind" in tree and "fields" in tree:
-            migrate(tree)
-    return tree
-
-
-def describe(value: Any) -> Any:
-    """Return the value as a tree of plain values and arrays, in which every object has a "kind"."""
+    An object that has been `seen` is described once, and then referred to by its "id".
+    """
+    each = partial(describe, seen=seen)
     if kind := next((kind for kind, cls in CLASSES.items() if cls is type(value)), None):
+        if id(value) in seen:
+            number = seen[id(value)]["node"].setdefault("id", seen[id(value)]["number"])
+            return {"kind": "same", "as": number}
+        node: dict[str, Any] = {"kind": kind}
+        # The value is kept too, so that no other object takes its id.
+        seen[id(value)] = {"node": node, "number": len(seen), "value": value}
         held = {k: v for k, v in saved_fields(type(value)).items() if hasattr(value, v)}
-        node = {"kind": kind, "fields": {k: describe(getattr(value, v)) for k, v in held.items()}}
+        node["fields"] = {name: each(getattr(value, own)) for name, own in held.items()}
         if isinstance(value, BaseEstimator):
-            node["params"] = {k: describe(v) for k, v in value.get_params(deep=False).items()}
+            node["params"] = {k: each(v) for k, v in value.get_params(deep=False).items()}
         return node
     if isinstance(value, dict):
         # As pairs, since the order of a JSON object's keys is not to be relied on.
-        return {"kind": "dict", "items": [[key, describe(item)] for key, item in value.items()]}
+        return {"kind": "dict", "items": [[key, each(item)] for key, item in value.items()]}
     if isinstance(value, list | tuple | range):
-        return (tuple if isinstance(value, tuple) else list)(map(describe, value))
+        return (tuple if isinstance(value, tuple) else list)(map(each, value))
     if isinstance(value, np.random.RandomState):
-        return {"kind": "RandomState", "state": describe(value.get_state(legacy=False))}
+        return {"kind": "RandomState", "state": each(value.get_state(legacy=False))}
     if isinstance(value, np.random.Generator):
-        return {"kind": "Generator", "state": describe(value.bit_generator.state)}
+        return {"kind": "Generator", "state": each(value.bit_generator.state)}
     if hasattr(value, "shape") and not isinstance(value, np.generic):
         return _describe_array(dense(value) if scipy.sparse.issparse(value) else value)
     return value
 
 
 def restore(tree: Any) -> Any:
-    if isinstance(tree, list | tuple):
-        return type(tree)(map(restore, tree))
-    if not isinstance(tree, dict):
-        return tree
+    """Return the object of a tree. Nodes that are the same, or are referred to, become one."""
+    numbered, built = {node["id"]: node for node in _nodes(tree) if "id" in node}, dict[int, Any]()
+
+    def each(tree: Any) -> Any:
+        if isinstance(tree, list | tuple):
+            return type(tree)(map(each, tree))
+        if not isinstance(tree, dict):
+            return tree
+        node = numbered[tree["as"]] if tree["kind"] == "same" else tree
+        if id(node) not in built:
+            built[id(node)] = _restore_node(node, each)
+        return built[id(node)]
+
+    return each(tree)
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict) and "fields" in tree:
+        yield tree
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, dict | list | tuple):
+            yield from _nodes(item)
+
+
+def _restore_node(tree: dict[str, Any], restore: Callable[[Any], Any]) -> Any:
     kind = tree["kind"]
     if kind in CLASSES:
-        return _restore_object(CLASSES[kind], tree)
+        return _restore_object(CLASSES[kind], tree, restore)
     if kind == "dict":
         return {key: restore(item) for key, item in tree["items"]}
     if kind == "masked":
@@ -174,14 +167,14 @@ def restore(tree: Any) -> Any:
 def _describe_array(value: Any) -> Any:
     if np.ma.isMaskedArray(value):
         data = value.filled(0) if value.dtype != object else value.data
-        return {"kind": "masked", "data": describe(data), "mask": np.ma.getmaskarray(value)}
+        return {"kind": "masked", "data": _describe_array(data), "mask": np.ma.getmaskarray(value)}
     array = np.asarray(value)
     if array.dtype.kind in "biuf":
         return array
     return {"kind": "text" if array.dtype.kind in "US" else "objects", "items": array.tolist()}
 
 
-def _restore_object(cls: Any, tree: dict[str, Any]) -> Any:
+def _restore_object(cls: Any, tree: dict[str, Any], restore: Callable[[Any], Any]) -> Any:
     fields, stored = saved_fields(cls), tree["fields"]
     if not issubclass(cls, BaseEstimator):
         return cls(*(restore(stored[name]) for name in fields))

@@ -1,16 +1,19 @@
-"""A new feature map and a new solver on a `Gram`, each written as docs/architecture.md says."""
+"""A new feature map, a new loss and a new solver, each written as docs/architecture.md says."""
 
 from dataclasses import dataclass
 
 import dask.array as da
 import numpy as np
 import pytest
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import GammaRegressor, Ridge
 
 import dask_rff as rff
+from dask_rff.engine.sampling import RowDraw
+from dask_rff.estimators.gram_model import GramRegressor
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features, MapSpec
-from dask_rff.models.gram_model import GramRegressor, Solved
+from dask_rff.solvers.losses import Poisson
+from dask_rff.solvers.system import Solved
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import dense
 from dask_rff.utils.saved import saved_as
@@ -47,7 +50,9 @@ class TanhFeatures(Features):
 
     def _spec(self, n_inputs):
         slope = arguments.number("slope", self.slope, positive=True)
-        return MapSpec(n_inputs, lambda rows: TanhMap(np.median(dense(rows), axis=0), slope), 500)
+        return MapSpec(
+            n_inputs, lambda rows: TanhMap(np.median(dense(rows), axis=0), slope), RowDraw(500)
+        )
 
     def _tunable(self):
         return ("slope",)
@@ -80,6 +85,20 @@ class ComponentRegressor(GramRegressor):
 
     def _solver(self):
         return ComponentSolver(arguments.integer("n_kept", self.n_kept))
+
+
+@saved_as("toy_gamma_loss")
+class GammaLoss(Poisson):
+    """f + y exp(-f), for positive amounts whose noise grows with their mean exp(f)."""
+
+    def value(self, Y, f):
+        return f + Y * np.exp(-f)
+
+    def slope(self, Y, f):
+        return 1 - Y * np.exp(-f)
+
+    def curvature(self, Y, f):
+        return Y * np.exp(-f)
 
 
 FOURIER = rff.RandomFourierFeatures(30, gamma=0.2).fit(X)
@@ -140,3 +159,11 @@ def test_a_toy_is_saved_and_carries_on(build, oracle, grid, tmp_path):
     loaded = rff.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
     assert_close(loaded.partial_fit(X[:50], Y[:50]).predict(X), oracle(np.r_[:240, :50]))
+
+
+def test_a_toy_loss_is_fitted_and_saved(tmp_path):
+    y, Z = np.exp(Y[:, 0]), FOURIER.transform(X)
+    model = rff.KernelRegressor(FOURIER, loss=GammaLoss(), alpha=0.5, tol=1e-8).fit(ROWS, y)
+    rff.save(model, tmp_path)
+    expected = GammaRegressor(alpha=0.5 / len(y), tol=1e-12, solver="newton-cholesky").fit(Z, y)
+    assert_close(rff.load(tmp_path).predict(X), expected.predict(Z), 1e-6)

@@ -9,15 +9,15 @@ from dask_rff.cli import maps, models, results
 from dask_rff.cli.flags import given, location_in, refuse
 from dask_rff.cli.reports import Report, report
 from dask_rff.cli.sources import has_named_columns, is_saved, open_arguments
+from dask_rff.engine.checkpoints.folder import check_place
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Runner
+from dask_rff.estimators.importance import named_importance
 from dask_rff.inputs.frames import is_frame
 from dask_rff.inputs.opening import Input, open_input
 from dask_rff.inputs.selection import Selection
-from dask_rff.models.importance import named_importance
 from dask_rff.storage.archive import check_archive_target
-from dask_rff.storage.checkpoint import check_place
 from dask_rff.storage.location import Location
 from dask_rff.storage.tables import check_table_target, is_table_name
 from dask_rff.storage.writing import check_array_target

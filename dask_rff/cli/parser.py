@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from dask_rff.cli import commands, models, results
 from dask_rff.maps.bandwidth import RULES
 from dask_rff.maps.spectra import KERNELS
-from dask_rff.maths.head import HEADS
 from dask_rff.routes.options import METHODS, PRECISIONS
+from dask_rff.solvers.head import HEADS
 
 _EXAMPLES = {
     "fit": [

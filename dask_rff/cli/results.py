@@ -21,7 +21,7 @@ _VALUES_AT_ONCE = 2**22
 
 
 def _outputs(model: Any) -> Sequence[Any] | None:
-    return getattr(getattr(model, "_fitted_targets", None), "names", None)
+    return model._predictor.targets.names if hasattr(model, "_predictor") else None
 
 
 def _classes(model: Any) -> Sequence[Any] | None:

@@ -1,7 +1,7 @@
-"""`TableEncoder`, and how a job takes one that may or may not be fitted."""
+"""`TableEncoder`, and the step of a fit in which the sample settles the encoding."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,17 +13,15 @@ from dask_rff.encoding.learning import Settings
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
-from dask_rff.engine.passes import counted
-from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import checked_rows, draw_weighted, gather, placing_errors
+from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.columns import Wanted, open_rows
 from dask_rff.inputs.delimited.options import Reading
-from dask_rff.inputs.opening import Input, holds_text, open_targets
+from dask_rff.inputs.opening import Input, open_targets
 from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maths.targets import Targets
-from dask_rff.utils.arrays import Array, Data, Matrix
+from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
@@ -162,11 +160,12 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
     def _fit(self, X: Data, y: Data) -> Input:
         """Return X with the encoding for the rows that were fitted."""
         opened, y = open_rows(X, y, wanted_by(unfitted := clone(self)))
-        pending = PendingEncoder(unfitted, opened)
-        dataset, sample = pending.sample(pending.dataset(opened, y), 0, 0, Runner())
-        self._fitted_encoding, self._is_current = sample.encoder._encoding, True
+        spec = encoder_spec(unfitted, opened)
+        sample = draw_sample(spec.dataset(opened, y), spec.draws, Runner())
+        fitted, sample = spec.learn(sample, None)
+        self._fitted_encoding, self._is_current = fitted._encoding, True
         self._check_schema(opened, record=True)
-        return fitted_rows(opened, dataset, sample.encoder)
+        return fitted_rows(opened, sample.dataset, fitted)
 
     def _transform(self, rows: Input) -> Any:
         self._output_kind(rows)
@@ -183,107 +182,65 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
         return tags
 
 
-class PendingEncoder:
-    """The encoder of a job, checked against X before any row is read.
+@dataclass(frozen=True, eq=False)
+class EncoderSpec:
+    """How a job encodes X: with no encoder, with a fitted one, or with one that it is to fit."""
 
-    X is None for the encoder of a fitted map, which checks the columns itself.
-    """
-
-    def __init__(self, encoder: Any, X: Input | None) -> None:
-        encoder, is_fitted = reused(encoder)
-        if not isinstance(encoder, TableEncoder):
-            raise TypeError(f"encoder must be None or a TableEncoder(), got {encoder!r}.")
-        self._encoder: TableEncoder = copy.copy(encoder) if is_fitted else clone(encoder)
-        if X is not None:
-            self._encoder._check_schema(X, record=not is_fitted)
-        self._settings = None if is_fitted or X is None else Settings.checked(encoder, X)
-        self.fitted = self._encoder if is_fitted else None
+    # The number of columns that the map will see. It is a guess while there are `settings`.
+    width: int
+    encoder: Any = None
+    settings: Settings | None = None
 
     @property
-    def width(self) -> int:
-        """The number of encoded columns, which until the encoder is fitted is a guess."""
-        return self._settings.likely_width if self._settings else self._encoder._encoding.width
+    def draws(self) -> list[RowDraw]:
+        return [self.settings.draw] if self.settings else []
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """What encodes the rows that are being fitted, if the encoder was fitted beforehand."""
+        is_fitted = self.encoder is not None and self.settings is None
+        return self.encoder._encoding.out_of_fold() if is_fitted else None
 
     @property
     def has_target_means(self) -> bool:
-        if self._settings is None:
-            return self._encoder._encoding.means is not None
-        return self._settings.target_means
+        if self.settings:
+            return self.settings.target_means
+        return self.encoding is not None and self.encoding.means is not None
 
     def dataset(self, X: Input, y: Data) -> Dataset:
         """Return the rows for a transformer's fit, which looks at y only to learn target means."""
-        needs_y = self.fitted is None and self.has_target_means
-        return Dataset.of(X, y=open_targets(y)) if needs_y else Dataset.of(X)
+        others = {"y": open_targets(y)} if self.settings and self.has_target_means else {}
+        return Dataset.of(replace(X, encoding=self.encoding), None, **others)
 
-    def encoded(self, dataset: Dataset) -> Dataset:
-        """Return the dataset as it is to be fitted, if the encoder is fitted already."""
-        if self.fitted is None:
-            return dataset
-        return replace(dataset, encoding=self.fitted._encoding.out_of_fold())
-
-    def warn_of_reuse(self) -> None:
-        means = self.fitted and self.fitted._encoding.means
-        if means and means.needs_row_numbers:
-            warn(
-                "The encoder's target means were fitted earlier, on rows of which many are alike. "
-                "It cannot tell which of those it now meets, so it must withhold their means from "
-                "this fit. Fit in one call with an unfitted encoder, or set target_means=False."
-            )
-
-    def sample(
-        self,
-        dataset: Dataset,
-        size: int,
-        seed: int,
-        runner: Runner,
-        names: tuple[str, ...] = ("X",),
-        targets: Targets | None = None,
-    ) -> tuple[Dataset, Rows]:
-        """Fit the encoder and draw another sample, as `draw_sample` would, in the same read.
-
-        The dataset that is returned encodes its rows, and the sample comes with the encoder.
-        """
-        dataset, fitted, numbers, taken = self.draw(dataset, size, seed, runner, names, targets)
-        return dataset, replace(checked_rows(dataset, taken, numbers), encoder=fitted)
-
-    def draw(
-        self,
-        dataset: Dataset,
-        size: int,
-        seed: int,
-        runner: Runner,
-        names: tuple[str, ...],
-        targets: Targets | None,
-    ) -> tuple[Dataset, TableEncoder, Array, dict[str, Matrix]]:
-        """As `sample`, but return the encoder, the rows' numbers and their values as they are."""
-        settings, dataset = self._settings, counted(dataset, runner)
-        assert settings is not None
-        draws = [(settings.sample_size, settings.seed), (size, seed)]
-        own, other = draw_weighted(dataset, draws, runner)
-        # In order, so that an error names the first cell at fault.
-        own, rows = np.sort(own), np.union1d(own, other)
-        wanted = {*names, *["y", "sample_weight"] * settings.target_means}
-        sources = {name: source for name, source in dataset.sources.items() if name in wanted}
-        taken = gather(Dataset(sources), rows, runner)
-
-        def part(numbers: Array, kept: Any) -> dict[str, Matrix]:
-            is_all = np.array_equal(numbers, rows)
-            return {
-                n: taken[n] if is_all else taken[n][np.searchsorted(rows, numbers)] for n in kept
-            }
-
-        learnt = part(own, sources)
-        with placing_errors(own):
-            kept = fitting = settings.learn(learnt["X"])
-            if settings.target_means:
-                targets = targets or Targets(labels=holds_text(learnt["y"]))
-                targets = replace(targets, names=dataset.outputs)
-                weights = checked_weights(learnt.get("sample_weight", np.ones(len(own))))
-                sample = Rows(learnt["X"], learnt["y"], weights)
-                kept, fitting = settings.add_means(kept, sample, own, targets)
-        fitted, dataset = copy.copy(self._encoder), replace(dataset, encoding=fitting)
+    def learn(self, sample: Sample, targets: Targets | None) -> tuple[Any, Sample]:
+        """Return the fitted encoder, if any, and the sample, whose rows it now encodes."""
+        if self.settings is None:
+            if self.has_target_means and self.encoder._encoding.means.needs_row_numbers:
+                warn(
+                    "The encoder's target means were fitted earlier, on rows of which many are "
+                    "alike. It cannot tell which of those it now meets, so it must withhold their "
+                    "means from this fit. Fit in one call with an unfitted encoder, or set "
+                    "target_means=False."
+                )
+            return self.encoder, sample
+        fitted, (kept, fitting) = copy.copy(self.encoder), self.settings.learn(sample, targets)
         fitted._fitted_encoding, fitted._is_current = kept, True
-        return dataset, fitted, other, part(other, names)
+        return fitted, replace(sample, dataset=replace(sample.dataset, encoding=fitting))
+
+
+def encoder_spec(encoder: Any, X: Input) -> EncoderSpec:
+    """Check what was given as `encoder=` against the columns of X. No row is read."""
+    if encoder is None:
+        return EncoderSpec(X.values.shape[1])
+    encoder, is_fitted = reused(encoder)
+    if not isinstance(encoder, TableEncoder):
+        raise TypeError(f"encoder must be None or a TableEncoder(), got {encoder!r}.")
+    own = copy.copy(encoder) if is_fitted else clone(encoder)
+    own._check_schema(X, record=not is_fitted)
+    if is_fitted:
+        return EncoderSpec(own._encoding.width, own)
+    settings = Settings.checked(encoder, X)
+    return EncoderSpec(settings.likely_width, own, settings)
 
 
 def wanted_by(encoder: Any) -> Wanted:

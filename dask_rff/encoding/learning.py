@@ -10,10 +10,11 @@ from dask_rff.encoding.cells import spelling_of
 from dask_rff.encoding.columns import learn_column
 from dask_rff.encoding.means import TargetMeans, responses
 from dask_rff.encoding.table import Encoding
-from dask_rff.engine.rows import Rows
+from dask_rff.engine.rows import Rows, checked_weights
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
 from dask_rff.inputs.frames import count_text_columns
 from dask_rff.inputs.grammar.spelling import Spelling
-from dask_rff.inputs.opening import Input
+from dask_rff.inputs.opening import Input, holds_text
 from dask_rff.inputs.raw import RawRows
 from dask_rff.maths.targets import Targets
 from dask_rff.utils import arguments
@@ -57,8 +58,25 @@ class Settings:
             {i: read[name] for i, name in enumerate(X.names or ()) if name in read},
         )
 
-    def learn(self, X: Matrix) -> Encoding:
-        """Return the encoding of rows like these, without target means."""
+    @property
+    def draw(self) -> RowDraw:
+        return RowDraw(self.sample_size, self.seed, EVERY_INPUT if self.target_means else ("X",))
+
+    def learn(self, sample: Sample, targets: Targets | None) -> tuple[Encoding, Encoding]:
+        """Return the encoding to keep, and that for fitting the rows that the sample came from."""
+        # In order, so that an error names the first cell at fault.
+        numbers = np.sort(sample.numbers_of(self.draw))
+        taken = sample.raw(numbers, self.draw.names)
+        with placing_errors(numbers):
+            encoding = self._without_means(taken["X"])
+            if not self.target_means:
+                return encoding, encoding
+            targets = targets or Targets(labels=holds_text(taken["y"]))
+            weights = checked_weights(taken.get("sample_weight", np.ones(len(numbers))))
+            rows, named = Rows(taken["X"], taken["y"], weights), sample.dataset.outputs
+            return self._with_means(encoding, rows, numbers, replace(targets, names=named))
+
+    def _without_means(self, X: Matrix) -> Encoding:
         rows = RawRows.of(X)
         columns = tuple(
             learn_column(
@@ -80,10 +98,9 @@ class Settings:
             )
         return encoding
 
-    def add_means(
+    def _with_means(
         self, encoding: Encoding, sample: Rows, row_numbers: Array, targets: Targets
     ) -> tuple[Encoding, Encoding]:
-        """Return the encoding to keep, and that for fitting the rows that the sample came from."""
         encoded, codes = encoding.without_means(sample.X)
         groups = {i: (own, encoding.columns[i].n_groups) for i, own in codes.items()}
         if not groups:

@@ -22,6 +22,7 @@ from distributed import Client, as_completed, get_worker, span
 
 from dask_rff.engine.batches import in_batches
 from dask_rff.engine.graph import Graph, Steps, deferred
+from dask_rff.engine.threads import dask_settings
 from dask_rff.utils.warning import CallSite
 
 T = TypeVar("T")
@@ -193,7 +194,7 @@ def submitted(
     allowed = parse_bytes(dask.config.get(_GRAPH_WARNING)) + int(load.shared if load else 0)
     futures: dict[Any, Any] = {}
     try:
-        with span("rff", label.lower()), dask.config.set({_GRAPH_WARNING: allowed}):
+        with span("rff", label.lower()), dask_settings({_GRAPH_WARNING: allowed}):
             _send(client, graph, set(keys), set(steps), load, futures)
         yield [futures[key] for key in keys]
     finally:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, combinations, islice
 from typing import Any, Self, TypeAlias
@@ -16,7 +16,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dask_rff.engine.graph import Graph, Steps
 from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, of_each_row
 from dask_rff.engine.spans import Span, TaskSize
-from dask_rff.inputs.frames import FrameArray, together
+from dask_rff.inputs.frames import FrameArray, stored_lengths, together
 from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_vector
 from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Names
 from dask_rff.utils.keys import task_name
@@ -108,6 +108,20 @@ class Dataset:
         """The rows in each chunk of the first source."""
         first = next(iter(self.sources.values()))
         return first.chunks[0] if is_lazy(first) else (first.shape[0],)
+
+    def with_lengths(self, lengths: Mapping[str, Sequence[int]]) -> "Dataset":
+        """Return the same rows, in which the chunks of these sources have these lengths."""
+        sources = dict(self.sources)
+        for name, own in lengths.items():
+            old = sources[name]
+            sources[name] = da.Array(old.dask, old.name, (tuple(own), *old.chunks[1:]), meta=old)
+        return replace(self, sources=sources, uncounted=self.uncounted or self)
+
+    def with_stored_lengths(self) -> "Dataset":
+        """Return the same rows, counted if their frames know their lengths, as from footers."""
+        frames = {name: s for name, s in self.sources.items() if isinstance(s, FrameArray)}
+        lengths = {name: stored_lengths(source) for name, source in frames.items()}
+        return self.with_lengths(lengths) if lengths and all(lengths.values()) else self
 
     def spans(self, task_size: TaskSize) -> Sequence[Span]:
         if self.is_counted:

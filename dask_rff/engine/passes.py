@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
-import dask.array as da
 from dask.base import get_scheduler
 from dask.task_spec import List, Task, TaskRef
 
@@ -55,7 +54,7 @@ def run_pass(plan: Pass[T], parts: PartStore | None = None) -> T:
 
     def run(rows: Any) -> T:
         graph, leaves, steps = rows.leaves(plan.summarise, plan.size, plan.name)
-        tasks = _tree(leaves, merge, parts)
+        tasks = merge_tree(leaves, merge, parts)
         needed = {task.key for task in tasks}
         steps = {key: n_rows for key, n_rows in steps.items() if key in needed}
         return plan.runner.run(graph.with_tasks(tasks), tasks[-1].key, plan.name.title(), steps)
@@ -68,7 +67,7 @@ def run_pass(plan: Pass[T], parts: PartStore | None = None) -> T:
 
 def counted(dataset: Dataset, runner: Runner) -> Dataset:
     """Return the same rows with the length of every chunk known, reading them if need be."""
-    if dataset.is_counted:
+    if (dataset := dataset.with_stored_lengths()).is_counted:
         return dataset
     name = task_name("count")
     counts = {
@@ -83,18 +82,14 @@ def counted(dataset: Dataset, runner: Runner) -> Dataset:
     columns = (List(*(task.ref() for task in column)) for column in counts.values())
     graph = dataset.graph([*tasks, Task(name, list, List(*columns))])
     found = runner.run(graph, name, "Counting rows", {task.key: None for task in tasks})
-    sources = dict(dataset.sources)
-    for label, lengths in zip(counts, found, strict=True):
-        old = sources[label]
-        sources[label] = da.Array(old.dask, old.name, (tuple(lengths), *old.chunks[1:]), meta=old)
-    return replace(dataset, sources=sources, uncounted=dataset)
+    return dataset.with_lengths(dict(zip(counts, found, strict=True)))
 
 
 def _length(chunk: Any) -> int:
     return chunk.shape[0]
 
 
-def _tree(
+def merge_tree(
     leaves: list[Task], merge: Callable[[T, T], T], parts: PartStore | None = None
 ) -> list[Task]:
     """Return the leaves that are still needed and the tasks above them, with the root last."""

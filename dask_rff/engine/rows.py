@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -35,8 +35,6 @@ class Rows:
     folds: Matrix = None
     # The number of the first row, if the lengths of the chunks are known.
     start: int | None = None
-    # For a sample of raw rows, the fitted `TableEncoder` that made X of them.
-    encoder: Any = None
 
     def weights_or_ones(self) -> Array:
         return np.ones(self.X.shape[0]) if self.weights is None else self.weights

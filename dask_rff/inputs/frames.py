@@ -13,6 +13,7 @@ from dask.base import collections_to_expr
 from dask.task_spec import Task, TaskRef
 
 from dask_rff.inputs.raw import TEXT, RawRows, decoded
+from dask_rff.inputs.tables import lengths_of
 from dask_rff.utils.arrays import ENCODER_REMEDY, Array
 from dask_rff.utils.keys import task_name
 
@@ -117,9 +118,9 @@ def together(frames: Sequence[Any], raw: Sequence[bool]) -> list[FrameArray]:
     Converted one by one, columns of one frame would each read its source and each run its
     shuffles, whose rows come out in another order every time.
     """
-    # Tuning would join small partitions, and results could then not be assigned to the frame.
-    with dask.config.set({"optimization.tune.active": False}):
-        expression = collections_to_expr(list(frames)).optimize()
+    # These are the steps of `optimize` but for its tuning, which would join small partitions.
+    # Results could then not be assigned to the frame.
+    expression = collections_to_expr(list(frames)).simplify().lower_completely().simplify()
     graph, names = dict(expression.__dask_graph__()), [task_name("values") for _ in frames]
     layouts = list(zip(frames, raw, names, expression.__dask_keys__(), strict=True))
     for frame, is_raw, name, partitions in layouts:
@@ -134,6 +135,15 @@ def together(frames: Sequence[Any], raw: Sequence[bool]) -> list[FrameArray]:
         array.frame, array.raw = frame, is_raw
         arrays.append(array)
     return arrays
+
+
+def stored_lengths(array: FrameArray) -> Sequence[int]:
+    """Return the length of each chunk if that is known without a read, and otherwise nothing."""
+    from dask.dataframe.dask_expr._expr import Lengths, Literal
+
+    found = Lengths(array.frame.expr).simplify()
+    lengths = found.value if isinstance(found, Literal) else lengths_of(found.frame)
+    return lengths if len(lengths) == array.numblocks[0] else ()
 
 
 def _values(frame: Any) -> Array:

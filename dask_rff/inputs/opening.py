@@ -28,7 +28,7 @@ from dask_rff.inputs.raw import RawRows
 from dask_rff.inputs.tables import is_table, read_table, reading_of
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import is_stored, open_array, open_transposed, stored_names
-from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu
+from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu, stacked
 
 # Rows in memory, or a Dask array of them.
 Source: TypeAlias = Any
@@ -221,12 +221,7 @@ def join(parts: list[Matrix], axis: int = 0) -> Matrix:
     """Concatenate dense or sparse chunks."""
     if len(parts) == 1:
         return parts[0]
-    if isinstance(parts[0], RawRows):
-        return RawRows.joined(parts)
-    if any(map(scipy.sparse.issparse, parts)):
-        stack = scipy.sparse.hstack if axis else scipy.sparse.vstack
-        return stack([scipy.sparse.csr_array(part) for part in parts], format="csr")
-    return np.concatenate(parts, axis=axis)
+    return RawRows.joined(parts) if isinstance(parts[0], RawRows) else stacked(parts, axis)
 
 
 def _flattened(values: Any) -> Any:

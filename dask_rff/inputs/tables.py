@@ -166,8 +166,19 @@ def read_table(
 def reading_of(frame: Any) -> Reading | None:
     """Return how the file was read from which a Dask frame was computed, if it was from one."""
     steps = frame.expr.walk() if dask.is_dask_collection(frame) else ()
-    tasks = (step.operand("func") for step in steps if "func" in step._parameters)
-    return next((task.table.reading for task in tasks if isinstance(task, _ReadFrame)), None)
+    return next((table.reading for table in map(_table_read_by, steps) if table), None)
+
+
+def lengths_of(step: Any) -> list[int]:
+    """Return the length of each partition, if this step of a Dask frame reads a table's rows."""
+    if (table := _table_read_by(step)) is None or table.required:
+        return []
+    return [step.operand("iterables")[0][i].n_rows for i in step._partitions]
+
+
+def _table_read_by(step: Any) -> "Table | None":
+    task = step.operand("func") if "func" in step._parameters else None
+    return task.table if isinstance(task, _ReadFrame) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,12 +242,12 @@ class Table:
         # A process that opens no table is spared this import's memory.
         import dask.dataframe as dd
 
-        # Dask would otherwise turn decimals and lists into text.
-        with dask.config.set({"dataframe.convert-string": False}):
-            meta = dd.utils.clear_known_categories(read(None, 0, columns))
-            return dd.from_map(
-                read, self.parts, starts, meta=meta, label="read-table", enforce_metadata=False
-            )
+        meta = dd.utils.clear_known_categories(read(None, 0, columns))
+        frame = dd.from_map(
+            read, self.parts, starts, meta=meta, label="read-table", enforce_metadata=False
+        )
+        # Dask adds a step that would turn decimals and lists into text.
+        return dd.dask_expr.new_collection(next(iter(frame.expr.dependencies()), frame.expr))
 
     def exact(self, part: Any, names: Sequence[str], *, as_text: bool = False) -> pa.Table:
         """Return these columns of a part as the file holds them, to be copied to another."""

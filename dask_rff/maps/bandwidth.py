@@ -11,7 +11,7 @@ from scipy.spatial.distance import pdist, squareform
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import draw_sample
+from dask_rff.engine.sampling import RowDraw, draw_sample
 from dask_rff.inputs.opening import open_input
 from dask_rff.maps.features import SAMPLE_SIZE
 from dask_rff.maps.spectra import KERNELS
@@ -67,6 +67,10 @@ class Scaling:
     @property
     def sample_size(self) -> int:
         return SAMPLE_SIZE if self.standardize or isinstance(self.gamma, str) else 0
+
+    def draw(self, seed: int, n_rows: int = 0) -> RowDraw | None:
+        """Return the rows for `fit` and for a map that needs `n_rows` besides, if there are any."""
+        return RowDraw(size, seed) if (size := max(n_rows, self.sample_size)) else None
 
     def fit(self, sample: Matrix) -> tuple[float, Array | None, Array | None]:
         """Return gamma, and what is subtracted from each column and what divides it, if any."""
@@ -137,8 +141,7 @@ def bandwidth(
     dataset = Dataset.of(open_input(X), sample_weight)
     if min(size, dataset.n_rows or size) > _LARGEST_SAMPLE:
         raise ValueError(f"sample_size must be at most {_LARGEST_SAMPLE:,}, got {size:,}.")
-    _, sample = draw_sample(dataset, size, seed, Runner())
-    assert sample is not None
+    sample = draw_sample(dataset, [draw := RowDraw(size, seed)], Runner()).rows(draw)
     scale = column_scales(sample.X)[1] if scaling.standardize else None
     gamma = _by_rule(sample.X, rule, kernel, scale)
     return Bandwidth(gamma, gamma * 10 ** (-2 * np.linspace(-1, 1, 7)))

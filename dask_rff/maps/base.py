@@ -47,6 +47,16 @@ class FeatureMap(ABC):
         return True
 
     @property
+    def n_weights(self) -> int:
+        """The entries of the matrix that every row meets, if there is one."""
+        return 0
+
+    @property
+    def tries_float32(self) -> bool:
+        """Whether "auto" may take float32 for passes over these features."""
+        return False
+
+    @property
     def raw(self) -> "FeatureMap":
         """The map that tasks evaluate. This one is that times `mixing`, applied on the driver."""
         return self
@@ -75,6 +85,10 @@ class FeatureMap(ABC):
         own, theirs = self.definition(), other.definition()
         alike = type(other) is type(self) and len(own) == len(theirs)
         return alike and all(map(np.array_equal, own, theirs))
+
+    def leading(self, n_components: int) -> tuple[Array, float]:
+        """Return the columns, and their factor, that are the same map with fewer components."""
+        raise NotImplementedError
 
     def ranked(self, ranks: tuple[int, ...]) -> "FeatureMap":
         """Return the map in which what was drawn at random for the inputs goes by these ranks."""
@@ -139,6 +153,10 @@ def back_project(
 
 class CompiledMap(FeatureMap):
     """A map whose `writer` does the work, with the kernels of `maths.simd`."""
+
+    @property
+    def tries_float32(self) -> bool:
+        return True
 
     @abstractmethod
     def writer(self, X: Matrix, dtype: Any) -> Writer: ...

@@ -1,33 +1,36 @@
-"""What the transformers share, and how a job takes one that may or may not be fitted."""
+"""What the transformers share, and what a job needs to know of a map before it is fitted."""
 
 import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
-from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.encoding.estimator import PendingEncoder, TableEncoder, fitted_rows, wanted_by
+from dask_rff.encoding.estimator import (
+    EncoderSpec,
+    TableEncoder,
+    encoder_spec,
+    fitted_rows,
+    wanted_by,
+)
 from dask_rff.encoding.table import Encoding
-from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.memory import require_driver_memory
-from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import draw_sample
+from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.inputs.columns import Wanted, open_rows
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
 from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maps.base import FeatureMap
-from dask_rff.maths.targets import Targets
+from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data, Matrix, Precision, finite_numbers
 from dask_rff.utils.saved import saved_as
 
@@ -38,15 +41,29 @@ MIXING_MATRICES = 4.5
 
 @dataclass(frozen=True)
 class MapSpec:
-    """A map with checked settings, which `build` makes from `sample_size` rows drawn by `seed`.
+    """A map with checked settings, which `build` makes from the rows of its `draw`, if any."""
 
-    `n_components` is the width of its `raw` map, or a bound on that.
-    """
-
+    # The width of the `raw` map, or a bound on it.
     n_components: int
     build: Callable[[Matrix], FeatureMap]
-    sample_size: int = 0
-    seed: int = 0
+    draw: RowDraw | None = None
+    # The entries of the matrix that every row meets. Features that need none are cheap to redo.
+    n_weights: int = 0
+    # The order of the map's `mixing`, which amplifies rounding error and leaves D open.
+    mixing_order: int = 0
+    # These are as in `FeatureMap`.
+    tries_float32: bool = False
+    signed: bool = True
+
+    @classmethod
+    def of(cls, fitted: FeatureMap) -> Self:
+        raw, order = fitted.raw, 0 if fitted.mixing is None else len(fitted.mixing)
+        facts = raw.n_weights, order, fitted.tries_float32, fitted.signed
+        return cls(raw.n_components, lambda _: fitted, None, *facts)
+
+    @property
+    def draws(self) -> list[RowDraw]:
+        return [self.draw] if self.draw else []
 
 
 @saved_as(None, map="_map", encoder="_encoder")
@@ -56,12 +73,6 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     encoder: Any = None
     _map: FeatureMap
     _encoder: TableEncoder | None = None
-    # Whether the map has a `mixing`, which amplifies rounding error and leaves D open until fitted.
-    _mixes = False
-    # Whether a map with fewer components is `leading` in one with more.
-    _nests = False
-    # Whether the features come from a p×D matrix, and so are worth keeping or taking in float32.
-    _is_costly = False
 
     @abstractmethod
     def _spec(self, n_inputs: int) -> MapSpec: ...
@@ -69,6 +80,10 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     def _tunable(self) -> tuple[str, ...]:
         """The settings that have an effect, of those that a search can vary."""
         return ()
+
+    def _family(self) -> tuple[Any, ...]:
+        """Return what two maps of a search must share for one summary to serve both."""
+        return tuple(getattr(self, name) for name in self._tunable())
 
     def fit(self, X: Data, y: Data = None) -> Self:
         """Fix the map. Reads a sample of rows, and only if the settings need one.
@@ -134,18 +149,46 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     def _fit(self, X: Data, y: Data) -> Input:
         """Return X with the encoding for the rows that were fitted."""
         opened, y = open_rows(X, y, wanted_by(self.encoder))
-        pending = PendingFeatures(_unfitted(self), opened)
-        dataset = pending.encoder.dataset(opened, y) if pending.encoder else Dataset.of(opened)
+        features = own_copy(_unfitted(self), opened)
+        encoder = features._encoder_spec(opened)
+        spec, dataset = features._spec_behind(encoder), encoder.dataset(opened, y)
         if self.encoder is None and not is_lazy(opened.values):
             finite_numbers(opened.values, "X", opened.names)
-        if pending.mixes:
-            order = min(pending.spec.n_components, dataset.n_rows or math.inf)
-            require_driver_memory("n_components", order, MIXING_MATRICES)
-        dataset, sample = pending.sample(dataset, Runner())
-        fitted = pending.fit(sample)
+        order = min(spec.mixing_order, dataset.n_rows or math.inf)
+        require_driver_memory("n_components", order, MIXING_MATRICES)
+        sample = draw_sample(dataset, [*encoder.draws, *spec.draws], Runner())
+        fitted = features._built(*(learnt := encoder.learn(sample, None)))
         self._map, self._encoder, self._is_current = fitted._map, fitted._encoder, True
         self._check_schema(opened, record=True)
-        return fitted_rows(opened, dataset, self._encoder)
+        return fitted_rows(opened, learnt[1].dataset, self._encoder)
+
+    def _encoder_spec(self, X: Input) -> EncoderSpec:
+        if not self.__sklearn_is_fitted__():
+            return encoder_spec(self.encoder, X)
+        return EncoderSpec(self._n_inputs or 0, self._encoder)
+
+    def _spec_behind(self, encoder: EncoderSpec) -> MapSpec:
+        """Return the spec of this map, fitted or not, for the columns that the encoder gives."""
+        if self.__sklearn_is_fitted__():
+            return MapSpec.of(self._map)
+        return self._spec((encoder.settings and self._given_width()) or encoder.width)
+
+    def _built(
+        self, encoder: TableEncoder | None, sample: Sample, *, threaded: bool = True
+    ) -> Self:
+        """Return a fitted copy, given the job's fitted encoder and its sample.
+
+        Unless it is `threaded`, its bits do not depend on the number of cores.
+        """
+        if (fitted := copy.copy(self)).__sklearn_is_fitted__():
+            return fitted
+        spec = self._spec(sample.dataset.width)
+        rows = sample.rows(spec.draw).X if spec.draw else None
+        with driver_threads(spec.mixing_order * threaded):
+            built = spec.build(rows)
+        fitted._map = built if encoder is None else built.ranked(encoder._encoding.ranks)
+        fitted._encoder, fitted._is_current = encoder, True
+        return fitted
 
     def _transform(self, rows: Input) -> Any:
         self._output_kind(rows)
@@ -174,97 +217,25 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         return tags
 
 
-class PendingFeatures:
-    """The map of a job, checked against X before any row is read.
+def own_copy(features: Any, X: Input) -> Features:
+    """Return a job's own copy of a map, checked against the columns of X.
 
-    A fitted map is copied, so that refitting the user's object cannot change a model. If its
-    settings have changed since its fit, it is fitted again, unless it is frozen. While an encoder
-    has still to be fitted, `n_inputs` is a guess, and so is a `spec` that follows from it.
+    Refitting the user's object then cannot change a model. A map whose settings have changed since
+    its fit is fitted again, unless it is frozen.
     """
-
-    def __init__(self, features: Any, X: Input) -> None:
-        features, fitted = reused(features)
-        if not isinstance(features, Features):
-            raise TypeError(
-                f"features must be a feature map of dask_rff, such as RandomFourierFeatures(); "
-                f"got {features!r}."
-            )
-        self.features: Features = copy.copy(features) if fitted else _unfitted(features)
-        self.features._check_schema(X, record=not fitted)
-        self.features._reading = X.reading or self.features._reading
-        self.encoder: PendingEncoder | None = None
-        if fitted and features._encoder is not None:
-            self.encoder = PendingEncoder(FrozenEstimator(features._encoder), None)
-        elif not fitted and features.encoder is not None:
-            self.encoder = PendingEncoder(features.encoder, X)
-        self.fits_encoder = self.encoder is not None and self.encoder.fitted is None
-        self.n_inputs: int = self.encoder.width if self.encoder else X.values.shape[1]
-        if self.fits_encoder:
-            self.n_inputs = features._given_width() or self.n_inputs
-        if fitted:
-            self.spec = MapSpec(map_of(features).raw.n_components, lambda _: features._map)
-        else:
-            self.spec = self.features._spec(self.n_inputs)
-        self.mixes = features._mixes
-
-    @property
-    def n_fitted(self) -> int | None:
-        """D, unless only the fitted map will tell."""
-        follows_width = self.fits_encoder and not self.features._nests
-        return None if self.mixes or follows_width else self.spec.n_components
-
-    @property
-    def samples(self) -> bool:
-        """Whether fitting needs a sampling read."""
-        return self.fits_encoder or self.spec.sample_size > 0
-
-    @property
-    def has_target_means(self) -> bool:
-        return self.encoder is not None and self.encoder.has_target_means
-
-    def spec_for(self, n_inputs: int) -> MapSpec:
-        """Return the spec for the number of columns that the encoder turned out to give."""
-        return self.spec if n_inputs == self.n_inputs else self.features._spec(n_inputs)
-
-    def encoded(self, dataset: Dataset) -> Dataset:
-        """Return the dataset with the encoding for fitting, if the encoder is fitted already."""
-        return self.encoder.encoded(dataset) if self.encoder else dataset
-
-    def sample(
-        self,
-        dataset: Dataset,
-        runner: Runner,
-        draw: tuple[int, int] | None = None,
-        names: tuple[str, ...] = ("X",),
-        targets: Targets | None = None,
-    ) -> tuple[Dataset, Rows | None]:
-        """Make the one sampling read. Return the dataset, ready to be fitted, and rows for `fit`.
-
-        `draw` is a size and a seed, by default those of the spec. Target means need `targets`.
-        """
-        size, seed = draw or (self.spec.sample_size, self.spec.seed)
-        if self.encoder and self.fits_encoder:
-            return self.encoder.sample(dataset, size, seed, runner, names, targets)
-        dataset, sample = draw_sample(self.encoded(dataset), size, seed, runner, names)
-        return dataset, sample and replace(sample, encoder=self.encoder and self.encoder.fitted)
-
-    def fit(self, sample: Rows | None) -> Features:
-        """The fitted map, given at least the first `sample_size` rows that its seed draws."""
-        fitted, spec = copy.copy(self.features), self.spec
-        if self.encoder:
-            self.encoder.warn_of_reuse()
-        if fitted.__sklearn_is_fitted__():
-            return fitted
-        if self.encoder:
-            fitted._encoder = self.encoder.fitted or (sample.encoder if sample else None)
-            assert fitted._encoding is not None
-            spec = self.spec_for(fitted._encoding.width)
-        with driver_threads():
-            fitted._map = spec.build(sample and sample.X[: spec.sample_size])
-        if fitted._encoding is not None:
-            fitted._map = fitted._map.ranked(fitted._encoding.ranks)
-        fitted._is_current = True
-        return fitted
+    features, is_fitted = reused(features)
+    if not isinstance(features, Features):
+        raise TypeError(
+            f"features must be a feature map of dask_rff, such as RandomFourierFeatures(); "
+            f"got {features!r}."
+        )
+    own = copy.copy(features) if is_fitted else _unfitted(features)
+    own._check_schema(X, record=not is_fitted)
+    own._reading = X.reading or own._reading
+    if not is_fitted and hasattr(own, "random_state"):
+        # The settings are read several times, and must give the same seed each time.
+        own.random_state = arguments.seed(own.random_state)
+    return own
 
 
 def open_for(features: Any, X: Data, y: Data) -> tuple[Input, Input]:

@@ -55,6 +55,10 @@ class FourierMap(CompiledMap):
         return self.source.shape[1] * (1 + self.is_paired)
 
     @property
+    def n_weights(self) -> int:
+        return math.prod(self.source.shape)
+
+    @property
     def amplitude(self) -> float:
         return math.sqrt(2 / self.n_components)
 
@@ -91,7 +95,6 @@ class FourierMap(CompiledMap):
         return replace(self, source=replace(self.source, ranks=ranks))
 
     def leading(self, n_components: int) -> tuple[Array, float]:
-        """The columns, and their factor, that are the same draw with so many components."""
         columns = np.arange(self.n_components).reshape(1 + self.is_paired, -1)
         kept = columns[:, : n_components // len(columns)].ravel()
         return kept, math.sqrt(self.n_components / n_components)
@@ -248,8 +251,6 @@ class RandomFourierFeatures(Features):
     0.6
     """
 
-    _nests = _is_costly = True
-
     def __init__(
         self,
         n_components: int = 1024,
@@ -306,7 +307,7 @@ class RandomFourierFeatures(Features):
             )
             return FourierMap(draw, None if paired else draw_phases(D, seed), mean, scale, gamma)
 
-        return MapSpec(D, build, scaling.sample_size, seed)
+        return MapSpec(D, build, scaling.draw(seed), n_inputs * D, tries_float32=True)
 
     def _given_spec(self, n_inputs: int, paired: bool, seed: int) -> MapSpec:
         W = arguments.finite_array(
@@ -322,12 +323,16 @@ class RandomFourierFeatures(Features):
         return MapSpec(
             W.shape[1] * (2 if paired else 1),
             lambda sample: FourierMap(W, phases, *scaling.fit(sample)[1:]),
-            scaling.sample_size,
-            seed,
+            scaling.draw(seed),
+            W.size,
+            tries_float32=True,
         )
 
     def _tunable(self) -> tuple[str, ...]:
         return ("gamma", "kernel", "n_components") if self.frequencies is None else ()
+
+    def _family(self) -> tuple[Any, ...]:
+        return self.gamma, self.kernel
 
     @property
     def gamma_(self) -> float | None:

@@ -21,6 +21,11 @@ class IdentityMap(FeatureMap):
     def n_components(self) -> int:
         return self.n_inputs
 
+    @property
+    def signed(self) -> bool:
+        # Only the rows can tell, so a pass watches them.
+        return False
+
     def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
         if shift is None:
             out[...] = dense(X)
@@ -67,7 +72,7 @@ class IdentityFeatures(Features):
         self.encoder = encoder
 
     def _spec(self, n_inputs: int) -> MapSpec:
-        return MapSpec(n_inputs, lambda _: IdentityMap(n_inputs))
+        return MapSpec(n_inputs, lambda _: IdentityMap(n_inputs), signed=False)
 
     @property
     def gamma_(self) -> None:

@@ -39,6 +39,10 @@ class LandmarkKernel(CompiledMap):
         return len(self.landmarks)
 
     @property
+    def n_weights(self) -> int:
+        return self.landmarks.size
+
+    @property
     def signed(self) -> bool:
         return False
 

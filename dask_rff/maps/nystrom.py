@@ -1,9 +1,7 @@
 """Nyström features (Williams and Seeger 2001)."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,9 +20,6 @@ _WEAKEST_MODE = 1e-8
 # Beyond this nu, the Bessel function of a Matérn kernel overflows for near rows.
 _SMOOTHEST = 30
 _KMEANS_ROWS_PER_LANDMARK = 8
-_MOST_KEPT_OUTPUTS = 64
-# With more landmarks, finding the weak modes can take longer than a whole fit by passes.
-_MOST_QUICK_MODES = 2048
 
 
 @saved_as("nystrom_map", "kernel inverse_root")
@@ -47,14 +42,10 @@ class NystromMap(FeatureMap):
     def mixing(self) -> Array:
         return self.inverse_root
 
-    def raw_coefficients(self, coef: Array) -> Array:
-        # The product reads all of T, which would take most of the time of predicting a few rows.
-        last, raw = vars(self).get("_last_mixed", (None, None))
-        if not np.array_equal(last, coef):
-            raw = super().raw_coefficients(coef)
-            if len(coef) <= _MOST_KEPT_OUTPUTS:
-                vars(self)["_last_mixed"] = coef.copy(), raw
-        return raw
+    @property
+    def tries_float32(self) -> bool:
+        # Whitening amplifies rounding error most for the Gaussian kernel, whose modes fall fastest.
+        return self.kernel.family != "rbf"
 
     def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
         Z = self.kernel.transform(X) @ self.inverse_root
@@ -150,8 +141,6 @@ class NystromFeatures(Features):
     0.606531
     """
 
-    _is_costly = True
-
     def __init__(
         self,
         n_components: int = 1024,
@@ -207,15 +196,18 @@ class NystromFeatures(Features):
             kernel = LandmarkKernel(points, gamma, scale, family=scaling.kernel, nu=nu)
             return NystromMap(kernel, root(kernel.transform(points))) if root else kernel
 
-        seed = arguments.seed(self.random_state)
-        return MapSpec(m, build, max(n_rows, scaling.sample_size), seed)
+        return MapSpec(
+            m,
+            build,
+            scaling.draw(arguments.seed(self.random_state), n_rows),
+            n_weights=m * n_inputs,
+            mixing_order=m if root else 0,
+            tries_float32=not root or scaling.kernel != "rbf",
+            signed=root is not None,
+        )
 
     def _tunable(self) -> tuple[str, ...]:
         return ("gamma", "kernel") + ("n_components",) * isinstance(self.landmarks, str)
-
-    @property
-    def _mixes(self) -> bool:  # type: ignore[override]
-        return bool(self.whiten)
 
     @property
     def gamma_(self) -> float:
@@ -228,20 +220,3 @@ class NystromFeatures(Features):
     @property
     def scale_(self) -> Array | None:
         return map_of(self).raw.scale
-
-
-def tries_float32(features: Any) -> bool:
-    """Whether "auto" may take float32 for this map: a kernel's, but not a whitened Gaussian."""
-    is_gaussian = getattr(features, "kernel", None) == "rbf"
-    return features._is_costly and not (features._mixes and is_gaussian)
-
-
-def quick_to_fit(features: Any) -> Any:
-    """Return the map, but an unfitted Nyström map of many landmarks with whiten="damped"."""
-    if not isinstance(features, NystromFeatures) or features._is_current:
-        return features
-    given = features.landmarks
-    m = features.n_components if isinstance(given, str) else np.shape(given)[0]
-    if features.whiten is True and isinstance(m, Integral) and int(m) > _MOST_QUICK_MODES:
-        return copy.copy(features).set_params(whiten="damped")
-    return features

@@ -1,1 +1,1 @@
-"""Sums over rows and the solvers that use them, on arrays in memory."""
+"""Sums over rows, LAPACK and compiled kernels, on arrays in memory."""

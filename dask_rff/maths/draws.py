@@ -1,6 +1,8 @@
-"""Random draws that stay the same for a seed in every release."""
+"""Random draws that are the same for a seed on every machine."""
 
+import math
 from enum import IntEnum
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,9 +20,9 @@ class Stream(IntEnum):
     FOLDS = 5
 
 
-def generator(seed: int, stream: Stream) -> np.random.RandomState:
+def generator(seed: int, stream: Stream, *branch: int) -> np.random.RandomState:
     # NumPy freezes the output of RandomState's methods, but may change Generator's.
-    sequence = np.random.SeedSequence(seed, spawn_key=(int(stream),))
+    sequence = np.random.SeedSequence(seed, spawn_key=(int(stream), *branch))
     return np.random.RandomState(np.random.PCG64(sequence))
 
 
@@ -34,17 +36,30 @@ def scramble(numbers: Array, seed: int) -> Array:
 
 
 def draw_rows(n_rows: int, size: int, seed: int) -> Array:
-    """Up to `size` distinct row numbers, uniformly drawn; a smaller draw is a prefix.
+    """Return up to `size` distinct row numbers, drawn uniformly, in time that grows with `size`.
 
-    These are the first steps of a Fisher-Yates shuffle, in memory that does not grow with
-    `n_rows`.
+    Every row number is called at random times, and those that are called first are drawn. So a
+    smaller draw is the start of a larger one, and a row that is drawn from a table is also drawn
+    from any start of that table which holds it.
     """
-    size = min(size, n_rows)
-    fractions = generator(seed, Stream.ROWS).random_sample(size)
-    moved: dict[int, int] = {}
-    rows = np.empty(size, dtype=np.int64)
-    for position, fraction in enumerate(fractions.tolist()):
-        pick = position + int(fraction * (n_rows - position))
-        rows[position] = moved.get(pick, pick)
-        moved[pick] = moved.get(position, position)
-    return rows
+    if (size := min(size, n_rows)) == 0:
+        return np.empty(0, np.int64)
+    # Each run of rows has a stream of its own, and is as long as all the runs before it.
+    bounds = [0, *(2**power for power in range(10, max(11, (n_rows - 1).bit_length() + 1)))]
+    horizon = 1.2 * math.log1p(size / (n_rows - size + 1))
+    while True:
+        calls = [_calls(start, stop, horizon, seed) for start, stop in pairwise(bounds)]
+        times, rows = map(np.concatenate, zip(*calls, strict=True))
+        heard = (rows < n_rows) & (times <= min(own[-1] for own, _ in calls))
+        rows = rows[heard][np.argsort(times[heard], kind="stable")]
+        if len(first := np.unique(rows, return_index=True)[1]) >= size:
+            return rows[np.sort(first)[:size]]
+        horizon *= 2
+
+
+def _calls(start: int, stop: int, horizon: float, seed: int) -> tuple[Array, Array]:
+    """Return the times and the rows of the first calls to a run, up to about this time."""
+    n_calls = int(1.1 * horizon * (stop - start)) + 16
+    waits, places = generator(seed, Stream.ROWS, start).random_sample((n_calls, 2)).T
+    rows = start + (places * (stop - start)).astype(np.int64)
+    return np.cumsum(-np.log1p(-waits)) / (stop - start), rows

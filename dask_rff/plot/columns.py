@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 
 from dask_rff.encoding import cells
-from dask_rff.engine.sampling import checked_rows
+from dask_rff.estimators.importance import View, named_importance
 from dask_rff.inputs.grammar.levels import tidied
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows
-from dask_rff.models.importance import View, named_importance
 from dask_rff.plot import canvas
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names, dense
@@ -116,9 +115,10 @@ def effect(
     """
     view = View.of(model, X)
     position = _position(column, view.rows.names, view.rows.values.shape[1])
-    dataset, numbers, taken = view.sample(arguments.integer("max_rows", max_rows), 0)
-    checked_rows(dataset, taken, numbers)
-    frame = _as_frame(view, taken["X"])
+    sample, draw = view.sample(arguments.integer("max_rows", max_rows), 0)
+    # This names the row of any bad value.
+    sample.rows(draw)
+    frame = _as_frame(view, sample.values["X"])
     grid, donors = _grid(view, frame.iloc[:, position], position)
     (quantity, function, names), means = _result(view.model), []
     values = frame.iloc[:, position].array.copy()
@@ -189,7 +189,7 @@ def _result(model: Any) -> tuple[str, Any, Any]:
     if hasattr(model, "classes_"):
         return "score", model.decision_function, model.classes_
     if hasattr(model, "predict"):
-        return "prediction", model.predict, model._fitted_targets.names
+        return "prediction", model.predict, model._predictor.targets.names
     return "coordinate", lambda frame: np.asarray(model.transform(frame)), None
 
 

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_rff.engine.threads import driver_threads
+from dask_rff.estimators.diffusion import DiffusionMap
+from dask_rff.estimators.factors import Factors
+from dask_rff.estimators.importance import fitted_model
 from dask_rff.maps.identity import IdentityFeatures
-from dask_rff.maths.nmf.rank import Spectrum
-from dask_rff.models.diffusion import DiffusionMap
-from dask_rff.models.factors import Factors, spectrum_of
-from dask_rff.models.gram_model import System
-from dask_rff.models.importance import fitted_model
 from dask_rff.plot import canvas
+from dask_rff.solvers.nmf.rank import Spectrum
+from dask_rff.solvers.nmf.solver import spectrum_of
+from dask_rff.solvers.system import System
 from dask_rff.utils.arrays import Array
 
 if TYPE_CHECKING:
@@ -129,7 +130,7 @@ def factors(model: Any, others: str = "") -> Any:
 def _signal(model: Any) -> Spectrum:
     if hasattr(model, "spectrum_"):
         return Spectrum(model.spectrum_, model.noise_edge_)
-    with driver_threads():
+    with driver_threads(model.gram_.n_components):
         return spectrum_of(System.of(model.gram_._moments, model.precision_, centred=False))
 
 

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dask_rff.engine.sampling import checked_rows, placing_errors
+from dask_rff.engine.sampling import placing_errors
+from dask_rff.estimators.diffusion import DiffusionMap
+from dask_rff.estimators.importance import View, fitted_model, table_for
 from dask_rff.inputs.columns import split_target
 from dask_rff.inputs.opening import open_targets
 from dask_rff.maths.targets import encode
-from dask_rff.models.diffusion import DiffusionMap
-from dask_rff.models.importance import View, fitted_model, table_for
 from dask_rff.plot import canvas
 from dask_rff.plot.factors import factors
 from dask_rff.utils import arguments
@@ -61,15 +61,15 @@ def embedding(
     if len(components) != 2 or not all(component in range(k) for component in components):
         raise ValueError(f"components must be two of the model's {k} {kind}, got {components}.")
     others = {} if y is None else {"y": open_targets(y)}
-    dataset, numbers, taken = view.sample(arguments.integer("max_points", max_points), 0, **others)
-    sample = checked_rows(dataset, {"X": taken["X"]}, numbers).X
-    with placing_errors(numbers):
-        points, ax = view.scores(sample)[:, list(components)], canvas.axes(ax)
+    sample, draw = view.sample(arguments.integer("max_points", max_points), 0, **others)
+    rows, dataset = sample.rows(draw), sample.dataset
+    with placing_errors(sample.numbers_of(draw)):
+        points, ax = view.scores(rows.X)[:, list(components)], canvas.axes(ax)
         if y is None:
             ax.scatter(*points.T, **_STYLE)
         else:
             title = dataset.outputs[0] if dataset.outputs else _series_name(y)
-            _scatter(ax, points, dense(taken["y"]), title, getattr(view.model, "classes_", ()))
+            _scatter(ax, points, dense(rows.y), title, getattr(view.model, "classes_", ()))
     ax.set(xlabel=f"{label} {components[0]}", ylabel=f"{label} {components[1]}")
     ax.ticklabel_format(scilimits=(-2, 4))
     return ax
@@ -81,7 +81,7 @@ def _view(model: Any, X: Data, feature_names: Any) -> tuple[View, tuple[str, str
         rows, extension = model._match(X, feature_names)
         return View(model, rows, extension), ("modes", "coordinate")
     rows = View.of(factors(model, "DiffusionMap, "), X, feature_names).rows
-    return View(model, rows, model._linear(model.coef_).outputs), ("components", "component")
+    return View(model, rows, model._components().scores), ("components", "component")
 
 
 def _series_name(y: Data) -> Any:

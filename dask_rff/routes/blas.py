@@ -13,6 +13,7 @@ from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge
+from dask_rff.maths.precision import rounding_noise
 from dask_rff.maths.products import products_for, products_memory
 from dask_rff.maths.targets import Classes, Targets, mean_and_squares
 from dask_rff.routes.base import BackProjector, Projector, Workload
@@ -61,19 +62,6 @@ class BlasRoute:
     def _block_rows(self, work: Workload) -> int:
         block_size = self.task_size(work.n_components).block_size
         return min(block_size, work.dataset.n_rows or block_size)
-
-
-def rounding_noise(
-    squares: Array, raw_squares: Array, precision: Precision, rounded: bool
-) -> Array:
-    """The size of the rounding error of Z'Z along each feature, from its sums of squares.
-
-    The products err in proportion to the centred `squares`. Features that are `rounded` err in
-    proportion to their uncentred size, which matters only when they hardly vary.
-    """
-    # Even an exact constant keeps the last bits of its float64 mean.
-    residue = (8 * np.finfo(np.float64).eps) ** 2 * raw_squares
-    return float(np.finfo(precision).eps) * (4 * squares + 0.01 * rounded * raw_squares) + residue
 
 
 def weighted_rows(

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from dask_rff.engine.runner import Progress, checked_progress
 from dask_rff.maps.features import Features
+from dask_rff.maths.precision import ROUNDINGS
 from dask_rff.routes.base import Route, Workload
 from dask_rff.routes.blas import BlasRoute
 from dask_rff.routes.fourier_sums.route import FourierSumRoute
@@ -14,18 +15,18 @@ from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Precision
 
 METHODS = ("auto", "blas", "nufft")
-PRECISIONS = ("auto", "float32", "float64", "int8")
+PRECISIONS = ("auto", *ROUNDINGS)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Without a precision, it is still to be chosen."""
+    """The checked arguments of a pass. A precision of None is "auto", and is chosen later."""
 
-    block_size: int | None
-    precision: Precision | None
-    method: str
-    device: str
-    progress: Progress
+    block_size: int | None = None
+    precision: Precision | None = None
+    method: str = "auto"
+    device: str = "cpu"
+    progress: Progress = False
 
     @classmethod
     def checked(
@@ -43,7 +44,7 @@ class Options:
         )
 
     def route(self, features: Features, work: Workload | None = None) -> Route:
-        """Choose the route of a pass with this workload, or without one that of predictions."""
+        """Return the route for a pass with this workload. With none, it is for predictions."""
         int8 = self.precision == "int8"
         uses_torch = int8 or self.device != "cpu"
         if self.method != "blas":

@@ -55,13 +55,16 @@ class RowError(ValueError):
         return str(self.at(f"row {self.row}"))
 
 
-def real_type(precision: Precision) -> Precision:
-    """The type in which features are computed for products of this precision."""
-    return "float64" if precision == "float64" else "float32"
-
-
 def dense(rows: Matrix) -> Array:
     return rows.toarray() if scipy.sparse.issparse(rows) else rows
+
+
+def stacked(parts: list[Matrix], axis: int = 0) -> Matrix:
+    """Concatenate dense or sparse matrices."""
+    if any(map(scipy.sparse.issparse, parts)):
+        stack = scipy.sparse.hstack if axis else scipy.sparse.vstack
+        return stack([scipy.sparse.csr_array(part) for part in parts], format="csr")
+    return np.concatenate(parts, axis=axis)
 
 
 def is_on_gpu(values: Any) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dask_rff.engine import batches
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import _tree
+from dask_rff.engine.passes import merge_tree
 from dask_rff.engine.spans import TaskSize
 from tests.support import CountingSource, chunkings, regression
 
@@ -20,7 +20,7 @@ def cut(rows, y, size=12):
     """Return the batches of a pass that lists the rows of X and y, and the key of its result."""
     dataset = Dataset({"X": rows, "y": y})
     graph, leaves, _ = dataset.leaves(lambda r: np.c_[r.X, r.y], TaskSize(5, 5, 5), "list")
-    tasks = _tree(leaves, lambda first, second: np.r_[first, second])
+    tasks = merge_tree(leaves, lambda first, second: np.r_[first, second])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(batches, "_BATCH_SIZE", size)
         return batches.in_batches(graph.with_tasks(tasks)), tasks[-1].key

@@ -14,3 +14,10 @@ def test_rows_are_distinct_and_nested():
 def test_every_row_is_as_likely():
     counts = np.bincount(np.concatenate([draw_rows(20, 5, seed) for seed in range(1000)]))
     assert scipy.stats.chisquare(counts).pvalue > 0.01
+
+
+def test_a_drawn_row_is_drawn_from_any_start_of_the_table_that_holds_it():
+    rows = draw_rows(100_000, 300, seed=1)
+    for length in (500, 1024, 7000, 65_537):
+        assert set(rows[rows < length]) <= set(draw_rows(length, 300, seed=1))
+    assert scipy.stats.kstest(draw_rows(5000, 900, 2) / 5000, "uniform").pvalue > 0.01

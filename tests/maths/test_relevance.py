@@ -3,7 +3,7 @@ import pytest
 import scipy.optimize
 from sklearn.gaussian_process.kernels import Matern
 
-from dask_rff.maths.relevance import learn_relevance, negative_log_likelihood
+from dask_rff.solvers.relevance import learn_relevance, negative_log_likelihood
 from tests.support import assert_close, regression
 
 

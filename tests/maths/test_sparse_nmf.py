@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import ElasticNet
 
 from dask_rff import IdentityFeatures, KernelNMF, SignedNMF
-from dask_rff.maths.nmf import sparse
+from dask_rff.solvers.nmf import sparse
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:l1=.* makes every coefficient zero")

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 import dask_rff as rff
@@ -22,7 +21,6 @@ _ROWS = np.arange(60.0)[:, None]
 X = pd.DataFrame(_ROWS * [7, 11, 13, 17] % [23, 19, 29, 31], columns=["a", "b", "ç", "d"])
 Y = np.sin(X.to_numpy()[:, :3] / 7)
 LABELS = np.where(Y[:, 0] + np.sin(_ROWS[:, 0] * 2) > 0.3, "yes", "nö")
-CHECKPOINTED = {"features": rff.IdentityFeatures(), "block_size": 4, "X": X, "y": LABELS}
 
 
 def build():
@@ -37,8 +35,7 @@ def _build():
     nystrom = rff.NystromFeatures(5, landmarks="kmeans", standardize=True)
     grid = [{"alpha": np.array([0.1, 1.0])}, {"features__gamma": ["median", 0.01]}]
     return {
-        # The map is fitted apart, since format 1 drew its sample from rows of weight zero too.
-        "Gram": rff.gram(X, LABELS, clone(fourier).fit(X), sample_weight=X["a"]),
+        "Gram": rff.gram(X, LABELS, fourier, sample_weight=X["a"]),
         "RandomFourierFeatures": rff.RandomFourierFeatures(6, standardize=True).fit(X),
         "NystromFeatures": rff.NystromFeatures(landmarks=X[:5]).fit(X),
         "IdentityFeatures": rff.IdentityFeatures().fit(X),
@@ -86,7 +83,7 @@ def recorded(folder):
     """What a release gave, with the variance that format 1's Nyström model left out added back."""
     expected = json.loads((folder / "expected.json").read_text())
     if folder.name == "format-1":
-        Z = build()["KernelRidge"].features_.transform(X)
+        Z = rff.load(folder / "stores.zip/KernelRidge").features_.transform(X)
         centred, y = Z - Z.mean(axis=0), Y[:, 0] - Y[:, 0].mean()
         hat = centred @ np.linalg.solve(centred.T @ centred + 0.1 * np.eye(5), centred.T)
         variance = np.square(y - hat @ y).sum() / (60 - 1 - np.trace(hat))
@@ -104,6 +101,5 @@ if __name__ == "__main__":
             rff.save(obj, Path(scratch) / name)
             expected[name] = [np.asarray(values).tolist() for values in behaviour(obj)]
         rff.write_array(LABELS, Path(scratch) / "array")
-        rff.gram(**CHECKPOINTED, checkpoint=Path(scratch) / "checkpoint")
         shutil.make_archive(folder / "stores", "zip", scratch)
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -8,9 +8,9 @@ import pytest
 import dask_rff  # noqa: F401  (declares the kinds)
 from dask_rff.utils.saved import CLASSES, saved_fields
 
-SCHEMA = "n_features_in_ feature_names_in_ sklearn_output_config"
+SCHEMA = "n_features_in_ feature_names_in_ sklearn_output_config reading"
 MAP = f"{SCHEMA} map current"
-MODEL = f"{SCHEMA} precision_ gram_ coef_ intercept_"
+MODEL = f"{SCHEMA} precision_ predictor features gram_ coef_ intercept_"
 NMF = f"{MODEL} basis_ objective_ objective_history_ n_iter_ converged_"
 DIFFUSION = f"{SCHEMA} landmark_indices_ geometry"
 FIELDS = {
@@ -36,6 +36,7 @@ FIELDS = {
     "moments": "n_rows n_weighted n_gridded n_blocks weight z_mean y_mean zz yz yy noise classes "
     "weight_squares z_cancelled y_cancelled",
     "nystrom_map": "kernel inverse_root",
+    "predictor": "encoding map coef intercept link targets precision",
     "reading": "options separator spellings",
     "spelling": "kind style unit",
     "ridge_settings": "penalty centred reports_residuals",

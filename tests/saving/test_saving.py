@@ -10,9 +10,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 
 import dask_rff
-from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
+from dask_rff import KernelRidge, RandomFourierFeatures, load, open_array, save, write_array
 from tests.saving.raw_tables import results
-from tests.saving.samples import CHECKPOINTED, LABELS, RELEASED, X, Y, behaviour, build, recorded
+from tests.saving.samples import LABELS, RELEASED, X, Y, behaviour, build, recorded
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:1 of the model's 4 features", "ignore:X has a specimen"
@@ -64,9 +64,6 @@ def test_stores_of_every_released_format_open(folder, tmp_path):
             np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5, err_msg=name)
     assert load(folder / "stores.zip/Gram").classes.tolist() == ["nö", "yes"]
     np.testing.assert_array_equal(open_array(tmp_path / "array").compute(), LABELS)
-    with pytest.warns(UserWarning, match="60 of 60 rows are done"):
-        resumed = gram(**CHECKPOINTED, checkpoint=tmp_path / "checkpoint")
-    np.testing.assert_allclose(resumed.S, X.T @ X)
 
 
 @pytest.mark.parametrize("archive", sorted(RELEASED.glob("*/raw-tables.zip")))

@@ -6,6 +6,7 @@ Compiling takes some tens of milliseconds, so nothing is written to disk.
 """
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,11 @@ from llvmlite import ir
 _INTEGER, _LANE = ir.IntType(64), ir.IntType(32)
 _REALS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 _LOCK = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A fork waits for any compilation, so that the child never inherits half of one.
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
 
 
 @cache

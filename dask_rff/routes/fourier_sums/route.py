@@ -12,7 +12,7 @@ from dask_rff.engine.threads import FEW_THREADS
 from dask_rff.maps.features import Features
 from dask_rff.maps.fourier import FourierMap, RandomFourierFeatures
 from dask_rff.maths.moments import Moments, merge
-from dask_rff.maths.rounding import TOLERATED_NOISE
+from dask_rff.maths.precision import TOLERATED_NOISE
 from dask_rff.maths.targets import Targets
 from dask_rff.routes.base import Projector, Workload
 from dask_rff.routes.blas import BlasAccumulator, BlasRoute, require_finite, weighted_rows

@@ -8,11 +8,12 @@ import torch
 
 from dask_rff.maps.base import FeatureMap, Slope
 from dask_rff.maths import packed
+from dask_rff.maths.precision import ROUNDINGS
 from dask_rff.routes.blas import BlasAccumulator, Standardised
 from dask_rff.routes.pytorch.devices import integer_product, session
 from dask_rff.routes.pytorch.features import TensorMap
 from dask_rff.routes.pytorch.sizes import GPU_BAND, feature_bytes, padded, summary_bytes
-from dask_rff.utils.arrays import Array, Matrix, Precision, real_type, row_slices
+from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
 
 _TILE = 512
 # In int8 a cosine of 1 is this.
@@ -55,7 +56,7 @@ class TileAccumulator(BlasAccumulator):
             size = padded(D) * padded(block_rows)
             buffer = centre.new_empty(size, dtype=torch.int8 if self._rounds else dtype)
             for rows, unit in self._blocks(X.shape[0], roots):
-                block, R = on.upload(X[rows], given.block(rows, real_type(self.precision)))
+                block, R = on.upload(X[rows], given.block(rows, ROUNDINGS[self.precision].real))
                 n = len(block)
                 Z = buffer[: padded(D) * padded(n)].view(padded(D), -1)
                 Z[D:], Z[:, n:] = 0, 0
@@ -153,4 +154,4 @@ def _add_lower_tiles(zz: torch.Tensor, Z: torch.Tensor, factor: float, whole_row
 
 
 def _real(precision: Precision) -> torch.dtype:
-    return getattr(torch, real_type(precision))
+    return getattr(torch, ROUNDINGS[precision].real)

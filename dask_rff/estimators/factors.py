@@ -1,0 +1,199 @@
+"""The one implementation behind the four factorisations."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
+
+from dask_rff.estimators.gram_model import GramClassifier, GramModel
+from dask_rff.fit.pipeline import Fitted
+from dask_rff.maps.features import map_of
+from dask_rff.maths.residuals import Diagnostics
+from dask_rff.predictor import Predictor
+from dask_rff.solvers.nmf.fit import Factoriser
+from dask_rff.solvers.nmf.problem import CONSTRAINTS, Settings
+from dask_rff.solvers.nmf.solver import NMFSolver
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Array, Data, Matrix
+from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import warn
+
+
+@saved_as(None, "basis_ objective_ objective_history_ n_iter_ converged_ spectrum_ noise_edge_")
+class Factors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
+    """Y' ≈ X C Z'. Each public class has its own constructor, which scikit-learn reads."""
+
+    rank: Any
+    alpha: Any
+    l1: Any
+    basis_constraint: Any
+    ortho: Any
+    smooth: Any
+    basis_init: Any
+    n_init: Any
+    tol: Any
+    max_iter: Any
+    random_state: Any
+    basis_: Array
+
+    _tunable = ("alpha", "l1", "rank")
+    # Whether C may be negative.
+    _signed: ClassVar[bool]
+
+    def transform(self, X: Data) -> Any:
+        """Each row's amount of each component, B' = Z C', rebuilt block by block.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×Q
+            Lazy for Dask or Zarr input.
+        """
+        self._output_kind(rows := self._open(X))
+        return self._map_rows(rows, self._components().scores, (self.rank_,))
+
+    def diagnostics(self, X: Data, y: Data, sample_weight: Data = None) -> Diagnostics:
+        """Measure how closely the model fits these rows, in one pass.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        Diagnostics
+            With the attributes `sse`, `rmse`, `mae`, `r2_correlation`, `r2_uncentered` and
+            `r2_centered`.
+        """
+        return self._residuals(X, y, sample_weight).diagnostics()
+
+    @property
+    def rank_(self) -> int:
+        return len(self.coef_)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.rank_
+
+    def _keep_arguments(self, given: dict[str, Any]) -> None:
+        """Store each of a constructor's arguments under its own name."""
+        self.__dict__.update({name: value for name, value in given.items() if name != "self"})
+
+    def _assign(self, fitted: Fitted) -> Self:
+        super()._assign(fitted)
+        found = fitted.attributes
+        if "spectrum_" in found and found["spectrum_"][0] <= found["noise_edge_"]:
+            warn(
+                "rank='auto' found nothing in y above the noise, and takes rank 1. Try another "
+                "gamma, or more rows."
+            )
+        if self.l1 and not self.coef_.any():
+            warn(f"l1={self.l1} makes every coefficient zero, and so every output. Lower l1.")
+        return self
+
+    def _components(self) -> Predictor:
+        """Return the predictor whose scores are the rows of B'."""
+        coef = map_of(self.features_).raw_coefficients(self.coef_)
+        return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)))
+
+    def _solver(self) -> NMFSolver:
+        settings = Settings(
+            alpha=arguments.number("alpha", self.alpha),
+            constraint=arguments.choice("basis_constraint", self.basis_constraint, CONSTRAINTS),
+            ortho=arguments.number("ortho", self.ortho),
+            smooth=arguments.number("smooth", self.smooth),
+            tol=arguments.number("tol", self.tol),
+            max_iter=arguments.integer("max_iter", self.max_iter),
+            l1=arguments.number("l1", self.l1),
+            signed=self._signed,
+        )
+        basis, rank = self.basis_init, self.rank
+        if finds_rank := isinstance(rank, str) and rank == "auto":
+            rank = None
+        if basis is not None:
+            basis = arguments.finite_array("basis_init", basis, (None, None))
+        solver, coef_init = self._algorithm()
+        if finds_rank and not (basis is None and coef_init is None):
+            raise ValueError("A given start fixes the rank. Leave out the start, or rank='auto'.")
+        factoriser = Factoriser(
+            settings=settings,
+            solver=solver,
+            rank=None if rank is None else arguments.integer("rank", rank),
+            basis_init=basis,
+            coef_init=coef_init,
+            n_init=arguments.integer("n_init", self.n_init),
+            seed=arguments.seed(self.random_state),
+        )
+        return NMFSolver(factoriser, is_classifier(self), finds_rank)
+
+    def _algorithm(self) -> tuple[str, Any]:
+        """Return the name of the solver, and any start for C."""
+        return "als", None
+
+
+class FactorClassifier(GramClassifier, Factors):
+    """A factorisation of one-hot labels."""
+
+    probability: Any
+
+    def predict_proba(self, X: Data) -> Any:
+        """The outputs as shares that sum to 1, by `probability`.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+
+        Returns
+        -------
+        array of N×P
+            In the order of `classes_`. Lazy for Dask or Zarr input.
+        """
+        rows, function = (
+            self._open(X),
+            partial(shares if self._clips() else _on_simplex, self._routed()),
+        )
+        return self._map_rows(rows, function, (len(self.basis_),))
+
+    def _margin(self, scores: Predictor) -> Callable[[Matrix], Array]:
+        return partial(_margin_of_shares, scores) if self._clips() else scores.margin
+
+    def _clips(self) -> bool:
+        return arguments.choice("probability", self.probability, ("clip", "simplex")) == "clip"
+
+    def _solver(self) -> NMFSolver:
+        self._clips()
+        return super()._solver()
+
+
+def shares(scores: Predictor, X: Matrix) -> Array:
+    """Return the positive outputs as shares of their sum, or equal shares where there are none."""
+    return _shares(scores.outputs(X))
+
+
+def _margin_of_shares(scores: Predictor, X: Matrix) -> Array:
+    """Return the second share less the first, going on beyond ±1 as an output turns negative."""
+    outputs = scores.outputs(X)
+    return np.diff(_shares(outputs) + np.minimum(outputs, 0))[:, 0]
+
+
+def _shares(outputs: Array) -> Array:
+    positive = np.maximum(outputs, 0)
+    positive[~positive.any(axis=1)] = 1
+    return positive / positive.sum(axis=1, keepdims=True)
+
+
+def _on_simplex(scores: Predictor, X: Matrix) -> Array:
+    """Return the point nearest to each row's outputs whose entries are at least 0 and sum to 1."""
+    outputs = scores.outputs(X)
+    outputs -= outputs.max(axis=1, keepdims=True)
+    # Each count of kept classes implies a shift, and the right one is the largest.
+    totals = np.sort(outputs, axis=1)[:, ::-1].cumsum(axis=1)
+    shifts = (totals - 1) / np.arange(1, outputs.shape[1] + 1)
+    return np.maximum(outputs - shifts.max(axis=1, keepdims=True), 0)

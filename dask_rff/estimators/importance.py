@@ -1,0 +1,211 @@
+"""How much a fitted model's scores depend on each input column."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import add
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from sklearn.base import is_classifier
+from sklearn.utils.validation import check_is_fitted
+
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.rows import Rows
+from dask_rff.engine.runner import Runner, checked_progress
+from dask_rff.engine.sampling import RowDraw, Sample, draw_sample, placing_errors
+from dask_rff.engine.spans import TaskSize
+from dask_rff.estimators.base import Model
+from dask_rff.estimators.diffusion import DiffusionMap
+from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
+from dask_rff.inputs.frames import is_frame
+from dask_rff.inputs.opening import Input, column_names, open_input
+from dask_rff.maps.diffusion import EditedRows, Extension
+from dask_rff.maths.draws import scramble
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Array, Data, Matrix, Names, dense
+
+_SAMPLE_SIZE = 2000
+# A row is scored once for each column, so even a few rows are worth a task.
+_TASK_SIZE = TaskSize(block_size=64, shortest=256, longest=8192)
+
+
+def importance(
+    model: Any,
+    X: Data,
+    *,
+    max_rows: int | None = _SAMPLE_SIZE,
+    random_state: Any = 0,
+    feature_names: Any = None,
+) -> Array:
+    """For each column of X, how far the scores move when it takes a random other row's value.
+
+    The scores are a model's outputs before any link (of two classes' outputs, their difference),
+    or a diffusion map's coordinates. Their move is its Euclidean length, averaged over the rows.
+    No y is needed: this measures what the model uses, whether or not it is right to. Correlated
+    columns share their importance. It costs one sampling read, and a prediction of the sample for
+    each column; a diffusion model updates its distances instead, which is far quicker.
+
+    Parameters
+    ----------
+    model : fitted model or search of this library
+    X : table or array of N×p
+        Anything that the model can score. With an encoder, a column counts as one however many
+        it is encoded as.
+    max_rows : int or None
+        The size of the sample. None averages over every row, in one more read.
+    random_state : int
+        Seeds the sample and the swaps, which are the same for any chunking.
+    feature_names : list of p names, optional
+        For a diffusion model, the names of the columns of a bare array.
+
+    Returns
+    -------
+    array of p
+        In the order of X's columns and the units of the scores; 0 for a column that is not used.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_rff import KernelRidge, importance
+    >>> X = np.random.default_rng(0).normal(size=(500, 3))
+    >>> model = KernelRidge().fit(X, np.sin(X[:, 2]) + 0.3 * X[:, 0])
+    >>> importance(model, X).argsort()[::-1].tolist()
+    [2, 0, 1]
+    """
+    return named_importance(model, X, max_rows, random_state, feature_names)[0]
+
+
+def named_importance(
+    model: Any, X: Data, max_rows: int | None = _SAMPLE_SIZE, seed: Any = 0, given: Any = None
+) -> tuple[Array, Names]:
+    """Return the importance of each column of X, and the columns' names if they have any."""
+    size = _SAMPLE_SIZE if max_rows is None else arguments.integer("max_rows", max_rows, minimum=2)
+    view, seed = View.of(model, X := table_for(fitted_model(model), X), given), arguments.seed(seed)
+    drawn, draw = view.sample(size, seed)
+    dataset, numbers = drawn.dataset, drawn.numbers_of(draw)
+    if len(numbers) < 2:
+        raise ValueError("X has 1 row, but a column needs at least 2 to take another's value.")
+    sample = drawn.rows(draw).X
+    with placing_errors(numbers):
+        before = view.scores(sample)
+    if max_rows is not None:
+        # The sample's scores stand in for y, so that they are not found, or warned of, twice.
+        dataset = Dataset({"X": sample, "y": before})
+    swaps = Swaps(view.scores, sample, view.inputs, view.rows.values.shape[1], seed)
+    totals = run_pass(Pass("importance", dataset, swaps, add, _TASK_SIZE, view.runner))
+    return _by_columns_of(X, given, totals / dataset.X.shape[0], view.rows.names)
+
+
+def _by_columns_of(X: Data, given: Any, values: Array, used: Names) -> tuple[Array, Names]:
+    """A model may have picked and reordered the columns, so put its values back in X's order."""
+    if used is None:
+        return values, None
+    if given is None:
+        given = column_names(X.columns if is_frame(X) else open_input(X, raw=True).columns)
+    names, found = tuple(map(str, given)), dict(zip(used, values, strict=True))
+    return (values if names == used else np.array([found.get(n, 0.0) for n in names])), names
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Some rows as a fitted model opens them, and its scores as a function of their numbers."""
+
+    model: Any
+    rows: Input
+    scores: Callable[[Matrix], Array]
+
+    @classmethod
+    def of(cls, model: Any, X: Data, feature_names: Any = None) -> Self:
+        model = fitted_model(model)
+        if isinstance(model, DiffusionMap):
+            if isinstance(model, DiffusionClassifier):
+                rows, scorer = model._scorer(X, feature_names)
+                extension = scorer.extension
+            else:
+                rows, extension = model._match(X, feature_names)
+            return cls(model, rows, extension)
+        if feature_names is not None:
+            raise TypeError("Only diffusion models take feature_names. Pass X as a DataFrame.")
+        own = model._routed()
+        scores = own.margin if is_classifier(model) and len(own.coef) == 2 else own.scores
+        return cls(model, model._open(X), scores)
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(checked_progress(self.model.progress))
+
+    @property
+    def inputs(self) -> Array:
+        """For each column that is scored, the position of the input column from which it comes."""
+        if self.rows.encoding is None:
+            return np.arange(self.rows.values.shape[1])
+        return self.model.features_.encoder_.input_columns_
+
+    def sample(self, size: int, seed: int, /, **others: Input) -> tuple[Sample, RowDraw]:
+        """Read up to `size` random rows, with those of any other inputs."""
+        dataset, draw = Dataset.of(self.rows, None, **others), RowDraw(size, seed, ("X", *others))
+        return draw_sample(dataset, [draw], self.runner), draw
+
+
+def fitted_model(model: Any) -> Any:
+    """Return the model itself, or the best estimator of a search or a self-tuning model."""
+    check_is_fitted(model)
+    model = getattr(model, "best_estimator_", model)
+    if not isinstance(model, Model | DiffusionMap):
+        raise TypeError(f"model must be a fitted model or search of dask_rff, got {model!r}.")
+    return model
+
+
+def table_for(model: Any, X: Data) -> Data:
+    """Return any kind of table as a frame, so that a file is opened only once."""
+    return model._wanted.frame(X)
+
+
+@dataclass(frozen=True, eq=False)
+class Swaps:
+    """Sums, for each input column, how far the scores move when it takes a donor row's values."""
+
+    scores: Callable[[Matrix], Array]
+    donors: Matrix
+    inputs: Array
+    n_inputs: int
+    seed: int
+
+    def __call__(self, rows: Rows) -> Array:
+        numbers = (rows.start or 0) + np.arange(rows.X.shape[0])
+        donors = self.donors[scramble(numbers, self.seed) % np.uint64(self.donors.shape[0])]
+        X, scores = rows.X.astype(np.float64), self.scores
+        before = scores(rows.X) if rows.y is None else rows.y
+        edit = EditedRows(scores, X) if isinstance(scores, Extension) else partial(_edit, scores, X)
+        own, others = (A.tocsc() if scipy.sparse.issparse(A) else A for A in (X, donors))
+        totals = np.zeros(self.n_inputs)
+        for position in np.unique(self.inputs):
+            columns = np.flatnonzero(self.inputs == position)
+            old, new = dense(own[:, columns]), dense(others[:, columns]).astype(np.float64)
+            # In a table of counts, most swaps put a zero for a zero.
+            if len(changed := np.flatnonzero((old != new).any(axis=1))):
+                moves = edit(changed, columns, old[changed], new[changed]) - before[changed]
+                totals[position] = np.linalg.norm(moves.reshape(len(changed), -1), axis=1).sum()
+        return totals
+
+
+def _edit(
+    scores: Callable[[Matrix], Array],
+    X: Matrix,
+    rows: Array,
+    columns: Array,
+    old: Array,
+    new: Array,
+) -> Array:
+    """Return the scores of these rows, if these columns held `new` in place of `old`."""
+    X = X[rows]
+    if scipy.sparse.issparse(X):
+        row, column = np.nonzero(change := new - old)
+        return scores(
+            X + scipy.sparse.csr_array((change[row, column], (row, columns[column])), X.shape)
+        )
+    X[:, columns] = new
+    return scores(X)

@@ -1,0 +1,174 @@
+"""A job is the rows and the settings of one fit. Opening and planning it read no rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from dask_rff.encoding.estimator import EncoderSpec
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.runner import Runner
+from dask_rff.engine.sampling import RowDraw, Sample
+from dask_rff.engine.spans import TaskSize
+from dask_rff.fit.summary import Plan
+from dask_rff.inputs.opening import Input, Source, is_lazy
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.features import MapSpec, map_of, own_copy
+from dask_rff.maths.targets import MOST_FOUND_CLASSES, Targets
+from dask_rff.routes.base import Route, Workload
+from dask_rff.routes.options import Options
+from dask_rff.utils.arrays import Data, Precision, dense
+
+ASSUMED_CLASSES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Each step returns a new job, in which the encoder, the map or the precision is settled."""
+
+    dataset: Dataset
+    targets: Targets
+    options: Options
+    encoder: EncoderSpec
+    checkpoint: Any = None
+    # The job's own copy of its map, if it has one.
+    features: Any = None
+    # The least penalty that will be solved for, and the summaries among which rows are dealt.
+    penalty: float = math.inf
+    n_folds: int = 1
+    precision: Precision | None = None
+
+    @classmethod
+    def open(
+        cls,
+        X: Input,
+        y: Input,
+        weights: Data,
+        read_targets: Callable[[Source], Targets],
+        features: Any,
+        options: Options,
+        checkpoint: Any = None,
+        **others: Input,
+    ) -> Self:
+        """Line the inputs up, and check the map and its encoder against the columns of X."""
+        dataset = Dataset.of(X, weights, y=y, **others).with_stored_lengths()
+        targets, features = read_targets(dataset.sources["y"]), own_copy(features, X)
+        encoder = features._encoder_spec(X)
+        dataset = replace(dataset, encoding=encoder.encoding)
+        return cls(dataset, targets, options, encoder, checkpoint).with_map(features)
+
+    def with_map(self, features: Any) -> Self:
+        """Refuse a route that cannot be taken, and adopt any precision that the route implies."""
+        precision = self.options.route(features).precision_for(features, self.options.precision)
+        return replace(self, features=features, options=replace(self.options, precision=precision))
+
+    def encoded(self, sample: Sample) -> tuple[Self, Sample]:
+        """Fit the encoder if need be. Return the job and the sample with their rows encoded."""
+        fitted, sample = self.encoder.learn(sample, self.targets)
+        encoder = EncoderSpec(sample.dataset.width, fitted)
+        return replace(self, dataset=sample.dataset, encoder=encoder), sample
+
+    def mapped(self, sample: Sample) -> Self:
+        """Return the job with its map fitted."""
+        # A checkpoint must meet the very same map again, whatever the cores of the next run.
+        threaded = self.checkpoint is None
+        fitted = self.features._built(self.encoder.encoder, sample, threaded=threaded)
+        return replace(self, features=fitted)
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.options.progress)
+
+    @cached_property
+    def spec(self) -> MapSpec:
+        return self.features._spec_behind(self.encoder)
+
+    @property
+    def feature_map(self) -> FeatureMap:
+        return map_of(self.features)
+
+    @property
+    def n_fitted(self) -> int | None:
+        """D, unless only the fitted map will tell."""
+        return None if self.spec.mixing_order or self.encoder.settings else self.spec.n_components
+
+    @property
+    def map_bytes(self) -> int:
+        """What each process holds of the map: its matrix, a copy, and one in float32."""
+        return 20 * self.spec.n_weights
+
+    @cached_property
+    def workload(self) -> Workload:
+        dataset, classes = self.dataset, self.targets.classes
+        y, weights = dataset.sources["y"], dataset.sources.get("sample_weight")
+        P = (classes and len(classes)) if self.targets.labels else math.prod(y.shape[1:])
+        # Lazy weights are taken to average 1.
+        total: float = dataset.n_rows or 0
+        if not (weights is None or is_lazy(weights) or weights.dtype.kind == "O"):
+            total = float(np.nan_to_num(weights.sum(dtype=float), nan=1.0, posinf=1.0, neginf=1.0))
+        p, D = self.encoder.width, self.spec.n_components
+        return Workload(dataset, p, D, self.targets, P or None, total, self.penalty, self.n_folds)
+
+    @cached_property
+    def route(self) -> Route:
+        return self.options.route(self.features, self.workload)
+
+    @cached_property
+    def task_size(self) -> TaskSize:
+        return self.route.task_size(self.workload.n_components)
+
+    @cached_property
+    def n_outputs(self) -> int | None:
+        """P, with labels in memory counted, unless there are too many to be classes."""
+        y = self.dataset.sources["y"]
+        if self.workload.n_outputs is not None or is_lazy(y):
+            return self.workload.n_outputs
+        labels = dense(y).ravel()
+        count = len(set(labels.tolist()) if labels.dtype == object else np.unique_values(labels))
+        return count if count <= MOST_FOUND_CLASSES else None
+
+    @property
+    def fitted_targets(self) -> Targets:
+        """The targets with what a model keeps of a numeric y: its shape and its names."""
+        if self.targets.labels:
+            return self.targets
+        return Targets(False, None, self.dataset.sources["y"].ndim == 1, self.dataset.outputs)
+
+    def budget(self, needs: MemoryNeeds) -> Budget:
+        """Return the memory budget of a pass, or raise MemoryError if the job cannot fit."""
+        if (memory := budget(self.dataset, self.task_size, needs)).shortfall:
+            raise MemoryError(
+                f"This job, with n_components={self.spec.n_components:,}, {memory.shortfall}. "
+                "Lower n_components: memory grows with its square. Very large chunks, blocks or "
+                "widths, and very many outputs, also count."
+            )
+        return memory
+
+    def plan(
+        self, memory: Budget, precision: Precision, draws: list[RowDraw], reads: int, kept: int = 0
+    ) -> Plan:
+        """Return the costs as users see them, for so many `reads` after the sample."""
+        dataset, block = self.dataset, self.task_size.block_size
+        spans = dataset.spans(self.task_size)
+        blocks = [-((span.start - span.stop) // block) for span in spans if isinstance(span, slice)]
+        # The sampling read counts the rows too.
+        looks_first = bool(draws or self.encoder.draws) or not dataset.can_be_walked
+        return Plan(
+            n_samples=dataset.n_rows,
+            n_components=self.spec.n_components,
+            precision=precision,
+            method=self.route.name,
+            block_size=block,
+            n_blocks=sum(blocks) or None,
+            n_tasks=2 * len(spans) - 1,
+            n_passes=looks_first + reads,
+            n_workers=memory.workers,
+            n_threads=memory.threads,
+            worker_memory=memory.worker + kept // max(memory.workers, 1),
+            driver_memory=memory.driver,
+            peak_memory=memory.peak + (0 if memory.workers else kept),
+        )

@@ -1,0 +1,55 @@
+"""The six steps of every fit. Models differ only in the `Method` that they plug in.
+
+open ─► sample ─► choose ─► pass ─► solve ─► predictor
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from dask_rff.engine.checkpoints.folder import check_place
+from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
+from dask_rff.engine.threads import one_blas_thread
+from dask_rff.fit.job import Job
+from dask_rff.maps.features import Features
+from dask_rff.predictor import Predictor
+
+Choice = TypeVar("Choice")
+Result_co = TypeVar("Result_co", covariant=True)
+
+
+class Method(Protocol[Choice, Result_co]):
+    """A way to fit: in one pass, in many, by a search, by tuning on the sample, or by diffusion."""
+
+    def plan(self, job: Job) -> Any:
+        """Return what the fit will cost, or refuse one that cannot run. No row is read."""
+
+    def draws(self, job: Job) -> list[RowDraw]:
+        """Return the rows that `choose` needs."""
+
+    def choose(self, job: Job, sample: Sample) -> Choice:
+        """Settle, from the sample alone, all that must be frozen before a pass."""
+
+    def solve(self, choice: Choice, /) -> Result_co:
+        """Pass over the rows and solve, as often as the solver needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A predictor, with its fitted map and the attributes that its estimator shows to users."""
+
+    predictor: Predictor
+    features: Features
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+def run(job: Job, method: Method[Choice, Result_co]) -> Result_co:
+    """Fit a job that `Job.open` has opened."""
+    method.plan(job)
+    check_place(job.checkpoint)
+    with one_blas_thread:
+        sample = draw_sample(job.dataset, [*job.encoder.draws, *method.draws(job)], job.runner)
+        job, sample = job.encoded(sample)
+        choice = method.choose(job, sample)
+        # The sample may be the largest thing in memory, and no pass needs it.
+        del sample
+        return method.solve(choice)

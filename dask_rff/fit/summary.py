@@ -1,0 +1,318 @@
+"""What users get of a pass: the summary that they add and subtract, and its plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.memory import format_bytes
+from dask_rff.engine.passes import counted
+from dask_rff.engine.runner import Runner
+from dask_rff.engine.sampling import take_rows
+from dask_rff.inputs.columns import output_order
+from dask_rff.maps.features import Features, map_of
+from dask_rff.maths.moments import Moments, merge, remove
+from dask_rff.maths.precision import ROUNDINGS, warn_if_cancelled
+from dask_rff.maths.targets import Targets, class_array
+from dask_rff.utils.arrays import Array, Names, Precision
+from dask_rff.utils.saved import saved_as
+
+
+@saved_as(
+    "Gram",
+    "moments features precision block_size flat output_names signed signed_targets",
+    moments="_moments",
+    flat="_flat",
+    signed_targets="_signed_targets",
+)
+@dataclass(frozen=True, eq=False, repr=False)
+class Gram:
+    """S = Z'Z and G0 = Y'Z over some rows: all that a model needs of them. Made by `gram`.
+
+    `g1 + g2` summarises the rows of both, and `g - g2` those of `g` that are not in `g2`. Both
+    need identical maps. A summary holds 4·D² bytes, and 8·D² more once `S` has been read.
+
+    Attributes
+    ----------
+    S, G0 : float64 arrays of D×D and P×D
+        Uncentred, and weighted if weights were given. `S` is read-only.
+    n_samples, n_components : int
+        N and D.
+    total_weight : float
+        The sum of the weights; N without any.
+    classes : array of P labels, or None for numeric y
+    output_names : tuple of P names, or None
+        The columns of a numeric y, by which summaries are matched when they are combined.
+    features : the fitted map
+    signed : bool
+        False if no feature is negative: by the nature of the map, or for `IdentityFeatures`,
+        because no row held a negative value. A difference keeps the answer of its terms.
+    precision : "float32", "float64" or "int8"
+        The type of the per-block products; the coarsest, in a sum of summaries.
+    method : "blas", "nufft" or "mixed"
+        The route that the rows took.
+    block_size, n_blocks : int
+        The most rows of Z that a task held at once, and the number of such blocks.
+
+    Examples
+    --------
+    >>> from dask_rff import IdentityFeatures, gram
+    >>> first = gram([[1.0], [2.0]], [1.0, 1.0], IdentityFeatures())
+    >>> both = first + gram([[3.0]], [2.0], first.features)
+    >>> both.n_samples, both.S.round(9), both.G0.round(9)
+    (3, array([[14.]]), array([[9.]]))
+    """
+
+    _moments: Moments
+    features: Features
+    precision: Precision
+    block_size: int
+    # Whether y was a vector of numbers, so that predictions should be one too.
+    _flat: bool
+    output_names: Names = None
+    signed: bool = True
+    # Whether a numeric y may have held a negative value.
+    _signed_targets: bool = True
+    _source: Dataset | None = None
+
+    @cached_property
+    def S(self) -> Array:
+        S = self._moments.feature_products()
+        S.flags.writeable = False
+        return S
+
+    @property
+    def G0(self) -> Array:
+        return self._moments.cross_products()
+
+    @property
+    def n_samples(self) -> int:
+        return self._moments.n_rows
+
+    @property
+    def n_components(self) -> int:
+        return len(self._moments.z_mean)
+
+    @property
+    def n_blocks(self) -> int:
+        return self._moments.n_blocks
+
+    @property
+    def method(self) -> str:
+        return self._moments.method
+
+    @property
+    def total_weight(self) -> float:
+        return self._moments.weight
+
+    @property
+    def classes(self) -> Array | None:
+        return None if self._moments.classes is None else class_array(self._moments.classes)
+
+    @property
+    def _targets(self) -> Targets:
+        classes = self._moments.classes
+        return Targets(classes is not None, classes, self._flat, self.output_names)
+
+    def feature_block(self, rows: Any) -> Array:
+        """Z (float64, in memory) for a slice, row numbers or mask of the X that was summarised.
+
+        Reads only the chunks that hold those rows, and returns 8·D bytes for each.
+        """
+        if self._source is None:
+            raise ValueError(
+                "This summary does not refer to one X: it was combined, pickled or kept by a "
+                "model. Use g.features.transform(X[rows])."
+            )
+        dataset = counted(self._source, Runner())
+        taken = take_rows(dataset, _numbers(rows, dataset.X.shape[0]), Runner())
+        return map_of(self.features).transform(taken.X)
+
+    def __add__(self, other: "Gram") -> "Gram":
+        return self._combine(other, merge) if isinstance(other, Gram) else NotImplemented
+
+    def __radd__(self, other: Any) -> "Gram":
+        # sum() starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __sub__(self, other: "Gram") -> "Gram":
+        if not isinstance(other, Gram):
+            return NotImplemented
+        rest = self._combine(other, remove)
+        warn_if_cancelled(rest._moments, rest.precision)
+        return rest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("S", "_source")}
+
+    def __repr__(self) -> str:
+        classes, P = self._moments.classes, len(self._moments.y_mean)
+        responses = f"n_outputs={P}" if classes is None else f"classes=[{_listed(classes)}]"
+        return (
+            f"Gram(n_samples={self.n_samples}, n_components={self.n_components}, {responses}, "
+            f"features={type(self.features).__name__}, precision={self.precision!r}, "
+            f"method={self.method!r}, n_blocks={self.n_blocks}, block_size={self.block_size})"
+        )
+
+    def _repr_html_(self) -> str:
+        classes, names = self._moments.classes, getattr(self.features, "feature_names_in_", None)
+        facts = {
+            "rows": f"{self.n_samples:,}, of total weight {self.total_weight:,.10g}",
+            "columns": str(self.features.n_features_in_) if names is None else _listed(list(names)),
+            "responses": _responses(self._moments) if classes is None else _listed(classes),
+            "features": f"{self.n_components:,} from {type(self.features).__name__}",
+            "route": f"{_route_text(self.method, self.precision)}, in {self.n_blocks:,} blocks",
+            "size": format_bytes(self._moments.__sizeof__()),
+        }
+        return as_html("Gram", facts)
+
+    def _combine(self, other: "Gram", operation: Callable[[Moments, Moments], Moments]) -> "Gram":
+        mine, theirs = self.features._encoding, other.features._encoding
+        if not (mine.same_as(theirs) if mine and theirs else mine is theirs):
+            raise ValueError(
+                "The summaries have different encodings, as encoders fitted on different rows do. "
+                "Fit one map, or take g.features, and pass it to every call of gram()."
+            )
+        if not map_of(self.features).same_as(map_of(other.features)):
+            raise ValueError(
+                "The summaries have different feature maps. Fit one map, or take g.features, and "
+                "pass it to every call of gram()."
+            )
+        names = [list(getattr(g.features, "feature_names_in_", ())) for g in (self, other)]
+        if all(names) and names[0] != names[1]:
+            raise ValueError(f"The summaries have different columns: {names[0]} and {names[1]}.")
+        kinds = [_responses(g._moments) for g in (self, other)]
+        if kinds[0] != kinds[1]:
+            raise ValueError(f"One summary's y has {kinds[0]} and the other's {kinds[1]}.")
+        order = output_order(self.output_names, other.output_names)
+        return Gram(
+            operation(
+                self._moments, other._moments if order is None else other._moments.reordered(order)
+            ),
+            self.features,
+            min(self.precision, other.precision, key=list(ROUNDINGS).index),
+            max(self.block_size, other.block_size),
+            self._flat and other._flat,
+            self.output_names or other.output_names,
+            self.signed or other.signed,
+            self._signed_targets or other._signed_targets,
+        )
+
+
+def _listed(labels: Sequence[Any]) -> str:
+    return ", ".join(map(repr, labels[:10])) + ", ..." * (len(labels) > 10)
+
+
+def _responses(moments: Moments) -> str:
+    return f"{len(moments.y_mean)} numeric outputs" if moments.classes is None else "labels"
+
+
+def _numbers(rows: Any, n_rows: int) -> Array:
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(n_rows))
+    index = np.atleast_1d(rows)
+    if index.dtype == bool and index.shape == (n_rows,):
+        return np.flatnonzero(index)
+    if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
+        raise TypeError(
+            f"rows must be a slice, integers or a mask of {n_rows:,} entries; got an array of "
+            f"{index.dtype} with shape {index.shape}."
+        )
+    index = index.astype(np.int64)
+    outside = (index < -n_rows) | (index >= n_rows)
+    if outside.any():
+        raise IndexError(f"Row {index[outside][0]} is outside X, which has {n_rows:,} rows.")
+    return index % n_rows
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The cost of a summary and one solve. Made by `plan`, or by a model's `plan` method.
+
+    Attributes
+    ----------
+    n_samples, n_blocks : int, or None while the lengths of the chunks are unknown
+    n_components, block_size : int
+    precision : "float32", "float64" or "int8"
+        That of the call that was planned: `gram`, or a model's `fit`. Where "auto" is planned as
+        float32, a fit still takes float64 if its pilot finds the penalty too small.
+    method : "blas" or "nufft"
+        With method="auto", rows that range too far for "nufft" still go through BLAS.
+    n_tasks : int
+        Tasks that summarise or merge; those that read the input come on top.
+    n_passes : int
+        Reads of X: the passes, and one before them if a sample or a count of rows is needed.
+    n_workers : int
+        The cluster's workers now; 0 without one.
+    n_threads : int
+        Tasks that run at once in one process, which memory may hold below its threads. On a
+        cluster, this and `worker_memory` describe the worker that runs fewest.
+    worker_memory, driver_memory : int
+        Bytes that the pass adds to one worker, and that the solve adds to the driver.
+    peak_memory : int
+        Bytes of the calling process at its largest, including what it holds already.
+    """
+
+    n_samples: int | None
+    n_components: int
+    precision: Precision
+    method: str
+    block_size: int
+    n_blocks: int | None
+    n_tasks: int
+    n_passes: int
+    n_workers: int
+    n_threads: int
+    worker_memory: int
+    driver_memory: int
+    peak_memory: int
+
+    def __repr__(self) -> str:
+        return _as_text("Plan", self._facts())
+
+    def _repr_html_(self) -> str:
+        return as_html("Plan", self._facts())
+
+    def _facts(self) -> dict[str, str]:
+        place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
+        return {
+            "rows": _count(self.n_samples),
+            "features": f"{self.n_components:,}, {_route_text(self.method, self.precision)}",
+            "blocks": f"{_count(self.n_blocks)}, of up to {self.block_size:,} rows",
+            "tasks": f"{self.n_tasks:,}, {self.n_threads} at once {place}",
+            "passes": str(self.n_passes),
+            "worker memory": format_bytes(self.worker_memory),
+            "driver memory": format_bytes(self.driver_memory),
+            "peak memory": f"{format_bytes(self.peak_memory)} in this process",
+        }
+
+
+def _count(value: int | None) -> str:
+    return "unknown" if value is None else f"{value:,}"
+
+
+def _route_text(method: str, precision: str) -> str:
+    products = f"products in {precision}"
+    return {"blas": products, "nufft": "by NUFFT"}.get(method, f"by NUFFT and {products}")
+
+
+def _as_text(title: str, facts: Mapping[str, str]) -> str:
+    return "\n".join([title, *(f"  {name:<15}{value}" for name, value in facts.items())])
+
+
+def as_html(title: str, facts: Mapping[str, str]) -> str:
+    left = 'style="text-align: left"'
+    rows = "".join(
+        f"<tr><th {left}>{escape(name)}</th><td {left}>{_literal(value)}</td></tr>"
+        for name, value in facts.items()
+    )
+    return f'<table><thead><tr><th colspan="2" {left}>{title}</th></tr></thead>{rows}</table>'
+
+
+def _literal(text: str) -> str:
+    # Notebooks typeset what lies between two dollar signs of one element.
+    return escape(text).replace("$", "<span>$</span>")

@@ -1,0 +1,1 @@
+"""Choosing a whole model on the sample, and then fitting it to all rows."""

@@ -1,1 +1,0 @@
-"""The estimators: coefficients on a feature map, and the diffusion models."""

@@ -1,1 +1,0 @@
-"""Models that tune themselves on a sample, and then fit all rows."""

@@ -1,1 +1,0 @@
-"""Models that are fitted by repeated passes, each of which sums a loss and its gradient."""

@@ -1,0 +1,86 @@
+"""What a fit ends in: a frozen function from a row to its outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maths.precision import ROUNDINGS
+from dask_rff.maths.targets import Targets
+from dask_rff.solvers.losses import Loss
+from dask_rff.utils.arrays import Array, Encode, Matrix, Precision, default_block_size, row_slices
+from dask_rff.utils.saved import saved_as
+
+
+@saved_as("predictor", "encoding map coef intercept link targets precision", map="feature_map")
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """link(z(encoding(x)) coef' + intercept). It is what is saved and what workers are sent.
+
+    Calling it takes raw rows. Its methods take encoded ones, since tasks encode as they read.
+    """
+
+    encoding: Encode | None
+    # The map has no `mixing`, which is part of `coef` (P×D).
+    feature_map: FeatureMap
+    coef: Array
+    intercept: Array
+    # The loss whose `mean` turns scores into outputs, such as counts or probabilities.
+    link: Loss | None
+    targets: Targets
+    precision: Precision
+    # What takes rows and coefficients to Z coef' on another route than the map's own.
+    project: Callable[[Matrix, Array], Array] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        encoding: Encode | None,
+        feature_map: FeatureMap,
+        coef: Array,
+        intercept: Array,
+        link: Loss | None,
+        targets: Targets,
+        precision: Precision,
+    ) -> Self:
+        """Return the predictor for coefficients on a whole map. Two classes may share one score."""
+        coef = feature_map.raw_coefficients(coef)
+        if targets.labels and len(coef) == 1:
+            coef, intercept = np.pad(coef, ((1, 0), (0, 0))), np.pad(intercept, (1, 0))
+        real = ROUNDINGS[precision].real
+        return cls(encoding, feature_map.raw, coef, intercept, link, targets, real)
+
+    def __call__(self, X: Matrix) -> Array:
+        return self.outputs(X if self.encoding is None else self.encoding(X))
+
+    def scores(self, X: Matrix) -> Array:
+        """Return the outputs before the link."""
+        if self.project is not None:
+            return self.project(X, self.coef) + self.intercept
+        block_size = default_block_size(self.feature_map.n_components)
+        return self.feature_map.project(X, self.coef, self.precision, block_size) + self.intercept
+
+    def outputs(self, X: Matrix) -> Array:
+        return self.scores(X) if self.link is None else self.link.mean(self.scores(X))
+
+    def single_output(self, X: Matrix) -> Array:
+        return self.outputs(X)[:, 0]
+
+    def margin(self, X: Matrix) -> Array:
+        """Return the second of two scores less the first."""
+        return np.diff(self.scores(X))[:, 0]
+
+    def choices(self, X: Matrix) -> Array:
+        return np.concatenate([self.scores(X[rows]).argmax(axis=1) for rows in self.steps(X)])
+
+    def labels(self, classes: Array, X: Matrix) -> Array:
+        return classes[self.choices(X)]
+
+    def reordered(self, order: Array) -> Self:
+        return replace(self, coef=self.coef[order], intercept=self.intercept[order])
+
+    def steps(self, X: Matrix) -> list[slice]:
+        """Return runs of so few rows that their outputs stay small, however many there are."""
+        return row_slices(X.shape[0], max(1, 2**20 // len(self.coef))) or [slice(0, 0)]

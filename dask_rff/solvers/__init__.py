@@ -1,0 +1,1 @@
+"""Coefficients from a summary or from passes, on arrays in memory."""

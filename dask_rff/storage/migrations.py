@@ -1,0 +1,98 @@
+"""Bringing the tree of an older store up to date, one format version at a time.
+
+A step changes each stored object in place, after the objects inside it. An estimator's node has its
+constructor's arguments as "params", so a step can also rename, convert or remove an argument.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_rff.storage.archive import FORMAT_VERSION
+
+_MODELS = {"KernelRidge", "KernelRegressor", "KernelRidgeClassifier", "KernelClassifier"}
+_MODELS |= {"SignedNMF", "SignedNMFClassifier", "KernelNMF", "KernelNMFClassifier"}
+
+
+def up_to_date(tree: Any, version: int) -> Any:
+    for older in range(version, FORMAT_VERSION):
+        tree = _migrated(tree, _STEPS[older])
+    return tree
+
+
+def _to_format_2(node: dict[str, Any]) -> None:
+    if node["kind"] == "moments":
+        node["fields"] |= {"weight_squares": 0.0, "z_cancelled": 0.0, "y_cancelled": 0.0}
+    if node["kind"] == "landmark_kernel":
+        node["fields"] |= {"largest_norm": 1e3, "family": "rbf", "nu": 1.5}
+    if node["kind"] == "Gram":
+        node["fields"] |= {"output_names": None, "signed": True, "signed_targets": True}
+    if "map" in node.get("fields", ()):
+        node["fields"]["current"] = True
+
+
+def _to_format_3(node: dict[str, Any]) -> None:
+    fields = node["fields"]
+    if node["kind"] in ("number_column", "date_column"):
+        # A column of durations takes plain numbers as well as times, as every number column did.
+        kind = "date" if node["kind"] == "date_column" else "duration"
+        fields["spelling"] = _node("spelling", kind=kind, style="", unit="")
+    if node["kind"] == "target_means":
+        fields["salts"] = None
+    if node["kind"] == "level_column":
+        # The levels that were kept are the most frequent, so they cover at least this share.
+        fields["coverage"] = len(fields["levels"]) / fields["n_seen"]
+    if node["kind"] in _MODELS and "precision_" in fields:
+        _add_predictor(node["kind"], fields)
+    if node["kind"] == "noise_model":
+        fields["model"] = fields["model"]["fields"]["predictor"]
+
+
+def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
+    """Assemble the predictor from the map, the coefficients and the loss, which were kept apart."""
+    if "gram_" in fields:
+        summary = fields["gram_"]["fields"]
+        features, classes = summary["features"], summary["moments"]["fields"]["classes"]
+        shape = {"flat": summary["flat"], "names": summary["output_names"], "nonnegative": False}
+        targets = _node("targets", labels=classes is not None, classes=classes, **shape)
+    else:
+        features, targets = fields.pop("map"), fields.pop("targets")
+    coef, intercept = np.atleast_2d(fields["coef_"]), np.atleast_1d(fields.get("intercept_", 0.0))
+    if "basis_" in fields:
+        coef, intercept = fields["basis_"] @ coef, np.zeros(len(fields["basis_"]))
+    if kind == "KernelClassifier" and len(coef) == 1:
+        coef, intercept = np.pad(coef, ((1, 0), (0, 0))), np.pad(intercept, (1, 0))
+    if (raw := features["fields"]["map"])["kind"] == "nystrom_map":
+        raw, coef = raw["fields"]["kernel"], coef @ raw["fields"]["inverse_root"].T
+    link = _node("poisson_loss") if fields.pop("solved_loss", None) == "poisson" else None
+    encoder = features["fields"].get("encoder")
+    fields["features"] = features
+    fields["predictor"] = _node(
+        "predictor",
+        encoding=encoder and encoder["fields"]["encoding"],
+        map=raw,
+        coef=coef,
+        intercept=intercept,
+        link=_node("softmax_loss") if kind == "KernelClassifier" else link,
+        targets=targets,
+        precision="float64" if fields["precision_"] == "float64" else "float32",
+    )
+
+
+def _node(stored_kind: str, /, **fields: Any) -> dict[str, Any]:
+    return {"kind": stored_kind, "fields": fields}
+
+
+# For each older version, what turns one stored object into that of the next.
+_STEPS = {1: _to_format_2, 2: _to_format_3}
+
+
+def _migrated(tree: Any, migrate: Callable[[dict[str, Any]], None]) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)(_migrated(item, migrate) for item in tree)
+    if isinstance(tree, dict):
+        tree = {key: _migrated(item, migrate) for key, item in tree.items()}
+        if "kind" in tree and "fields" in tree:
+            migrate(tree)
+    return tree

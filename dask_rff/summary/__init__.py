@@ -1,1 +1,0 @@
-"""The one pass over the rows, its plan, and the summary it returns."""
