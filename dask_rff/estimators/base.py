@@ -135,6 +135,8 @@ class Model(Estimator, ABC):
             if name.endswith("_"):
                 self.__dict__.pop(name, None)
         self.__dict__.update(fitted.attributes)
+        # Predictions come from the predictor, so a change to them would be lost in silence.
+        self.coef_.flags.writeable = False
         self._predictor, self.features_ = fitted.predictor, (features := fitted.features)
         self._set_schema(features.n_features_in_, features._names, features._reading)
         return self

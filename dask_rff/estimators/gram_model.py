@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from sklearn.frozen import FrozenEstimator
@@ -65,10 +66,9 @@ class GramModel(Model):
         if not self.__sklearn_is_fitted__():
             job = self._job(*open_for(self.features, X, y), weights, classes)
             return self._assign(run(*self._method(job)))
-        same = self._with(
-            {"features": FrozenEstimator(self.features_), "precision": self.precision_}
-        )
-        job = same._job(*self._open_with_targets(X, y), weights, classes)
+        (X, y), read = self._open_with_targets(X, y), partial(self._read_targets, classes=classes)
+        options = replace(self._options(), precision=self.precision_)
+        job = Job.open(X, y, weights, read, FrozenEstimator(self.features_), options)
         return self.fit_gram(
             self.gram_ + run(replace(job, penalty=self._solver().penalty), Summarise())
         )

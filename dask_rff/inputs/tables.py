@@ -131,7 +131,8 @@ def is_table(location: Location) -> bool:
     files, path = location.files()
     if not (location.is_local and files.isfile(path)) and location.attributes() is not None:
         return False
-    return is_named or any(parquet_files(location))
+    with location.reaching():
+        return is_named or any(parquet_files(location))
 
 
 def is_text_file(location: Location) -> bool:
@@ -150,16 +151,17 @@ def read_table(
     `known` is how a model's own table was read, and `names` are the columns that the model uses.
     """
     options, known, (files, path) = options or TextOptions(), known or Reading(), location.files()
-    if is_text_file(location):
-        if not location.is_on_web and files.isdir(path):
-            raise ValueError(f"{location} is a folder. Join its files, or save it as Parquet.")
-        table = Table(location, *open_text(Snapshot.of(location), options, known, names))
-    elif options.given:
+    if options.given and not is_text_file(location):
         raise ValueError(
             f"{options.given} are for CSV and TSV, and {location} is named as neither."
         )
-    else:
-        table = Table(location, *open_parquet(location, known, text))
+    with location.reaching():
+        if not is_text_file(location):
+            table = Table(location, *open_parquet(location, known, text))
+        elif not location.is_on_web and files.isdir(path):
+            raise ValueError(f"{location} is a folder. Join its files, or save it as Parquet.")
+        else:
+            table = Table(location, *open_text(Snapshot.of(location), options, known, names))
     return replace(table, verbatim=frozenset(table.resolve(text)))
 
 

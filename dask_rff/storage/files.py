@@ -31,7 +31,8 @@ class Snapshot:
     def of(cls, location: Location) -> Self:
         files, path = location.files()
         try:
-            info = files.info(path)
+            with location.reaching():
+                info = files.info(path)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"There is no file at {location}. On a cluster, every worker must be able to reach "
@@ -72,22 +73,25 @@ def contents(location: Location) -> list[str]:
     files are not content, and neither are the keys that only mark a folder.
     """
     files, path = location.files()
-    if files.isfile(path):
-        return [""]
-    names = children(location) if location.is_local else location.listing()
+    with location.reaching():
+        if files.isfile(path):
+            return [""]
+        names = children(location) if location.is_local else location.listing()
     return [name for name in names if not name.startswith(WORK_PREFIX)]
 
 
 def get(location: Location) -> bytes:
     files, path = location.files()
-    return files.cat_file(path)
+    with location.reaching():
+        return files.cat_file(path)
 
 
 def put(location: Location, content: bytes) -> None:
     """Write a file, which readers see whole or not at all."""
     if not location.is_local:
         files, path = location.files()
-        files.pipe_file(path, content)
+        with location.reaching():
+            files.pipe_file(path, content)
         return
     unfinished = Path(location.parent.address, f"{WORK_PREFIX}{uuid4().hex}.unfinished")
     unfinished.parent.mkdir(parents=True, exist_ok=True)

@@ -102,6 +102,22 @@ class Location:
             return fsspec.filesystem("file", auto_mkdir=True), self.address
         return fsspec.url_to_fs(self.address, **self._uncached_options())
 
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Add this path to the errors of a store's client, which say no more than "Forbidden"."""
+        try:
+            yield
+        except Exception as error:
+            is_clients = type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+            is_refusal = isinstance(error, PermissionError) and "://" not in str(error)
+            if self.is_local or not (is_clients or is_refusal):
+                raise
+            kind = ConnectionError if is_clients else PermissionError
+            raise kind(
+                f"{self} cannot be reached: {str(error).rstrip('.') or repr(error)}. Check the "
+                "credentials and the endpoint in storage_options."
+            ) from None
+
     def listing(self) -> dict[str, dict[str, Any]]:
         """What is known of each file here or below, by its relative name. Folders are left out."""
         try:
@@ -133,10 +149,11 @@ class Location:
                 raise PermissionError(f"{self} cannot be written: {folder} is no writable folder.")
             return
         files, probe = (self / f"{WORK_PREFIX}probe").files()
-        try:
-            files.pipe_file(probe, b"")
-        except (FileNotFoundError, PermissionError) as error:
-            raise type(error)(f"{self} cannot be written: {error}.") from error
+        with self.reaching():
+            try:
+                files.pipe_file(probe, b"")
+            except (FileNotFoundError, PermissionError) as error:
+                raise type(error)(f"{self} cannot be written: {error}.") from error
         with suppress(FileNotFoundError):
             files.rm_file(probe)
 
@@ -164,14 +181,16 @@ class Location:
         """The array or group. Each task opens its own, since a lost store reads as zeros."""
         archive = self._archive()
         if archive is None:
-            yield self._node(mode, **self.zarr_arguments())
+            with self.reaching():
+                yield self._node(mode, **self.zarr_arguments())
             return
         inner = Path(self.address).relative_to(archive.address).as_posix().removeprefix(".")
         try:
             with (
+                self.reaching(),
                 _zip_on_disk(archive.address, inner)
                 if self.is_local
-                else _zip_behind_url(*archive.files(), inner)
+                else _zip_behind_url(*archive.files(), inner),
             ) as arguments:
                 yield self._node(mode, **arguments)
         except zipfile.BadZipFile as error:

@@ -70,7 +70,9 @@ def test_a_linear_model_gets_its_slopes_times_the_mean_gaps():
     # Two draws from a normal distribution are 2σ/√π apart on average.
     expected = np.array([5, 3, 1, 0]) * 2 / np.sqrt(np.pi)
     np.testing.assert_allclose(importance(model, rows), expected, rtol=0.06, atol=1e-9)
-    np.testing.assert_allclose(importance(model, rows, max_rows=None), expected, 0.03, 1e-9)
+    # The donors are still a sample of 2,000 rows, so four samples are averaged.
+    whole = [importance(model, rows, max_rows=None, random_state=seed) for seed in range(4)]
+    np.testing.assert_allclose(np.mean(whole, axis=0), expected, 0.02, 1e-9)
 
 
 def test_two_classes_are_measured_by_their_margin():

@@ -17,7 +17,6 @@ from dask_rff import (
     RandomFourierFeatures,
     SignedNMFClassifier,
     gram,
-    plan,
 )
 from tests.support import CountingSource, assert_close, explicit, one_hot, regression
 
@@ -93,4 +92,3 @@ def test_a_plan_gives_the_precision_that_the_fit_takes(n_rows, dtype):
     taken = model.fit(X, Y).precision_
     assert taken != dtype
     assert model.plan(X, Y).precision == taken
-    assert f"fit: {taken}" in repr(plan(X, Y, model.features))

@@ -127,8 +127,7 @@ def test_length_scales_divide_the_columns_before_a_rule_chooses_gamma(kind):
             kind(length_scales=bad).fit(X)
 
 
-def test_predictions_follow_coefficients_that_are_changed_in_place():
+def test_coefficients_cannot_be_changed_behind_the_predictor():
     model = KernelRidge(NystromFeatures(20), fit_intercept=False).fit(X, Y)
-    before = model.predict(X[:1])
-    model.coef_ *= 2
-    assert_close(model.predict(X[:1]), 2 * before)
+    with pytest.raises(ValueError, match="read-only"):
+        model.coef_ *= 2

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import dask.array as da
 import numpy as np
@@ -156,3 +158,22 @@ def test_tables_in_and_out(root, name, tmp_path):
         found = open_table(root / output).compute()
         assert found["id"].tolist() == list(range(30))
         np.testing.assert_allclose(found["prediction"], model.predict(table[["a"]]))
+
+
+class Refusing(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(403)
+
+    do_HEAD = do_PUT = do_GET
+
+
+@pytest.mark.parametrize("opener", [open_array, open_table, load])
+def test_a_refusal_names_the_path_and_the_cause(opener, options):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        own = options | {"endpoint_url": f"http://127.0.0.1:{server.server_port}"}
+        try:
+            with pytest.raises(PermissionError, match="s3://bucket/name cannot be reached: Forbid"):
+                opener("s3://bucket/name", storage_options=own)
+        finally:
+            server.shutdown()

@@ -149,7 +149,7 @@ def test_a_function_that_may_read_anything_resumes_with_a_doubt(tmp_path):
         gram(rows, Y, FEATURES, checkpoint=tmp_path)
 
 
-@pytest.mark.parametrize("content", [b"", b'{"format": 1, "jo', b"[]", b'{"format": 1}', b"\xff"])
+@pytest.mark.parametrize("content", [b"", b'{"format": 1, "jo', b"[]", b'{"format": 2}', b"\xff"])
 def test_a_damaged_description_is_a_plain_error(tmp_path, content):
     gram(X, Y, FEATURES, checkpoint=tmp_path)
     (tmp_path / "checkpoint.json").write_bytes(content)

@@ -22,7 +22,7 @@ def test_the_plan_reads_nothing_and_foretells_the_run(gamma):
 
 def test_unknown_lengths():
     job = plan(unknown_lengths(X, 70), unknown_lengths(Y, 70), RandomFourierFeatures(16))
-    assert (job.n_samples, job.n_blocks, job.n_passes) == (None, None, 3)
+    assert (job.n_samples, job.n_blocks, job.n_passes) == (None, None, 2)
 
 
 def test_fewer_threads_run_where_memory_is_short(monkeypatch):
