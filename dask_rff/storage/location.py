@@ -188,10 +188,12 @@ class Location:
         try:
             with (
                 self.reaching(),
-                _zip_on_disk(archive.address, inner)
-                if self.is_local
-                else _zip_behind_url(*archive.files(), inner),
-            ) as arguments:
+                (
+                    _zip_on_disk(archive.address, inner)
+                    if self.is_local
+                    else _zip_behind_url(*archive.files(), inner)
+                ) as arguments,
+            ):
                 yield self._node(mode, **arguments)
         except zipfile.BadZipFile as error:
             raise ValueError(f"{archive} is damaged, or is no zip archive: {error}.") from error
