@@ -1,8 +1,8 @@
 """What a fit ends in: a frozen function from a row to its outputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -51,6 +51,15 @@ class Predictor:
             coef, intercept = np.pad(coef, ((1, 0), (0, 0))), np.pad(intercept, (1, 0))
         real = ROUNDINGS[precision].real
         return cls(encoding, feature_map.raw, coef, intercept, link, targets, real)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def routed(self, settings: Any, projector: Callable[[], Any]) -> Self:
+        """Return the predictor with this `project`, which is kept until the settings change."""
+        if self.__dict__.get("_routed", (None,))[0] != settings:
+            self.__dict__["_routed"] = settings, replace(self, project=projector())
+        return self.__dict__["_routed"][1]
 
     def __call__(self, X: Matrix) -> Array:
         return self.outputs(X if self.encoding is None else self.encoding(X))

@@ -29,7 +29,7 @@ def feature_map(args: Namespace, *, non_negative: bool = False) -> Any:
     settings = given(args, "n_components kernel nu standardize") | seeded(args)
     settings |= one_value(args, "gamma") | {"encoder": _encoder(args)}
     if non_negative and args.features != "fourier":
-        return rff.NystromFeatures(**{"gamma": "narrow", **settings}, whiten=False)
+        return rff.NystromFeatures(**settings, whiten=False)
     if args.features == "nystrom":
         return rff.NystromFeatures(**settings, whiten=not args.no_whiten)
     refuse(args, "no_whiten", "without --features nystrom")
@@ -55,5 +55,7 @@ def levels(args: Namespace, data: Selection) -> list[str] | None:
 def gamma_candidates(args: Namespace, features: Any, data: Selection) -> list[float]:
     """Return bandwidths around the median rule's, for the rows as the kernel will see them."""
     X = clone(features.encoder).fit_transform(data.X, data.y) if args.encode else data.X
-    settings = given(args, "kernel standardize") | seeded(args)
+    # Standardised columns make the search blind to their units, as a plain fit is.
+    features.set_params(standardize=not args.encode)
+    settings = given(args, "kernel") | seeded(args) | {"standardize": not args.encode}
     return rff.bandwidth(X, sample_weight=data.weights, **settings).candidates.tolist()

@@ -140,7 +140,7 @@ def _fit_diffusion(args: Namespace) -> Any:
     data = open_arguments(args)
     if args.positive_class is not None:
         settings["positive_class"] = _label(args.positive_class, open_targets(data.y).values.dtype)
-    model = rff.DiffusionClassifier(**settings, preprocess=None if args.no_rclr else "rclr")
+    model = rff.DiffusionClassifier(**settings, preprocess=None if args.no_rclr else "auto")
     return model.fit(data.X, data.y, data.weights)
 
 

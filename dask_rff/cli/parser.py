@@ -156,7 +156,7 @@ def _add_pass(parser: argparse.ArgumentParser, y_required: bool) -> None:
     add("--features", choices=("fourier", "nystrom", "identity"), help="default: fourier")
     add("--map-from", metavar="SAVED", help="use the map of this summary or model")
     add("--n-components", type=int, metavar="D", help="features (1024), or diffusion modes (10)")
-    add("--gamma", type=_gammas, metavar="G[,G]", help=f"a bandwidth, or {', '.join(RULES)}")
+    add("--gamma", type=_gammas, metavar="G[,G]", help=f"a number, or auto, {', '.join(RULES)}")
     add("--kernel", choices=KERNELS, help="default: rbf")
     add("--nu", type=float, help="the smoothness of --kernel matern (1.5)")
     add("--no-whiten", **_SWITCH, help="non-negative nystrom features, as kernel-nmf needs")
@@ -175,14 +175,14 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--auto", **_SWITCH, help="encode, tune and fit with no settings")
     add("--model", choices=models.KINDS, default="ridge", help="default: ridge")
-    add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (0.1; kernel-nmf 0)")
+    add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (auto; nmf 0.1; kernel-nmf 0)")
     add("--search", **_SWITCH, help="cross-validate --gamma and --alpha, or a broad grid")
     add("--cv", type=int, metavar="K", help="folds for --search (5)")
     add("--tol", type=float, help="when to stop iterating, for --loss and the NMFs")
     add("--max-iter", type=int, metavar="N", help="the most iterations of those")
     add = parser.add_argument_group("other losses, fitted in several passes").add_argument
     add("--loss", choices=("log", "poisson", "huber"), help="for classes, counts or outliers")
-    add("--delta", type=float, help="the residual at which the huber loss turns linear (1)")
+    add("--delta", type=float, help="the residual at which the huber loss turns linear (auto)")
     add("--class-weight", choices=("balanced",), help="for the log loss")
     add = parser.add_argument_group("nmf and kernel-nmf").add_argument
     add("--rank", type=_rank, metavar="Q", help="a number or auto; by default that of the outputs")
@@ -220,4 +220,4 @@ def _alphas(text: str) -> list[float]:
 
 
 def _gammas(text: str) -> list[float | str]:
-    return [part if part in RULES else _alphas(part)[0] for part in text.split(",")]
+    return [part if part in ("auto", *RULES) else _alphas(part)[0] for part in text.split(",")]

@@ -11,7 +11,7 @@ Report = dict[str, Any]
 
 _FITTED = (
     "n_features_in_ feature_names_in_ n_components_ gamma_ classes_ eigenvalues_ rank_ objective_ "
-    "n_iter_ n_passes_ converged_"
+    "delta_ n_iter_ n_passes_ converged_"
 )
 
 
@@ -29,9 +29,9 @@ def report(obj: Any) -> Report:
     if isinstance(obj, rff.Gram):
         return _of_map(obj.features, facts) | _of_summary(obj)
     if hasattr(obj, "gram_"):
-        facts = report(obj.gram_) | facts | {"alpha": obj.alpha}
+        facts = report(obj.gram_) | facts | {"alpha": getattr(obj, "alpha_", obj.alpha)}
     elif hasattr(obj, "features_"):
-        facts = _of_map(obj.features_, facts) | {"alpha": obj.alpha}
+        facts = _of_map(obj.features_, facts) | {"alpha": getattr(obj, "alpha_", obj.alpha)}
     if hasattr(obj, "loss"):
         facts["loss"] = obj.loss
     if hasattr(obj, "head_"):

@@ -110,19 +110,25 @@ class Column(ABC):
     def fill(self, column: pa.Array, label: str, out: Array) -> Array | None:
         """Write to `out`, which holds zeros. Return each row's group, or `n_groups` for none."""
 
-    def is_unfamiliar(self, column: pa.Array, groups: Array | None) -> bool:
-        """Whether these new rows, to which `fill` gave these groups, match nothing of the fit."""
-        return False
+    def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
+        """Say why new rows, to which `fill` gave these groups, are not like any of the fit."""
+        return None
+
+    def first_lost(self, column: pa.Array, groups: Array | None) -> int | None:
+        """Return the first row whose value is lost here, but that a new encoder would keep."""
+        return None
 
     @abstractmethod
     def describe(self) -> str:
         """Say in a few words what is made of the column."""
 
 
-@saved_as("dropped_column", "reason")
+@saved_as("dropped_column", "reason value")
 @dataclass(frozen=True, eq=False)
 class Dropped(Column):
     reason: str
+    # The value of a constant column, as a level.
+    value: str | None = field(default=None, compare=False)
     kind = "dropped"
 
     @property
@@ -130,6 +136,13 @@ class Dropped(Column):
         return []
 
     def fill(self, column: pa.Array, label: str, out: Array) -> None:
+        return None
+
+    def first_lost(self, column: pa.Array, groups: Array | None) -> int | None:
+        if self.reason == "no values" or self.value is not None:
+            texts, codes = cells.read_levels(column)
+            is_new = ~np.isin(np.array(level_names.tidied(texts).to_pylist()), [self.value or "", ""])
+            return _first(is_new[codes])
         return None
 
     def describe(self) -> str:
@@ -171,11 +184,14 @@ class Numbers(Column):
             out[:, -1] = np.isnan(values)
         return None if self.repeated is None else _places(values, self.repeated)
 
+    def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
+        return _only_gaps(column, self.has_gaps)
+
     def describe(self) -> str:
         return _listed({"scaled": self.scale is not None, "gaps marked": self.has_gaps})
 
 
-@saved_as("date_column", "zoned time weekday has_hours has_gaps days spelling")
+@saved_as("date_column", "zoned time weekday has_hours has_gaps days spelling looks_back")
 @dataclass(frozen=True, eq=False)
 class Dates(Column):
     """The hour is a point on a circle, so that midnight is no edge."""
@@ -188,6 +204,8 @@ class Dates(Column):
     # The days since 1970 that have target means, in order.
     days: Array | None
     spelling: Spelling = field(compare=False)
+    # Whether a day after the last of `days` takes the mean of an earlier one.
+    looks_back: bool = field(default=True, compare=False)
     kind = "date"
 
     @classmethod
@@ -225,7 +243,18 @@ class Dates(Column):
             angles = (seconds / _DAY - np.floor(seconds / _DAY)) * (2 * np.pi)
             parts += [np.nan_to_num(np.cos(angles)), np.nan_to_num(np.sin(angles))]
         out[...] = np.transpose(parts + [np.isnan(seconds)] * self.has_gaps)
-        return None if self.days is None else _places(np.floor(seconds / _DAY), self.days)
+        return None if self.days is None else self._groups(np.floor(seconds / _DAY), self.days)
+
+    def _groups(self, days: Array, known: Array) -> Array:
+        """A later day stands for its weekday some years of 52 weeks before, or else the last."""
+        groups, ahead = _places(days, known), days - known[-1]
+        for period in (364, 7) if self.looks_back else ():
+            earlier = _places(days - period * np.ceil(ahead / period), known)
+            groups = np.where((ahead > 0) & (groups == len(known)), earlier, groups)
+        return groups
+
+    def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
+        return _only_gaps(column, self.has_gaps)
 
     def describe(self) -> str:
         time = {"time in UTC" if self.zoned else "time": self.time is not None}
@@ -266,12 +295,24 @@ class Levels(Column):
         out[rows, groups[rows]] = 1
         return groups
 
-    def is_unfamiliar(self, column: pa.Array, groups: Array | None) -> bool:
+    def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
         assert groups is not None
         # Gaps match whatever the other values are, so they do not count.
         values = groups[groups != self._gap] if self._gap < len(self.levels) else groups
         by_chance = (1 - self.coverage) ** len(values) > _UNLIKELY
-        return not (by_chance or (values < len(self.levels)).any())
+        if by_chance or (values < len(self.levels)).any():
+            return None
+        return (
+            "matches no level of the fit in a whole run of rows, which are predicted as unseen "
+            f"levels. The fit's commonest was {self.levels[0][:80]!r}."
+        )
+
+    def first_lost(self, column: pa.Array, groups: Array | None) -> int | None:
+        assert groups is not None
+        # Where there were too many levels for a column each, rare ones are lost in any case.
+        if self.n_marked == self.n_seen or self.doubt(column, groups):
+            return _first(groups == len(self.levels))
+        return None
 
     def describe(self) -> str:
         if self.n_marked == self.n_seen:
@@ -324,7 +365,7 @@ def learn_column(
         _warn_of_serial_dates(values[~np.isnan(values)], label)
     if np.isnan(values).all():
         return Dropped("no values")
-    return learnt if learnt.suffixes else Dropped("constant")
+    return learnt if learnt.suffixes else Dropped("constant", _first_level(column))
 
 
 def _learn_levels(
@@ -340,7 +381,7 @@ def _learn_levels(
         return Dropped("nearly all distinct")
     seen = _by_frequency(counts if keep else _joined(counts, label))
     if len(seen) == 1:
-        return Dropped("constant" if seen[0] else "no values")
+        return Dropped("constant", seen[0]) if seen[0] else Dropped("no values")
     # Where some levels must go, one that came just once has no claim over those that never did.
     if not (kept := [level for level in seen if counts[level] > 1 or len(seen) <= most_levels]):
         return Dropped("nearly all distinct")
@@ -348,6 +389,23 @@ def _learn_levels(
     kept = kept if grouped else kept[:n_marked]
     coverage = sum(counts[level] for level in kept if level) / n_present
     return Levels(tuple(kept), n_marked, len(seen), coverage)
+
+
+def _first_level(column: pa.Array) -> str:
+    return level_names.tidied(cells.read_levels(column[:1])[0])[0].as_py()
+
+
+def _first(is_wanted: Array) -> int | None:
+    return int(is_wanted.argmax()) if is_wanted.any() else None
+
+
+def _only_gaps(column: pa.Array, had_gaps: bool) -> str | None:
+    if had_gaps or not pc.all(column.is_null(nan_is_null=True), min_count=1).as_py():
+        return None
+    return (
+        "has only gaps in a whole run of rows, and had none in the fit. They are predicted as if "
+        "they had a typical value."
+    )
 
 
 def _by_frequency(counts: Counter[str]) -> list[str]:

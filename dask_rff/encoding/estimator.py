@@ -207,9 +207,10 @@ class EncoderSpec:
             return self.settings.target_means
         return self.encoding is not None and self.encoding.means is not None
 
-    def dataset(self, X: Input, y: Data) -> Dataset:
-        """Return the rows for a transformer's fit, which looks at y only to learn target means."""
-        others = {"y": open_targets(y)} if self.settings and self.has_target_means else {}
+    def dataset(self, X: Input, y: Data, is_y_welcome: bool = False) -> Dataset:
+        """Return the rows for a transformer's fit, with y if that can be of use."""
+        needs_y = (self.settings and self.has_target_means) or (is_y_welcome and y is not None)
+        others = {"y": open_targets(y)} if needs_y else {}
         return Dataset.of(replace(X, encoding=self.encoding), None, **others)
 
     def learn(self, sample: Sample, targets: Targets | None) -> tuple[Any, Sample]:

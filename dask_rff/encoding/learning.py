@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dask_rff.encoding.cells import spelling_of
+from dask_rff.encoding.census import Census
 from dask_rff.encoding.columns import learn_column
 from dask_rff.encoding.means import TargetMeans, responses
 from dask_rff.encoding.table import Encoding
@@ -60,7 +61,8 @@ class Settings:
 
     @property
     def draw(self) -> RowDraw:
-        return RowDraw(self.sample_size, self.seed, EVERY_INPUT if self.target_means else ("X",))
+        names = EVERY_INPUT if self.target_means else ("X",)
+        return RowDraw(self.sample_size, self.seed, names, census=Census.of)
 
     def learn(self, sample: Sample, targets: Targets | None) -> tuple[Encoding, Encoding]:
         """Return the encoding to keep, and that for fitting the rows that the sample came from."""
@@ -68,7 +70,7 @@ class Settings:
         numbers = np.sort(sample.numbers_of(self.draw))
         taken = sample.raw(numbers, self.draw.names)
         with placing_errors(numbers):
-            encoding = self._without_means(taken["X"])
+            encoding = self._without_means(taken["X"], sample.census)
             if not self.target_means:
                 return encoding, encoding
             targets = targets or Targets(labels=holds_text(taken["y"]))
@@ -76,8 +78,9 @@ class Settings:
             rows, named = Rows(taken["X"], taken["y"], weights), sample.dataset.outputs
             return self._with_means(encoding, rows, numbers, replace(targets, names=named))
 
-    def _without_means(self, X: Matrix) -> Encoding:
+    def _without_means(self, X: Matrix, census: Census | None) -> Encoding:
         rows = RawRows.of(X)
+        whole = (census.completed(i, c) if census else c for i, c in enumerate(rows.columns))
         columns = tuple(
             learn_column(
                 values,
@@ -86,7 +89,7 @@ class Settings:
                 most_levels=self.max_categories,
                 grouped=self.target_means,
             )
-            for i, values in enumerate(rows.columns)
+            for i, values in enumerate(whole)
         )
         if (encoding := Encoding(columns, self.names)).width == 0:
             reasons = (

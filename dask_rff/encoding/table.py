@@ -14,7 +14,7 @@ from dask_rff.encoding.means import TargetMeans
 from dask_rff.engine.cluster import warn_from_task
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows
-from dask_rff.utils.arrays import Array, Matrix, Names, column_name
+from dask_rff.utils.arrays import Array, Matrix, Names, RowError, column_name
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import CallSite
 
@@ -30,6 +30,7 @@ class Encoding:
     means: TargetMeans | None = None
     # For new rows, the user's line at which to warn of a column that matches nothing.
     caller: CallSite | None = None
+    is_strict: bool = False
 
     @cached_property
     def sources(self) -> list[tuple[int, str]]:
@@ -75,13 +76,15 @@ class Encoding:
         for i, (column, values) in enumerate(zip(self.columns, rows.columns, strict=True)):
             label = column_name(i, self.names)
             codes = column.fill(values, label, out[:, starts[i] : starts[i + 1]])
-            if self.caller and column.is_unfamiliar(values, codes):
-                warn_from_task(
-                    self.caller,
-                    f"Column {label} of X matches no level of the fit in a whole run of rows, "
-                    "which are predicted as unseen levels. The fit's commonest was "
-                    f"{column.suffixes[0].removeprefix('=')[:80]!r}.",
+            if self.is_strict and (row := column.first_lost(values, codes)) is not None:
+                raise RowError(
+                    f"X contains {str(values[row])[:80]!r}, which its fitted encoder has no place "
+                    f"for, at column {label}",
+                    row,
+                    "Fit one map on rows that have every level, and summarise all parts with it.",
                 )
+            if self.caller and (doubt := column.doubt(values, codes)):
+                warn_from_task(self.caller, f"Column {label} of X {doubt}")
             if codes is not None and column.n_groups:
                 groups[i] = codes
         return out, groups
@@ -90,6 +93,9 @@ class Encoding:
         watched = copy.copy(self)
         object.__setattr__(watched, "caller", CallSite.current())
         return watched
+
+    def strict(self) -> "Encoding":
+        return replace(self, is_strict=True)
 
     def out_of_fold(self) -> "Encoding":
         """Return the encoding for rows that are being fitted, in whatever order they come."""

@@ -43,6 +43,9 @@ class Dataset:
     uncounted: "Dataset | None" = None
     # What makes numbers of a raw X as it is read.
     encoding: Encode | None = None
+    # Whether rows without a y are to be left out, and whether the sampling read found any.
+    may_lack_y: bool = False
+    lacks_y: bool = False
 
     @classmethod
     def of(cls, X: Input, sample_weight: Data = None, **others: Input) -> Self:
@@ -50,7 +53,7 @@ class Dataset:
         inputs = {"X": X, **others}
         if sample_weight is not None:
             inputs["sample_weight"] = open_vector(sample_weight, "sample_weight")
-        _warn_of_indexes({name: one.index for name, one in inputs.items() if one.index is not None})
+        _check_indexes({name: one.index for name, one in inputs.items() if one.index is not None})
         sources = {name: one.values for name, one in inputs.items()}
         outputs = others["y"].names if "y" in others else None
         return cls(sources, X.names, outputs=outputs, encoding=X.encoding)
@@ -145,7 +148,9 @@ class Dataset:
     ) -> tuple[Graph, list[Task], Steps]:
         """Return a task that calls the function on each span, and the graph that these need."""
         name, spans = task_name(step), self.spans(size)
-        checked = RowFunction(function, tuple(self.sources), self.names, size.on_gpu, self.encoding)
+        checked = RowFunction(
+            function, tuple(self.sources), self.names, size.on_gpu, self.encoding, self.lacks_y
+        )
         shared = DataNode(task_name("map"), checked)
         tasks = [
             Task((name, index), call_shared, TaskRef(shared.key), span, self.read(span))
@@ -187,12 +192,20 @@ class _Layout:
         ]
 
 
-def _warn_of_indexes(indexes: dict[str, Any]) -> None:
+def _check_indexes(indexes: dict[str, Any]) -> None:
+    """Rows are paired by position, which is doubtful if their labels differ."""
     for (first, index), (name, other) in combinations(indexes.items(), 2):
         if len(index) == len(other) and not index.equals(other):
+            remedy = f"Reorder with {name}.loc[{first}.index], or pass {name}.to_numpy()"
+            # Either of them may have been shuffled, or renumbered afterwards.
+            if index.isin(other).all() and other.isin(index).all():
+                raise ValueError(
+                    f"The pandas indexes of {first} and {name} hold the same labels in another "
+                    f"order. {remedy} to pair the rows by position."
+                )
             warn(
                 f"{first} and {name} have different pandas indexes, and their rows are paired by "
-                f"position. Reorder with {name}.loc[{first}.index], or pass {name}.to_numpy()."
+                f"position. {remedy}."
             )
             return
 

@@ -1,10 +1,11 @@
 """What a task does around its function: check the rows, place errors, hold BLAS to one thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from dask_rff.engine.spans import Span
 from dask_rff.engine.threads import one_blas_thread
@@ -14,6 +15,7 @@ from dask_rff.utils.arrays import (
     Matrix,
     Names,
     RowError,
+    dense,
     finite_numbers,
     on_host,
     row_slices,
@@ -53,6 +55,8 @@ class RowFunction(Generic[T]):
     labels: Names = None
     on_gpu: bool = False
     encoding: Encode | None = None
+    # Whether rows without a y are left out.
+    lacks_y: bool = False
 
     def __call__(self, span: Span, values: list[Matrix]) -> T:
         if len({part.shape[0] for part in values}) > 1:
@@ -67,7 +71,7 @@ class RowFunction(Generic[T]):
             weights = checked_weights(named["sample_weight"]) if "sample_weight" in named else None
             rows = Rows(X, named.get("y"), weights, named.get("folds"), start)
             with one_blas_thread:
-                return self.function(rows)
+                return self.function(_with_targets(rows) if self.lacks_y else rows)
         except RowError as error:
             if isinstance(span, slice):
                 raise error.at(f"row {span.start + error.row}") from None
@@ -85,6 +89,24 @@ class RowMapper(RowFunction[Array]):
 
     def _numbers(self, X: Matrix, start: int | None) -> Matrix:
         return X if self.encoding else super()._numbers(X, start)
+
+
+def missing_targets(y: Matrix) -> Array:
+    """Return which rows have no value at all in y."""
+    return (
+        pd.isna(dense(y)).reshape(y.shape[0], -1).all(axis=1) if y.shape[0] else np.zeros(0, bool)
+    )
+
+
+def _with_targets(rows: Rows) -> Rows:
+    """Give the rows without a y no weight. They keep their places, by which errors name rows."""
+    if not (is_missing := missing_targets(rows.y)).any():
+        return rows
+    if is_missing.all():
+        folds = None if rows.folds is None else rows.folds[:0]
+        return Rows(rows.X[:0], rows.y[:0], np.zeros(0), folds, rows.start)
+    y = rows.y[np.where(is_missing, is_missing.argmin(), np.arange(len(is_missing)))]
+    return replace(rows, y=y, weights=rows.weights_or_ones() * ~is_missing)
 
 
 def of_each_row(function: Callable[[Matrix], Array], encoding: Encode | None, rows: Rows) -> Array:

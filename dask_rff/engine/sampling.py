@@ -1,23 +1,23 @@
 """The one sampling read, which gathers on the driver the rows that any step asks for."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from dask.task_spec import List, Task
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import counted, merge_tree
-from dask_rff.engine.rows import Rows, UnknownRowNumbers, checked_weights
+from dask_rff.engine.passes import counted
+from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import Runner
+from dask_rff.engine.walk import Wish, drawn_numbers
 from dask_rff.inputs.opening import is_lazy, join
-from dask_rff.maths.draws import draw_rows
 from dask_rff.utils.arrays import Array, Matrix, RowError, finite_numbers, on_host
 from dask_rff.utils.keys import task_name
+from dask_rff.utils.warning import warn
 
 EVERY_INPUT = ("X", "y", "sample_weight")
 
@@ -27,7 +27,8 @@ class RowDraw:
     """Up to `size` random rows of the inputs in `names`, or else the rows that are `given`.
 
     A seed draws the same rows for any chunking, and a smaller draw is the start of a larger one.
-    They are the rows that the table would give without those of weight zero.
+    They are the rows that the table would give without those of weight zero or, where a
+    table may lack targets, without one.
     """
 
     size: int
@@ -36,6 +37,8 @@ class RowDraw:
     given: Array | None = None
     # The name by which a step finds its draw again in the sample.
     purpose: str = ""
+    # What to note of all rows of X, if the draw leaves some out. Its results add up.
+    census: Callable[[Matrix], Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,7 @@ class Sample:
     # The numbers of all rows that were read, ascending, and each input's values in them.
     numbers: Array
     values: dict[str, Matrix]
+    census: Any = None
 
     def largest(self, purpose: str) -> RowDraw | None:
         own = (draw for draw in self.draws if draw.purpose == purpose)
@@ -83,7 +87,16 @@ def draw_sample(dataset: Dataset, draws: Sequence[RowDraw], runner: Runner) -> S
         return Sample(dataset, draws, {}, np.empty(0, int), {})
     random = sorted((draw for draw in draws if draw.given is None), key=lambda draw: draw.size)
     sizes, given = {d.seed: d.size for d in random}, [d.given for d in draws if d.given is not None]
-    dataset, drawn, met = _draw(counted(dataset, runner) if given else dataset, sizes, runner)
+    partial_draws = (draw for draw in draws if draw.size < (dataset.n_rows or math.inf))
+    wish = Wish(
+        sizes, next((d.census for d in partial_draws if d.census), None), dataset.may_lack_y
+    )
+    dataset, drawn, met = drawn_numbers(
+        counted(dataset, runner) if given else dataset, wish, runner
+    )
+    if met and met.n_without_y:
+        warn(f"{met.n_without_y:,} of {sum(met.lengths):,} rows have no target, and are left out.")
+    dataset = replace(dataset, lacks_y=bool(met and met.n_without_y))
     numbers = np.unique(np.concatenate([*drawn.values(), *given]))
     names = {name for draw in draws for name in draw.names} & dataset.sources.keys()
     values = {}
@@ -92,7 +105,7 @@ def draw_sample(dataset: Dataset, draws: Sequence[RowDraw], runner: Runner) -> S
         values = {name: met.values[name][places] for name in names & met.values.keys()}
     if others := {name: s for name, s in dataset.sources.items() if name in names - values.keys()}:
         values |= gather(Dataset(others), numbers, runner)
-    return Sample(dataset, draws, drawn, numbers, values)
+    return Sample(dataset, draws, drawn, numbers, values, met and met.census)
 
 
 def take_rows(dataset: Dataset, numbers: Array, runner: Runner) -> Rows:
@@ -107,7 +120,10 @@ def placing_errors(numbers: Array) -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        raise error.at(f"row {numbers[error.row]}") from None
+        place = (
+            f"row {numbers[error.row]}" if error.row < len(numbers) else "a row beyond the sample"
+        )
+        raise error.at(place) from None
 
 
 def gather(dataset: Dataset, numbers: Array, runner: Runner) -> dict[str, Matrix]:
@@ -133,116 +149,3 @@ def _pick(values: list[Matrix], rows: Array) -> list[Matrix]:
 
 def _stack(picks: list[list[Matrix]]) -> list[Matrix]:
     return [join(list(parts)) for parts in zip(*picks, strict=True)]
-
-
-class _Met(NamedTuple):
-    """The rows of some consecutive chunks that may yet be drawn."""
-
-    lengths: tuple[int, ...]
-    # The rows of weight above zero in these chunks and in all before them.
-    n_weighted: int
-    # Each kept row's rank among the rows of weight above zero, and its number among all rows.
-    ranks: Array
-    numbers: Array
-    values: dict[str, Matrix]
-
-
-def _draw(
-    dataset: Dataset, sizes: dict[int, int], runner: Runner
-) -> tuple[Dataset, dict[int, Array], _Met | None]:
-    """Return the counted dataset, each seed's row numbers, and any rows that were read for them."""
-    unknown = {name: s for name, s in dataset.sources.items() if math.isnan(s.shape[0])}
-    weights = dataset.sources.get("sample_weight")
-    is_weighed = weights is None or "sample_weight" in unknown
-    if unknown and is_weighed and len({source.numblocks[0] for source in unknown.values()}) == 1:
-        with suppress(UnknownRowNumbers):
-            met = _walk(Dataset(unknown), sizes, runner)
-            dataset = dataset.with_lengths(dict.fromkeys(unknown, met.lengths))
-            if met.n_weighted:
-                return dataset, _numbers(met, sizes), met
-    dataset = counted(dataset, runner)
-    if sizes and weights is not None:
-        alone = Dataset({"sample_weight": dataset.sources["sample_weight"]})
-        if (met := _walk(alone, sizes, runner.quieter())).n_weighted:
-            return dataset, _numbers(met, sizes), met
-    n_rows = dataset.X.shape[0]
-    return dataset, {seed: draw_rows(n_rows, size, seed) for seed, size in sizes.items()}, None
-
-
-def _numbers(met: _Met, sizes: dict[int, int]) -> dict[int, Array]:
-    ranks = {seed: draw_rows(met.n_weighted, size, seed) for seed, size in sizes.items()}
-    return {seed: met.numbers[np.searchsorted(met.ranks, own)] for seed, own in ranks.items()}
-
-
-def _walk(dataset: Dataset, sizes: dict[int, int], runner: Runner) -> _Met:
-    """Count the rows and draw among them in one read.
-
-    A chain of tiny tasks tells each chunk how many rows lie before it. The chunk keeps the rows
-    that would be drawn if the table ended with it, since no other can be drawn from a longer one.
-    """
-    read, count, pick = map(task_name, ("read", "count", "sample"))
-    names, stops = tuple(dataset.sources), np.cumsum(dataset.lengths).tolist()
-    tasks, picks, before = list[Task](), list[Task](), tuple[Any, ...]([0, 0])
-    for i, (length, stop) in enumerate(zip(dataset.lengths, stops, strict=True)):
-        if length == 0:
-            continue
-        span = slice(stop - length, stop) if dataset.is_counted else i
-        chunk = Task((read, i), _chunk, names, dataset.read(span))
-        picks.append(Task((pick, i), _meet, sizes, chunk.ref(), before))
-        tasks += [chunk, picks[-1], Task((count, i), _after, chunk.ref(), before)]
-        before = tasks[-1].ref()
-    own = {task.key for task in picks}
-    merges = [task for task in merge_tree(picks, partial(_merge, sizes)) if task.key not in own]
-    root = (merges or picks)[-1].key
-    return runner.run(dataset.graph([*tasks, *merges]), root, "Sampling", dict.fromkeys(own))
-
-
-def _chunk(names: tuple[str, ...], values: list[Matrix]) -> dict[str, Matrix]:
-    if len({part.shape[0] for part in values}) > 1:
-        raise UnknownRowNumbers("The chunks of the inputs differ in length.")
-    return dict(zip(names, values, strict=True))
-
-
-def _weighted(chunk: dict[str, Matrix], start: int) -> tuple[int, Array]:
-    """Return the chunk's length, and the places of its rows whose weight is above zero."""
-    length = next(iter(chunk.values())).shape[0]
-    if "sample_weight" not in chunk:
-        return length, np.arange(length)
-    try:
-        return length, np.flatnonzero(checked_weights(on_host(chunk["sample_weight"])))
-    except RowError as error:
-        raise error.at(f"row {start + error.row}") from None
-
-
-def _after(chunk: dict[str, Matrix], before: tuple[int, int]) -> tuple[int, int]:
-    length, weighted = _weighted(chunk, before[0])
-    return before[0] + length, before[1] + len(weighted)
-
-
-def _meet(sizes: dict[int, int], chunk: dict[str, Matrix], before: tuple[int, int]) -> _Met:
-    length, weighted = _weighted(chunk, before[0])
-    ranks = _drawn_ranks(n_weighted := before[1] + len(weighted), sizes)
-    places = weighted[(ranks := ranks[ranks >= before[1]]) - before[1]]
-    values = {name: on_host(part[places]) for name, part in chunk.items()}
-    return _Met((length,), n_weighted, ranks, before[0] + places, values)
-
-
-def _merge(sizes: dict[int, int], first: _Met, second: _Met) -> _Met:
-    kept = np.flatnonzero(np.isin(first.ranks, _drawn_ranks(second.n_weighted, sizes)))
-    # An empty chunk may have lost its type.
-    parts = {
-        name: [part for part in (values[kept], second.values[name]) if part.shape[0]]
-        or [values[:0]]
-        for name, values in first.values.items()
-    }
-    return _Met(
-        first.lengths + second.lengths,
-        second.n_weighted,
-        np.append(first.ranks[kept], second.ranks),
-        np.append(first.numbers[kept], second.numbers),
-        {name: join(own) for name, own in parts.items()},
-    )
-
-
-def _drawn_ranks(n_rows: int, sizes: dict[int, int]) -> Array:
-    return np.unique(np.concatenate([draw_rows(n_rows, n, seed) for seed, n in sizes.items()]))

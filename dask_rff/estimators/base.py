@@ -148,8 +148,8 @@ class Model(Estimator, ABC):
 
     def _routed(self) -> Predictor:
         """Return the predictor on the route and the device that are set now."""
-        own = self._predictor
-        return replace(own, project=self._route().projector(own.feature_map, own.precision))
+        own, settings = self._predictor, (self.block_size, self.method, self.device)
+        return own.routed(settings, lambda: self._route().projector(own.feature_map, own.precision))
 
     def _task_size(self) -> TaskSize:
         return self._route().task_size(self._predictor.feature_map.n_components)

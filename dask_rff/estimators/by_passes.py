@@ -12,6 +12,7 @@ from dask_rff.fit.many_passes import cheapest_method
 from dask_rff.fit.pipeline import Fitted, Method
 from dask_rff.solvers.by_passes import Problem
 from dask_rff.solvers.losses import LogLoss, Loss, loss_named
+from dask_rff.solvers.ridge import USUAL_PENALTY
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
 from dask_rff.utils.saved import saved_as
@@ -19,11 +20,11 @@ from dask_rff.utils.saved import saved_as
 LOSSES = ("squared", "poisson", "huber")
 
 
-@saved_as(None, "n_iter_ n_passes_")
+@saved_as(None, "n_iter_ n_passes_ alpha_ delta_")
 class IterativeModel(Model):
     """A subclass gives its loss."""
 
-    alpha: float
+    alpha: float | str
     fit_intercept: bool
     tol: float
     max_iter: int
@@ -32,12 +33,14 @@ class IterativeModel(Model):
     def _loss(self) -> Loss: ...
 
     def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
+        alpha = arguments.number_or_auto("alpha", self.alpha)
         problem = Problem(
             self._loss(),
-            arguments.number("alpha", self.alpha),
+            USUAL_PENALTY if alpha is None else alpha,
             arguments.flag("fit_intercept", self.fit_intercept),
             arguments.number("tol", self.tol),
             arguments.integer("max_iter", self.max_iter),
+            finds_penalty=alpha is None,
         )
         return cheapest_method(job, problem)
 
@@ -62,10 +65,12 @@ class KernelRegressor(Regressor, IterativeModel):
     loss : "squared", "poisson" or "huber"
         (y - f)²/2; exp(f) - y·f for counts and rates, whose prediction is exp(f); or the squared
         loss up to a residual of `delta` and a straight line beyond, which resists outliers.
-    alpha : float
-        The penalty. scikit-learn's `PoissonRegressor` takes alpha / Σw for the same model.
-    delta : float
-        The residual, in the units of y, at which the Huber loss turns linear.
+    alpha : "auto" or float
+        The penalty. "auto" takes the one with the least held-out loss on a sample, or for a fit in
+        one pass that of `KernelRidge`. scikit-learn's `PoissonRegressor` takes alpha / Σw.
+    delta : "auto" or float
+        The residual, in the units of y, at which the Huber loss turns linear. "auto" is 1.345
+        robust deviations of the held-out residuals.
     fit_intercept : bool
         Whether to fit c, which is not penalised.
     tol : float
@@ -82,6 +87,8 @@ class KernelRegressor(Regressor, IterativeModel):
     intercept_ : array of P, or a float for a vector y
     features_ : the fitted map
     precision_ : "float32", "float64" or "int8"
+    alpha_, delta_ : float
+        The penalty, and for the Huber loss the delta, that were used.
     n_iter_ : int
         Evaluations of the gradient.
     n_passes_ : int
@@ -103,8 +110,8 @@ class KernelRegressor(Regressor, IterativeModel):
         features: Any = None,
         *,
         loss: str = "squared",
-        alpha: float = 0.1,
-        delta: float = 1.0,
+        alpha: float | str = "auto",
+        delta: float | str = "auto",
         fit_intercept: bool = True,
         tol: float = 1e-4,
         max_iter: int = 500,
@@ -133,7 +140,7 @@ class KernelRegressor(Regressor, IterativeModel):
         return tags
 
     def _loss(self) -> Loss:
-        delta = arguments.number("delta", self.delta, positive=True)
+        delta = arguments.number_or_auto("delta", self.delta, positive=True)
         if isinstance(self.loss, Loss):
             return self.loss
         return loss_named(arguments.choice("loss", self.loss, LOSSES), delta)
@@ -150,8 +157,8 @@ class KernelClassifier(Classifier, IterativeModel):
     ----------
     features : feature map, optional
         By default `RandomFourierFeatures()`.
-    alpha : float
-        The penalty. Classes that can be separated need one above 0.
+    alpha : "auto" or float
+        The penalty, as for `KernelRegressor`. Classes that can be separated need one above 0.
     class_weight : None, "balanced" or a dict from labels to weights
         Multiplies each row's weight. "balanced" gives every class the same total, and so moves
         the probabilities away from the classes' real shares.
@@ -163,7 +170,7 @@ class KernelClassifier(Classifier, IterativeModel):
     classes_ : array of P labels
     coef_ : array of P×D, or 1×D for two classes
     intercept_ : array of P, or of 1 for two classes
-    features_, precision_, n_iter_, n_passes_
+    alpha_, features_, precision_, n_iter_, n_passes_
         As for `KernelRegressor`.
 
     Examples
@@ -179,7 +186,7 @@ class KernelClassifier(Classifier, IterativeModel):
         self,
         features: Any = None,
         *,
-        alpha: float = 0.1,
+        alpha: float | str = "auto",
         class_weight: Any = None,
         fit_intercept: bool = True,
         tol: float = 1e-4,

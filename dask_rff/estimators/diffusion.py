@@ -57,9 +57,10 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         Modes with an eigenvalue at or below this are dropped.
     eps : float
         The floor for the median d², the degrees and standard deviations.
-    preprocess : "rclr" or None
+    preprocess : "auto", "rclr" or None
         "rclr" takes non-negative abundances to logs, centred over each row's positive entries,
-        so that a row's total does not matter. Sparse input stays sparse.
+        so that a row's total does not matter. Sparse input stays sparse. "auto" is "rclr", which
+        for deep counts takes only the features with at least 10 reads in most landmarks.
     random_state : int
         Seeds the landmarks, which are the same for any chunking.
     progress : "auto" or bool
@@ -69,6 +70,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     ----------
     landmarks_ : array of m×p, after preprocessing
     landmark_indices_ : array of m
+    features_used_ : array of p booleans
     gamma_ : float
     eigenvalues_ : array of k, descending
     eigenvectors_ : array of m×k
@@ -97,7 +99,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         diffusion_time: float = 1,
         eig_floor: float = 1e-6,
         eps: float = 1e-8,
-        preprocess: str | None = "rclr",
+        preprocess: str | None = "auto",
         random_state: Any = 1,
         progress: Progress = "auto",
     ) -> None:
@@ -168,6 +170,11 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         return self._geometry.landmarks
 
     @property
+    def features_used_(self) -> Array:
+        used = self._geometry.used
+        return np.ones(self.n_features_in_, bool) if used is None else used
+
+    @property
     def gamma_(self) -> float:
         return self._geometry.gamma
 
@@ -211,10 +218,13 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
             diffusion_time=arguments.number("diffusion_time", self.diffusion_time),
             eig_floor=arguments.number("eig_floor", self.eig_floor),
             eps=arguments.number("eps", self.eps, positive=True),
-            rclr=arguments.choice("preprocess", self.preprocess, ("rclr", None)) is not None,
+            rclr=arguments.choice("preprocess", self.preprocess, ("auto", "rclr", None))
+            is not None,
         )
         gamma = None if self.gamma is None else arguments.number("gamma", self.gamma, positive=True)
-        return Landmarks(settings, gamma, self._draw(job.dataset.X.shape[0]))
+        return Landmarks(
+            settings, gamma, self.preprocess == "auto", self._draw(job.dataset.X.shape[0])
+        )
 
     def _draw(self, n_rows: int) -> RowDraw:
         if self.landmark_indices is None:
@@ -266,7 +276,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
 
     def _partial(self, present: Array) -> Extension:
         """The coordinates where only these features are present."""
-        if len(present) == 0:
+        if self._geometry.n_used(present) == 0:
             raise ValueError(f"X has none of the model's features, {self._missing(present)}.")
         self._warn_of_missing(present, "The coordinates are aligned to the training ones.")
         return self._geometry.aligned(present)

@@ -38,12 +38,12 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     preprocess, random_state, progress
         As for `DiffusionMap`.
     min_features : int
-        With fewer of the model's features present, every score is 0, with a warning.
-    head : "auto", "glm", "lda" or "penalized"
-        Unpenalised logistic regression or diagonal LDA, both for two classes; or penalised
-        logistic regression, for any number. "auto" takes "penalized" for more than two classes.
-        For two it takes "glm", or "lda" with a warning where the logistic fit is unsafe, as it
-        is for separable classes.
+        Specimens with fewer of the features that the model uses are refused. Under "rederive" they
+        score 0, with a warning.
+    head : "auto", "penalized", "glm", "lda" or "unpenalized"
+        "auto" is "penalized": logistic regression with a penalty, for any number of classes. For
+        two classes there are also unpenalised logistic regression and diagonal LDA. "unpenalized"
+        is the rule of R's OmicSelector: "glm", or "lda" with a warning where that fit is unsafe.
     alpha : float
         The penalised head minimises Σ w·log loss + (alpha/2) ‖coef‖² on standardised coordinates,
         as `LogisticRegression(C=1/alpha)` does.
@@ -71,7 +71,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     >>> counts = np.random.default_rng(0).poisson(20 + 5 * np.outer(y, np.arange(8) < 3))
     >>> model = DiffusionClassifier().fit(counts[:300], y[:300])
     >>> model.head_.kind, model.score(counts[300:], y[300:]) > 0.7
-    ('glm', True)
+    ('penalized', True)
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         diffusion_time: float = 1,
         eig_floor: float = 1e-6,
         eps: float = 1e-8,
-        preprocess: str | None = "rclr",
+        preprocess: str | None = "auto",
         random_state: Any = 1,
         min_features: int = 3,
         head: str = "auto",
@@ -256,6 +256,12 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     def _partial(self, present: Array) -> Extension:
         fewest, mode = self._panel_settings()
+        if (n_used := self._geometry.n_used(present)) < fewest and mode == "align":
+            raise ValueError(
+                f"X has {n_used} of the features that the model uses, and min_features={fewest}. "
+                f"It lacks {self.n_features_in_ - len(present)}, {self._missing(present)}. Give "
+                "its columns the names that they had in the fit."
+            )
         if len(present) < fewest:
             self._warn_of_missing(
                 present, f"Fewer than min_features={fewest} are left, so every score is 0."

@@ -14,6 +14,7 @@ from dask_rff.fit.one_pass import OnePass, Summarise
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.scoring import check_class_labels
 from dask_rff.fit.summary import Gram
+from dask_rff.inputs.columns import require_no_other_columns
 from dask_rff.maps.features import open_for
 from dask_rff.maths.targets import check_classes
 from dask_rff.solvers.system import Solver
@@ -66,12 +67,12 @@ class GramModel(Model):
         if not self.__sklearn_is_fitted__():
             job = self._job(*open_for(self.features, X, y), weights, classes)
             return self._assign(run(*self._method(job)))
+        require_no_other_columns(self._wanted, X := self._wanted.frame(X, y), y)
         (X, y), read = self._open_with_targets(X, y), partial(self._read_targets, classes=classes)
         options = replace(self._options(), precision=self.precision_)
         job = Job.open(X, y, weights, read, FrozenEstimator(self.features_), options)
-        return self.fit_gram(
-            self.gram_ + run(replace(job, penalty=self._solver().penalty), Summarise())
-        )
+        job = replace(job, penalty=self._solver().penalty)
+        return self.fit_gram(self.gram_._plus(run(job, Summarise())))
 
 
 class GramRegressor(Regressor, GramModel):

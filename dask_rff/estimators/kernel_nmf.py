@@ -51,7 +51,7 @@ class _NonNegativeFactors(Factors):
         return self._map_rows(self._open(X), partial(_largest, self._components()), (), int)
 
     def _or_default(self, features: Any) -> Any:
-        return NystromFeatures(gamma="narrow", whiten=False) if features is None else features
+        return NystromFeatures(whiten=False) if features is None else features
 
     def _job(self, *arguments: Any, **others: Any) -> Job:
         if (job := super()._job(*arguments, **others)).spec.signed:
@@ -91,8 +91,8 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
     ----------
     features : feature map, optional
         One that is never negative: `NystromFeatures(whiten=False)`, or `IdentityFeatures()` on
-        non-negative input. By default the first, with gamma="narrow": positive coefficients
-        cannot cancel, so they need a narrower kernel than signed ones do.
+        non-negative input. By default the first. Positive coefficients cannot cancel, so
+        gamma="auto" chooses a narrower kernel for them than for signed ones.
     rank : int or "auto", optional
         Q, at most P. By default P, or the width of `basis_init`. "auto" counts the directions of
         Y that the features explain better than they would noise.

@@ -1,6 +1,6 @@
 """Kernel ridge regression and classification."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -43,12 +43,15 @@ class Posterior:
             return self.solver.spread(system, map_of(self.g.features), flat=self.g._flat)
 
 
+@saved_as(None, "alpha_")
 class _Ridge(GramModel):
+    alpha_: float
+
     def __init__(
         self,
         features: Any = None,
         *,
-        alpha: float = 0.1,
+        alpha: float | str = "auto",
         fit_intercept: bool = True,
         block_size: int | None = None,
         precision: str = "auto",
@@ -67,7 +70,9 @@ class _Ridge(GramModel):
 
     def _solver(self) -> RidgeSolver:
         centred = arguments.flag("fit_intercept", self.fit_intercept)
-        return RidgeSolver(arguments.number("alpha", self.alpha), centred, is_regressor(self))
+        return RidgeSolver(
+            arguments.number_or_auto("alpha", self.alpha), centred, is_regressor(self)
+        )
 
 
 @saved_as("KernelRidge", solved_by="_solved_by")
@@ -82,8 +87,9 @@ class KernelRidge(GramRegressor, _Ridge):
     features : feature map, optional
         By default `RandomFourierFeatures()`. A fitted map, or one in `FrozenEstimator`, is used
         as it is; an unfitted one is cloned and fitted.
-    alpha : float
-        The penalty. At 0, a singular S gets the minimum-norm solution.
+    alpha : "auto" or float
+        The penalty. "auto" takes the one that makes y most likely, from the summary alone. At 0,
+        a singular S gets the minimum-norm solution.
     fit_intercept : bool
         Whether to fit c, which is not penalised.
     block_size, method, device, progress
@@ -95,6 +101,8 @@ class KernelRidge(GramRegressor, _Ridge):
     ----------
     coef_ : array of P×D, or of D for a vector y
     intercept_ : array of P, or a float for a vector y
+    alpha_ : float
+        The penalty that was used.
     features_ : the fitted map
     precision_ : "float32", "float64" or "int8"
     noise_variance_ : array of P, or a float for a vector y
@@ -160,7 +168,7 @@ class KernelRidge(GramRegressor, _Ridge):
 
     def _assign(self, fitted: Fitted) -> Self:
         super()._assign(flattened(fitted))
-        self._solved_by = self._solver()
+        self._solved_by = replace(self._solver(), alpha=self.alpha_)
         return self
 
     @property

@@ -107,10 +107,10 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         self.cv = cv
         self.random_state = random_state
 
-    def fit(self, X: Data, y: Data, folds: Data = None, sample_weight: Data = None) -> Self:
+    def fit(self, X: Data, y: Data, *, folds: Data = None, sample_weight: Data = None) -> Self:
         """Score every candidate on X (N×p) and y (N or N×P), and fit the best on all rows.
 
-        `folds` gives each row's fold: a group, a block of time, or -1 for a row that only trains.
+        `folds` gives each row's fold: a group, or -1 for a row that only trains, as the past does.
         A lazy one is read once more, by itself, to find its values. Weights count in the fits and
         in the scores.
         """

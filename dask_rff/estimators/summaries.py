@@ -11,7 +11,8 @@ from dask_rff.fit.pipeline import run
 from dask_rff.fit.precision import of_input
 from dask_rff.fit.scoring import choose_targets
 from dask_rff.fit.summary import Gram, Plan
-from dask_rff.maps.features import open_for
+from dask_rff.inputs.columns import require_no_other_columns
+from dask_rff.maps.features import open_for, wanted_for
 from dask_rff.maps.fourier import or_default
 from dask_rff.maths.moments import require_weight
 from dask_rff.routes.options import Options
@@ -128,6 +129,7 @@ def plan(
 def _job(
     X: Data, y: Data, features: Any, classes: Any, weights: Data, options: Options, checkpoint: Any
 ) -> Job:
+    require_no_other_columns(wanted := wanted_for(features), X := wanted.frame(X, y), y)
     read, (X, y) = partial(choose_targets, classes=classes), open_for(features, X, y)
     job = Job.open(X, y, weights, read, or_default(features), options, checkpoint)
     return replace(job, options=replace(job.options, precision=of_input(job)))

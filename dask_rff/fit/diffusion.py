@@ -17,8 +17,8 @@ from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.fit.job import Job
+from dask_rff.maps.base import IdentityMap
 from dask_rff.maps.diffusion import DiffusionSettings, Extension, Geometry, require_abundances
-from dask_rff.maps.identity import IdentityMap
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge, require_weight
 from dask_rff.maths.targets import Classes, Targets, encode, positions_in
@@ -49,6 +49,7 @@ class Landmarks:
 
     settings: DiffusionSettings
     gamma: float | None
+    filters: bool
     draw: RowDraw
 
     def plan(self, job: Job) -> None:
@@ -69,7 +70,7 @@ class Landmarks:
             if self.settings.rclr:
                 require_abundances(landmarks, job.dataset.names, warn)
         with driver_threads(len(indices)):
-            geometry = Geometry.of(landmarks, self.gamma, self.settings)
+            geometry = Geometry.of(landmarks, self.gamma, self.settings, self.filters)
         if repeats := np.count_nonzero(geometry.eigenvalues > 1 - _LEAST_SPECTRAL_GAP):
             warn(
                 f"The landmarks' graph is disconnected, in {repeats + 1} or more parts, so the "
@@ -108,7 +109,7 @@ class LandmarksAndHead(Landmarks):
 
             if k == 0:
                 head, notable = heads.constant_head(sums, eps), True
-            elif self.head == "penalized" or len(classes) > 2:
+            elif self.head in ("auto", "penalized") or len(classes) > 2:
                 losses = partial(summed, heads.log_loss)
                 head, notable = heads.fit_penalized(sums, eps, alpha, losses)
             else:

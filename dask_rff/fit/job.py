@@ -11,6 +11,7 @@ import numpy as np
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.rows import missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample
 from dask_rff.engine.spans import TaskSize
@@ -19,6 +20,7 @@ from dask_rff.inputs.opening import Input, Source, is_lazy
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import MapSpec, map_of, own_copy
 from dask_rff.maths.targets import MOST_FOUND_CLASSES, Targets
+from dask_rff.maths.trials import Trial, ridge_trial
 from dask_rff.routes.base import Route, Workload
 from dask_rff.routes.options import Options
 from dask_rff.utils.arrays import Data, Precision, dense
@@ -58,7 +60,9 @@ class Job:
         dataset = Dataset.of(X, weights, y=y, **others).with_stored_lengths()
         targets, features = read_targets(dataset.sources["y"]), own_copy(features, X)
         encoder = features._encoder_spec(X)
-        dataset = replace(dataset, encoding=encoder.encoding)
+        is_table = X.names is not None or encoder.encoder is not None
+        may_lack_y = is_table and _may_have_gaps(dataset.sources["y"])
+        dataset = replace(dataset, encoding=encoder.encoding, may_lack_y=may_lack_y)
         return cls(dataset, targets, options, encoder, checkpoint).with_map(features)
 
     def with_map(self, features: Any) -> Self:
@@ -72,12 +76,22 @@ class Job:
         encoder = EncoderSpec(sample.dataset.width, fitted)
         return replace(self, dataset=sample.dataset, encoder=encoder), sample
 
-    def mapped(self, sample: Sample) -> Self:
-        """Return the job with its map fitted."""
+    def mapped(self, sample: Sample, trial: Trial = ridge_trial) -> Self:
+        """Return the job with its map fitted. The `trial` judges an automatic bandwidth."""
         # A checkpoint must meet the very same map again, whatever the cores of the next run.
         threaded = self.checkpoint is None
-        fitted = self.features._built(self.encoder.encoder, sample, threaded=threaded)
+        fitted = self.features._built(
+            self.encoder.encoder, sample, self.targets, trial, threaded=threaded
+        )
         return replace(self, features=fitted)
+
+    @property
+    def draws(self) -> list[RowDraw]:
+        """The rows that the encoder needs, or else any draw that finds the rows without a y."""
+        in_memory = not is_lazy(self.dataset.sources.get("y"))
+        return self.encoder.draws or [RowDraw(1, names=())] * (
+            self.dataset.may_lack_y and in_memory
+        )
 
     @property
     def runner(self) -> Runner:
@@ -172,3 +186,7 @@ class Job:
             driver_memory=memory.driver,
             peak_memory=memory.peak + (0 if memory.workers else kept),
         )
+
+
+def _may_have_gaps(y: Source) -> bool:
+    return is_lazy(y) or (y.dtype.kind in "fO" and bool(missing_targets(y).any()))

@@ -7,6 +7,7 @@ from functools import partial
 from operator import add
 from typing import Any
 
+import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
@@ -16,7 +17,7 @@ from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.passes import Pass, counted, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner, counter
-from dask_rff.engine.sampling import RowDraw, Sample
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
 from dask_rff.engine.threads import driver_threads
 from dask_rff.fit import precision
 from dask_rff.fit.costs import Costs
@@ -27,19 +28,22 @@ from dask_rff.fit.scoring import check_class_labels
 from dask_rff.fit.summary import Plan
 from dask_rff.inputs.opening import is_lazy
 from dask_rff.maps.base import FeatureMap
+from dask_rff.maths.moments import require_weight
 from dask_rff.maths.precision import ROUNDINGS
 from dask_rff.maths.targets import Targets
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.by_passes import Minimum, Objective, Passes, Problem
 from dask_rff.solvers.gradient import Sums
-from dask_rff.solvers.losses import Loss
+from dask_rff.solvers.losses import Huber, Loss
 from dask_rff.solvers.pieces import Piece, Responses, Survey, with_features
 from dask_rff.solvers.ridge import RidgeSolver
+from dask_rff.solvers.settings import SAMPLE_ROWS, with_settings
 from dask_rff.utils.arrays import Array, Precision, on_host
 from dask_rff.utils.warning import warn
 
 # Reading a lazy row's number takes as long as this many operations.
 _READING = 2000
+_SETTINGS = "settings"
 
 
 def cheapest_method(job: Job, problem: Problem) -> tuple[Job, "OnePass | ManyPasses"]:
@@ -51,7 +55,13 @@ def cheapest_method(job: Job, problem: Problem) -> tuple[Job, "OnePass | ManyPas
     if problem.loss.is_quadratic and (only_sums or tactics.favour_summary(reading)):
         exact = job.options.precision or ("float64" if problem.tol < 1e-5 else None)
         summed = replace(job, options=replace(job.options, precision=exact))
-        method = OnePass(RidgeSolver(problem.penalty, problem.centred, reports_residuals=True))
+        method = OnePass(
+            RidgeSolver(
+                None if problem.finds_penalty else problem.penalty,
+                problem.centred,
+                reports_residuals=True,
+            )
+        )
         with suppress(MemoryError):
             method.plan(summed)
             return summed, method
@@ -68,19 +78,34 @@ class ManyPasses:
         costs = self._costs(job)
         kept, size = costs.kept
         reads = (1 if kept else 1 + self.problem.max_iter) + (
-            not (job.dataset.is_counted or job.spec.draws or job.encoder.draws)
+            not (job.dataset.is_counted or self.draws(job) or job.encoder.draws)
             and job.dataset.can_be_walked
         )
-        return costs.job.plan(costs.budget, costs.precision, job.spec.draws, reads, size)
+        return costs.job.plan(costs.budget, costs.precision, self.draws(job), reads, size)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        return job.spec.draws
+        is_open = self.problem.finds_penalty or getattr(self.problem.loss, "delta", 0) is None
+        own = RowDraw(
+            SAMPLE_ROWS, job.spec.draw.seed if job.spec.draw else 0, EVERY_INPUT, purpose=_SETTINGS
+        )
+        return job.spec.draws + [own] * is_open
 
-    def choose(self, job: Job, sample: Sample) -> Costs:
-        return self._costs(replace(job.mapped(sample), dataset=counted(job.dataset, job.runner)))
+    def choose(self, job: Job, sample: Sample) -> tuple[Problem, Costs]:
+        job, problem = (
+            replace(job.mapped(sample), dataset=counted(job.dataset, job.runner)),
+            self.problem,
+        )
+        if draw := sample.largest(_SETTINGS):
+            with placing_errors(sample.numbers_of(draw)):
+                piece = piece_of(job.targets, problem.loss, sample.rows(draw))
+            # A sample that shows one class or no count says nothing, but all rows may yet do.
+            require_weight(piece.weights.sum())
+            if isinstance(problem.loss, Huber) or np.ptp(piece.y, axis=0).all():
+                problem = with_settings(problem, job.feature_map, piece, job.dataset.X.shape[0])
+        return problem, replace(self, problem=problem)._costs(job)
 
-    def solve(self, costs: Costs) -> Fitted:
-        job, problem = costs.job, self.problem
+    def solve(self, choice: tuple[Problem, Costs]) -> Fitted:
+        (problem, costs), job = choice, choice[1].job
         with _passes_over(costs, problem.loss) as passes:
             loss, responses = passes.pose(problem)
             posed = replace(problem, loss=loss)
@@ -103,7 +128,9 @@ class ManyPasses:
             "intercept_": found.intercept,
             "precision_": used,
         }
-        shown |= {"n_iter_": n_iter, "n_passes_": passes.count}
+        shown |= {"n_iter_": n_iter, "n_passes_": passes.count, "alpha_": problem.penalty}
+        if isinstance(problem.loss, Huber):
+            shown["delta_"] = np.squeeze(problem.loss.delta)[()]
         return Fitted(Predictor.of(*parts, problem.loss.kept, targets, used), job.features, shown)
 
     def _costs(self, job: Job) -> Costs:

@@ -35,6 +35,9 @@ class Summarise:
         return job.spec.draws
 
     def choose(self, job: Job, sample: Sample) -> Job:
+        if job.dataset.encoding is not None and not any(draw.census for draw in sample.draws):
+            # Rows that are added to others must not lose what those others did not have.
+            job = replace(job, dataset=replace(job.dataset, encoding=job.dataset.encoding.strict()))
         return replace(job.mapped(sample), precision=job.options.precision)
 
     def solve(self, job: Job) -> Gram:
@@ -57,7 +60,7 @@ class OnePass:
         return [*job.spec.draws, *precision.pilot_draws(job, self.solver.reports_residuals)]
 
     def choose(self, job: Job, sample: Sample) -> Job:
-        job = replace(job.mapped(sample), penalty=self.solver.penalty)
+        job = replace(job.mapped(sample, self.solver.trial), penalty=self.solver.penalty)
         return precision.chosen(job, precision.pilot_rows(job, sample))
 
     def solve(self, job: Job) -> Fitted:

@@ -47,7 +47,7 @@ def run(job: Job, method: Method[Choice, Result_co]) -> Result_co:
     method.plan(job)
     check_place(job.checkpoint)
     with one_blas_thread:
-        sample = draw_sample(job.dataset, [*job.encoder.draws, *method.draws(job)], job.runner)
+        sample = draw_sample(job.dataset, [*job.draws, *method.draws(job)], job.runner)
         job, sample = job.encoded(sample)
         choice = method.choose(job, sample)
         # The sample may be the largest thing in memory, and no pass needs it.

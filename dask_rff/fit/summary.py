@@ -1,13 +1,14 @@
 """What users get of a pass: the summary that they add and subtract, and its plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
 from typing import Any
 
 import numpy as np
 
+from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import format_bytes
 from dask_rff.engine.passes import counted
@@ -24,17 +25,18 @@ from dask_rff.utils.saved import saved_as
 
 @saved_as(
     "Gram",
-    "moments features precision block_size flat output_names signed signed_targets",
+    "moments features precision block_size flat output_names signed signed_targets parts",
     moments="_moments",
     flat="_flat",
     signed_targets="_signed_targets",
+    parts="_parts",
 )
 @dataclass(frozen=True, eq=False, repr=False)
 class Gram:
     """S = Z'Z and G0 = Y'Z over some rows: all that a model needs of them. Made by `gram`.
 
     `g1 + g2` summarises the rows of both, and `g - g2` those of `g` that are not in `g2`. Both
-    need identical maps. A summary holds 4·D² bytes, and 8·D² more once `S` has been read.
+    need identical maps, and a sum refuses to count a part twice. A summary holds 4·D² bytes, and 8·D² more once `S` has been read.
 
     Attributes
     ----------
@@ -77,6 +79,8 @@ class Gram:
     signed: bool = True
     # Whether a numeric y may have held a negative value.
     _signed_targets: bool = True
+    # The fingerprints of the summaries that were added up to this one, if any were.
+    _parts: tuple[str, ...] | None = None
     _source: Dataset | None = None
 
     @cached_property
@@ -133,7 +137,28 @@ class Gram:
         return map_of(self.features).transform(taken.X)
 
     def __add__(self, other: "Gram") -> "Gram":
-        return self._combine(other, merge) if isinstance(other, Gram) else NotImplemented
+        if not isinstance(other, Gram):
+            return NotImplemented
+        total = self._plus(other)
+        if set(self._fingerprints) & set(other._fingerprints):
+            raise ValueError(
+                "One of these summaries holds the other, or they have a part in common, so their "
+                "sum would count rows twice. Add each part once."
+            )
+        return total
+
+    def _plus(self, other: "Gram") -> "Gram":
+        """Return the sum, even if it repeats some rows."""
+        return replace(self._combine(other, merge), _parts=self._fingerprints + other._fingerprints)
+
+    @property
+    def _fingerprints(self) -> tuple[str, ...]:
+        if self._parts is not None:
+            return self._parts
+        # Rounded, so that the same rows give the same one in other chunks.
+        own = self._moments
+        sums = np.r_[own.weight, own.z_mean[:8], np.sort(own.y_mean)[:8], own.yy.sum()]
+        return (digest(own.n_rows, " ".join(f"{value:.5g}" for value in sums))[:32],)
 
     def __radd__(self, other: Any) -> "Gram":
         # sum() starts from 0.
@@ -144,7 +169,8 @@ class Gram:
             return NotImplemented
         rest = self._combine(other, remove)
         warn_if_cancelled(rest._moments, rest.precision)
-        return rest
+        kept = tuple(part for part in self._fingerprints if part not in other._fingerprints)
+        return replace(rest, _parts=kept if kept != self._fingerprints else None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("S", "_source")}

@@ -14,8 +14,8 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.threads import driver_threads
 from dask_rff.fit.job import ASSUMED_CLASSES, Job
 from dask_rff.fit.summary import Gram
+from dask_rff.maps.base import IdentityMap
 from dask_rff.maps.features import MIXING_MATRICES
-from dask_rff.maps.identity import IdentityMap
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments
 from dask_rff.routes.signs import Signed, SignWatcher
@@ -90,7 +90,7 @@ class Summing:
         signs = job.feature_map.signed or bool(negative[0]), bool(negative[1])
         shape = job.task_size.block_size, targets.flat, targets.names
         source = Dataset({"X": job.dataset.X}, encoding=job.dataset.encoding)
-        return Gram(moments, job.features, precision, *shape, *signs, source)
+        return Gram(moments, job.features, precision, *shape, *signs, None, source)
 
     def _description(self) -> dict[str, Any]:
         job, targets = self.job, self.job.targets

@@ -60,6 +60,17 @@ def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
     return replace(opened, index=None) if is_arrow_table(X) else opened, y
 
 
+def require_no_other_columns(wanted: Wanted, X: Data, y: Data) -> None:
+    """Refuse to add a table to a summary whose encoder would pass over some of its columns."""
+    if wanted.raw and wanted.names and is_frame(X):
+        known = {*wanted.names, *[y] * isinstance(y, str)}
+        if others := [name for name in map(str, X.columns) if name not in known]:
+            raise ValueError(
+                f"X has the columns {_some(others)}, which its fitted map lacks. Drop them, or fit "
+                "the map on rows that have all the columns."
+            )
+
+
 def split_target(X: Data, y: Data) -> tuple[Data, Data]:
     """If y names a column of the frame X, or of an AnnData's obs, return the rest and that one."""
     if not isinstance(y, str) or not (is_frame(X) or is_annotated(X)):

@@ -27,7 +27,13 @@ from dask_rff.inputs.names import own_names
 from dask_rff.inputs.raw import RawRows
 from dask_rff.inputs.tables import is_table, read_table, reading_of
 from dask_rff.storage.location import Location
-from dask_rff.storage.reading import is_stored, open_array, open_transposed, stored_names
+from dask_rff.storage.reading import (
+    check_chunks_behind,
+    is_stored,
+    open_array,
+    open_transposed,
+    stored_names,
+)
 from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu, stacked
 
 # Rows in memory, or a Dask array of them.
@@ -197,6 +203,8 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
         return Input(annotated.values, annotated.names)
     if is_stored(data):
         return open_stored(Location.of(data))
+    if is_lazy(data):
+        check_chunks_behind(data)
     if is_on_gpu(data):
         return Input(da.from_array(data, chunks=-1, name=False, asarray=False))
     if hasattr(data, "data_vars"):

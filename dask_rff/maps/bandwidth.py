@@ -1,24 +1,22 @@
 """A kernel's bandwidth and column scales, from a sample of rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse
-from scipy.linalg.blas import dsyrk
-from scipy.spatial.distance import pdist, squareform
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import RowDraw, draw_sample
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample
 from dask_rff.inputs.opening import open_input
-from dask_rff.maps.features import SAMPLE_SIZE
+from dask_rff.maps.choosing import TRIAL_ROWS
+from dask_rff.maps.distances import column_scales, rule_lengths, scale_ratio
 from dask_rff.maps.spectra import KERNELS
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Data, Matrix, dense, row_slices
+from dask_rff.utils.arrays import Array, Data, Matrix
 from dask_rff.utils.warning import warn
 
+SAMPLE_SIZE = 2000
 # All pairs of a sample are compared, which at this size takes 1.2 GB.
 _LARGEST_SAMPLE = 10_000
 # A column this many times wider than most leaves them a ten-thousandth of its share of a distance.
@@ -26,13 +24,6 @@ _WIDEST_COLUMN = 100
 
 
 RULES = ("median", "narrow", "nearest", "scale")
-# The squared length scale of "median" over that of "narrow".
-_NARROWING = 10
-
-# Squared distances below this share of the rows' squared norms are rounding error.
-_RESOLUTION = 1e-13
-# Up to this share of zero distances barely moves a median; more would drag it towards zero.
-_TOLERATED_DUPLICATES = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ class Scaling:
     @classmethod
     def checked(cls, gamma: Any, standardize: Any, kernel: Any = "rbf") -> Self:
         if isinstance(gamma, str):
-            arguments.choice("gamma, unless a number,", gamma, RULES)
+            arguments.choice("gamma, unless a number,", gamma, ("auto", *RULES))
         else:
             gamma = arguments.number("gamma", gamma, positive=True)
         kernel = arguments.choice("kernel", kernel, KERNELS)
@@ -70,6 +61,8 @@ class Scaling:
 
     def draw(self, seed: int, n_rows: int = 0) -> RowDraw | None:
         """Return the rows for `fit` and for a map that needs `n_rows` besides, if there are any."""
+        if self.gamma == "auto":
+            return RowDraw(max(n_rows, TRIAL_ROWS), seed, EVERY_INPUT)
         return RowDraw(size, seed) if (size := max(n_rows, self.sample_size)) else None
 
     def fit(self, sample: Matrix) -> tuple[float, Array | None, Array | None]:
@@ -151,111 +144,13 @@ def _by_rule(sample: Matrix, rule: str, kernel: str, scale: Array | None) -> flo
     if scale is None and (ratio := scale_ratio(sample)) > _WIDEST_COLUMN:
         warn(
             f"One column of X varies {ratio:,.0f} times as much as half of them, which the kernel "
-            "will all but ignore. If their units differ, pass standardize=True to the feature map; "
-            "if this is meant, pass gamma as a number."
+            "will all but ignore. If their units differ, pass gamma='auto' or standardize=True to "
+            "the feature map; if this is meant, pass gamma as a number."
         )
-    return choose_gamma(sample, rule, kernel, scale)
-
-
-def column_scales(sample: Matrix) -> tuple[Array, Array]:
-    """Each column's mean and standard deviation, with 1 for a column that does not vary."""
-    mean, variance = _column_moments(sample)
-    deviation = np.sqrt(variance)
-    return mean, np.where(deviation > 4 * np.spacing(np.abs(mean)), deviation, 1.0)
-
-
-def scale_ratio(sample: Matrix) -> float:
-    """The largest deviation of a column over the median, among those that are seldom zero."""
-    filled = np.flatnonzero(2 * (sample != 0).sum(axis=0) > sample.shape[0])
-    variance = _column_moments(sample[:, filled])[1]
-    varying = np.sort(variance[variance > 0])
-    return float(np.sqrt(varying[-1] / varying[(len(varying) - 1) // 2])) if len(varying) else 1.0
-
-
-def choose_gamma(sample: Matrix, rule: str, kernel: str, scale: Array | None) -> float:
-    """The rule's gamma for these rows; with `scale`, for the standardised rows."""
-    absolute = kernel == "laplacian"
-    distances = _absolute_distances if absolute else _squared_distances
-    if rule == "scale":
-        mean, variance = _column_moments(sample)
-        spread = variance + (mean - mean[0]).var() if scale is None else variance / scale**2
-        length = spread.sum()
-    elif rule in ("median", "narrow"):
-        pairs = np.concatenate([row[:i] for i, row in enumerate(distances(sample, scale))])
-        length = _median(pairs[pairs > 0] if _often(pairs == 0) else pairs) * (1 if absolute else 2)
-        length /= _NARROWING ** (0.5 if absolute else 1) if rule == "narrow" else 1
-    else:
-        nearest = _nearest(distances(sample, scale))
-        length = _median(nearest) if absolute else 2 * _median(np.sqrt(nearest)) ** 2
+    [length] = rule_lengths(sample, [rule], kernel, scale)
     if not 0 < length < np.inf:
         raise ValueError(
             f"gamma={rule!r} needs rows that differ by a finite distance, and a sample of "
             f"n_samples={sample.shape[0]} has none. Pass gamma as a number."
         )
     return float(1 / length)
-
-
-def _column_strips(sample: Matrix) -> Iterator[tuple[slice, Array]]:
-    """Dense float64 copies of a few columns at a time, so that a wide sparse sample stays small."""
-    for columns in row_slices(sample.shape[1], 512):
-        yield columns, dense(sample[:, columns]).astype(np.float64, order="C")
-
-
-def _column_moments(sample: Matrix) -> tuple[Array, Array]:
-    mean, variance = np.empty((2, sample.shape[1]))
-    for columns, strip in _column_strips(sample):
-        # Measured from the first row, a constant column has a variance of exactly zero.
-        first = strip[0].copy()
-        strip -= first
-        mean[columns], variance[columns] = first + strip.mean(axis=0), strip.var(axis=0)
-    return mean, variance
-
-
-def _squared_distances(sample: Matrix, scale: Array | None) -> Array:
-    """Squared distances below the diagonal, zero for duplicates; zeros elsewhere."""
-    n_rows = sample.shape[0]
-    products = np.zeros((n_rows, n_rows), order="F")
-    if scipy.sparse.issparse(sample):
-        # Mostly empty columns have no offset to remove, and stay sparse.
-        thin = np.bincount(sample.indices, minlength=sample.shape[1]) < n_rows / 10
-        part = sample[:, thin].astype(np.float64)
-        part = part if scale is None else part.multiply(1 / scale[thin])
-        products += np.triu((part @ part.T).toarray())
-        sample, scale = sample[:, ~thin], None if scale is None else scale[~thin]
-    for columns, strip in _column_strips(sample):
-        # Norms measured from the bulk of the rows cancel least, whatever the offset or outliers.
-        strip -= np.median(strip[:: max(1, n_rows // 64)], axis=0)
-        if scale is not None:
-            strip /= scale[columns]
-        products = dsyrk(1.0, strip.T, beta=1.0, c=products, trans=1, overwrite_c=1)
-    squared, norms = products.T, products.diagonal().copy()
-    for index, row in enumerate(squared):
-        size = norms[: index + 1] + norms[index]
-        distance = size - 2 * row[: index + 1]
-        row[: index + 1] = np.where(distance > _RESOLUTION * size, distance, 0)
-    return squared
-
-
-def _absolute_distances(sample: Matrix, scale: Array | None) -> Array:
-    """L1 distances below the diagonal; zeros elsewhere."""
-    pairs = sum(
-        pdist(strip if scale is None else strip / scale[columns], "cityblock")
-        for columns, strip in _column_strips(sample)
-    )
-    return np.tril(squareform(pairs))
-
-
-def _nearest(lower: Array) -> Array:
-    full = lower + lower.T
-    np.fill_diagonal(full, np.inf)
-    if _often(full.min(axis=1) == 0):
-        full[full == 0] = np.inf
-    return full.min(axis=1)
-
-
-def _often(duplicate: Array) -> bool:
-    return int(np.count_nonzero(duplicate)) > _TOLERATED_DUPLICATES * len(duplicate)
-
-
-def _median(values: Array) -> float:
-    return float(np.median(values, overwrite_input=True)) if len(values) else 0.0

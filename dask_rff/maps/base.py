@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
+from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices
+from dask_rff.utils.saved import saved_as
 
 # Writes the features of a slice of its rows, less a shift or None, as `FeatureMap.fill` does.
 Writer: TypeAlias = Callable[[slice, Array, Array | None], None]
@@ -90,7 +91,11 @@ class FeatureMap(ABC):
         """Return the columns, and their factor, that are the same map with fewer components."""
         raise NotImplementedError
 
-    def ranked(self, ranks: tuple[int, ...]) -> "FeatureMap":
+    def narrowed(self, n_components: int) -> "FeatureMap":
+        """Return the map whose features are `leading` in this one."""
+        raise NotImplementedError
+
+    def ranked(self, ranks: tuple[int, ...] | None) -> "FeatureMap":
         """Return the map in which what was drawn at random for the inputs goes by these ranks."""
         return self
 
@@ -163,3 +168,35 @@ class CompiledMap(FeatureMap):
 
     def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
         self.writer(X, out.dtype)(slice(None), out, shift)
+
+
+@saved_as("identity_map", "n_inputs")
+@dataclass(frozen=True)
+class IdentityMap(FeatureMap):
+    """z(x) = x, which also serves solvers for features that have been computed."""
+
+    n_inputs: int
+    is_rounded = False
+
+    @property
+    def n_components(self) -> int:
+        return self.n_inputs
+
+    @property
+    def signed(self) -> bool:
+        # Only the rows can tell, so a pass watches them.
+        return False
+
+    def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
+        if shift is None:
+            out[...] = dense(X)
+        else:
+            # The shift is float64, so a large offset is gone before any rounding to float32.
+            np.subtract(dense(X), shift, out=out)
+
+    def project(self, X: Matrix, coef: Array, precision: Precision, block_size: int) -> Array:
+        # Columns may have any offset, and float64 costs little beside reading them.
+        return super().project(X, coef, "float64", block_size)
+
+    def definition(self) -> tuple[Any, ...]:
+        return (self.n_inputs,)

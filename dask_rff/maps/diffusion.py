@@ -32,6 +32,9 @@ _LARGEST_NORM = 1e6
 _BLOCK_ENTRIES = 2**17
 # A row is shallow if it detects less than this share of the features that a median landmark does.
 _SHALLOW = 0.75
+# A feature is well counted if most landmarks have this many reads of it. Counts are deep if at
+# least so many features are, and hold this share of the reads.
+_WELL_COUNTED, _FEWEST_WELL_COUNTED, _DEEP_SHARE = 10, 20, 0.9
 
 
 @saved_as("diffusion_settings", "n_components diffusion_time eig_floor eps rclr")
@@ -55,11 +58,14 @@ class Extension:
     warn: Callable[[str], None] = warning.warn
     # How many of these features each landmark detected, if rows are to be compared with that.
     detected: Array | None = None
+    # Which features count, unless all do. The others are taken as zero.
+    used: Array | None = None
 
     def __call__(self, X: Matrix) -> Array:
         (n_rows, p), (m, k) = X.shape, self.values.shape
         if self.rclr:
             require_abundances(X, self.names, self.warn)
+        X = _only(X, self.used)
         if self.detected is not None:
             _warn_if_shallow(X, self.detected, self.warn)
         step = max(128, _BLOCK_ENTRIES // (m if scipy.sparse.issparse(X) else max(m, p)))
@@ -85,7 +91,7 @@ class EditedRows:
 
     def __init__(self, extension: Extension, X: Matrix) -> None:
         self._extension, landmarks = extension, extension.kernel.landmarks
-        self._exponents = np.empty((X.shape[0], len(landmarks)))
+        self._exponents, X = np.empty((X.shape[0], len(landmarks))), _only(X, extension.used)
         points = rclr(X) if extension.rclr else X
         extension.kernel.exponents(points, self._exponents)
         if extension.rclr:
@@ -99,6 +105,8 @@ class EditedRows:
         """Return the results for these rows, if their one column of `old` values held `new`."""
         kernel, added = self._extension.kernel, 0.0
         marks = kernel.landmarks[:, columns].T
+        if (used := self._extension.used) is not None:
+            old, new = old * used[columns], new * used[columns]
         if self._extension.rclr:
             gained = (new > 0).astype(np.float64) - (old > 0)
             mean = self._mean_logs[rows, None]
@@ -110,7 +118,7 @@ class EditedRows:
         return self._extension.of_exponents(self._exponents[rows] - kernel.gamma * added)
 
 
-@saved_as("geometry", "settings landmarks positive gamma eigenvalues modes")
+@saved_as("geometry", "settings landmarks positive gamma eigenvalues modes used")
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """The landmarks after preprocessing (m×p), and the modes of their diffusion."""
@@ -122,10 +130,16 @@ class Geometry:
     gamma: float
     eigenvalues: Array
     modes: Array  # ψ, m×k
+    # As in `Extension`.
+    used: Array | None
 
     @classmethod
-    def of(cls, rows: Matrix, gamma: float | None, settings: DiffusionSettings) -> Self:
-        rows = dense(rows)
+    def of(
+        cls, rows: Matrix, gamma: float | None, settings: DiffusionSettings, filters: bool
+    ) -> Self:
+        """If it `filters`, only the well-counted features of deep counts are used."""
+        used = _well_counted(dense(rows)) if filters else None
+        rows = _only(dense(rows), used)
         landmarks = rclr(rows) if settings.rclr else rows.astype(np.float64)
         if gamma is None:
             squared = -_exponents(landmarks, 1.0)[np.triu_indices(len(rows), 1)]
@@ -133,7 +147,7 @@ class Geometry:
         if not gamma > 0:
             raise ValueError("The distances between rows of X overflow float64. Rescale X.")
         spectrum = _spectrum(landmarks, gamma, settings.n_components, settings)
-        return cls(settings, landmarks, rows > 0, gamma, *spectrum)
+        return cls(settings, landmarks, rows > 0, gamma, *spectrum, used)
 
     @property
     def degrees(self) -> Array:
@@ -144,9 +158,14 @@ class Geometry:
         """Ψ for rows that have every feature, in the order of `columns`."""
         landmarks = self.landmarks if columns is None else self.landmarks[:, columns]
         values = self.modes * self.eigenvalues ** (self.settings.diffusion_time - 1)
-        return Extension(
-            LandmarkKernel(landmarks, self.gamma, None, _LARGEST_NORM), values, self.settings.rclr
-        )
+        kernel = LandmarkKernel(landmarks, self.gamma, None, _LARGEST_NORM)
+        return Extension(kernel, values, self.settings.rclr, used=self._used_of(columns))
+
+    def n_used(self, columns: Array) -> int:
+        return len(columns) if self.used is None else int(self.used[columns].sum())
+
+    def _used_of(self, columns: Array | None) -> Array | None:
+        return self.used if self.used is None or columns is None else self.used[columns]
 
     def constant(self, columns: Array, coordinates: Array) -> Extension:
         """The same coordinates for every row of these columns."""
@@ -154,7 +173,7 @@ class Geometry:
 
     def rederived(self, columns: Array, fill: Array) -> Extension:
         """Ψ of the geometry of these columns as they are; a mode that it lacks takes `fill`."""
-        reduced = self._reduced(self.landmarks[:, columns], len(fill)).extension()
+        reduced = self._reduced(self.landmarks[:, columns], columns, len(fill)).extension()
         values = np.tile(fill, (len(self.landmarks), 1))
         values[:, : reduced.values.shape[1]] = reduced.values
         return replace(reduced, values=values)
@@ -164,7 +183,7 @@ class Geometry:
         landmarks = self.landmarks[:, columns]
         if self.settings.rclr:
             recentre(landmarks, self.positive[:, columns])
-        reduced = self._reduced(landmarks, 2 * self.settings.n_components)
+        reduced = self._reduced(landmarks, columns, 2 * self.settings.n_components)
         # At the landmarks the extension of ψ/λ is ψ, whose scales do not shrink with time.
         ones = np.ones((len(landmarks), 1))
         known = self.modes * self.eigenvalues**self.settings.diffusion_time
@@ -172,9 +191,32 @@ class Geometry:
         values = np.hstack([ones, reduced.modes / reduced.eigenvalues]) @ affine
         return replace(reduced.extension(), values=values)
 
-    def _reduced(self, landmarks: Array, n_modes: int) -> Self:
+    def _reduced(self, landmarks: Array, columns: Array, n_modes: int) -> Self:
         eigenvalues, modes = _spectrum(landmarks, self.gamma, n_modes, self.settings)
-        return replace(self, landmarks=landmarks, eigenvalues=eigenvalues, modes=modes)
+        return replace(
+            self,
+            landmarks=landmarks,
+            eigenvalues=eigenvalues,
+            modes=modes,
+            used=self._used_of(columns),
+        )
+
+
+def _well_counted(rows: Array) -> Array | None:
+    """Return the features that any depth would detect, if these are deep counts.
+
+    The rCLR leaves out zeros, so a deeper specimen would show more rare features and have another
+    centre. That alone can tell two groups apart.
+    """
+    used = np.mean(rows >= _WELL_COUNTED, axis=0) > 0.5
+    is_deep = used.sum() >= _FEWEST_WELL_COUNTED and rows[:, used].sum() >= _DEEP_SHARE * rows.sum()
+    return used if is_deep and not (used.all() or (rows % 1).any()) else None
+
+
+def _only(X: Matrix, used: Array | None) -> Matrix:
+    if used is None:
+        return X
+    return scipy.sparse.csr_array(X.multiply(used)) if scipy.sparse.issparse(X) else X * used
 
 
 def _exponents(landmarks: Array, gamma: float) -> Array:

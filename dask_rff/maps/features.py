@@ -20,21 +20,25 @@ from dask_rff.encoding.estimator import (
     wanted_by,
 )
 from dask_rff.encoding.table import Encoding
+from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.memory import require_driver_memory
+from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
+from dask_rff.engine.sampling import RowDraw, Sample, draw_sample, placing_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.inputs.columns import Wanted, open_rows
-from dask_rff.inputs.opening import Input, is_lazy, open_targets
+from dask_rff.inputs.opening import Input, holds_text, is_lazy, open_targets
 from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.choosing import TRIAL_COMPONENTS, TRIAL_ROWS, Evidence, chosen_scaling
+from dask_rff.maths.targets import Targets
+from dask_rff.maths.trials import Trial, ridge_trial, trial_responses
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data, Matrix, Precision, finite_numbers
 from dask_rff.utils.saved import saved_as
 
-SAMPLE_SIZE = 2000
 # D×D float64 matrices on the driver while a mixing is found, or applied to a summary.
 MIXING_MATRICES = 4.5
 
@@ -92,7 +96,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         ----------
         X : table, path or array of N×p
         y : N or N×P, or the name of a column of X, optional
-            It serves only an encoder's target means. A column that is y is left out.
+            It serves gamma="auto" and an encoder's target means. A column that is y is left out.
 
         Returns
         -------
@@ -151,13 +155,14 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         opened, y = open_rows(X, y, wanted_by(self.encoder))
         features = own_copy(_unfitted(self), opened)
         encoder = features._encoder_spec(opened)
-        spec, dataset = features._spec_behind(encoder), encoder.dataset(opened, y)
+        spec = features._spec_behind(encoder)
+        dataset = encoder.dataset(opened, y, any("y" in draw.names for draw in spec.draws))
         if self.encoder is None and not is_lazy(opened.values):
             finite_numbers(opened.values, "X", opened.names)
         order = min(spec.mixing_order, dataset.n_rows or math.inf)
         require_driver_memory("n_components", order, MIXING_MATRICES)
         sample = draw_sample(dataset, [*encoder.draws, *spec.draws], Runner())
-        fitted = features._built(*(learnt := encoder.learn(sample, None)))
+        fitted = features._built(*(learnt := encoder.learn(sample, None)), None)
         self._map, self._encoder, self._is_current = fitted._map, fitted._encoder, True
         self._check_schema(opened, record=True)
         return fitted_rows(opened, learnt[1].dataset, self._encoder)
@@ -174,7 +179,13 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         return self._spec((encoder.settings and self._given_width()) or encoder.width)
 
     def _built(
-        self, encoder: TableEncoder | None, sample: Sample, *, threaded: bool = True
+        self,
+        encoder: TableEncoder | None,
+        sample: Sample,
+        targets: Targets | None,
+        trial: Trial = ridge_trial,
+        *,
+        threaded: bool = True,
     ) -> Self:
         """Return a fitted copy, given the job's fitted encoder and its sample.
 
@@ -182,13 +193,45 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         """
         if (fitted := copy.copy(self)).__sklearn_is_fitted__():
             return fitted
-        spec = self._spec(sample.dataset.width)
-        rows = sample.rows(spec.draw).X if spec.draw else None
+        draw = self._spec(width := sample.dataset.width).draw
+        rows, settled = draw and sample.rows(draw), self
+        ranks = None if encoder is None else encoder._encoding.ranks
+        if draw and rows and vars(self).get("gamma") == "auto" and "y" in draw.names:
+            with placing_errors(sample.numbers_of(draw)):
+                evidence = _evidence(rows, sample.dataset, targets, trial)
+            settled = self._with_bandwidth(rows.X[:TRIAL_ROWS], evidence, ranks)
+        spec = settled._spec(width)
         with driver_threads(spec.mixing_order * threaded):
-            built = spec.build(rows)
-        fitted._map = built if encoder is None else built.ranked(encoder._encoding.ranks)
+            built = spec.build(rows and rows.X)
+        fitted._map = built.ranked(ranks)
         fitted._encoder, fitted._is_current = encoder, True
         return fitted
+
+    def _with_bandwidth(self, X: Matrix, evidence: Evidence | None, ranks: Any) -> Self:
+        """Return a copy of a kernel map in which gamma="auto" has become a number."""
+        own: Any = self
+        D = min(TRIAL_COMPONENTS, 2 * -(-own.n_components // 2))
+
+        def variant(gamma: float, standardize: bool, **others: Any) -> Any:
+            (varied := copy.copy(self)).__dict__.update(gamma=gamma, standardize=standardize, **others)
+            return varied
+
+        def small_map(gamma: float, standardize: bool) -> FeatureMap:
+            return (
+                variant(gamma, standardize, n_components=D)._spec(X.shape[1]).build(X).ranked(ranks)
+            )
+
+        # An encoder or given lengths have put the columns on one scale already.
+        lengths = None if own.length_scales is None else np.asarray(own.length_scales, float)
+        is_scaled = ranks is not None or lengths is not None
+        standardize = True if own.standardize else False if is_scaled else None
+        return variant(*chosen_scaling(X, evidence, small_map, own.kernel, standardize, lengths))
+
+    def _narrowed(self, n_components: int) -> Self:
+        """Return a fitted copy with only the `leading` components of this map."""
+        narrow = copy.copy(self).set_params(n_components=n_components)
+        narrow._map, narrow._is_current = self._map.narrowed(n_components), True
+        return narrow
 
     def _transform(self, rows: Input) -> Any:
         self._output_kind(rows)
@@ -215,6 +258,16 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         tags.input_tags.allow_nan = tags.input_tags.string = self.encoder is not None
         return tags
+
+
+def _evidence(
+    rows: Rows, dataset: Dataset, targets: Targets | None, trial: Trial
+) -> Evidence | None:
+    if rows.y is None:
+        return None
+    y, weights = rows.y[:TRIAL_ROWS], rows.weights_or_ones()[:TRIAL_ROWS]
+    Y = trial_responses(y, targets or Targets(labels=holds_text(y)))
+    return Evidence(Y, weights, len(Y) / dataset.X.shape[0], trial) if weights.any() else None
 
 
 def own_copy(features: Any, X: Input) -> Features:

@@ -89,7 +89,16 @@ class FourierMap(CompiledMap):
     def definition(self) -> tuple[Any, ...]:
         return self.phases, self.mean, self.scale, self.frequencies
 
-    def ranked(self, ranks: tuple[int, ...]) -> "FourierMap":
+    def narrowed(self, n_components: int) -> "FourierMap":
+        M, source = n_components // (1 + self.is_paired), self.source
+        source = (
+            replace(source, shape=(source.shape[0], M))
+            if isinstance(source, Draw)
+            else source[:, :M]
+        )
+        return replace(self, source=source, phases=None if self.phases is None else self.phases[:M])
+
+    def ranked(self, ranks: tuple[int, ...] | None) -> "FourierMap":
         if not isinstance(self.source, Draw):
             return self
         return replace(self, source=replace(self.source, ranks=ranks))
@@ -202,15 +211,17 @@ def _wrapped(angles: Array) -> Array:
 class RandomFourierFeatures(Features):
     """z(x) = sqrt(2/D) cos(xW + b), so that z(x)·z(x') approximates a kernel.
 
-    The method of Rahimi and Recht (2007). A bandwidth rule or `standardize` costs one sampling
-    read of 2,000 rows; otherwise fitting reads nothing. The map holds 8·p·D bytes.
+    The method of Rahimi and Recht (2007). Unless `gamma` is a number and `standardize` is False,
+    fitting reads a sample of up to 3,000 rows. The map holds 8·p·D bytes.
 
     Parameters
     ----------
     n_components : int
         D. With one seed, a smaller map's frequencies and phases are the first of a larger one's.
-    gamma : float, "median", "narrow", "nearest" or "scale"
-        The bandwidth, or a rule of `bandwidth`. It only scales the seed's frequencies.
+    gamma : "auto", float, "median", "narrow", "nearest" or "scale"
+        The bandwidth, or a rule of `bandwidth`. "auto" tries several on a sample with its targets,
+        on standardised columns, and on their own units too if they look like pixels. With no
+        targets it is "median" on standardised columns.
     kernel : "rbf", "laplacian" or "matern"
         exp(-gamma ‖x - x'‖²); exp(-gamma ‖x - x'‖₁); or Matérn with the Euclidean length scale
         1/sqrt(2·gamma).
@@ -240,8 +251,8 @@ class RandomFourierFeatures(Features):
     gamma_ : float, or None for given frequencies
     frequencies_ : array of p×D, or p×D/2 for "cos_sin"
     phases_ : array of D, or None for "cos_sin"
-    mean_ : array of p, or None without `standardize`
-    scale_ : array of p that divides the columns, or None without `standardize` or `length_scales`
+    mean_ : array of p, or None if the columns are not standardised
+    scale_ : array of p that divides the columns, or None if nothing does
 
     Examples
     --------
@@ -255,7 +266,7 @@ class RandomFourierFeatures(Features):
         self,
         n_components: int = 1024,
         *,
-        gamma: float | str = "median",
+        gamma: float | str = "auto",
         kernel: str = "rbf",
         nu: float = 1.5,
         variant: str = "cos",

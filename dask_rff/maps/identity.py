@@ -1,44 +1,10 @@
 """The map whose features are the columns of X."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.base import IdentityMap
 from dask_rff.maps.features import Features, MapSpec, map_of
-from dask_rff.utils.arrays import Array, Matrix, Precision, dense
 from dask_rff.utils.saved import saved_as
-
-
-@saved_as("identity_map", "n_inputs")
-@dataclass(frozen=True)
-class IdentityMap(FeatureMap):
-    n_inputs: int
-    is_rounded = False
-
-    @property
-    def n_components(self) -> int:
-        return self.n_inputs
-
-    @property
-    def signed(self) -> bool:
-        # Only the rows can tell, so a pass watches them.
-        return False
-
-    def fill(self, X: Matrix, out: Array, shift: Array | None = None) -> None:
-        if shift is None:
-            out[...] = dense(X)
-        else:
-            # The shift is float64, so a large offset is gone before any rounding to float32.
-            np.subtract(dense(X), shift, out=out)
-
-    def project(self, X: Matrix, coef: Array, precision: Precision, block_size: int) -> Array:
-        # Columns may have any offset, and float64 costs little beside reading them.
-        return super().project(X, coef, "float64", block_size)
-
-    def definition(self) -> tuple[Any, ...]:
-        return (self.n_inputs,)
 
 
 @saved_as("IdentityFeatures")

@@ -1,4 +1,4 @@
-"""Affinities to frozen landmarks, and the placing of landmarks by k-means."""
+"""Affinities to frozen landmarks, and the placing of landmarks."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ from dask_rff.utils.saved import saved_as
 SMALLEST_EXPONENT = functions.SMALLEST_EXPONENT[64]
 # The `largest_norm` of float32, whose distances then err by about 1e-5 at most.
 _LARGEST_FLOAT32_NORM = 30.0
-_KMEANS_STEPS = 10
+_KMEANS_STEPS, _NEIGHBOURS = 10, 4
 
 
 @saved_as("landmark_kernel", "landmarks gamma scale largest_norm family nu")
@@ -161,6 +161,25 @@ def _matern(nu: float, squared: Array) -> Array:
     logs = (1 - nu) * np.log(2) - scipy.special.gammaln(nu) + nu * np.log(s) - s
     # The Bessel function overflows only where the kernel is 1.
     return np.exp(np.clip(logs + np.log(scipy.special.kve(nu, s)), SMALLEST_EXPONENT, 0))
+
+
+def local_means(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) -> Array:
+    """Return the mean of each of the first rows with its nearest others. Rows are in random order.
+
+    There are at most half as many means as rows, so that the rows cannot be solved for.
+    """
+    n_rows = sample.shape[0]
+    seeds, k = dense(sample[: max(1, min(n_landmarks, n_rows // 2))]), min(_NEIGHBOURS, n_rows)
+    kernel = LandmarkKernel(seeds.astype(np.float64), gamma, scale)
+    exponents: Array = np.empty((0, len(seeds)))
+    nearest: Array = np.empty((0, len(seeds)), np.intp)
+    for rows in row_slices(n_rows, 512):
+        kernel.exponents(sample[rows], block := np.empty((rows.stop - rows.start, len(seeds))))
+        numbers = np.broadcast_to(np.arange(rows.start, rows.stop)[:, None], block.shape)
+        exponents, nearest = np.vstack([exponents, block]), np.vstack([nearest, numbers])
+        best = np.argpartition(exponents, -k, axis=0)[-k:]
+        exponents, nearest = (np.take_along_axis(A, best, 0) for A in (exponents, nearest))
+    return np.mean([dense(sample[own]) for own in np.sort(nearest, axis=0)], axis=0, dtype=float)
 
 
 def kmeans(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from dask_rff.maps.bandwidth import Scaling
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features, MapSpec, map_of
-from dask_rff.maps.landmarks import LandmarkKernel, kmeans
+from dask_rff.maps.landmarks import LandmarkKernel, kmeans, local_means
 from dask_rff.maths import lapack
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Matrix, Precision, default_block_size, dense, row_slices
@@ -19,7 +19,7 @@ from dask_rff.utils.saved import saved_as
 _WEAKEST_MODE = 1e-8
 # Beyond this nu, the Bessel function of a Matérn kernel overflows for near rows.
 _SMOOTHEST = 30
-_KMEANS_ROWS_PER_LANDMARK = 8
+_ROWS_PER_LANDMARK = {"means": 4, "random": 1, "kmeans": 8}
 
 
 @saved_as("nystrom_map", "kernel inverse_root")
@@ -101,17 +101,20 @@ class NystromFeatures(Features):
     Parameters
     ----------
     n_components : int
-        m, the number of landmarks; all rows if there are fewer.
-    gamma : float, "median", "narrow", "nearest" or "scale"
-        The bandwidth, or a rule of `bandwidth`.
+        m, the number of landmarks. There are no more than rows, or for "means" than half of them.
+    gamma : "auto", float, "median", "narrow", "nearest" or "scale"
+        The bandwidth, or a rule of `bandwidth`. "auto" tries several on a sample with its targets,
+        on standardised columns, and on their own units too if they look like pixels. With no
+        targets it is "median" on standardised columns.
     kernel : "rbf", "laplacian" or "matern"
         exp(-gamma ‖x - x'‖²); exp(-gamma ‖x - x'‖₁); or Matérn with the Euclidean length scale
         1/sqrt(2·gamma).
     nu : float
         The smoothness of the Matérn kernel. 0.5, 1.5 and 2.5 are about a hundred times faster
         than other values.
-    landmarks : "random", "kmeans" or an array of m×p
-        Rows drawn uniformly; centres after ten k-means steps on 8·m rows; or these very points.
+    landmarks : "means", "random", "kmeans" or an array of m×p
+        Means of a random row and its three nearest others, so that the map holds no one's record;
+        rows drawn uniformly; centres after ten k-means steps on 8·m rows; or these very points.
     standardize : bool
         Scale each column by its standard deviation in the sample.
     whiten : True, "damped" or False
@@ -131,12 +134,12 @@ class NystromFeatures(Features):
         D, the number of modes kept.
     gamma_ : float
     landmarks_ : array of m×p, in the units of X
-    scale_ : array of p that divides the columns, or None without `standardize` or `length_scales`
+    scale_ : array of p that divides the columns, or None if nothing does
 
     Examples
     --------
     >>> from dask_rff import NystromFeatures
-    >>> Z = NystromFeatures(gamma=0.5).fit_transform([[0.0], [1.0]])
+    >>> Z = NystromFeatures(gamma=0.5, landmarks="random").fit_transform([[0.0], [1.0]])
     >>> round(float(Z[0] @ Z[1]), 6)  # exp(-0.5)
     0.606531
     """
@@ -145,10 +148,10 @@ class NystromFeatures(Features):
         self,
         n_components: int = 1024,
         *,
-        gamma: float | str = "median",
+        gamma: float | str = "auto",
         kernel: str = "rbf",
         nu: float = 1.5,
-        landmarks: Any = "random",
+        landmarks: Any = "means",
         standardize: bool = False,
         whiten: bool | str = True,
         length_scales: Any = None,
@@ -177,9 +180,9 @@ class NystromFeatures(Features):
         roots = {True: _inverse_root, "damped": _damped_inverse_root, False: None}
         root = roots[arguments.choice("whiten", self.whiten, roots)]
         if isinstance(self.landmarks, str):
-            method = arguments.choice("landmarks", self.landmarks, ("random", "kmeans"))
+            method = arguments.choice("landmarks", self.landmarks, _ROWS_PER_LANDMARK)
             m = arguments.integer("n_components", self.n_components)
-            n_rows = m * _KMEANS_ROWS_PER_LANDMARK if method == "kmeans" else m
+            n_rows = m * _ROWS_PER_LANDMARK[method]
         else:
             given = arguments.finite_array("landmarks", dense(self.landmarks), (None, n_inputs))
             m, n_rows = len(given), 0
@@ -189,7 +192,8 @@ class NystromFeatures(Features):
             if given is not None:
                 points = given
             elif n_rows > m:
-                points = kmeans(sample, m, gamma, scale)
+                place = kmeans if method == "kmeans" else local_means
+                points = place(sample[:n_rows], m, gamma, scale)
             else:
                 points = dense(sample[:m]).astype(np.float64)
             points.flags.writeable = False

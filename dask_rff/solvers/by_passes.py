@@ -31,6 +31,8 @@ class Problem:
     centred: bool = True
     tol: float = 1e-4
     max_iter: int = 500
+    # Whether the penalty is only a guess, until one is chosen on a sample.
+    finds_penalty: bool = False
 
 
 class Passes:

@@ -11,7 +11,7 @@ from scipy.special import expit, log_softmax, softmax
 from dask_rff.utils.arrays import Array, row_slices
 from dask_rff.utils.saved import saved_as
 
-HEADS = ("auto", "glm", "lda", "penalized")
+HEADS = ("auto", "unpenalized", "glm", "lda", "penalized")
 
 _MOST_STEPS = 25
 _TOLERANCE = 1e-8
@@ -166,11 +166,11 @@ def fit_unpenalized(
     if fault is None:
         return replace(head, kind="glm", reason="The logistic regression converged."), False
     if choice == "glm":
-        reason = f"head='glm' was given, although {fault}. head='auto' would use diagonal LDA."
+        reason = f"head='glm' was given, although {fault}. head='auto' would add a penalty."
         return replace(head, kind="glm", reason=reason), True
     reason = (
         f"The head is diagonal LDA, as {fault}. Pass head='lda' to choose it outright, or "
-        "head='penalized' for probabilities."
+        "head='auto' for probabilities."
     )
     return _diagonal_lda(zero, sums, eps, reason), True
 

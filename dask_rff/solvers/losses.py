@@ -94,6 +94,7 @@ class Squared(Loss):
 class Huber(Loss):
     """Squared up to a residual of `delta`, and linear beyond."""
 
+    # One for all outputs or for each, or None until it is chosen on a sample.
     delta: Any
 
     def value(self, Y: Array, f: Array) -> Array:
@@ -211,7 +212,7 @@ class LogLoss(Softmax):
         return Softmax()
 
 
-def loss_named(name: str, delta: float = 1.0, class_weight: Any = None) -> Loss:
+def loss_named(name: str, delta: float | None = None, class_weight: Any = None) -> Loss:
     losses = {"squared": Squared(), "poisson": Poisson(), "huber": Huber(delta)}
     return LogLoss(class_weight) if name == "log" else losses[name]
 

@@ -29,8 +29,10 @@ class Piece(NamedTuple):
 
     def weighted(self) -> "Piece":
         """Return the piece without its rows of weight zero."""
-        used: Any = slice(None) if self.weights.all() else np.flatnonzero(self.weights)
-        return self._replace(X=self.X[used], y=self.y[used], weights=self.weights[used])
+        return self if self.weights.all() else self.rows(np.flatnonzero(self.weights))
+
+    def rows(self, which: Array) -> "Piece":
+        return self._replace(X=self.X[which], y=self.y[which], weights=self.weights[which])
 
     def kept_strips(self, batch: int, precision: Precision) -> list[tuple[slice, Array]] | None:
         """Return a batch's features, if they were kept in this precision."""

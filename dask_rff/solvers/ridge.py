@@ -1,30 +1,46 @@
 """Ridge regression from a summary, and the spread of its posterior."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from dask_rff.maps.base import FeatureMap
-from dask_rff.maths.precision import coef_is_inexact, residuals_are_inexact
+from dask_rff.maths.draws import Stream, generator
+from dask_rff.maths.precision import coef_is_inexact, residuals_are_inexact, safe_penalty
+from dask_rff.maths.trials import Trial, ridge_trial
 from dask_rff.maths.whitening import Whitening
 from dask_rff.solvers.system import CHOLESKY_MATRICES, Solved, System
 from dask_rff.utils.arrays import Array, Matrix, default_block_size, row_slices
 from dask_rff.utils.saved import saved_as
 
+# The penalty that is expected, and from which the search starts, for features of unit length.
+USUAL_PENALTY = 0.1
+_MOST_STEPS, _CLOSE_ENOUGH, _PROBES = 12, 1.5, 32
 
-@saved_as("ridge_settings", "penalty centred reports_residuals")
+
+@saved_as("ridge_settings", "penalty centred reports_residuals", penalty="alpha")
 @dataclass(frozen=True)
 class RidgeSolver:
-    penalty: float
+    # None is chosen from the summary.
+    alpha: float | None
     centred: bool
     reports_residuals: bool
+
+    @property
+    def penalty(self) -> float:
+        return USUAL_PENALTY if self.alpha is None else self.alpha
+
+    @property
+    def trial(self) -> Trial:
+        return partial(ridge_trial, penalty=self.alpha, centred=self.centred)
 
     def matrices(self, n_outputs: int | None, n_components: int | None) -> float:
         return CHOLESKY_MATRICES
 
     def solve(self, system: System) -> Solved:
         moments, equations = system.moments, system.equations
-        whitening = equations.whiten(self.penalty)
+        whitening = _most_likely(system) if self.alpha is None else equations.whiten(self.alpha)
         coef, errors = _coefficients_and_errors(system, whitening)
         intercept = moments.y_mean - coef @ moments.z_mean if self.centred else np.zeros(len(coef))
         inexact_residuals = residuals_are_inexact(errors, coef, moments, system.precision)
@@ -32,9 +48,10 @@ class RidgeSolver:
             coef,
             intercept,
             inexact_coef=coef_is_inexact(
-                moments, equations, self.penalty, system.precision, whitening.truncated
+                moments, equations, whitening.penalty, system.precision, whitening.truncated
             ),
             inexact_residuals=self.reports_residuals and bool(inexact_residuals.any()),
+            attributes={"alpha_": whitening.penalty},
         )
 
     def spread(self, system: System, feature_map: FeatureMap, *, flat: bool) -> "Spread":
@@ -90,6 +107,39 @@ class Spread:
                 Z = raw @ self.mixing
                 squares[rows] += np.maximum(1 - np.vecdot(Z, Z), 0) / self.penalty
         return np.multiply.outer(np.sqrt(squares + self.floor), self.sigma)
+
+
+def _most_likely(system: System) -> Whitening:
+    """Return the equations at the penalty that makes y most likely, by MacKay's (1992) updates.
+
+    It stays high enough to outweigh the summary's rounding error.
+    """
+    moments, equations = system.moments, system.equations
+    n_rows, size = moments.n_weighted, float(equations.S.trace()) or 1.0
+    least, most = max(safe_penalty(moments, system.precision), 1e-12 * size), 1e4 * size
+    penalty = max(USUAL_PENALTY * size / n_rows, least)
+    for _ in range(_MOST_STEPS):
+        coef, errors = _coefficients_and_errors(system, whitening := equations.whiten(penalty))
+        used = _degrees_of_freedom(whitening, exact=n_rows < 4 * coef.shape[1])
+        noise = np.maximum(errors, 1e-16 * equations.y_squares) / max(n_rows - 1 - used, 1)
+        if not (noise > 0).any():
+            break
+        signal = np.mean(np.square(coef).sum(axis=1)[noise > 0] / noise[noise > 0])
+        better = float(np.clip(used / max(signal, 1e-300), least, most))
+        if max(better / penalty, penalty / better) < _CLOSE_ENOUGH:
+            break
+        penalty = better
+    return whitening
+
+
+def _degrees_of_freedom(whitening: Whitening, *, exact: bool) -> float:
+    """Return the trace of the hat matrix. Beside many rows, an estimate from probes will do."""
+    rank = whitening.target.shape[1]
+    if exact or rank <= _PROBES:
+        return max(rank - whitening.penalty * float(np.square(whitening.matrix()).sum()), 1e-9)
+    probes = generator(0, Stream.STARTS).choice([-1.0, 1.0], (_PROBES, rank))
+    inverse_trace = float(np.square(whitening.restore(probes)).sum()) / _PROBES
+    return max(rank - whitening.penalty * inverse_trace, 1e-9)
 
 
 def _coefficients_and_errors(system: System, whitening: Whitening) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from dask_rff.maths.equations import Equations
 from dask_rff.maths.moments import Moments
+from dask_rff.maths.trials import Trial
 from dask_rff.utils.arrays import Array, Precision
 
 # The D×D float64 matrices that a solve holds: the packed summary, S and a Cholesky factor; or with
@@ -59,6 +60,10 @@ class Solver(Protocol):
     @property
     def reports_residuals(self) -> bool:
         """Whether users see a figure that rests on the residual sum of squares."""
+
+    @property
+    def trial(self) -> Trial:
+        """The quick fit by which an automatic bandwidth is chosen for this solver."""
 
     def matrices(self, n_outputs: int | None, n_components: int | None) -> float:
         """The D×D matrices that solving holds. Refuses settings that do not suit these sizes."""

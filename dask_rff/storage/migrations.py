@@ -11,8 +11,8 @@ import numpy as np
 
 from dask_rff.storage.archive import FORMAT_VERSION
 
-_MODELS = {"KernelRidge", "KernelRegressor", "KernelRidgeClassifier", "KernelClassifier"}
-_MODELS |= {"SignedNMF", "SignedNMFClassifier", "KernelNMF", "KernelNMFClassifier"}
+_PENALISED = {"KernelRidge", "KernelRegressor", "KernelRidgeClassifier", "KernelClassifier"}
+_MODELS = _PENALISED | {"SignedNMF", "SignedNMFClassifier", "KernelNMF", "KernelNMFClassifier"}
 
 
 def up_to_date(tree: Any, version: int) -> Any:
@@ -45,6 +45,18 @@ def _to_format_3(node: dict[str, Any]) -> None:
         fields["coverage"] = len(fields["levels"]) / fields["n_seen"]
     if node["kind"] in _MODELS and "precision_" in fields:
         _add_predictor(node["kind"], fields)
+    if node["kind"] in _PENALISED and "precision_" in fields:
+        fields["alpha_"] = node["params"]["alpha"]
+    if node["kind"] == "dropped_column":
+        fields["value"] = None
+    if node["kind"] == "Gram":
+        fields["parts"] = None
+    if node["kind"] == "date_column":
+        fields["looks_back"] = False
+    if node["kind"] == "geometry":
+        fields["used"] = None
+    if node["kind"] == "DiffusionClassifier" and node["params"]["head"] == "auto":
+        node["params"]["head"] = "unpenalized"
     if node["kind"] == "noise_model":
         fields["model"] = fields["model"]["fields"]["predictor"]
 

@@ -128,10 +128,20 @@ def open_array(path: Any, *, storage_options: dict[str, Any] | None = None) -> d
 
 def locations_read_by(array: da.Array) -> list[Location]:
     """The stores behind a lazy array, of those opened by `open_array` or `da.from_zarr`."""
+    return [place for place in map(location_of, _held_by(array)) if place is not None]
+
+
+def check_chunks_behind(array: da.Array) -> None:
+    """Check the stores behind an array from `da.from_zarr` as `open_array` checks its own."""
+    for stored in _held_by(array):
+        if isinstance(stored, zarr.Array):
+            _check_chunks(Location.of(stored), stored, required=OWN_KEY in stored.attrs)
+
+
+def _held_by(array: da.Array) -> list[Any]:
     layers = (layer for layer in array.dask.layers.values() if isinstance(layer, MaterializedLayer))
     held = (value for layer in layers if len(layer) == 1 for value in layer.values())
-    places = (location_of(getattr(value, "value", value)) for value in held)
-    return [place for place in places if place is not None]
+    return [getattr(value, "value", value) for value in held]
 
 
 def location_of(value: Any) -> Location | None:

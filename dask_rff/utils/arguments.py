@@ -29,6 +29,12 @@ def number(name: str, value: Any, *, positive: bool = False) -> float:
     return result
 
 
+def number_or_auto(name: str, value: Any, *, positive: bool = False) -> float | None:
+    """Return None for "auto"."""
+    is_auto = isinstance(value, str) and value == "auto"
+    return None if is_auto else number(name, value, positive=positive)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}.")

@@ -33,6 +33,9 @@ class Encode(Protocol):
     def for_new_rows(self) -> "Encode":
         """Return the same function, which warns the caller of columns that it cannot match."""
 
+    def strict(self) -> "Encode":
+        """Return the same function, which refuses values that a new encoder would have kept."""
+
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
         """Return n×width float64. Only rows that are being fitted need their numbers in X."""
 

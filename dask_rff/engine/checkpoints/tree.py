@@ -46,8 +46,8 @@ class Checkpoint:
     ) -> "Checkpoint":
         """Open the checkpoint of a pass over counted rows, reading their first and last chunks.
 
-        `summed` describes what is made of the rows. The rows of a part that came from other tasks
-        are read again, and must be the same.
+        `summed` describes what is made of the rows. Unless its tasks are certain to give the same
+        rows as before, those of a part are read again and compared.
         """
         dataset, task_size, given = plan.rows, plan.size, plan.rows.uncounted or plan.rows
         n_rows = dataset.X.shape[0]
@@ -68,14 +68,13 @@ class Checkpoint:
         }
         folder = PartFolder.claim(Location.of(path), precision, job)
         provenance, (digests, provenances) = Provenance.of(given), _survey(folder, restore)
-        doubtful, unread = False, {}
-        for run, rows in digests.items() if any(map(is_lazy, dataset.sources.values())) else ():
-            if provenance.token is None:
-                doubtful = True
-            elif provenances[run] == provenance.token:
-                doubtful |= not provenance.decides_rows
-            else:
-                unread[run] = rows
+        is_lazy_job = any(map(is_lazy, dataset.sources.values()))
+        certain = provenance.token if provenance.decides_rows else None
+        unread = {
+            run: rows
+            for run, rows in digests.items()
+            if is_lazy_job and (certain is None or provenances[run] != certain)
+        }
         if unread and _digests_now(plan, list(unread)) != list(unread.values()):
             raise ValueError(
                 f"The checkpoint {folder.location} is from another job, which differs in its data. "
@@ -83,13 +82,9 @@ class Checkpoint:
             )
         if digests:
             done = np.diff([0, *spans])[_spans_in(list(digests))].sum()
-            doubt = (
-                " It cannot be told whether the lazy input still gives the rows that were summed. "
-                "If it has changed, delete the checkpoint."
-            )
             warn(
                 f"Resuming from the checkpoint {folder.location}, in which {done:,} of {n_rows:,} "
-                f"rows are done.{doubt if doubtful else ''}"
+                f"rows are done."
             )
         return cls(folder, restore, provenance.token, digests)
 

@@ -19,7 +19,6 @@ from dask_rff.maths.moments import Moments, merge
 from dask_rff.maths.targets import number_labels
 from dask_rff.routes.base import Accumulator
 from dask_rff.utils.arrays import Array, RowError, dense
-from dask_rff.utils.warning import warn
 
 # The fold of rows that train every split and are never scored.
 TRAIN_ONLY = -1
@@ -48,11 +47,6 @@ class Folds:
             raise ValueError(
                 f"folds holds only {sorted(found)}. It needs two folds, or one beside rows of -1, "
                 "which only train."
-            )
-        if fractions := [name for name in names if isinstance(name, float) and name % 1]:
-            warn(
-                f"folds holds fractions, such as {min(fractions)}, and each distinct value is "
-                "taken as a fold. If these are weights, pass them as sample_weight=."
             )
         ordered = sorted(names, key=lambda name: (isinstance(name, str), name))
         return cls(tuple(ordered), None, TRAIN_ONLY in found)
@@ -130,7 +124,6 @@ def _unite(*found: frozenset[Any]) -> frozenset[Any]:
     if len(names) > MOST_FOLDS:
         raise ValueError(
             f"folds has more than {MOST_FOLDS:,} distinct values, and each needs its own summary. "
-            "Put several groups in each fold, as with groups % 5. If these are weights, pass "
-            "them as sample_weight=."
+            "Put several groups in each fold, as with groups % 5."
         )
     return names

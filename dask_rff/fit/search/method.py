@@ -30,6 +30,7 @@ from dask_rff.fit.summary import Gram
 from dask_rff.fit.summing import Summing
 from dask_rff.maps.features import map_of
 from dask_rff.maths.targets import Targets
+from dask_rff.maths.trials import Trial
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.system import SPECTRAL_MATRICES
 from dask_rff.utils.warning import warn
@@ -103,8 +104,12 @@ class Search:
         sizes = [m.solver.matrices(job.n_outputs, m.job.n_fitted) for m in members]
         return max(*sizes, SPECTRAL_MATRICES * shares_reduction(members))
 
+    def _trial(self, job: Job) -> Trial:
+        solvers = [member.solver for member in self._members(job)]
+        return min(solvers, key=lambda solver: solver.penalty).trial
+
     def _prepared(self, job: Job) -> Summing:
-        job = job.mapped(self._sample)
+        job = job.mapped(self._sample, self._trial(job))
         if job.precision is None:
             job = precision.chosen(job, precision.pilot_rows(job, self._sample))
         return Summing(job)
@@ -202,7 +207,7 @@ class Search:
         standing = {m: (float(np.mean(values[m.index])), -m.index) for m in members}
         leader = max(standing, key=standing.__getitem__)
         if (moments := narrowed(g._moments, map_of(g.features), leader)) is not g._moments:
-            g = replace(g, _moments=moments, features=leader.job.mapped(self._sample).features)
+            g = replace(g, _moments=moments, features=g.features._narrowed(len(moments.z_mean)))
         return Best(standing[leader], leader, g)
 
 

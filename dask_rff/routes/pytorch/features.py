@@ -7,9 +7,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.base import FeatureMap, IdentityMap
 from dask_rff.maps.fourier import FourierMap
-from dask_rff.maps.identity import IdentityMap
 from dask_rff.maps.landmarks import SMALLEST_EXPONENT, LandmarkKernel
 from dask_rff.maths.simd.functions import MATERN_POLYNOMIALS
 from dask_rff.routes.pytorch.devices import Session

@@ -1,10 +1,12 @@
 """An NMF as a solver on a summary, with its rank found if need be."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from dask_rff.maths.precision import coef_is_inexact
+from dask_rff.maths.trials import Trial, non_negative_trial, ridge_trial
 from dask_rff.solvers.nmf.fit import Factoriser
 from dask_rff.solvers.nmf.rank import Spectrum, signal_spectrum
 from dask_rff.solvers.system import CHOLESKY_MATRICES, SPECTRAL_MATRICES, Solved, System
@@ -24,6 +26,12 @@ class NMFSolver:
     @property
     def penalty(self) -> float:
         return self.factoriser.ridge_penalty()
+
+    @property
+    def trial(self) -> Trial:
+        if not self.factoriser.settings.signed:
+            return non_negative_trial
+        return partial(ridge_trial, penalty=self.penalty, centred=False)
 
     def matrices(self, n_outputs: int | None, n_components: int | None) -> float:
         given, settings = self.factoriser, self.factoriser.settings

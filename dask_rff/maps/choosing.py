@@ -1,0 +1,80 @@
+"""gamma="auto": the bandwidth, and whether to standardise, by trials on the sample."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from dask_rff.engine.threads import in_threads
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.distances import column_scales, rule_lengths
+from dask_rff.maths.trials import Trial
+from dask_rff.utils.arrays import Array, Matrix, dense
+
+TRIAL_ROWS, TRIAL_COMPONENTS = 3000, 384
+_RULE_ROWS = 700
+# Trials go from so many half decades below the median rule's gamma to at most so many above.
+_BROADEST, _NARROWEST = -3, 6
+# A trial must beat the median rule on standardised columns by this factor, to be taken instead.
+_MARGIN = 0.98
+# So many columns, whose ranges are within this factor of the typical one, may be pixels.
+_MANY_COLUMNS, _ALIKE = 32, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The responses and weights of the sample's rows, and how a model would be judged on them."""
+
+    Y: Array
+    weights: Array
+    # The share of all rows that are in the sample.
+    share: float
+    trial: Trial
+
+
+def chosen_scaling(
+    X: Matrix,
+    evidence: Evidence | None,
+    small_map: Callable[[float, bool], FeatureMap],
+    kernel: str,
+    standardize: bool | None,
+    lengths: Array | None,
+) -> tuple[float, bool]:
+    """Return gamma, and whether to standardise unless that is settled.
+
+    `small_map` makes a map of few components for such a pair. With no evidence, or none that is
+    clear, the pair is the median rule on standardised columns.
+    """
+    ways = [True, False] if standardize is None and _share_a_unit(X) else [standardize is not False]
+    candidates = [(gamma, way) for way in ways for gamma in _gammas(X, kernel, way, lengths)]
+    if evidence is None or len(evidence.Y) < 8 or not np.ptp(evidence.Y, axis=0).any():
+        return candidates[0]
+
+    def error(candidate: tuple[float, bool]) -> float:
+        Z = small_map(*candidate).transform(X)
+        return evidence.trial(Z, evidence.Y, evidence.weights, evidence.share)
+
+    errors = np.array(in_threads(error, candidates))
+    errors[0] *= _MARGIN
+    return candidates[int(errors.argmin())]
+
+
+def _gammas(X: Matrix, kernel: str, standardize: bool, lengths: Array | None) -> list[float]:
+    """Return the median rule's gamma, and then others for which neighbours still see each other."""
+    scale = column_scales(X)[1] if standardize else None
+    scale = scale if lengths is None else lengths * (1 if scale is None else scale)
+    median, nearest = rule_lengths(X[:_RULE_ROWS], ("median", "nearest"), kernel, scale)
+    if not 0 < median < np.inf:
+        # Where all rows are alike, any bandwidth gives the same model.
+        return [1.0]
+    steps = (10 ** (step / 2) for step in range(_BROADEST, _NARROWEST + 1) if step)
+    return [1 / median, *(step / median for step in steps if step < 3 * median / nearest)]
+
+
+def _share_a_unit(X: Matrix) -> bool:
+    """Whether the columns look like pixels or words, whose own units are worth a trial."""
+    if X.shape[1] < _MANY_COLUMNS or scipy.sparse.issparse(X):
+        return X.shape[1] >= _MANY_COLUMNS
+    ranges = np.ptp(dense(X).astype(float), axis=0)
+    return bool(ranges.any() and ranges.max() <= _ALIKE * np.median(ranges[ranges > 0]))
