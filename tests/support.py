@@ -2,12 +2,17 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+
+from dask_rff.estimators.ridge import KernelRidge
+from dask_rff.maps.fourier import RandomFourierFeatures
+from dask_rff.maps.nystrom import NystromFeatures
 
 
 def reference(name):
@@ -87,3 +92,9 @@ class CountingSource:
     def passes(self):
         """The most times that any row was read."""
         return max(Counter(self.reads).values(), default=0)
+
+
+# These give the models with fixed settings, for comparisons with oracles that choose none.
+FixedRidge = partial(KernelRidge, alpha=0.1)
+FixedFourier = partial(RandomFourierFeatures, gamma="median")
+FixedNystrom = partial(NystromFeatures, gamma="median", landmarks="random")

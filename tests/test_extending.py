@@ -12,6 +12,7 @@ from dask_rff.engine.sampling import RowDraw
 from dask_rff.estimators.gram_model import GramRegressor
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features, MapSpec
+from dask_rff.maths.trials import ridge_trial
 from dask_rff.solvers.losses import Poisson
 from dask_rff.solvers.system import Solved
 from dask_rff.utils import arguments
@@ -62,6 +63,7 @@ class TanhFeatures(Features):
 class ComponentSolver:
     n_kept: int
     penalty, centred, reports_residuals = 0.0, True, False
+    trial = staticmethod(ridge_trial)
 
     def matrices(self, n_outputs, n_components):
         return 4.5

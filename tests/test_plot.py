@@ -16,18 +16,17 @@ from dask_rff import (
     KernelNMF,
     KernelRidge,
     KernelRidgeClassifier,
-    RandomFourierFeatures,
     SignedNMF,
     SignedNMFClassifier,
     TableEncoder,
     importance,
     plot,
 )
-from tests.support import labelled, regression
+from tests.support import FixedFourier, labelled, regression
 
 X, Y = regression()
 LABELS = np.char.replace(labelled()[1], "bee", r"$\frac{$")
-FEATURES = RandomFourierFeatures(20)
+FEATURES = FixedFourier(20)
 NMF = SignedNMFClassifier(FEATURES, rank=2, solver="mu").fit(X, LABELS)
 
 
@@ -61,9 +60,9 @@ def test_validation_curves_hold_the_scores(ax):
     ],
 )
 def test_validation_curves_name_and_draw_what_was_scored(ax, model, y, scoring, measure, loss):
-    model, folds = model(RandomFourierFeatures(20, gamma=0.2)), np.arange(len(X)) % 3
+    model, folds = model(FixedFourier(20, gamma=0.2)), np.arange(len(X)) % 3
     scoring = loss if scoring == "function" else scoring
-    search = GramSearchCV(model, {"alpha": [0.1, 10]}, scoring=scoring).fit(X, y, folds)
+    search = GramSearchCV(model, {"alpha": [0.1, 10]}, scoring=scoring).fit(X, y, folds=folds)
     errors = [
         [
             loss(y[held], model.set_params(alpha=alpha).fit(X[~held], y[~held]).predict(X[held]))
@@ -222,7 +221,7 @@ def test_the_effect_of_text_dates_and_numbers_with_gaps(ax, column):
             "constant": 1,
         }
     )
-    model = KernelRidge(RandomFourierFeatures(20, encoder=TableEncoder())).fit(table, Y[:, 0])
+    model = KernelRidge(FixedFourier(20, encoder=TableEncoder())).fit(table, Y[:, 0])
     [line] = plot.effect(model, table, column, ax=ax).lines
     values = sorted(table[column].dropna().unique())
     if column == "town":

@@ -26,7 +26,7 @@ y = Y[:, 0]
 FEATURES = RandomFourierFeatures(32, gamma=0.2)
 COUNTS = np.random.default_rng(0).poisson(9, (60, 8))
 EMPTY = np.r_[COUNTS, np.zeros((1, 8), dtype=int)]
-FRAME, SHUFFLED = pd.DataFrame(X), pd.Series(y).sample(frac=1, random_state=0)
+FRAME, SHIFTED = pd.DataFrame(X), pd.Series(y, range(7, 207))
 
 
 def search(grid):
@@ -34,11 +34,10 @@ def search(grid):
 
 
 DOUBTS = {
-    "sample_weight=": lambda: search({"alpha": [1]}).fit(X, y, np.arange(200) % 3 / 2),
-    "X and y have different": lambda: make_pipeline(KernelRidge(FEATURES)).fit(FRAME, SHUFFLED),
-    "X and y have": lambda: KernelRidge(FEATURES).fit(X, y).score(FRAME, SHUFFLED),
-    "y and sample_weight": lambda: gram(X, pd.Series(y), FEATURES, sample_weight=SHUFFLED.abs()),
-    "X and folds": lambda: search({"alpha": [1]}).fit(FRAME, y, SHUFFLED > 0),
+    "X and y have different": lambda: make_pipeline(KernelRidge(FEATURES)).fit(FRAME, SHIFTED),
+    "X and y have": lambda: KernelRidge(FEATURES).fit(X, y).score(FRAME, SHIFTED),
+    "y and sample_weight": lambda: gram(X, pd.Series(y), FEATURES, sample_weight=SHIFTED.abs()),
+    "X and folds": lambda: search({"alpha": [1]}).fit(FRAME, y, folds=SHIFTED > 0),
     "alpha, 10, .* smaller": lambda: search({"alpha": [100, 10, 1000]}).fit(X, y),
     "gamma, .* larger": lambda: search({"features__gamma": [1e-5, 1e-4, 1e-3]}).fit(X, y),
     "all zero": lambda: DiffusionMap(n_landmarks=9).fit(EMPTY),
@@ -60,8 +59,8 @@ def test_a_doubt_is_warned_of_at_the_callers_line(message):
 
 def test_sound_input_gets_no_warning():
     with warnings.catch_warnings(action="error"):
-        search({"alpha": [1e-9, 0.1, 1000]}).fit(FRAME.loc[SHUFFLED.index], SHUFFLED)
-        search({"alpha": [1e-10, 1e-9, 1e-8]}).fit(X, y, np.arange(200.0) % 3)
+        search({"alpha": [1e-9, 0.1, 1000]}).fit(FRAME.set_axis(SHIFTED.index), SHIFTED)
+        search({"alpha": [1e-10, 1e-9, 1e-8]}).fit(X, y, folds=np.arange(200.0) % 3)
         model = DiffusionMap(preprocess=None).fit(EMPTY)
     assert model.eigenvalues_[0] < 1
 

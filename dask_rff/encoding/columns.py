@@ -3,8 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -141,7 +142,9 @@ class Dropped(Column):
     def first_lost(self, column: pa.Array, groups: Array | None) -> int | None:
         if self.reason == "no values" or self.value is not None:
             texts, codes = cells.read_levels(column)
-            is_new = ~np.isin(np.array(level_names.tidied(texts).to_pylist()), [self.value or "", ""])
+            is_new = ~np.isin(
+                np.array(level_names.tidied(texts).to_pylist()), [self.value or "", ""]
+            )
             return _first(is_new[codes])
         return None
 
@@ -185,7 +188,8 @@ class Numbers(Column):
         return None if self.repeated is None else _places(values, self.repeated)
 
     def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
-        return _only_gaps(column, self.has_gaps)
+        read = partial(cells.read_numbers, label="", spelling=self.spelling)
+        return None if self.has_gaps else _only_gaps(column, read)
 
     def describe(self) -> str:
         return _listed({"scaled": self.scale is not None, "gaps marked": self.has_gaps})
@@ -254,7 +258,8 @@ class Dates(Column):
         return groups
 
     def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
-        return _only_gaps(column, self.has_gaps)
+        read = partial(cells.read_dates, label="", spelling=self.spelling)
+        return None if self.has_gaps else _only_gaps(column, lambda part: read(part)[0])
 
     def describe(self) -> str:
         time = {"time in UTC" if self.zoned else "time": self.time is not None}
@@ -399,8 +404,9 @@ def _first(is_wanted: Array) -> int | None:
     return int(is_wanted.argmax()) if is_wanted.any() else None
 
 
-def _only_gaps(column: pa.Array, had_gaps: bool) -> str | None:
-    if had_gaps or not pc.all(column.is_null(nan_is_null=True), min_count=1).as_py():
+def _only_gaps(column: pa.Array, read: Callable[[pa.Array], Array]) -> str | None:
+    # The first row nearly always settles it.
+    if len(column) == 0 or not all(np.isnan(read(part)).all() for part in (column[:1], column)):
         return None
     return (
         "has only gaps in a whole run of rows, and had none in the fit. They are predicted as if "

@@ -98,10 +98,8 @@ class ManyPasses:
         if draw := sample.largest(_SETTINGS):
             with placing_errors(sample.numbers_of(draw)):
                 piece = piece_of(job.targets, problem.loss, sample.rows(draw))
-            # A sample that shows one class or no count says nothing, but all rows may yet do.
             require_weight(piece.weights.sum())
-            if isinstance(problem.loss, Huber) or np.ptp(piece.y, axis=0).all():
-                problem = with_settings(problem, job.feature_map, piece, job.dataset.X.shape[0])
+            problem = with_settings(problem, job.feature_map, piece, job.dataset.X.shape[0])
         return problem, replace(self, problem=problem)._costs(job)
 
     def solve(self, choice: tuple[Problem, Costs]) -> Fitted:

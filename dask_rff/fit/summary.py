@@ -36,7 +36,8 @@ class Gram:
     """S = Z'Z and G0 = Y'Z over some rows: all that a model needs of them. Made by `gram`.
 
     `g1 + g2` summarises the rows of both, and `g - g2` those of `g` that are not in `g2`. Both
-    need identical maps, and a sum refuses to count a part twice. A summary holds 4·D² bytes, and 8·D² more once `S` has been read.
+    need identical maps, and a sum refuses to count a part twice. A summary holds 4·D² bytes, and
+    8·D² more once `S` has been read.
 
     Attributes
     ----------

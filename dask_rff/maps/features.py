@@ -213,7 +213,9 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         D = min(TRIAL_COMPONENTS, 2 * -(-own.n_components // 2))
 
         def variant(gamma: float, standardize: bool, **others: Any) -> Any:
-            (varied := copy.copy(self)).__dict__.update(gamma=gamma, standardize=standardize, **others)
+            (varied := copy.copy(self)).__dict__.update(
+                gamma=gamma, standardize=standardize, **others
+            )
             return varied
 
         def small_map(gamma: float, standardize: bool) -> FeatureMap:

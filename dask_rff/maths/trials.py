@@ -17,9 +17,6 @@ from dask_rff.utils.arrays import Array, Matrix, dense
 Trial: TypeAlias = Callable[[Array, Array, Array, float], float]
 
 _MOST_RESPONSES, _MOST_NON_NEGATIVE = 16, 4
-# Generalised cross-validation overfits small samples unless each degree of freedom counts for this
-# much (Kim and Gu 2004).
-_CAUTION = 1.4
 
 
 def trial_responses(y: Matrix, targets: Targets) -> Array:
@@ -40,21 +37,22 @@ def ridge_trial(
     penalty: float | None = None,
     centred: bool = True,
 ) -> float:
-    """Return the error by generalised cross-validation, at this penalty or else at the best."""
+    """Return the error of leaving out one row at a time, at this penalty or else at the best."""
     n, unit = len(Y), weights.mean()
     roots = np.sqrt(weights / unit)[:, None]
     Z, Y = (roots * (A - centred * np.average(A, axis=0, weights=weights)) for A in (Z, Y))
     is_wide = Z.shape[1] > n
     values, vectors = lapack.eigenpairs(lapack.column_products(Z.T.copy() if is_wide else Z).T)
-    values = np.maximum(values, 1e-12 * values[-1] + 1e-300)
-    # The squares of Y along each principal direction of the rows.
-    along = vectors.T @ Y if is_wide else vectors.T @ (Z.T @ Y) / np.sqrt(values)[:, None]
-    along, beyond = np.square(along).sum(axis=1), np.square(Y).sum()
-    penalties = np.logspace(-5, 4, 19) if penalty is None else np.array([penalty * share / unit])
-    kept = values / (values + penalties[:, None])
-    errors = max(beyond - along.sum(), 1e-9 * beyond) + np.square(1 - kept) @ along
-    spare = np.maximum(1 - (_CAUTION * kept.sum(axis=1) + centred) / n, 1e-3)
-    return float(np.min(errors / n / spare**2))
+    is_kept = values > 1e-11 * values[-1]
+    values, vectors = values[is_kept], vectors[:, is_kept]
+    # The rows' coordinates along their principal directions.
+    U = vectors if is_wide else Z @ (vectors / np.sqrt(values))
+    penalties = np.logspace(-5, 3, 9) if penalty is None else np.array([penalty * share / unit])
+    kept, along = values / (values + penalties[:, None]), U.T @ Y
+    leverages = np.square(U) @ kept.T + centred * np.square(roots) / n
+    fitted = U @ np.hstack([own[:, None] * along for own in kept])
+    errors = np.square(Y[:, None] - fitted.reshape(n, len(kept), -1)).sum(axis=2)
+    return float(np.min(np.mean(errors / np.maximum(1 - leverages, 1e-9) ** 2, axis=0)))
 
 
 def non_negative_trial(Z: Array, Y: Array, weights: Array, share: float) -> float:

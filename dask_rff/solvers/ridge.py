@@ -116,7 +116,7 @@ def _most_likely(system: System) -> Whitening:
     """
     moments, equations = system.moments, system.equations
     n_rows, size = moments.n_weighted, float(equations.S.trace()) or 1.0
-    least, most = max(safe_penalty(moments, system.precision), 1e-12 * size), 1e4 * size
+    least, most = max(safe_penalty(moments, system.precision), 1e-7 * size / n_rows), 1e4 * size
     penalty = max(USUAL_PENALTY * size / n_rows, least)
     for _ in range(_MOST_STEPS):
         coef, errors = _coefficients_and_errors(system, whitening := equations.whiten(penalty))

@@ -1,5 +1,6 @@
 """alpha="auto" and delta="auto" for a fit by passes, by the held-out loss of a sample."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -9,15 +10,16 @@ from dask_rff.maps.base import FeatureMap, IdentityMap
 from dask_rff.maths.draws import Stream, generator
 from dask_rff.maths.flaws import clipped
 from dask_rff.solvers.by_passes import Minimum, Objective, Passes, Problem
-from dask_rff.solvers.losses import Huber, Loss, Squared
+from dask_rff.solvers.losses import Huber, LogLoss, Loss, Squared
 from dask_rff.solvers.pieces import Piece, Survey
 from dask_rff.solvers.ridge import USUAL_PENALTY
 from dask_rff.solvers.tactics import Tactics
 from dask_rff.utils.arrays import Array, default_block_size
 
 SAMPLE_ROWS, _MOST_COMPONENTS, _N_FOLDS = 3000, 256, 4
-# The penalty moves from the usual one by this factor, so many times at most either way.
-_STEP, _MOST_STEPS = 4.0, 6
+# The penalty moves from the usual one by this factor, so many times at most. Classes that can be
+# separated would take it ever lower, for a small gain and many more passes.
+_STEP, _MOST_STEPS, _MOST_STEPS_DOWN = 4.0, 6, 4
 # The Huber loss keeps 95% of the squared loss's efficiency at 1.345 deviations of normal noise,
 # which is this many median absolute residuals.
 _HUBER_MEDIANS = 2.0
@@ -26,18 +28,35 @@ _HUBER_MEDIANS = 2.0
 def with_settings(problem: Problem, feature_map: FeatureMap, sample: Piece, n_rows: int) -> Problem:
     """Return the problem with a number for its penalty, and for any delta of its loss."""
     sample, loss = sample._replace(X=_sketch(feature_map, sample.X)), problem.loss
+    if sample.classes is not None and isinstance(
+        given := getattr(loss, "class_weight", 0), Mapping
+    ):
+        # The sample may lack a rare class. The fit checks the labels against all rows.
+        loss = LogLoss(dict.fromkeys(sample.classes, 1.0) | dict(given))
+    if isinstance(loss, Huber):
+        # One wild value would outweigh the held-out loss of all other rows.
+        sample = sample._replace(y=clipped(sample.y))
     if isinstance(loss, Huber) and loss.delta is None:
-        # A least-squares fit without the outliers shows how large the ordinary residuals are.
-        rough = _Folds(sample._replace(y=clipped(sample.y)), Squared(), problem.centred)
+        rough = _Folds(sample, Squared(), problem.centred)
         typical = np.median(np.abs(rough.residuals(rough.best_penalty(_MOST_STEPS))), axis=0)
         spread = np.maximum(1e-6 * np.abs(sample.y - np.median(sample.y, axis=0)).mean(0), typical)
-        loss = Huber(_HUBER_MEDIANS * np.where(spread > 0, spread, 1))
-    if not problem.finds_penalty:
-        return replace(problem, loss=loss)
+        problem = replace(
+            problem, loss=(loss := Huber(_HUBER_MEDIANS * np.where(spread > 0, spread, 1)))
+        )
+    if not (problem.finds_penalty and _varies(sample, loss)):
+        return problem
     # A signal that is too weak for the sample may well show in all the rows.
     most = _MOST_STEPS if n_rows <= SAMPLE_ROWS else _MOST_STEPS // 2
     penalty = _Folds(sample, loss, problem.centred).best_penalty(most)
-    return replace(problem, loss=loss, penalty=penalty, finds_penalty=False)
+    return replace(problem, penalty=penalty, finds_penalty=False)
+
+
+def _varies(sample: Piece, loss: Loss) -> bool:
+    """A sample that shows one class or no count says nothing, although all rows may."""
+    if sample.classes is None:
+        return bool(np.ptp(sample.y, axis=0).all())
+    survey = Survey.of(sample)
+    return len(loss.posed(survey, True)[1].weighted_classes(survey)) > 1
 
 
 def _sketch(feature_map: FeatureMap, X: Array) -> Array:
@@ -71,7 +90,7 @@ class _Folds:
             return float(usual)
         loss_at = cache(lambda step: self._held_out_loss(usual * _STEP**step))
         step, direction = 0, -1 if loss_at(0) > loss_at(-1) else 1
-        while -_MOST_STEPS < step < most_steps and loss_at(step + direction) < 0.999 * loss_at(
+        while -_MOST_STEPS_DOWN < step < most_steps and loss_at(step + direction) < 0.999 * loss_at(
             step
         ):
             step += direction

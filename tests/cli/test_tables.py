@@ -226,7 +226,6 @@ def test_a_failure_leaves_the_old_table(run, fail):
         ("predict model t.csv -o out.csv --keep prediction", "both a result and a kept column"),
         ("predict model t.csv -o out --ids gap ids", "missing values, .* --keep gap."),
         ("fit t.csv mixed --columns a -o m", "pass --missing gone. .* pass --text mixed."),
-        ("fit t.csv gap --columns a -o m", "missing label.* --dropna-y"),
         ("fit t.csv u --separator tab -o m", r"no column \['u'\].* --skip-rows 1"),
         ("fit t.parquet u --no-header -o m", "--no-header cannot be used with Parquet"),
         ("fit t.csv u --columns a,u -o m", "both in --columns a,u and predicted"),

@@ -138,7 +138,12 @@ def test_dates_have_means_by_their_day_in_utc(tmp_path):
     fitted = load(tmp_path)
     assert fitted.get_feature_names_out()[-1] == "t:mean"
     assert_allclose(fitted.transform(table)[:, -1], by_formula(times.dt.date, y))
-    assert not fitted.transform(table + pd.Timedelta(days=20))[:, -1].any()
+    # A later day takes the mean of its weekday 52 weeks before, or else in the last week.
+    last = table[times.dt.date == times.max().date()]
+    for rows, days in ((table, 364), (last, 21)):
+        assert_allclose(
+            *(fitted.transform(r)[:, -1] for r in (rows + pd.Timedelta(days, "D"), rows))
+        )
     assert "t:mean" not in encoder().fit(table[:100], y[:100]).get_feature_names_out()
 
 

@@ -183,7 +183,7 @@ def test_a_bad_value_is_placed_by_its_column_s_name(convert, features):
     calls = [
         lambda rows: gram(rows, Y, features),
         lambda rows: KernelRidge(features).fit(rows, Y),
-        lambda rows: GramSearchCV(model, {"alpha": [1]}).fit(rows, Y, np.arange(120) % 2),
+        lambda rows: GramSearchCV(model, {"alpha": [1]}).fit(rows, Y, folds=np.arange(120) % 2),
         lambda rows: model.score(rows, Y),
         lambda rows: np.asarray(model.predict(rows)),
         lambda rows: np.asarray(model.features_.transform(rows)),

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import tracemalloc
 
@@ -31,7 +32,7 @@ def abundances(n, seed=0):
 X, LABELS = abundances(300)
 NAMES = [f"miR-{i}" for i in range(12)]
 FRAME = pd.DataFrame(X, columns=NAMES)
-MODEL = DiffusionClassifier(5, n_landmarks=40).fit(FRAME, LABELS)
+MODEL = DiffusionClassifier(5, n_landmarks=40, head="unpenalized").fit(FRAME, LABELS)
 SCORES = MODEL.decision_function(X)
 
 
@@ -89,7 +90,7 @@ def test_lda_on_unequal_classes():
 
 def test_separable_classes_fall_back_and_say_why():
     with pytest.warns(UserWarning, match="diagonal LDA, as .* separable"):
-        model = DiffusionClassifier(5, n_landmarks=40).fit(X, SCORES > 0)
+        model = DiffusionClassifier(5, n_landmarks=40, head="unpenalized").fit(X, SCORES > 0)
     assert (model.head_.kind, "log-odds" in model.head_.reason) == ("diag_lda", True)
     with pytest.warns(UserWarning, match="head='glm' was given, although"):
         model.set_params(head="glm").fit(X, SCORES > 0)
@@ -98,7 +99,9 @@ def test_separable_classes_fall_back_and_say_why():
 
 def test_a_coordinate_without_spread_is_not_identified():
     with pytest.warns(UserWarning, match="not identified"):
-        model = DiffusionClassifier(n_landmarks=40, diffusion_time=40).fit(X, LABELS)
+        model = DiffusionClassifier(n_landmarks=40, diffusion_time=40, head="unpenalized").fit(
+            X, LABELS
+        )
     assert np.isfinite(model.decision_function(X)).all()
 
 
@@ -274,9 +277,12 @@ def test_alignment_equals_a_dense_calculation_and_is_derived_once(monkeypatch):
 @pytest.mark.parametrize("columns", [["site", *NAMES[:2]], ["site"]])
 @pytest.mark.parametrize("convert", [lambda f: f, lambda f: dd.from_pandas(f, npartitions=2)])
 @pytest.mark.filterwarnings("ignore:X has a specimen")
-def test_too_few_features_score_zero(columns, convert):
+def test_too_few_features_are_refused_or_score_zero_as_in_r(columns, convert):
+    with pytest.raises(ValueError, match=r"min_features=3\. It lacks .*'miR-2'"):
+        MODEL.decision_function(convert(WITH_NOTES[columns]))
+    original = copy.copy(MODEL).set_params(missing_features="rederive")
     with pytest.warns(UserWarning, match="Fewer than min_features=3 are left, so every score is 0"):
-        scores = MODEL.decision_function(convert(WITH_NOTES[columns]))
+        scores = original.decision_function(convert(WITH_NOTES[columns]))
     assert np.asarray(scores).tolist() == [0] * 300
 
 

@@ -101,8 +101,8 @@ def test_many_classes_on_reduced_panels_after_saving(tmp_path):
     with pytest.warns(UserWarning, match="1 of the model's 12 features"):
         coordinates = loaded.transform(frame.iloc[:, 1:])
     assert_close(scores, fitted.head_.scores(coordinates), 1e-8)
-    with pytest.warns(UserWarning, match="every score is 0"):
-        np.testing.assert_array_equal(loaded.predict_proba(frame[["g10", "g11"]]), 0.25)
+    with pytest.raises(ValueError, match="X has 2 of the features"):
+        loaded.predict_proba(frame[["g10", "g11"]])
 
 
 def test_y_may_name_a_column():

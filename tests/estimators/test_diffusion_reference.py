@@ -28,7 +28,11 @@ def same(actual, expected):
 def test_the_whole_fit(name, form):
     case, convert = reference(f"diffusion_{name}"), FORMS[form]
     model = DiffusionClassifier(
-        **case["params"], landmark_indices=case["landmark_indices"], missing_features="rederive"
+        **case["params"],
+        landmark_indices=case["landmark_indices"],
+        missing_features="rederive",
+        head="unpenalized",
+        preprocess="rclr",
     ).fit(convert(case["X"]), case["y"], feature_names=case["feature_names"])
     same(model.gamma_, case["gamma"])
     same(model.eigenvalues_, case["eigenvalues"])

@@ -18,20 +18,19 @@ from dask_rff import (
     KernelClassifier,
     KernelRegressor,
     KernelRidge,
-    NystromFeatures,
-    RandomFourierFeatures,
     TableEncoder,
 )
 from dask_rff.fit.costs import Costs
 from dask_rff.solvers.curvature import RowSample
 from dask_rff.solvers.tactics import Tactics
+from tests.support import FixedFourier, FixedNystrom
 
 MAPS = [
-    RandomFourierFeatures(60),
-    RandomFourierFeatures(50, variant="cos_sin", standardize=True),
-    NystromFeatures(40),
-    NystromFeatures(45, kernel="matern"),
-    NystromFeatures(30, kernel="laplacian", whiten=False),
+    FixedFourier(60),
+    FixedFourier(50, variant="cos_sin", standardize=True),
+    FixedNystrom(40),
+    FixedNystrom(45, kernel="matern"),
+    FixedNystrom(30, kernel="laplacian", whiten=False),
     IdentityFeatures(),
 ]
 TIGHT = {"tol": 1e-9, "precision": "float64"}
@@ -81,7 +80,7 @@ def test_the_poisson_loss_is_scikit_learns(seed):
         rng.poisson(np.exp(np.tanh(signal) + 1)),
         len(X) if weights is None else weights.sum(),
     )
-    model = KernelRegressor(MAPS[seed], loss="poisson", fit_intercept=seed != 1)
+    model = KernelRegressor(MAPS[seed], loss="poisson", alpha=0.1, fit_intercept=seed != 1)
     peer = PoissonRegressor(alpha=0.1 / total, fit_intercept=seed != 1, **NEWTON)
     assert_matches(model, lazy, X, y, weights, peer)
 
@@ -97,7 +96,7 @@ def test_the_log_loss_is_scikit_learns(seed, n_classes):
     )
     settings = {"class_weight": class_weight[seed % 3], "fit_intercept": seed != 1}
     peer = LogisticRegression(C=10, **settings, **NEWTON)
-    model = KernelClassifier(MAPS[seed], **settings)
+    model = KernelClassifier(MAPS[seed], alpha=0.1, **settings)
     assert_matches(model, lazy, X, y, weights, peer, "predict_proba")
     model.set_params(**TIGHT).fit(X, y, weights)
     Z = model.features_.transform(X)
@@ -109,7 +108,7 @@ def test_the_log_loss_is_scikit_learns(seed, n_classes):
 def test_the_huber_loss_is_scipys(seed, delta):
     rng, X, signal, weights, lazy = case(seed)
     y, w = signal + rng.standard_cauchy(len(X)) / 3, np.ones(len(X)) if weights is None else weights
-    model = KernelRegressor(MAPS[seed], loss="huber", delta=delta).fit(lazy, y, weights)
+    model = KernelRegressor(MAPS[seed], loss="huber", alpha=0.1, delta=delta).fit(lazy, y, weights)
     Z = np.c_[model.features_.transform(X), np.ones(len(X))]
     penalties = np.r_[np.full(Z.shape[1] - 1, 0.1), 0]
 
@@ -136,7 +135,7 @@ def test_auto_goes_on_in_float64_where_float32_is_too_coarse(monkeypatch):
     monkeypatch.setattr("dask_rff.fit.precision._LARGE_PASS", 0)
     _, X, signal, _, _ = case(0)
     assert KernelRegressor(MAPS[0]).fit(X, signal).precision_ == "float32"
-    model = KernelRegressor(RandomFourierFeatures(60, gamma=1e-3), alpha=1e-10)
+    model = KernelRegressor(FixedFourier(60, gamma=1e-3), alpha=1e-10)
     assert model.plan(X, signal).precision == "float64"
     monkeypatch.setattr("dask_rff.fit.precision.float32_gradient_suffices", lambda *_: True)
     with pytest.warns(Warning, match="go on in float64"):
@@ -153,9 +152,7 @@ def test_a_gram_is_taken_where_it_costs_less(monkeypatch):
     assert model.n_passes_ == 1
     np.testing.assert_array_equal(model.coef_, KernelRidge(MAPS[0]).fit(X, signal, weights).coef_)
     rows = da.zeros((10**7, 32), chunks=(10**5, 32))
-    narrow, wide = (
-        KernelRegressor(RandomFourierFeatures(D)).plan(rows, rows[:, 0]) for D in (512, 16_384)
-    )
+    narrow, wide = (KernelRegressor(FixedFourier(D)).plan(rows, rows[:, 0]) for D in (512, 16_384))
     assert (narrow.n_passes, wide.n_passes) == (2, 502)
     assert wide.driver_memory < 8 * 16_384**2
 
@@ -170,7 +167,7 @@ def counting(X, reads):
 
 def test_neither_workers_nor_what_is_kept_change_a_bit(monkeypatch):
     _, X, signal, weights, _ = case(1, 3000)
-    model = KernelClassifier(RandomFourierFeatures(40, gamma=0.2), block_size=64)
+    model = KernelClassifier(FixedFourier(40, gamma=0.2), alpha=0.1, block_size=64)
     y, found = np.digitize(signal, [-1, 1]), []
     for workers, kept in enumerate(["features", "rows", None], 1):
         monkeypatch.setattr(Costs, "kept", (kept, 0))
@@ -208,7 +205,7 @@ def test_a_raw_table_goes_in():
     table = pd.DataFrame({"town": rng.choice(["Ely", "Rye"], 600), "age": rng.normal(size=600)})
     table["buys"] = np.where((table.town == "Ely") == (table.age > 0), "yes", "no")
     table.loc[3, "age"] = np.nan
-    model = KernelClassifier(NystromFeatures(50, encoder=TableEncoder())).fit(table[:400], "buys")
+    model = KernelClassifier(FixedNystrom(50, encoder=TableEncoder())).fit(table[:400], "buys")
     assert model.score(table[400:], "buys") > 0.95
 
 
@@ -216,7 +213,7 @@ def test_separable_classes_and_a_class_of_one_row_get_sound_answers():
     X = np.linspace(-1, 1, 400)[:, None]
     y = np.where(X[:, 0] > 0, "high", "low").astype(object)
     y[17] = "odd"
-    model = KernelClassifier(RandomFourierFeatures(40), alpha=1e-3).fit(X, y)
+    model = KernelClassifier(FixedFourier(40), alpha=1e-3).fit(X, y)
     Z = model.features_.transform(X)
     expected = LogisticRegression(C=1e3, **NEWTON).fit(Z, y).predict_proba(Z)
     np.testing.assert_allclose(model.predict_proba(X), expected, atol=1e-3)
@@ -236,7 +233,7 @@ def test_tiny_rates_and_huge_counts_are_fitted(level):
 
 def test_an_offset_or_a_scale_of_y_or_the_weights_changes_nothing():
     _, X, signal, _, _ = case(0)
-    model = KernelRegressor(MAPS[0], precision="float32")
+    model = KernelRegressor(MAPS[0], alpha=0.1, precision="float32")
     plain = model.fit(X, signal).predict(X)
     model.set_params(alpha=1e59).fit(X, 1e-50 * (signal + 1e6), np.full(len(X), 1e60))
     np.testing.assert_allclose(1e50 * model.predict(X) - 1e6, plain, atol=1e-3)
@@ -290,7 +287,7 @@ def test_a_sample_estimates_the_curvature_without_bias_however_it_is_merged():
 @pytest.mark.parametrize("wild", [999_999_999, -1e20])
 def test_huber_resists_a_fill_value(wild):
     X = np.random.default_rng(0).normal(size=(120, 2))
-    model = KernelRegressor(RandomFourierFeatures(30), loss="huber")
+    model = KernelRegressor(FixedFourier(30), loss="huber")
     # Beyond delta, the size of a residual no longer matters.
     expected = model.fit(X, np.r_[np.sign(wild) * 100, X[1:, 0]]).predict(X)
     assert np.abs(model.fit(X, np.r_[wild, X[1:, 0]]).predict(X) - expected).max() < 2e-3

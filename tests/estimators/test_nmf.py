@@ -99,7 +99,7 @@ def test_the_default_map_takes_nested_parameters():
 
 def test_new_settings_reach_a_fitted_map():
     assert SignedNMF(FEATURES).set_params(features__gamma=9.0).fit(X, Y).features_.gamma_ == 9
-    assert FEATURES.gamma == "median"
+    assert FEATURES.gamma == "auto"
 
 
 def test_a_frozen_map_survives_cloning():

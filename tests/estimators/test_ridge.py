@@ -11,14 +11,22 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from dask_rff import (
     IdentityFeatures,
-    KernelRidge,
     KernelRidgeClassifier,
     NystromFeatures,
     RandomFourierFeatures,
     SignedNMF,
     gram,
 )
-from tests.support import CountingSource, assert_close, explicit, labelled, one_hot, regression
+from tests.support import (
+    CountingSource,
+    FixedNystrom,
+    FixedRidge,
+    assert_close,
+    explicit,
+    labelled,
+    one_hot,
+    regression,
+)
 
 X, Y = regression()
 _, LABELS = labelled()
@@ -29,8 +37,8 @@ MAPS = [
     RandomFourierFeatures(60, variant="cos_sin", orthogonal=True),
     RandomFourierFeatures(60, kernel="laplacian", standardize=True),
     RandomFourierFeatures(500, kernel="matern"),
-    NystromFeatures(60),
-    NystromFeatures(30, landmarks="kmeans"),
+    FixedNystrom(60),
+    FixedNystrom(30, landmarks="kmeans"),
     IdentityFeatures(),
 ]
 
@@ -40,7 +48,7 @@ MAPS = [
 @pytest.mark.parametrize("y", [Y, Y[:, 0]], ids=["matrix", "vector"])
 def test_equals_ridge_on_explicit_features(intercept, weights, y):
     expected = Ridge(0.03, fit_intercept=intercept).fit(Z, y, weights)
-    model = KernelRidge(FEATURES, alpha=0.03, fit_intercept=intercept, block_size=8)
+    model = FixedRidge(FEATURES, alpha=0.03, fit_intercept=intercept, block_size=8)
     model.fit(da.from_array(X, chunks=70), y, weights)
     assert_close(model.coef_, expected.coef_, 1e-8)
     np.testing.assert_allclose(model.intercept_, expected.intercept_, rtol=1e-8)
@@ -50,7 +58,7 @@ def test_equals_ridge_on_explicit_features(intercept, weights, y):
 
 @pytest.mark.parametrize("features", MAPS, ids=repr)
 def test_every_map_with_every_model(features):
-    model = KernelRidge(features, block_size=16).fit(X, Y)
+    model = FixedRidge(features, block_size=16).fit(X, Y)
     explicit_features = model.features_.transform(X)
     expected = Ridge(0.1).fit(explicit_features, Y)
     assert_close(model.coef_, expected.coef_, 1e-8)
@@ -65,7 +73,7 @@ def test_every_map_with_every_model(features):
 @pytest.mark.parametrize("alpha", [1e-3, 0.1])
 def test_nystrom_on_few_dimensions(p, alpha):
     rows, y = regression(3000, p, 1, seed=p)
-    model = KernelRidge(NystromFeatures(300), alpha=alpha).fit(rows, y[:, 0])
+    model = FixedRidge(FixedNystrom(300), alpha=alpha).fit(rows, y[:, 0])
     own = model.features_.transform(rows)
     assert_close(model.predict(rows), Ridge(alpha).fit(own, y[:, 0]).predict(own), 1e-4)
 
@@ -73,22 +81,22 @@ def test_nystrom_on_few_dimensions(p, alpha):
 def test_nystrom_equals_that_of_scikit_learn():
     theirs = kernel_approximation.Nystroem(gamma=0.5, n_components=80, random_state=0).fit(X)
     expected = Ridge(0.1).fit(theirs.transform(X), Y).predict(theirs.transform(X))
-    model = KernelRidge(NystromFeatures(gamma=0.5, landmarks=theirs.components_)).fit(X, Y)
+    model = FixedRidge(FixedNystrom(gamma=0.5, landmarks=theirs.components_)).fit(X, Y)
     assert_close(model.predict(X), expected, 1e-8)
 
 
 def test_nystrom_on_every_row_is_exact_kernel_ridge():
     exact = kernel_ridge.KernelRidge(alpha=0.1, kernel="rbf", gamma=0.5).fit(X, Y)
-    model = KernelRidge(NystromFeatures(gamma=0.5), fit_intercept=False).fit(X, Y)
+    model = FixedRidge(FixedNystrom(gamma=0.5), fit_intercept=False).fit(X, Y)
     assert_close(model.predict(X + 0.1), exact.predict(X + 0.1), 1e-6)
 
 
-@pytest.mark.parametrize("features", [FEATURES, NystromFeatures(50).fit(X)], ids=["rff", "nystrom"])
+@pytest.mark.parametrize("features", [FEATURES, FixedNystrom(50).fit(X)], ids=["rff", "nystrom"])
 def test_partial_fit_and_fit_gram_equal_one_fit(features):
-    expected, model = KernelRidge(features).fit(X, Y, WEIGHTS), KernelRidge(features)
+    expected, model = FixedRidge(features).fit(X, Y, WEIGHTS), FixedRidge(features)
     for rows in np.split(np.arange(300), [2, 100]):
         model.partial_fit(X[rows], Y[rows], WEIGHTS[rows])
-    pooled = KernelRidge().fit_gram(gram(X, Y, features, sample_weight=WEIGHTS))
+    pooled = FixedRidge().fit_gram(gram(X, Y, features, sample_weight=WEIGHTS))
     for other in (model, pooled):
         assert_close(other.coef_, expected.coef_, 1e-8)
         assert_close(other.predict(X, True)[1], expected.predict(X, True)[1], 1e-8)
@@ -107,9 +115,9 @@ def bayesian_std(Z, Y, weights, alpha, intercept, remainder=0):
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("weights", [np.ones(300), WEIGHTS], ids=["plain", "weighted"])
 @pytest.mark.parametrize("y", [Y, Y[:, 0]], ids=["matrix", "vector"])
-@pytest.mark.parametrize("features", [FEATURES, NystromFeatures(40).fit(X)], ids=["rff", "nystrom"])
+@pytest.mark.parametrize("features", [FEATURES, FixedNystrom(40).fit(X)], ids=["rff", "nystrom"])
 def test_std_equals_the_dense_posterior(intercept, weights, y, features):
-    model = KernelRidge(features, fit_intercept=intercept).fit(X, y, weights)
+    model = FixedRidge(features, fit_intercept=intercept).fit(X, y, weights)
     Z = features.transform(X)
     remainder = (1 - np.square(Z).sum(axis=1)) / 0.1 if isinstance(features, NystromFeatures) else 0
     expected = bayesian_std(Z, y, weights, 0.1, intercept, remainder)
@@ -122,12 +130,12 @@ def test_nystrom_std_equals_the_exact_gaussian_process_near_and_far():
     inverse = np.linalg.inv(K + 0.1 * np.eye(40))
     noise = np.square(y - K @ inverse @ y).sum() / (40 - np.trace(K @ inverse))
     expected = np.sqrt(noise / 0.1 * (1 - np.diag(k @ inverse @ k.T)))
-    model = KernelRidge(NystromFeatures(40, gamma=2.0), fit_intercept=False).fit(x, y)
+    model = FixedRidge(FixedNystrom(40, gamma=2.0), fit_intercept=False).fit(x, y)
     assert_close(model.predict(new, return_std=True)[1], expected, 1e-3)
 
 
 def test_std_is_lazy_and_shares_the_read():
-    model, source = KernelRidge(FEATURES).fit(X, Y), CountingSource(X)
+    model, source = FixedRidge(FEATURES).fit(X, Y), CountingSource(X)
     size = len(pickle.dumps(model))
     lazy = model.predict(source.lazy(70), return_std=True)
     assert source.passes == 0
@@ -137,7 +145,7 @@ def test_std_is_lazy_and_shares_the_read():
 
 
 def test_std_needs_a_degree_of_freedom():
-    model = KernelRidge(RandomFourierFeatures(60, gamma=1.0), alpha=0).fit(X[:20], Y[:20])
+    model = FixedRidge(RandomFourierFeatures(60, gamma=1.0), alpha=0).fit(X[:20], Y[:20])
     assert_close(model.predict(X[:20]), Y[:20], 1e-8)
     with pytest.raises(ValueError, match="Raise alpha"):
         model.predict(X, return_std=True)
@@ -146,21 +154,21 @@ def test_std_needs_a_degree_of_freedom():
 @pytest.mark.parametrize("features", [MAPS[0], *MAPS[3:]], ids=repr)
 def test_offsets_cost_nothing(features):
     # An offset rotates each cos and sin pair, which ridge does not see.
-    expected = KernelRidge(features).fit(X, Y).predict(X, return_std=True)
-    mean, std = KernelRidge(features).fit(X + 1.7e9, Y + 1e7).predict(X + 1.7e9, return_std=True)
+    expected = FixedRidge(features).fit(X, Y).predict(X, return_std=True)
+    mean, std = FixedRidge(features).fit(X + 1.7e9, Y + 1e7).predict(X + 1.7e9, return_std=True)
     assert_close(mean - 1e7, expected[0], 1e-5)
     assert_close(std, expected[1], 1e-5)
 
 
 def test_columns_of_any_scale():
     scales = np.array([1e-8, 1, 1e4, 1e9])
-    model = KernelRidge(IdentityFeatures(), alpha=0).fit(X * scales, Y)
+    model = FixedRidge(IdentityFeatures(), alpha=0).fit(X * scales, Y)
     assert_close(model.coef_ * scales, Ridge(0).fit(X, Y).coef_, 1e-10)
 
 
 def test_singular_summaries_give_a_right_answer_or_a_warning():
     doubled = np.hstack([X, X, np.ones((300, 1))])
-    model = KernelRidge(IdentityFeatures(), alpha=0).fit(doubled, Y)
+    model = FixedRidge(IdentityFeatures(), alpha=0).fit(doubled, Y)
     half = Ridge(0).fit(X, Y).coef_ / 2
     assert_close(model.coef_, np.hstack([half, half, np.zeros((3, 1))]), 1e-8)
     with pytest.warns(LinAlgWarning, match="raise alpha to"):
@@ -169,12 +177,12 @@ def test_singular_summaries_give_a_right_answer_or_a_warning():
 
 
 def test_constant_inputs_predict_the_mean():
-    model = KernelRidge(RandomFourierFeatures(8, gamma=1.0), alpha=0).fit(np.ones((300, 2)), Y)
+    model = FixedRidge(RandomFourierFeatures(8, gamma=1.0), alpha=0).fit(np.ones((300, 2)), Y)
     assert_close(model.predict([[1.0, 1.0]])[0], Y.mean(axis=0))
 
 
 def test_the_classifier_is_ridge_on_indicators():
-    model = KernelRidgeClassifier(FEATURES).fit(X, LABELS, WEIGHTS)
+    model = KernelRidgeClassifier(FEATURES, alpha=0.1).fit(X, LABELS, WEIGHTS)
     expected = Ridge(0.1).fit(Z, one_hot(LABELS, model.classes_), WEIGHTS)
     assert_close(model.decision_function(X), expected.predict(Z), 1e-8)
     assert (model.predict(X) == RidgeClassifier(0.1).fit(Z, LABELS, WEIGHTS).predict(Z)).all()
@@ -187,7 +195,7 @@ def test_a_timestamp_beside_dependent_and_constant_columns():
     design = np.column_stack(
         [1.7e9 + 1e8 * X[:, 0], one_hot(LABELS, np.unique(LABELS)), 1e-3 * X[:, 1]]
     )
-    model = KernelRidge(IdentityFeatures(), alpha=0, block_size=8)
+    model = FixedRidge(IdentityFeatures(), alpha=0, block_size=8)
     rows = np.column_stack([design, np.full(300, 37.77)])
     standard = (design - design.mean(axis=0)) / design.std(axis=0)
     expected = Ridge(1e-10).fit(standard, Y, WEIGHTS).predict(standard)
@@ -195,13 +203,13 @@ def test_a_timestamp_beside_dependent_and_constant_columns():
 
 
 def test_a_fill_value_of_weight_zero_changes_no_score():
-    model, filled = KernelRidge(FEATURES).fit(X, Y), np.where(WEIGHTS[:, None] > 0, Y, 1e20)
+    model, filled = FixedRidge(FEATURES).fit(X, Y), np.where(WEIGHTS[:, None] > 0, Y, 1e20)
     assert model.score(X, filled, WEIGHTS) == pytest.approx(model.score(X, Y, WEIGHTS))
 
 
 def test_refitting_a_summarys_map_leaves_its_models_alone():
     g = gram(X, Y, RandomFourierFeatures(20))
-    model = KernelRidge().fit_gram(g)
+    model = FixedRidge().fit_gram(g)
     expected = model.predict(X)
     g.features.fit(9 * X)
     np.testing.assert_array_equal(model.predict(X), expected)
@@ -219,7 +227,7 @@ def test_labels_of_many_classes_are_predicted_in_little_memory():
 
 def test_the_noise_variance_is_the_residual_squares_over_their_degrees_of_freedom():
     rows, responses = regression(200)
-    model = KernelRidge(RandomFourierFeatures(30), alpha=0.5).fit(rows, responses)
+    model = FixedRidge(RandomFourierFeatures(30), alpha=0.5).fit(rows, responses)
     Z = model.features_.transform(rows)
     Z -= Z.mean(axis=0)
     used = 1 + np.trace(Z @ np.linalg.solve(Z.T @ Z + 0.5 * np.eye(30), Z.T))

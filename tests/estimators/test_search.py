@@ -23,6 +23,7 @@ from dask_rff import (
 from dask_rff.engine import memory
 from dask_rff.fit.search import scoring
 from dask_rff.fit.search.folds import deal
+from tests.support import FixedFourier, FixedNystrom, FixedRidge
 from tests.support import (
     CountingSource,
     assert_close,
@@ -39,7 +40,7 @@ WEIGHTS = np.random.default_rng(0).exponential(size=240)
 FOLDS = np.random.default_rng(1).integers(-1, 3, size=240)
 MAPS = {"features__gamma": [0.05, 0.4], "features__n_components": [10, 30]}
 GRID = MAPS | {"alpha": list(np.logspace(-4, 1, 8))}
-RIDGE = KernelRidge(RandomFourierFeatures(20))
+RIDGE = FixedRidge(FixedFourier(20))
 
 
 def brute_force(search, y, folds, weights):
@@ -73,15 +74,15 @@ def split_scores(search):
 @pytest.mark.parametrize(
     ("estimator", "y", "grid"),
     [
-        (KernelRidge(RandomFourierFeatures()), Y, GRID),
-        (KernelRidge(RandomFourierFeatures(variant="cos_sin"), fit_intercept=False), Y[:, 0], GRID),
-        (KernelRidge(RandomFourierFeatures(orthogonal=True, kernel="matern")), Y, MAPS),
-        (KernelRidge(NystromFeatures(standardize=True)), Y, GRID),
-        (KernelRidge(IdentityFeatures()), Y, {"alpha": [0, 1, 10]}),
-        (KernelRidgeClassifier(NystromFeatures(landmarks="kmeans")), LABELS, MAPS),
-        (SignedNMF(RandomFourierFeatures(20), tol=1e-12), Y, {"rank": [1, 2, 3], "alpha": [0, 1]}),
+        (FixedRidge(FixedFourier()), Y, GRID),
+        (FixedRidge(FixedFourier(variant="cos_sin"), fit_intercept=False), Y[:, 0], GRID),
+        (FixedRidge(FixedFourier(orthogonal=True, kernel="matern")), Y, MAPS),
+        (FixedRidge(FixedNystrom(standardize=True)), Y, GRID),
+        (FixedRidge(IdentityFeatures()), Y, {"alpha": [0, 1, 10]}),
+        (KernelRidgeClassifier(FixedNystrom(landmarks="kmeans")), LABELS, MAPS),
+        (SignedNMF(FixedFourier(20), tol=1e-12), Y, {"rank": [1, 2, 3], "alpha": [0, 1]}),
         (
-            SignedNMFClassifier(RandomFourierFeatures(), tol=1e-12),
+            SignedNMFClassifier(FixedFourier(), tol=1e-12),
             LABELS,
             MAPS | {"rank": [2, None]},
         ),
@@ -91,8 +92,8 @@ def split_scores(search):
 @pytest.mark.filterwarnings("ignore:Cross-validation favours the largest rank")
 def test_scores_and_the_refit_equal_brute_force(estimator, y, grid):
     search = GramSearchCV(clone(estimator).set_params(block_size=4), grid)
-    search.fit(da.from_array(X, chunks=50), y, FOLDS, WEIGHTS)
-    expected = brute_force(search, y, FOLDS, WEIGHTS)
+    search.fit(da.from_array(X, chunks=50), y, folds=FOLDS, sample_weight=WEIGHTS)
+    expected = brute_force(search, y, folds=FOLDS, sample_weight=WEIGHTS)
     np.testing.assert_allclose(split_scores(search), expected, rtol=1e-7)
     assert search.best_index_ == expected.mean(axis=1).argmax()
     refit = clone(estimator).set_params(**search.best_params_).fit(X, y, WEIGHTS)
@@ -103,8 +104,8 @@ def test_scores_and_the_refit_equal_brute_force(estimator, y, grid):
 @pytest.mark.slow
 def test_results_follow_scikit_learn():
     grid = [GRID, {"alpha": [1, 2]}]
-    estimator = KernelRidge(RandomFourierFeatures(20, gamma=0.1))
-    ours = GramSearchCV(estimator, grid).fit(X, Y, FOLDS)
+    estimator = FixedRidge(FixedFourier(20, gamma=0.1))
+    ours = GramSearchCV(estimator, grid).fit(X, Y, folds=FOLDS)
     theirs = GridSearchCV(
         estimator, grid, scoring="neg_mean_squared_error", cv=PredefinedSplit(FOLDS)
     )
@@ -133,11 +134,11 @@ def test_seeded_folds_are_even_and_break_periods():
 
 def test_one_read_serves_the_grid_and_the_refit():
     x, y = CountingSource(X), CountingSource(Y)
-    search = GramSearchCV(KernelRidge(), GRID).fit(x.lazy(50), y.lazy(70))
+    search = GramSearchCV(FixedRidge(), GRID).fit(x.lazy(50), y.lazy(70))
     assert (x.passes, y.passes, search.n_passes_) == (1, 1, 1)
     assert isinstance(search.predict(x.lazy(50)), da.Array)
     x = CountingSource(X)
-    GramSearchCV(KernelRidge(NystromFeatures()), GRID).fit(x.lazy(50), Y)
+    GramSearchCV(FixedRidge(FixedNystrom()), GRID).fit(x.lazy(50), Y)
     assert x.passes == 2
 
 
@@ -145,13 +146,13 @@ def test_one_read_serves_the_grid_and_the_refit():
 def test_groups_may_be_text(convert):
     groups = np.array(["east", "north", "west"])[FOLDS % 3]
     search = GramSearchCV(RIDGE, {"alpha": [0.1]})
-    expected = split_scores(search.fit(X, Y, FOLDS % 3))
-    assert_close(split_scores(search.fit(X, Y, convert(groups))), expected)
+    expected = split_scores(search.fit(X, Y, folds=FOLDS % 3))
+    assert_close(split_scores(search.fit(X, Y, folds=convert(groups))), expected)
 
 
 def test_a_plain_validation_split():
     folds = np.where(np.arange(240) < 200, -1, 0)
-    search = GramSearchCV(RIDGE, {"alpha": [0.1, 1]}).fit(X, Y, folds)
+    search = GramSearchCV(RIDGE, {"alpha": [0.1, 1]}).fit(X, Y, folds=folds)
     assert_close(split_scores(search), brute_force(search, Y, folds, np.ones(240)), 1e-7)
     assert search.best_estimator_.gram_.n_samples == 240
 
@@ -159,13 +160,13 @@ def test_a_plain_validation_split():
 def test_a_class_that_one_fold_holds_alone():
     labels = np.where(FOLDS == 0, "rare", LABELS)
     search = GramSearchCV(KernelRidgeClassifier(RIDGE.features), {"alpha": [1]}).fit(
-        X, labels, FOLDS
+        X, labels, folds=FOLDS
     )
     assert_close(split_scores(search), brute_force(search, labels, FOLDS, np.ones(240)), 1e-7)
 
 
 def test_offsets_change_no_score():
-    search = GramSearchCV(KernelRidge(NystromFeatures()), GRID)
+    search = GramSearchCV(FixedRidge(FixedNystrom()), GRID)
     expected = split_scores(search.fit(X, Y))
     np.testing.assert_allclose(split_scores(search.fit(X + 1.7e9, Y + 1e7)), expected, rtol=1e-5)
 
@@ -174,7 +175,7 @@ def test_offsets_change_no_score():
 @pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
 def test_short_memory_takes_more_passes_for_the_same_bits(monkeypatch):
     grid = {"features__gamma": [0.1, 0.2, 0.3, 0.4]}
-    search = GramSearchCV(KernelRidge(RandomFourierFeatures(512)), grid, cv=20)
+    search = GramSearchCV(FixedRidge(FixedFourier(512)), grid, cv=20)
     expected, source = split_scores(search.fit(X, Y)), CountingSource(X)
     # Each map's folds take 21 MB, and a solve 13 MB.
     monkeypatch.setattr(scoring, "CPU_COUNT", 1)
@@ -191,32 +192,34 @@ def test_short_memory_takes_more_passes_for_the_same_bits(monkeypatch):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, FrozenEstimator])
 def test_a_fitted_map_is_used_as_it_is(wrap):
-    features = RandomFourierFeatures(20).fit(3 * X)
-    search = GramSearchCV(KernelRidge(wrap(features)), {"alpha": [0.1, 1]}).fit(X, Y)
+    features = FixedFourier(20).fit(3 * X)
+    search = GramSearchCV(FixedRidge(wrap(features)), {"alpha": [0.1, 1]}).fit(X, Y)
     assert search.best_estimator_.features_.gamma_ == features.gamma_
 
 
 def test_an_unseeded_map_is_drawn_once():
-    estimator = KernelRidge(RandomFourierFeatures(random_state=None))
+    estimator = FixedRidge(FixedFourier(random_state=None))
     search = GramSearchCV(estimator, {"features__n_components": [20, 230], "alpha": [1e-9]})
     best = search.fit(X[:, :3], np.sign(Y)).best_estimator_
     assert best.features_.n_components_ == 20
     assert_close(
-        best.coef_, KernelRidge(best.features_, alpha=1e-9).fit(X[:, :3], np.sign(Y)).coef_, 1e-5
+        best.coef_, FixedRidge(best.features_, alpha=1e-9).fit(X[:, :3], np.sign(Y)).coef_, 1e-5
     )
     assert estimator.features.n_components == 1024
 
 
 def test_doubtful_scores_are_named():
-    estimator = KernelRidge(RandomFourierFeatures(100), precision="float32")
+    estimator = FixedRidge(FixedFourier(100), precision="float32")
     with pytest.warns(LinAlgWarning, match=r"1 candidates, such as \{'alpha': 1e-12\}"):
         GramSearchCV(estimator, {"alpha": [1e-12, 0.1]}).fit(X[:, :1], np.sign(Y))
 
 
 def test_on_a_cluster(client):
-    search = GramSearchCV(KernelRidge(NystromFeatures(), block_size=4), MAPS)
+    search = GramSearchCV(FixedRidge(FixedNystrom(), block_size=4), MAPS)
     search.fit(da.from_array(X, chunks=50), Y, da.from_array(FOLDS, chunks=70), WEIGHTS)
-    assert_close(split_scores(search), brute_force(search, Y, FOLDS, WEIGHTS), 1e-7)
+    assert_close(
+        split_scores(search), brute_force(search, Y, folds=FOLDS, sample_weight=WEIGHTS), 1e-7
+    )
 
 
 @pytest.mark.parametrize(
@@ -224,8 +227,8 @@ def test_on_a_cluster(client):
     [
         (RIDGE, {"fit_intercept": [True]}, {}, ValueError, r"cannot vary \['fit_intercept'\]"),
         (RIDGE, {"rank": [1]}, {}, ValueError, r"it can vary \['alpha', 'features__gamma'"),
-        (KernelRidge(IdentityFeatures()), MAPS, {}, ValueError, "cannot vary"),
-        (KernelRidge(NystromFeatures(landmarks=X[:5])), MAPS, {}, ValueError, "n_components'] for"),
+        (FixedRidge(IdentityFeatures()), MAPS, {}, ValueError, "cannot vary"),
+        (FixedRidge(FixedNystrom(landmarks=X[:5])), MAPS, {}, ValueError, "n_components'] for"),
         (Ridge(), {"alpha": [1]}, {}, TypeError, "GridSearchCV takes any estimator"),
         (RIDGE, {"alpha": [1, -1]}, {}, ValueError, "alpha must be"),
         (RIDGE, {"features__gamma": [1, 0]}, {}, ValueError, "gamma must be"),
@@ -254,9 +257,9 @@ def test_faults_in_the_rows():
     with pytest.raises(ValueError, match="y contains NaN at column 0 in row 101"):
         search.fit(X, np.where(np.arange(240)[:, None] == 101, np.nan, Y))
     with pytest.raises(ValueError, match="Fold 1 has 0 of"):
-        search.fit(X, Y, FOLDS, FOLDS != 1)
+        search.fit(X, Y, folds=FOLDS, sample_weight=FOLDS != 1)
     with pytest.raises(ValueError, match="more than 1,000 distinct"):
-        search.fit(np.tile(X, (5, 1)), np.tile(Y, (5, 1)), np.arange(1200))
+        search.fit(np.tile(X, (5, 1)), np.tile(Y, (5, 1)), folds=np.arange(1200))
 
 
 def pinball(y, predicted):
@@ -269,13 +272,13 @@ def pinball(y, predicted):
         (RIDGE, Y, "neg_mean_absolute_error", lambda *a, **k: -mean_absolute_error(*a, **k)),
         (RIDGE, Y[:, 0], pinball, lambda *a, **k: -mean_pinball_loss(*a, **k, alpha=0.8)),
         (
-            KernelRidgeClassifier(RandomFourierFeatures(variant="cos_sin")),
+            KernelRidgeClassifier(FixedFourier(variant="cos_sin")),
             LABELS,
             "accuracy",
             accuracy_score,
         ),
         (
-            KernelRidgeClassifier(NystromFeatures()),
+            KernelRidgeClassifier(FixedNystrom()),
             LABELS,
             np.not_equal,
             lambda *a, **k: accuracy_score(*a, **k) - 1,
@@ -284,7 +287,9 @@ def pinball(y, predicted):
 )
 def test_other_scores_equal_scikit_learns_from_one_more_read(estimator, y, name, metric):
     source, grid = CountingSource(y), MAPS | {"alpha": [0.01, 30.0]}
-    search = GramSearchCV(estimator, grid, scoring=name).fit(X, source.lazy(70), FOLDS, WEIGHTS)
+    search = GramSearchCV(estimator, grid, scoring=name).fit(
+        X, source.lazy(70), folds=FOLDS, sample_weight=WEIGHTS
+    )
     assert search.n_passes_ == source.passes == 2
     means = []
     for number, params in enumerate(search.cv_results_["params"]):
@@ -305,7 +310,7 @@ def test_other_scores_equal_scikit_learns_from_one_more_read(estimator, y, name,
 
 
 def test_a_squared_loss_for_each_row_gives_the_summaries_scores():
-    model, rows = SignedNMF(RandomFourierFeatures(20), rank=2), da.from_array(X, 50)
+    model, rows = SignedNMF(FixedFourier(20), rank=2), da.from_array(X, 50)
     plain, by_rows = (
         GramSearchCV(model, MAPS, scoring=loss).fit(rows, Y).cv_results_["mean_test_score"]
         for loss in (None, lambda y, predicted: (y - predicted) ** 2)
@@ -328,9 +333,9 @@ def test_a_score_that_is_no_loss_for_each_row_is_refused(name, message):
         GramSearchCV(RIDGE, {"alpha": [1.0]}, scoring=name).fit(X, Y[:, 0])
 
 
-@pytest.mark.parametrize("features", [RandomFourierFeatures(20), NystromFeatures(20)])
+@pytest.mark.parametrize("features", [FixedFourier(20), FixedNystrom(20)])
 def test_the_kernel_can_be_searched(features):
     grid = {"features__kernel": ["rbf", "laplacian", "matern"]}
-    search = GramSearchCV(KernelRidge(features), grid).fit(X, Y, FOLDS)
+    search = GramSearchCV(FixedRidge(features), grid).fit(X, Y, folds=FOLDS)
     found = [search.cv_results_[f"split{k}_test_score"] for k in range(3)]
     assert_close(np.transpose(found), brute_force(search, Y, FOLDS, np.ones(240)), 1e-7)

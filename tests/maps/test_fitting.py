@@ -11,13 +11,12 @@ from dask_rff import (
     GramSearchCV,
     KernelRidge,
     NystromFeatures,
-    RandomFourierFeatures,
     bandwidth,
     gram,
     load,
     save,
 )
-from tests.support import CountingSource, chunkings, regression
+from tests.support import CountingSource, FixedFourier, chunkings, regression
 
 X, Y = regression(90)
 
@@ -43,7 +42,7 @@ def test_rows_of_weight_zero_play_no_part_in_the_map(seed, chunks, weight_chunks
 
 def test_rows_of_weight_zero_cost_a_search_no_read_of_x():
     source, weights = CountingSource(X), np.arange(90) % 3
-    search = GramSearchCV(KernelRidge(RandomFourierFeatures(8)), {"alpha": [1]})
+    search = GramSearchCV(KernelRidge(FixedFourier(8)), {"alpha": [1]})
     search.fit(source.lazy(20), Y, sample_weight=da.from_array(weights, 7))
     assert search.best_estimator_.features_.gamma_ == bandwidth(X[weights > 0]).gamma
     assert source.passes == 2
@@ -51,7 +50,7 @@ def test_rows_of_weight_zero_cost_a_search_no_read_of_x():
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_model_obeys_settings_that_changed_after_the_map_was_fitted(tmp_path, saved):
-    features = RandomFourierFeatures(8, gamma=0.5).fit(X).set_params(gamma=2.0)
+    features = FixedFourier(8, gamma=0.5).fit(X).set_params(gamma=2.0)
     features.n_components = 12
     if saved:
         save(features, tmp_path)

@@ -120,7 +120,7 @@ def test_a_drawn_map_pickles_without_its_frequencies():
         ({"n_components": 2.5}, TypeError, "n_components must be an integer"),
         ({"n_components": 7, "variant": "cos_sin"}, ValueError, "even n_components, got 7"),
         ({"gamma": -1}, ValueError, "gamma must be finite and above 0, got -1"),
-        ({"gamma": "auto"}, ValueError, "'median', 'narrow', 'nearest', 'scale'; got 'auto'"),
+        ({"gamma": "best"}, ValueError, "'median', 'narrow', 'nearest', 'scale'; got 'best'"),
         ({"kernel": "laplacian", "orthogonal": True}, ValueError, "same in every direction"),
         ({"kernel": "matern", "nu": 0}, ValueError, "nu must be finite and above 0"),
         ({"kernel": "poly"}, ValueError, "kernel must be one of"),

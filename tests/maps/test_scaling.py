@@ -4,8 +4,8 @@ import pytest
 import scipy.sparse
 from scipy.spatial.distance import pdist, squareform
 
-from dask_rff import RandomFourierFeatures, bandwidth
-from tests.support import regression, unknown_lengths
+from dask_rff import bandwidth
+from tests.support import FixedFourier, regression, unknown_lengths
 
 RULES = pytest.mark.parametrize("rule", ["median", "nearest", "scale"])
 X, _ = regression(200)
@@ -22,7 +22,7 @@ def test_laplacian_rules_use_l1_distances():
     pairs = pdist(X, "cityblock")
     nearest = np.sort(squareform(pairs), axis=1)[:, 1]
     assert bandwidth(X, kernel="laplacian").gamma == pytest.approx(1 / np.median(pairs))
-    features = RandomFourierFeatures(gamma="nearest", kernel="laplacian").fit(X)
+    features = FixedFourier(gamma="nearest", kernel="laplacian").fit(X)
     assert features.gamma_ == pytest.approx(1 / np.median(nearest))
 
 
@@ -46,7 +46,7 @@ def test_duplicates_and_offsets_hardly_matter(rule):
 def test_the_sample_is_the_same_for_any_chunking(rule):
     inputs = X, da.from_array(X, chunks=(33, 3)), unknown_lengths(X, 70)
     assert len({bandwidth(data, rule, sample_size=50).gamma for data in inputs}) == 1
-    assert RandomFourierFeatures(gamma=rule).fit(X).gamma_ == bandwidth(X, rule).gamma
+    assert FixedFourier(gamma=rule).fit(X).gamma_ == bandwidth(X, rule).gamma
 
 
 def test_sorted_rows_do_not_bias_the_sample():
@@ -79,13 +79,13 @@ def test_wide_sparse_rows_with_one_offset_column(standardize):
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
 def test_a_rule_warns_of_a_column_that_drowns_the_others(convert):
     unlike = convert(X * [1, 1, 1, 1000])
-    for call in (bandwidth, RandomFourierFeatures().fit):
+    for call in (bandwidth, FixedFourier().fit):
         with pytest.warns(UserWarning, match="times as much.*standardize=True"):
             call(unlike)
     assert bandwidth(unlike, standardize=True).gamma == pytest.approx(
         bandwidth(X, standardize=True).gamma
     )
-    assert RandomFourierFeatures(gamma=1e-6).fit(unlike).gamma_ == 1e-6
+    assert FixedFourier(gamma=1e-6).fit(unlike).gamma_ == 1e-6
 
 
 def test_rare_and_constant_columns_do_not_count_as_drowned():

@@ -1,4 +1,7 @@
-"""The names that the last release showed remain, and the arrays that the first one wrote open."""
+"""The names that the last release showed remain, and the arrays that the first one wrote open.
+
+`interface.json` changes only together with an upgrade step in the changelog.
+"""
 
 import inspect
 import json

@@ -158,10 +158,11 @@ def test_auto_stays_on_blas_for_a_penalty_below_the_lattice_s_error():
 
 def test_the_route_is_planned_recorded_and_saved(tmp_path):
     assert plan(LONG_X, LONG_Y, WIDE).method == "nufft"
-    fast, usual = gram(X, Y, FEATURES, method="nufft"), gram(X, Y, FEATURES)
+    fast, usual = gram(X, Y, FEATURES, method="nufft"), gram(X[9:], Y[9:], FEATURES)
+    more = gram(X[:9], Y[:9], FEATURES, method="nufft")
     rff.save(fast, tmp_path / "g")
     assert rff.load(tmp_path / "g").method == "nufft"
-    assert [g.method for g in (usual, fast + usual, fast + fast)] == ["blas", "mixed", "nufft"]
+    assert [g.method for g in (usual, fast + usual, fast + more)] == ["blas", "mixed", "nufft"]
     assert_same_summary(fast + usual - fast, usual)
 
 
@@ -169,7 +170,9 @@ def test_the_route_is_planned_recorded_and_saved(tmp_path):
 def test_a_search_scores_as_on_the_blas_route(folds):
     grid = {"alpha": [1e-3, 1], "features__gamma": [0.2, 1], "features__n_components": [20, 40]}
     fast, usual = (
-        GramSearchCV(KernelRidge(method=method), grid).fit(X, Y, folds, np.arange(600) % 3)
+        GramSearchCV(KernelRidge(method=method), grid).fit(
+            X, Y, folds=folds, sample_weight=np.arange(600) % 3
+        )
         for method in ("nufft", "blas")
     )
     assert fast.best_estimator_.gram_.method == "nufft"

@@ -21,6 +21,7 @@ from dask_rff.maps.features import map_of
 from dask_rff.routes.pytorch import devices, products
 from dask_rff.routes.pytorch.route import TorchRoute
 from tests.support import (
+    FixedNystrom,
     assert_close,
     chunkings,
     explicit,
@@ -37,11 +38,11 @@ MAPS = {
     "cos": RandomFourierFeatures(50, standardize=True),
     "several tiles": RandomFourierFeatures(1100, variant="cos_sin"),
     "heavy tails": RandomFourierFeatures(50, kernel="laplacian"),
-    "nystrom": rff.NystromFeatures(20, gamma=0.5),
-    "narrow nystrom": rff.NystromFeatures(20, gamma=1e9),
-    "laplacian nystrom": rff.NystromFeatures(20, kernel="laplacian", length_scales=[1, 2, 3, 4]),
-    **{f"matern {nu}": rff.NystromFeatures(20, kernel="matern", nu=nu) for nu in (0.5, 1.5, 2.5)},
-    "unwhitened": rff.NystromFeatures(20, gamma=0.5, whiten=False),
+    "nystrom": FixedNystrom(20, gamma=0.5),
+    "narrow nystrom": FixedNystrom(20, gamma=1e9),
+    "laplacian nystrom": FixedNystrom(20, kernel="laplacian", length_scales=[1, 2, 3, 4]),
+    **{f"matern {nu}": FixedNystrom(20, kernel="matern", nu=nu) for nu in (0.5, 1.5, 2.5)},
+    "unwhitened": FixedNystrom(20, gamma=0.5, whiten=False),
     "length scales": RandomFourierFeatures(50, length_scales=[1, 2, 3, 4]),
     "identity": rff.IdentityFeatures(),
 }
@@ -192,7 +193,7 @@ def test_a_device_sums_as_the_cpu_does(gpu, name, precision, tolerance):
 
 def test_a_device_refuses_a_matern_kernel_without_a_closed_form(gpu):
     with pytest.raises(ValueError, match=r"needs nu in \[0.5, 1.5, 2.5\]; got 2"):
-        gram(X, Y, rff.NystromFeatures(20, kernel="matern", nu=2), device=gpu)
+        gram(X, Y, FixedNystrom(20, kernel="matern", nu=2), device=gpu)
 
 
 @pytest.mark.parametrize("name", ["cos", "several tiles", "matern 1.5", "identity"])
@@ -208,7 +209,7 @@ def test_a_device_gives_the_dense_gradient(gpu, name, precision, tolerance):
 
 @pytest.mark.parametrize("on_device", [False, True])
 def test_a_device_fits_by_passes(gpu, resident, on_device, monkeypatch):
-    model, labels = rff.KernelClassifier(FEATURES, precision="float64"), Y[:, 0] > 0
+    model, labels = rff.KernelClassifier(FEATURES, alpha=0.1, precision="float64"), Y[:, 0] > 0
     expected, rows = model.fit(X, labels).coef_, da.from_array(X, chunks=(400, -1))
     rows = rows.map_blocks(resident, meta=resident(X[:0])) if on_device else rows
     monkeypatch.delattr(FeatureMap, "back_project")
@@ -304,7 +305,7 @@ def test_the_user_s_own_threads_are_left_as_they_were():
     [
         ({"device": "cuda:99"}, "device='cuda:99' is not available"),
         ({"device": "gpu"}, "device must be 'cpu', 'cuda'"),
-        ({"precision": "int8", "features": rff.NystromFeatures(5)}, "needs RandomFourierFeatures"),
+        ({"precision": "int8", "features": FixedNystrom(5)}, "needs RandomFourierFeatures"),
     ],
 )
 def test_a_route_that_cannot_be_taken(options, message):

@@ -48,7 +48,7 @@ def _build():
         "AutoKernelClassifier": rff.AutoKernelClassifier(8).fit(X, LABELS),
         "KernelClassifier": rff.KernelClassifier(nystrom).fit(X, LABELS),
         "KernelRegressor": rff.KernelRegressor(nystrom, loss="poisson").fit(X, X["a"]),
-        "KernelRidge": rff.KernelRidge(FrozenEstimator(nystrom.fit(X))).fit(X, Y[:, 0]),
+        "KernelRidge": rff.KernelRidge(FrozenEstimator(nystrom.fit(X)), alpha=0.1).fit(X, Y[:, 0]),
         "KernelRidgeClassifier": rff.KernelRidgeClassifier(fourier).fit(X, LABELS == "yes"),
         "GramSearchCV": rff.GramSearchCV(rff.KernelRidge(fourier), grid, cv=2).fit(X, Y),
         "DiffusionMap": rff.DiffusionMap(

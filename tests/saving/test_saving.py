@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 
 import dask_rff
-from dask_rff import KernelRidge, RandomFourierFeatures, load, open_array, save, write_array
+from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
 from tests.saving.raw_tables import results
 from tests.saving.samples import LABELS, RELEASED, X, Y, behaviour, build, recorded
 
@@ -41,7 +41,8 @@ def test_a_loaded_object_is_the_same_bit_for_bit(tmp_path, name):
 def test_loaded_objects_carry_on(tmp_path):
     for name in ("Gram", "KernelRidge", "GramSearchCV", "DiffusionMap"):
         save(OBJECTS[name], tmp_path / name)
-    assert (load(tmp_path / "Gram") + OBJECTS["Gram"]).n_samples == 120
+    more = gram(X[:10], LABELS[:10], OBJECTS["Gram"].features)
+    assert (load(tmp_path / "Gram") + more).n_samples == 70
     model = load(tmp_path / "KernelRidge")
     twice = clone(model).fit(X, Y[:, 0], np.full(60, 2))
     np.testing.assert_allclose(model.partial_fit(X, Y[:, 0]).coef_, twice.coef_)

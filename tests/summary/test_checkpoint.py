@@ -1,5 +1,6 @@
 import shutil
 import warnings
+from collections import Counter
 
 import dask.array as da
 import dask.dataframe as dd
@@ -22,7 +23,7 @@ def lazy(values, rows=50):
 
 @pytest.mark.parametrize("features", [FEATURES, NystromFeatures(12).fit(X)])
 @pytest.mark.parametrize("y", [Y, LABELS, LABELS.astype("S"), LABELS == "bee"])
-def test_a_finished_checkpoint_is_one_part_and_needs_only_the_ends(tmp_path, features, y):
+def test_a_finished_checkpoint_is_one_part_and_sums_no_row_again(tmp_path, features, y):
     options = {"block_size": 5, "classes": "auto" if y.ndim == 1 else None}
     expected, source = gram(lazy(X), y, features, **options), CountingSource(X)
     gram(lazy(X), y, features, **options, checkpoint=tmp_path)
@@ -30,9 +31,10 @@ def test_a_finished_checkpoint_is_one_part_and_needs_only_the_ends(tmp_path, fea
         "checkpoint.json",
         "float64-0-20.npz",
     ]
-    with resuming("1,000 of 1,000 rows are done. It cannot be told"):
+    with resuming("1,000 of 1,000 rows are done"):
         again = gram(source.lazy(50), y, features, **options, checkpoint=tmp_path)
-    assert set(source.reads) <= {*range(50), *range(950, 1000)}
+    # An array that cannot be looked into is read once, to compare its rows.
+    assert Counter(source.reads)[500] == 1
     assert repr(again) == repr(expected)
     np.testing.assert_array_equal(again.S, expected.S)
     np.testing.assert_array_equal(again.G0, expected.G0)
@@ -142,11 +144,19 @@ def test_the_same_expression_of_a_store_is_not_read_again(tmp_path, monkeypatch)
     np.testing.assert_array_equal(resumed.S, expected.S)
 
 
-def test_a_function_that_may_read_anything_resumes_with_a_doubt(tmp_path):
-    rows = lazy(X).map_blocks(lambda chunk: chunk + 1)
-    gram(rows, Y, FEATURES, checkpoint=tmp_path)
-    with resuming("It cannot be told"):
-        gram(rows, Y, FEATURES, checkpoint=tmp_path)
+def test_a_function_that_may_read_anything_resumes_only_on_the_same_rows(tmp_path):
+    np.save(path := tmp_path / "X.npy", X)
+    rows = da.map_blocks(
+        lambda block_id=None: np.load(path)[50 * block_id[0] :][:50],
+        chunks=lazy(X).chunks,
+        meta=X[:0],
+    )
+    gram(rows, Y, FEATURES, checkpoint=tmp_path / "work")
+    with resuming():
+        gram(rows, Y, FEATURES, checkpoint=tmp_path / "work")
+    np.save(path, X + (np.arange(1000) == 500)[:, None])
+    with pytest.raises(ValueError, match="differs in its data"):
+        gram(rows, Y, FEATURES, checkpoint=tmp_path / "work")
 
 
 @pytest.mark.parametrize("content", [b"", b'{"format": 1, "jo', b"[]", b'{"format": 2}', b"\xff"])

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.frozen import FrozenEstimator
 
-from dask_rff import IdentityFeatures, RandomFourierFeatures, gram
+from dask_rff import IdentityFeatures, gram
 from tests.support import (
     CountingSource,
+    FixedFourier,
     assert_close,
     chunkings,
     explicit,
@@ -23,7 +24,7 @@ from tests.support import (
 X, Y = regression(90)
 _, LABELS = labelled(90)
 WEIGHTS = np.random.default_rng(0).exponential(size=90) * (np.arange(90) % 7 > 0)
-FEATURES = RandomFourierFeatures(15, gamma=0.4).fit(X)
+FEATURES = FixedFourier(15, gamma=0.4).fit(X)
 Z = explicit(FEATURES, X)
 
 
@@ -52,14 +53,14 @@ def test_any_chunking_gives_the_dense_result(x_chunks, y_chunks, w_chunks, block
 def test_one_pass_finds_the_labels_too():
     sources = [CountingSource(values) for values in (X, LABELS, WEIGHTS)]
     x, y, w = (source.lazy(rows) for source, rows in zip(sources, (20, 7, 90), strict=True))
-    g = gram(x, y, RandomFourierFeatures(8, gamma=1.0), sample_weight=w, block_size=2)
+    g = gram(x, y, FixedFourier(8, gamma=1.0), sample_weight=w, block_size=2)
     assert g.classes.tolist() == ["ant", "bee", "cat"]
     assert [sorted(source.reads) for source in sources] == [list(range(90))] * 3
 
 
 def test_a_rule_and_standardize_share_one_sampling_read():
     x, y = CountingSource(X), CountingSource(Y)
-    gram(x.lazy(20), y.lazy(20), RandomFourierFeatures(8, standardize=True))
+    gram(x.lazy(20), y.lazy(20), FixedFourier(8, standardize=True))
     assert (x.passes, y.passes) == (2, 1)
 
 
@@ -96,7 +97,7 @@ def test_the_bits_do_not_depend_on_the_scheduler():
 
 def test_inputs_and_global_random_state_are_left_alone():
     before = pickle.dumps((np.random.get_state(), X, Y, WEIGHTS))  # noqa: NPY002
-    features = RandomFourierFeatures(8, standardize=True, random_state=None)
+    features = FixedFourier(8, standardize=True, random_state=None)
     gram(X, Y, features, sample_weight=WEIGHTS)
     gram(X, Y, IdentityFeatures(), sample_weight=WEIGHTS)
     assert pickle.dumps((np.random.get_state(), X, Y, WEIGHTS)) == before  # noqa: NPY002
@@ -149,7 +150,7 @@ def test_adding_unites_classes_and_subtracting_undoes_it():
 def test_unlike_summaries_do_not_combine():
     g = gram(X, Y, FEATURES)
     with pytest.raises(ValueError, match="different feature maps"):
-        g + gram(X, Y, RandomFourierFeatures(15, gamma=0.4, random_state=1))
+        g + gram(X, Y, FixedFourier(15, gamma=0.4, random_state=1))
     with pytest.raises(ValueError, match="3 numeric outputs and the other's labels"):
         g + gram(X, LABELS, FEATURES)
     with pytest.raises(ValueError, match="not a part"):
@@ -159,7 +160,7 @@ def test_unlike_summaries_do_not_combine():
 
 
 def test_a_fitted_map_is_used_as_it_is():
-    features = RandomFourierFeatures(15).fit(3 * X)
+    features = FixedFourier(15).fit(3 * X)
     gamma, summaries = (
         features.gamma_,
         [gram(X, Y, f) for f in (features, FrozenEstimator(features))],

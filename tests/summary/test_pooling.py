@@ -51,7 +51,7 @@ def test_a_subtracted_fill_value_leaves_the_rest_or_a_warning(name, exponent, pr
 def test_the_doubt_outlives_further_sums_and_a_save(tmp_path):
     good, bad = gram(X, Y, FEATURES), gram(X[:2], [[1e20, 0, 0], [0, 0, 0]], FEATURES)
     with pytest.warns(LinAlgWarning, match="values of y"):
-        save(good + bad - bad + good, tmp_path)
+        save(good + bad - bad + gram(X[:9], Y[:9], FEATURES), tmp_path)
     with pytest.warns(LinAlgWarning, match="subtracted"):
         SignedNMF().fit_gram(load(tmp_path))
 
@@ -77,4 +77,6 @@ def test_other_names_are_refused_even_after_a_save(tmp_path):
     renamed = NAMED.rename(columns={"up": "left"})
     with pytest.raises(ValueError, match="columns of y differ"):
         load(tmp_path / "g") + gram(X, renamed, FEATURES)
-    assert (gram(X, pd.DataFrame(Y), FEATURES) + load(tmp_path / "g")).output_names[0] == "up"
+    assert (gram(X[:9], pd.DataFrame(Y[:9]), FEATURES) + load(tmp_path / "g")).output_names[
+        0
+    ] == "up"
