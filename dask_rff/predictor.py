@@ -9,16 +9,20 @@ import numpy as np
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maths.precision import ROUNDINGS
 from dask_rff.maths.targets import Targets
+from dask_rff.solvers.grids.cells import Cells
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, Encode, Matrix, Precision, default_block_size, row_slices
 from dask_rff.utils.saved import saved_as
 
 
-@saved_as("predictor", "encoding map coef intercept link targets precision", map="feature_map")
+@saved_as(
+    "predictor", "encoding map coef intercept link targets precision cells", map="feature_map"
+)
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """link(z(encoding(x)) coef' + intercept). It is what is saved and what workers are sent.
+    """link(z(u) coef' + intercept + cells(u)) for u = encoding(x).
 
+    It is what is saved and what workers are sent.
     Calling it takes raw rows. Its methods take encoded ones, since tasks encode as they read.
     """
 
@@ -31,6 +35,8 @@ class Predictor:
     link: Loss | None
     targets: Targets
     precision: Precision
+    # The sparse part of a self-tuned model. Its rows end in codes, which the map does not see.
+    cells: Cells | None = None
     # What takes rows and coefficients to Z coef' on another route than the map's own.
     project: Callable[[Matrix, Array], Array] | None = None
 
@@ -66,10 +72,17 @@ class Predictor:
 
     def scores(self, X: Matrix) -> Array:
         """Return the outputs before the link."""
+        own = X if self.cells is None else X[:, : self.cells.axes.n_plain]
         if self.project is not None:
-            return self.project(X, self.coef) + self.intercept
-        block_size = default_block_size(self.feature_map.n_components)
-        return self.feature_map.project(X, self.coef, self.precision, block_size) + self.intercept
+            scores = self.project(own, self.coef) + self.intercept
+        else:
+            block_size = default_block_size(self.feature_map.n_components)
+            scores = self.feature_map.project(own, self.coef, self.precision, block_size)
+            scores += self.intercept
+        if self.cells is not None:
+            # Of two classes, only the second has cells.
+            scores[:, -self.cells.n_outputs :] += self.cells(X)
+        return scores
 
     def outputs(self, X: Matrix) -> Array:
         return self.scores(X) if self.link is None else self.link.mean(self.scores(X))

@@ -57,5 +57,6 @@ def gamma_candidates(args: Namespace, features: Any, data: Selection) -> list[fl
     X = clone(features.encoder).fit_transform(data.X, data.y) if args.encode else data.X
     # Standardised columns make the search blind to their units, as a plain fit is.
     features.set_params(standardize=not args.encode)
-    settings = given(args, "kernel") | seeded(args) | {"standardize": not args.encode}
+    settings = given(args, "kernel") | seeded(args)
+    settings["standardize"] = not args.encode
     return rff.bandwidth(X, sample_weight=data.weights, **settings).candidates.tolist()

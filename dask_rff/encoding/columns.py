@@ -295,7 +295,7 @@ class Levels(Column):
 
     def fill(self, column: pa.Array, label: str, out: Array) -> Array:
         texts, codes = cells.read_levels(column)
-        groups = self._find(texts)[codes]
+        groups = self.find(texts)[codes]
         rows = np.flatnonzero(groups < self.n_marked)
         out[rows, groups[rows]] = 1
         return groups
@@ -324,7 +324,8 @@ class Levels(Column):
             return f"{self.n_seen} levels"
         return f"the {self.n_marked} most frequent of {self.n_seen:,} levels"
 
-    def _find(self, texts: pa.Array) -> Array:
+    def find(self, texts: pa.Array) -> Array:
+        """Return the position of each text among the levels, or their number if it is none."""
         exact, loose = self._spellings
         found = pc.index_in(texts, exact)
         # The last text stands for gaps, and has no other spelling.

@@ -13,7 +13,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted
 from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.walk import Wish, drawn_numbers
+from dask_rff.engine.walk import Wish, drawn_numbers, firsts_of_classes
 from dask_rff.inputs.opening import is_lazy, join
 from dask_rff.utils.arrays import Array, Matrix, RowError, finite_numbers, on_host
 from dask_rff.utils.keys import task_name
@@ -39,6 +39,8 @@ class RowDraw:
     purpose: str = ""
     # What to note of all rows of X, if the draw leaves some out. Its results add up.
     census: Callable[[Matrix], Any] | None = None
+    # The first so many rows of each class of y join the draw, so that no class is missed.
+    per_class: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +55,16 @@ class Sample:
     numbers: Array
     values: dict[str, Matrix]
     census: Any = None
+    # The first rows of each class.
+    firsts: Any = ()
 
     def largest(self, purpose: str) -> RowDraw | None:
         own = (draw for draw in self.draws if draw.purpose == purpose)
         return max(own, key=lambda draw: draw.size, default=None)
 
     def numbers_of(self, draw: RowDraw) -> Array:
-        return self.drawn[draw.seed][: draw.size] if draw.given is None else draw.given
+        own = self.drawn[draw.seed][: draw.size] if draw.given is None else draw.given
+        return np.append(own, np.setdiff1d(self.firsts, own)) if draw.per_class else own
 
     def raw(self, numbers: Array, names: Sequence[str]) -> dict[str, Matrix]:
         """Return these rows of those of these inputs that there are, unchecked."""
@@ -87,9 +92,10 @@ def draw_sample(dataset: Dataset, draws: Sequence[RowDraw], runner: Runner) -> S
         return Sample(dataset, draws, {}, np.empty(0, int), {})
     random = sorted((draw for draw in draws if draw.given is None), key=lambda draw: draw.size)
     sizes, given = {d.seed: d.size for d in random}, [d.given for d in draws if d.given is not None]
-    partial_draws = (draw for draw in draws if draw.size < (dataset.n_rows or math.inf))
+    partial_draws = [draw for draw in draws if draw.size < (dataset.n_rows or math.inf)]
+    census = next((draw.census for draw in partial_draws if draw.census), None)
     wish = Wish(
-        sizes, next((d.census for d in partial_draws if d.census), None), dataset.may_lack_y
+        sizes, census, dataset.may_lack_y, max((d.per_class for d in partial_draws), default=0)
     )
     dataset, drawn, met = drawn_numbers(
         counted(dataset, runner) if given else dataset, wish, runner
@@ -97,7 +103,10 @@ def draw_sample(dataset: Dataset, draws: Sequence[RowDraw], runner: Runner) -> S
     if met and met.n_without_y:
         warn(f"{met.n_without_y:,} of {sum(met.lengths):,} rows have no target, and are left out.")
     dataset = replace(dataset, lacks_y=bool(met and met.n_without_y))
-    numbers = np.unique(np.concatenate([*drawn.values(), *given]))
+    firsts = np.empty(0, int)
+    if met and wish.per_class:
+        firsts = met.numbers[firsts_of_classes(met.values["y"], wish.per_class)]
+    numbers = np.unique(np.concatenate([*drawn.values(), *given, firsts]))
     names = {name for draw in draws for name in draw.names} & dataset.sources.keys()
     values = {}
     if met is not None and not given:
@@ -105,7 +114,7 @@ def draw_sample(dataset: Dataset, draws: Sequence[RowDraw], runner: Runner) -> S
         values = {name: met.values[name][places] for name in names & met.values.keys()}
     if others := {name: s for name, s in dataset.sources.items() if name in names - values.keys()}:
         values |= gather(Dataset(others), numbers, runner)
-    return Sample(dataset, draws, drawn, numbers, values, met and met.census)
+    return Sample(dataset, draws, drawn, numbers, values, met and met.census, firsts)
 
 
 def take_rows(dataset: Dataset, numbers: Array, runner: Runner) -> Rows:

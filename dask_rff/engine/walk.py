@@ -8,6 +8,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from dask.task_spec import Task
 
 from dask_rff.engine.dataset import Dataset
@@ -15,21 +16,19 @@ from dask_rff.engine.passes import counted, merge_tree
 from dask_rff.engine.rows import UnknownRowNumbers, checked_weights, missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.inputs.opening import is_lazy, join
-from dask_rff.maths.draws import draw_rows
-from dask_rff.utils.arrays import Array, Matrix, RowError, on_host
+from dask_rff.maths.draws import draw_limits, draw_rows
+from dask_rff.utils.arrays import Array, Matrix, RowError, dense, on_host
 from dask_rff.utils.keys import task_name
 
 
 class Wish(NamedTuple):
-    """The size of each seed's draw, any census, and whether rows without a y are left out."""
+    """The size of each seed's draw, any census, and what is to be done about y."""
 
     sizes: dict[int, int]
     census: Callable[[Matrix], Any] | None
+    # Whether rows without a y are left out, and how many first rows of each class are kept.
     may_lack_y: bool
-
-    def ranks(self, n_rows: int) -> Array:
-        drawn = [draw_rows(n_rows, size, seed) for seed, size in self.sizes.items()]
-        return np.unique(np.concatenate(drawn))
+    per_class: int
 
 
 class Met(NamedTuple):
@@ -42,6 +41,8 @@ class Met(NamedTuple):
     # Each kept row's rank among the rows that count, and its number among all rows.
     ranks: Array
     numbers: Array
+    # The most rows that the table may have, for each of them to be drawn.
+    limits: Array
     values: dict[str, Matrix]
     census: Any
 
@@ -54,7 +55,7 @@ def drawn_numbers(
     needed = {
         "sample_weight",
         *["X"] * bool(wish.census),
-        *["y"] * wish.may_lack_y,
+        *["y"] * bool(wish.may_lack_y or wish.per_class),
     } & sources.keys()
     unknown = {name: source for name, source in sources.items() if math.isnan(source.shape[0])}
     if needed <= unknown.keys() and len({source.numblocks[0] for source in unknown.values()}) == 1:
@@ -71,6 +72,7 @@ def drawn_numbers(
         n_rows = dataset.X.shape[0]
         return dataset, {seed: draw_rows(n_rows, n, seed) for seed, n in wish.sizes.items()}, None
     ranks = {seed: draw_rows(met.n_used, size, seed) for seed, size in wish.sizes.items()}
+    assert all(np.isin(own, met.ranks).all() for own in ranks.values())
     return dataset, {s: met.numbers[np.searchsorted(met.ranks, r)] for s, r in ranks.items()}, met
 
 
@@ -103,6 +105,12 @@ def _chunk(names: tuple[str, ...], values: list[Matrix]) -> dict[str, Matrix]:
     return dict(zip(names, values, strict=True))
 
 
+def firsts_of_classes(y: Matrix, count: int) -> Array:
+    """Return which rows are among the first so many of their class."""
+    codes = pd.Series(pd.factorize(dense(y).ravel())[0])
+    return codes.groupby(codes).cumcount().to_numpy() < count
+
+
 def _used(wish: Wish, chunk: dict[str, Matrix], start: int) -> tuple[Array, int]:
     """Return which rows of the chunk count, and how many lack a target."""
     has_y = np.ones(next(iter(chunk.values())).shape[0], bool)
@@ -123,16 +131,34 @@ def _after(wish: Wish, chunk: dict[str, Matrix], before: tuple[int, int]) -> tup
 def _meet(wish: Wish, chunk: dict[str, Matrix], before: tuple[int, int]) -> Met:
     is_used, n_without_y = _used(wish, chunk, before[0])
     used = np.flatnonzero(is_used)
-    ranks = wish.ranks(n_used := before[1] + len(used))
-    places = used[(ranks := ranks[ranks >= before[1]]) - before[1]]
+    n_used = before[1] + len(used)
+    limits = np.max(
+        [draw_limits(before[1], n_used, n, seed) for seed, n in wish.sizes.items()], axis=0
+    )
+    is_kept = limits >= n_used
+    if wish.per_class:
+        is_kept |= firsts_of_classes(chunk["y"][used], wish.per_class)
+    places, ranks = used[is_kept], before[1] + np.flatnonzero(is_kept)
     values, census = {name: on_host(part[places]) for name, part in chunk.items()}, None
     if wish.census and len(used):
         census = wish.census(on_host(chunk["X"] if is_used.all() else chunk["X"][used]))
-    return Met((len(is_used),), n_without_y, n_used, ranks, before[0] + places, values, census)
+    return Met(
+        (len(is_used),),
+        n_without_y,
+        n_used,
+        ranks,
+        before[0] + places,
+        limits[is_kept],
+        values,
+        census,
+    )
 
 
 def _merge(wish: Wish, first: Met, second: Met) -> Met:
-    kept, values = np.flatnonzero(np.isin(first.ranks, wish.ranks(second.n_used))), {}
+    is_kept, values = first.limits >= second.n_used, {}
+    if wish.per_class:
+        is_kept |= firsts_of_classes(first.values["y"], wish.per_class)
+    kept = np.flatnonzero(is_kept)
     for name, own in first.values.items():
         # An empty chunk may have lost its type.
         parts = [part for part in (own[kept], second.values[name]) if part.shape[0]]
@@ -144,6 +170,7 @@ def _merge(wish: Wish, first: Met, second: Met) -> Met:
         second.n_used,
         np.append(first.ranks[kept], second.ranks),
         np.append(first.numbers[kept], second.numbers),
+        np.append(first.limits[kept], second.limits),
         values,
         reduce(add, censuses) if censuses else None,
     )

@@ -1,15 +1,14 @@
 """The regressor and the classifier that need no settings."""
 
+from functools import partial
 from typing import Any
 
 from sklearn.base import ClassifierMixin, RegressorMixin
 
 from dask_rff.engine.runner import Progress
 from dask_rff.estimators.auto_base import AutoModel
-from dask_rff.estimators.by_passes import LOSSES, KernelClassifier, KernelRegressor
-from dask_rff.estimators.ridge import KernelRidge
-from dask_rff.fit.tuning.intervals import Intervals
-from dask_rff.fit.tuning.method import TOLERANCE
+from dask_rff.estimators.by_passes import KernelClassifier, KernelRegressor
+from dask_rff.fit.tuning.intervals import Noise
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.saved import saved_as
@@ -19,14 +18,14 @@ from dask_rff.utils.saved import saved_as
 class AutoKernelRegressor(RegressorMixin, AutoModel):
     """Kernel regression that tunes itself: a raw table goes in, and no setting is needed.
 
-    It encodes the table, learns a length scale for each encoded column on a sample, chooses the
-    penalty on rows that it holds out, and fits all rows on a Matérn 3/2 Nyström map. Tuning costs
-    the same for any N above 40,000.
+    The model is a smooth Matérn kernel with a length scale for each column, plus sparse trees and
+    grids that are chosen on its residuals. Both are learnt on a sample of up to 500,000 rows. Any
+    other rows are read once more, and update the cells in up to a dozen passes out of core.
 
     Parameters
     ----------
     n_components : "auto" or int
-        D, the number of landmarks. "auto" is 14·√N, up to 3,072 or what memory allows.
+        D, the number of landmarks. "auto" is 12·√N, up to a bound on time and memory.
     loss : "squared", "poisson" or "huber"
         As for `KernelRegressor`. Huber's `delta` is set from the held-out residuals.
     categorical : list of column names or positions, optional
@@ -37,12 +36,16 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
 
     Attributes
     ----------
-    best_estimator_ : KernelRidge, or KernelRegressor for another loss than "squared"
-        An ordinary model, which can be inspected, saved or refitted.
+    best_estimator_ : KernelRegressor
+        It predicts as this model does, and can be saved alone. Its `coef_` and its settings are
+        those of the smooth part, so a refit has no trees or grids.
+    grids_ : pandas.DataFrame
+        The `columns` that grids cut, their number of `cells`, and their `share` of the grids' gain.
     feature_importances_ : array of p
         Each input column's share of `importance` on the sample.
     validation_ : dict
-        The `metric`, its `score` on `n_rows` held-out rows, and a `constant` prediction's.
+        The `metric`, its `score` on `n_rows` held-out rows, a `constant` prediction's, and the
+        `split`: "random", "groups", "time" or "given".
 
     Examples
     --------
@@ -88,28 +91,25 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         array of N×2
             The lower and upper bounds; lazy for a lazy X.
         """
-        bounds, best = self._intervals(coverage), self._best
-        return best._map_rows(best._open(X), bounds, (2,))
+        return self._intervals(X, coverage, Noise.bounds_of, 2)
 
     def _predict_with_interval(self, X: Data, coverage: float = 0.9) -> Any:
         """Return the predictions and then their bounds (N×3), at the cost of the bounds alone."""
-        bounds, best = self._intervals(coverage), self._best
-        return best._map_rows(best._open(X), bounds.after_predictions, (3,))
+        return self._intervals(X, coverage, Noise.intervals, 3)
 
-    def _intervals(self, coverage: float) -> Intervals:
+    def _intervals(self, X: Data, coverage: float, function: Any, width: int) -> Any:
         if not 0 < arguments.number("coverage", coverage) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9; got {coverage}.")
-        return self._noise.intervals(self._best._routed(), coverage)
+        best = self._best
+        self._noise.require(coverage)
+        return best._map_rows(
+            best._open(X), partial(function, self._noise, best._routed(), coverage), (width,)
+        )
 
-    @property
-    def _loss(self) -> str:
-        return arguments.choice("loss", self.loss, LOSSES)
-
-    def _final(self, features: Any, penalty: float, delta: float) -> Any:
-        shared: dict[str, Any] = {"alpha": penalty, "progress": self.progress}
-        if self._loss == "squared":
-            return KernelRidge(features, precision="float64", **shared)
-        return KernelRegressor(features, loss=self.loss, delta=delta, tol=TOLERANCE, **shared)
+    def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
+        return KernelRegressor(
+            features, loss=self.loss, alpha=alpha, delta=delta, progress=self.progress
+        )
 
 
 @saved_as("AutoKernelClassifier")
@@ -127,7 +127,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     ----------
     best_estimator_ : KernelClassifier
     classes_ : array of labels
-    feature_importances_, validation_
+    feature_importances_, grids_, validation_
         As for `AutoKernelRegressor`.
 
     Examples
@@ -170,10 +170,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     def classes_(self) -> Array:
         return self._best.classes_
 
-    @property
-    def _loss(self) -> str:
-        return "log"
-
-    def _final(self, features: Any, penalty: float, delta: float) -> Any:
-        own: dict[str, Any] = {"class_weight": self.class_weight, "progress": self.progress}
-        return KernelClassifier(features, alpha=penalty, tol=TOLERANCE, **own)
+    def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
+        return KernelClassifier(
+            features, alpha=alpha, class_weight=self.class_weight, progress=self.progress
+        )

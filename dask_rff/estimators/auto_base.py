@@ -5,33 +5,35 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+import pandas as pd
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.exceptions import DataConversionWarning
 from sklearn.frozen import FrozenEstimator
 
 from dask_rff.encoding.estimator import TableEncoder
+from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress
 from dask_rff.estimators.best import BestEstimatorMixin
-from dask_rff.estimators.by_passes import checked_class_weight
 from dask_rff.estimators.importance import Swaps
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.scoring import numeric_targets
 from dask_rff.fit.summary import Plan, as_html
 from dask_rff.fit.tuning.method import SelfTuning
-from dask_rff.fit.tuning.recipe import METRICS
-from dask_rff.inputs.opening import Input
+from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.opening import Input, open_targets, open_vector
 from dask_rff.maps.features import open_for
 from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Data, dense
+from dask_rff.utils.arrays import Array, Data, Names, dense
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
-# The sample has at most this many rows, and for a wide table at most this many cells.
-_SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS = 40_000, 2**23, 4000
-_IMPORTANCE_OPERATIONS = 3e10
+# Trees and grids see every level, so the kernel needs only the most frequent.
+_MOST_CATEGORIES = 12
+_IMPORTANCE_OPERATIONS = 1e10
 
 
 @saved_as(None, "best_estimator_ feature_importances_ validation_", noise="_noise")
@@ -44,69 +46,109 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     random_state: Any
     _noise: Any
 
-    @property
-    @abstractmethod
-    def _loss(self) -> str: ...
-
-    def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
-        """Tune on a sample of up to 40,000 rows, and then fit all rows out of core.
+    def fit(
+        self,
+        X: Data,
+        y: Data,
+        sample_weight: Data = None,
+        *,
+        groups: Data = None,
+        time: Data = None,
+        validation: tuple[Data, Data] | None = None,
+        checkpoint: Any = None,
+    ) -> Self:
+        """Choose a model on a sample of up to 500,000 rows, and update it by passes over others.
 
         Parameters
         ----------
         X : table, path or array of N×p
         y : N, or the name of a column of X
         sample_weight : N, optional
+        groups, time : N, or the name of a column of X, optional
+            Choose by holding out whole groups, or the latest rows. A column stays a feature.
+        validation : pair of X and y, optional
+            Choose on these rows, which are not fitted. Give at most one of these three.
         checkpoint : path or URL, optional
-            A folder from which the final fit resumes. The tuning is repeated.
+            A folder from which the passes resume. The choosing is repeated.
 
         Returns
         -------
         self
         """
-        job, method = self._job(X, y, sample_weight, checkpoint)
+        splits = {"groups": groups, "time": time, "given": validation}
+        job, method = self._job(X, y, sample_weight, splits, checkpoint)
         tuning, fitted = run(job, method)
-        tuned, encoder = tuning.tuned, FrozenEstimator(fitted.features.encoder_)
         # The length scales belong to this encoding, so any refit must keep it.
-        features = clone(fitted.features).set_params(encoder=encoder)
-        self.best_estimator_ = best = self._final(features, tuned.penalty, tuned.delta)
-        moves = _importances(best._assign(fitted), tuning.rows)
+        features = clone(fitted.features).set_params(
+            encoder=FrozenEstimator(fitted.features.encoder_)
+        )
+        settings = {name: fitted.attributes.get(f"{name}_", "auto") for name in ("alpha", "delta")}
+        self.best_estimator_ = self._final(features, **settings)._assign(fitted)
+        moves = _importances(fitted.predictor, tuning.rows, self.n_features_in_)
         self.feature_importances_, self._noise = moves / (moves.sum() or 1.0), tuning.noise
-        self.validation_ = {
-            "metric": METRICS[self._loss],
-            "score": tuned.score,
-            "constant": tuned.constant_score,
-            "n_rows": len(tuned.held_out),
-        }
+        self.validation_ = tuning.validation
         return self
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
-        """Return what the final fit will cost. Reads no rows."""
-        job, method = self._job(X, y, sample_weight, None)
+        """Return what the fit will cost. Reads no rows."""
+        job, method = self._job(X, y, sample_weight, {}, None)
         return method.plan(job)
+
+    @property
+    def grids_(self) -> pd.DataFrame:
+        predictor, names = self._best._predictor, self._best.features_.encoder_.report_.index
+        cells, table = predictor.cells, pd.DataFrame(columns=["columns", "cells", "share"])
+        if cells is None or not cells.grids:
+            return table
+        sources = [predictor.encoding.sources[axis.column] for axis in cells.axes.axes]
+        labels = [
+            f"{names[i]}{'' if part in (':level', ':value') else part}" for i, part in sources
+        ]
+        columns = [
+            " × ".join(dict.fromkeys(labels[term[0]] for term in grid)) for grid in cells.grids
+        ]
+        shares = np.array(cells.gains) / sum(cells.gains)
+        table = pd.DataFrame({"columns": columns, "cells": cells.sizes, "share": shares})
+        return (
+            table.groupby("columns", as_index=False)
+            .sum()
+            .sort_values("share", ascending=False, ignore_index=True)
+        )
 
     def predict(self, X: Data) -> Any:
         """Return the best estimator's predictions; lazy for a lazy X."""
         return self._best.predict(X)
 
-    def _job(self, X: Data, y: Data, weights: Data, checkpoint: Any) -> tuple[Job, SelfTuning]:
+    def _job(
+        self, X: Data, y: Data, weights: Data, splits: dict[str, Any], checkpoint: Any
+    ) -> tuple[Job, SelfTuning]:
         D, seed = self.n_components, arguments.seed(self.random_state)
         D = None if D == "auto" else arguments.integer("n_components, unless 'auto',", D)
-        encoder = TableEncoder(categorical=self.categorical, target_means=True, random_state=seed)
-        features = NystromFeatures(gamma=1.0, kernel="matern", whiten="damped", encoder=encoder)
-        features.set_params(random_state=seed)
-        X, y = open_for(features, X, y)
-        size = min(max(_SAMPLE_CELLS // X.values.shape[1], _FEWEST_SAMPLE_ROWS), _SAMPLE_ROWS)
-        encoder.set_params(sample_size=size)
-        if self._loss != "log":
+        splits = {name: given for name, given in splits.items() if given is not None}
+        if len(splits) > 1:
+            raise ValueError("Give only one of groups, time and validation.")
+        [(split, key)] = splits.items() or [("random", None)]
+        encoder = TableEncoder(
+            categorical=self.categorical, max_categories=_MOST_CATEGORIES, random_state=seed
+        )
+        features = NystromFeatures(
+            gamma=1.0, kernel="matern", whiten="damped", encoder=encoder, random_state=seed
+        )
+        final, (X, y) = self._final(features, "auto", "auto"), open_for(features, X, y)
+        if not is_classifier(self):
             numeric_targets(y.values, type(self).__name__)
-        y, final = _one_column(y, type(self).__name__), self._final(features, 1.0, 1.0)
-        class_weight = checked_class_weight(getattr(self, "class_weight", None))
-        job = final._job(X, y, weights, checkpoint=checkpoint)
-        return job, SelfTuning(self._loss, D, class_weight, size, seed)
+        others = {}
+        if split in ("groups", "time") and not isinstance(key, str):
+            others["folds"] = open_vector(key, split, "biufOUSTM")
+        y = _one_column(y, type(self).__name__)
+        job = final._job(X, y, weights, checkpoint=checkpoint, **others)
+        column = _position(key, X.names, split) if isinstance(key, str) else None
+        given = _given_rows(key, X) if split == "given" else None
+        return job, SelfTuning(final._loss(), D, seed, split, column, given)
 
     @abstractmethod
-    def _final(self, features: Any, penalty: float, delta: float) -> Any:
-        """Return the ordinary estimator that stands for the chosen model."""
+    def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
+        """Return the ordinary estimator that holds the chosen model."""
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
@@ -115,12 +157,15 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         if not hasattr(self, "best_estimator_"):
             return as_html(type(self).__name__, {"state": "not fitted"})
         best, held_out, shares = self.best_estimator_, self.validation_, self.feature_importances_
-        report = best.features_.encoder_.report_
+        report, cells = best.features_.encoder_.report_, best._predictor.cells
         leading = (f"{report.index[i]} ({shares[i]:.0%})" for i in np.argsort(-shares)[:8])
         score = f"{held_out['score']:.4g} on {held_out['n_rows']:,} held-out rows"
         facts = {
-            "model": f"{type(best).__name__}, with alpha={best.alpha:.2g}",
-            "features": f"{best.features_.n_components_:,} landmarks of a Matérn 3/2 kernel",
+            "smooth part": f"{best.features_.n_components_:,} landmarks of a Matérn 3/2 kernel",
+            "sparse part": f"{cells.n_trees:,} trees and {len(cells.grids):,} grids"
+            if cells
+            else "none",
+            "grids that matter": ", ".join(self.grids_["columns"][:5]) or "none",
             "columns": f"{len(report):,}, encoded as {report['width'].sum():,}",
             "dropped": ", ".join(map(str, report.index[report["kind"] == "dropped"][:20]))
             or "none",
@@ -135,12 +180,34 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         return tags
 
 
-def _importances(model: Any, X: Array) -> Array:
+def _importances(predictor: Any, X: Array, n_columns: int) -> Array:
     """Return `importance` for encoded rows, of which a wide table can afford only a few."""
-    inputs, scores = model.features_.encoder_.input_columns_, model._predictor
-    each = len(np.unique(inputs)) * model.features_.n_components_ * (2 * X.shape[1] + 100)
-    rows = X[: int(np.clip(_IMPORTANCE_OPERATIONS / each, 30, 2000))]
-    return Swaps(scores.scores, rows, inputs, model.n_features_in_, 0)(Rows(rows))
+    inputs, cells = np.array([source for source, _ in predictor.encoding.sources]), predictor.cells
+    each = predictor.coef.shape[1] * (2 * X.shape[1] + 100) + 500 * (
+        cells.n_trees + len(cells.grids)
+    )
+    rows = X[: int(np.clip(_IMPORTANCE_OPERATIONS / each / len(np.unique(inputs)), 30, 2000))]
+    return Swaps(predictor.scores, rows, inputs, n_columns, 0)(Rows(rows))
+
+
+def _position(column: str, names: Names, argument: str) -> int:
+    if column not in (names or ()):
+        raise ValueError(
+            f"{argument}={column!r} is no feature of X, which has {list(names or ())[:30]}."
+        )
+    return (names or ()).index(column)
+
+
+def _given_rows(validation: Any, like: Input) -> Dataset:
+    if not isinstance(validation, tuple | list) or len(validation) != 2:
+        raise TypeError("validation must be a pair (X, y).")
+    wanted = Wanted(True, like.reading or Reading(), like.names, like.values.shape[1])
+    X, y = open_rows(validation[0], validation[1], wanted)
+    if X.values.shape[1] != wanted.width:
+        raise ValueError(
+            f"The validation X has {X.values.shape[1]} columns, but X has {wanted.width}."
+        )
+    return Dataset.of(X, y=open_targets(y))
 
 
 def _one_column(y: Input, name: str) -> Input:

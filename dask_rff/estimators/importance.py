@@ -142,7 +142,7 @@ class View:
         """For each column that is scored, the position of the input column from which it comes."""
         if self.rows.encoding is None:
             return np.arange(self.rows.values.shape[1])
-        return self.model.features_.encoder_.input_columns_
+        return np.array([source for source, _ in self.model._encoding.sources])
 
     def sample(self, size: int, seed: int, /, **others: Input) -> tuple[Sample, RowDraw]:
         """Read up to `size` random rows, with those of any other inputs."""

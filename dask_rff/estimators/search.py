@@ -49,8 +49,9 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
     """Exact cross-validation of a grid, and the refit, from one read of the rows.
 
     The pass keeps a summary for each fold and map. A candidate's score is averaged over the folds.
-    The maps are fitted once, on a sample of all rows; only gamma="auto" uses its y. If the summaries (4·D²
-    bytes each) do not fit in memory together, the maps are spread over more passes, with a warning.
+    The maps are fitted once, on a sample of all rows; only gamma="auto" uses its y. If the
+    summaries (4·D² bytes each) do not fit in memory together, the maps are spread over more
+    passes, with a warning.
 
     Parameters
     ----------

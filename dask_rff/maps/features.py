@@ -163,7 +163,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         require_driver_memory("n_components", order, MIXING_MATRICES)
         sample = draw_sample(dataset, [*encoder.draws, *spec.draws], Runner())
         fitted = features._built(*(learnt := encoder.learn(sample, None)), None)
-        self._map, self._encoder, self._is_current = fitted._map, fitted._encoder, True
+        self._hold(fitted._map, fitted._encoder)
         self._check_schema(opened, record=True)
         return fitted_rows(opened, learnt[1].dataset, self._encoder)
 
@@ -203,9 +203,11 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         spec = settled._spec(width)
         with driver_threads(spec.mixing_order * threaded):
             built = spec.build(rows and rows.X)
-        fitted._map = built.ranked(ranks)
-        fitted._encoder, fitted._is_current = encoder, True
-        return fitted
+        return fitted._hold(built.ranked(ranks), encoder)
+
+    def _hold(self, feature_map: FeatureMap, encoder: TableEncoder | None) -> Self:
+        self._map, self._encoder, self._is_current = feature_map, encoder, True
+        return self
 
     def _with_bandwidth(self, X: Matrix, evidence: Evidence | None, ranks: Any) -> Self:
         """Return a copy of a kernel map in which gamma="auto" has become a number."""

@@ -44,17 +44,37 @@ def draw_rows(n_rows: int, size: int, seed: int) -> Array:
     """
     if (size := min(size, n_rows)) == 0:
         return np.empty(0, np.int64)
-    # Each run of rows has a stream of its own, and is as long as all the runs before it.
-    bounds = [0, *(2**power for power in range(10, max(11, (n_rows - 1).bit_length() + 1)))]
     horizon = 1.2 * math.log1p(size / (n_rows - size + 1))
     while True:
-        calls = [_calls(start, stop, horizon, seed) for start, stop in pairwise(bounds)]
+        calls = [_calls(start, stop, horizon, seed) for start, stop in _runs(0, n_rows)]
         times, rows = map(np.concatenate, zip(*calls, strict=True))
         heard = (rows < n_rows) & (times <= min(own[-1] for own, _ in calls))
         rows = rows[heard][np.argsort(times[heard], kind="stable")]
         if len(first := np.unique(rows, return_index=True)[1]) >= size:
             return rows[np.sort(first)[:size]]
         horizon *= 2
+
+
+def draw_limits(start: int, stop: int, size: int, seed: int) -> Array:
+    """For each of these rows, return a length of table beyond which `draw_rows` does not draw it.
+
+    The bound is seven deviations wide, so that it fails about once in 10¹² draws.
+    """
+    most, times = size + 7 * math.sqrt(size) + 30, np.full(stop - start, np.inf)
+    horizon = -math.log1p(-min(most / max(stop, 1), 0.999))
+    for run in _runs(start, stop):
+        reach = horizon
+        while (calls := _calls(*run, reach, seed))[0][-1] < horizon:
+            reach *= 2
+        is_own = (calls[1] >= start) & (calls[1] < stop)
+        np.minimum.at(times, calls[1][is_own] - start, calls[0][is_own])
+    return most / -np.expm1(-times - 1e-300) / np.where(np.isinf(times), 0.999, 1)
+
+
+def _runs(start: int, stop: int) -> list[tuple[int, int]]:
+    """Return the runs that hold these rows. Each has its own calls, and doubles the rows so far."""
+    bounds = [0, *(2**power for power in range(10, max(11, (stop - 1).bit_length() + 1)))]
+    return [run for run in pairwise(bounds) if run[1] > start]
 
 
 def _calls(start: int, stop: int, horizon: float, seed: int) -> tuple[Array, Array]:

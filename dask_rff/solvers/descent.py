@@ -56,10 +56,12 @@ class Descent:
     error: float
 
 
-def descend(objective: Objective, start: Array, tol: float, max_iter: int) -> Descent:
+def descend(
+    objective: Objective, start: Array, tol: float, max_iter: int, memory: int = MEMORY
+) -> Descent:
     """Go on until the error is below `tol`, rounding stops all progress, or `max_iter` is used."""
     here, count = objective.evaluate(start, True), 1
-    pairs: deque[tuple[Array, Array]] = deque(maxlen=MEMORY)
+    pairs: deque[tuple[Array, Array]] = deque(maxlen=memory)
     while True:
         if here.sample is not None:
             # The old factor may be most of the memory.
@@ -118,7 +120,7 @@ def _line_search(
         if np.isfinite(there.gradient).all() and (rise <= 1e-4 * before or is_level):
             return there, count
         lowest = before / (2 * (before - rise)) if rise > before else 0.5
-        step = step * np.clip(np.nan_to_num(lowest), 0.05, 0.5)
+        step = step * float(np.clip(np.nan_to_num(lowest), 0.05, 0.5))
     return None, tries
 
 

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.targets import Classes
@@ -22,6 +22,10 @@ class Loss(ABC):
 
     # Whether the gradient is linear in the scores, so that the best step can be worked out.
     is_quadratic = False
+    # The figure by which a self-tuned model reports this loss.
+    metric: ClassVar[str] = "mean absolute error"
+    # The means whose `link` is finite.
+    mean_range: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
 
     @abstractmethod
     def value(self, Y: Array, f: Array) -> Array:
@@ -33,6 +37,18 @@ class Loss(ABC):
     @abstractmethod
     def curvature(self, Y: Array, f: Array) -> Array:
         """Return the second derivative, or a stand-in. It steers the steps, but not their goal."""
+
+    def constant(self, Y: Array, weights: Array) -> Array:
+        """Return the scores that suit all these rows best, or nearly."""
+        return self.link(np.clip(np.average(Y, axis=0, weights=weights), *self.mean_range))
+
+    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+        """Return the slope, and a curvature with which a whole Newton step is safe."""
+        return self.slope(Y, f), self.curvature(Y, f)
+
+    def dispersion(self, slopes: Array, curvatures: Array) -> float:
+        """Return the variance of y over that which the loss implies, from weighted derivatives."""
+        return float(np.square(slopes).sum() / max(curvatures.sum(), 1e-300))
 
     def check(self, y: Array, weights: Array) -> None:  # noqa: B027
         """Raise a `RowError` for a y that this loss cannot take."""
@@ -75,7 +91,7 @@ def _at_unit_size(survey: Survey, start: Array, centred: bool, most: float) -> R
 class Squared(Loss):
     """(y - f)² / 2."""
 
-    is_quadratic = True
+    is_quadratic, metric = True, "RMSE"
 
     def value(self, Y: Array, f: Array) -> Array:
         return np.square(f - Y) / 2
@@ -108,6 +124,12 @@ class Huber(Loss):
         # The true one is zero beyond delta, where all rows may be. This fades instead.
         return np.square(self.delta / np.maximum(np.abs(f - Y), self.delta))
 
+    def constant(self, Y: Array, weights: Array) -> Array:
+        return np.median(Y, axis=0)
+
+    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+        return self.slope(Y, f), self.delta / np.maximum(np.abs(f - Y), self.delta)
+
     def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
         super().posed(survey, centred)
         # One wild value could put the mean too far from all other rows for the descent to start.
@@ -118,6 +140,8 @@ class Huber(Loss):
 @saved_as("poisson_loss")
 class Poisson(Loss):
     """exp(f) - y f, less its least value, so that huge counts leave the sum its digits."""
+
+    metric, mean_range = "Poisson deviance", (1e-9, np.inf)
 
     def value(self, Y: Array, f: Array) -> Array:
         return self.mean(f) - Y + Y * (np.log(np.where(Y > 0, Y, 1)) - f)
@@ -150,6 +174,15 @@ class Poisson(Loss):
 class Logistic(Loss):
     """Minus the log probability, for two classes: Y marks the second, and f is its log odds."""
 
+    mean_range = (1e-9, 1 - 1e-9)
+
+    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+        probabilities = 1 / (1 + np.exp(-f.clip(-35, 35)))
+        return probabilities - Y, probabilities * (1 - probabilities)
+
+    def dispersion(self, slopes: Array, curvatures: Array) -> float:
+        return 1.0
+
     def value(self, Y: Array, f: Array) -> Array:
         return np.logaddexp(0, f * (1 - 2 * Y))
 
@@ -168,8 +201,18 @@ class Logistic(Loss):
 class Softmax(Loss):
     """Minus the log probability, for one-hot Y."""
 
+    metric = "log loss"
+
+    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+        probabilities = self.mean(f)
+        return probabilities - Y, probabilities * (1 - probabilities)
+
+    def dispersion(self, slopes: Array, curvatures: Array) -> float:
+        return 1.0
+
     def value(self, Y: Array, f: Array) -> Array:
-        return Y * (logsumexp(f, axis=1, keepdims=True) - f)
+        f = f - f.max(axis=1, keepdims=True)
+        return Y * (np.log(np.exp(f).sum(axis=1, keepdims=True)) - f)
 
     def slope(self, Y: Array, f: Array) -> Array:
         return self.mean(f) - Y
@@ -210,6 +253,19 @@ class LogLoss(Softmax):
     @property
     def kept(self) -> Loss:
         return Softmax()
+
+
+@saved_as("bounded", "link lowest highest", link="inner")
+@dataclass(frozen=True, eq=False)
+class Bounded(Squared):
+    """A predictor's link that keeps the predictions of another within the natural range of y."""
+
+    inner: Loss | None
+    lowest: float
+    highest: float
+
+    def mean(self, f: Array) -> Array:
+        return np.clip(f if self.inner is None else self.inner.mean(f), self.lowest, self.highest)
 
 
 def loss_named(name: str, delta: float | None = None, class_weight: Any = None) -> Loss:

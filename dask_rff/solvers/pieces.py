@@ -101,6 +101,13 @@ class Responses:
         pairs = zip(survey.classes.items(), self.class_weights, strict=True)
         return tuple(label for (label, total), factor in pairs if total * factor)
 
+    def whole(self, piece: Piece) -> tuple[Array, Array]:
+        """Return the Y and the weights of all the rows of a piece."""
+        parts = [own[1:] for own in self.batches(piece)] or [
+            (np.empty((0, len(self.mean))), piece.weights)
+        ]
+        return np.vstack([Y for Y, _ in parts]), np.concatenate([weights for _, weights in parts])
+
     def batches(self, piece: Piece) -> Iterator[tuple[slice, Array, Array]]:
         """Yield some rows at a time, with their Y and their weights."""
         P = len(self.mean)

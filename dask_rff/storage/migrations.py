@@ -58,7 +58,10 @@ def _to_format_3(node: dict[str, Any]) -> None:
     if node["kind"] == "DiffusionClassifier" and node["params"]["head"] == "auto":
         node["params"]["head"] = "unpenalized"
     if node["kind"] == "noise_model":
-        fields["model"] = fields["model"]["fields"]["predictor"]
+        fields["model"], ratios = fields["model"]["fields"]["predictor"], fields.pop("ratios")
+        multiples = _node("multiples", coverages=fields.pop("shares"), below=ratios, above=ratios)
+        bounds = (0.0 if fields.pop("non_negative") else -np.inf, np.inf)
+        fields |= {"multiples": multiples, "bounds": bounds, "strangers": ()}
 
 
 def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
@@ -89,6 +92,7 @@ def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
         link=_node("softmax_loss") if kind == "KernelClassifier" else link,
         targets=targets,
         precision="float64" if fields["precision_"] == "float64" else "float32",
+        cells=None,
     )
 
 

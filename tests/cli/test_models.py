@@ -28,7 +28,7 @@ RAW = pd.DataFrame(
     }
 )
 FOURIER = rff.RandomFourierFeatures(16)
-NON_NEGATIVE = rff.NystromFeatures(16, gamma="narrow", whiten=False)
+NON_NEGATIVE = rff.NystromFeatures(16, whiten=False)
 FIT = "fit t.parquet {} --columns a,b,c,d -o m --n-components 16"
 
 

@@ -186,7 +186,7 @@ def test_the_classifier_is_ridge_on_indicators():
     expected = Ridge(0.1).fit(Z, one_hot(LABELS, model.classes_), WEIGHTS)
     assert_close(model.decision_function(X), expected.predict(Z), 1e-8)
     assert (model.predict(X) == RidgeClassifier(0.1).fit(Z, LABELS, WEIGHTS).predict(Z)).all()
-    binary = KernelRidgeClassifier(FEATURES).fit(X, LABELS == "bee")
+    binary = KernelRidgeClassifier(FEATURES, alpha=0.1).fit(X, LABELS == "bee")
     expected = RidgeClassifier(0.1).fit(Z, LABELS == "bee").decision_function(Z)
     assert_close(binary.decision_function(X), expected, 1e-8)
 

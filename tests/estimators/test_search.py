@@ -15,17 +15,17 @@ from dask_rff import (
     IdentityFeatures,
     KernelRidge,
     KernelRidgeClassifier,
-    NystromFeatures,
-    RandomFourierFeatures,
     SignedNMF,
     SignedNMFClassifier,
 )
 from dask_rff.engine import memory
 from dask_rff.fit.search import scoring
 from dask_rff.fit.search.folds import deal
-from tests.support import FixedFourier, FixedNystrom, FixedRidge
 from tests.support import (
     CountingSource,
+    FixedFourier,
+    FixedNystrom,
+    FixedRidge,
     assert_close,
     chunkings,
     labelled,

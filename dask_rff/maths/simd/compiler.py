@@ -18,7 +18,8 @@ import numpy as np
 from llvmlite import ir
 
 _INTEGER, _LANE = ir.IntType(64), ir.IntType(32)
-_REALS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+_DOUBLE = ir.DoubleType()
+_TYPES = {"float32": ir.FloatType(), "float64": _DOUBLE, "int32": _LANE, "int64": _INTEGER}
 _LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):
     # A fork waits for any compilation, so that the child never inherits half of one.
@@ -42,7 +43,7 @@ def lanes(dtype: Any) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """An integer, a pointer or a vector of reals. Python numbers take the type of their partner."""
+    """A number, a pointer or a vector of reals. Python numbers take the type of their partner."""
 
     code: "Code"
     raw: Any
@@ -61,6 +62,35 @@ class Value:
     def __floordiv__(self, other: Any) -> "Value":
         return self._binary("udiv", other)
 
+    def __truediv__(self, other: Any) -> "Value":
+        return self._binary("div", other)
+
+    def __lshift__(self, other: Any) -> "Value":
+        return self._binary("shl", other)
+
+    def __rshift__(self, other: Any) -> "Value":
+        return self._binary("lshr", other)
+
+    def __getitem__(self, index: Any) -> "Value":
+        """Return the number at this index from a pointer, in 64 bits."""
+        emit, number = self.code.emit, self.code.emit.load((self + index).raw)
+        is_integer = isinstance(number.type, ir.IntType)
+        wide = emit.sext(number, _INTEGER) if is_integer else emit.fpext(number, _DOUBLE)
+        return Value(self.code, wide)
+
+    def __setitem__(self, index: Any, number: Any) -> None:
+        emit, kind = self.code.emit, self.raw.type.pointee
+        narrow = emit.trunc if isinstance(kind, ir.IntType) else emit.fptrunc
+        stored = narrow(number.raw, kind) if isinstance(number, Value) else kind(number)
+        emit.store(stored, (self + index).raw)
+
+    def differs(self, other: Any) -> "Value":
+        return Value(self.code, self.code.emit.icmp_signed("!=", self.raw, self.like(other).raw))
+
+    def counted(self) -> "Value":
+        """Return a condition as the integer 0 or 1."""
+        return Value(self.code, self.code.emit.zext(self.raw, _INTEGER))
+
     def __lt__(self, other: Any) -> "Value":
         emit = self.code.emit
         compare = emit.icmp_signed if self._is_integer else emit.fcmp_ordered
@@ -69,7 +99,7 @@ class Value:
     def __or__(self, other: "Value") -> "Value":
         return self._binary("or_", other)
 
-    def __and__(self, other: "Value") -> "Value":
+    def __and__(self, other: Any) -> "Value":
         return self._binary("and_", other)
 
     def __abs__(self) -> "Value":
@@ -126,6 +156,23 @@ class Code:
 
     def integer(self, number: Any) -> Value:
         return number if isinstance(number, Value) else Value(self, _INTEGER(number))
+
+    def number(self, number: float) -> Value:
+        return Value(self, _DOUBLE(number))
+
+    def first_from(self, start: Value, goes_on: Callable[[Value], Value]) -> Value:
+        """Count up from `start`, and return the first number at which the condition fails."""
+        emit, before = self.emit, self.emit.block
+        head, after = emit.append_basic_block(), emit.append_basic_block()
+        emit.branch(head)
+        emit.position_at_end(head)
+        index = Value(self, emit.phi(_INTEGER))
+        condition, following = goes_on(index), index + 1
+        index.raw.add_incoming(start.raw, before)
+        index.raw.add_incoming(following.raw, emit.block)
+        emit.cbranch(condition.raw, head, after)
+        emit.position_at_end(after)
+        return index
 
     @contextmanager
     def loop(self, start: Any, stop: Any, step: Any = 1, carried: Any = ()) -> Iterator[Value]:
@@ -184,7 +231,7 @@ class Code:
 
     def prefetch(self, pointer: Value, count: int | None = None) -> None:
         """Start to bring a vector, or `count` numbers, into the cache. Any address will do."""
-        per_line = 8 if pointer.raw.type.pointee == _REALS["float64"] else 16
+        per_line = 8 if pointer.raw.type.pointee == _DOUBLE else 16
         for lane in range(0, count or self.lanes, per_line):
             address = self.emit.bitcast((pointer + lane).raw, _LANE.as_pointer())
             arguments = [address, _LANE(0), _LANE(3), _LANE(1)]
@@ -238,9 +285,9 @@ def _compiled(
     from llvmlite import binding
 
     module = ir.Module()
-    parameters = [_INTEGER if t is None else _REALS[t.name].as_pointer() for t in types]
+    parameters = [_INTEGER if t is None else _TYPES[t.name].as_pointer() for t in types]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "kernel")
-    code = Code(function, types[0].name)
+    code = Code(function, types[0].name if types[0].kind == "f" else "float64")
     kernel(code, *settings, *(Value(code, argument) for argument in function.args))
     code.emit.ret_void()
 

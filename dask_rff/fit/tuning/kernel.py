@@ -1,0 +1,91 @@
+"""The Matérn kernel of a self-tuned model: its length scales, its width and its landmarks."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dask_rff.fit.tuning.examples import Examples
+from dask_rff.maps.base import FeatureMap
+from dask_rff.maps.landmarks import local_means
+from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.maths.flaws import clipped
+from dask_rff.solvers.losses import Loss, Poisson
+from dask_rff.solvers.relevance import learn_relevance
+from dask_rff.utils.arrays import Array
+
+# The length scales are learnt in so many steps, on an eighth of the rows within these bounds.
+_STEPS, _FEWEST_ROWS, _MOST_ROWS = 20, 3000, 8000
+_EXACT_ROWS, _MOST_ONE_HOT = 300, 16
+# The few landmarks of that fit prefer a smoother kernel than many do. This halves the lengths.
+_GAMMA = 2.0
+# D grows with the root of N, which keeps a Nyström model as accurate as the exact one (Rudi,
+# Camoriano and Rosasco 2015), until the features take too much memory or their products too long.
+_COMPONENTS_PER_ROOT, _MOST_FEATURES, _MOST_SQUARES = 12, 10**8, 10**7
+_USUAL_PENALTY = 0.05
+
+
+def width_for(n_rows: int, n_outputs: int, loss: Loss) -> int:
+    """Return D. It depends on the table alone, and not on the machine."""
+    n_products = 2 if loss.is_quadratic else 1 + 4 * n_outputs
+    bounds = _MOST_FEATURES / n_rows, math.sqrt(_MOST_SQUARES / n_products)
+    return int(min(_COMPONENTS_PER_ROOT * math.sqrt(n_rows), *bounds))
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    lengths: Array
+    # The penalty from which the search for one starts.
+    penalty: float
+    landmarks: Array
+    feature_map: FeatureMap
+
+    @classmethod
+    def learn(cls, examples: Examples, n_plain: int, loss: Loss, n_components: int) -> Self:
+        """Learn the length scales, with every row as a landmark or with other rows as landmarks.
+
+        If only some of the rows were landmarks, tiny length scales would explain just those rows,
+        and for a rare class or an outlier that would outweigh any true signal.
+        """
+        n_rows = len(examples)
+        n_others = 0 if n_rows <= _EXACT_ROWS else 128 if n_rows < 15_000 else 256
+        size = min(max(n_rows // 8, _FEWEST_ROWS), _MOST_ROWS, n_rows - n_others)
+        chosen = examples.favouring_rare(size + n_others)
+        order = np.random.RandomState(0).permutation(chosen)
+        rows, others = examples[order[n_others:]], examples[order[:n_others]]
+        if examples.is_labelled:
+            Y = rows.Y[:, np.argsort(-rows.Y.sum(axis=0), kind="stable")[:_MOST_ONE_HOT]]
+        else:
+            # The root of a count has about the same noise at any mean.
+            Y = np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y
+            Y = Y if loss.is_quadratic else clipped(Y)
+        X, points = rows.X[:, :n_plain], (others if n_others else rows).X[:, :n_plain]
+        found = learn_relevance(X, Y, rows.weights, points, _STEPS)
+        penalty = found.penalty if loss.is_quadratic else _USUAL_PENALTY
+        return cls._placed(found.lengths, penalty, examples, n_components)
+
+    def on(self, examples: Examples, n_components: int) -> Self:
+        """Return the same kernel with landmarks among other rows."""
+        return self._placed(self.lengths, self.penalty, examples, n_components)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `NystromFeatures` that give this map."""
+        return _settings(self.lengths, self.landmarks)
+
+    @classmethod
+    def _placed(cls, lengths: Array, penalty: float, examples: Examples, n_components: int) -> Self:
+        rows = np.random.RandomState(0).permutation(examples.favouring_rare(4 * n_components))
+        means = local_means(examples.X[rows, : len(lengths)], n_components, _GAMMA, lengths)
+        # The order that `unique` gives would depend on that of the columns.
+        landmarks = means[np.sort(np.unique(means, axis=0, return_index=True)[1])]
+        feature_map = (
+            NystromFeatures(**_settings(lengths, landmarks))._spec(len(lengths)).build(None)
+        )
+        return cls(lengths, penalty, landmarks, feature_map)
+
+
+def _settings(lengths: Array, landmarks: Array) -> dict[str, Any]:
+    kernel = {"gamma": _GAMMA, "kernel": "matern", "whiten": "damped", "length_scales": lengths}
+    return kernel | {"n_components": len(landmarks), "landmarks": landmarks}

@@ -1,0 +1,115 @@
+"""The axes along which trees and grids cut: ranks of numbers, exact levels, and ordered levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from dask_rff.maths.simd.cells import BINS
+from dask_rff.utils.arrays import Array
+from dask_rff.utils.saved import saved_as
+
+# Trees tell levels apart only if they have this many rows, and only the most frequent of those.
+_FEWEST_ROWS, _MOST_LEVELS = 10, BINS - 1
+# A level's mean is drawn towards that of all rows as if by this many rows.
+_SMOOTHING = 20.0
+_MOST_ORDERS, _KNOT_ROWS = 3, 100_000
+
+
+@saved_as("axis", "column kind knots bins")
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """Takes one encoded column to whole numbers.
+
+    If it is "ranked", a value gets the bin of its place among the knots. If it is "ordered", the
+    knots are levels with a bin each, and any other gets the last bin. An "exact" axis takes a code
+    as it is.
+    """
+
+    column: int
+    kind: str
+    knots: tuple[float, ...] = ()
+    bins: tuple[int, ...] = ()
+
+    @property
+    def n_values(self) -> int:
+        return len(self.bins)
+
+
+@saved_as("axes", "axes n_plain")
+@dataclass(frozen=True, eq=False)
+class Axes:
+    axes: tuple[Axis, ...]
+    # How many encoded columns stand before the codes.
+    n_plain: int
+
+    @classmethod
+    def of(
+        cls,
+        X: Array,
+        Y: Array,
+        ranked: Sequence[int],
+        exact: Sequence[int],
+        levels: Sequence[int],
+        n_plain: int,
+    ) -> Self:
+        """Learn axes for these columns. `levels` are also put in order, by their means of Y."""
+        axes = [_ranked(column, X[:_KNOT_ROWS, column], X[:, column]) for column in ranked]
+        responses = Y[:, np.argsort(-Y.var(axis=0), kind="stable")[:_MOST_ORDERS]]
+        for column in levels:
+            axes += _ordered(column, X[:, column], responses)
+        axes = [axis for axis in axes if len(set(axis.bins)) > 1] or [Axis(0, "ranked", (), (0,))]
+        return cls((*axes, *(Axis(column, "exact") for column in exact)), n_plain)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"axes": self.axes, "n_plain": self.n_plain}
+
+    @cached_property
+    def n_binned(self) -> int:
+        """The number of axes, which come first, that trees can cut."""
+        return sum(axis.kind != "exact" for axis in self.axes)
+
+    def __call__(self, X: Array) -> Array:
+        """Return int32, with a row for each axis and a column for each row of X."""
+        out = np.empty((len(self.axes), len(X)), np.int32)
+        for axis, (knots, bins), own in zip(self.axes, self._arrays, out, strict=True):
+            values = np.ascontiguousarray(X[:, axis.column])
+            if axis.kind == "exact":
+                own[:] = values
+                continue
+            places = knots.searchsorted(values)
+            if axis.kind == "ordered":
+                places[knots.take(places, mode="clip") != values] = -1
+            own[:] = bins[places]
+        return out
+
+    @cached_property
+    def _arrays(self) -> list[tuple[Array, Array]]:
+        return [(np.array(axis.knots), np.array(axis.bins, np.int32)) for axis in self.axes]
+
+
+def _ranked(column: int, some: Array, values: Array) -> Axis:
+    """Cut halfway between values, and spread the pieces over the bins by their rank."""
+    distinct, counts = np.unique(np.r_[some, values.min(), values.max()], return_counts=True)
+    # A rare value gets room of its own, which it would not by its share of the rows alone.
+    sizes = counts / counts.sum() + 1 / len(counts)
+    bins = ((np.cumsum(sizes) - sizes / 2) * (BINS / 2)).astype(int)
+    last = np.flatnonzero(np.diff(bins))
+    knots = (distinct[last] + distinct[last + 1]) / 2
+    return Axis(column, "ranked", tuple(knots.tolist()), tuple(bins[[*last, -1]].tolist()))
+
+
+def _ordered(column: int, codes: Array, Y: Array) -> list[Axis]:
+    levels, positions, counts = np.unique(codes, return_inverse=True, return_counts=True)
+    kept = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
+    if len(kept := np.sort(kept[counts[kept] >= _FEWEST_ROWS])) == 0:
+        return []
+    axes = []
+    for y in Y.T[: 1 if len(levels) == 2 else None]:
+        means = np.bincount(positions, y - y.mean()) / (counts + _SMOOTHING)
+        ranks = np.append(means[kept], 0).argsort(kind="stable").argsort()
+        bins = ((ranks + 0.5) * BINS / len(ranks)).astype(int)
+        axes.append(Axis(column, "ordered", tuple(levels[kept].tolist()), tuple(bins.tolist())))
+    return axes
