@@ -89,7 +89,7 @@ def logistics():
     header(
         "Data", "Ours, s (passes; gap)", "scikit-learn", "Speed over it", "Ours at the default tol"
     )
-    X, _, y, _ = real_tables.split(*real_tables.load("adult"), 0, None)
+    X, _, y, _ = real_tables.split(*real_tables.load("adult"))
     logistic("adult", TableEncoder().fit_transform(X).astype(np.float32), y.to_numpy(str))
     logistic("Fashion-MNIST", *fashion_mnist.load("train"))
 
@@ -110,7 +110,7 @@ def memory():
 
 def nystrom():
     header("flights, Gaussian Nyström at D = 8,192", "Seconds", "Test RMSE")
-    X, X_test, y, y_test = real_tables.split(*real_tables.load("flights"), 0, 125_000)
+    X, X_test, y, y_test = real_tables.split(*real_tables.load("flights"), 100_000)
     encoder = TableEncoder().fit(X)
     for kind in (KernelRidge, KernelRegressor):
         model = kind(NystromFeatures(8192, gamma=0.2), alpha=1, progress=False)

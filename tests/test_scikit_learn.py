@@ -32,7 +32,9 @@ from dask_rff import (
     save,
 )
 
-SAMPLED = "The bandwidth rule samples rows without their weights; with a fixed gamma this passes."
+SAMPLED = (
+    "Settings are chosen on a sample, in which a repeat is a row. With fixed ones this passes."
+)
 WEIGHT_CHECKS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
 
 
@@ -61,15 +63,15 @@ def exemptions(estimator):
         NystromFeatures(),
         KernelRidge(),
         KernelRidgeClassifier(),
-        KernelRidge(RandomFourierFeatures(256, gamma=0.05)),
-        KernelRidgeClassifier(RandomFourierFeatures(256, gamma=0.05)),
+        KernelRidge(RandomFourierFeatures(256, gamma=0.05), alpha=0.1),
+        KernelRidgeClassifier(RandomFourierFeatures(256, gamma=0.05), alpha=0.1),
         GramSearchCV(KernelRidge(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
         GramSearchCV(SignedNMFClassifier(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
         KernelClassifier(),
-        KernelClassifier(RandomFourierFeatures(64, gamma=0.05)),
+        KernelClassifier(RandomFourierFeatures(64, gamma=0.05), alpha=0.1),
         KernelRegressor(),
-        KernelRegressor(RandomFourierFeatures(256, gamma=0.05), loss="huber"),
-        KernelRegressor(RandomFourierFeatures(256, gamma=0.05), loss="poisson"),
+        KernelRegressor(RandomFourierFeatures(256, gamma=0.05), alpha=0.1, loss="huber", delta=1.0),
+        KernelRegressor(RandomFourierFeatures(256, gamma=0.05), alpha=0.1, loss="poisson"),
         AutoKernelClassifier(30),
         AutoKernelRegressor(30),
         KernelNMF(),

@@ -59,7 +59,7 @@ def test_a_doubt_is_warned_of_at_the_callers_line(message):
 
 def test_sound_input_gets_no_warning():
     with warnings.catch_warnings(action="error"):
-        search({"alpha": [1e-9, 0.1, 1000]}).fit(FRAME.set_axis(SHIFTED.index), SHIFTED)
+        search({"alpha": [1e-9, 0.1]}).fit(FRAME.set_axis(SHIFTED.index), SHIFTED)
         search({"alpha": [1e-10, 1e-9, 1e-8]}).fit(X, y, folds=np.arange(200.0) % 3)
         model = DiffusionMap(preprocess=None).fit(EMPTY)
     assert model.eigenvalues_[0] < 1

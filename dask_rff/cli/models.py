@@ -129,7 +129,8 @@ def _fit_auto(args: Namespace) -> Any:
     else:
         refuse(args, "class_weight", "unless y holds classes")
         model = rff.AutoKernelRegressor(**settings, **given(args, "loss"))
-    return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint(args))
+    split = given(args, "groups time")
+    return model.fit(data.X, data.y, data.weights, **split, checkpoint=checkpoint(args))
 
 
 def _fit_diffusion(args: Namespace) -> Any:
@@ -169,4 +170,6 @@ KINDS = {
     ),
 }
 _BY_LOSS = Kind(_fit_by_loss, f"{_PASS_FLAGS} alpha loss delta class_weight tol max_iter")
-_AUTO = Kind(_fit_auto, "auto n_components seed encode categorical loss class_weight checkpoint")
+_AUTO = Kind(
+    _fit_auto, "auto n_components seed encode categorical loss class_weight groups time checkpoint"
+)

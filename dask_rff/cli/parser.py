@@ -174,6 +174,8 @@ def _add_pass(parser: argparse.ArgumentParser, y_required: bool) -> None:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--auto", **_SWITCH, help="encode, tune and fit with no settings")
+    add("--groups", metavar="COLUMN", help="for --auto: choose by holding out whole groups")
+    add("--time", metavar="COLUMN", help="for --auto: choose by holding out the latest rows")
     add("--model", choices=models.KINDS, default="ridge", help="default: ridge")
     add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (auto; nmf 0.1; kernel-nmf 0)")
     add("--search", **_SWITCH, help="cross-validate --gamma and --alpha, or a broad grid")

@@ -25,6 +25,7 @@ def report(obj: Any) -> Report:
     facts: Report = {"type": type(obj).__name__}
     if isinstance(obj, rff.AutoKernelRegressor | rff.AutoKernelClassifier):
         facts["model"] = type(obj.best_estimator_).__name__
+        facts["grids"] = obj.grids_["columns"][:5].tolist() or "none"
         return report(obj.best_estimator_) | facts | {"validation": obj.validation_}
     if isinstance(obj, rff.Gram):
         return _of_map(obj.features, facts) | _of_summary(obj)

@@ -134,4 +134,4 @@ def _of_date(seconds: Array, part: str) -> Array:
 
 def _hashed(values: Array) -> Array:
     """Return 31 bits for each value, which are the same in every process."""
-    return pd.util.hash_array(values, categorize=False) >> np.uint64(33)
+    return (pd.util.hash_array(values, categorize=False) >> np.uint64(33)).astype(np.int64)

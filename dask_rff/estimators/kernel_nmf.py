@@ -148,7 +148,8 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = True
+        # Positive sums of bumps follow a straight line badly, and scikit-learn scores on one.
+        tags.target_tags.positive_only = tags.regressor_tags.poor_score = True
         return tags
 
 

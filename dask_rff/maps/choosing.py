@@ -46,7 +46,7 @@ def chosen_scaling(
     `small_map` makes a map of few components for such a pair. With no evidence, or none that is
     clear, the pair is the median rule on standardised columns.
     """
-    ways = [True, False] if standardize is None and _share_a_unit(X) else [standardize is not False]
+    ways = _ways(X) if standardize is None else [standardize]
     candidates = [(gamma, way) for way in ways for gamma in _gammas(X, kernel, way, lengths)]
     if evidence is None or len(evidence.Y) < 8 or not np.ptp(evidence.Y, axis=0).any():
         return candidates[0]
@@ -56,8 +56,20 @@ def chosen_scaling(
         return evidence.trial(Z, evidence.Y, evidence.weights, evidence.share)
 
     errors = np.array(in_threads(error, candidates))
-    errors[0] *= _MARGIN
-    return candidates[int(errors.argmin())]
+    if errors.min() >= _MARGIN * errors[0]:
+        return candidates[0]
+    way = candidates[errors.argmin()][1]
+    tried = sorted((own[0], e) for own, e in zip(candidates, errors, strict=True) if own[1] == way)
+    return _vertex(*np.log(np.maximum(tried, 1e-300)).T), way
+
+
+def _vertex(log_gammas: Array, log_errors: Array) -> float:
+    """Return the gamma at the bottom of a parabola through the best trial and its neighbours."""
+    best, shift = int(log_errors.argmin()), 0.0
+    if 0 < best < len(log_errors) - 1:
+        left, right = log_errors[[best - 1, best + 1]] - log_errors[best]
+        shift = (left - right) / (left + right) * (log_gammas[best + 1] - log_gammas[best]) / 2
+    return float(np.exp(log_gammas[best] + shift))
 
 
 def _gammas(X: Matrix, kernel: str, standardize: bool, lengths: Array | None) -> list[float]:
@@ -72,9 +84,13 @@ def _gammas(X: Matrix, kernel: str, standardize: bool, lengths: Array | None) ->
     return [1 / median, *(step / median for step in steps if step < 3 * median / nearest)]
 
 
-def _share_a_unit(X: Matrix) -> bool:
-    """Whether the columns look like pixels or words, whose own units are worth a trial."""
-    if X.shape[1] < _MANY_COLUMNS or scipy.sparse.issparse(X):
-        return X.shape[1] >= _MANY_COLUMNS
+def _ways(X: Matrix) -> list[bool]:
+    """Return whether to standardise, or both if the columns look like pixels or words."""
+    if X.shape[1] < _MANY_COLUMNS:
+        # The scale of a lone column is part of gamma.
+        return [X.shape[1] > 1]
+    if scipy.sparse.issparse(X):
+        return [True, False]
     ranges = np.ptp(dense(X).astype(float), axis=0)
-    return bool(ranges.any() and ranges.max() <= _ALIKE * np.median(ranges[ranges > 0]))
+    are_alike = ranges.any() and ranges.max() <= _ALIKE * np.median(ranges[ranges > 0])
+    return [True, False] if are_alike else [True]

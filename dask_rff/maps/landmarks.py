@@ -179,7 +179,11 @@ def local_means(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | N
         exponents, nearest = np.vstack([exponents, block]), np.vstack([nearest, numbers])
         best = np.argpartition(exponents, -k, axis=0)[-k:]
         exponents, nearest = (np.take_along_axis(A, best, 0) for A in (exponents, nearest))
-    return np.mean([dense(sample[own]) for own in np.sort(nearest, axis=0)], axis=0, dtype=float)
+    means = np.mean([dense(sample[own]) for own in np.sort(nearest, axis=0)], axis=0, dtype=float)
+    # In many dimensions means lie nearer the centre than rows do, so they are moved out again.
+    offsets, unit = means - means.mean(axis=0), kernel.frame[1]
+    spreads = [np.var((own - means[0]) * unit, axis=0).sum() for own in (seeds, means)]
+    return means + offsets * (np.sqrt(np.clip(spreads[0] / (spreads[1] or np.inf), 1, k)) - 1)
 
 
 def kmeans(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) -> Array:

@@ -10,13 +10,14 @@ from dask_rff.maths.draws import Stream, generator
 from dask_rff.maths.precision import coef_is_inexact, residuals_are_inexact, safe_penalty
 from dask_rff.maths.trials import Trial, ridge_trial
 from dask_rff.maths.whitening import Whitening
+from dask_rff.solvers.evidence import PenaltySearch
 from dask_rff.solvers.system import CHOLESKY_MATRICES, Solved, System
 from dask_rff.utils.arrays import Array, Matrix, default_block_size, row_slices
 from dask_rff.utils.saved import saved_as
 
 # The penalty that is expected, and from which the search starts, for features of unit length.
 USUAL_PENALTY = 0.1
-_MOST_STEPS, _CLOSE_ENOUGH, _PROBES = 12, 1.5, 32
+_MOST_STEPS, _PROBES = 12, 32
 
 
 @saved_as("ridge_settings", "penalty centred reports_residuals", penalty="alpha")
@@ -117,18 +118,17 @@ def _most_likely(system: System) -> Whitening:
     moments, equations = system.moments, system.equations
     n_rows, size = moments.n_weighted, float(equations.S.trace()) or 1.0
     least, most = max(safe_penalty(moments, system.precision), 1e-7 * size / n_rows), 1e4 * size
-    penalty = max(USUAL_PENALTY * size / n_rows, least)
+    search = PenaltySearch(max(USUAL_PENALTY * size / n_rows, least), least, most)
     for _ in range(_MOST_STEPS):
-        coef, errors = _coefficients_and_errors(system, whitening := equations.whiten(penalty))
+        whitening = equations.whiten(search.penalty)
+        coef, errors = _coefficients_and_errors(system, whitening)
         used = _degrees_of_freedom(whitening, exact=n_rows < 4 * coef.shape[1])
         noise = np.maximum(errors, 1e-16 * equations.y_squares) / max(n_rows - 1 - used, 1)
         if not (noise > 0).any():
             break
         signal = np.mean(np.square(coef).sum(axis=1)[noise > 0] / noise[noise > 0])
-        better = float(np.clip(used / max(signal, 1e-300), least, most))
-        if max(better / penalty, penalty / better) < _CLOSE_ENOUGH:
+        if not search.moved(used / max(signal, 1e-300)):
             break
-        penalty = better
     return whitening
 
 

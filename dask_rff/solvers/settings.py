@@ -85,7 +85,9 @@ class _Folds:
         sample, start = self._sample, self._loss.link(self._responses.mean)[None]
         curvature = self._loss.curvature(self._responses.mean[None], start).mean()
         size = np.square(sample.X - sample.X.mean(axis=0)).sum(axis=1).mean() or 1.0
-        usual = USUAL_PENALTY * curvature * size * sample.weights.mean()
+        # Log odds vary about as much however rare a class is.
+        curvature = curvature if sample.classes is None else 0.25
+        usual = USUAL_PENALTY * curvature * size * self._responses.whole(sample)[1].mean()
         if len(sample.y) < 2 * _N_FOLDS:
             return float(usual)
         loss_at = cache(lambda step: self._held_out_loss(usual * _STEP**step))

@@ -15,12 +15,13 @@ import numpy as np
 
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maths import lapack
+from dask_rff.solvers.evidence import PenaltySearch
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, row_slices
 
 _MOST_STEPS, _BLOCK_ROWS = 8, 4096
 # Steps end once they lower the objective by less than this share, and the penalty has settled.
-_SMALL_GAIN, _SETTLED = 3e-3, 1.4
+_SMALL_GAIN = 3e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,9 @@ def fit_smooth(
             weights @ loss.value(Y, scores).sum(1) + penalty / 2 * np.sum(coef[:, :-1] ** 2)
         )
 
+    search = PenaltySearch(penalty, 1e-6 * len(Y) / Z.shape[1], 1e4 * len(Y))
     for _ in range(_MOST_STEPS):
+        penalty = search.penalty
         slopes, curvatures = (weights[:, None] * own for own in loss.newton_terms(Y, scores))
         if not (hessians and loss.is_quadratic):
             hessians = [_products(Z, own, each) for own in curvatures.T]
@@ -91,12 +94,8 @@ def fit_smooth(
         slopes, curvatures = (weights[:, None] * own for own in loss.newton_terms(Y, scores))
         noise = loss.dispersion(slopes, curvatures) / max(1 - used / Y.size, 0.02)
         better = noise * max(used, 1e-3) / max(np.sum(coef[:, :-1] ** 2), 1e-12)
-        better = float(np.clip(better, max(penalty / 10, 1e-6 * len(Y) / Z.shape[1]), 10 * penalty))
-        if (loss.is_quadratic or gain < _SMALL_GAIN) and abs(np.log(better / penalty)) < np.log(
-            _SETTLED
-        ):
+        if not search.moved(better, may_rest=loss.is_quadratic or gain < _SMALL_GAIN):
             break
-        penalty = better
     spreads = np.column_stack([_spreads(Z, root, each) for root in roots])
     return Smooth(
         coef, penalty, scores + slopes * spreads / np.maximum(1 - curvatures * spreads, 0.02)

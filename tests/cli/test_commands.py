@@ -56,7 +56,9 @@ def test_a_search_on_parquet_and_a_reordered_table(run, cluster):
     flags = "--drop kind --weights w --n-components 30 --search --alpha 0.01,1 --gamma 0.1,median"
     report = run(f"fit table u,v -o model {flags} --scheduler {cluster.scheduler_address}")
     grid = {"alpha": [0.01, 1], "features__gamma": [0.1, "median"]}
-    expected = rff.GramSearchCV(rff.KernelRidge(FEATURES), grid).fit(X, Y[:, :2], None, TABLE["w"])
+    expected = rff.GramSearchCV(rff.KernelRidge(FEATURES), grid).fit(
+        X, Y[:, :2], sample_weight=TABLE["w"]
+    )
     assert report["best_params"] == expected.best_params_
     TABLE.iloc[:, ::-1].to_parquet("other.parquet")
     run("predict model other.parquet -o out")

@@ -89,7 +89,8 @@ def test_memberships_from_a_summary(run):
     flags = "--columns a,b,c,d --n-components 16 --features nystrom --no-whiten --gamma narrow"
     run(f"gram t.parquet u,v -o g {flags}")
     assert run("fit g -o m --model kernel-nmf")["rank"] == 2
-    expected = rff.KernelNMF(NON_NEGATIVE).fit(ROWS, TABLE[["u", "v"]])
+    features = rff.NystromFeatures(16, gamma="narrow", whiten=False)
+    expected = rff.KernelNMF(features).fit(ROWS, TABLE[["u", "v"]])
     shares = written(run, "transform", "memberships")
     assert_close(
         shares[["membership_0", "membership_1"]].to_numpy(), expected.memberships(ROWS), 1e-6
@@ -177,7 +178,7 @@ def test_flags_that_do_not_fit(fail, line, message):
 def test_auto_prints_its_held_out_score_and_writes_intervals(run, fail):
     facts = run("fit raw.csv u --auto -o m --n-components 40 --categorical zone")
     model = rff.AutoKernelRegressor(40, categorical=["zone"]).fit(RAW, TABLE["u"])
-    assert (facts["type"], facts["model"]) == ("AutoKernelRegressor", "KernelRidge")
+    assert (facts["type"], facts["model"]) == ("AutoKernelRegressor", "KernelRegressor")
     assert facts["validation"] == model.validation_ | {
         "score": pytest.approx(model.validation_["score"], 1e-4)
     }

@@ -308,18 +308,13 @@ def test_the_dashboard_gets_names_spans_and_true_sizes(client, sent, watch):
     assert watch.sizes["rff-merge"] == pytest.approx(8 * 256 * 257 / 2, rel=0.05)
 
 
-def test_a_resumed_pass_reads_only_what_is_left(client, sent, tmp_path):
-    def logged(chunk, block_id=None):
-        (tmp_path / f"read-{block_id[0]}").touch()
-        return chunk
-
-    rows = da.map_blocks(logged, ROWS, meta=ROWS._meta)
+def test_a_resumed_pass_sums_only_what_is_left(client, sent, watch, tmp_path):
+    rows = da.map_blocks(lambda chunk: chunk, ROWS, meta=ROWS._meta)
     first = gram(rows, Y, FEATURES, block_size=8, checkpoint=tmp_path / "work")
-    for mark in tmp_path.glob("read-*"):
-        mark.unlink()
+    assert watch.sizes.pop("rff-gram")
     with pytest.warns(UserWarning, match="Resuming from the checkpoint"):
         again = gram(rows, Y, FEATURES, block_size=8, checkpoint=tmp_path / "work")
-    assert {mark.name for mark in tmp_path.glob("read-*")} == {"read-0", "read-31"}
+    assert "rff-gram" not in watch.sizes
     np.testing.assert_array_equal(again.S, first.S)
 
 
@@ -378,7 +373,7 @@ if __name__ == "__main__":
         def show():
             print(min(library["num_threads"] for library in blas.info()))
         show()
-        with driver_threads():
+        with driver_threads(10_000):
             show()
         show()
 """

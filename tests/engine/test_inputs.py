@@ -121,7 +121,9 @@ def test_columns_of_a_shuffled_frame_stay_together(scheduler, request):
         inputs, model = (lazy[["c0", "c1"]], lazy["y"]), KernelRidge(IdentityFeatures(), alpha=0)
         assert_close(model.fit(*inputs, lazy["w"]).coef_, [2, -1])
         assert model.score(*inputs, lazy["w"]) == pytest.approx(1)
-        assert GramSearchCV(model, {}).fit(*inputs, lazy["fold"]).best_score_ == pytest.approx(-81)
+        assert GramSearchCV(model, {}).fit(
+            *inputs, folds=lazy["fold"]
+        ).best_score_ == pytest.approx(-81)
 
 
 def test_columns_of_a_frame_share_its_reads():

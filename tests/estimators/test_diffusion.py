@@ -167,7 +167,7 @@ def test_a_score_ignores_batch_scale_and_column_order(rows, order, power):
 @given(chunkings(300), chunkings(12), chunkings(300), st.booleans())
 def test_a_fit_ignores_the_chunking(rows, columns, y_rows, unknown):
     lazy = unknown_lengths(X, rows) if unknown else da.from_array(X, chunks=(rows, columns))
-    model = DiffusionClassifier(5, n_landmarks=40).fit(
+    model = DiffusionClassifier(5, n_landmarks=40, head="unpenalized").fit(
         lazy, da.from_array(LABELS, chunks=(y_rows,))
     )
     assert_close(model.decision_function(lazy).compute(), SCORES, 1e-9)
@@ -255,7 +255,7 @@ def test_one_specimen_as_a_series():
 
 def test_numbered_features_are_names_too():
     frame = pd.DataFrame(X, columns=range(100, 112))
-    model = DiffusionClassifier(5, n_landmarks=40).fit(frame, LABELS)
+    model = DiffusionClassifier(5, n_landmarks=40, head="unpenalized").fit(frame, LABELS)
     assert_close(model.decision_function(frame.iloc[:, ::-1]), SCORES)
 
 

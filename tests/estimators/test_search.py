@@ -93,7 +93,7 @@ def split_scores(search):
 def test_scores_and_the_refit_equal_brute_force(estimator, y, grid):
     search = GramSearchCV(clone(estimator).set_params(block_size=4), grid)
     search.fit(da.from_array(X, chunks=50), y, folds=FOLDS, sample_weight=WEIGHTS)
-    expected = brute_force(search, y, folds=FOLDS, sample_weight=WEIGHTS)
+    expected = brute_force(search, y, FOLDS, WEIGHTS)
     np.testing.assert_allclose(split_scores(search), expected, rtol=1e-7)
     assert search.best_index_ == expected.mean(axis=1).argmax()
     refit = clone(estimator).set_params(**search.best_params_).fit(X, y, WEIGHTS)
@@ -216,7 +216,9 @@ def test_doubtful_scores_are_named():
 
 def test_on_a_cluster(client):
     search = GramSearchCV(FixedRidge(FixedNystrom(), block_size=4), MAPS)
-    search.fit(da.from_array(X, chunks=50), Y, da.from_array(FOLDS, chunks=70), WEIGHTS)
+    search.fit(
+        da.from_array(X, chunks=50), Y, folds=da.from_array(FOLDS, chunks=70), sample_weight=WEIGHTS
+    )
     assert_close(
         split_scores(search), brute_force(search, Y, folds=FOLDS, sample_weight=WEIGHTS), 1e-7
     )

@@ -33,7 +33,8 @@ def test_rows_of_weight_zero_play_no_part_in_the_map(seed, chunks, weight_chunks
         )
     features = NystromFeatures(9, standardize=True, random_state=seed)
     found = gram(masked, Y, features, sample_weight=weights).features
-    expected = features.fit(X[kept])
+    own = np.asarray(weights)[kept]
+    expected = gram(X[kept], Y[kept], features, sample_weight=own).features
     np.testing.assert_array_equal(found.landmarks_, expected.landmarks_)
     np.testing.assert_array_equal(found.scale_, expected.scale_)
     assert found.gamma_ == expected.gamma_

@@ -1,7 +1,7 @@
 import numpy as np
 import scipy.stats
 
-from dask_rff.maths.draws import draw_rows
+from dask_rff.maths.draws import draw_limits, draw_rows
 
 
 def test_rows_are_distinct_and_nested():
@@ -21,3 +21,11 @@ def test_a_drawn_row_is_drawn_from_any_start_of_the_table_that_holds_it():
     for length in (500, 1024, 7000, 65_537):
         assert set(rows[rows < length]) <= set(draw_rows(length, 300, seed=1))
     assert scipy.stats.kstest(draw_rows(5000, 900, 2) / 5000, "uniform").pvalue > 0.01
+
+
+def test_no_row_is_drawn_from_a_table_longer_than_its_limit():
+    limits = draw_limits(0, 3000, 50, seed=2)
+    for length in (3000, 10_000, 200_000):
+        rows = draw_rows(length, 50, seed=2)
+        assert (limits[rows[rows < 3000]] >= length).all()
+    assert np.sum(limits >= 200_000) < 10

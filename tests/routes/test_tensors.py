@@ -21,6 +21,7 @@ from dask_rff.maps.features import map_of
 from dask_rff.routes.pytorch import devices, products
 from dask_rff.routes.pytorch.route import TorchRoute
 from tests.support import (
+    FixedFourier,
     FixedNystrom,
     assert_close,
     chunkings,
@@ -159,7 +160,7 @@ def test_int8_keeps_light_rows_beside_heavy_ones():
 def test_int8_classifies_searches_saves_and_resumes_on_a_cluster(tmp_path, client):
     X, y = load_digits(return_X_y=True)
     exact, rough = (
-        rff.KernelRidgeClassifier(RandomFourierFeatures(256), precision=precision)
+        rff.KernelRidgeClassifier(FixedFourier(256), alpha=0.1, precision=precision)
         for precision in ("float64", "int8")
     )
     rough.fit(X[:1200], y[:1200], checkpoint=tmp_path / "work")

@@ -9,7 +9,7 @@ from scipy.linalg import LinAlgWarning
 
 import dask_rff
 from dask_rff import GramSearchCV, IdentityFeatures, NystromFeatures, RandomFourierFeatures
-from tests.support import CountingSource, assert_close, regression
+from tests.support import CountingSource, FixedNystrom, assert_close, regression
 
 # Flat inputs would otherwise take the Fourier-sum route, which has no products to round.
 KernelRidge, SignedNMF, gram = (
@@ -116,7 +116,9 @@ def test_the_first_rows_of_sorted_data_do_not_mislead_the_pilot():
 def test_a_search_repeats_only_the_maps_that_failed():
     weights, grid = da.full(70_000, 1e4, chunks=10_000), {"features__gamma": [0.05, 1e3]}
     with pytest.warns(LinAlgWarning, match="repeated in float64"):
-        search = GramSearchCV(KernelRidge(FEATURES, alpha=1), grid).fit(FLAT, Y, None, weights)
+        search = GramSearchCV(KernelRidge(FEATURES, alpha=1), grid).fit(
+            FLAT, Y, sample_weight=weights
+        )
     assert (search.n_passes_, search.best_estimator_.precision_) == (2, "float64")
 
 
@@ -131,7 +133,7 @@ def test_nystrom_takes_float64_and_warns_where_float32_is_forced():
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["matern", "laplacian"])
 def test_a_rougher_nystrom_kernel_takes_float32_where_that_is_safe(kernel):
-    model = KernelRidge(NystromFeatures(256, kernel=kernel), alpha=10).fit(WIDE, Y)
+    model = KernelRidge(FixedNystrom(256, kernel=kernel), alpha=10).fit(WIDE, Y)
     assert model.precision_ == "float32"
     exact = KernelRidge(model.features, alpha=10, precision="float64").fit(WIDE, Y)
     assert_close(model.predict(WIDE[:5000]), exact.predict(WIDE[:5000]), 1e-3)

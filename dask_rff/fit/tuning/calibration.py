@@ -23,6 +23,8 @@ _LANDMARKS, _KNOTS, _MOST_ROWS = 128, 64, 20_000
 _MANY_LEVELS, _MOST_COLUMNS = 15, 2
 # Models are fitted up to these quantiles of a date, and tried on all that follows.
 _CUTS = (0.5, 0.65, 0.8)
+# Past the dates that its encoder saw, an encoded time moves at about this share of its pace.
+_PACE_BEYOND = 0.25
 _FEWEST_ROWS, _N_FOLDS = 60, 3
 
 
@@ -103,8 +105,12 @@ class Calibration:
 
     def _later(self, usual: Noise, column: int) -> Later | None:
         times, pairs, aheads = self.examples.X[:, column], [], []
+        sources = self.recipe.encoding.sources
+        own = [j for j, source in enumerate(sources) if source == (sources[column][0], "")]
         for cut in np.unique(np.quantile(times, _CUTS, method="lower")):
             if len(rows := self.examples[_spaced(times > cut)]):
+                last = self.examples.X[np.argmax(times == cut), own]
+                rows.X[:, own] = last + _PACE_BEYOND * (rows.X[:, own] - last)
                 pairs.append((_spaced(times <= cut), rows))
                 aheads.append(rows.X[:, column] - cut)
         if not pairs:

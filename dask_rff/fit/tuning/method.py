@@ -191,6 +191,11 @@ class SelfTuning:
                 f"y has {len(piece.classes):,} classes, and at most {_MOST_CLASSES:,} can be tuned "
                 "for. If y is not an identifier, use KernelRidgeClassifier."
             )
+        if piece.classes is not None and len(piece.classes) == len(piece.y) > 1:
+            raise ValueError(
+                "Tuning needs rows to hold out, but no two rows have the same label. If y is not "
+                "an identifier, use AutoKernelRegressor."
+            )
         with np.errstate(divide="ignore"):
             posed, responses = loss.posed(survey := Survey.of(piece), True)
         if responses.classes is not None:

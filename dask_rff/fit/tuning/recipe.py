@@ -28,6 +28,8 @@ from dask_rff.utils.arrays import Array
 
 # A member with less than this share of the blend is not worth its cells.
 _LEAST_SHARE = 0.1
+# On pure noise, stopping at the best round gains about so many times the loss of one row.
+_CHANCE_GAIN = 4.0
 # A member whose loss on the first fold is so many times the best gets no other folds.
 _HOPELESS = 1.25
 _QUICK_COMPONENTS = 128
@@ -201,7 +203,10 @@ def _replayed(
 
 
 def _best_shares(table: Table, rows: Array, scores: Array) -> Array:
-    """Return the shares, which sum to 1, in which these scores of some rows lose the least."""
+    """Return the shares, which sum to 1, in which these scores of some rows lose the least.
+
+    The first scores are those of the kernel alone, which the others must beat by more than chance.
+    """
     n, Y, weights = len(scores), table.Y[rows], table.weights[rows] / table.weights[rows].sum()
     unit = min(table.mean_loss(own, rows) for own in scores) or 1.0
 
@@ -214,4 +219,5 @@ def _best_shares(table: Table, rows: Array, scores: Array) -> Array:
     options = {"method": "SLSQP", "jac": True, "bounds": [(0, 1)] * n, "constraints": whole}
     shares = scipy.optimize.minimize(loss, np.full(n, 1 / n), **options).x
     shares[shares < _LEAST_SHARE] = 0
-    return shares / shares.sum()
+    shares, alone = shares / shares.sum(), np.eye(n)[0]
+    return shares if len(rows) * (loss(alone)[0] - loss(shares)[0]) > _CHANCE_GAIN else alone
