@@ -18,7 +18,6 @@ SECTIONS = [
     "precision",
     "accuracy",
     "nufft",
-    "int8",
     "gpu",
     "diffusion",
     "stores",

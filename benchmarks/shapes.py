@@ -1,38 +1,45 @@
-"""A default fit beside the floor, for other widths, chunks, precisions and maps."""
+"""`KernelRidge` with a given gamma and alpha beside the floor, for several shapes and maps."""
 
 from functools import partial
 
 import dask.array as da
 
 from benchmarks.tools import data, floor, header, race, row
-from dask_rff import KernelRidge, NystromFeatures, RandomFourierFeatures, SignedNMF
+from dask_rff import KernelRidge, NystromFeatures, RandomFourierFeatures
 
-# N, p, D and the rows of a chunk.
+MAPS = {"Fourier": RandomFourierFeatures, "Matérn": partial(NystromFeatures, kernel="matern")}
+# The map, N, p, D, the rows of a chunk, and the precision.
 CASES = [
-    (2_000_000, 32, 256, 50_000),
-    (50_000, 32, 8192, 10_000),
-    (200_000, 784, 2048, 10_000),
-    (200_000, 32, 2048, 500),
-    (200_000, 32, 2048, 200_000),
+    ("Fourier", 200_000, 32, 2048, 50_000, "auto"),
+    ("Fourier", 100_000, 32, 8192, 50_000, "auto"),
+    ("Fourier", 2_000_000, 32, 256, 50_000, "auto"),
+    ("Fourier", 200_000, 784, 2048, 10_000, "auto"),
+    ("Matérn", 200_000, 32, 2048, 50_000, "auto"),
+    ("Fourier", 200_000, 32, 4096, 50_000, "int8"),
+    ("Fourier", 200_000, 32, 2048, 500, "auto"),
+    ("Fourier", 200_000, 32, 2048, 50_000, "float32"),
+    ("Fourier", 200_000, 32, 2048, 50_000, "float64"),
 ]
 
 
-def main():
-    header("N", "p", "D", "Chunk rows", "Floor, s", "Fit, s", "Share of the floor's speed")
-    for N, p, D, rows in CASES:
-        X, Y = (da.from_array(values, chunks=(rows, -1), name=False) for values in data(N, p))
-        model = SignedNMF(RandomFourierFeatures(D), progress=False)
-        best, fit = race({"floor": floor(N, D), "fit": partial(model.fit, X, Y)}, 2).values()
-        row(f"{N:,}", p, f"{D:,}", f"{rows:,}", f"{best:.2f}", f"{fit:.2f}", f"{best / fit:.0%}")
+def case(name, N, p, D, rows, precision):
+    X, Y = (da.from_array(values, chunks=(rows, -1), name=False) for values in data(N, p))
+    features = MAPS[name](D, gamma=1 / (4 * p))
+    model = KernelRidge(features, alpha=0.1, precision=precision, progress=False)
+    best, fit = race({"floor": floor(N, D), "fit": partial(model.fit, X, Y)}, 2).values()
+    sizes = f"{N:,}", p, f"{D:,}", f"{rows:,}"
+    row(name, *sizes, model.precision_, f"{best:.2f}", f"{fit:.2f}", f"{best / fit:.2f}×")
 
-    print()
-    header("Fit at N = 200,000 and D = 2,048", "Precision", "Floor, s", "Fit, s", "Share")
-    X, Y = data(200_000)
-    for name, model in {
-        "Fourier": KernelRidge(RandomFourierFeatures(2048), precision="float64"),
-        "Matérn Nyström": KernelRidge(NystromFeatures(2048, kernel="matern")),
-        "Laplacian Nyström": KernelRidge(NystromFeatures(2048, kernel="laplacian")),
-    }.items():
-        [fit] = race({"fit": partial(model.set_params(progress=False).fit, X, Y)}, 1).values()
-        [best] = race({"floor": floor(len(X), 2048, dtype=model.precision_)}, 1).values()
-        row(name, model.precision_, f"{best:.2f}", f"{fit:.2f}", f"{best / fit:.0%}")
+
+def choosing():
+    (X, Y), features = data(200_000), partial(RandomFourierFeatures, 2048)
+    models = KernelRidge(features(gamma=1 / 128), alpha=0.1), KernelRidge(features())
+    given, chosen = race({model: partial(model.fit, X, Y) for model in models}).values()
+    print(f"\nChoosing gamma and alpha adds {chosen / given - 1:.0%} to the first fit.")
+
+
+def main():
+    header("Map", "N", "p", "D", "Chunk rows", "Precision", "Floor, s", "Fit, s", "Speed over it")
+    for settings in CASES:
+        case(*settings)
+    choosing()

@@ -72,8 +72,8 @@ def floor(n_rows, n_components, cores=CPU_COUNT, dtype=np.float32):
 
 def warm_up():
     """Compile the kernels, which a process does once, in a few tenths of a second."""
-    for precision in ("float32", "float64"):
-        KernelRidge(precision=precision).fit(*data(100))
+    for precision in ("int8", "int16", "float32", "float64"):
+        KernelRidge(alpha=100, precision=precision).fit(*data(100))
 
 
 def timed(function, *arguments):

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks import boosting
 from benchmarks.tools import data, header, row, timed, with_peak_memory
 from dask_rff import AutoKernelRegressor
 
@@ -34,8 +33,10 @@ def ours(folder):
 
 
 def lightgbm(folder):
-    table = pd.read_parquet(folder)
-    return boosting.lightgbm(table.drop(columns="y"), table["y"], leaves=[255])
+    from lightgbm import LGBMRegressor
+
+    y = (table := pd.read_parquet(folder)).pop("y")
+    return LGBMRegressor(n_estimators=500, num_leaves=255, verbose=-1).fit(table, y)
 
 
 def scored(contender, folder):

@@ -62,7 +62,7 @@ class TanhFeatures(Features):
 @dataclass(frozen=True)
 class ComponentSolver:
     n_kept: int
-    penalty, centred, reports_residuals = 0.0, True, False
+    penalty, centred, reports_residuals, chooses_penalty = 0.0, True, False, False
     trial = staticmethod(ridge_trial)
 
     def matrices(self, n_outputs, n_components):

@@ -20,7 +20,7 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
 
     The model is a smooth Matérn kernel with a length scale for each column, plus sparse trees and
     grids that are chosen on its residuals. Both are learnt on a sample of up to 500,000 rows. Any
-    other rows are read once more, and update the cells in up to a dozen passes out of core.
+    other rows are read once more, and update the grids in up to nine passes out of core.
 
     Parameters
     ----------

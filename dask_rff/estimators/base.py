@@ -142,7 +142,7 @@ class Model(Estimator, ABC):
         return self
 
     def _route(self) -> Route:
-        """Return the route of predictions, which use unrounded features after a fit in int8."""
+        """Return the route of predictions, which use unrounded features after a fit in integers."""
         options = Options.checked(self.block_size, "auto", self.method, self.device, self.progress)
         return options.route(self.features_)
 

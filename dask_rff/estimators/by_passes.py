@@ -79,14 +79,14 @@ class KernelRegressor(Regressor, IterativeModel):
     max_iter : int
         The most gradient passes.
     block_size, precision, method, device, progress
-        As for `KernelRidge`. "int8" and "nufft" serve the squared loss alone.
+        As for `KernelRidge`. Integers and "nufft" serve the squared loss alone.
 
     Attributes
     ----------
     coef_ : array of P×D, or of D for a vector y
     intercept_ : array of P, or a float for a vector y
     features_ : the fitted map
-    precision_ : "float32", "float64" or "int8"
+    precision_ : "float64", "float32", "int16" or "int8"
     alpha_, delta_ : float
         The penalty, and for the Huber loss the delta, that were used.
     n_iter_ : int

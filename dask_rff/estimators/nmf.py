@@ -55,7 +55,7 @@ class SignedNMF(GramRegressor, _SignedFactors):
         Seeds the starts. The map has its own seed.
     block_size, method, device, progress
         As for `gram`. They apply to predictions too.
-    precision : "auto", "float32", "float64" or "int8"
+    precision : "auto", "float64", "float32", "int16" or "int8"
         "auto" takes float32 for a large job where that keeps predictions within 1e-3 of float64.
 
     Attributes
@@ -67,7 +67,7 @@ class SignedNMF(GramRegressor, _SignedFactors):
         With rank="auto": the strength of each direction of Y, and what noise alone would reach.
     objective_, objective_history_, n_iter_, converged_
     features_ : the fitted map
-    precision_ : "float32", "float64" or "int8"
+    precision_ : "float64", "float32", "int16" or "int8"
     gram_ : Gram
         The summary of all rows seen, from which `fit_gram` can solve other models.
 

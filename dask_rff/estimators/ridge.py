@@ -94,7 +94,7 @@ class KernelRidge(GramRegressor, _Ridge):
         Whether to fit c, which is not penalised.
     block_size, method, device, progress
         As for `gram`. They apply to predictions too.
-    precision : "auto", "float32", "float64" or "int8"
+    precision : "auto", "float64", "float32", "int16" or "int8"
         "auto" takes float32 for a large job where that keeps results within 1e-3 of float64.
 
     Attributes
@@ -104,7 +104,7 @@ class KernelRidge(GramRegressor, _Ridge):
     alpha_ : float
         The penalty that was used.
     features_ : the fitted map
-    precision_ : "float32", "float64" or "int8"
+    precision_ : "float64", "float32", "int16" or "int8"
     noise_variance_ : array of P, or a float for a vector y
         The variance of y about the fitted function, for a row of weight 1. A new observation
         varies by this plus the square of `return_std`. The first use costs O(D³).

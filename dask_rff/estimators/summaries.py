@@ -53,7 +53,7 @@ def gram(
         Non-negative weights: S = Z' diag(w) Z.
     block_size : int, optional
         Rows of Z that a task holds at once. The default suits the cache.
-    precision : "auto", "float32", "float64" or "int8"
+    precision : "auto", "float64", "float32", "int16" or "int8"
         The type of the per-block products; totals are float64. "auto" is float64 for float64 X,
         for Nyström features and on a GPU where it is no slower, and float32 otherwise. "int8"
         rounds Fourier features to steps of 1/127, and needs the extra `torch`.

@@ -51,7 +51,7 @@ def cheapest_method(job: Job, problem: Problem) -> tuple[Job, "OnePass | ManyPas
     job = replace(job, penalty=problem.penalty)
     tactics = Costs(job, "float32").tactics
     reading = tactics.N * tactics.p * _READING * is_lazy(job.dataset.X)
-    only_sums = job.route.name == "nufft" or job.options.precision == "int8"
+    only_sums = job.route.name == "nufft" or job.options.precision in ("int16", "int8")
     if problem.loss.is_quadratic and (only_sums or tactics.favour_summary(reading)):
         exact = job.options.precision or ("float64" if problem.tol < 1e-5 else None)
         summed = replace(job, options=replace(job.options, precision=exact))
@@ -132,9 +132,9 @@ class ManyPasses:
         return Fitted(Predictor.of(*parts, problem.loss.kept, targets, used), job.features, shown)
 
     def _costs(self, job: Job) -> Costs:
-        if job.options.precision == "int8" or job.options.method == "nufft":
+        if job.options.precision in ("int16", "int8") or job.options.method == "nufft":
             raise ValueError(
-                "precision='int8' and method='nufft' only make a Gram, which serves the squared "
+                "Integer precisions and method='nufft' only make a Gram, which serves the squared "
                 "loss where it fits in memory. Use precision='auto' and method='auto'."
             )
         job = replace(

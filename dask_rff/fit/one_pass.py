@@ -57,11 +57,12 @@ class OnePass:
         return Summarise().plan(replace(job, penalty=self.solver.penalty), matrices)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        return [*job.spec.draws, *precision.pilot_draws(job, self.solver.reports_residuals)]
+        return [*job.spec.draws, *precision.pilot_draws(job)]
 
     def choose(self, job: Job, sample: Sample) -> Job:
         job = replace(job.mapped(sample, self.solver.trial), penalty=self.solver.penalty)
-        return precision.chosen(job, precision.pilot_rows(job, sample))
+        pilot, watches = precision.pilot_rows(job, sample), self.solver.reports_residuals
+        return precision.chosen(job, pilot, self.solver, watches_residuals=watches)
 
     def solve(self, job: Job) -> Fitted:
         [outcome] = precision.repeat_if_inexact([job], self._attempt)

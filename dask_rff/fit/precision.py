@@ -1,7 +1,7 @@
-"""The choice of a job's precision, and the repeat in float64 if float32 proves too coarse.
+"""The choice of a job's precision, and the repeat in float64 if that proves too coarse.
 
-Where a model's precision is "auto", a pilot on a few rows predicts whether float32 will do. The
-pilot shares the one small read with which the feature map is fitted.
+Where a model's precision is "auto", a pilot on a few rows predicts whether int16 or float32 will
+do. The pilot shares the one small read with which the feature map is fitted.
 """
 
 import math
@@ -15,19 +15,17 @@ from scipy.linalg import LinAlgWarning
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
 from dask_rff.fit.job import Job
+from dask_rff.fit.pilot import Pilot
 from dask_rff.fit.summary import Gram
 from dask_rff.inputs.opening import is_lazy
-from dask_rff.maps.base import FeatureMap
-from dask_rff.maths import lapack
 from dask_rff.maths.draws import draw_rows
-from dask_rff.maths.equations import exceeds
 from dask_rff.maths.precision import (
     ROUNDINGS,
-    TOLERATED_NOISE,
     float32_gradient_suffices,
-    rounding_noise,
 )
-from dask_rff.utils.arrays import Array, Precision, dense, finite_numbers
+from dask_rff.maths.trials import trial_responses
+from dask_rff.solvers.system import Solver
+from dask_rff.utils.arrays import Precision
 from dask_rff.utils.warning import warn
 
 T = TypeVar("T")
@@ -37,21 +35,15 @@ _LARGE_JOB = 2e10
 # Below this many, a gradient pass takes milliseconds.
 _LARGE_PASS = 1e9
 _PILOT = "pilot"
-# The pilot is a little stricter than the final check, so that a pass is rarely repeated.
-_PILOT_MARGIN = 1.1
-# A sum of squared errors is a difference of sums. Below this share of y's, float32 may lose it.
-_SMALLEST_PILOT_ERROR = 1e-4
 _FEWEST_PILOT_ROWS = 1024
-# Rows enough to see that a mixed map is hopeless in float32, before much is spent on it.
-_GLANCED_ROWS = 256
 # The pilot of a mixed map costs what float32 saves on about this many rows for each feature.
 _MIXED_PILOT_COST = 16
 
 
-def pilot_draws(job: Job, with_y: bool) -> list[RowDraw]:
-    """Return the rows of the pilot, if there is a choice to make. With y, it watches residuals."""
+def pilot_draws(job: Job) -> list[RowDraw]:
+    """Return the rows of the pilot, if there is a choice to make."""
     size, dataset, spec = _pilot_size(job), job.dataset, job.spec
-    names = ("X", "y") if with_y and not job.targets.labels else ("X",)
+    names = "X", "y"
     if size and (spec.draw or job.encoder.encoder is not None or not is_lazy(dataset.X)):
         return [RowDraw(size, spec.draw.seed if spec.draw else 0, names, purpose=_PILOT)]
     if not (size and dataset.is_counted):
@@ -69,24 +61,30 @@ def pilot_rows(job: Job, sample: Sample) -> Rows | None:
     # The first rows may be the landmarks, which fill the weak modes as no other rows do.
     rows, own = sample.rows(draw), slice(job.spec.mixing_order, _pilot_size(job))
     with placing_errors(sample.numbers_of(draw)):
-        y = None if rows.y is None else finite_numbers(rows.y, "y")[own]
-    return Rows(rows.X[own], y, start=None if draw.given is None else 0)
+        Y = trial_responses(rows.y, job.targets)[own]
+    return Rows(rows.X[own], Y, start=None if draw.given is None else 0)
 
 
-def chosen(job: Job, pilot: Rows | None) -> Job:
+def chosen(job: Job, rows: Rows | None, solver: Solver, *, watches_residuals: bool) -> Job:
     """Return a job whose map is fitted, with the precision of its summary chosen."""
-    if job.options.precision or pilot is None or not (_pilot_size(job) and pilot.X.shape[0]):
+    if job.options.precision or rows is None or not (_pilot_size(job) and rows.X.shape[0]):
         return replace(job, precision=job.options.precision or "float64")
-    is_safe = not job.route.is_exact(job.feature_map, pilot.X) and _pilot_passes(
-        job.feature_map, pilot, job.workload.total_weight, job.penalty
-    )
-    return replace(job, precision="float32" if is_safe else "float64")
+    if job.route.is_exact(job.feature_map, rows.X):
+        return replace(job, precision="float64")
+    pilot = Pilot(job.feature_map, rows, job.workload.total_weight, job.penalty)
+    if not pilot.may_round(watches_residuals=watches_residuals and not job.targets.labels):
+        return replace(job, precision="float64")
+    n_rows = job.dataset.X.shape[0]
+    if job.route.favours_integers() and pilot.suits_int16(n_rows, solver.chooses_penalty):
+        return replace(job, precision="int16")
+    return replace(job, precision="float32" if pilot.suits_float32() else "float64")
 
 
 def expected(job: Job) -> Precision:
     """Return the precision that a summary takes, unless its pilot decides otherwise."""
-    is_single = pilot_draws(job, False) and job.route.name == "blas"
-    return job.options.precision or ("float32" if is_single else "float64")
+    if job.options.precision or not (pilot_draws(job) and job.route.name == "blas"):
+        return job.options.precision or "float64"
+    return "int16" if job.route.favours_integers() else "float32"
 
 
 def of_input(job: Job) -> Precision:
@@ -120,7 +118,7 @@ class Outcome(Generic[T]):
 def repeat_if_inexact(
     jobs: list[Job], attempt: Callable[[list[Job]], Iterable[Outcome[T]]]
 ) -> Iterator[Outcome[T]]:
-    """Yield each job's outcome, from a second attempt where "auto" took float32 in vain."""
+    """Yield each job's outcome, from a second attempt where "auto" rounded in vain."""
     repeats = []
     for outcome in attempt(jobs):
         fallback = ROUNDINGS[outcome.g.precision].fallback
@@ -130,7 +128,7 @@ def repeat_if_inexact(
             yield outcome
     if repeats:
         warn(
-            "The float32 summary turned out too coarse for this fit, so the pass is repeated in "
+            "The rounded summary turned out too coarse for this fit, so the pass is repeated in "
             "float64. Pass precision='float64' to read the data once.",
             LinAlgWarning,
         )
@@ -149,44 +147,3 @@ def _pilot_size(job: Job) -> int:
         return size
     pays = n_rows is None or n_rows >= _MIXED_PILOT_COST * D
     return D + size if pays and job.spec.tries_float32 else 0
-
-
-def _pilot_passes(feature_map: FeatureMap, pilot: Rows, weight: float, penalty: float) -> bool:
-    """Whether rows like these, of this total weight, can be summed in float32.
-
-    A pilot with a `start` is consecutive rows, whose spread may be far below that of all.
-    If the pilot comes with its y, the residuals must survive too.
-    """
-    if not feature_map.raw.suits_float32(pilot.X):
-        return False
-    few = feature_map.raw.transform(pilot.X[:_FEWEST_PILOT_ROWS], "float32").astype(np.float64)
-    raw = weight * np.square(few).mean(axis=0)
-    bounded = pilot.start is not None and feature_map.is_rounded
-    squares = raw if bounded else weight * few.var(axis=0)
-    noise = _PILOT_MARGIN * rounding_noise(squares, raw, "float32", feature_map.is_rounded)
-    if (mixing := feature_map.mixing) is not None:
-        noise = 2 * np.einsum("i,ij,ij->j", noise, mixing, mixing)
-        diagonal = weight * (few[:_GLANCED_ROWS] @ mixing).var(axis=0)
-        if (diagonal + penalty <= noise / TOLERATED_NOISE).any():
-            return False
-        few = few @ mixing
-    if penalty <= noise.max() / TOLERATED_NOISE:
-        Z = feature_map.transform(pilot.X, "float32")
-        Z -= Z.mean(axis=0)
-        S = np.multiply(lapack.column_products(Z), weight / len(Z), dtype=np.float64)
-        if not exceeds(S, penalty, noise / TOLERATED_NOISE):
-            return False
-    return pilot.y is None or not _fits_closely(few, dense(pilot.y[: len(few)]))
-
-
-def _fits_closely(Z: Array, y: Array) -> bool:
-    """Whether a barely penalised fit on three quarters of the rows all but gives the rest."""
-    Y, split = y.reshape(len(Z), -1).astype(np.float64), 3 * len(Z) // 4
-    Z, Y = Z - Z[:split].mean(axis=0), Y - Y[:split].mean(axis=0)
-    K = Z @ Z[:split].T
-    if not 0 < (size := np.trace(K[:split])) < np.inf:
-        return False
-    dual = np.linalg.solve(K[:split] + 1e-9 * size * np.eye(split), Y[:split])
-    # So few rows leave gaps at the edges, which the median overlooks.
-    errors = np.median(np.square(Y[split:] - K[split:] @ dual), axis=0)
-    return bool((errors < _SMALLEST_PILOT_ERROR * np.median(np.square(Y), axis=0)).any())

@@ -54,7 +54,7 @@ class Gram:
     signed : bool
         False if no feature is negative: by the nature of the map, or for `IdentityFeatures`,
         because no row held a negative value. A difference keeps the answer of its terms.
-    precision : "float32", "float64" or "int8"
+    precision : "float64", "float32", "int16" or "int8"
         The type of the per-block products; the coarsest, in a sum of summaries.
     method : "blas", "nufft" or "mixed"
         The route that the rows took.
@@ -264,7 +264,7 @@ class Plan:
     ----------
     n_samples, n_blocks : int, or None while the lengths of the chunks are unknown
     n_components, block_size : int
-    precision : "float32", "float64" or "int8"
+    precision : "float64", "float32", "int16" or "int8"
         That of the call that was planned: `gram`, or a model's `fit`. Where "auto" is planned as
         float32, a fit still takes float64 if its pilot finds the penalty too small.
     method : "blas" or "nufft"

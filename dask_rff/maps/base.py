@@ -58,6 +58,11 @@ class FeatureMap(ABC):
         return False
 
     @property
+    def n_common(self) -> int:
+        """How many directions may hold nearly all the variance of the features."""
+        return 0
+
+    @property
     def raw(self) -> "FeatureMap":
         """The map that tasks evaluate. This one is that times `mixing`, applied on the driver."""
         return self

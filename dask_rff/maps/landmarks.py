@@ -17,7 +17,7 @@ from dask_rff.utils.saved import saved_as
 SMALLEST_EXPONENT = functions.SMALLEST_EXPONENT[64]
 # The `largest_norm` of float32, whose distances then err by about 1e-5 at most.
 _LARGEST_FLOAT32_NORM = 30.0
-_KMEANS_STEPS, _NEIGHBOURS = 10, 4
+_KMEANS_STEPS, _NEIGHBOURS, _MOST_COMMON = 10, 4, 42
 
 
 @saved_as("landmark_kernel", "landmarks gamma scale largest_norm family nu")
@@ -45,6 +45,10 @@ class LandmarkKernel(CompiledMap):
     @property
     def signed(self) -> bool:
         return False
+
+    @property
+    def n_common(self) -> int:
+        return min(_MOST_COMMON, self.n_components // 12)
 
     def definition(self) -> tuple[Any, ...]:
         shape = {"rbf": (), "laplacian": ("laplacian",), "matern": ("matern", self.nu)}

@@ -56,6 +56,16 @@ def _add_lower(A: Array, columns: Array, stride: int, factor: float) -> None:
         call(f"{kind}gemm", b"N", b"T", *sizes, scale, *below, *left, one, *target)
 
 
+def subtract_product(C: Array, A: Array, B: Array) -> None:
+    """In place, C -= A B, for C-ordered matrices of one type."""
+    (n_rows, depth), width, real = A.shape, B.shape[1], C.dtype.type
+    if C.shape != (n_rows, width) or len(B) != depth or not C.flags.carray:
+        raise ValueError(f"Expected a C-ordered matrix of {n_rows, width}, got {C.shape}.")
+    A, B = np.ascontiguousarray(A, real), np.ascontiguousarray(B, real)
+    sizes, factors = (width, n_rows, depth), (real(-1), B, width, A, depth)
+    call(f"{_PREFIXES[C.dtype.char]}gemm", b"N", b"N", *sizes, *factors, real(1), C, width)
+
+
 def column_products(A: Array) -> Array:
     """Return A'A for a matrix of any order and floating type, safely on any number of threads."""
     products = np.empty((A.shape[1], A.shape[1]), dtype=A.dtype)

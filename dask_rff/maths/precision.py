@@ -4,7 +4,7 @@ Rounding perturbs S by about its `noise`, and so perturbs predictions by that mu
 the smallest eigenvalue of S plus the penalty.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
@@ -26,6 +26,8 @@ class Rounding:
     slack: float = 1
     # What "auto" takes if this turns out too coarse.
     fallback: Precision | None = None
+    # The size of the integers to which the features are rounded, if they are.
+    bits: int = 0
 
     @property
     def epsilon(self) -> float:
@@ -38,7 +40,8 @@ class Rounding:
 
 # The coarsest comes first. int8 is asked for as an approximation.
 ROUNDINGS: dict[Precision, Rounding] = {
-    "int8": Rounding("float32", slack=20),
+    "int8": Rounding("float32", slack=20, bits=8),
+    "int16": Rounding("float32", fallback="float64", bits=16),
     "float32": Rounding("float32", fallback="float64"),
     "float64": Rounding("float64"),
 }
@@ -46,8 +49,10 @@ ROUNDINGS: dict[Precision, Rounding] = {
 # With noise at this share of the smallest eigenvalue, predictions move by about 1e-4 for the
 # worst targets, pure noise. That leaves a margin below the promised 1e-3.
 TOLERATED_NOISE = 5e-3
-# The error of int8 was up to 1.3 times its estimate in 99 of 100 random fits.
-_INT8_MARGIN, _INT8_PROBES = 1.3, 64
+# The error of integers was up to 1.3 times its estimate in 99 of 100 random fits.
+INTEGER_MARGIN, _PROBES = 1.3, 16
+# What float32 makes of a feature that is at most 1, before it is rounded to an integer.
+_FEATURE_ERROR = 1e-6
 # What a preconditioner adds to the penalty makes a descent seem nearer its goal than it is, by up
 # to the root of their ratio. So it adds no more than this many penalties.
 MOST_PENALTIES = 100
@@ -65,39 +70,56 @@ def rounding_noise(
     """
     # Even an exact constant keeps the last bits of its float64 mean.
     residue = (8 * np.finfo(np.float64).eps) ** 2 * raw_squares
-    return float(np.finfo(precision).eps) * (4 * squares + 0.01 * rounded * raw_squares) + residue
+    if ROUNDINGS[precision].bits:
+        # Their products are exact, and the noise of their steps is counted as they are rounded.
+        return _FEATURE_ERROR**2 * (squares + rounded * raw_squares) + residue
+    return ROUNDINGS[precision].epsilon * (4 * squares + 0.01 * rounded * raw_squares) + residue
 
 
 def coef_is_inexact(
-    moments: Moments, equations: Equations, penalty: float, precision: Precision, truncated: bool
+    moments: Moments,
+    equations: Equations,
+    coef: Array,
+    penalty: float,
+    precision: Precision,
+    truncated: bool,
 ) -> bool:
     """Whether to distrust a solve, which was `truncated` if it left out directions of S."""
     # Without a penalty, leaving them out is what gives the minimum-norm solution.
     if (precision == "float64" and penalty == 0) or not equations.varying.any():
         return False
-    floor = equations.noise / (TOLERATED_NOISE * ROUNDINGS[precision].slack)
-    if truncated or not equations.exceeds(penalty, floor):
+    rounding = ROUNDINGS[precision]
+    if truncated or not equations.exceeds(
+        penalty, equations.noise / TOLERATED_NOISE / rounding.slack
+    ):
         return True
-    return precision == "int8" and _int8_is_inexact(moments, equations, penalty)
-
-
-def _int8_is_inexact(moments: Moments, equations: Equations, penalty: float) -> bool:
-    """Estimate what rounding each feature does to the predictions, relative to their size.
-
-    On average it adds the noise to the penalty. By chance it also correlates with the residuals
-    and with the features, the more so when few rows carry most of the weight.
-    """
-    whitening, noise = equations.whiten(penalty), moments.noise.max()
-    coef, rank = whitening.restore(whitening.target), whitening.target.shape[1]
-    # These rows have the covariance (S + penalty·I)⁻¹.
-    probes = whitening.restore(np.random.RandomState(0).standard_normal((_INT8_PROBES, rank)))
-    trace, size = np.square(probes).sum() / _INT8_PROBES, np.square(coef).sum()
-    fitted = np.square(whitening.target).sum() - penalty * size
-    residual = max(equations.y_squares.sum() - fitted - 2 * penalty * size, 0)
+    if not rounding.bits:
+        return False
+    # Rounding each feature adds the noise to the penalty, on average. By chance it also correlates
+    # with the residuals and with the features, the more so when few rows carry most of the weight.
+    noise, fitted = equations.noise, np.vdot(coef @ equations.S, coef)
+    residual = max(equations.y_squares.sum() - 2 * np.vdot(coef, equations.G0) + fitted, 0)
     share = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
-    bias = noise**2 * np.square(coef @ probes.T).sum() / _INT8_PROBES
-    chance = share * noise * (residual * trace + size * max(rank - penalty * trace, 0))
-    return bool(_INT8_MARGIN**2 * (bias + chance) > (1e-3 * ROUNDINGS["int8"].slack) ** 2 * fitted)
+    room = (1e-3 * rounding.slack / INTEGER_MARGIN) ** 2 * fitted
+    room -= share * len(noise) * (np.square(coef) @ noise).sum()
+    pushes = np.vstack([noise * coef, chance_pushes(noise, share * residual)])
+    return not moves_little(equations, penalty, pushes, room)
+
+
+def chance_pushes(noise: Array, size: float) -> Array:
+    """Return rows whose products are on average `size` times the diagonal matrix of the noise."""
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], (_PROBES, len(noise)))
+    return signs * np.sqrt(size * noise / _PROBES)
+
+
+def moves_little(equations: Equations, penalty: float, pushes: Array, room: float) -> bool:
+    """Whether these changes to G0 move the fitted values by a sum of squares under `room`."""
+    # A direction with the eigenvalue s passes on s / (s + penalty)², which has this bound.
+    if np.square(pushes).sum() <= 4 * penalty * room:
+        return True
+    whitening = replace(equations, G0=pushes, shared=False).whiten(penalty)
+    shrunk = penalty * np.square(whitening.restore(whitening.target)).sum()
+    return bool(np.square(whitening.target).sum() - shrunk <= room)
 
 
 def warn_if_cancelled(moments: Moments, precision: Precision, penalty: float | None = None) -> None:
@@ -128,7 +150,9 @@ def residuals_are_inexact(
     quadratic = np.square(coef) @ moments.noise
     linear = np.sqrt(quadratic * moments.yy * ROUNDINGS[precision].epsilon)
     cancelled = np.finfo(np.float64).eps * moments.y_cancelled
-    return 0.15 * (quadratic + linear) + cancelled > 1e-3 * ROUNDINGS[precision].slack * errors
+    # The noise of integers is no bound but an average, which their squared errors gain in full.
+    share = 1 if ROUNDINGS[precision].bits else 0.15
+    return share * (quadratic + linear) + cancelled > 1e-3 * ROUNDINGS[precision].slack * errors
 
 
 def safe_penalty(moments: Moments, precision: Precision) -> float:

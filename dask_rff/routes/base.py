@@ -58,6 +58,9 @@ class Route(Protocol):
     def precision_for(self, features: Features, asked: Precision | None) -> Precision | None:
         """Return the precision that this route implies, if any. Refuse what it cannot compute."""
 
+    def favours_integers(self) -> bool:
+        """Whether int16 is faster here than float32."""
+
     def task_size(self, n_components: int, n_folds: int = 1) -> TaskSize: ...
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:

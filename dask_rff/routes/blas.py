@@ -7,14 +7,22 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from dask_rff.engine.cluster import on_every_worker
 from dask_rff.engine.memory import MemoryNeeds
 from dask_rff.engine.spans import TaskSize
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import Features
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge
-from dask_rff.maths.precision import rounding_noise
-from dask_rff.maths.products import products_for, products_memory
+from dask_rff.maths.precision import ROUNDINGS, rounding_noise
+from dask_rff.maths.products import (
+    COMMON_ROWS,
+    WithoutCommonPart,
+    common_directions,
+    products_for,
+    products_memory,
+)
+from dask_rff.maths.simd import integers
 from dask_rff.maths.targets import Classes, Targets, mean_and_squares
 from dask_rff.routes.base import BackProjector, Projector, Workload
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, spaced_rows
@@ -35,11 +43,15 @@ class BlasRoute:
     def precision_for(self, features: Features, asked: Precision | None) -> Precision | None:
         return asked
 
+    def favours_integers(self) -> bool:
+        return all(on_every_worker(integers.best_instruction))
+
     def task_size(self, n_components: int, n_folds: int = 1) -> TaskSize:
         return TaskSize.of(n_components, self.block_size, n_folds)
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
-        D, size, block = work.n_components, np.dtype(precision).itemsize, self._block_rows(work)
+        D, size = work.n_components, np.dtype(ROUNDINGS[precision].real).itemsize
+        block = self._block_rows(work) * self._blocks_at_once(D, precision)
         spare = products_memory(D, precision, block)
         return MemoryNeeds(
             buffers=size * block * D + 20 * min(block * work.n_inputs, 2**24) + spare
@@ -49,8 +61,9 @@ class BlasRoute:
         return False
 
     def accumulator(self, feature_map: FeatureMap, targets: Targets, precision: Precision) -> Any:
-        block_size = self.task_size(feature_map.n_components).block_size
-        return BlasAccumulator(feature_map, targets, precision, block_size)
+        block_size = self.task_size(D := feature_map.n_components).block_size
+        at_once = self._blocks_at_once(D, precision)
+        return BlasAccumulator(feature_map, targets, precision, block_size, at_once)
 
     def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
         block_size = self.task_size(feature_map.n_components).block_size
@@ -58,6 +71,12 @@ class BlasRoute:
 
     def back_projector(self, feature_map: FeatureMap, precision: Precision) -> BackProjector:
         return partial(feature_map.back_project, precision=precision)
+
+    def _blocks_at_once(self, n_components: int, precision: Precision) -> int:
+        """Integers are summed so fast that adding them to the totals needs more rows to hide it."""
+        if self.block_size or not ROUNDINGS[precision].bits:
+            return 1
+        return max(1, integers.rows_at_once(16) // self.task_size(n_components).block_size)
 
     def _block_rows(self, work: Workload) -> int:
         block_size = self.task_size(work.n_components).block_size
@@ -117,6 +136,7 @@ class BlasAccumulator:
     targets: Targets
     precision: Precision
     block_size: int
+    blocks_at_once: int = 1
 
     merge = staticmethod(merge)
     restore = staticmethod(Moments.from_arrays)
@@ -142,6 +162,10 @@ class BlasAccumulator:
 
     def _moments(self, X: Matrix, Y: Matrix, weights: Array | None) -> Moments:
         n_rows, amplitude = X.shape[0], self.feature_map.amplitude
+        if weights is not None and ROUNDINGS[self.precision].bits:
+            # Rows that are rounded together have like weights, so that light ones keep their bits.
+            order = np.argsort(weights, kind="stable")
+            X, Y, weights = X[order], Y[order], weights[order]
         row_weights = np.ones(n_rows) if weights is None else weights
         weight = float(row_weights.sum())
         y_mean, yy = mean_and_squares(Y, row_weights)
@@ -151,7 +175,7 @@ class BlasAccumulator:
 
         stays_sparse = scipy.sparse.issparse(Y) and Y.shape[1] > _MOST_DENSE_CLASSES
         given = Standardised(Y, None if stays_sparse else y_mean, y_unit, roots)
-        zz, sums = self._products(X, given, shift)
+        zz, sums, steps = self._products(X, given, shift)
         if stays_sparse:
             sums[:-1] = (sums[:-1] - np.outer(y_mean, sums[-1])) / y_unit[:, None]
 
@@ -171,7 +195,7 @@ class BlasAccumulator:
             zz=zz,
             yz=sums[:-1] * (y_unit * w_unit * amplitude)[:, None],
             yy=yy,
-            noise=self._noise(squares, z_mean, row_weights),
+            noise=self._noise(squares, z_mean, weight) + steps * (w_unit * amplitude**2),
             classes=None,
             weight_squares=float(row_weights @ row_weights),
         )
@@ -181,21 +205,27 @@ class BlasAccumulator:
         features = self.feature_map.transform(spaced_rows(X, _SHIFT_ROWS))
         return features.mean(axis=0) / self.feature_map.amplitude
 
-    def _noise(self, squares: Array, z_mean: Array, weights: Array) -> Array:
-        raw = squares + weights.sum() * z_mean**2
+    def _noise(self, squares: Array, z_mean: Array, weight: float) -> Array:
+        raw = squares + weight * z_mean**2
         return rounding_noise(squares, raw, self.precision, self.feature_map.is_rounded)
 
-    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array]:
-        """Z'Z (packed) and [Y 1]'Z in float64, for shifted Z times the weights' roots."""
-        n_rows, D = X.shape[0], len(shift)
-        features = np.empty((min(self.block_size, n_rows), D), dtype=self.precision)
+    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array, Any]:
+        """Z'Z (packed) and [Y 1]'Z in float64, for shifted Z times the weights' roots.
+
+        The third result is what any rounding to integers has added to the diagonal.
+        """
+        n_rows, D, real = X.shape[0], len(shift), ROUNDINGS[self.precision].real
+        features = np.empty((min(self.block_size * self.blocks_at_once, n_rows), D), dtype=real)
         zz, sums = np.zeros(packed.packed_size(D)), np.zeros((given.width, D))
         products = products_for(D, self.precision, len(features))
-        for rows in row_slices(n_rows, self.block_size):
-            Z, R = features[: rows.stop - rows.start], given.block(rows, self.precision)
+        if ROUNDINGS[self.precision].bits == 16 and (count := self.feature_map.n_common):
+            few = self.feature_map.transform(spaced_rows(X, COMMON_ROWS), real)
+            products = WithoutCommonPart(products, common_directions(few, count))
+        for rows in row_slices(n_rows, len(features)):
+            Z, R = features[: rows.stop - rows.start], given.block(rows, real)
             self.feature_map.fill(X[rows], Z, shift)
             if given.roots is not None:
                 Z *= given.roots[rows, None].astype(Z.dtype)
             products.add(zz, Z, sums, R)
         products.flush(zz)
-        return zz, sums
+        return zz, sums, products.noise

@@ -45,14 +45,11 @@ class Options:
 
     def route(self, features: Features, work: Workload | None = None) -> Route:
         """Return the route for a pass with this workload. With none, it is for predictions."""
-        int8 = self.precision == "int8"
-        uses_torch = int8 or self.device != "cpu"
+        on_gpu, bits = self.device != "cpu", ROUNDINGS[self.precision or "float64"].bits
         if self.method != "blas":
             sums = FourierSumRoute(self.block_size, forced=self.method == "nufft")
-            if chosen := sums.offer(features, uses_torch, work, self.precision):
+            if chosen := sums.offer(features, on_gpu or bits > 0, work, self.precision):
                 return chosen
-        return (
-            TorchRoute(self.block_size, self.device, int8)
-            if uses_torch
-            else BlasRoute(self.block_size)
-        )
+        if on_gpu:
+            return TorchRoute(self.block_size, self.device, self.precision == "int8")
+        return BlasRoute(self.block_size)

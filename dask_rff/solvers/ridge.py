@@ -33,6 +33,10 @@ class RidgeSolver:
         return USUAL_PENALTY if self.alpha is None else self.alpha
 
     @property
+    def chooses_penalty(self) -> bool:
+        return self.alpha is None
+
+    @property
     def trial(self) -> Trial:
         return partial(ridge_trial, penalty=self.alpha, centred=self.centred)
 
@@ -49,7 +53,7 @@ class RidgeSolver:
             coef,
             intercept,
             inexact_coef=coef_is_inexact(
-                moments, equations, whitening.penalty, system.precision, whitening.truncated
+                moments, equations, coef, whitening.penalty, system.precision, whitening.truncated
             ),
             inexact_residuals=self.reports_residuals and bool(inexact_residuals.any()),
             attributes={"alpha_": whitening.penalty},

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from dask_rff.maps.base import FeatureMap
-from dask_rff.maths import lapack
+from dask_rff.maths import lapack, packed
+from dask_rff.maths.products import products_for
+from dask_rff.maths.simd import integers
 from dask_rff.solvers.evidence import PenaltySearch
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, row_slices
@@ -112,19 +114,23 @@ def _times(A: Array, Z: Array) -> Array:
 
 
 def _products(Z: Array, curvatures: Array, each: Callable[..., Iterable[Any]]) -> Array:
-    """Return the lower triangle of Z' diag(curvatures) Z, without rows of next to no curvature."""
+    """Return Z' diag(curvatures) Z, without rows of next to no curvature."""
     used = np.flatnonzero(curvatures > 0.02 * curvatures.mean())
 
     def half(places: Array) -> Array:
-        total = np.zeros((Z.shape[1],) * 2, order="F")
-        for rows in row_slices(len(places), _BLOCK_ROWS):
-            block, own = np.zeros(total.shape, np.float32, order="F"), Z[places[rows]]
+        order, step = Z.shape[1], integers.rows_at_once(16)
+        total, none = np.zeros(packed.packed_size(order)), np.zeros((0, order))
+        # The gradients are exact, so rounding the curvature can only slow the steps a little.
+        adder = products_for(order, "int16" if integers.best_instruction() else "float32", step)
+        for rows in row_slices(len(places), step):
+            own = Z[places[rows]]
             own *= np.sqrt(curvatures[places[rows], None]).astype(np.float32)
-            lapack.add_lower_products(block, own)
-            total += block
+            adder.add(total, own, none, own[:, :0])
+        adder.flush(total)
         return total
 
-    return reduce(add, each(half, np.array_split(used, 1 + (len(used) > _BLOCK_ROWS))))
+    halves = each(half, np.array_split(used, 1 + (len(used) > _BLOCK_ROWS)))
+    return packed.unpack(reduce(add, halves), Z.shape[1])
 
 
 def _inverse_root(H: Array, added: Array) -> Array:

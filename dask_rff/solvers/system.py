@@ -54,6 +54,10 @@ class Solver(Protocol):
         """What is expected to be added to the diagonal of S."""
 
     @property
+    def chooses_penalty(self) -> bool:
+        """Whether it will raise that penalty for a noisy y."""
+
+    @property
     def centred(self) -> bool:
         """Whether the model has an intercept."""
 

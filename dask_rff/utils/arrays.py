@@ -14,7 +14,7 @@ Data: TypeAlias = Any
 # The names of the columns of X, if it has any.
 Names: TypeAlias = tuple[str, ...] | None
 Shape: TypeAlias = tuple[int, ...]
-Precision: TypeAlias = Literal["float32", "float64", "int8"]
+Precision: TypeAlias = Literal["float32", "float64", "int16", "int8"]
 
 ENCODER_REMEDY = "A feature map takes text, dates and gaps if it is given encoder=TableEncoder()."
 

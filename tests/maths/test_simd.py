@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 
 from dask_rff.maths import packed, products
 from dask_rff.maths.simd import compiler, functions, kernels
+from dask_rff.maths.simd import products as simd_products
 from tests.support import assert_close
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -73,7 +74,7 @@ def test_features_of_any_shape_stay_inside_their_array(dtype, term, n, p, width)
     assert (fenced[[0, -1]] == 7).all()
 
 
-@pytest.mark.parametrize("kind", [products.TileProducts, products.BlasProducts])
+@pytest.mark.parametrize("kind", [simd_products.Products, products.BlasProducts])
 @given(n=st.sampled_from([1, 7, 321, 700]), order=st.integers(1, 300), width=st.integers(1, 14))
 def test_products_of_any_shape(dtype, kind, n, order, width):
     rng = np.random.default_rng(order)

@@ -20,7 +20,7 @@ from dask_rff.utils.arrays import Array
 _FORMAT_VERSION = 2
 
 _DESCRIPTION = "checkpoint.json"
-_PART = re.compile(r"(float\d\d|int8)-(\d+)-(\d+)\.npz")
+_PART = re.compile(r"(float\d\d|int8|int16)-(\d+)-(\d+)\.npz")
 _UNFINISHED = re.compile(r".*[0-9a-f]{32}\.unfinished")
 
 

@@ -30,7 +30,6 @@ from dask_rff.fit.summary import Gram
 from dask_rff.fit.summing import Summing
 from dask_rff.maps.features import map_of
 from dask_rff.maths.targets import Targets
-from dask_rff.maths.trials import Trial
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.system import SPECTRAL_MATRICES
 from dask_rff.utils.warning import warn
@@ -68,7 +67,7 @@ class Search:
 
     def draws(self, job: Job) -> list[RowDraw]:
         jobs = self._jobs_on(job)
-        return [d for own in jobs for d in (*own.spec.draws, *precision.pilot_draws(own, True))]
+        return [d for own in jobs for d in (*own.spec.draws, *precision.pilot_draws(own))]
 
     def choose(self, job: Job, sample: Sample) -> list[Job]:
         # The maps are fitted a batch at a time, since all of them might not fit in memory.
@@ -104,14 +103,13 @@ class Search:
         sizes = [m.solver.matrices(job.n_outputs, m.job.n_fitted) for m in members]
         return max(*sizes, SPECTRAL_MATRICES * shares_reduction(members))
 
-    def _trial(self, job: Job) -> Trial:
-        solvers = [member.solver for member in self._members(job)]
-        return min(solvers, key=lambda solver: solver.penalty).trial
-
     def _prepared(self, job: Job) -> Summing:
-        job = job.mapped(self._sample, self._trial(job))
+        # The least penalty asks the most of the bandwidth and of the precision.
+        solver = min((member.solver for member in self._members(job)), key=lambda own: own.penalty)
+        job = job.mapped(self._sample, solver.trial)
         if job.precision is None:
-            job = precision.chosen(job, precision.pilot_rows(job, self._sample))
+            pilot = precision.pilot_rows(job, self._sample)
+            job = precision.chosen(job, pilot, solver, watches_residuals=True)
         return Summing(job)
 
     def _batches(self, jobs: list[Job]) -> list[list[Job]]:

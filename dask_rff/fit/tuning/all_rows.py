@@ -20,7 +20,6 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.fit.many_passes import piece_of
 from dask_rff.fit.tuning.recipe import Tuned
-from dask_rff.solvers.grids.axes import Axes
 from dask_rff.solvers.grids.cells import MOST_CELLS, Cells
 from dask_rff.solvers.grids.update import Binned, Update, with_new_cells
 from dask_rff.solvers.losses import Loss
@@ -48,7 +47,7 @@ class Binner:
     sampled: Array
     # The mean weight in the sample.
     unit: float
-    axes: Axes
+    trees: Cells
     smooth: Callable[[Array], Array]
 
     def __call__(self, rows: Rows) -> Binned:
@@ -57,7 +56,9 @@ class Binner:
         weights[own - start] = 0
         piece = self.to_piece(replace(rows, weights=weights))
         Y, weights = self.responses.whole(piece)
-        return Binned(self.axes(piece.X), self.smooth(piece.X[:, : self.axes.n_plain]), Y, weights)
+        axes = self.trees.axes
+        binned, scores = axes(piece.X), self.smooth(piece.X[:, : axes.n_plain])
+        return Binned(binned, scores + self.trees.of_bins(binned), Y, weights)
 
 
 def updated(
@@ -71,9 +72,8 @@ def updated(
         feature_map.raw_coefficients(tuned.coef[:, :-1]),
         tuned.coef[:, -1],
     )
-    binner = Binner(
-        partial(piece_of, job.targets, loss), responses, sampled, unit, table.axes, smooth
-    )
+    trees = replace(tuned.replay, grids={}).frozen()
+    binner = Binner(partial(piece_of, job.targets, loss), responses, sampled, unit, trees, smooth)
     runner, passes = Runner(job.options.progress, memory_of(job)).quieter(), count(1)
     row_bytes = 4 * len(table.axes.axes) + 16 * table.Y.shape[1] + 8
     with (
@@ -96,7 +96,8 @@ def updated(
         update = Update(
             cells, firmness, table.loss, lambda *own: journal.recorded(partial(run, *own))
         )
-        return update.solved(), next(passes) - 1
+        values = np.vstack([update.solved().values, trees.values[1:]])
+        return replace(cells, forests=trees.forests, values=values), next(passes) - 1
 
 
 def _smooth_scores(raw: Any, coef: Array, intercept: Array, X: Array) -> Array:

@@ -150,7 +150,7 @@ class SelfTuning:
     def solve(self, tuning: Tuning) -> tuple[Tuning, Fitted]:
         job, tuned, responses = tuning.job, tuning.tuned, tuning.responses
         found, n_passes = tuned.replay.frozen(), 0
-        if len(tuning.sampled) >= self.draws(job)[0].size < job.dataset.X.shape[0]:
+        if found.grids and len(tuning.sampled) >= self.draws(job)[0].size < job.dataset.X.shape[0]:
             found, n_passes = all_rows.updated(
                 job, tuned, tuning.loss, responses, tuning.sampled, tuning.unit
             )

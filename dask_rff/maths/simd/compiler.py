@@ -29,11 +29,15 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def has_avx512() -> bool:
+def has_feature(name: str) -> bool:
     # LLVM itself takes 40 MB, so it is loaded only where it is needed.
     from llvmlite import binding
 
-    return bool(binding.get_host_cpu_features().get("avx512f"))
+    return bool(binding.get_host_cpu_features().get(name))
+
+
+def has_avx512() -> bool:
+    return has_feature("avx512f")
 
 
 def lanes(dtype: Any) -> int:
@@ -71,6 +75,12 @@ class Value:
     def __rshift__(self, other: Any) -> "Value":
         return self._binary("lshr", other)
 
+    def signed_shift(self, bits: int) -> "Value":
+        return self._binary("ashr", bits)
+
+    def __xor__(self, other: Any) -> "Value":
+        return self._binary("xor", other)
+
     def __getitem__(self, index: Any) -> "Value":
         """Return the number at this index from a pointer, in 64 bits."""
         emit, number = self.code.emit, self.code.emit.load((self + index).raw)
@@ -93,7 +103,7 @@ class Value:
 
     def __lt__(self, other: Any) -> "Value":
         emit = self.code.emit
-        compare = emit.icmp_signed if self._is_integer else emit.fcmp_ordered
+        compare = emit.icmp_signed if self.is_integer else emit.fcmp_ordered
         return Value(self.code, compare("<", self.raw, self.like(other).raw))
 
     def __or__(self, other: "Value") -> "Value":
@@ -139,11 +149,11 @@ class Value:
         return Value(self.code, emit.bitcast(emit.shl(biased, bits(real.nmant)), self.raw.type))
 
     @property
-    def _is_integer(self) -> bool:
+    def is_integer(self) -> bool:
         return isinstance(getattr(self.raw.type, "element", self.raw.type), ir.IntType)
 
     def _binary(self, name: str, other: Any) -> "Value":
-        operation = getattr(self.code.emit, name if self._is_integer else f"f{name}")
+        operation = getattr(self.code.emit, name if self.is_integer else f"f{name}")
         return Value(self.code, operation(self.raw, self.like(other).raw))
 
 
@@ -225,9 +235,38 @@ class Code:
                 arguments = [value.raw, address, _LANE(1), self._mask(start, stop)]
                 self.intrinsic("masked.store", vector, ir.VoidType(), arguments, ".p0")
 
+    def zeros(self, pointer: Value) -> Value:
+        """Return a vector of zeros, of the type that the pointer points to."""
+        return Value(self, self._vector_at(pointer)[0](None))
+
     def widened(self, value: Value) -> Value:
         """Return the vector in float64."""
-        return Value(self, self.emit.fpext(value.raw, ir.VectorType(ir.DoubleType(), self.lanes)))
+        convert = self.emit.sitofp if value.is_integer else self.emit.fpext
+        return Value(self, convert(value.raw, ir.VectorType(_DOUBLE, self.lanes)))
+
+    def whole(self, value: Value) -> Value:
+        """Return a vector of whole numbers in int32."""
+        return Value(self, self.emit.fptosi(value.raw, ir.VectorType(_LANE, self.lanes)))
+
+    def x86(self, name: str, n_words: int, operands: list[tuple[Value, int]]) -> Value:
+        """Apply an instruction to each register of vectors of int32, seen as so many bits each."""
+        emit, results = self.emit, []
+        for first in range(0, self.lanes, n_words):
+            own = _lane_numbers(list(range(first, first + n_words)))
+            parts = [
+                emit.bitcast(
+                    emit.shuffle_vector(value.raw, value.raw, own),
+                    ir.VectorType(ir.IntType(bits), 32 * n_words // bits),
+                )
+                for value, bits in operands
+            ]
+            results.append(self.intrinsic(f"x86.{name}", None, own.type, parts))
+        while len(results) > 1:
+            both, pairs = list(range(2 * results[0].type.count)), (results[::2], results[1::2])
+            results = [
+                emit.shuffle_vector(*p, _lane_numbers(both)) for p in zip(*pairs, strict=True)
+            ]
+        return Value(self, results[0])
 
     def prefetch(self, pointer: Value, count: int | None = None) -> None:
         """Start to bring a vector, or `count` numbers, into the cache. Any address will do."""

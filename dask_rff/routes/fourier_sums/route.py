@@ -37,7 +37,7 @@ class FourierSumRoute(BlasRoute):
     name = "nufft"
 
     def offer(
-        self, features: Features, uses_torch: bool, work: Workload | None, asked: Precision | None
+        self, features: Features, is_ruled_out: bool, work: Workload | None, asked: Precision | None
     ) -> Self | None:
         """Return this route if it is open and may pay. If it is forced and is not open, raise."""
         obstacle, n_inputs = None, features._n_inputs
@@ -48,8 +48,8 @@ class FourierSumRoute(BlasRoute):
             obstacle = f"needs RandomFourierFeatures; got {type(features).__name__}"
         elif n_inputs is not None and n_inputs > MOST_INPUTS:
             obstacle = f"takes 1 to {MOST_INPUTS} input dimensions; X has {n_inputs}"
-        elif uses_torch:
-            obstacle = "runs on the CPU in float64, so not with device='cuda' or precision='int8'"
+        elif is_ruled_out:
+            obstacle = "runs on the CPU in float64, so not with device='cuda' or in integers"
         if self.forced:
             if obstacle:
                 raise ValueError(f"method='nufft' {obstacle}. Use method='auto'.")

@@ -77,11 +77,6 @@ def usable_bytes(name: str) -> float:
     return _USABLE_SHARE * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
 
 
-def has_fast_int8() -> bool:
-    """PyTorch hands int8 products to oneDNN on these CPUs, and loops over them on all others."""
-    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
-
-
 def integer_product(A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
     """Return A B' in int32, for contiguous int8 matrices whose sizes are all multiples of 32.
 
@@ -200,5 +195,7 @@ def session(name: str, dtype: torch.dtype, need: int) -> Iterator[Session]:
     on_cpu = nullcontext((torch.cpu.Stream(), torch.cpu.Stream()))
     with _gpu(device).streams(need) if device.type == "cuda" else on_cpu as pair:
         opened = Session(device, *pair)
-        with _one_thread, opened.streams.stream(opened.work):
+        # A surrounding autocast would take the products in half precision.
+        exact = torch.autocast(device.type, enabled=False)
+        with _one_thread, exact, opened.streams.stream(opened.work):
             yield opened

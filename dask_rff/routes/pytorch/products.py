@@ -32,19 +32,11 @@ class TileAccumulator(BlasAccumulator):
         # Integer products are exact, and shifted features would not fit their range.
         return np.zeros(self.feature_map.n_components) if self._rounds else super()._shift(X)
 
-    def _noise(self, squares: Array, z_mean: Array, weights: Array) -> Array:
-        if not self._rounds:
-            return super()._noise(squares, z_mean, weights)
-        # Rounding to whole steps adds a twelfth of a step's square to each square.
-        blocks = self._blocks(len(weights), np.sqrt(weights))
-        steps = sum(len(rows) * unit**2 for rows, unit in blocks)
-        return np.full(len(squares), steps * self.feature_map.amplitude**2 / 12)
-
     @property
     def _rounds(self) -> bool:
         return self.precision == "int8"
 
-    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array]:
+    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array, Any]:
         D, dtype, roots = len(shift), _real(self.precision), given.roots
         block_rows = min(self.block_size, X.shape[0])
         need = summary_bytes(X.shape[1], D, given.width, block_rows, self.precision)
@@ -55,7 +47,7 @@ class TileAccumulator(BlasAccumulator):
             sums = centre.new_zeros((D, given.width))
             size = padded(D) * padded(block_rows)
             buffer = centre.new_empty(size, dtype=torch.int8 if self._rounds else dtype)
-            for rows, unit in self._blocks(X.shape[0], roots):
+            for rows, unit in (blocks := self._blocks(X.shape[0], roots)):
                 block, R = on.upload(X[rows], given.block(rows, ROUNDINGS[self.precision].real))
                 n = len(block)
                 Z = buffer[: padded(D) * padded(n)].view(padded(D), -1)
@@ -70,16 +62,18 @@ class TileAccumulator(BlasAccumulator):
                     sums[band].add_(values @ R, alpha=unit)
                     Z[band, :n] = values
                 _add_lower_tiles(zz, Z, unit**2, on.is_gpu)
-            return packed.pack(zz[:D, :D].cpu().numpy()), sums.T.cpu().numpy()
+            # Rounding to whole steps adds a twelfth of a step's square to each square.
+            steps = sum(len(rows) * unit**2 for rows, unit in blocks) / 12 if self._rounds else 0
+            return packed.pack(zz[:D, :D].cpu().numpy()), sums.T.cpu().numpy(), steps
 
     def _blocks(self, n_rows: int, roots: Array | None) -> list[tuple[Any, float]]:
         """Return the rows of each block, and what 1 stands for in its Z.
 
         In int8, rows of like weight go together, so that a light one loses at most a bit.
         """
-        if roots is None or not self._rounds:
-            unit = 1 / _INT8_UNIT if self._rounds else 1.0
-            return [(rows, unit) for rows in row_slices(n_rows, self.block_size)]
+        if not self._rounds:
+            return [(rows, 1.0) for rows in row_slices(n_rows, self.block_size)]
+        roots = np.ones(n_rows) if roots is None else roots
         lowest = np.maximum(roots / roots.max(), 0.5**_MOST_HALVINGS)
         halvings = np.floor(-np.log2(lowest)).astype(np.int8)
         groups = (np.flatnonzero(halvings == level) for level in np.unique(halvings))

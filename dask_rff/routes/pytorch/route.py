@@ -1,6 +1,6 @@
-"""The PyTorch route, which imports PyTorch only once it is taken."""
+"""The route of GPUs, which imports PyTorch only once it is taken."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from dask_rff.routes.blas import BlasRoute
 from dask_rff.routes.pytorch.sizes import summary_bytes
 from dask_rff.utils.arrays import Precision
 from dask_rff.utils.extras import import_extra
-from dask_rff.utils.warning import warn
 
 # int32 holds the sum of this many squares of int8 cosines.
 _INT8_LONGEST_BLOCK = 2**17
@@ -28,38 +27,30 @@ class TorchRoute(BlasRoute):
     int8: bool
 
     def precision_for(self, features: Features, asked: Precision | None) -> Precision | None:
-        if self.int8 and not isinstance(features, RandomFourierFeatures):
+        if asked == "int16" or (self.int8 and not isinstance(features, RandomFourierFeatures)):
             raise ValueError(
-                f"precision='int8' rounds cosines, so it needs RandomFourierFeatures; got "
-                f"{type(features).__name__}. Use precision='auto'."
+                f"A GPU has no precision={asked!r} for {type(features).__name__}. Its only "
+                "integers are int8, for RandomFourierFeatures. Use precision='auto'."
             )
-        if self.device != "cpu":
-            free = all(on_every_worker(_ask_device, "has_fast_float64", self.device))
-            return asked or ("float64" if free else None)
-        if not all(on_every_worker(_ask_device, "has_fast_int8")):
-            warn(
-                "This CPU lacks AVX-512 VNNI, without which PyTorch multiplies int8 far more "
-                "slowly than float32. Use precision='auto'."
-            )
-        return asked
+        is_free = all(on_every_worker(_ask_device, "has_fast_float64", self.device))
+        return asked or ("float64" if is_free else None)
+
+    def favours_integers(self) -> bool:
+        return False
 
     def task_size(self, n_components: int, n_folds: int = 1) -> TaskSize:
         """Faster routes take longer spans, as a task's fixed costs stay the same."""
-        on_gpu = self.device != "cpu"
-        best = min(2**26 // n_components, 2**15) // 32 * 32 if on_gpu else 8192
+        best = min(2**26 // n_components, 2**15) // 32 * 32
         block = self.block_size or best
         block = min(block, _INT8_LONGEST_BLOCK) if self.int8 else block
-        size = TaskSize(block, 2 * min(block, best) * n_folds, 64 * best * n_folds)
-        return replace(size, most_bytes=2**28, on_gpu=True) if on_gpu else size
+        return TaskSize(block, 2 * min(block, best) * n_folds, 64 * best * n_folds, 2**28, True)
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
-        # A square total, dense targets, and the integer product's own copy of a block. A GPU
-        # holds its block itself, and the host two spans on their way to it.
+        # The host holds a square total, dense targets, and two spans on their way to the GPU.
         D, block = work.n_components, self._block_rows(work)
-        if self.device != "cpu":
-            self._require_room(summary_bytes(work.n_inputs, D, n_outputs + 1, block, precision), D)
-        rows = 2 * block * D if self.device == "cpu" else 2 * self.task_size(D).most_bytes
-        return MemoryNeeds(buffers=8 * D**2 + 16 * block * n_outputs + rows)
+        self._require_room(summary_bytes(work.n_inputs, D, n_outputs + 1, block, precision), D)
+        spans = 2 * self.task_size(D).most_bytes
+        return MemoryNeeds(buffers=8 * D**2 + 16 * block * n_outputs + spans)
 
     def _require_room(self, need: int, n_components: int) -> None:
         """Refuse a job if any worker's GPU cannot hold one of its tasks."""
@@ -78,7 +69,7 @@ class TorchRoute(BlasRoute):
             precision,
             self.task_size(feature_map.n_components).block_size,
         )
-        return _module("products").TileAccumulator(*settings, self.device)
+        return _module("products").TileAccumulator(*settings, device=self.device)
 
     def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
         settings = feature_map, precision, self.task_size(feature_map.n_components).block_size
@@ -90,7 +81,7 @@ class TorchRoute(BlasRoute):
 
 
 def _module(name: str) -> Any:
-    user = "device='cuda' or precision='int8'"
+    user = "device='cuda'"
     import_extra("torch", "torch", user)
     return import_extra(f"dask_rff.routes.pytorch.{name}", "torch", user)
 

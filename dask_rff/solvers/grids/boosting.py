@@ -101,7 +101,7 @@ def choose(table: Table, start: Array, held_out: Sequence[int], style: Style, se
         output = int(np.searchsorted(shares.cumsum(), rng.random_sample() * shares.sum()))
         slopes, curvatures = (both[:, side, output].copy() for side in (0, 1))
         splits, leaves, hints = _grown(table, slopes, curvatures, ranges, style.depth, rng)
-        values = leaf_values(table, both, leaves, ranges, len(splits))[0] * style.rate
+        values = leaf_values(table, both, leaves, ranges, len(splits)) * style.rate
         gather(scores, values, leaves)
         # The slopes follow the step to first order, which saves working them out again.
         slopes += curvatures * values[:, output][leaves]
@@ -143,13 +143,8 @@ def _grown(
     return splits, nodes, splits[1:16, 0][gains[1:16] > 0]
 
 
-def leaf_values(
-    table: Table, both: Array, leaves: Array, ranges: Array, n_leaves: int
-) -> tuple[Array, Array]:
-    """Return the Newton step of each leaf, drawn towards those of the nodes above it.
-
-    Return each leaf's curvature with its penalty too.
-    """
+def leaf_values(table: Table, both: Array, leaves: Array, ranges: Array, n_leaves: int) -> Array:
+    """Return the Newton step of each leaf, drawn towards those of the nodes above it."""
     flat = both.reshape(len(both), -1)
     levels = [scatter(np.zeros((n_leaves, flat.shape[1])), flat, leaves, ranges)]
     while len(levels[-1]) > 1:
@@ -160,4 +155,4 @@ def leaf_values(
     for sums in reversed(levels):
         above = values.repeat(len(sums) // len(values), axis=0)
         values = (penalty * above - sums[:, :P]) / (sums[:, P:] + penalty)
-    return table.bounded(values), levels[0][:, P:] + penalty
+    return table.bounded(values)

@@ -69,9 +69,12 @@ class Cells:
         return other
 
     def __call__(self, X: Array) -> Array:
-        scores = np.zeros((len(X), self.n_outputs))
-        for rows in row_slices(len(X), _BLOCK_ROWS):
-            for cells in self.of(self.axes(X[rows])):
+        return self.of_bins(self.axes(X))
+
+    def of_bins(self, axes: Array) -> Array:
+        scores = np.zeros((axes.shape[1], self.n_outputs))
+        for rows in row_slices(len(scores), _BLOCK_ROWS):
+            for cells in self.of(np.ascontiguousarray(axes[:, rows])):
                 gather(scores[rows], self.values, cells)
         return scores
 

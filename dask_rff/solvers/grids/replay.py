@@ -57,8 +57,6 @@ class Replay:
     table: Table
     splits: list[Array] = field(default_factory=list)
     leaves: list[Array] = field(default_factory=list)
-    # How firmly the rows hold each leaf's value.
-    firmness: list[Array] = field(default_factory=list)
     grids: dict[Grid, GridCells] = field(default_factory=dict)
 
     @classmethod
@@ -68,7 +66,6 @@ class Replay:
         for part in parts:
             whole.splits += part.splits
             whole.leaves += part.leaves
-            whole.firmness += part.firmness
             for grid, cells in part.grids.items():
                 whole._keep(grid, cells)
         return whole
@@ -77,11 +74,10 @@ class Replay:
         table, scores, rate = self.table, start.copy(), chosen.style.rate
         for own in chosen.rounds:
             both, leaves = table.derivatives(scores), leaves_of(table.binned, own.splits[None])[0]
-            values, firmness = leaf_values(table, both, leaves, table.blocks, len(own.splits))
+            values = leaf_values(table, both, leaves, table.blocks, len(own.splits))
             gather(scores, rate * values, leaves)
             self.splits.append(own.splits)
             self.leaves.append((share * rate * values).astype(np.float32))
-            self.firmness.append((firmness / (share * rate)).astype(np.float32))
             if own.grid is not None:
                 slopes, curvatures = (both[:, side, own.output].copy() for side in (0, 1))
                 slopes += curvatures * (rate * values[:, own.output])[leaves]

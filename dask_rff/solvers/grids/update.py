@@ -1,13 +1,13 @@
-"""Updating the cells by passes over the rows that the sample left out.
+"""Updating the grids by passes over the rows that the sample left out.
 
 The sample has given each cell a value, and holds it there with some firmness. The other rows then
 move it as far as their own evidence outweighs that. Grids also gain the cells that only those
-rows are in.
+rows are in. Trees have large leaves, which the sample has settled, so they stay as they are.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from dask_rff.solvers.grids.replay import Replay
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, row_slices
 
-MOST_PASSES, _TOLERANCE, _REMEMBERED_STEPS = 10, 1e-3, 4
+MOST_PASSES, _TOLERANCE, _REMEMBERED_STEPS = 7, 1e-3, 4
 _BLOCK_ROWS = 4096
 
 
@@ -26,8 +26,8 @@ class Binned(NamedTuple):
     """A span's rows, as every pass takes them."""
 
     axes: Array
-    # The scores of the smooth part, which stay as they are.
-    smooth: Array
+    # The scores of the kernel and the trees.
+    fixed: Array
     Y: Array
     weights: Array
 
@@ -64,7 +64,7 @@ class NewKeys:
 
 
 def with_new_cells(replay: Replay, growth: float, run: RunPass) -> tuple[Cells, Array]:
-    """Return the cells with those that several of the other rows are in, and each one's firmness.
+    """Return the grids, with the cells that several other rows are in, and each cell's firmness.
 
     There are `growth` times as many rows as in the sample.
     """
@@ -73,11 +73,13 @@ def with_new_cells(replay: Replay, growth: float, run: RunPass) -> tuple[Cells, 
     quotas, room = np.zeros_like(wanted), MOST_CELLS // P - sum(len(own.keys) for own in grids)
     for grid in np.argsort([-own.gain for own in grids] / (wanted + 1.0)):
         quotas[grid] = min(wanted[grid], room - quotas.sum())
-    finder = NewKeys(replay.frozen(), quotas.tolist())
+    finder = NewKeys(replace(replay, splits=[], leaves=[]).frozen(), quotas.tolist())
     for own, (keys, counts) in zip(grids, run("cells", finder, finder.merge), strict=True):
         own.extend(keys[counts > 1])
-    firmness = [np.full((1, P), np.inf), *(own.firmness for own in grids), *replay.firmness]
-    return replay.frozen(), np.vstack(firmness, dtype=np.float32).clip(max=1e30)
+    firmness = [np.full((1, P), np.inf), *(own.firmness for own in grids)]
+    return replace(replay, splits=[], leaves=[]).frozen(), np.vstack(
+        firmness, dtype=np.float32
+    ).clip(max=1e30)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +94,7 @@ class CellGradient:
         binned, (n_cells, P), value = Binned._make(piece), self.cells.values.shape, 0.0
         sums, curvature = np.zeros((n_cells, P * (1 + self.with_curvature)), np.float32), 0.0
         for rows in row_slices(len(binned.Y), _BLOCK_ROWS):
-            scores, Y, weights = binned.smooth[rows].copy(), binned.Y[rows], binned.weights[rows]
+            scores, Y, weights = binned.fixed[rows].copy(), binned.Y[rows], binned.weights[rows]
             for cells in (found := list(self.cells.of(np.ascontiguousarray(binned.axes[:, rows])))):
                 gather(scores, self.cells.values, cells)
             value += float(weights @ self.loss.value(Y, scores).sum(axis=1))
@@ -141,8 +143,7 @@ class Update:
 
     def inverse(self, at: Evaluation) -> Inverse:
         """A row's residual is shared by all its cells, so each cell takes a part of its step."""
-        n_partitions = len(self.cells.grids) + self.cells.n_trees
-        diagonal = self.firmness + math.sqrt(n_partitions) * at.sample
+        diagonal = self.firmness + math.sqrt(len(self.cells.grids)) * at.sample
         return lambda gradient: gradient / diagonal
 
     def _moved(self, point: Array) -> Cells:

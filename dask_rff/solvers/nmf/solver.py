@@ -28,6 +28,10 @@ class NMFSolver:
         return self.factoriser.ridge_penalty()
 
     @property
+    def chooses_penalty(self) -> bool:
+        return False
+
+    @property
     def trial(self) -> Trial:
         if not self.factoriser.settings.signed:
             return non_negative_trial
@@ -74,11 +78,11 @@ class NMFSolver:
         # Terms of one sign cannot cancel, so they do not amplify float64's rounding error.
         can_be_inexact = settings.signed or system.precision != "float64"
         return Solved(
-            coef=solution.basis @ solution.coef,
+            coef=(coef := solution.basis @ solution.coef),
             intercept=np.zeros(len(solution.basis)),
             inexact_coef=can_be_inexact
             and coef_is_inexact(
-                system.moments, system.equations, penalty, system.precision, truncated
+                system.moments, system.equations, coef, penalty, system.precision, truncated
             ),
             attributes={
                 "basis_": solution.basis,
