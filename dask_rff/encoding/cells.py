@@ -1,7 +1,9 @@
 """Reading an Arrow column as numbers, dates or levels, whichever type it came in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from dask_rff.inputs.raw import TEXT, as_text
 from dask_rff.utils.arrays import Array, RowError
 
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_MOST_REMEMBERED = 10_000
 
 
 def spelling_of(column: pa.Array, label: str, in_file: Spelling | None) -> Spelling:
@@ -67,6 +70,27 @@ def read_levels(column: pa.Array) -> tuple[pa.Array, Array]:
     return texts, column.indices.fill_null(len(texts) - 1).to_numpy()
 
 
+@dataclass(eq=False)
+class ByLevel:
+    """Gives each row a whole number for its level. `convert` does so for distinct texts.
+
+    Arrow compiles each regular expression anew, which would be most of the time of predicting one
+    row. So the results for single rows are remembered.
+    """
+
+    convert: Callable[[pa.Array], Array]
+    _known: dict[Any, Array] = field(default_factory=dict)
+
+    def __call__(self, column: pa.Array) -> Array:
+        key = (column.type, repr(column[0].as_py())) if len(column) == 1 else None
+        if (found := self._known.get(key)) is None:
+            texts, positions = read_levels(column)
+            found = self.convert(texts)[positions]
+            if key is not None and len(self._known) < _MOST_REMEMBERED:
+                self._known[key] = found
+        return found
+
+
 def _is_date(column: pa.Array) -> bool:
     return pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
 
@@ -92,4 +116,5 @@ def _placed(label: str) -> Iterator[None]:
 
 
 def _floats(column: pa.Array) -> Array:
-    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    wide = column if column.type == pa.float64() else column.cast(pa.float64(), safe=False)
+    return wide.to_numpy(zero_copy_only=False)

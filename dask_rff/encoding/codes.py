@@ -1,7 +1,8 @@
 """Encoded rows followed by codes: the exact levels, and the parts of dates, that grids cut by."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -41,7 +42,7 @@ class Coded:
             zip(plain.columns, RawRows.of(X).columns, strict=True)
         ):
             parts = _parts_of(column, values)
-            found = _computed(column, values, column_name(i, plain.names), parts)
+            found = _coder(column, column_name(i, plain.names), parts)(values) if parts else []
             counts = {part: len(pd.unique(own)) for part, own in zip(parts, found, strict=True)}
             # Ranked bins already tell fewer values apart.
             fewest = {"value": BINS, "instant": counts.get("day", 0)}
@@ -77,17 +78,26 @@ class Coded:
         rows = RawRows.of(X)
         out, position = np.empty((rows.n_rows, self.width)), self.plain.width
         out[:, :position] = self.plain(rows)
-        for i in dict.fromkeys(i for i, _ in self.codes):
-            parts, label = (
-                [part for j, part in self.codes if j == i],
-                column_name(i, self.plain.names),
-            )
-            for values in _computed(self.columns[i], rows.columns[i], label, parts):
+        for coder, i in self._coders:
+            for values in coder(rows.columns[i]):
                 out[:, position], position = values, position + 1
         return out
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"plain": self.plain, "codes": self.codes}
+
+    @cached_property
+    def _coders(self) -> list[tuple[Callable[[pa.Array], list[Array]], int]]:
+        parts = {i: [part for j, part in self.codes if j == i] for i, _ in self.codes}
+        names = self.plain.names
+        return [
+            (_coder(self.columns[i], column_name(i, names), own), i) for i, own in parts.items()
+        ]
+
     def for_new_rows(self) -> "Coded":
-        return replace(self, plain=self.plain.for_new_rows())
+        watched = replace(self, plain=self.plain.for_new_rows())
+        vars(watched).update(sources=self.sources, _coders=self._coders)
+        return watched
 
     def strict(self) -> "Coded":
         return self
@@ -104,27 +114,33 @@ def _parts_of(column: Column, values: pa.Array) -> list[str]:
     return ["level"] * (isinstance(column, Levels) or is_text)
 
 
-def _computed(column: Column, values: pa.Array, label: str, parts: list[str]) -> list[Array]:
-    """Return these parts of a column. A gap has the code -1, or for levels one of its own."""
-    if isinstance(column, Dates):
-        seconds = cells.read_dates(values, label, column.spelling)[0]
-        return [np.where(np.isnan(seconds), -1, _of_date(seconds, part)) for part in parts]
-    if isinstance(column, Numbers):
-        numbers = cells.read_numbers(values, label, column.spelling)
-        return [np.where(np.isnan(numbers), -1, _hashed(numbers + 0.0))]
-    if not parts:
-        return []
-    texts, positions = cells.read_levels(values)
+def _coder(column: Column, label: str, parts: list[str]) -> Callable[[pa.Array], list[Array]]:
+    """Return what gives these parts of a column. A gap has the code -1, or as a level its own."""
+    levels = cells.ByLevel(partial(_level_codes, column))
+
+    def codes(values: pa.Array) -> list[Array]:
+        if isinstance(column, Dates):
+            seconds = cells.read_dates(values, label, column.spelling)[0]
+            days, rest = np.divmod(np.where(is_gap := np.isnan(seconds), 0, seconds), _DAY)
+            return [np.where(is_gap, -1, _of_date(days, rest, part)) for part in parts]
+        if isinstance(column, Numbers):
+            numbers = cells.read_numbers(values, label, column.spelling)
+            return [np.where(np.isnan(numbers), -1, _hashed(numbers + 0.0))]
+        return [levels(values)]
+
+    return codes
+
+
+def _level_codes(column: Column, texts: pa.Array) -> Array:
     names = tidied(texts).to_numpy(zero_copy_only=False)
     if isinstance(column, Levels):
         # A frequent level has one code however it is typed.
         is_known = (found := column.find(texts)) < len(column.levels)
         names[is_known] = np.array(column.levels, object)[found[is_known]]
-    return [_hashed(names)[positions]]
+    return _hashed(names)
 
 
-def _of_date(seconds: Array, part: str) -> Array:
-    days, seconds = np.divmod(np.nan_to_num(seconds), _DAY)
+def _of_date(days: Array, seconds: Array, part: str) -> Array:
     if part in ("day of year", "day of month"):
         dates = days.astype("datetime64[D]")
         return (dates - dates.astype(f"datetime64[{'Y' if 'year' in part else 'M'}]")).astype(float)

@@ -72,11 +72,18 @@ class Scale:
         """The encoded values of the sample's least and greatest, which depend on no unit."""
         return tuple(self(np.array(self.knots[0])[[0, -1]]).round(6).tolist())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def _knots(self) -> Array:
+        return np.array(self.knots)
+
     def __call__(self, values: Array) -> Array:
         """Return the encoded values, with a gap at the centre, which is 0."""
         with np.errstate(over="ignore"):
             result = softened((values - self.mean) / self.deviation)
-        result += np.interp(values, *self.knots)
+        result += np.interp(values, *self._knots)
         result[np.isnan(values)] = 0
         return result / 2
 
@@ -294,8 +301,7 @@ class Levels(Column):
         return (self.n_seen,)
 
     def fill(self, column: pa.Array, label: str, out: Array) -> Array:
-        texts, codes = cells.read_levels(column)
-        groups = self.find(texts)[codes]
+        groups = self._groups(column)
         rows = np.flatnonzero(groups < self.n_marked)
         out[rows, groups[rows]] = 1
         return groups
@@ -339,6 +345,10 @@ class Levels(Column):
                 pc.if_else(level_names.is_gap_mark(tidy), pa.scalar(self._gap, pa.int32()), None),
             )
         return found.fill_null(len(self.levels)).to_numpy()
+
+    @cached_property
+    def _groups(self) -> cells.ByLevel:
+        return cells.ByLevel(self.find)
 
     @cached_property
     def _spellings(self) -> tuple[pa.Array, pa.Array]:

@@ -91,6 +91,7 @@ class Encoding:
 
     def for_new_rows(self) -> "Encoding":
         watched = copy.copy(self)
+        vars(watched).update(sources=self.sources, _starts=self._starts)
         object.__setattr__(watched, "caller", CallSite.current())
         return watched
 

@@ -1,6 +1,6 @@
 """Matching columns by name."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,15 @@ def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
     opened = _open_columns(table, wanted) if wanted.raw else open_input(table)
     # Polars and Arrow tables have no index, though they come through pandas.
     return replace(opened, index=None) if is_arrow_table(X) else opened, y
+
+
+def records_as_frame(X: Data, names: Names) -> Data:
+    """Return a frame for a dict, a list of dicts, or a Series that is labelled by these names."""
+    if isinstance(X, pd.Series) and names and not set(names).isdisjoint(map(str, X.index[:10_000])):
+        X = X.to_dict()
+    if isinstance(X, Mapping):
+        return pd.DataFrame(X if all(map(pd.api.types.is_list_like, X.values())) else [X])
+    return pd.DataFrame(X) if isinstance(X, list) and X and isinstance(X[0], Mapping) else X
 
 
 def require_no_other_columns(wanted: Wanted, X: Data, y: Data) -> None:

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.columns import Wanted, open_rows, records_as_frame
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
@@ -57,6 +57,8 @@ class Estimator(BaseEstimator):
 
     def _check_schema(self, X: Input, *, record: bool = False) -> None:
         """Refuse other columns than those of the fit, in scikit-learn's words; or record these."""
+        if not record and X.names is not None and X.names == self._names:
+            return
         header: Any = np.empty((0, X.values.shape[1]))
         if X.columns is not None:
             header = pd.DataFrame(np.empty((0, len(X.columns))), columns=X.columns)
@@ -76,8 +78,9 @@ class Estimator(BaseEstimator):
     def _open_rows(self, X: Data, y: Data) -> tuple[Input, Data]:
         if self._takes_as_it_is(X):
             return Input(X), y
-        check_is_fitted(self)
-        opened, y = open_rows(X, y, self._wanted)
+        if "n_features_in_" not in vars(self):
+            check_is_fitted(self)
+        opened, y = open_rows(records_as_frame(X, self._names), y, self._wanted)
         self._check_schema(opened)
         return replace(opened, encoding=self._encoding and self._encoding.for_new_rows()), y
 

@@ -175,15 +175,14 @@ def local_means(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | N
     n_rows = sample.shape[0]
     seeds, k = dense(sample[: max(1, min(n_landmarks, n_rows // 2))]), min(_NEIGHBOURS, n_rows)
     kernel = LandmarkKernel(seeds.astype(np.float64), gamma, scale)
-    exponents: Array = np.empty((0, len(seeds)))
-    nearest: Array = np.empty((0, len(seeds)), np.intp)
-    for rows in row_slices(n_rows, 512):
+    found = []
+    for rows in row_slices(n_rows, 1024):
         kernel.exponents(sample[rows], block := np.empty((rows.stop - rows.start, len(seeds))))
-        numbers = np.broadcast_to(np.arange(rows.start, rows.stop)[:, None], block.shape)
-        exponents, nearest = np.vstack([exponents, block]), np.vstack([nearest, numbers])
-        best = np.argpartition(exponents, -k, axis=0)[-k:]
-        exponents, nearest = (np.take_along_axis(A, best, 0) for A in (exponents, nearest))
-    means = np.mean([dense(sample[own]) for own in np.sort(nearest, axis=0)], axis=0, dtype=float)
+        best = np.argpartition(block := block.T.copy(), -min(k, block.shape[1]))[:, -k:]
+        found.append((np.take_along_axis(block, best, 1), best + rows.start))
+    exponents, numbers = map(np.hstack, zip(*found, strict=True))
+    nearest = np.sort(np.take_along_axis(numbers, np.argsort(exponents)[:, -k:], 1))
+    means = np.mean([dense(sample[own]) for own in nearest.T], axis=0, dtype=float)
     # In many dimensions means lie nearer the centre than rows do, so they are moved out again.
     offsets, unit = means - means.mean(axis=0), kernel.frame[1]
     spreads = [np.var((own - means[0]) * unit, axis=0).sum() for own in (seeds, means)]

@@ -74,9 +74,9 @@ class BlasRoute:
 
     def _blocks_at_once(self, n_components: int, precision: Precision) -> int:
         """Integers are summed so fast that adding them to the totals needs more rows to hide it."""
-        if self.block_size or not ROUNDINGS[precision].bits:
+        if self.block_size or not (bits := ROUNDINGS[precision].bits):
             return 1
-        return max(1, integers.rows_at_once(16) // self.task_size(n_components).block_size)
+        return max(1, integers.rows_at_once(bits) // self.task_size(n_components).block_size)
 
     def _block_rows(self, work: Workload) -> int:
         block_size = self.task_size(work.n_components).block_size

@@ -78,6 +78,9 @@ class Tile:
             code.prefetch(origin + self.column)
             with code.loop(part * number, (part * (number + 1)).at_most(depth), carried=sums) as k:
                 code.prefetch(ahead + k * TILE_ROWS, 1)
+                # The rows' entries lie too far apart for the processor to foresee them.
+                code.prefetch(self.rows[0] + (k + 8) * self.step, 1)
+                code.prefetch(self.panel + (k + 8) * code.lanes)
                 w = code.load(self.panel + k * code.lanes)
                 for i, row in enumerate(self.rows):
                     sums[i] = multiply(code.broadcast(row + k * self.step), w, sums[i])
