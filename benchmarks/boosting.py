@@ -53,6 +53,7 @@ def catboost(X, y):
 def scored(contender, name, most_rows=None):
     """The test RMSE or log loss, and the CPU seconds of the fit."""
     X, y = real_tables.load(name)
+    y = y if y.dtype.kind == "f" else y.astype("category").cat.codes
     X, new, y, new_y = real_tables.split(X if contender is ours else for_trees(X), y, most_rows)
     start = time.process_time()
     model = contender(X, y)

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
 from sklearn.pipeline import make_pipeline
 
 from dask_rff import (
@@ -72,11 +71,3 @@ def test_a_worker_sends_its_warning_to_the_client(client):
         while not (events := client.get_events("warn")):
             pass
     assert b"all zero" in events[0][1]["message"]
-
-
-@pytest.mark.parametrize("fast", [False, True])
-def test_int8_warns_only_where_it_is_slow(monkeypatch, fast):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": fast})
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        gram(X, y, FEATURES, precision="int8")
-    assert ["VNNI" in str(warning.message) for warning in seen] == [True] * (not fast)

@@ -58,7 +58,7 @@ def check_missing_extras():
     model = rff.load("model")
     calls = {
         "nufft": lambda: rff.gram("X", "Y", None, method="nufft"),
-        "torch": lambda: rff.gram("X", "Y", None, precision="int8"),
+        "torch": lambda: rff.gram("X", "Y", None, device="cuda"),
         "plot": lambda: rff.plot.basis(model),
     }
     for extra, call in calls.items():

@@ -56,7 +56,7 @@ class SignedNMF(GramRegressor, _SignedFactors):
     block_size, method, device, progress
         As for `gram`. They apply to predictions too.
     precision : "auto", "float64", "float32", "int16" or "int8"
-        "auto" takes float32 for a large job where that keeps predictions within 1e-3 of float64.
+        "auto" rounds the products of a large job where that keeps results within 1e-3 of float64.
 
     Attributes
     ----------

@@ -55,8 +55,8 @@ def gram(
         Rows of Z that a task holds at once. The default suits the cache.
     precision : "auto", "float64", "float32", "int16" or "int8"
         The type of the per-block products; totals are float64. "auto" is float64 for float64 X,
-        for Nyström features and on a GPU where it is no slower, and float32 otherwise. "int8"
-        rounds Fourier features to steps of 1/127, and needs the extra `torch`.
+        for Nyström features and on a GPU where it is no slower, and float32 otherwise. The
+        integer types round the features to about 12 and 7 bits.
     method : "auto", "blas" or "nufft"
         "nufft" sums Fourier features of 1 to 3 inputs in O(N + D²), and needs the extra `nufft`.
         "auto" takes it where it is installed and should be faster.

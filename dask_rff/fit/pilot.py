@@ -53,10 +53,12 @@ class Pilot:
         if not self._is_above(noise := self._noise("int16")):
             return False
         # A penalty that is chosen grows with the noise of y, and so makes up for it.
-        ratio = 1.0 if chooses_penalty else self._noise_over_signal()
+        ratio = 1.0 if chooses_penalty else self._noise_over_signal(n_rows)
         pushes, room = chance_pushes(noise, ratio / n_rows), (1e-3 / INTEGER_MARGIN) ** 2 / 2
         if np.square(pushes).sum() <= 4 * self.penalty * room:
             return True
+        if self.rows.start is not None:
+            return False
         return moves_little(Equations(self._S, pushes, pushes, noise), self.penalty, pushes, room)
 
     def _noise(self, precision: Precision) -> Array:
@@ -115,7 +117,8 @@ class Pilot:
         squares, errors = (np.median(own, axis=0) for own in self._held_out(1e-6))
         return bool((errors < _SMALLEST_ERROR * squares).any())
 
-    def _noise_over_signal(self) -> float:
+    def _noise_over_signal(self, n_rows: int) -> float:
         """So few rows show less of the signal than all will, so this errs on the high side."""
         squares, errors = (float(own.sum()) for own in self._held_out(0.3))
-        return errors / max(squares - errors, 0.01 * squares, 1e-300)
+        # Where they show none, a fit may hold only the noise that a few of its terms take up.
+        return errors / (squares - errors) if errors < 0.98 * squares else n_rows / 10

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, s
 _SHIFT_ROWS = 32
 # With more classes, one-hot labels stay sparse, so that a block does not grow with their number.
 _MOST_DENSE_CLASSES = 64
+# Rows this many halvings below the largest root of a weight are all rounded together.
+_MOST_HALVINGS = 16
 
 
 @dataclass(frozen=True)
@@ -163,7 +166,6 @@ class BlasAccumulator:
     def _moments(self, X: Matrix, Y: Matrix, weights: Array | None) -> Moments:
         n_rows, amplitude = X.shape[0], self.feature_map.amplitude
         if weights is not None and ROUNDINGS[self.precision].bits:
-            # Rows that are rounded together have like weights, so that light ones keep their bits.
             order = np.argsort(weights, kind="stable")
             X, Y, weights = X[order], Y[order], weights[order]
         row_weights = np.ones(n_rows) if weights is None else weights
@@ -209,6 +211,14 @@ class BlasAccumulator:
         raw = squares + weight * z_mean**2
         return rounding_noise(squares, raw, self.precision, self.feature_map.is_rounded)
 
+    def _blocks(self, n_rows: int, roots: Array | None, size: int) -> list[slice]:
+        """Rows that are rounded together have like weights, so a light one loses at most a bit."""
+        if roots is None or not ROUNDINGS[self.precision].bits:
+            return row_slices(n_rows, size)
+        bounds = np.searchsorted(roots, roots[-1] * 0.5 ** np.arange(_MOST_HALVINGS, 0, -1))
+        runs = pairwise(np.unique([0, *bounds, n_rows]).tolist())
+        return [slice(i, min(i + size, b)) for a, b in runs for i in range(a, b, size)]
+
     def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array, Any]:
         """Z'Z (packed) and [Y 1]'Z in float64, for shifted Z times the weights' roots.
 
@@ -221,7 +231,7 @@ class BlasAccumulator:
         if ROUNDINGS[self.precision].bits == 16 and (count := self.feature_map.n_common):
             few = self.feature_map.transform(spaced_rows(X, COMMON_ROWS), real)
             products = WithoutCommonPart(products, common_directions(few, count))
-        for rows in row_slices(n_rows, len(features)):
+        for rows in self._blocks(n_rows, given.roots, len(features)):
             Z, R = features[: rows.stop - rows.start], given.block(rows, real)
             self.feature_map.fill(X[rows], Z, shift)
             if given.roots is not None:

@@ -35,16 +35,18 @@ class Smooth:
     left_out: Array
 
 
-def features_of(feature_map: FeatureMap, X: Array) -> Array:
-    """Return the features in float32, with a last column of ones."""
+def features_of(feature_map: FeatureMap, X: Array, columns: Any = slice(None)) -> Array:
+    """Return the features of these columns in float32, with a last column of ones."""
     Z, raw = np.ones((len(X), feature_map.n_components + 1), np.float32), feature_map.raw
     assert feature_map.mixing is not None
     mixing = _single(feature_map.mixing)
     # The mixing is large where features nearly cancel, so their common part goes through it apart.
-    shift = raw.transform(X[:256]).mean(axis=0)
+    shift = raw.transform(X[:256, columns]).mean(axis=0)
     for rows in row_slices(len(X), _BLOCK_ROWS):
         raw.fill(
-            X[rows], block := np.empty((rows.stop - rows.start, len(shift)), np.float32), shift
+            np.ascontiguousarray(X[rows, columns]),
+            block := np.empty((rows.stop - rows.start, len(shift)), np.float32),
+            shift,
         )
         Z[rows, :-1] = block @ mixing
     Z[:, :-1] += (shift @ feature_map.mixing).astype(np.float32)

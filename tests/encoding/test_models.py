@@ -321,3 +321,14 @@ def test_on_a_cluster(client):
     encoder, lazy = ENCODERS["sampled, with means"], FORMS["dask categorical"](TABLE.assign(y=Y))
     found = ridge(encoder).fit(lazy, "y").predict(lazy).compute()
     assert_close(found, ridge(encoder).fit(TABLE, Y).predict(TABLE))
+
+
+@pytest.mark.filterwarnings("ignore:Column .* has only gaps")
+def test_a_dict_a_list_of_dicts_and_a_series_are_rows():
+    model = FixedRidge(FixedFourier(20, encoder=TableEncoder())).fit(TABLE, Y)
+    expected, records = model.predict(TABLE[:6]), TABLE[:6].to_dict("records")
+    assert_close(model.predict(records), expected)
+    assert_close(model.predict(TABLE[:6].to_dict("list")), expected)
+    for _ in range(2):
+        assert_close(np.concatenate([model.predict(row) for row in records]), expected)
+    assert_close(model.predict(TABLE.iloc[3]), expected[3:4])

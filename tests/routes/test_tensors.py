@@ -3,12 +3,13 @@
 import subprocess
 import sys
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy.linalg import LinAlgWarning
 from sklearn.base import clone
@@ -118,6 +119,7 @@ def rounded(features, X):
 
 
 @pytest.mark.slow
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     D=st.sampled_from([2, 32, 70, 600]),
     variant=st.sampled_from(["cos", "cos_sin"]),
@@ -126,23 +128,31 @@ def rounded(features, X):
     chunks=chunkings(150),
     seed=st.integers(0, 99),
 )
-def test_int8_sums_the_rounded_features(D, variant, labels, block_size, chunks, seed):
+def test_int8_sums_the_rounded_features(gpu, D, variant, labels, block_size, chunks, seed):
     X, y = labelled(150, seed=seed) if labels else regression(150, seed=seed)
     features = RandomFourierFeatures(D, gamma=0.2, variant=variant, random_state=seed).fit(X)
     # A cosine that float32 might round the other way would hide everything else.
     scaled = explicit(features, X) * np.sqrt(D / 2) * 127
     clear = (np.abs(scaled % 1 - 0.5) > 2e-4).all(axis=1)
     source = da.from_array(X, chunks=(chunks, 4))
-    g = gram(source, y, features, precision="int8", block_size=block_size, sample_weight=clear)
+    g = gram(
+        source,
+        y,
+        features,
+        precision="int8",
+        device=gpu,
+        block_size=block_size,
+        sample_weight=clear,
+    )
     Z, Y = rounded(features, X[clear]), (one_hot(y, g.classes) if labels else y)[clear]
     assert (g.precision, g.n_samples) == ("int8", 150)
     assert_close(g.S, Z.T @ Z, 1e-12)
     assert_close(g.G0, Y.T @ Z, 1e-6)
 
 
-def test_int8_cannot_overflow_whatever_the_block_size():
+def test_int8_cannot_overflow_whatever_the_block_size(gpu):
     features, n = RandomFourierFeatures(2, gamma=1.0, variant="cos_sin"), 600_000
-    g = gram(np.zeros((n, 1)), np.ones(n), features, precision="int8", block_size=n)
+    g = gram(np.zeros((n, 1)), np.ones(n), features, precision="int8", device=gpu, block_size=n)
     np.testing.assert_allclose(g.S, [[n, 0], [0, 0]], atol=1e-6)
 
 
@@ -295,9 +305,9 @@ def test_tiles_cover_the_lower_triangle_in_shapes_that_cuda_takes(monkeypatch, d
     np.testing.assert_array_equal(np.tril(zz.numpy()), np.tril(Z @ Z.T))
 
 
-def test_the_user_s_own_threads_are_left_as_they_were():
+def test_the_user_s_own_threads_are_left_as_they_were(gpu):
     before = torch.get_num_threads()
-    gram(np.tile(X, (60, 1)), np.tile(Y, (60, 1)), FEATURES, precision="int8")
+    gram(np.tile(X, (60, 1)), np.tile(Y, (60, 1)), FEATURES, device=gpu)
     assert torch.get_num_threads() == before
 
 
@@ -306,7 +316,8 @@ def test_the_user_s_own_threads_are_left_as_they_were():
     [
         ({"device": "cuda:99"}, "device='cuda:99' is not available"),
         ({"device": "gpu"}, "device must be 'cpu', 'cuda'"),
-        ({"precision": "int8", "features": FixedNystrom(5)}, "needs RandomFourierFeatures"),
+        ({"precision": "int8", "device": "cuda", "features": FixedNystrom(5)}, "int8, for Random"),
+        ({"precision": "int16", "device": "cuda"}, "no precision='int16'"),
     ],
 )
 def test_a_route_that_cannot_be_taken(options, message):
@@ -315,16 +326,22 @@ def test_a_route_that_cannot_be_taken(options, message):
 
 
 def test_without_the_extra(monkeypatch):
-    model = KernelRidge(FEATURES, precision="int8").fit(X, Y)
-    expected = model.predict(X)
     monkeypatch.setitem(sys.modules, "torch", None)
-    np.testing.assert_array_equal(model.predict(X), expected)
-    for options in ({"precision": "int8"}, {"device": "cuda"}):
-        with pytest.raises(ImportError, match=r"dask-rff\[torch\]"):
-            gram(X, Y, FEATURES, **options)
+    with pytest.raises(ImportError, match=r"dask-rff\[torch\]"):
+        gram(X, Y, FEATURES, device="cuda")
 
 
 @pytest.mark.slow
 def test_the_usual_route_does_not_import_pytorch():
     fit = "import sys, dask_rff; dask_rff.KernelRidge().fit([[0], [1]], [0, 1]).predict([[2]])"
     subprocess.run([sys.executable, "-c", f"{fit}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_surrounding_autocast_changes_nothing(gpu):
+    def fitted():
+        return gram(X, Y, FEATURES, precision="float32", device=gpu).S
+
+    with dask.config.set(scheduler="synchronous"):
+        expected, kind = fitted(), devices.find(gpu).type
+        with torch.autocast(kind, torch.bfloat16):
+            np.testing.assert_array_equal(fitted(), expected)

@@ -1,5 +1,7 @@
-"""The estimators' choice between float32 and float64 products."""
+"""The estimators' choice among int16, float32 and float64 products."""
 
+import sys
+import warnings
 from functools import partial
 
 import dask.array as da
@@ -9,7 +11,8 @@ from scipy.linalg import LinAlgWarning
 
 import dask_rff
 from dask_rff import GramSearchCV, IdentityFeatures, NystromFeatures, RandomFourierFeatures
-from tests.support import CountingSource, FixedNystrom, assert_close, regression
+from dask_rff.routes.blas import BlasRoute
+from tests.support import CountingSource, FixedNystrom, assert_close, regression, relative_error
 
 # Flat inputs would otherwise take the Fourier-sum route, which has no products to round.
 KernelRidge, SignedNMF, gram = (
@@ -19,7 +22,15 @@ KernelRidge, SignedNMF, gram = (
 WIDE, Y = regression(70_000, p=16, outputs=2)
 FLAT = WIDE[:, :2]
 SURFACE = np.sin(FLAT[:, 0] * np.cos(FLAT[:, 1]))
+SMOOTH = np.sin(WIDE[:, :2]) + 0.2 * Y
 FEATURES = RandomFourierFeatures(256, gamma=0.05)
+
+
+@pytest.fixture(autouse=True, params=["int16", "float32"])
+def rounded(request, monkeypatch):
+    """The precision that "auto" tries first, which depends on the processor."""
+    monkeypatch.setattr(BlasRoute, "favours_integers", lambda _: request.param == "int16")
+    return request.param
 
 
 def assert_matches_float64(model, X, y, **more):
@@ -33,11 +44,11 @@ def test_a_small_job_takes_float64():
 
 @pytest.mark.parametrize("alpha", [0, 0.1])
 @pytest.mark.parametrize("offset", [0, 1.7e9])
-def test_a_large_well_conditioned_job_takes_float32(alpha, offset):
-    model = SignedNMF(FEATURES, alpha=alpha).fit(WIDE + offset, Y)
-    assert model.precision_ == "float32"
-    assert_matches_float64(model, WIDE + offset, Y)
-    assert model.partial_fit(WIDE[:9] + offset, Y[:9]).precision_ == "float32"
+def test_a_large_well_conditioned_job_is_rounded(rounded, alpha, offset):
+    model = SignedNMF(FEATURES, alpha=alpha).fit(WIDE + offset, SMOOTH)
+    assert model.precision_ == rounded
+    assert_matches_float64(model, WIDE + offset, SMOOTH)
+    assert model.partial_fit(WIDE[:9] + offset, Y[:9]).precision_ == rounded
 
 
 def test_the_pilot_sees_an_ill_conditioned_job_coming():
@@ -73,13 +84,14 @@ def test_a_coarse_summary_warns(alpha):
 @pytest.mark.parametrize(("x_offset", "y_offset"), [(0, 0), (1.7e9, 1e7)])
 @pytest.mark.parametrize("rows", [WIDE, FLAT], ids=["wide", "flat"])
 @pytest.mark.filterwarnings("ignore:The best .* edge of the grid")
-def test_ridge_in_float32_keeps_its_std_and_its_scores(rows, x_offset, y_offset):
+def test_a_rounded_ridge_keeps_its_std_and_its_scores(rounded, rows, x_offset, y_offset):
     X, y, grid = rows + x_offset, Y + y_offset, {"alpha": [0.1, 1, 10]}
     found, expected = (
         GramSearchCV(KernelRidge(FEATURES, precision=precision), grid).fit(X, y)
         for precision in ("auto", "float64")
     )
-    assert found.best_estimator_.precision_ == "float32"
+    # So little of y can be told from two of its columns that integers would move the fit too far.
+    assert found.best_estimator_.precision_ in (rounded, "float32")
     scores = [search.cv_results_["mean_test_score"] for search in (found, expected)]
     np.testing.assert_allclose(*scores, rtol=1e-3)
     (mean, std), exact = (s.predict(X[:5000], return_std=True) for s in (found, expected))
@@ -87,9 +99,9 @@ def test_ridge_in_float32_keeps_its_std_and_its_scores(rows, x_offset, y_offset)
     np.testing.assert_allclose(std, exact[1], rtol=1e-3)
 
 
-def test_residuals_that_float32_would_lose_take_float64():
+def test_residuals_that_float32_would_lose_take_float64(rounded):
     y = da.from_array(np.sin(0.3 * FLAT[:, 0]), chunks=9000)
-    assert SignedNMF(FEATURES).fit(FLAT, y).precision_ == "float32"
+    assert SignedNMF(FEATURES).fit(FLAT, y).precision_ == rounded
     assert KernelRidge(FEATURES).fit(FLAT, y).precision_ == "float64"
     model = KernelRidge(FEATURES, precision="float32").fit(FLAT, y)
     with pytest.warns(LinAlgWarning, match="return_std may be off.*precision='float64'"):
@@ -132,15 +144,58 @@ def test_nystrom_takes_float64_and_warns_where_float32_is_forced():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["matern", "laplacian"])
-def test_a_rougher_nystrom_kernel_takes_float32_where_that_is_safe(kernel):
-    model = KernelRidge(FixedNystrom(256, kernel=kernel), alpha=10).fit(WIDE, Y)
-    assert model.precision_ == "float32"
-    exact = KernelRidge(model.features, alpha=10, precision="float64").fit(WIDE, Y)
+def test_a_rougher_nystrom_kernel_is_rounded_where_that_is_safe(rounded, kernel):
+    model = KernelRidge(FixedNystrom(256, kernel=kernel), alpha=10).fit(WIDE, SMOOTH)
+    assert model.precision_ == rounded
+    exact = KernelRidge(model.features, alpha=10, precision="float64").fit(WIDE, SMOOTH)
     assert_close(model.predict(WIDE[:5000]), exact.predict(WIDE[:5000]), 1e-3)
     assert KernelRidge(NystromFeatures(256), alpha=10).plan(WIDE, Y).precision == "float64"
 
 
 def test_the_pilot_sees_what_whitening_does_to_rounding_error():
-    source = CountingSource(FLAT)
-    model = KernelRidge(NystromFeatures(256, kernel="matern")).fit(source.lazy(10_000), Y)
+    source, features = CountingSource(FLAT), FixedNystrom(256, kernel="matern", nu=2.5)
+    model = KernelRidge(features, alpha=1e-4).fit(source.lazy(10_000), Y)
     assert (model.precision_, source.passes) == ("float64", 2)
+
+
+@pytest.mark.parametrize("kernel", ["matern", "laplacian"])
+def test_landmarks_take_integers_at_the_usual_penalty(rounded, kernel):
+    model = KernelRidge(NystromFeatures(300, gamma="median", kernel=kernel), alpha=0.1)
+    weights, y = np.random.default_rng(0).exponential(size=len(Y)), SURFACE + 0.1 * Y[:, 0]
+    if model.fit(WIDE, y, weights).precision_ != "int16":
+        assert rounded == "float32"
+    exact = KernelRidge(model.features_, alpha=0.1, precision="float64").fit(WIDE, y, weights)
+    assert_close(model.predict(WIDE[:5000]), exact.predict(WIDE[:5000]), 3e-4)
+
+
+def test_the_pilot_keeps_pure_noise_from_integers():
+    noise = np.random.default_rng(0).normal(size=len(Y))
+    model = KernelRidge(RandomFourierFeatures(256, gamma=0.003), alpha=0.01).fit(WIDE, noise)
+    assert model.precision_ == "float32"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_integers_are_within_their_tolerance_or_warn(rounded, seed):
+    rng, precision = np.random.default_rng(seed), {"int16": "int16", "float32": "int8"}[rounded]
+    X, kind = WIDE[:8000, : rng.integers(2, 16)], (RandomFourierFeatures, NystromFeatures)[seed % 2]
+    y, alpha = (
+        np.sin(X[:, 0]) + 10 ** rng.uniform(-2, 1) * rng.normal(size=8000),
+        10 ** rng.uniform(-3, 2),
+    )
+    features = kind(200, gamma="median", kernel="matern").fit(X)
+    exact = KernelRidge(features, alpha=alpha, precision="float64").fit(X, y).predict(X)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        found = KernelRidge(features, alpha=alpha, precision=precision).fit(X, y).predict(X)
+    assert seen or relative_error(found, exact) < (1e-3 if precision == "int16" else 0.02)
+
+
+def test_integers_need_no_pytorch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    labels = np.arange(3000) % 70
+    exact, rough = (
+        gram(WIDE[:3000], labels, FEATURES, classes="auto", precision=p)
+        for p in ("float64", "int8")
+    )
+    assert_close(rough.S, exact.S, 1e-3)
+    assert_close(rough.G0, exact.G0, 5e-3)

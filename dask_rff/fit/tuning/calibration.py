@@ -53,7 +53,10 @@ class Calibration:
     def _usual(self, bounds: tuple[float, float]) -> Noise:
         some = slice(None, None, -(-len(self.tuned.held_out) // _MOST_ROWS))
         rows, predicted = self.tuned.held_out[some], self.predicted(self.tuned.scores[some])
-        factors, weights = 1 / self.tuned.kernel.lengths, rows.weights / rows.weights.mean()
+        factors, weights = (
+            1 / self.tuned.kernel.settings["length_scales"],
+            rows.weights / rows.weights.mean(),
+        )
         factors = factors / (
             np.sqrt((rows.X[:, : len(factors)] * factors).var(axis=0).sum()) or 1.0
         )

@@ -1,7 +1,8 @@
 """The Matérn kernel of a self-tuned model: its length scales, its width and its landmarks."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.maths.flaws import clipped
 from dask_rff.solvers.losses import Loss, Poisson
 from dask_rff.solvers.relevance import learn_relevance
+from dask_rff.solvers.smooth import features_of
 from dask_rff.utils.arrays import Array
 
 # The length scales are learnt in so many steps, on an eighth of the rows within these bounds.
@@ -35,20 +37,27 @@ def width_for(n_rows: int, n_outputs: int, loss: Loss) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """It works on the encoded columns in an `order` that does not depend on the table's.
+
+    Otherwise rounding would differ by that, and trees make much of the smallest difference.
+    """
+
+    order: Array
+    # These three are in that order.
     lengths: Array
+    landmarks: Array
+    ordered_map: Any
     # The penalty from which the search for one starts.
     penalty: float
-    landmarks: Array
-    feature_map: FeatureMap
 
     @classmethod
-    def learn(cls, examples: Examples, n_plain: int, loss: Loss, n_components: int) -> Self:
+    def learn(cls, examples: Examples, ranks: Sequence[int], loss: Loss, n_components: int) -> Self:
         """Learn the length scales, with every row as a landmark or with other rows as landmarks.
 
         If only some of the rows were landmarks, tiny length scales would explain just those rows,
         and for a rare class or an outlier that would outweigh any true signal.
         """
-        n_rows = len(examples)
+        n_rows, columns = len(examples), np.argsort(ranks)
         n_others = 0 if n_rows <= _EXACT_ROWS else 128 if n_rows < 15_000 else 256
         size = min(max(n_rows // 8, _FEWEST_ROWS), _MOST_ROWS, n_rows - n_others)
         chosen = examples.favouring_rare(size + n_others)
@@ -60,30 +69,42 @@ class Kernel:
             # The root of a count has about the same noise at any mean.
             Y = np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y
             Y = Y if loss.is_quadratic else clipped(Y)
-        X, points = rows.X[:, :n_plain], (others if n_others else rows).X[:, :n_plain]
+        X, points = (own.X.take(columns, 1) for own in (rows, others if n_others else rows))
         found = learn_relevance(X, Y, rows.weights, points, _STEPS)
         penalty = found.penalty if loss.is_quadratic else _USUAL_PENALTY
-        return cls._placed(found.lengths, penalty, examples, n_components)
+        return cls._placed(columns, found.lengths, penalty, examples, n_components)
 
     def on(self, examples: Examples, n_components: int) -> Self:
         """Return the same kernel with landmarks among other rows."""
-        return self._placed(self.lengths, self.penalty, examples, n_components)
+        return self._placed(self.order, self.lengths, self.penalty, examples, n_components)
+
+    def features(self, X: Array) -> Array:
+        return features_of(self.ordered_map, X, self.order)
 
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments of `NystromFeatures` that give this map."""
-        return _settings(self.lengths, self.landmarks)
+        places = self.order.argsort()
+        return _settings(self.lengths[places], self.landmarks.take(places, 1))
+
+    @property
+    def feature_map(self) -> FeatureMap:
+        """The map for the columns in the table's own order."""
+        given = self.settings
+        own = replace(
+            self.ordered_map.raw, landmarks=given["landmarks"], scale=given["length_scales"]
+        )
+        return replace(self.ordered_map, kernel=own)
 
     @classmethod
-    def _placed(cls, lengths: Array, penalty: float, examples: Examples, n_components: int) -> Self:
+    def _placed(
+        cls, order: Array, lengths: Array, penalty: float, examples: Examples, n_components: int
+    ) -> Self:
         rows = np.random.RandomState(0).permutation(examples.favouring_rare(4 * n_components))
-        means = local_means(examples.X[rows, : len(lengths)], n_components, _GAMMA, lengths)
-        # The order that `unique` gives would depend on that of the columns.
+        means = local_means(examples.X[rows].take(order, 1), n_components, _GAMMA, lengths)
         landmarks = means[np.sort(np.unique(means, axis=0, return_index=True)[1])]
-        feature_map = (
-            NystromFeatures(**_settings(lengths, landmarks))._spec(len(lengths)).build(None)
-        )
-        return cls(lengths, penalty, landmarks, feature_map)
+        built = NystromFeatures(**_settings(lengths, landmarks))._spec(len(lengths)).build(None)
+        return cls(order, lengths, landmarks, built, penalty)
 
 
 def _settings(lengths: Array, landmarks: Array) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class SelfTuning:
             del piece, rows
             report("length scales")
             D = self.n_components or width_for(len(examples), examples.Y.shape[1], posed)
-            tuned = recipe.tuned(split, Kernel.learn(examples, encoding.plain.width, posed, D))
+            tuned = recipe.tuned(split, Kernel.learn(examples, encoding.plain.ranks, posed, D))
             observed, predicted = _in_units(responses, Bounded(loss.kept, *bounds))
             noise = None
             if not job.targets.labels:
@@ -184,7 +184,7 @@ class SelfTuning:
             few = piece.rows(np.arange(min(len(piece.y), 3000)))
             plain = few._replace(X=few.X[:, : job.encoder.width])
             rough = Examples(plain.X, clipped(plain.y), plain.weights, False)
-            kernel = Kernel.learn(rough, job.encoder.width, Squared(), 256)
+            kernel = Kernel.learn(rough, job.encoder.encoder._encoding.ranks, Squared(), 256)
             loss = with_settings(Problem(loss, 1.0), kernel.feature_map, plain, len(piece.y)).loss
         if piece.classes is not None and len(piece.classes) > _MOST_CLASSES:
             raise ValueError(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -23,7 +23,7 @@ from dask_rff.solvers.grids.axes import Axes
 from dask_rff.solvers.grids.boosting import Chosen, Style, Table, choose
 from dask_rff.solvers.grids.replay import Replay
 from dask_rff.solvers.losses import Loss
-from dask_rff.solvers.smooth import Smooth, features_of, fit_smooth
+from dask_rff.solvers.smooth import Smooth, fit_smooth
 from dask_rff.utils.arrays import Array
 
 # A member with less than this share of the blend is not worth its cells.
@@ -58,7 +58,7 @@ class Tuned:
     scores: Array
 
     def __call__(self, X: Array) -> Array:
-        Z = features_of(self.kernel.feature_map, X[:, : len(self.kernel.lengths)])
+        Z = self.kernel.features(X)
         return Z @ self.coef.T + self.replay.frozen()(X)
 
     def without_rows(self) -> "Tuned":
@@ -111,10 +111,10 @@ class Recipe:
         self.report("kernel")
         smooth, starts = self._smooth(split, kernel, weights, fitted)
         constant = self.loss.constant(examples.Y[fitted], weights[fitted])
-        # A level's place must not be learnt from held-out rows that stand for new groups or times.
-        known = fitted if split.name == "random" else split.rows_without(split.folds[0])
-        axes = self._axes(examples[known])
-        table = Table(axes, axes(examples.X), examples.Y, weights, self.loss, split.blocks)
+        table, *tables = (
+            Table(axes, axes(examples.X), examples.Y, weights, self.loss, split.blocks)
+            for axes in self._axes(split, fitted)
+        )
         most_cells = self.most_cells // (len(split.folds) * sum(m.has_grids for m in members))
 
         def chosen(job: tuple[Member, int]) -> Chosen:
@@ -122,9 +122,8 @@ class Recipe:
             self.report(f"trees and grids, fold {fold + 1} of {len(split.folds)}")
             own = style._replace(depth=depth, most_cells=most_cells * has_grids)
             start = constant + smoothness * (starts[fold] - constant)
-            return choose(
-                table, start, split.folds[fold], own, (self.seed + 97 * depth + fold) % 2**32
-            )
+            seed = (self.seed + 97 * depth + fold) % 2**32
+            return choose(tables[fold] if tables else table, start, split.folds[fold], own, seed)
 
         first = dict(zip(members, in_threads(chosen, [(m, 0) for m in members]), strict=True))
         losses = {m: table.mean_loss(own.scores, own.rows) for m, own in first.items()}
@@ -161,7 +160,7 @@ class Recipe:
     ) -> tuple[Smooth, list[Array]]:
         """Return the fit to all rows, and for each fold every row's score from a fit without it."""
         Y = split.examples.Y
-        Z = features_of(kernel.feature_map, split.examples.X[:, : len(kernel.lengths)])
+        Z = kernel.features(split.examples.X)
 
         def fit(rows: Array | slice) -> Smooth:
             own = fit_smooth(Z[rows], Y[rows], weights[rows], self.loss, kernel.penalty, in_threads)
@@ -174,8 +173,11 @@ class Recipe:
             return whole, [whole.left_out] * len(split.folds)
         return whole, [fit(split.rows_without(fold)).left_out for fold in split.folds]
 
-    def _axes(self, examples: Examples) -> Axes:
-        """Numbers and the parts of dates are ranked. Levels come from their codes."""
+    def _axes(self, split: Split, fitted: slice) -> list[Axes]:
+        """Return the model's axes, and if there are levels to put in order, those of each fold.
+
+        A fold's order must not be learnt from the rows that it holds out.
+        """
         encoding, n_plain = self.encoding, self.encoding.plain.width
         ranked = [
             position
@@ -189,7 +191,9 @@ class Recipe:
         # In this order, nothing that is drawn at random depends on that of the table's columns.
         ranked, exact = (sorted(own, key=encoding.ranks.__getitem__) for own in (ranked, exact))
         levels = [position for position in exact if parts[position] == "level"]
-        return Axes.of(examples.X, examples.Y, ranked, exact, levels, n_plain)
+        rows, folds = split.examples[fitted], split.folds * bool(levels)
+        known: list[Any] = [fitted, *map(split.rows_without, folds)]
+        return [Axes.of(rows.X, rows.Y, ranked, exact, levels, n_plain, own) for own in known]
 
 
 def _replayed(

@@ -248,6 +248,16 @@ class Code:
         """Return a vector of whole numbers in int32."""
         return Value(self, self.emit.fptosi(value.raw, ir.VectorType(_LANE, self.lanes)))
 
+    def total(self, value: Value) -> Value:
+        """Return the sum of a vector's lanes, in every lane."""
+        for bit in range(self.lanes.bit_length() - 1):
+            partners = _lane_numbers([lane ^ 1 << bit for lane in range(self.lanes)])
+            value += Value(self, self.emit.shuffle_vector(value.raw, value.raw, partners))
+        return value
+
+    def store_first(self, pointer: Value, value: Value) -> None:
+        self.emit.store(self.emit.extract_element(value.raw, _LANE(0)), pointer.raw)
+
     def x86(self, name: str, n_words: int, operands: list[tuple[Value, int]]) -> Value:
         """Apply an instruction to each register of vectors of int32, seen as so many bits each."""
         emit, results = self.emit, []

@@ -18,8 +18,6 @@ from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
 _TILE = 512
 # In int8 a cosine of 1 is this.
 _INT8_UNIT = 127
-# Rows this many halvings below the largest root of a weight all share one int8 scale.
-_MOST_HALVINGS = 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,13 @@ class TileAccumulator(BlasAccumulator):
             sums = centre.new_zeros((D, given.width))
             size = padded(D) * padded(block_rows)
             buffer = centre.new_empty(size, dtype=torch.int8 if self._rounds else dtype)
-            for rows, unit in (blocks := self._blocks(X.shape[0], roots)):
+            steps = 0.0
+            for rows in self._blocks(X.shape[0], roots, block_rows):
+                # This is what 1 stands for in Z.
+                unit = (
+                    (1 if roots is None else roots[rows].max()) / _INT8_UNIT if self._rounds else 1
+                )
+                steps += self._rounds * (rows.stop - rows.start) * unit**2 / 12
                 block, R = on.upload(X[rows], given.block(rows, ROUNDINGS[self.precision].real))
                 n = len(block)
                 Z = buffer[: padded(D) * padded(n)].view(padded(D), -1)
@@ -62,26 +66,7 @@ class TileAccumulator(BlasAccumulator):
                     sums[band].add_(values @ R, alpha=unit)
                     Z[band, :n] = values
                 _add_lower_tiles(zz, Z, unit**2, on.is_gpu)
-            # Rounding to whole steps adds a twelfth of a step's square to each square.
-            steps = sum(len(rows) * unit**2 for rows, unit in blocks) / 12 if self._rounds else 0
             return packed.pack(zz[:D, :D].cpu().numpy()), sums.T.cpu().numpy(), steps
-
-    def _blocks(self, n_rows: int, roots: Array | None) -> list[tuple[Any, float]]:
-        """Return the rows of each block, and what 1 stands for in its Z.
-
-        In int8, rows of like weight go together, so that a light one loses at most a bit.
-        """
-        if not self._rounds:
-            return [(rows, 1.0) for rows in row_slices(n_rows, self.block_size)]
-        roots = np.ones(n_rows) if roots is None else roots
-        lowest = np.maximum(roots / roots.max(), 0.5**_MOST_HALVINGS)
-        halvings = np.floor(-np.log2(lowest)).astype(np.int8)
-        groups = (np.flatnonzero(halvings == level) for level in np.unique(halvings))
-        return [
-            (group[rows], float(roots[group].max()) / _INT8_UNIT or 1.0)
-            for group in groups
-            for rows in row_slices(len(group), self.block_size)
-        ]
 
 
 def project_on_device(

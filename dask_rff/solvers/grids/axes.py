@@ -54,12 +54,13 @@ class Axes:
         exact: Sequence[int],
         levels: Sequence[int],
         n_plain: int,
+        known: Array | slice = slice(None),
     ) -> Self:
-        """Learn axes for these columns. `levels` are also put in order, by their means of Y."""
+        """Learn axes for these columns. `levels` are also ordered by their `known` means of Y."""
         axes = [_ranked(column, X[:_KNOT_ROWS, column], X[:, column]) for column in ranked]
         responses = Y[:, np.argsort(-Y.var(axis=0), kind="stable")[:_MOST_ORDERS]]
         for column in levels:
-            axes += _ordered(column, X[:, column], responses)
+            axes += _ordered(column, X[:, column], responses, known)
         axes = [axis for axis in axes if len(set(axis.bins)) > 1] or [Axis(0, "ranked", (), (0,))]
         return cls((*axes, *(Axis(column, "exact") for column in exact)), n_plain)
 
@@ -101,14 +102,14 @@ def _ranked(column: int, some: Array, values: Array) -> Axis:
     return Axis(column, "ranked", tuple(knots.tolist()), tuple(bins[[*last, -1]].tolist()))
 
 
-def _ordered(column: int, codes: Array, Y: Array) -> list[Axis]:
+def _ordered(column: int, codes: Array, Y: Array, known: Array | slice) -> list[Axis]:
     levels, positions, counts = np.unique(codes, return_inverse=True, return_counts=True)
     kept = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
     if len(kept := np.sort(kept[counts[kept] >= _FEWEST_ROWS])) == 0:
         return []
-    axes = []
-    for y in Y.T[: 1 if len(levels) == 2 else None]:
-        means = np.bincount(positions, y - y.mean()) / (counts + _SMOOTHING)
+    axes, counts = [], np.bincount(positions := positions[known], minlength=len(levels))
+    for y in Y[known].T[: 1 if len(levels) == 2 else None]:
+        means = np.bincount(positions, y - y.mean(), len(levels)) / (counts + _SMOOTHING)
         ranks = np.append(means[kept], 0).argsort(kind="stable").argsort()
         bins = ((ranks + 0.5) * BINS / len(ranks)).astype(int)
         axes.append(Axis(column, "ordered", tuple(levels[kept].tolist()), tuple(bins.tolist())))
