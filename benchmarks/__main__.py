@@ -13,6 +13,7 @@ SECTIONS = [
     "passes",
     "large",
     "solvers",
+    "counts",
     "search",
     "scaling",
     "precision",

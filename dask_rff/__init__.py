@@ -9,9 +9,11 @@ from dask_rff.estimators.auto import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.estimators.by_passes import KernelClassifier, KernelRegressor
 from dask_rff.estimators.diffusion import DiffusionMap
 from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
+from dask_rff.estimators.errors import coefficient_table, standard_errors
 from dask_rff.estimators.importance import importance
 from dask_rff.estimators.kernel_nmf import KernelNMF, KernelNMFClassifier
 from dask_rff.estimators.nmf import SignedNMF, SignedNMFClassifier
+from dask_rff.estimators.plain_nmf import NMF
 from dask_rff.estimators.ridge import KernelRidge, KernelRidgeClassifier
 from dask_rff.estimators.search import GramSearchCV
 from dask_rff.estimators.summaries import gram, plan
@@ -27,6 +29,7 @@ from dask_rff.storage.reading import open_array
 __version__ = version("dask-rff")
 
 __all__ = [
+    "NMF",
     "AutoKernelClassifier",
     "AutoKernelRegressor",
     "DiffusionClassifier",
@@ -46,6 +49,7 @@ __all__ = [
     "SignedNMFClassifier",
     "TableEncoder",
     "bandwidth",
+    "coefficient_table",
     "gram",
     "importance",
     "load",
@@ -54,5 +58,6 @@ __all__ = [
     "plan",
     "plot",
     "save",
+    "standard_errors",
     "write_array",
 ]

@@ -16,7 +16,7 @@ from dask_rff.utils.saved import saved_as
 
 
 @saved_as(
-    "predictor", "encoding map coef intercept link targets precision cells", map="feature_map"
+    "predictor", "encoding map coef intercept link targets precision cells basis", map="feature_map"
 )
 @dataclass(frozen=True, eq=False)
 class Predictor:
@@ -37,6 +37,8 @@ class Predictor:
     precision: Precision
     # The sparse part of a self-tuned model. Its rows end in codes, which the map does not see.
     cells: Cells | None = None
+    # A last factor of the scores (P×Q), where `coef` (Q×D) times it would be far larger.
+    basis: Array | None = None
     # What takes rows and coefficients to Z coef' on another route than the map's own.
     project: Callable[[Matrix, Array], Array] | None = None
 
@@ -67,6 +69,10 @@ class Predictor:
             self.__dict__["_routed"] = settings, replace(self, project=projector())
         return self.__dict__["_routed"][1]
 
+    @property
+    def n_outputs(self) -> int:
+        return len(self.coef if self.basis is None else self.basis)
+
     def __call__(self, X: Matrix) -> Array:
         return self.outputs(X if self.encoding is None else self.encoding(X))
 
@@ -82,7 +88,7 @@ class Predictor:
         if self.cells is not None:
             # Of two classes, only the second has cells.
             scores[:, -self.cells.n_outputs :] += self.cells(X)
-        return scores
+        return scores if self.basis is None else scores @ self.basis.T
 
     def outputs(self, X: Matrix) -> Array:
         return self.scores(X) if self.link is None else self.link.mean(self.scores(X))
@@ -105,4 +111,4 @@ class Predictor:
 
     def steps(self, X: Matrix) -> list[slice]:
         """Return runs of so few rows that their outputs stay small, however many there are."""
-        return row_slices(X.shape[0], max(1, 2**20 // len(self.coef))) or [slice(0, 0)]
+        return row_slices(X.shape[0], max(1, 2**20 // self.n_outputs)) or [slice(0, 0)]

@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dask_rff import (
+    NMF,
     AutoKernelClassifier,
     AutoKernelRegressor,
     DiffusionClassifier,
@@ -43,6 +44,10 @@ def exemptions(estimator):
         return dict.fromkeys(
             WEIGHT_CHECKS, "Repeated rows change the encoder's ranks and the folds."
         )
+    if isinstance(estimator, NMF):
+        shapes = [f"check_estimator_sparse_{kind}" for kind in ("array", "matrix")]
+        found = dict.fromkeys(shapes, "They take predict for a vector, and here it fills in Y.")
+        return found | dict.fromkeys(WEIGHT_CHECKS, "The rank and the start depend on the rows.")
     if getattr(estimator, "loss", None) == "poisson":
         return {"check_regressor_multioutput": "It passes a negative y despite the tag."}
     if not isinstance(estimator, GramSearchCV) and getattr(estimator, "features", 0) is not None:
@@ -75,6 +80,8 @@ def exemptions(estimator):
         AutoKernelClassifier(30),
         AutoKernelRegressor(30),
         KernelNMF(),
+        NMF(),
+        NMF(2, loss="poisson"),
         KernelNMFClassifier(),
         SignedNMF(),
         SignedNMFClassifier(),

@@ -33,7 +33,7 @@ def fit(args: Namespace) -> Report:
     output = _checked_output(args, check_archive_target)
     if is_saved(location := location_in(args, args.X)):
         return _save(models.fit_summary(args, lambda: _summary(location)), output, args)
-    if args.y is None:
+    if args.y is None and not args.obsm and args.model != "plain-nmf":
         raise ValueError("Give y, what to predict, after X.")
     return _save(models.fit_rows(args), output, args)
 
@@ -74,6 +74,13 @@ def importance(args: Namespace) -> Report:
     values, names = named_importance(model, X, rows, args.seed)
     ranked = sorted(zip(names or range(len(values)), values, strict=True), key=lambda p: -p[1])
     return {str(name): float(value) for name, value in ranked}
+
+
+def errors(args: Namespace) -> Report:
+    """Print an NMF's coefficients, with their standard errors and 95% intervals."""
+    data = open_arguments(args, model := _loaded_model(args)[1])
+    table = rff.coefficient_table(model, data.X, data.y, data.weights).dropna()
+    return {f"part {part}, {name}": row.to_dict() for (part, name), row in table.iterrows()}
 
 
 def info(args: Namespace) -> Report:
@@ -122,7 +129,10 @@ def _apply(args: Namespace, result: results.Result) -> Report:
         name, remedy = report(saved)["type"], _REMEDIES.get(args.write, "")
         raise ValueError(f"The {name} in {args.model} has no {args.write}.{remedy}")
     data = open_arguments(args, model)
-    values = result.compute(owner, _counted_rows(model, data), **given(args, "coverage"))
+    options = given(args, "coverage")
+    if args.obsm and args.write == "transform" and isinstance(owner, rff.KernelNMF):
+        options["Y"] = data.y
+    values = result.compute(owner, _counted_rows(model, data), **options)
     names = result.names(model, values.shape)
     results.require_distinct([*set(args.keep or ()), *names])
     results.write(values, names, data, output, ids, args.overwrite)

@@ -29,7 +29,7 @@ def feature_map(args: Namespace, *, non_negative: bool = False) -> Any:
     settings = given(args, "n_components kernel nu standardize") | seeded(args)
     settings |= one_value(args, "gamma") | {"encoder": _encoder(args)}
     if non_negative and args.features != "fourier":
-        return rff.NystromFeatures(**settings, whiten=False)
+        return rff.NystromFeatures(**settings, whiten="shares" if args.loss else False)
     if args.features == "nystrom":
         return rff.NystromFeatures(**settings, whiten=not args.no_whiten)
     refuse(args, "no_whiten", "without --features nystrom")

@@ -20,7 +20,7 @@ from dask_rff.storage.location import Location
 ROUTE_FLAGS = "precision method device"
 _PASS_FLAGS = f"{maps.MAP_FLAGS} {ROUTE_FLAGS} map_from checkpoint"
 _GRAM_FLAGS = f"{_PASS_FLAGS} alpha search cv"
-_NMF_FLAGS = "rank l1 probability tol max_iter"
+_NMF_FLAGS = "rank l1 probability tol max_iter n_init"
 _ALPHAS = np.logspace(-4, 2, 13).tolist()
 
 
@@ -81,7 +81,9 @@ def has_labels(args: Namespace, data: Selection) -> bool:
 def _gram_model(args: Namespace, classes: tuple[Any, Any], features: Any, labels: bool) -> Any:
     if not labels:
         refuse(args, "probability", "unless y holds classes")
-    settings = given(args, f"{_NMF_FLAGS} {ROUTE_FLAGS}") | one_value(args, "alpha")
+    elif args.loss:
+        raise ValueError(f"--loss {args.loss} needs numbers, but y holds classes.")
+    settings = given(args, f"{_NMF_FLAGS} {ROUTE_FLAGS} loss") | one_value(args, "alpha")
     return classes[labels](features, **settings)
 
 
@@ -133,6 +135,14 @@ def _fit_auto(args: Namespace) -> Any:
     return model.fit(data.X, data.y, data.weights, **split, checkpoint=checkpoint(args))
 
 
+def _fit_plain_nmf(args: Namespace) -> Any:
+    if args.y is not None:
+        raise ValueError("--model plain-nmf factorises X itself, so give no y.")
+    data, settings = open_arguments(args), given(args, "rank loss tol max_iter n_init")
+    model = rff.NMF(**settings, **maps.seeded(args))
+    return model.fit(data.X, sample_weight=data.weights, checkpoint=checkpoint(args))
+
+
 def _fit_diffusion(args: Namespace) -> Any:
     if args.head in ("glm", "lda"):
         refuse(args, "alpha", f"with --head {args.head}")
@@ -164,7 +174,8 @@ def _in_one_pass(regressor: Any, classifier: Any, flags: str = "") -> Kind:
 KINDS = {
     "ridge": _in_one_pass(rff.KernelRidge, rff.KernelRidgeClassifier),
     "nmf": _in_one_pass(rff.SignedNMF, rff.SignedNMFClassifier, _NMF_FLAGS),
-    "kernel-nmf": _in_one_pass(rff.KernelNMF, rff.KernelNMFClassifier, _NMF_FLAGS),
+    "kernel-nmf": _in_one_pass(rff.KernelNMF, rff.KernelNMFClassifier, f"{_NMF_FLAGS} loss"),
+    "plain-nmf": Kind(_fit_plain_nmf, "rank loss tol max_iter n_init seed checkpoint"),
     "diffusion": Kind(
         _fit_diffusion, "n_components gamma seed alpha n_landmarks head no_rclr positive_class"
     ),

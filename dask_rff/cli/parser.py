@@ -19,6 +19,7 @@ _EXAMPLES = {
         "fit adult.parquet income --encode --loss log -o model.zarr",
         "fit table.parquet price --drop id -o model.zarr --standardize --search",
         "fit cells.zarr/X cells.zarr/obs/disease -o model.zarr --model diffusion",
+        "fit slide.h5ad --obsm spatial -o model.zarr --model kernel-nmf --loss poisson",
         "fit pooled.zarr -o model.zarr --model nmf --rank 3",
     ],
     "gram": [
@@ -37,6 +38,7 @@ _EXAMPLES = {
         "transform model.zarr cells.h5ad -o shares.csv --write memberships --keep obs_names",
     ],
     "importance": ["importance model.zarr table.parquet"],
+    "errors": ["errors model.zarr table.parquet oak,ash,elm"],
     "info": ["info model.zarr", "info X.zarr y.zarr --n-components 8192"],
 }
 # A flag that was not given is None, whatever its kind.
@@ -73,14 +75,20 @@ def build_parser() -> argparse.ArgumentParser:
     )
     importance = command("importance", commands.importance, None)
     _add_importance(importance)
+    errors = command("errors", commands.errors, None)
+    errors.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
+    errors.add_argument("--weights", help="the column or array of weights")
     info = command("info", commands.info, None)
     _add_results(predict, list(results.PREDICTIONS))
     about = "the share of new values inside --write interval (0.9)"
     predict.add_argument("--coverage", type=float, metavar="P", help=about)
     _add_results(transform, list(results.TRANSFORMS))
-    for sub in (fit, gram, predict, transform, importance, info):
+    for sub in (fit, gram, predict, transform, importance, errors, info):
         _add_input(sub)
+        about = "for .h5ad: take this key of obsm as X, and the file's matrix as y"
+        sub.add_argument("--obsm", metavar="KEY", help=about)
         sub.add_argument("--device", help="cpu (default), cuda or cuda:<number>")
+    errors.add_argument("y", nargs="?", help="as for fit")
     for sub in (fit, gram, info):
         _add_pass(sub, y_required=sub is gram)
     for sub in (fit, gram):
@@ -187,7 +195,13 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--delta", type=float, help="the residual at which the huber loss turns linear (auto)")
     add("--class-weight", choices=("balanced",), help="for the log loss")
     add = parser.add_argument_group("nmf and kernel-nmf").add_argument
-    add("--rank", type=_rank, metavar="Q", help="a number or auto; by default that of the outputs")
+    add(
+        "--rank",
+        type=_rank,
+        metavar="Q",
+        help="a number or auto; by default that of up to 50 outputs",
+    )
+    add("--n-init", type=int, metavar="K", help="starts to try, which shows how stable parts are")
     add("--l1", type=float, help="a penalty that makes the coefficients sparse (0)")
     add("--probability", choices=("clip", "simplex"), help="how scores become shares (clip)")
     add = parser.add_argument_group("diffusion").add_argument

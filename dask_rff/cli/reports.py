@@ -11,7 +11,7 @@ Report = dict[str, Any]
 
 _FITTED = (
     "n_features_in_ feature_names_in_ n_components_ gamma_ classes_ eigenvalues_ rank_ objective_ "
-    "delta_ n_iter_ n_passes_ converged_"
+    "delta_ n_iter_ n_passes_ converged_ stability_"
 )
 
 
@@ -35,6 +35,8 @@ def report(obj: Any) -> Report:
         facts = _of_map(obj.features_, facts) | {"alpha": getattr(obj, "alpha_", obj.alpha)}
     if hasattr(obj, "loss"):
         facts["loss"] = obj.loss
+    if hasattr(obj, "basis_"):
+        facts["parts"] = {str(q): " ".join(map(str, own)) for q, own in obj.top_features(5).items()}
     if hasattr(obj, "head_"):
         facts |= {"head": obj.head_.kind, "reason": obj.head_.reason}
     for name in _FITTED.split():

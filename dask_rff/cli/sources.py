@@ -5,10 +5,10 @@ from dataclasses import fields, replace
 from typing import Any
 
 from dask_rff.cli.flags import given, location_in, refuse
-from dask_rff.inputs.annotated import is_annotated, open_annotated
+from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.columns import Wanted
 from dask_rff.inputs.delimited.options import Reading, TextOptions
-from dask_rff.inputs.opening import open_stored
+from dask_rff.inputs.opening import open_input, open_stored
 from dask_rff.inputs.selection import Choice, Selection, from_annotated, from_table
 from dask_rff.inputs.tables import Table, is_table, is_text_file, read_table
 from dask_rff.storage.location import Location
@@ -37,7 +37,15 @@ def open_arguments(args: Namespace, model: Any = None) -> Selection:
     location, choice = location_in(args, args.X), _choice(args, model)
     if is_annotated(location):
         refuse(args, INPUT_FLAGS, "with an .h5ad file")
-        return from_annotated(open_annotated(location), choice)
+        data = from_annotated(open_annotated(location), choice)
+        if args.obsm and choice.y:
+            raise ValueError("With --obsm, y is the matrix of the file. Give no other.")
+        return (
+            replace(data, X=open_input(covariates_of(args.obsm, location)), y=data.X)
+            if args.obsm
+            else data
+        )
+    refuse(args, "obsm", "without an .h5ad file")
     if is_table(location):
         return _from_table(args, _table(args, location, model), choice)
     refuse(args, f"{_TABLE_FLAGS} ids keep", "with Zarr input, which is no table")

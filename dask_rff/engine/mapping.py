@@ -10,7 +10,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.rows import call_shared
+from dask_rff.engine.passes import counted
+from dask_rff.engine.rows import RowFunction, Rows, call_shared
+from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import Span, TaskSize
 from dask_rff.inputs.opening import Input, is_lazy
 from dask_rff.utils.arrays import Array, Matrix, row_slices
@@ -47,8 +49,24 @@ def map_rows(
     checked = dataset.mapper(function, task_size)
     most_rows = _LARGEST_CHUNK_BYTES // max(1, meta.itemsize * math.prod(row_shape))
     spans = _spans(dataset, task_size, max(1, min(most_rows, 4 * task_size.longest)))
-    if not is_lazy(X) and len(spans) == 1:
-        return checked(spans[0], [X])
+    return _mapped(dataset, checked, spans, meta, step)
+
+
+def map_dataset(
+    dataset: Dataset, function: Callable[[Rows], Array], width: int, size: TaskSize
+) -> Any:
+    """As `map_rows`, for a function of several inputs whose rows have `width` numbers."""
+    dataset = counted(dataset, Runner())
+    checked = RowFunction(function, tuple(dataset.sources), dataset.names, False, dataset.encoding)
+    most_rows = max(1, min(_LARGEST_CHUNK_BYTES // (8 * width), size.longest))
+    spans = row_slices(dataset.n_rows or 0, most_rows)
+    return _mapped(dataset, checked, spans, np.empty((0, width)), "transform")
+
+
+def _mapped(dataset: Dataset, checked: Any, spans: Sequence[Span], meta: Array, step: str) -> Any:
+    lazy, row_shape = list(filter(is_lazy, dataset.sources.values())), meta.shape[1:]
+    if not lazy and len(spans) == 1:
+        return checked(spans[0], list(dataset.sources.values()))
     name, shared, rest = task_name(step), DataNode(task_name("map"), checked), (0,) * len(row_shape)
     tasks = [
         Task((name, index, *rest), call_shared, TaskRef(shared.key), span, dataset.read(span))
@@ -58,9 +76,9 @@ def map_rows(
     chunks = (lengths, *((size,) for size in row_shape))
     # Left unfused, X can share its reads with whatever else the user computes from it.
     layer: dict[Any, Any] = {task.key: task for task in (shared, *tasks)}
-    graph = HighLevelGraph.from_collections(name, layer, [X] if is_lazy(X) else [])
+    graph = HighLevelGraph.from_collections(name, layer, lazy)
     result = da.Array(graph, name, chunks, meta=meta)
-    return result if is_lazy(X) else result.compute()
+    return result if lazy else result.compute()
 
 
 def _spans(dataset: Dataset, task_size: TaskSize, most_rows: int) -> Sequence[Span]:

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from dask_rff.engine.spans import Span
 from dask_rff.engine.threads import one_blas_thread
@@ -15,7 +16,6 @@ from dask_rff.utils.arrays import (
     Matrix,
     Names,
     RowError,
-    dense,
     finite_numbers,
     on_host,
     row_slices,
@@ -93,9 +93,9 @@ class RowMapper(RowFunction[Array]):
 
 def missing_targets(y: Matrix) -> Array:
     """Return which rows have no value at all in y."""
-    return (
-        pd.isna(dense(y)).reshape(y.shape[0], -1).all(axis=1) if y.shape[0] else np.zeros(0, bool)
-    )
+    if scipy.sparse.issparse(y):
+        return np.zeros(y.shape[0], bool)
+    return pd.isna(y).reshape(y.shape[0], -1).all(axis=1) if y.shape[0] else np.zeros(0, bool)
 
 
 def _with_targets(rows: Rows) -> Rows:

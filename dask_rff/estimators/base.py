@@ -177,7 +177,7 @@ class Regressor(RegressorMixin, Model):
         scores = self._routed()
         if self._predictor.targets.flat:
             return self._map_rows(rows, scores.single_output, ())
-        return self._map_rows(rows, scores.outputs, (len(scores.coef),))
+        return self._map_rows(rows, scores.outputs, (scores.n_outputs,))
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
         """R², averaged over the outputs, in one pass that gathers no rows."""

@@ -9,8 +9,12 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
 
 from dask_rff.estimators.gram_model import GramClassifier, GramModel
+from dask_rff.estimators.parts import Parts
+from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
+from dask_rff.inputs.annotated import covariates_of
 from dask_rff.maps.features import map_of
+from dask_rff.maps.identity import IdentityFeatures
 from dask_rff.maths.residuals import Diagnostics
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.nmf.fit import Factoriser
@@ -22,41 +26,57 @@ from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
 
-@saved_as(None, "basis_ objective_ objective_history_ n_iter_ converged_ spectrum_ noise_edge_")
-class Factors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
+@saved_as(None, "spectrum_ noise_edge_")
+class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
     """Y' ≈ X C Z'. Each public class has its own constructor, which scikit-learn reads."""
 
-    rank: Any
     alpha: Any
     l1: Any
     basis_constraint: Any
     ortho: Any
     smooth: Any
     basis_init: Any
-    n_init: Any
-    tol: Any
-    max_iter: Any
-    random_state: Any
-    basis_: Array
 
     _tunable = ("alpha", "l1", "rank")
     # Whether C may be negative.
     _signed: ClassVar[bool]
 
-    def transform(self, X: Data) -> Any:
+    def transform(self, X: Data, Y: Data = None) -> Any:
         """Each row's amount of each component, B' = Z C', rebuilt block by block.
 
         Parameters
         ----------
         X : table, path or array of N×p
+        Y : array of N×P, optional
+            For `KernelNMF`, the rows' own outputs. The amounts then follow them as far as they are
+            more than noise, and otherwise follow X.
 
         Returns
         -------
         array of N×Q
             Lazy for Dask or Zarr input.
         """
+        if Y is not None:
+            return self._own_amounts(X, Y)
         self._output_kind(rows := self._open(X))
         return self._map_rows(rows, self._components().scores, (self.rank_,))
+
+    def annotate(self, adata: Any, X: Data, *, key: str = "nmf") -> None:
+        """Store the amounts in `adata.obsm["X_" + key]`, and the basis in `adata.varm[key]`.
+
+        Parameters
+        ----------
+        adata : AnnData
+            Its matrix is Y. A `KernelNMF` uses it as `transform(X, Y)` does.
+        X : a key of `adata.obsm`, or a table or array of N×p
+        key : str
+        """
+        self._require_own_columns(adata)
+        X = covariates_of(X, adata)
+        self._store(adata, self.transform(X, None if self._signed else adata), key)
+
+    def _own_amounts(self, X: Data, Y: Data) -> Any:
+        raise TypeError(f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y.")
 
     def diagnostics(self, X: Data, y: Data, sample_weight: Data = None) -> Diagnostics:
         """Measure how closely the model fits these rows, in one pass.
@@ -75,16 +95,21 @@ class Factors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
         return self._residuals(X, y, sample_weight).diagnostics()
 
     @property
-    def rank_(self) -> int:
-        return len(self.coef_)
+    def _output_names(self) -> Any:
+        return self._predictor.targets.classes or self._predictor.targets.names
 
     @property
-    def _n_features_out(self) -> int:
-        return self.rank_
+    def _feature_labels(self) -> list[Any]:
+        """The names of the columns of X if those are the features, and otherwise numbers."""
+        features, names = self.features_, None
+        if isinstance(features, IdentityFeatures):
+            encoder = getattr(features, "encoder_", None)
+            names = features._names if encoder is None else encoder.get_feature_names_out()
+        return list(range(self.coef_.shape[1]) if names is None else names)
 
-    def _keep_arguments(self, given: dict[str, Any]) -> None:
-        """Store each of a constructor's arguments under its own name."""
-        self.__dict__.update({name: value for name, value in given.items() if name != "self"})
+    def _method(self, job: Job) -> tuple[Job, Any]:
+        # Only a whole fit can come back to fill the gaps of y, which a search or a batch cannot.
+        return super()._method(replace(job, targets=replace(job.targets, is_lenient=True)))
 
     def _assign(self, fitted: Fitted) -> Self:
         super()._assign(fitted)
@@ -101,7 +126,7 @@ class Factors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
     def _components(self) -> Predictor:
         """Return the predictor whose scores are the rows of B'."""
         coef = map_of(self.features_).raw_coefficients(self.coef_)
-        return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)))
+        return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)), basis=None)
 
     def _solver(self) -> NMFSolver:
         settings = Settings(

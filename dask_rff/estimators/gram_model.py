@@ -58,7 +58,7 @@ class GramModel(Model):
         return job, self._one_pass()
 
     def _one_pass(self) -> OnePass:
-        return OnePass(self._solver(), self._check_summary)
+        return OnePass(self._solver(), self._check_summary, self._options().progress)
 
     def _check_summary(self, g: Gram) -> None:
         """Refuse a summary that does not suit the model."""

@@ -2,21 +2,33 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from dask_rff.engine.runner import Progress
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.mapping import map_dataset
+from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.runner import Progress, Runner
 from dask_rff.estimators.factors import FactorClassifier, Factors, shares
 from dask_rff.estimators.gram_model import GramRegressor
+from dask_rff.estimators.parts import LOSSES
+from dask_rff.fit.factors import TASK_SIZE, FactorPasses, deviances, explained_deviance, own_amounts
 from dask_rff.fit.job import Job
+from dask_rff.fit.pipeline import Fitted, run
 from dask_rff.fit.summary import Gram
+from dask_rff.inputs.columns import output_order
 from dask_rff.inputs.opening import Source
+from dask_rff.maps.features import open_for
 from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.maths.residuals import Residuals
 from dask_rff.maths.targets import SIGNED_Y, Targets
 from dask_rff.predictor import Predictor
+from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix
 from dask_rff.utils.saved import saved_as
+
+_SQUARED_ONLY = "alpha l1 basis_constraint ortho smooth basis_init precision method device"
 
 
 class _NonNegativeFactors(Factors):
@@ -79,13 +91,14 @@ def _largest(components: Predictor, X: Matrix) -> Array:
     return np.where(B.max(axis=1) > 0, B.argmax(axis=1), -1)
 
 
-@saved_as("KernelNMF")
+@saved_as("KernelNMF", "prior_counts_")
 class KernelNMF(GramRegressor, _NonNegativeFactors):
     """Y' ≈ X C Z', where the basis X (P×Q), the coefficients C (Q×D), Z and Y are all at least 0.
 
     Minimises the objective of `SignedNMF` with C ≥ 0. Then B = C Z' is never negative either, and
     says how much of each component every row holds. Fitting is one pass over the rows and a
-    solve that holds up to 36·D² bytes, whatever N is.
+    solve that holds up to 36·D² bytes, whatever N is. Y may be sparse, and NaN in it is a missing
+    entry, for which the fit takes more passes.
 
     Parameters
     ----------
@@ -94,8 +107,13 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         non-negative input. By default the first. Positive coefficients cannot cancel, so
         gamma="auto" chooses a narrower kernel for them than for signed ones.
     rank : int or "auto", optional
-        Q, at most P. By default P, or the width of `basis_init`. "auto" counts the directions of
-        Y that the features explain better than they would noise.
+        Q, at most P. "auto" counts the directions of Y that the features explain better than they
+        would noise. That is the default for counts or over 50 outputs, and otherwise it is P.
+    loss : "squared" or "poisson"
+        For counts, "poisson" minimises Σ w (m - y log m), where m is a row's total count times its
+        outputs. So the outputs are shares, whatever the depth. It is fitted on a sample and then by
+        up to 30 passes, keeps no `gram_`, and takes no penalties or constraints. Its default map
+        has whiten="shares", and its objective is reported as half the deviance.
     alpha, l1 : float
         The penalties on ‖C‖² and on the sum of C. Most entries of C are zero even without them.
     basis_constraint, ortho, smooth, basis_init, n_init, tol, max_iter, random_state,
@@ -105,7 +123,9 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
     Attributes
     ----------
     basis_, coef_ : non-negative arrays of P×Q and Q×D
-    rank_, spectrum_, noise_edge_, objective_, objective_history_, n_iter_, converged_,
+    prior_counts_ : float
+        For counts, how many of a row's own its features are worth in `transform(X, Y)`.
+    rank_, stability_, spectrum_, noise_edge_, objective_, objective_history_, n_iter_, converged_,
     features_, precision_, gram_
         As for `SignedNMF`.
 
@@ -125,6 +145,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         features: Any = None,
         *,
         rank: int | str | None = None,
+        loss: str = "squared",
         alpha: float = 0,
         l1: float = 0,
         basis_constraint: str = "l1",
@@ -142,6 +163,95 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         progress: Progress = "auto",
     ) -> None:
         self._keep_arguments(locals())
+
+    loss: str
+    prior_counts_: float
+
+    def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
+        """Fit the model.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p, or a key of `obsm` if y is an AnnData
+        y : table, path, AnnData or array of N×P
+        sample_weight : N, optional
+        checkpoint : path or URL, optional
+            A folder from which the same call resumes, to the same bits.
+
+        Returns
+        -------
+        self
+        """
+        if not self._is_poisson:
+            return super().fit(X, y, sample_weight, checkpoint=checkpoint)
+        job = self._job(*open_for(self.features, X, y), sample_weight, checkpoint=checkpoint)
+        choice = run(*self._method(job))
+        job, (order, shown) = choice.job, self._shown(choice.factored)
+        coef, zeros = choice.factored.point[0].T[order], np.zeros(len(order))
+        parts = job.features._encoding, job.feature_map, coef, zeros, None, job.fitted_targets
+        predictor = replace(Predictor.of(*parts, "float64"), basis=shown["basis_"])
+        shown |= {"coef_": coef, "precision_": "float32", "prior_counts_": choice.prior}
+        return self._assign(Fitted(predictor, job.features, shown))
+
+    def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
+        """R², or for counts the share of the deviance that is explained, in one pass."""
+        if not hasattr(self, "prior_counts_"):
+            return super().score(X, y, sample_weight)
+        dataset, basis = self._with_outputs(X, y, sample_weight)
+        task = partial(deviances, self._components(), basis)
+        runner = Runner(self._options().progress).quieter()
+        return explained_deviance(run_pass(Pass("score", dataset, task, np.add, TASK_SIZE, runner)))
+
+    def _own_amounts(self, X: Data, Y: Data) -> Any:
+        dataset, basis = self._with_outputs(X, Y, None)
+        prior = getattr(self, "prior_counts_", None)
+        function = partial(own_amounts, self._components(), basis, prior)
+        return map_dataset(dataset, function, self.rank_, TASK_SIZE)
+
+    def _with_outputs(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
+        """Return new rows, and the basis in the order of their outputs."""
+        dataset = self._scored_rows(X, Y, weights)
+        if np.prod(shape := dataset.sources["y"].shape[1:]) != len(self.basis_):
+            raise ValueError(
+                f"Y has rows of shape {shape}, but the model has {len(self.basis_)} outputs."
+            )
+        order = output_order(self._output_names, dataset.outputs)
+        return dataset, self.basis_ if order is None else self.basis_[np.argsort(order)]
+
+    def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
+        if hasattr(self, "prior_counts_"):
+            raise ValueError("A fit with loss='poisson' gives shares, and no residuals. Use score.")
+        return super()._residuals(X, y, sample_weight)
+
+    @property
+    def _is_poisson(self) -> bool:
+        return arguments.choice("loss", self.loss, LOSSES) == "poisson"
+
+    def _or_default(self, features: Any) -> Any:
+        if features is None and self.loss == "poisson":
+            return NystromFeatures(whiten="shares")
+        return super()._or_default(features)
+
+    def _method(self, job: Job) -> tuple[Job, Any]:
+        if not self._is_poisson:
+            return super()._method(job)
+        usual = KernelNMF().get_params(deep=False)
+        for name in _SQUARED_ONLY.split():
+            if not np.array_equal(getattr(self, name), usual[name]):
+                raise ValueError(f"{name} has no meaning with loss='poisson'. Leave it out.")
+        return job, FactorPasses(self._factoring(is_poisson=True), has_features=True)
+
+    def _add_rows(self, X: Data, y: Data, weights: Data, classes: Any) -> Self:
+        self._solver()
+        return super()._add_rows(X, y, weights, classes)
+
+    def _solver(self) -> Any:
+        if self._is_poisson:
+            raise ValueError(
+                "loss='poisson' needs passes over the rows, so it has no partial_fit, fit_gram or "
+                "search. Use fit, which chooses the bandwidth and the rank."
+            )
+        return super()._solver()
 
     def _read_targets(self, y: Source, classes: Any = None) -> Targets:
         return replace(super()._read_targets(y, classes), nonnegative=True)

@@ -76,8 +76,8 @@ class Job:
         encoder = EncoderSpec(sample.dataset.width, fitted)
         return replace(self, dataset=sample.dataset, encoder=encoder), sample
 
-    def mapped(self, sample: Sample, trial: Trial = ridge_trial) -> Self:
-        """Return the job with its map fitted. The `trial` judges an automatic bandwidth."""
+    def mapped(self, sample: Sample, trial: Trial | None = ridge_trial) -> Self:
+        """Return the job with its map fitted. Any `trial` judges an automatic bandwidth."""
         # A checkpoint must meet the very same map again, whatever the cores of the next run.
         threaded = self.checkpoint is None
         fitted = self.features._built(

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
+from dask_rff.engine.runner import Progress, counter
 from dask_rff.engine.sampling import RowDraw, Sample
 from dask_rff.engine.threads import driver_threads
-from dask_rff.fit import precision
+from dask_rff.fit import gaps, precision
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.precision import Outcome
@@ -41,7 +42,7 @@ class Summarise:
         return replace(job.mapped(sample), precision=job.options.precision)
 
     def solve(self, job: Job) -> Gram:
-        return Summing(job).run()
+        return Summing(job).run()[0]
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class OnePass:
     solver: Solver
     # Refuses a summary that does not suit the model.
     check: Callable[[Gram], None] = lambda g: None
+    progress: Progress = False
 
     def plan(self, job: Job) -> Plan:
         matrices = self.solver.matrices(job.n_outputs, job.n_fitted)
@@ -73,17 +75,33 @@ class OnePass:
         return self._fitted(g, self._solved(g))
 
     def _attempt(self, jobs: list[Job]) -> Iterator[Outcome[Solved]]:
-        solved = self._solved(g := Summing(jobs[0]).run())
+        g, has_gaps = Summing(jobs[0]).run()
+        if has_gaps and not g._moments.response_squares().any():
+            raise ValueError("y has nothing to fit: its entries are all NaN or zero.")
+        solved = self._solved(g)
+        for _ in range(gaps.MOST_PASSES * has_gaps):
+            own = Predictor.of(
+                None,
+                jobs[0].feature_map,
+                solved.coef,
+                solved.intercept,
+                None,
+                g._targets,
+                "float64",
+            )
+            g = gaps.refilled(jobs[0], g, own)
+            last, solved = solved, self._solved(g, solved)
+            if gaps.has_settled(g, last.coef, solved.coef):
+                break
         yield Outcome(jobs[0], g, solved.inexact_coef or solved.inexact_residuals, solved)
 
-    def _solved(self, g: Gram) -> Solved:
+    def _solved(self, g: Gram, start: Solved | None = None) -> Solved:
         warn_if_cancelled(g._moments, g.precision, self.solver.penalty)
         require_weight(g.total_weight)
         self.check(g)
-        with driver_threads(g.n_components):
-            return self.solver.solve(
-                System.of(g._moments, g.precision, centred=self.solver.centred)
-            )
+        system = System.of(g._moments, g.precision, centred=self.solver.centred)
+        with driver_threads(g.n_components), counter(self.progress and "auto", "Solving") as report:
+            return self.solver.solve(replace(system, start=start, report=report))
 
     def _fitted(self, g: Gram, solved: Solved) -> Fitted:
         if solved.inexact_coef:

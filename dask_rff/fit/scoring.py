@@ -71,7 +71,7 @@ def check_class_labels(classes: Classes, remedy: str = "") -> None:
 
 def residuals(dataset: Dataset, predictor: Predictor, size: TaskSize, runner: Runner) -> Residuals:
     """Compare the outputs with y, which is one-hot for a model of labels, in one pass."""
-    y, targets, P = dataset.sources["y"], predictor.targets, len(predictor.coef)
+    y, targets, P = dataset.sources["y"], predictor.targets, predictor.n_outputs
     if targets.labels:
         targets = choose_targets(y, targets.classes)
     elif math.prod(y.shape[1:]) != P:

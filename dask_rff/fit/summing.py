@@ -62,8 +62,8 @@ class Summing:
             watches_y=not job.targets.labels,
         )
 
-    def run(self) -> Gram:
-        """Run the pass, through the job's checkpoint if it has one."""
+    def run(self) -> tuple[Gram, bool]:
+        """Run the pass, through any checkpoint. Return the summary, and whether y had gaps."""
         job, add = self.job, self.accumulator
         if job.checkpoint is not None and not job.dataset.is_counted:
             return Summing(replace(job, dataset=counted(job.dataset, job.runner))).run()
@@ -74,7 +74,7 @@ class Summing:
         else:
             summed = str(job.precision), self._description()
             total = Checkpoint.open(job.checkpoint, plan, add.restore, *summed).run(plan)
-        return self.result(self.finish(total), total.negative)
+        return self.result(self.finish(total), total.negative), bool(total.negative[2])
 
     def finish(self, total: Signed) -> Moments:
         """Return the moments of the map itself, from what the tasks summed."""

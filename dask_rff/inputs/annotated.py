@@ -64,6 +64,17 @@ def open_annotated(data: Any) -> Annotated:
     return Annotated(values, data.var_names.tolist(), lambda: data.obs)
 
 
+def covariates_of(X: Any, y: Any) -> Any:
+    """Return `obsm[X]` if X is text and y an AnnData with that key, and otherwise X as it is."""
+    if not (isinstance(X, str) and is_annotated(y)):
+        return X
+    is_file = isinstance(y, str | Path | Location)
+    obsm = _read_frame(Snapshot.of(Location.of(y)), "obsm") if is_file else y.obsm
+    if X not in obsm and "/" not in X and not Path(X).exists():
+        raise ValueError(f"X={X!r} is neither a store nor a key of obsm: {list(obsm)}.")
+    return obsm.get(X, X)
+
+
 @contextmanager
 def _opened(file: Snapshot) -> Iterator[Any]:
     h5py = import_extra("h5py", "anndata", "An .h5ad file")

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 
-from dask_rff.inputs.annotated import is_annotated, open_annotated
+from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.frames import is_arrow_table, is_frame
 from dask_rff.inputs.opening import (
@@ -50,7 +50,10 @@ def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
 
     If y is the name of a column of X, it becomes that column, which is then not a feature.
     """
-    if isinstance(table := wanted.frame(X, y), pd.DataFrame) and y is not None:
+    if (
+        isinstance(table := wanted.frame(X := covariates_of(X, y), y), pd.DataFrame)
+        and y is not None
+    ):
         warn_of_totals(table)
     table, y = split_target(table, y)
     if is_stored(X) and is_frame(table) and wanted.names and {*wanted.names} <= {*table.columns}:
@@ -64,7 +67,7 @@ def records_as_frame(X: Data, names: Names) -> Data:
     """Return a frame for a dict, a list of dicts, or a Series that is labelled by these names."""
     if isinstance(X, pd.Series) and names and not set(names).isdisjoint(map(str, X.index[:10_000])):
         X = X.to_dict()
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and not hasattr(X, "shape"):
         return pd.DataFrame(X if all(map(pd.api.types.is_list_like, X.values())) else [X])
     return pd.DataFrame(X) if isinstance(X, list) and X and isinstance(X[0], Mapping) else X
 

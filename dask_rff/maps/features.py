@@ -183,7 +183,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         encoder: TableEncoder | None,
         sample: Sample,
         targets: Targets | None,
-        trial: Trial = ridge_trial,
+        trial: Trial | None = ridge_trial,
         *,
         threaded: bool = True,
     ) -> Self:
@@ -198,7 +198,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         ranks = None if encoder is None else encoder._encoding.ranks
         if draw and rows and vars(self).get("gamma") == "auto" and "y" in draw.names:
             with placing_errors(sample.numbers_of(draw)):
-                evidence = _evidence(rows, sample.dataset, targets, trial)
+                evidence = trial and _evidence(rows, sample.dataset, targets, trial)
             settled = self._with_bandwidth(rows.X[:TRIAL_ROWS], evidence, ranks)
         spec = settled._spec(width)
         with driver_threads(spec.mixing_order * threaded):

@@ -20,7 +20,7 @@ _LARGEST_FLOAT32_NORM = 30.0
 _KMEANS_STEPS, _NEIGHBOURS, _MOST_COMMON = 10, 4, 42
 
 
-@saved_as("landmark_kernel", "landmarks gamma scale largest_norm family nu")
+@saved_as("landmark_kernel", "landmarks gamma scale largest_norm family nu is_normalised")
 @dataclass(frozen=True, eq=False)
 class LandmarkKernel(CompiledMap):
     """k(x / scale, l / scale) for each landmark l, a row of `landmarks` (m×p)."""
@@ -33,6 +33,8 @@ class LandmarkKernel(CompiledMap):
     largest_norm: float = 1e3
     family: str = "rbf"
     nu: float = 1.5
+    # Whether each row's affinities are scaled to sum to 1.
+    is_normalised: bool = False
 
     @property
     def n_components(self) -> int:
@@ -52,12 +54,31 @@ class LandmarkKernel(CompiledMap):
 
     def definition(self) -> tuple[Any, ...]:
         shape = {"rbf": (), "laplacian": ("laplacian",), "matern": ("matern", self.nu)}
-        return self.gamma, self.scale, self.landmarks, *shape[self.family]
+        return (
+            self.gamma,
+            self.scale,
+            self.landmarks,
+            *shape[self.family],
+            *["normalised"] * self.is_normalised,
+        )
 
     def writer(self, X: Matrix, dtype: Any) -> Writer:
+        if not self.is_normalised:
+            return self._plain_writer(X, dtype)
+        # Far from every landmark, only float64 still tells which is the nearest.
+        plain = self._plain_writer(X, np.float64)
+
+        def normalised(rows: slice, out: Array, shift: Array | None) -> None:
+            plain(rows, wide := np.empty(out.shape), None)
+            wide *= 1 / wide.sum(axis=1, keepdims=True)
+            out[...] = np.maximum(wide, 1e-18, out=wide) if shift is None else wide - shift
+
+        return normalised
+
+    def _plain_writer(self, X: Matrix, dtype: Any) -> Writer:
         if dtype != np.float64 and (self.family == "rbf" or self._function is None):
             # Whitening a Gaussian kernel would amplify the error of float32's distances.
-            exact = self.writer(X, np.float64)
+            exact = self._plain_writer(X, np.float64)
 
             def rounded(rows: slice, out: Array, shift: Array | None) -> None:
                 exact(rows, wide := np.empty(out.shape), shift)

@@ -1,7 +1,7 @@
 """Nyström features (Williams and Seeger 2001)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -117,10 +117,10 @@ class NystromFeatures(Features):
         rows drawn uniformly; centres after ten k-means steps on 8·m rows; or these very points.
     standardize : bool
         Scale each column by its standard deviation in the sample.
-    whiten : True, "damped" or False
+    whiten : True, "damped", False or "shares"
         "damped" adds 1e-8 of the largest mode to each in place of dropping any, which gives all
         but the same models and is up to twenty times faster to fit. With False, z(x) is the plain
-        k(x, L), which is never negative.
+        k(x, L), which is never negative. "shares" scales that to sum to 1 in each row.
     length_scales : array with an entry for each column after any encoding, optional
         Divide each column by its entry, after `standardize` and before a rule chooses gamma.
     encoder : TableEncoder, optional
@@ -177,7 +177,7 @@ class NystromFeatures(Features):
             raise ValueError(
                 f"nu must be at most {_SMOOTHEST}, got {nu}. Use kernel='rbf', which is its limit."
             )
-        roots = {True: _inverse_root, "damped": _damped_inverse_root, False: None}
+        roots = {True: _inverse_root, "damped": _damped_inverse_root, False: None, "shares": None}
         root = roots[arguments.choice("whiten", self.whiten, roots)]
         if isinstance(self.landmarks, str):
             method = arguments.choice("landmarks", self.landmarks, _ROWS_PER_LANDMARK)
@@ -198,7 +198,9 @@ class NystromFeatures(Features):
                 points = dense(sample[:m]).astype(np.float64)
             points.flags.writeable = False
             kernel = LandmarkKernel(points, gamma, scale, family=scaling.kernel, nu=nu)
-            return NystromMap(kernel, root(kernel.transform(points))) if root else kernel
+            if root is None:
+                return replace(kernel, is_normalised=self.whiten == "shares")
+            return NystromMap(kernel, root(kernel.transform(points)))
 
         return MapSpec(
             m,

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from dask_rff.utils.arrays import Array, Matrix, Names, RowError, dense, finite_numbers, locate
@@ -15,7 +16,7 @@ Classes: TypeAlias = tuple[Any, ...]
 
 # Each class costs a row of G0, so an identifier column given as y must not run on.
 MOST_FOUND_CLASSES = 10_000
-SIGNED_Y = "KernelNMF needs y of at least 0; SignedNMF takes either sign."
+SIGNED_Y = "Negative values in data suit neither KernelNMF nor NMF; SignedNMF takes either sign."
 
 
 def check_classes(classes: Any) -> Classes:
@@ -126,27 +127,48 @@ class Targets:
     names: Names = None
     # Whether a negative number is an error.
     nonnegative: bool = False
+    # Whether sparse numbers stay sparse, and a gap is read as the mean of its column's other rows.
+    is_lenient: bool = False
 
     def responses(self, y: Matrix) -> tuple[Matrix, Classes | None]:
         """Y (n×P, float64; sparse for labels, which may be many) and the classes of its columns."""
         if not self.labels:
-            Y = finite_numbers(dense(y), "y").astype(np.float64, copy=False)
-            if self.nonnegative and Y.size and Y.min() < 0:
-                value, row, column = locate(Y, Y < 0)
-                where = f" at column {column}" if Y.ndim == 2 else ""
-                raise RowError(f"y contains the negative value {value}{where}", row, SIGNED_Y)
-            return (Y[:, None] if Y.ndim == 1 else Y), None
+            y = y if self.is_lenient else finite_numbers(dense(y), "y")
+            Y, gaps = checked_entries(y, nonnegative=self.nonnegative)
+            if gaps.nnz:
+                counts = np.maximum(Y.shape[0] - gaps.sum(axis=0), 1)
+                Y = Y + gaps.multiply(Y.sum(axis=0) / counts).tocsr()
+            return Y.astype(np.float64, copy=False), None
         classes, codes = encode(dense(y).ravel(), self.classes)
         entries = np.ones(len(codes)), codes, np.arange(len(codes) + 1)
         return scipy.sparse.csr_array(entries, shape=(len(codes), len(classes))), classes
+
+
+def checked_entries(y: Matrix, *, nonnegative: bool) -> tuple[Matrix, Matrix]:
+    """Return y as a matrix with zeros for NaN, and a CSR matrix with a one for each of those."""
+    is_flat, is_sparse = y.ndim == 1, scipy.sparse.issparse(y)
+    y = np.where(pd.isna(y), np.nan, y).astype(float) if y.dtype == object else y
+    gaps = scipy.sparse.csr_array((y.shape[0], math.prod(y.shape[1:])))
+    if y.dtype.kind == "f" and np.isnan((y.data if is_sparse else y).min(initial=0)):
+        y = y.copy()
+        marks = np.isnan(stored := y.data if is_sparse else y)
+        pattern = (marks, y.indices, y.indptr) if is_sparse else marks.reshape(gaps.shape)
+        (gaps := scipy.sparse.csr_array(pattern, gaps.shape, float, True)).eliminate_zeros()
+        stored[marks] = 0
+    stored = finite_numbers(y, "y").data if is_sparse else finite_numbers(y, "y")
+    if nonnegative and stored.min(initial=0) < 0:
+        value, row, column = locate(y, stored < 0)
+        where = "" if is_flat else f" at column {column}"
+        raise RowError(f"y contains the negative value {value}{where}", row, SIGNED_Y)
+    return y.reshape(gaps.shape), gaps
 
 
 def mean_and_squares(Y: Matrix, weights: Array) -> tuple[Array, Array]:
     """The weighted mean of each response, and its weighted squares about that mean."""
     total = weights.sum()
     if scipy.sparse.issparse(Y):
-        counts = Y.T @ weights
-        return counts / total, np.maximum(counts * (1 - counts / total), 0)
+        mean = Y.T @ weights / total
+        return mean, np.maximum(Y.power(2).T @ weights - total * mean**2, 0)
     # Measured from the first row, an offset costs no digits and a constant has no squares.
     moved = Y - Y[0]
     mean = weights @ moved / total

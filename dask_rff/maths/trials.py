@@ -9,7 +9,7 @@ import scipy.optimize
 from dask_rff.maths import lapack
 from dask_rff.maths.draws import Stream, generator
 from dask_rff.maths.flaws import clipped
-from dask_rff.maths.targets import Targets
+from dask_rff.maths.targets import Targets, mean_and_squares
 from dask_rff.utils.arrays import Array, Matrix, dense
 
 # Takes features (n×D), responses (n×P), weights, and the share of all rows that these are, to an
@@ -22,7 +22,7 @@ _MOST_RESPONSES, _MOST_NON_NEGATIVE = 16, 4
 def trial_responses(y: Matrix, targets: Targets) -> Array:
     """Return at most a few columns that stand for y: its largest outputs or commonest classes."""
     Y, classes = targets.responses(y)
-    sizes = Y.var(axis=0) if classes is None else Y.sum(axis=0)
+    sizes = mean_and_squares(Y, np.ones(Y.shape[0]))[classes is None]
     Y = dense(Y[:, np.argsort(-sizes, kind="stable")[:_MOST_RESPONSES]])
     Y = clipped(Y) if classes is None else Y
     return Y / (np.abs(Y).max() or 1.0)

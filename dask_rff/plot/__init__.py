@@ -6,6 +6,7 @@ a sample of its rows.
 
 from dask_rff.plot.columns import effect, importances
 from dask_rff.plot.factors import basis, coefficients, convergence, spectrum
+from dask_rff.plot.parts import parts
 from dask_rff.plot.points import embedding
 from dask_rff.plot.search import validation_curve
 
@@ -16,6 +17,7 @@ __all__ = [
     "effect",
     "embedding",
     "importances",
+    "parts",
     "spectrum",
     "validation_curve",
 ]

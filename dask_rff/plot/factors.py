@@ -8,7 +8,7 @@ from dask_rff.engine.threads import driver_threads
 from dask_rff.estimators.diffusion import DiffusionMap
 from dask_rff.estimators.factors import Factors
 from dask_rff.estimators.importance import fitted_model
-from dask_rff.maps.identity import IdentityFeatures
+from dask_rff.estimators.plain_nmf import NMF
 from dask_rff.plot import canvas
 from dask_rff.solvers.nmf.rank import Spectrum
 from dask_rff.solvers.nmf.solver import spectrum_of
@@ -55,9 +55,9 @@ def basis(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     -------
     matplotlib.axes.Axes
     """
-    g = (model := factors(model)).gram_
-    label, names = ("output", g.output_names) if g.classes is None else ("class", g.classes)
-    return _heat_map(canvas.axes(ax), model.basis_, "weight", label, names)
+    model = model if isinstance(model, NMF) else factors(model)
+    label = "class" if hasattr(model, "classes_") else "output"
+    return _heat_map(canvas.axes(ax), model.basis_, "weight", label, model._output_names)
 
 
 def coefficients(model: Any, *, ax: "Axes | None" = None) -> "Axes":
@@ -75,12 +75,9 @@ def coefficients(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     -------
     matplotlib.axes.Axes
     """
-    features, names = (model := factors(model)).features_, None
-    if isinstance(features, IdentityFeatures):
-        encoder = getattr(features, "encoder_", None)
-        names = features._names if encoder is None else encoder.get_feature_names_out()
+    names = (model := factors(model))._feature_labels
     shown = np.sort(np.argsort(-np.abs(model.coef_).max(axis=0), kind="stable")[:_MOST_ROWS])
-    labels = [index if names is None else names[index] for index in shown]
+    labels = [names[index] for index in shown]
     return _heat_map(canvas.axes(ax), model.coef_.T[shown], "coefficient", "feature", labels)
 
 
@@ -130,6 +127,8 @@ def factors(model: Any, others: str = "") -> Any:
 def _signal(model: Any) -> Spectrum:
     if hasattr(model, "spectrum_"):
         return Spectrum(model.spectrum_, model.noise_edge_)
+    if not hasattr(model, "gram_"):
+        raise TypeError("A fit with loss='poisson' has no spectrum, since it splits its counts.")
     with driver_threads(model.gram_.n_components):
         return spectrum_of(System.of(model.gram_._moments, model.precision_, centred=False))
 

@@ -30,7 +30,7 @@ from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, s
 
 # Rows whose mean features are subtracted before the products.
 _SHIFT_ROWS = 32
-# With more classes, one-hot labels stay sparse, so that a block does not grow with their number.
+# With more columns, a sparse Y stays sparse, so that a block does not grow with their number.
 _MOST_DENSE_CLASSES = 64
 # Rows this many halvings below the largest root of a weight are all rounded together.
 _MOST_HALVINGS = 16
@@ -108,7 +108,7 @@ def require_finite(moments: Moments, precision: Precision) -> None:
 class Standardised:
     """[Y 1] with Y at unit size, which stays inside float32's range, times the weights' `roots`.
 
-    Without a `mean`, Y is one-hot labels that are used as they are.
+    Without a `mean`, Y is sparse and is used as it is.
     """
 
     Y: Matrix

@@ -1,9 +1,10 @@
-"""Noticing negative values of X and y during a pass, since their sums cannot show them."""
+"""Noticing negative values of X and y, and gaps in y, which their sums cannot show."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from dask_rff.maths.moments import Moments, absorb
@@ -13,7 +14,7 @@ from dask_rff.utils.arrays import Array, Matrix, on_host
 
 @dataclass(frozen=True, eq=False)
 class Signed:
-    """A partial result, and whether its X and its y held a negative value."""
+    """A partial result, and whether its X and its y held a negative value, and its y a gap."""
 
     partial: Any
     negative: Array
@@ -33,7 +34,9 @@ class SignWatcher:
 
     def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> Signed:
         partial, pairs = self._inner(X, y, weights), zip(self._watched, (X, y), strict=True)
-        return Signed(partial, np.array([on and _has_negative(v, weights) for on, v in pairs]))
+        signs = [on and _has_negative(values, weights) for on, values in pairs]
+        has_gaps = self._watched[1] and pd.isna(y.data if scipy.sparse.issparse(y) else y).any()
+        return Signed(partial, np.array([*signs, has_gaps]))
 
     def merge(self, first: Signed, second: Signed) -> Signed:
         partial = self._inner.merge(first.partial, second.partial)
@@ -55,7 +58,7 @@ def _has_negative(values: Matrix, weights: Array | None) -> bool:
     """Whether a row of some weight holds a negative number."""
     values = values.astype(float) if values.dtype.kind not in "biuf" else values
     stored = values.data if scipy.sparse.issparse(values) else values
-    if stored.size == 0 or stored.min() >= 0:
+    if stored.size == 0 or stored.min() >= 0 or not (on_host(stored) < 0).any():
         return False
     if weights is None or weights.all():
         return True

@@ -1,5 +1,6 @@
 """What a solver on a summary is given, and what it returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,6 +21,9 @@ class System:
     moments: Moments
     precision: Precision
     equations: Equations
+    # The solution of nearly the same equations, and what takes a remark on each step of a solve.
+    start: "Solved | None" = None
+    report: Callable[[str], None] = lambda remark: None
 
     @classmethod
     def of(

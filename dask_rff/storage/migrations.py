@@ -47,6 +47,8 @@ def _to_format_3(node: dict[str, Any]) -> None:
         _add_predictor(node["kind"], fields)
     if node["kind"] in _PENALISED and "precision_" in fields:
         fields["alpha_"] = node["params"]["alpha"]
+    if node["kind"] == "landmark_kernel":
+        fields["is_normalised"] = False
     if node["kind"] == "dropped_column":
         fields["value"] = None
     if node["kind"] == "Gram":
@@ -93,6 +95,7 @@ def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
         targets=targets,
         precision="float64" if fields["precision_"] == "float64" else "float32",
         cells=None,
+        basis=None,
     )
 
 

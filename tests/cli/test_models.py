@@ -2,11 +2,14 @@
 
 import re
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
 
 import dask_rff as rff
+from tests.estimators.test_counts import X as PLACES
+from tests.estimators.test_counts import Y as COUNTS
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -204,3 +207,23 @@ def test_auto_takes_labels(run, fail, target):
     assert "AutoKernelClassifier in m has no interval" in fail(
         "predict m t.parquet -o p.csv --write interval"
     )
+
+
+def test_counts_from_an_h5ad_file(run, fail):
+    genes = pd.DataFrame(index=[f"g{number}" for number in range(120)])
+    anndata.AnnData(COUNTS, var=genes, obsm={"at": PLACES}).write_h5ad("s.h5ad")
+    facts = run("fit s.h5ad --obsm at -o m --model kernel-nmf --loss poisson --n-components 60")
+    model = rff.load("m")
+    assert facts["parts"]["2"].split() == model.top_features(5)[2].tolist()
+    run("transform m s.h5ad --obsm at -o b.csv")
+    assert_close(pd.read_csv("b.csv").to_numpy(), model.transform(PLACES, COUNTS), 1e-6)
+    facts = run("fit s.h5ad -o n --model plain-nmf --loss poisson --n-init 2")
+    assert (facts["rank"], len(facts["stability"])) == (3, 3)
+    assert run("transform n s.h5ad -o c.csv")["shape"] == [1500, 3]
+    assert "key of obsm" in fail("transform m s.h5ad --obsm other -o d.csv")
+
+
+def test_standard_errors_by_name(run):
+    run("fit t.parquet u,v --columns a,b,c,d -o m --model nmf --features identity")
+    expected = rff.standard_errors(rff.load("m"), TABLE[list("abcd")], TABLE[["u", "v"]])
+    assert run("errors m t.parquet u,v")["part 1, c"]["error"] == pytest.approx(expected[1, 2])

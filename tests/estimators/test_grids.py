@@ -4,6 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import Client
 from sklearn.metrics import log_loss
 
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor, load, save
@@ -89,8 +90,6 @@ def test_rows_beyond_the_sample_with_other_losses(small_sample, loss):
 
 
 def test_workers_give_the_model_of_threads(small_sample, cluster):
-    from distributed import Client
-
     lazy = dd.from_pandas(TABLE, npartitions=4)
     expected = AutoKernelRegressor(50).fit(lazy, "y").predict(NEW)
     with Client(cluster):

@@ -43,6 +43,7 @@ def _build():
         "SignedNMF": rff.SignedNMF(paired, rank=2, basis_init=[[1, 0], [1, 1], [0, 1]]).fit(X, Y),
         "SignedNMFClassifier": rff.SignedNMFClassifier(fourier, precision="float32").fit(X, LABELS),
         "KernelNMF": rff.KernelNMF(rank="auto", l1=0.1).fit(X, Y + 1),
+        "NMF": rff.NMF(2).fit(X),
         "KernelNMFClassifier": rff.KernelNMFClassifier(probability="simplex").fit(X, LABELS),
         "AutoKernelRegressor": rff.AutoKernelRegressor(8).fit(X, Y[:, 0]),
         "AutoKernelClassifier": rff.AutoKernelClassifier(8).fit(X, LABELS),

@@ -210,7 +210,7 @@ class Code:
 
     def broadcast(self, pointer: Value) -> Value:
         """Return the number at the pointer, in every lane."""
-        return self._in_every_lane(self.emit.load(pointer.raw))
+        return self.in_every_lane(self.emit.load(pointer.raw))
 
     def load(self, pointer: Value, stop: Value | None = None, start: Any = 0) -> Value:
         """Return the vector at the pointer. Lanes outside start:stop are zero, and not read."""
@@ -298,7 +298,7 @@ class Code:
         vector = ir.VectorType(pointer.raw.type.pointee, self.lanes)
         return vector, self.emit.bitcast(pointer.raw, vector.as_pointer())
 
-    def _in_every_lane(self, number: Any) -> Value:
+    def in_every_lane(self, number: Any) -> Value:
         empty = ir.VectorType(number.type, self.lanes)(None)
         first, zeros = self.emit.insert_element(empty, number, _LANE(0)), [0] * self.lanes
         return Value(self, self.emit.shuffle_vector(first, empty, _lane_numbers(zeros)))
@@ -306,7 +306,7 @@ class Code:
     def _mask(self, start: Any, stop: Value) -> Any:
         lane = Value(self, _lane_numbers(list(range(self.lanes))))
         ends = (self.emit.trunc(end.raw, _LANE) for end in (self.integer(start) - 1, stop))
-        before, after = map(self._in_every_lane, ends)
+        before, after = map(self.in_every_lane, ends)
         return ((before < lane) & (lane < after)).raw
 
 

@@ -126,7 +126,7 @@ class LatticeAccumulator:
 
     def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> Partial:
         (Y, classes), n_rows = self.direct.targets.responses(y), X.shape[0]
-        rows, Y, weights = weighted_rows(dense(X), Y, weights)
+        rows, Y, weights = weighted_rows(dense(X), Y if classes else dense(Y), weights)
         box, inside = self._place(rows, Y.shape[1])
         if box is None:
             return Partial(None, self.direct.summed(rows, Y, weights, classes, n_rows))

@@ -26,7 +26,7 @@ class TensorMap:
         self._width, self._band = feature_map.n_components, GPU_BAND if on.is_gpu else CPU_BAND
         if isinstance(feature_map, FourierMap):
             self._evaluator = _cosines(feature_map, X, dtype, on)
-        elif isinstance(feature_map, LandmarkKernel):
+        elif isinstance(feature_map, LandmarkKernel) and not feature_map.is_normalised:
             self._evaluator = _affinities(feature_map, on)
         elif isinstance(feature_map, IdentityMap):
             self._evaluator = _columns

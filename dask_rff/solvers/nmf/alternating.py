@@ -94,4 +94,5 @@ class AlternatingLeastSquares:
         elif settings.constraint == "total":
             slope -= np.vdot(slope, X)
         error = max(self._y_squares - gain, 0)
+        settings.report(f"objective {error:.7g}")
         return float(error + settings.basis_penalty(X)), slope / sizes

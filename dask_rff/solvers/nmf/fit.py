@@ -21,12 +21,15 @@ from dask_rff.solvers.nmf.problem import (
 )
 from dask_rff.solvers.nmf.ridge import RidgeCoefficients
 from dask_rff.solvers.nmf.sparse import SparseCoefficients
+from dask_rff.solvers.nmf.starts import stability
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array
 
 SOLVERS = ("als", "mu")
 # A ridge fit that only suggests starts takes at least this share of the trace of S as its penalty.
 _STARTING_PENALTY = 1e-9
+# With more features, every start gets only a rough solve, and the best of those an exact one.
+_MANY_FEATURES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +82,11 @@ class Factoriser:
         stretch = 1.0 if basis is None else float(np.linalg.norm(basis, 2)) or 1.0
         return self.settings.alpha / stretch**2
 
-    def solve(self, equations: Equations) -> tuple[Solution, bool]:
+    def solve(self, equations: Equations, report: Callable[[str], None]) -> tuple[Solution, bool]:
         """The best solution, and whether directions of S were left out as rounding error."""
+        return replace(self, settings=replace(self.settings, report=report))._best(equations)
+
+    def _best(self, equations: Equations) -> tuple[Solution, bool]:
         S, G0, y_squares = equations.S, equations.G0, float(equations.y_squares.sum())
         rank = self.checked_rank(*G0.shape)
         rng = generator(self.seed, Stream.STARTS)
@@ -98,10 +104,12 @@ class Factoriser:
             coefficients = RidgeCoefficients(whitening, self.settings.alpha)
             solver = AlternatingLeastSquares(coefficients, y_squares, self.settings)
             solutions = map(solver.solve, self._starts(first, lambda: whitening.target, rng))
-        best = min(solutions, key=lambda solution: solution.history[-1])
+        best, *others = sorted(solutions, key=lambda solution: solution.history[-1])
         if self.settings.constraint != "fixed":
             order = np.argsort(np.arange(1, len(G0) + 1) @ best.basis, kind="stable")
             best = replace(best, basis=best.basis[:, order], coef=best.coef[order])
+        if self.n_init > 1 and others:
+            best = replace(best, stability=stability(best.basis, [own.basis for own in others]))
         return best, truncated
 
     def _multiplicative(
@@ -120,9 +128,18 @@ class Factoriser:
         self, equations: Equations, y_squares: float, first: Array, rng: np.random.RandomState
     ) -> Iterator[Solution]:
         penalty = max(self.settings.alpha, _STARTING_PENALTY * np.trace(equations.S)) or 1.0
-        for basis in self._starts(first, lambda: equations.whiten(penalty).target, rng):
-            coefficients = SparseCoefficients(equations, self.settings, basis.shape[1])
-            yield AlternatingLeastSquares(coefficients, y_squares, self.settings).solve(basis)
+        settings, (n_outputs, rank) = self.settings, first.shape
+        bases = self._starts(first, lambda: equations.whiten(penalty).target, rng)
+        starts = ((SparseCoefficients(equations, settings, rank), basis) for basis in bases)
+        is_plain = settings.constraint == "l1" and not (settings.ortho or settings.smooth)
+        if not (is_plain and rank < n_outputs and len(equations.S) > _MANY_FEATURES):
+            for own, basis in starts:
+                yield AlternatingLeastSquares(own, y_squares, settings).solve(basis)
+            return
+        rough = [(own, own.alternated(basis)) for own, basis in starts]
+        (own, best), *others = sorted(rough, key=lambda pair: pair[1].history[-1])
+        yield AlternatingLeastSquares(own, y_squares, settings).solve(best.basis)
+        yield from (replace(solution, history=[np.inf]) for _, solution in others)
 
     def _starts(
         self, first: Array, ridge_fit: Callable[[], Array], rng: np.random.RandomState

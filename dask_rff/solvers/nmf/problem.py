@@ -4,6 +4,7 @@ f = ‖Y‖² - 2⟨X'G0, C⟩ + ⟨C, X'X C S⟩ + alpha ‖C‖² + l1 Σ|C|
     + (ortho/2) ‖offdiag(X'X)‖² + (smooth/2) Σ ‖X[i+1] - X[i]‖²
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,8 @@ class Settings:
     l1: float = 0.0
     # Whether C may be negative.
     signed: bool = True
+    # Takes a remark on each step.
+    report: Callable[[str], None] = lambda remark: None
 
     @property
     def is_sparse(self) -> bool:
@@ -73,6 +76,8 @@ class Solution:
     coef: Array  # C, Q×D
     history: list[float]  # f after each step
     converged: bool
+    # For each part, if there were random starts.
+    stability: Array | None = None
 
 
 def _overlaps(X: Array) -> Array:

@@ -13,6 +13,8 @@ from dask_rff.solvers.system import CHOLESKY_MATRICES, SPECTRAL_MATRICES, Solved
 
 # From this many classes on, a step on a basis of more entries than this takes many seconds.
 _MANY_CLASSES, _LARGEST_BASIS = 1000, 20_000
+# Beyond so many outputs, the rank is chosen unless it is given.
+WIDE = 50
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,15 @@ class NMFSolver:
             self._check_size(n_outputs, n_components)
         plain = given.solver == "als" and given.rank in (None, n_outputs) and given.n_init == 1
         plain = plain and given.basis_init is None and settings.constraint == "l1"
+        plain = plain and not self._finds_rank(n_outputs or 0)
         plain = plain and not settings.smooth and not settings.is_sparse
         return CHOLESKY_MATRICES if plain else SPECTRAL_MATRICES
+
+    def _finds_rank(self, n_outputs: int) -> bool:
+        """A part for each of very many outputs would explain nothing, and take hours."""
+        given = self.factoriser
+        is_open = given.rank is None and given.basis_init is None and given.coef_init is None
+        return self.finds_rank or (is_open and not self.classifies and n_outputs > WIDE)
 
     def _check_size(self, n_outputs: int, n_components: int | None) -> None:
         rank = self.factoriser.checked_rank(n_outputs, n_components)
@@ -59,7 +68,12 @@ class NMFSolver:
             )
 
     def solve(self, system: System) -> Solved:
-        if not self.finds_rank:
+        if system.start is not None:
+            known = system.start.attributes
+            warm = replace(self.factoriser, rank=None, basis_init=known["basis_"], n_init=1)
+            solved = replace(self, factoriser=warm)._solve(system)
+            return replace(solved, attributes=known | solved.attributes)
+        if not self._finds_rank(len(system.equations.G0)):
             return self._solve(system)
         spectrum = spectrum_of(system)
         factoriser = replace(self.factoriser, rank=max(spectrum.rank, 1))
@@ -69,7 +83,7 @@ class NMFSolver:
 
     def _solve(self, system: System) -> Solved:
         self._check_size(*system.equations.G0.shape)
-        solution, truncated = self.factoriser.solve(system.equations)
+        solution, truncated = self.factoriser.solve(system.equations, system.report)
         settings, penalty = self.factoriser.settings, self.factoriser.ridge_penalty(solution.basis)
         unconverged = (
             f"The objective was still changing by more than tol={settings.tol} after "
@@ -91,7 +105,8 @@ class NMFSolver:
                 "objective_history_": np.array(solution.history),
                 "n_iter_": len(solution.history),
                 "converged_": solution.converged,
-            },
+            }
+            | ({} if solution.stability is None else {"stability_": solution.stability}),
             unconverged=None if solution.converged or settings.tol == 0 else unconverged,
         )
 

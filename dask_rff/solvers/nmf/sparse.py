@@ -3,7 +3,8 @@
 Once it is known which entries of C are zero and what signs the others have (a face), the problem
 is a linear system in those others. Each round lets in the entries whose slopes are steepest,
 solves, and lets out those that changed sign. Kernel features are so nearly collinear that
-gradient or coordinate steps would need many thousands of sweeps to get as far.
+gradient or coordinate steps would need many thousands of sweeps to get as far. But a large face
+comes of features that overlap less. There coordinate steps do the work, and rounds only end it.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from scipy.sparse.csgraph import connected_components
 
 from dask_rff.maths import lapack
 from dask_rff.maths.equations import Equations
-from dask_rff.solvers.nmf.problem import Settings
+from dask_rff.maths.simd import factors as kernels
+from dask_rff.maths.simd.compiler import run
+from dask_rff.solvers.nmf import steps
+from dask_rff.solvers.nmf.problem import Settings, Solution
 from dask_rff.utils.arrays import Array
 
 # An entry that could lower f by less than this share of ‖Y‖² is at its optimum.
@@ -24,7 +28,9 @@ _DAMPING = 1e-13
 _FEWEST_ENTERING = 32
 # A system has at most this many unknowns, or D. Beyond that, the rows of C take turns.
 _LARGEST_SYSTEM = 2048
-_MOST_ROUNDS = 2000
+_MOST_ROUNDS, _MOST_TURNS = 2000, 300
+# Beyond so many entries, so many sweeps stand in for a round, until they gain under this share.
+_LARGE_FACE, _SWEEPS, _SWEPT = 400, 3, 1e-9
 
 
 class SparseCoefficients:
@@ -46,19 +52,63 @@ class SparseCoefficients:
     def gain(self, X: Array) -> tuple[float, Array]:
         self._minimise(X, self.precision)
         C, settings = self._C, self._settings
-        fitted = X @ self._CS
-        explained = np.vdot(X @ C, 2 * self._G0 - fitted)
+        targets, squares = self._G0 @ C.T, self._CS @ C.T
+        explained = np.vdot(X, 2 * targets - X @ squares)
         penalty = settings.alpha * np.vdot(C, C) + settings.l1 * np.abs(C).sum()
-        return float(explained - penalty), (self._G0 - fitted) @ C.T
+        return float(explained - penalty), targets - X @ squares
+
+    def alternated(self, X: Array) -> Solution:
+        """Return a rough solution by taking turns on C and on X, whose columns sum to 1.
+
+        Its steps are far cheaper than those that find the best C for every X.
+        """
+        settings = self._settings
+
+        def step(point: steps.Point) -> tuple[steps.Point, float]:
+            M, target = (X := steps.unit_columns(point[1])).T @ X, X.T @ self._G0
+            if np.count_nonzero(self._C) > _LARGE_FACE:
+                self._sweep(M, target)
+            else:
+                self._rounds(M, target)
+            C, squares = self._C, self._CS @ self._C.T
+            # These are the penalties of the C that would make up for a longer column of X.
+            sizes, lengths = settings.l1 * np.abs(C).sum(axis=1), settings.alpha * np.vecdot(C, C)
+            value = self._y_squares - np.vdot(C, 2 * target - M @ self._CS) + sum(sizes + lengths)
+            settings.report(f"objective {value:.7g}")
+            moved = steps.swept(X, self._G0 @ C.T - sizes / 2 - lengths, squares)
+            moved = np.where(moved.any(axis=0), moved, X)
+            for own in (self._C, self._CS):
+                own *= moved.sum(axis=0)[:, None]
+            return (point[0], steps.unit_columns(moved)), float(value)
+
+        limits = settings.tol / 100, min(_MOST_TURNS, 40 * settings.max_iter)
+        (_, X), history, converged = steps.descend(step, (X[:0], X), steps.in_line, *limits)
+        return Solution(np.where(X > 2 * steps.FLOOR, X, 0), self._C, history, converged)
+
+    def _rounds(self, M: Array, target: Array) -> float:
+        return sum(self._round(M, target, rows) for rows in self._groups(M))
 
     def _minimise(self, X: Array, enough: float) -> None:
         """Run rounds until one lowers f by no more than the share `enough` of what is left."""
         M, target = X.T @ X, X.T @ self._G0
         for _ in range(_MOST_ROUNDS):
-            gained = sum(self._round(M, target, rows) for rows in self._groups(M))
+            gained, is_large = 0.0, np.count_nonzero(self._C) > _LARGE_FACE
+            if is_large:
+                gained = self._sweep(M, target)
             left = self._y_squares - np.vdot(self._C, 2 * target - M @ self._CS)
-            if gained <= max(enough * left, _SETTLED * self._y_squares):
+            if not is_large or (not enough and gained <= _SWEPT * left):
+                gained = self._rounds(M, target)
+            if gained <= max(enough * left / (1 + 9 * is_large), _SETTLED * self._y_squares):
                 return
+
+    def _sweep(self, M: Array, target: Array) -> float:
+        """Move each entry of C in turn to its best, a few times over. Return how far f fell."""
+        settings, gained = self._settings, np.zeros(1)
+        penalties = np.array([settings.alpha, settings.l1 / 2, -np.inf if settings.signed else 0])
+        given = (np.ascontiguousarray(own, float) for own in (self._S, M, target))
+        arrays = self._C, self._CS, *given, penalties, gained
+        run(kernels.sweep_entries, (), *arrays, *self._C.shape, _SWEEPS)
+        return float(gained[0])
 
     def _groups(self, M: Array) -> list[Array]:
         """Return the rows of C that are solved together: those whose basis columns overlap."""
