@@ -6,6 +6,7 @@ from benchmarks.tools import hardware, warm_up
 SECTIONS = [
     "boosting",
     "tuning",
+    "jobs",
     "speed",
     "shapes",
     "memory",

@@ -3,7 +3,6 @@
 import time
 
 import numpy as np
-import pandas as pd
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from benchmarks import real_tables
@@ -28,16 +27,23 @@ def ours(X, y):
     return (AutoKernelRegressor if y.dtype.kind == "f" else AutoKernelClassifier)().fit(X, y)
 
 
-def lightgbm(X, y, leaves=(15, 63, 255)):
+def lightgbm(X, y, leaves=(15, 63, 255), weights=None, **options):
     """The best of these sizes, each stopped early on a tenth of the rows."""
     from lightgbm import LGBMClassifier, LGBMRegressor, early_stopping
 
     cut, fits = len(X) - len(X) // 10, []
     for n_leaves in leaves:
         kind = LGBMRegressor if y.dtype.kind == "f" else LGBMClassifier
-        model = kind(n_estimators=5000, learning_rate=0.05, num_leaves=n_leaves, verbose=-1)
+        model = kind(
+            n_estimators=5000, learning_rate=0.05, num_leaves=n_leaves, verbose=-1, **options
+        )
         stop = [early_stopping(50, verbose=False)]
-        model.fit(X[:cut], y[:cut], eval_X=X[cut:], eval_y=y[cut:], callbacks=stop)
+        given = (
+            {}
+            if weights is None
+            else {"sample_weight": weights[:cut], "eval_sample_weight": [weights[cut:]]}
+        )
+        model.fit(X[:cut], y[:cut], eval_X=X[cut:], eval_y=y[cut:], callbacks=stop, **given)
         fits.append((min(model.best_score_["valid_0"].values()), n_leaves, model))
     return min(fits)[2]
 
@@ -82,15 +88,7 @@ def growth():
         row(f"{n_rows:,}", *(f"{scored(c, 'flights', n_rows)[0]:.4g}" for c in (ours, lightgbm)))
 
 
-def intervals():
-    header("Table", "Below the 90% interval", "Above it")
-    for name in ("flights", "diamonds", "california", "randhie"):
-        X, new, y, new_y = real_tables.split(*real_tables.load(name), 100_000)
-        bounds = pd.DataFrame(ours(X, y).predict_interval(new), new_y.index)
-        row(name, f"{np.mean(new_y < bounds[0]):.1%}", f"{np.mean(new_y > bounds[1]):.1%}")
-
-
 def main():
-    for part in (race, growth, intervals) * real_tables.are_fetched():
+    for part in (race, growth) * real_tables.are_fetched():
         part()
         print()

@@ -60,7 +60,7 @@ def compare(depth):
             taken,
         ),
     ):
-        m = np.maximum(amounts @ W, 1e-300)
+        m = np.maximum(amounts @ W, 1e-300, dtype=float)
         row(depth, name, cost, recovery(amounts, shares), f"{np.sum(xlogy(y, y / m) - y + m):,.0f}")
 
 

@@ -7,6 +7,7 @@ from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.engine.output import write_array
 from dask_rff.estimators.auto import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.estimators.by_passes import KernelClassifier, KernelRegressor
+from dask_rff.estimators.contributions import contributions
 from dask_rff.estimators.diffusion import DiffusionMap
 from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
 from dask_rff.estimators.errors import coefficient_table, standard_errors
@@ -50,6 +51,7 @@ __all__ = [
     "TableEncoder",
     "bandwidth",
     "coefficient_table",
+    "contributions",
     "gram",
     "importance",
     "load",

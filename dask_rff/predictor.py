@@ -9,6 +9,7 @@ import numpy as np
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maths.precision import ROUNDINGS
 from dask_rff.maths.targets import Targets
+from dask_rff.solvers.forecast import Forecast
 from dask_rff.solvers.grids.cells import Cells
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, Encode, Matrix, Precision, default_block_size, row_slices
@@ -16,7 +17,9 @@ from dask_rff.utils.saved import saved_as
 
 
 @saved_as(
-    "predictor", "encoding map coef intercept link targets precision cells basis", map="feature_map"
+    "predictor",
+    "encoding map coef intercept link targets precision cells basis forecast",
+    map="feature_map",
 )
 @dataclass(frozen=True, eq=False)
 class Predictor:
@@ -39,6 +42,8 @@ class Predictor:
     cells: Cells | None = None
     # A last factor of the scores (P×Q), where `coef` (Q×D) times it would be far larger.
     basis: Array | None = None
+    # What gives the scores of rows after a self-tuned model's last date.
+    forecast: Forecast | None = None
     # What takes rows and coefficients to Z coef' on another route than the map's own.
     project: Callable[[Matrix, Array], Array] | None = None
 
@@ -78,6 +83,12 @@ class Predictor:
 
     def scores(self, X: Matrix) -> Array:
         """Return the outputs before the link."""
+        scores = self._scores_as_fitted(X)
+        if self.forecast is not None and (is_later := self.forecast.is_later(X)).any():
+            scores[is_later] = self.forecast(self._scores_as_fitted, X[is_later])
+        return scores
+
+    def _scores_as_fitted(self, X: Matrix) -> Array:
         own = X if self.cells is None else X[:, : self.cells.axes.n_plain]
         if self.project is not None:
             scores = self.project(own, self.coef) + self.intercept

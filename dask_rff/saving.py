@@ -37,6 +37,7 @@ def save(
     ----------
     obj : Gram, fitted feature map or fitted estimator
     path : path or URL
+        A folder, or if it ends in .zip, one file.
     overwrite : bool
     storage_options : dict, optional
         For the URL's fsspec file system.

@@ -24,6 +24,7 @@ from dask_rff.storage.writing import check_array_target
 
 _REMEDIES = {
     "interval": " Fit numbers with --auto.",
+    "quantiles": " Fit numbers with --auto.",
     "predict_proba": " Fit with --auto or --loss log, and add --labels if the classes are numbers.",
 }
 
@@ -36,6 +37,15 @@ def fit(args: Namespace) -> Report:
     if args.y is None and not args.obsm and args.model != "plain-nmf":
         raise ValueError("Give y, what to predict, after X.")
     return _save(models.fit_rows(args), output, args)
+
+
+def update(args: Namespace) -> Report:
+    """Add rows to a self-tuned, ridge or NMF model, which keeps its settings."""
+    output, (saved, model) = _checked_output(args, check_archive_target), _loaded_model(args)
+    if not hasattr(saved, "partial_fit"):
+        raise ValueError(f"The {type(saved).__name__} in {args.model} cannot take more rows.")
+    data = open_arguments(args, model)
+    return _save(saved.partial_fit(data.X, data.y, sample_weight=data.weights), output, args)
 
 
 def gram(args: Namespace) -> Report:
@@ -59,6 +69,8 @@ def predict(args: Namespace) -> Report:
     """Write a model's predictions for every row."""
     if args.write != "interval":
         refuse(args, "coverage", "without --write interval")
+    if args.write != "quantiles":
+        refuse(args, "quantiles", "without --write quantiles")
     return _apply(args, results.PREDICTIONS[args.write])
 
 
@@ -129,11 +141,11 @@ def _apply(args: Namespace, result: results.Result) -> Report:
         name, remedy = report(saved)["type"], _REMEDIES.get(args.write, "")
         raise ValueError(f"The {name} in {args.model} has no {args.write}.{remedy}")
     data = open_arguments(args, model)
-    options = given(args, "coverage")
+    options = given(args, "coverage quantiles")
     if args.obsm and args.write == "transform" and isinstance(owner, rff.KernelNMF):
         options["Y"] = data.y
-    values = result.compute(owner, _counted_rows(model, data), **options)
-    names = result.names(model, values.shape)
+    values = result.compute(owner, X := _counted_rows(model, data), **options)
+    names = result.names(model, values.shape, **options, columns=X.names)
     results.require_distinct([*set(args.keep or ()), *names])
     results.write(values, names, data, output, ids, args.overwrite)
     if not as_table:

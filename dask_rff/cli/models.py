@@ -102,7 +102,9 @@ def _fit_in_one_pass(classes: tuple[Any, Any], args: Namespace) -> Any:
 
 def _is_classified(args: Namespace, data: Selection) -> bool:
     """Whether --loss, or else y itself, calls for a classifier."""
-    if args.loss in ("poisson", "huber"):
+    if args.loss != "tweedie":
+        refuse(args, "power", "without --loss tweedie")
+    if args.loss in ("poisson", "huber", "tweedie"):
         refuse(args, "class_weight labels", f"with --loss {args.loss}")
         if holds_text(open_targets(data.y).values):
             raise ValueError(f"--loss {args.loss} needs numbers, but y is text. Use --loss log.")
@@ -113,7 +115,7 @@ def _is_classified(args: Namespace, data: Selection) -> bool:
 def _fit_by_loss(args: Namespace) -> Any:
     if args.loss != "huber":
         refuse(args, "delta", f"with --loss {args.loss}")
-    settings = given(args, f"delta class_weight tol max_iter {ROUTE_FLAGS}")
+    settings = given(args, f"delta power class_weight tol max_iter {ROUTE_FLAGS}")
     settings |= one_value(args, "alpha")
     features, data = map_and_rows(args)
     if _is_classified(args, data):
@@ -124,13 +126,16 @@ def _fit_by_loss(args: Namespace) -> Any:
 
 
 def _fit_auto(args: Namespace) -> Any:
-    data, settings = open_arguments(args), given(args, "n_components") | maps.seeded(args)
+    data, settings = (
+        open_arguments(args),
+        given(args, "n_components time_limit") | maps.seeded(args),
+    )
     settings["categorical"] = maps.levels(args, data)
     if _is_classified(args, data):
         model = rff.AutoKernelClassifier(**settings, **given(args, "class_weight"))
     else:
         refuse(args, "class_weight", "unless y holds classes")
-        model = rff.AutoKernelRegressor(**settings, **given(args, "loss"))
+        model = rff.AutoKernelRegressor(**settings, **given(args, "loss power"))
     split = given(args, "groups time")
     return model.fit(data.X, data.y, data.weights, **split, checkpoint=checkpoint(args))
 
@@ -180,7 +185,9 @@ KINDS = {
         _fit_diffusion, "n_components gamma seed alpha n_landmarks head no_rclr positive_class"
     ),
 }
-_BY_LOSS = Kind(_fit_by_loss, f"{_PASS_FLAGS} alpha loss delta class_weight tol max_iter")
+_BY_LOSS = Kind(_fit_by_loss, f"{_PASS_FLAGS} alpha loss delta power class_weight tol max_iter")
 _AUTO = Kind(
-    _fit_auto, "auto n_components seed encode categorical loss class_weight groups time checkpoint"
+    _fit_auto,
+    "auto n_components seed encode categorical loss power class_weight "
+    "groups time time_limit checkpoint",
 )

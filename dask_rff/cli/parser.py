@@ -22,6 +22,7 @@ _EXAMPLES = {
         "fit slide.h5ad --obsm spatial -o model.zarr --model kernel-nmf --loss poisson",
         "fit pooled.zarr -o model.zarr --model nmf --rank 3",
     ],
+    "update": ["update model.zip new.csv price -o newer.zip"],
     "gram": [
         "gram monday/X.zarr monday/y.zarr -o monday.zarr",
         "gram tuesday/X.zarr tuesday/y.zarr -o tuesday.zarr --map-from monday.zarr",
@@ -43,7 +44,7 @@ _EXAMPLES = {
 }
 # A flag that was not given is None, whatever its kind.
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
-_STORE = "the Zarr store to write"
+_STORE = "the Zarr store to write, or one file if it ends in .zip"
 _RESULTS = "a .parquet, .csv or .tsv file to write, or else a Zarr array"
 
 
@@ -75,20 +76,23 @@ def build_parser() -> argparse.ArgumentParser:
     )
     importance = command("importance", commands.importance, None)
     _add_importance(importance)
-    errors = command("errors", commands.errors, None)
-    errors.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
-    errors.add_argument("--weights", help="the column or array of weights")
+    errors, update = command("errors", commands.errors, None), command("update", commands.update)
+    for sub in (errors, update):
+        sub.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
+        sub.add_argument("--weights", help="the column or array of weights")
     info = command("info", commands.info, None)
     _add_results(predict, list(results.PREDICTIONS))
     about = "the share of new values inside --write interval (0.9)"
     predict.add_argument("--coverage", type=float, metavar="P", help=about)
+    predict.add_argument("--quantiles", type=_alphas, metavar="Q,Q", help="default: 0.05,0.5,0.95")
     _add_results(transform, list(results.TRANSFORMS))
-    for sub in (fit, gram, predict, transform, importance, errors, info):
+    for sub in (fit, gram, predict, transform, importance, errors, update, info):
         _add_input(sub)
         about = "for .h5ad: take this key of obsm as X, and the file's matrix as y"
         sub.add_argument("--obsm", metavar="KEY", help=about)
         sub.add_argument("--device", help="cpu (default), cuda or cuda:<number>")
-    errors.add_argument("y", nargs="?", help="as for fit")
+    for sub in (errors, update):
+        sub.add_argument("y", nargs="?", help="as for fit")
     for sub in (fit, gram, info):
         _add_pass(sub, y_required=sub is gram)
     for sub in (fit, gram):
@@ -184,6 +188,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--auto", **_SWITCH, help="encode, tune and fit with no settings")
     add("--groups", metavar="COLUMN", help="for --auto: choose by holding out whole groups")
     add("--time", metavar="COLUMN", help="for --auto: choose by holding out the latest rows")
+    add("--time-limit", type=float, metavar="S", help="for --auto: end within about S seconds")
     add("--model", choices=models.KINDS, default="ridge", help="default: ridge")
     add("--alpha", type=_alphas, metavar="A[,A]", help="the penalty (auto; nmf 0.1; kernel-nmf 0)")
     add("--search", **_SWITCH, help="cross-validate --gamma and --alpha, or a broad grid")
@@ -191,7 +196,12 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--tol", type=float, help="when to stop iterating, for --loss and the NMFs")
     add("--max-iter", type=int, metavar="N", help="the most iterations of those")
     add = parser.add_argument_group("other losses, fitted in several passes").add_argument
-    add("--loss", choices=("log", "poisson", "huber"), help="for classes, counts or outliers")
+    add(
+        "--loss",
+        choices=("log", "poisson", "huber", "tweedie"),
+        help="for classes, counts, outliers or costs",
+    )
+    add("--power", type=float, help="of the tweedie loss, above 1 and at most 2 (1.5)")
     add("--delta", type=float, help="the residual at which the huber loss turns linear (auto)")
     add("--class-weight", choices=("balanced",), help="for the log loss")
     add = parser.add_argument_group("nmf and kernel-nmf").add_argument

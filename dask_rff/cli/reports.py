@@ -25,6 +25,7 @@ def report(obj: Any) -> Report:
     facts: Report = {"type": type(obj).__name__}
     if isinstance(obj, rff.AutoKernelRegressor | rff.AutoKernelClassifier):
         facts["model"] = type(obj.best_estimator_).__name__
+        facts |= {"cut_short": obj.cut_short_} if getattr(obj, "cut_short_", None) else {}
         facts["grids"] = obj.grids_["columns"][:5].tolist() or "none"
         return report(obj.best_estimator_) | facts | {"validation": obj.validation_}
     if isinstance(obj, rff.Gram):

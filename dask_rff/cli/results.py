@@ -18,6 +18,7 @@ from dask_rff.storage.writing import array_output
 from dask_rff.utils.arrays import row_slices
 
 _VALUES_AT_ONCE = 2**22
+_USUAL_QUANTILES = (0.05, 0.5, 0.95)
 
 
 def _outputs(model: Any) -> Sequence[Any] | None:
@@ -43,7 +44,7 @@ class Result:
     def compute(self, model: Any, X: Any, **options: Any) -> Any:
         return getattr(model, self.method)(X, **options)
 
-    def names(self, model: Any, shape: tuple[int, ...]) -> list[str]:
+    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
         if len(shape) == 1:
             return [self.stem]
         labels = self.labels(model)
@@ -60,8 +61,43 @@ class _Deviation(Result):
 
 
 class _Interval(Result):
-    def names(self, model: Any, shape: tuple[int, ...]) -> list[str]:
-        return ["prediction", "lower", "upper"]
+    def compute(self, model: Any, X: Any, **options: Any) -> Any:
+        bounds = model.predict_interval(X, **options)
+        return _flat(np.concatenate([model.predict(X)[..., None], bounds], axis=-1))
+
+    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
+        return _for_each_output(model, ["prediction", "lower", "upper"], shape[1])
+
+
+class _Quantiles(Result):
+    def compute(self, model: Any, X: Any, **options: Any) -> Any:
+        return _flat(model.predict_quantiles(X, options.get("quantiles", _USUAL_QUANTILES)))
+
+    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
+        stems = [f"quantile_{level:g}" for level in options.get("quantiles", _USUAL_QUANTILES)]
+        return _for_each_output(model, stems, shape[1])
+
+
+class _Contributions(Result):
+    def compute(self, model: Any, X: Any, **options: Any) -> Any:
+        shares = rff.contributions(model, X)
+        return _flat(shares if shares.ndim == 2 else shares.transpose(0, 2, 1))
+
+    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
+        columns = options["columns"] or range(model.n_features_in_)
+        return _for_each_output(model, [f"contribution_{name}" for name in columns], shape[1])
+
+
+def _flat(values: Any) -> Any:
+    return values.reshape(values.shape[0], -1)
+
+
+def _for_each_output(model: Any, stems: list[str], width: int) -> list[str]:
+    if width == len(stems):
+        return stems
+    labels = _outputs(model) if _classes(model) is None else _classes(model)
+    labels = range(width // len(stems)) if labels is None else labels
+    return [f"{stem}_{label}" for label in labels for stem in stems]
 
 
 # The choices of --write, of which the first is the default.
@@ -70,7 +106,9 @@ PREDICTIONS = {
     "predict_proba": Result("predict_proba", "probability", _classes),
     "decision_function": Result("decision_function", "score", _classes),
     "std": _Deviation("predict", "std", _outputs),
-    "interval": _Interval("_predict_with_interval", "interval"),
+    "interval": _Interval("predict_interval", "interval"),
+    "quantiles": _Quantiles("predict_quantiles", "quantile"),
+    "contributions": _Contributions("predict", "contribution"),
 }
 TRANSFORMS = {
     "transform": Result("transform", "component"),

@@ -37,6 +37,8 @@ class Settings:
     likely_width: int
     # How the file wrote each column, by its position, if X comes from a file.
     in_file: dict[int, Spelling]
+    # Whether free text may yet be learnt, so that a table of nothing else is no error.
+    awaits_words: bool = False
 
     @classmethod
     def checked(cls, encoder: Any, X: Input) -> Self:
@@ -91,14 +93,9 @@ class Settings:
             )
             for i, values in enumerate(whole)
         )
-        if (encoding := Encoding(columns, self.names)).width == 0:
-            reasons = (
-                f"{column_name(i, self.names)}: {c.describe()}" for i, c in enumerate(columns[:10])
-            )
-            raise ValueError(
-                f"No column of X can be used, judging by n_samples={rows.n_rows:,} rows "
-                f"({'; '.join(reasons)}). Give more rows, or other columns."
-            )
+        encoding = Encoding(columns, self.names)
+        if not self.awaits_words:
+            require_columns(encoding, rows.n_rows)
         return encoding
 
     def _with_means(
@@ -134,3 +131,13 @@ def _positions(categorical: Any, names: Names, n_columns: int) -> frozenset[int]
             own = f"numbered 0 to {n_columns - 1}" if names is None else list(names[:30])
             raise ValueError(f"categorical names {column!r}, but the columns of X are {own}.")
     return frozenset(positions)
+
+
+def require_columns(encoding: Encoding, n_rows: int) -> None:
+    if encoding.width == 0:
+        first = enumerate(encoding.columns[:10])
+        reasons = "; ".join(f"{column_name(i, encoding.names)}: {c.describe()}" for i, c in first)
+        raise ValueError(
+            f"No column of X can be used, judging by n_samples={n_rows:,} rows ({reasons}). Give "
+            "more rows, or other columns."
+        )

@@ -31,6 +31,8 @@ _LARGE_ORDER = 1024
 _LIMITS = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}
 _LIMITED_BY_CLUSTER = bool(Nanny._instances) and not _LIMITS & psutil.Process().environ().keys()
 
+_work = threading.local()
+
 
 class _OneThread:
     """OpenBLAS has one limit for the whole process, so the last thread to leave restores it."""
@@ -104,12 +106,26 @@ def driver_threads(order: int) -> Iterator[None]:
 def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """Return the function of each item, worked out side by side on the driver."""
 
+    unwanted = getattr(_work, "unwanted", None) or threading.Event()
+
     def limited(item: Any) -> T:
+        _work.unwanted = unwanted
+        stop_if_unwanted()
         with one_blas_thread:
             return function(item)
 
     with ThreadPoolExecutor(FEW_THREADS) as pool:
-        return list(pool.map(limited, items))
+        try:
+            return list(pool.map(limited, items))
+        except KeyboardInterrupt:
+            unwanted.set()
+            raise
+
+
+def stop_if_unwanted() -> None:
+    """Raise in a thread of `in_threads` whose caller was interrupted. Long loops call this."""
+    if hasattr(_work, "unwanted") and _work.unwanted.is_set():
+        raise KeyboardInterrupt
 
 
 @contextmanager

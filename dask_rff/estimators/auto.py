@@ -1,14 +1,16 @@
 """The regressor and the classifier that need no settings."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.runner import Progress
 from dask_rff.estimators.auto_base import AutoModel
 from dask_rff.estimators.by_passes import KernelClassifier, KernelRegressor
-from dask_rff.fit.tuning.intervals import Noise
+from dask_rff.fit.tuning.intervals import spread_of
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.saved import saved_as
@@ -26,10 +28,14 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
     ----------
     n_components : "auto" or int
         D, the number of landmarks. "auto" is 12·√N, up to a bound on time and memory.
-    loss : "squared", "poisson" or "huber"
+    loss : "squared", "poisson", "huber" or "tweedie"
         As for `KernelRegressor`. Huber's `delta` is set from the held-out residuals.
+    power : float
+        For the Tweedie loss, above 1 and at most 2, which is the gamma loss.
     categorical : list of column names or positions, optional
         As for `TableEncoder`.
+    time_limit : float, optional
+        The seconds in which a fit is to end, roughly. The model then depends on the machine.
     progress : "auto" or bool
     random_state : int
         Seeds the sample, the folds and the landmarks.
@@ -45,7 +51,11 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         Each input column's share of `importance` on the sample.
     validation_ : dict
         The `metric`, its `score` on `n_rows` held-out rows, a `constant` prediction's, and the
-        `split`: "random", "groups", "time" or "given".
+        `split`: "random", "groups", "time" or "given". Of several targets, each has a score.
+    held_out_ : pandas.DataFrame
+        The `y`, `prediction` and `weight` of up to 65,536 of those rows, without their features.
+    cut_short_ : list of str
+        What `time_limit` has cut short.
 
     Examples
     --------
@@ -63,13 +73,17 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         n_components: int | str = "auto",
         *,
         loss: str = "squared",
+        power: float = 1.5,
         categorical: Any = None,
+        time_limit: float | None = None,
         progress: Progress = "auto",
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
         self.loss = loss
+        self.power = power
         self.categorical = categorical
+        self.time_limit = time_limit
         self.progress = progress
         self.random_state = random_state
 
@@ -88,27 +102,63 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
 
         Returns
         -------
-        array of N×2
+        array of N×2, or N×P×2 for several targets
             The lower and upper bounds; lazy for a lazy X.
         """
-        return self._intervals(X, coverage, Noise.bounds_of, 2)
-
-    def _predict_with_interval(self, X: Data, coverage: float = 0.9) -> Any:
-        """Return the predictions and then their bounds (N×3), at the cost of the bounds alone."""
-        return self._intervals(X, coverage, Noise.intervals, 3)
-
-    def _intervals(self, X: Data, coverage: float, function: Any, width: int) -> Any:
-        if not 0 < arguments.number("coverage", coverage) < 1:
+        if not 0 < (coverage := arguments.number("coverage", coverage)) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9; got {coverage}.")
+        check_is_fitted(self)
+        self._noises[0].require(coverage)
+        return self._spread(X, float(coverage), 2)
+
+    def predict_quantiles(self, X: Data, q: Any) -> Any:
+        """Return quantiles of a new observation of each row. They follow skew, and never cross.
+
+        Parameters
+        ----------
+        X : table, path or array of N×p
+        q : float or list of floats, each above 0 and below 1
+
+        Returns
+        -------
+        array of N×len(q), or N×P×len(q) for several targets
+            Lazy for a lazy X.
+        """
+        levels = arguments.finite_array("q", np.atleast_1d(q), (None,))
+        if not 0 < levels.min() <= levels.max() < 1:
+            raise ValueError(
+                f"Each q must be between 0 and 1, such as 0.95; got {levels.tolist()}."
+            )
+        return self._spread(X, levels, len(levels))
+
+    def partial_fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
+        """Take new rows, and keep the settings, the intervals and what earlier rows taught.
+
+        The kernel and the grids move as far as the new rows outweigh the earlier ones. The trees
+        stay. A model that is not fitted yet is fitted.
+        """
+        return self._add_rows(X, y, sample_weight)
+
+    def _spread(self, X: Data, asked: Any, width: int) -> Any:
         best = self._best
-        self._noise.require(coverage)
+        shape = (width,) if best._predictor.targets.flat else (len(self._noises), width)
         return best._map_rows(
-            best._open(X), partial(function, self._noise, best._routed(), coverage), (width,)
+            best._open(X), partial(spread_of, self._noises, best._routed(), asked), shape
         )
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
     def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
         return KernelRegressor(
-            features, loss=self.loss, alpha=alpha, delta=delta, progress=self.progress
+            features,
+            loss=self.loss,
+            power=self.power,
+            alpha=alpha,
+            delta=delta,
+            progress=self.progress,
         )
 
 
@@ -118,7 +168,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
 
     Parameters
     ----------
-    n_components, categorical, progress, random_state
+    n_components, categorical, time_limit, progress, random_state
         As for `AutoKernelRegressor`.
     class_weight : None, "balanced" or a dict from labels to weights
         As for `KernelClassifier`. It counts in the held-out loss too.
@@ -127,7 +177,9 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     ----------
     best_estimator_ : KernelClassifier
     classes_ : array of labels
-    feature_importances_, grids_, validation_
+    held_out_ : pandas.DataFrame
+        The label `y`, each `probability_<class>` and the `weight` of rows that were held out.
+    feature_importances_, grids_, validation_, cut_short_
         As for `AutoKernelRegressor`.
 
     Examples
@@ -145,12 +197,14 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         *,
         class_weight: Any = None,
         categorical: Any = None,
+        time_limit: float | None = None,
         progress: Progress = "auto",
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
         self.class_weight = class_weight
         self.categorical = categorical
+        self.time_limit = time_limit
         self.progress = progress
         self.random_state = random_state
 
@@ -165,6 +219,17 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     def decision_function(self, X: Data) -> Any:
         """Return each class's score (N×P), or for two classes the log odds of the second (N)."""
         return self._best.decision_function(X)
+
+    def partial_fit(
+        self, X: Data, y: Data, classes: Any = None, sample_weight: Data = None
+    ) -> Self:
+        """Take new rows, as `AutoKernelRegressor` does. The first batch must hold every class."""
+        self._add_rows(X, y, sample_weight)
+        if classes is not None and set(classes) != set(self.classes_):
+            raise ValueError(
+                f"classes={list(classes)} are not those of the fit, {self.classes_.tolist()}."
+            )
+        return self
 
     @property
     def classes_(self) -> Array:

@@ -1,5 +1,6 @@
 """What the self-tuning estimators share."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, Self
@@ -17,11 +18,13 @@ from dask_rff.engine.runner import Progress
 from dask_rff.estimators.best import BestEstimatorMixin
 from dask_rff.estimators.importance import Swaps
 from dask_rff.fit.job import Job
-from dask_rff.fit.pipeline import run
+from dask_rff.fit.pipeline import Fitted, run
 from dask_rff.fit.scoring import numeric_targets
 from dask_rff.fit.summary import Plan, as_html
+from dask_rff.fit.tuning.clock import Clock
 from dask_rff.fit.tuning.method import SelfTuning
-from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.fit.tuning.refresh import Refresh
+from dask_rff.inputs.columns import Wanted, open_rows, output_order
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.opening import Input, open_targets, open_vector
 from dask_rff.maps.features import open_for
@@ -36,7 +39,13 @@ _MOST_CATEGORIES = 12
 _IMPORTANCE_OPERATIONS = 1e10
 
 
-@saved_as(None, "best_estimator_ feature_importances_ validation_", noise="_noise")
+@saved_as(
+    None,
+    "best_estimator_ feature_importances_ validation_ cut_short_",
+    noises="_noises",
+    evidence="_evidence",
+    held_out="_held_out",
+)
 class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     """Encodes, tunes on a sample, and fits an ordinary model on all rows."""
 
@@ -44,7 +53,8 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     categorical: Any
     progress: Progress
     random_state: Any
-    _noise: Any
+    time_limit: Any
+    _noises: Any
 
     def fit(
         self,
@@ -62,7 +72,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         Parameters
         ----------
         X : table, path or array of N×p
-        y : N, or the name of a column of X
+        y : N, or the name of a column of X; for the regressor, N×P too
         sample_weight : N, optional
         groups, time : N, or the name of a column of X, optional
             Choose by holding out whole groups, or the latest rows. A column stays a feature.
@@ -77,17 +87,60 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         """
         splits = {"groups": groups, "time": time, "given": validation}
         job, method = self._job(X, y, sample_weight, splits, checkpoint)
-        tuning, fitted = run(job, method)
+        tuning = run(job, method)
+        self._assign(tuning.fitted, tuning.fitted.attributes, tuning.evidence, tuning.noises)
+        moves = _importances(
+            tuning.fitted.predictor, tuning.rows, self.n_features_in_, method.clock
+        )
+        self.feature_importances_, self._held_out = moves / (moves.sum() or 1.0), tuning.held_out
+        self.validation_, self.cut_short_ = tuning.validation, list(method.clock.cuts)
+        return self
+
+    def _add_rows(self, X: Data, y: Data, weights: Data) -> Self:
+        if not hasattr(self, "best_estimator_"):
+            return self.fit(X, y, weights)
+        if not hasattr(self, "_evidence"):
+            raise ValueError(
+                "This model is of format 2, which keeps too little to go on from. Fit it again."
+            )
+        best, old = self._best, self._best._predictor
+        rows, y = best._open_with_targets(X, y)
+        y = _as_fitted(y, old.targets, len(old.coef))
+        job = Job.open(
+            rows,
+            y,
+            weights,
+            lambda _: old.targets,
+            FrozenEstimator(best.features_),
+            best._options(),
+        )
+        new, fitted = run(job, Refresh(old, best.features_, self._evidence, self._noises))
+        known = {name: getattr(best, name) for name in ("alpha_", "delta_") if hasattr(best, name)}
+        return self._assign(fitted, known, new.evidence, new.noises)
+
+    def _assign(self, fitted: Fitted, known: dict[str, Any], evidence: Any, noises: Any) -> Self:
         # The length scales belong to this encoding, so any refit must keep it.
         features = clone(fitted.features).set_params(
             encoder=FrozenEstimator(fitted.features.encoder_)
         )
-        settings = {name: fitted.attributes.get(f"{name}_", "auto") for name in ("alpha", "delta")}
+        settings = {name: known.get(f"{name}_", "auto") for name in ("alpha", "delta")}
+        settings["delta"] = settings["delta"] if np.ndim(settings["delta"]) == 0 else "auto"
+        fitted = replace(fitted, attributes=known | fitted.attributes)
         self.best_estimator_ = self._final(features, **settings)._assign(fitted)
-        moves = _importances(fitted.predictor, tuning.rows, self.n_features_in_)
-        self.feature_importances_, self._noise = moves / (moves.sum() or 1.0), tuning.noise
-        self.validation_ = tuning.validation
+        self._evidence, self._noises = evidence, noises
         return self
+
+    @property
+    def held_out_(self) -> pd.DataFrame:
+        (y, outputs, weights), targets = self._held_out, self._best._predictor.targets
+        if targets.labels:
+            names, y = [f"probability_{label}" for label in targets.classes], self._best.classes_[y]
+            return pd.DataFrame(
+                {"y": y, **dict(zip(names, outputs.T, strict=True)), "weight": weights}
+            )
+        ends = [""] if targets.flat else [f"_{name}" for name in targets.names or range(y.shape[1])]
+        names = [f"{stem}{end}" for stem in ("y", "prediction") for end in ends]
+        return pd.DataFrame(np.column_stack([y, outputs, weights]), columns=[*names, "weight"])
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows."""
@@ -122,6 +175,10 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     def _job(
         self, X: Data, y: Data, weights: Data, splits: dict[str, Any], checkpoint: Any
     ) -> tuple[Job, SelfTuning]:
+        limit = math.inf if self.time_limit is None else self.time_limit
+        clock = Clock(
+            limit if limit == math.inf else arguments.number("time_limit", limit, positive=True)
+        )
         D, seed = self.n_components, arguments.seed(self.random_state)
         D = None if D == "auto" else arguments.integer("n_components, unless 'auto',", D)
         splits = {name: given for name, given in splits.items() if given is not None}
@@ -140,11 +197,15 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         others = {}
         if split in ("groups", "time") and not isinstance(key, str):
             others["folds"] = open_vector(key, split, "biufOUSTM")
-        y = _one_column(y, type(self).__name__)
+        y = _one_column(y) if y.values.shape[1:] == (1,) else y
         job = final._job(X, y, weights, checkpoint=checkpoint, **others)
+        settings: Any = job.encoder.settings
+        job = replace(
+            job, encoder=replace(job.encoder, settings=replace(settings, awaits_words=True))
+        )
         column = _position(key, X.names, split) if isinstance(key, str) else None
         given = _given_rows(key, X) if split == "given" else None
-        return job, SelfTuning(final._loss(), D, seed, split, column, given)
+        return job, SelfTuning(final._loss(), D, seed, clock, split, column, given)
 
     @abstractmethod
     def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
@@ -159,7 +220,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         best, held_out, shares = self.best_estimator_, self.validation_, self.feature_importances_
         report, cells = best.features_.encoder_.report_, best._predictor.cells
         leading = (f"{report.index[i]} ({shares[i]:.0%})" for i in np.argsort(-shares)[:8])
-        score = f"{held_out['score']:.4g} on {held_out['n_rows']:,} held-out rows"
+        score = f"{np.mean(held_out['score']):.4g} on {held_out['n_rows']:,} held-out rows"
         facts = {
             "smooth part": f"{best.features_.n_components_:,} landmarks of a Matérn 3/2 kernel",
             "sparse part": f"{cells.n_trees:,} trees and {len(cells.grids):,} grids"
@@ -170,7 +231,9 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
             "dropped": ", ".join(map(str, report.index[report["kind"] == "dropped"][:20]))
             or "none",
             "most important": ", ".join(leading),
-            str(held_out["metric"]): f"{score}, beside {held_out['constant']:.4g} for a constant",
+            str(
+                held_out["metric"]
+            ): f"{score}, beside {np.mean(held_out['constant']):.4g} for a constant",
         }
         return as_html(type(self).__name__, facts)
 
@@ -180,13 +243,14 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         return tags
 
 
-def _importances(predictor: Any, X: Array, n_columns: int) -> Array:
+def _importances(predictor: Any, X: Array, n_columns: int, clock: Clock) -> Array:
     """Return `importance` for encoded rows, of which a wide table can afford only a few."""
     inputs, cells = np.array([source for source, _ in predictor.encoding.sources]), predictor.cells
     each = predictor.coef.shape[1] * (2 * X.shape[1] + 100) + 500 * (
         cells.n_trees + len(cells.grids)
     )
-    rows = X[: int(np.clip(_IMPORTANCE_OPERATIONS / each / len(np.unique(inputs)), 30, 2000))]
+    operations = _IMPORTANCE_OPERATIONS * min(clock.left / 10, 1)
+    rows = X[: int(np.clip(operations / each / len(np.unique(inputs)), 30, 2000))]
     return Swaps(predictor.scores, rows, inputs, n_columns, 0)(Rows(rows))
 
 
@@ -210,13 +274,17 @@ def _given_rows(validation: Any, like: Input) -> Dataset:
     return Dataset.of(X, y=open_targets(y))
 
 
-def _one_column(y: Input, name: str) -> Input:
-    if y.values.ndim == 1:
-        return y
-    if y.values.shape[1] > 1:
-        raise ValueError(
-            f"{name} takes one target, but y has shape {y.values.shape}. Fit a model for each."
-        )
+def _as_fitted(y: Input, targets: Any, n_outputs: int) -> Input:
+    """Return a new y with the columns of the fit's, in their order."""
+    if targets.flat or targets.labels:
+        y = _one_column(y) if y.values.shape[1:] == (1,) else y
+    if y.values.shape[1:] != (() if targets.flat or targets.labels else (n_outputs,)):
+        raise ValueError(f"y has the shape {y.values.shape}, which is not that of the fit.")
+    order = output_order(targets.names, y.names)
+    return y if order is None else replace(y, values=y.values[:, order], columns=targets.names)
+
+
+def _one_column(y: Input) -> Input:
     warn(
         "A column-vector y was passed when a 1d array was expected. Pass y.ravel().",
         DataConversionWarning,

@@ -11,13 +11,13 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.many_passes import cheapest_method
 from dask_rff.fit.pipeline import Fitted, Method
 from dask_rff.solvers.by_passes import Problem
-from dask_rff.solvers.losses import LogLoss, Loss, loss_named
+from dask_rff.solvers.losses import LogLoss, Loss, Tweedie, loss_named
 from dask_rff.solvers.ridge import USUAL_PENALTY
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
 from dask_rff.utils.saved import saved_as
 
-LOSSES = ("squared", "poisson", "huber")
+LOSSES = ("squared", "poisson", "huber", "tweedie")
 
 
 @saved_as(None, "n_iter_ n_passes_ alpha_ delta_")
@@ -53,7 +53,7 @@ class IterativeModel(Model):
 
 @saved_as("KernelRegressor")
 class KernelRegressor(Regressor, IterativeModel):
-    """Minimises Σ w ℓ(y, z(x) A + c) + (alpha/2) ‖A‖², for the squared, Poisson or Huber loss.
+    """Minimises Σ w ℓ(y, z(x) A + c) + (alpha/2) ‖A‖², for a squared or another loss ℓ.
 
     Each pass costs O(N·D·(p + P)), where a `Gram` costs O(N·D²), and the driver holds one D×D
     factor. For the squared loss this is `KernelRidge`, and takes its one pass if that costs less.
@@ -62,9 +62,12 @@ class KernelRegressor(Regressor, IterativeModel):
     ----------
     features : feature map, optional
         By default `RandomFourierFeatures()`.
-    loss : "squared", "poisson" or "huber"
-        (y - f)²/2; exp(f) - y·f for counts and rates, whose prediction is exp(f); or the squared
-        loss up to a residual of `delta` and a straight line beyond, which resists outliers.
+    loss : "squared", "poisson", "huber" or "tweedie"
+        (y - f)²/2; exp(f) - y·f for counts and rates, whose prediction is exp(f); the squared
+        loss up to a residual of `delta` and a straight line beyond, which resists outliers; or for
+        costs, half the Tweedie deviance of the prediction exp(f).
+    power : float
+        For the Tweedie loss, above 1 and at most 2, which is the gamma loss.
     alpha : "auto" or float
         The penalty. "auto" takes the one with the least held-out loss on a sample, or for a fit in
         one pass that of `KernelRidge`. scikit-learn's `PoissonRegressor` takes alpha / Σw.
@@ -110,6 +113,7 @@ class KernelRegressor(Regressor, IterativeModel):
         features: Any = None,
         *,
         loss: str = "squared",
+        power: float = 1.5,
         alpha: float | str = "auto",
         delta: float | str = "auto",
         fit_intercept: bool = True,
@@ -123,6 +127,7 @@ class KernelRegressor(Regressor, IterativeModel):
     ) -> None:
         self.features = features
         self.loss = loss
+        self.power = power
         self.alpha = alpha
         self.delta = delta
         self.fit_intercept = fit_intercept
@@ -136,14 +141,20 @@ class KernelRegressor(Regressor, IterativeModel):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.loss == "poisson"
+        tags.target_tags.positive_only = self.loss in ("poisson", "tweedie")
         return tags
 
     def _loss(self) -> Loss:
         delta = arguments.number_or_auto("delta", self.delta, positive=True)
         if isinstance(self.loss, Loss):
             return self.loss
-        return loss_named(arguments.choice("loss", self.loss, LOSSES), delta)
+        if arguments.choice("loss", self.loss, LOSSES) != "tweedie":
+            return loss_named(self.loss, delta)
+        if not 1 < (power := arguments.number("power", self.power)) <= 2:
+            raise ValueError(
+                f"power must be above 1 and at most 2; got {power}. 1 is loss='poisson'."
+            )
+        return Tweedie(power)
 
 
 @saved_as("KernelClassifier")

@@ -6,18 +6,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.estimators.base import Classifier, Model, Regressor
 from dask_rff.fit.job import Job
 from dask_rff.fit.one_pass import OnePass, Summarise
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.scoring import check_class_labels
+from dask_rff.fit.search.scoring import fold_errors
 from dask_rff.fit.summary import Gram
 from dask_rff.inputs.columns import require_no_other_columns
 from dask_rff.maps.features import open_for
 from dask_rff.maths.targets import check_classes
-from dask_rff.solvers.system import Solver
+from dask_rff.solvers.system import Solved, Solver
 from dask_rff.utils.arrays import Data
 from dask_rff.utils.saved import saved_as
 
@@ -48,6 +51,24 @@ class GramModel(Model):
         if not isinstance(g, Gram):
             raise TypeError(f"fit_gram takes the result of gram(), got {type(g).__name__}.")
         return self._assign(self._one_pass().solve_summary(g))
+
+    def score_gram(self, g: Gram) -> float:
+        """Return R² on the rows of a summary of this model's map, reading none of them.
+
+        For a classifier it is the R² of the one-hot labels, since a summary cannot give accuracy.
+        """
+        check_is_fitted(self)
+        held_out, own = self.gram_._aligned(g), self.gram_._moments
+        if own.classes is not None:
+            if unknown := set(held_out.classes or ()) - set(own.classes):
+                raise ValueError(
+                    f"The summary has the classes {sorted(unknown)}, which the model lacks."
+                )
+            held_out = held_out.over(own.classes)
+        coef = self.basis_ @ self.coef_ if hasattr(self, "basis_") else np.atleast_2d(self.coef_)
+        [errors] = fold_errors(held_out, [Solved(coef, self._predictor.intercept)])
+        lost = np.divide(errors, held_out.yy, out=(errors > 0).astype(float), where=held_out.yy > 0)
+        return float(1 - lost.mean())
 
     def _with(self, params: dict[str, Any]) -> Self:
         """An unfitted copy with these parameters. Unlike a clone, it keeps a fitted map."""

@@ -20,6 +20,7 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.estimators.base import Model
 from dask_rff.estimators.diffusion import DiffusionMap
 from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
+from dask_rff.inputs.columns import records_as_frame
 from dask_rff.inputs.frames import is_frame
 from dask_rff.inputs.opening import Input, column_names, open_input
 from dask_rff.maps.diffusion import EditedRows, Extension
@@ -96,17 +97,19 @@ def named_importance(
         dataset = Dataset({"X": sample, "y": before})
     swaps = Swaps(view.scores, sample, view.inputs, view.rows.values.shape[1], seed)
     totals = run_pass(Pass("importance", dataset, swaps, add, _TASK_SIZE, view.runner))
-    return _by_columns_of(X, given, totals / dataset.X.shape[0], view.rows.names)
+    places, names = in_columns_of(X, given, view.rows.names, len(totals))
+    return np.append(totals / dataset.X.shape[0], 0)[places], names
 
 
-def _by_columns_of(X: Data, given: Any, values: Array, used: Names) -> tuple[Array, Names]:
-    """A model may have picked and reordered the columns, so put its values back in X's order."""
-    if used is None:
-        return values, None
-    if given is None:
-        given = column_names(X.columns if is_frame(X) else open_input(X, raw=True).columns)
-    names, found = tuple(map(str, given)), dict(zip(used, values, strict=True))
-    return (values if names == used else np.array([found.get(n, 0.0) for n in names])), names
+def in_columns_of(X: Data, given: Any, used: Names, width: int) -> tuple[Array, Names]:
+    """Return the place of each column of X among those that a model picked, or -1; and its name."""
+    if used is not None and given is None:
+        table = records_as_frame(X, used)
+        given = column_names((table if is_frame(table) else open_input(table, raw=True)).columns)
+    if used is None or given is None or (names := tuple(map(str, given))) == used:
+        return np.arange(width), used
+    places = {name: place for place, name in enumerate(used)}
+    return np.array([places.get(name, -1) for name in names]), names
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,13 @@
 """The scikit-learn face of the search."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import scipy.stats
 from scipy.linalg import LinAlgWarning
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import ParameterGrid
@@ -23,6 +23,7 @@ from dask_rff.fit.search.grid import Candidate
 from dask_rff.fit.search.method import Search
 from dask_rff.fit.search.rescoring import row_score
 from dask_rff.fit.search.scoring import Scores
+from dask_rff.fit.search.sites import scores_between
 from dask_rff.fit.summary import Gram
 from dask_rff.inputs.opening import Input, open_vector
 from dask_rff.maps.features import open_for, own_copy
@@ -123,18 +124,49 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         search = Search(grid, dealt := self._folds(job), scoring)
         best = run(job, search)
 
-        self.best_estimator_ = self.estimator._with(best.candidate.params).fit_gram(best.g)
-        self.cv_results_ = _results(grid, search.scores)
-        self.best_index_, self.best_params_ = best.candidate.index, best.candidate.params
-        self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
+        self.cv_results_ = _results([candidate.params for candidate in grid], search.scores)
         self.n_splits_, self.n_passes_ = len(dealt.names), search.n_passes
+        self._refit(best.candidate.index, best.g)
         _warn_of_doubts(grid, search.scores, best.g)
-        _warn_of_edges(self.cv_results_, self.best_index_)
         if len({c.params["rank"] for c in grid if "rank" in c.params}) > 1:
             warn(
                 "Cross-validation favours the largest rank, since a copy of a basis column lowers "
                 "the penalty. Set rank='auto', which counts the directions above the noise."
             )
+        return self
+
+    def fit_gram(self, summaries: Sequence[Gram]) -> Self:
+        """Search on summaries alone, such as those of several sites. Each is held out in turn.
+
+        Parameters
+        ----------
+        summaries : two or more `Gram`s of one map
+            The grid cannot vary that map, and the score is minus the mean squared error.
+
+        Returns
+        -------
+        self
+        """
+        is_listed = isinstance(summaries, Sequence) and all(isinstance(g, Gram) for g in summaries)
+        if not is_listed or len(summaries) < 2:
+            raise TypeError("fit_gram takes a list of two or more results of gram().")
+        estimator, grid = _checked(self.estimator), list(ParameterGrid(self.param_grid))
+        if row_score(self.scoring, is_classifier(estimator)) or any(
+            set(params) - set(estimator._tunable) for params in grid
+        ):
+            raise ValueError(
+                f"Summaries serve only the squared error, and only the keys {estimator._tunable}."
+            )
+        estimator._check_summary(total := sum(summaries[1:], summaries[0]))
+        scores = scores_between(list(summaries), [estimator._with(own)._solver() for own in grid])
+        self.cv_results_, self.n_splits_, self.n_passes_ = _results(grid, scores), len(summaries), 0
+        return self._refit(int(self.cv_results_["mean_test_score"].argmax()), total)
+
+    def _refit(self, best: int, g: Gram) -> Self:
+        self.best_index_, self.best_params_ = best, self.cv_results_["params"][best]
+        self.best_estimator_ = self.estimator._with(self.best_params_).fit_gram(g)
+        self.best_score_ = float(self.cv_results_["mean_test_score"][best])
+        _warn_of_edges(self.cv_results_, best)
         return self
 
     def predict(self, X: Data, **options: Any) -> Any:
@@ -214,16 +246,16 @@ def _candidates(estimator: GramModel, param_grid: Any, job: Job, X: Input) -> li
     return result
 
 
-def _results(grid: list[Candidate], scores: Scores) -> dict[str, Any]:
+def _results(grid: list[dict[str, Any]], scores: Scores) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for name in sorted({name for candidate in grid for name in candidate.params}):
-        values = [candidate.params[name] for candidate in grid if name in candidate.params]
+    for name in sorted({name for params in grid for name in params}):
+        values = [params[name] for params in grid if name in params]
         numeric = np.array(values).dtype.kind in "iuf"
         column = np.ma.masked_all(len(grid), np.array(values).dtype if numeric else object)
-        column[[name in candidate.params for candidate in grid]] = values
+        column[[name in params for params in grid]] = values
         results[f"param_{name}"] = column
-    results["params"] = [candidate.params for candidate in grid]
-    splits = np.array([scores.values[candidate.index] for candidate in grid])
+    results["params"] = grid
+    splits = np.array([scores.values[index] for index in range(len(grid))])
     results |= {f"split{number}_test_score": column for number, column in enumerate(splits.T)}
     means = splits.mean(axis=1)
     results |= {"mean_test_score": means, "std_test_score": splits.std(axis=1)}

@@ -198,6 +198,19 @@ class Gram:
         return as_html("Gram", facts)
 
     def _combine(self, other: "Gram", operation: Callable[[Moments, Moments], Moments]) -> "Gram":
+        return Gram(
+            operation(self._moments, self._aligned(other)),
+            self.features,
+            min(self.precision, other.precision, key=list(ROUNDINGS).index),
+            max(self.block_size, other.block_size),
+            self._flat and other._flat,
+            self.output_names or other.output_names,
+            self.signed or other.signed,
+            self._signed_targets or other._signed_targets,
+        )
+
+    def _aligned(self, other: "Gram") -> Moments:
+        """Return the other's moments with its outputs in this one's order, if the two are alike."""
         mine, theirs = self.features._encoding, other.features._encoding
         if not (mine.same_as(theirs) if mine and theirs else mine is theirs):
             raise ValueError(
@@ -216,18 +229,7 @@ class Gram:
         if kinds[0] != kinds[1]:
             raise ValueError(f"One summary's y has {kinds[0]} and the other's {kinds[1]}.")
         order = output_order(self.output_names, other.output_names)
-        return Gram(
-            operation(
-                self._moments, other._moments if order is None else other._moments.reordered(order)
-            ),
-            self.features,
-            min(self.precision, other.precision, key=list(ROUNDINGS).index),
-            max(self.block_size, other.block_size),
-            self._flat and other._flat,
-            self.output_names or other.output_names,
-            self.signed or other.signed,
-            self._signed_targets or other._signed_targets,
-        )
+        return other._moments if order is None else other._moments.reordered(order)
 
 
 def _listed(labels: Sequence[Any]) -> str:

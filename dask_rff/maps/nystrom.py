@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,17 +23,24 @@ _SMOOTHEST = 30
 _ROWS_PER_LANDMARK = {"means": 4, "random": 1, "kmeans": 8}
 
 
-@saved_as("nystrom_map", "kernel inverse_root")
+@saved_as("nystrom_map", "kernel inverse_root", inverse_root="root")
 @dataclass(frozen=True, eq=False)
 class NystromMap(FeatureMap):
     """k(x, L) T, where T T' is the inverse of the landmarks' kernel matrix K on its kept modes."""
 
     kernel: LandmarkKernel
-    inverse_root: Array
+    # T, or None for the damped one, which is then found on first use and is not saved.
+    root: Array | None
+
+    @cached_property
+    def inverse_root(self) -> Array:
+        if self.root is not None:
+            return self.root
+        return _damped_inverse_root(self.kernel.transform(self.kernel.landmarks))
 
     @property
     def n_components(self) -> int:
-        return self.inverse_root.shape[1]
+        return self.kernel.n_components if self.root is None else self.root.shape[1]
 
     @property
     def raw(self) -> FeatureMap:

@@ -19,11 +19,11 @@ Trial: TypeAlias = Callable[[Array, Array, Array, float], float]
 _MOST_RESPONSES, _MOST_NON_NEGATIVE = 16, 4
 
 
-def trial_responses(y: Matrix, targets: Targets) -> Array:
+def trial_responses(y: Matrix, targets: Targets, most: int = _MOST_RESPONSES) -> Array:
     """Return at most a few columns that stand for y: its largest outputs or commonest classes."""
     Y, classes = targets.responses(y)
     sizes = mean_and_squares(Y, np.ones(Y.shape[0]))[classes is None]
-    Y = dense(Y[:, np.argsort(-sizes, kind="stable")[:_MOST_RESPONSES]])
+    Y = dense(Y[:, np.argsort(-sizes, kind="stable")[:most]])
     Y = clipped(Y) if classes is None else Y
     return Y / (np.abs(Y).max() or 1.0)
 

@@ -4,7 +4,7 @@ Each function draws on `ax`, or on a new figure, and returns the axes. Those tha
 a sample of its rows.
 """
 
-from dask_rff.plot.columns import effect, importances
+from dask_rff.plot.columns import contributions, effect, importances
 from dask_rff.plot.factors import basis, coefficients, convergence, spectrum
 from dask_rff.plot.parts import parts
 from dask_rff.plot.points import embedding
@@ -13,6 +13,7 @@ from dask_rff.plot.search import validation_curve
 __all__ = [
     "basis",
     "coefficients",
+    "contributions",
     "convergence",
     "effect",
     "embedding",

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from dask_rff.encoding import cells
+from dask_rff.estimators.contributions import named_contributions
 from dask_rff.estimators.importance import View, named_importance
 from dask_rff.inputs.grammar.levels import tidied
 from dask_rff.inputs.grammar.spelling import Spelling
@@ -211,3 +212,32 @@ def _draw(ax: "Axes", grid: Array, means: Array, quantity: str, names: Any) -> N
         canvas.legend(ax, lines, shown.tolist() if names is None else [names[i] for i in shown])
     subject = f" of {canvas.shortened(names[0])}" if names is not None and len(names) == 1 else ""
     ax.set_ylabel(f"mean {quantity}{subject}", parse_math=False)
+
+
+def contributions(
+    model: Any, X: Data, row: int = 0, *, output: int = 0, ax: "Axes | None" = None
+) -> "Axes":
+    """The largest of one row's `contributions`, as bars.
+
+    Parameters
+    ----------
+    model : fitted model or search of this library
+    X : table, path or array of N×p, or one row as a dict or a Series
+    row : int
+        The row's position in X.
+    output : int
+        Which output or class to explain, if there are several.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    shares, names = named_contributions(model, X, arguments.integer("row", row, minimum=0))
+    values, ax = shares[0].reshape(shares.shape[1], -1)[:, output], canvas.axes(ax)
+    shown = np.argsort(-np.abs(values), kind="stable")[:20][::-1]
+    ax.barh(range(len(shown)), values[shown], color=np.where(values[shown] < 0, "C3", "C0"))
+    canvas.name_ticks(ax.yaxis, [i if names is None else names[i] for i in shown])
+    ax.axvline(0, color="0.3", linewidth=1)
+    ax.set(xlabel="contribution to the score")
+    return ax

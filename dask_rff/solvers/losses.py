@@ -88,6 +88,7 @@ def _at_unit_size(survey: Survey, start: Array, centred: bool, most: float) -> R
     return Responses((start - centre) / unit, weight, centre, unit)
 
 
+@saved_as("squared_loss")
 class Squared(Loss):
     """(y - f)² / 2."""
 
@@ -106,6 +107,7 @@ class Squared(Loss):
         return self, _at_unit_size(survey, super().posed(survey, centred)[1].mean, centred, np.inf)
 
 
+@saved_as("huber_loss", "delta")
 @dataclass(frozen=True, eq=False)
 class Huber(Loss):
     """Squared up to a residual of `delta`, and linear beyond."""
@@ -160,7 +162,9 @@ class Poisson(Loss):
 
     def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
         if not (posed := super().posed(survey, centred))[1].mean.all():
-            raise ValueError("y is zero in every row, so the Poisson loss has no minimum.")
+            raise ValueError(
+                f"y is zero in every row, so the {type(self).__name__} loss has no minimum."
+            )
         return posed
 
     def link(self, mean: Array) -> Array:
@@ -171,6 +175,44 @@ class Poisson(Loss):
         return np.exp(np.minimum(f, _LARGEST_EXPONENT))
 
 
+@saved_as("tweedie_loss", "power")
+@dataclass(frozen=True, eq=False)
+class Tweedie(Poisson):
+    """Half the deviance of a y whose variance is its mean to a `power` in (1, 2]."""
+
+    power: float
+    metric = "Tweedie deviance"
+
+    def value(self, Y: Array, f: Array) -> Array:
+        if (p := self.power) == 2:
+            return f + Y * self.mean(-f) - 1 - np.log(Y)
+        least = Y ** (2 - p) / ((1 - p) * (2 - p))
+        return self.mean((2 - p) * f) / (2 - p) - Y * self.mean((1 - p) * f) / (1 - p) + least
+
+    def slope(self, Y: Array, f: Array) -> Array:
+        return self.mean((2 - self.power) * f) - Y * self.mean((1 - self.power) * f)
+
+    def curvature(self, Y: Array, f: Array) -> Array:
+        p = self.power
+        return (2 - p) * self.mean((2 - p) * f) + (p - 1) * Y * self.mean((1 - p) * f)
+
+    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+        # The curvature of a small y is far below what it will be a step later.
+        expected = self.mean((2 - self.power) * f)
+        return self.slope(Y, f), np.maximum(self.curvature(Y, f), expected / 2)
+
+    def check(self, y: Array, weights: Array) -> None:
+        is_gamma, least = self.power == 2, y.min(axis=1)
+        if (wrong := ((least < 0) | (is_gamma & (least == 0))) & (weights > 0)).any():
+            value = least[row := int(wrong.argmax())]
+            remedy = "above 0; a lower power allows 0" if is_gamma else "of at least 0"
+            problem = f"y contains the {'negative ' * int(value < 0)}value {value}"
+            raise RowError(
+                problem, row, f"The Tweedie loss with power={self.power:g} needs y {remedy}."
+            )
+
+
+@saved_as("logistic_loss")
 class Logistic(Loss):
     """Minus the log probability, for two classes: Y marks the second, and f is its log odds."""
 

@@ -10,6 +10,7 @@ from dask_rff.maps.base import FeatureMap
 from dask_rff.maths.residuals import Residuals
 from dask_rff.maths.targets import Classes, positions_in, unite
 from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
+from dask_rff.utils.saved import saved_as
 
 # A task holds the scores of about this many rows times outputs at once, and of no more rows.
 _BATCH_SCORES, _BATCH_ROWS = 2**16, 4096
@@ -82,6 +83,7 @@ class Survey:
         return Survey(totals, None, self.rows + other.rows)
 
 
+@saved_as("responses", "mean weight centre unit classes class_weights")
 @dataclass(frozen=True, eq=False)
 class Responses:
     """How a piece's y becomes the Y of the loss: standardised numbers, or one-hot labels."""

@@ -106,6 +106,42 @@ def fit_smooth(
     )
 
 
+def moved_smooth(
+    Z: Array,
+    anchors: Array,
+    rows: tuple[Array, ...],
+    loss: Loss,
+    anchor_weight: float,
+    penalty: float,
+) -> Array:
+    """Return the change of coefficients that suits new rows, with their Y, weights and scores.
+
+    The `anchors` are features that stand for the earlier rows, whose scores were right as they are.
+    """
+    (Y, weights, scores), moves = rows, np.zeros((rows[0].shape[1], Z.shape[1]))
+    curvatures = weights[:, None] * loss.newton_terms(Y, scores)[1]
+    held = _products(anchors, np.ones(len(anchors)), map)
+    strengths = anchor_weight * curvatures.sum(axis=0) / weights.sum()
+    added = np.full(Z.shape[1], penalty)
+    roots = [
+        _inverse_root(_products(Z, own, map) + s * held, added)
+        for own, s in zip(curvatures.T, strengths, strict=True)
+    ]
+
+    def objective(moves: Array) -> float:
+        pull = strengths[:, None] * moves @ held + penalty * moves
+        return float(
+            weights @ loss.value(Y, scores + _times(moves, Z.T).T).sum(1) + np.vdot(pull, moves) / 2
+        )
+
+    for _ in range(1 if loss.is_quadratic else _MOST_STEPS):
+        slopes = weights[:, None] * loss.slope(Y, scores + _times(moves, Z.T).T)
+        gradient = _times(slopes.T, Z) + strengths[:, None] * moves @ held + penalty * moves
+        step = -np.array([root.T @ (root @ own) for root, own in zip(roots, gradient, strict=True)])
+        moves = min((moves + size * step for size in (1, 0.3, 0.05, 0)), key=objective)
+    return moves
+
+
 def _single(A: Array) -> Array:
     """Return float32 without the tiny entries, whose products would be subnormal and slow."""
     return np.where(np.abs(A) > 1e-10, A, 0).astype(np.float32)

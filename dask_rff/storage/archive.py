@@ -4,16 +4,27 @@ import hashlib
 import json
 import math
 import re
+import tempfile
+import zipfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
 
 from dask_rff.storage import files
-from dask_rff.storage.location import Location, refuse_pickle
+from dask_rff.storage.location import WORK_PREFIX, Location, refuse_pickle
 from dask_rff.storage.reading import OWN_KEY
-from dask_rff.storage.staging import METADATA, Output, committing, drafting, is_free
+from dask_rff.storage.staging import (
+    METADATA,
+    Output,
+    check_file_target,
+    committing,
+    drafting,
+    is_free,
+    replacing,
+)
 from dask_rff.utils.arrays import Array
 
 FORMAT_VERSION = 3
@@ -23,6 +34,9 @@ _GENERATION = re.compile("arrays-[0-9a-f]{32}")
 
 
 def check_archive_target(location: Location, overwrite: bool) -> None:
+    if _is_one_file(location):
+        check_file_target(location, overwrite)
+        return
     location.check_writable()
     if is_free(location):
         return
@@ -36,6 +50,9 @@ def check_archive_target(location: Location, overwrite: bool) -> None:
 
 def write_archive(tree: Any, location: Location, *, overwrite: bool) -> None:
     """New arrays go beside the old ones, and one write of the group's attributes switches over."""
+    if _is_one_file(location):
+        _write_zip(tree, location, overwrite)
+        return
     unfinished = {OWN_KEY: {"format": FORMAT_VERSION, "complete": False}}
     output = Output(location, partial(check_archive_target, location, overwrite), unfinished)
     arrays: dict[str, Array] = {}
@@ -57,6 +74,24 @@ def write_archive(tree: Any, location: Location, *, overwrite: bool) -> None:
             finally:
                 if output.has_ticket():
                     _remove_unused_arrays(location)
+
+
+def _is_one_file(location: Location) -> bool:
+    return location.name.lower().endswith(".zip")
+
+
+def _write_zip(tree: Any, location: Location, overwrite: bool) -> None:
+    output = Output(location, partial(check_file_target, location, overwrite))
+    with replacing([output]), tempfile.TemporaryDirectory(prefix="dask-rff-") as folder:
+        write_archive(tree, Location.of(root := Path(folder, "group")), overwrite=False)
+        system, path = output.draft.files()
+        with (
+            system.open(path, "wb") as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped,
+        ):
+            for name in Location.of(root).listing():
+                if not name.startswith(WORK_PREFIX):
+                    zipped.write(root / name, name)
 
 
 def read_archive(location: Location) -> tuple[int, Any]:

@@ -49,6 +49,8 @@ def _to_format_3(node: dict[str, Any]) -> None:
         fields["alpha_"] = node["params"]["alpha"]
     if node["kind"] == "landmark_kernel":
         fields["is_normalised"] = False
+    if node["kind"] == "AutoKernelRegressor":
+        fields["noises"] = (fields.pop("noise"),)
     if node["kind"] == "dropped_column":
         fields["value"] = None
     if node["kind"] == "Gram":
@@ -64,6 +66,7 @@ def _to_format_3(node: dict[str, Any]) -> None:
         multiples = _node("multiples", coverages=fields.pop("shares"), below=ratios, above=ratios)
         bounds = (0.0 if fields.pop("non_negative") else -np.inf, np.inf)
         fields |= {"multiples": multiples, "bounds": bounds, "strangers": ()}
+        fields |= {"output": 0, "quantiles": None}
 
 
 def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
@@ -96,6 +99,7 @@ def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
         precision="float64" if fields["precision_"] == "float64" else "float32",
         cells=None,
         basis=None,
+        forecast=None,
     )
 
 

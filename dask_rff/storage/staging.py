@@ -104,6 +104,15 @@ def is_free(location: Location) -> bool:
     )
 
 
+def check_file_target(location: Location, overwrite: bool) -> None:
+    system, path = location.files()
+    if system.isdir(path):
+        raise FileExistsError(f"{location} is a folder, so it is not overwritten with a file.")
+    if system.exists(path) and not overwrite:
+        raise FileExistsError(f"{location} exists. Pass overwrite=True to replace it.")
+    (location if location.is_local else location.parent).check_access()
+
+
 @contextmanager
 def replacing(outputs: Sequence[Output]) -> Iterator[None]:
     """The block writes each output's `draft`. If it succeeds, they replace what was there."""

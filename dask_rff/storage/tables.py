@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from dask_rff.storage.location import Location
-from dask_rff.storage.staging import Output
+from dask_rff.storage.staging import Output, check_file_target
 from dask_rff.utils.warning import warn
 
 _PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
@@ -36,12 +36,7 @@ def is_text_name(location: Location) -> bool:
 def check_table_target(location: Location, overwrite: bool) -> None:
     if (name := _TEXT_NAME.search(location.name)) and name[2] and name[2].lower() not in _CODECS:
         raise ValueError(f"{location} cannot be written. End it in one of {list(_CODECS)} instead.")
-    files, path = location.files()
-    if files.isdir(path):
-        raise FileExistsError(f"{location} is a folder, so it is not overwritten with a file.")
-    if files.exists(path) and not overwrite:
-        raise FileExistsError(f"{location} exists. Pass overwrite=True to replace it.")
-    (location if location.is_local else location.parent).check_access()
+    check_file_target(location, overwrite)
 
 
 def table_output(location: Location, overwrite: bool) -> Output:

@@ -227,3 +227,22 @@ def test_standard_errors_by_name(run):
     run("fit t.parquet u,v --columns a,b,c,d -o m --model nmf --features identity")
     expected = rff.standard_errors(rff.load("m"), TABLE[list("abcd")], TABLE[["u", "v"]])
     assert run("errors m t.parquet u,v")["part 1, c"]["error"] == pytest.approx(expected[1, 2])
+
+
+@pytest.mark.slow
+def test_quantiles_contributions_and_updates_of_one_file(run):
+    run("fit raw.csv u --auto -o m.zip --n-components 20 --time-limit 100")
+    model = rff.load("m.zip")
+    run("predict m.zip raw.csv -o q.csv --write quantiles --quantiles 0.1,0.9")
+    found = pd.read_csv("q.csv")
+    assert list(found) == ["quantile_0.1", "quantile_0.9"]
+    assert_close(found.to_numpy(), model.predict_quantiles(RAW, [0.1, 0.9]), 1e-5)
+    run("predict m.zip raw.csv -o c.csv --write contributions")
+    shares = pd.read_csv("c.csv")
+    assert shares.abs().mean().idxmax() == "contribution_size"
+    run("update m.zip raw.csv u -o m.zip --overwrite")
+    assert_close(
+        rff.load("m.zip").predict(RAW), model.partial_fit("raw.csv", "u").predict(RAW), 1e-5
+    )
+    facts = run("fit t.parquet u --columns a,b -o t --loss tweedie --power 1.3 --n-components 9")
+    assert (facts["loss"], rff.load("t").power) == ("tweedie", 1.3)

@@ -218,7 +218,10 @@ def test_a_constant_target():
 @pytest.mark.parametrize(
     ("model", "y", "message"),
     [
-        (AutoKernelRegressor(), np.ones((50, 2)), "one target"),
+        (AutoKernelRegressor(time_limit=1e-6), Y[:50], "too short for one pass"),
+        (AutoKernelRegressor(loss="tweedie"), np.arange(50) - 1.0, "negative value -1.0 in row"),
+        (AutoKernelRegressor(loss="tweedie", power=2), np.arange(50.0), "needs y above 0"),
+        (AutoKernelRegressor(loss="tweedie", power=3), Y[:50], "power must be"),
         (AutoKernelRegressor(), np.array(["a", "b"] * 25), "AutoKernelClassifier"),
         (AutoKernelRegressor(loss="poisson"), np.arange(50) - 1.0, "negative"),
         (AutoKernelRegressor(loss="log"), Y[:50], "loss must be"),

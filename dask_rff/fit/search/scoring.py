@@ -120,7 +120,7 @@ def _score_split(
         members = list(group)
         fits = _fit_all(members, narrowed(training, feature_map, members[0]), precision)
         fold = narrowed(held_out, feature_map, members[0])
-        for candidate, fit, errors in zip(members, fits, _errors(fold, fits), strict=True):
+        for candidate, fit, errors in zip(members, fits, fold_errors(fold, fits), strict=True):
             scores.values[candidate.index] = [-float(errors.mean() / fold.weight)]
             scores.fits[candidate.index] = [Solved(fit.coef, fit.intercept)]
             if (
@@ -143,7 +143,7 @@ def _fit_all(members: list[Candidate], training: Moments, precision: Precision) 
     return [member.solver.solve(system) for member in members]
 
 
-def _errors(fold: Moments, fits: list[Solved]) -> Array:
+def fold_errors(fold: Moments, fits: list[Solved]) -> Array:
     """Each fit's sum of squared errors for each output: a quadratic form in the fold's moments."""
     coef, intercept = np.array([f.coef for f in fits]), np.array([f.intercept for f in fits])
     spread = (coef.reshape(-1, coef.shape[2]) @ fold.centred_products()).reshape(coef.shape)

@@ -1,4 +1,4 @@
-"""The passes of a self-tuned model over the rows that its sample left out."""
+"""The passes that move a self-tuned model's grids: over rows beyond its sample, or new ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,15 +19,45 @@ from dask_rff.engine.runner import Runner, counter
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.fit.many_passes import piece_of
-from dask_rff.fit.tuning.recipe import Tuned
+from dask_rff.fit.tuning.clock import Clock
+from dask_rff.fit.tuning.examples import Examples
+from dask_rff.maths.targets import Targets
+from dask_rff.predictor import Predictor
 from dask_rff.solvers.grids.cells import MOST_CELLS, Cells
-from dask_rff.solvers.grids.update import Binned, Update, with_new_cells
+from dask_rff.solvers.grids.update import MOST_PASSES, Binned, Firmness, Update, with_new_cells
 from dask_rff.solvers.losses import Loss
 from dask_rff.solvers.pieces import Responses
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.saved import saved_as
 
 # A span returns four bytes for each cell, which so many rows outweigh.
 TASK_SIZE = TaskSize(block_size=4096, shortest=2**17, longest=2**18, most_bytes=2**27)
+
+
+@saved_as("tuning_evidence", "loss responses unit weight penalty firmness")
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What a model keeps of its rows, by which others are weighed against them."""
+
+    # The loss for the standardised responses.
+    loss: Loss
+    responses: Responses
+    # The mean weight in the sample, and in that unit the weight behind the kernel.
+    unit: float
+    weight: float
+    penalty: float
+    firmness: Firmness
+
+    def examples(self, targets: Targets, rows: Rows) -> Examples:
+        """Return the rows that have some weight, as the loss takes them."""
+        piece = piece_of(replace(targets, classes=self.responses.classes), self.loss, rows)
+        Y, weights = self.responses.whole(piece)
+        return Examples(piece.X, Y, weights / self.unit, targets.labels)
+
+    def standardised(self, scores: Array) -> Array:
+        """Return a predictor's scores as the loss takes them. Two classes have just one."""
+        own = self.responses
+        return (scores[:, -len(own.mean) :] - own.centre) / own.unit
 
 
 def memory_of(job: Job, sample_bytes: float = 0) -> Budget:
@@ -40,42 +70,40 @@ def memory_of(job: Job, sample_bytes: float = 0) -> Budget:
 
 @dataclass(frozen=True, eq=False)
 class Binner:
-    """Takes a span's encoded rows to the `Binned` of those that are not in the sample."""
+    """Takes a span's encoded rows to the `Binned` of those that were not `sampled`."""
 
-    to_piece: Callable[[Rows], Any]
-    responses: Responses
+    evidence: Evidence
     sampled: Array
-    # The mean weight in the sample.
-    unit: float
+    smooth: Predictor
     trees: Cells
-    smooth: Callable[[Array], Array]
 
     def __call__(self, rows: Rows) -> Binned:
-        start, weights = rows.start or 0, rows.weights_or_ones() / self.unit
+        start, weights = rows.start or 0, rows.weights_or_ones().copy()
         own = self.sampled[slice(*np.searchsorted(self.sampled, [start, start + len(weights)]))]
         weights[own - start] = 0
-        piece = self.to_piece(replace(rows, weights=weights))
-        Y, weights = self.responses.whole(piece)
-        axes = self.trees.axes
-        binned, scores = axes(piece.X), self.smooth(piece.X[:, : axes.n_plain])
-        return Binned(binned, scores + self.trees.of_bins(binned), Y, weights)
+        new = self.evidence.examples(self.smooth.targets, replace(rows, weights=weights))
+        binned, scores = (
+            self.trees.axes(new.X),
+            self.smooth.scores(new.X[:, : self.trees.axes.n_plain]),
+        )
+        scores[:, -self.trees.n_outputs :] += self.trees.of_bins(binned)
+        return Binned(binned, self.evidence.standardised(scores), new.Y, new.weights)
 
 
 def updated(
-    job: Job, tuned: Tuned, loss: Loss, responses: Responses, sampled: Array, unit: float
-) -> tuple[Cells, int]:
-    """Return the cells as all rows give them, and the number of passes. X is read once."""
-    table, feature_map = tuned.replay.table, tuned.kernel.feature_map
-    smooth = partial(
-        _smooth_scores,
-        feature_map.raw,
-        feature_map.raw_coefficients(tuned.coef[:, :-1]),
-        tuned.coef[:, -1],
-    )
-    trees = replace(tuned.replay, grids={}).frozen()
-    binner = Binner(partial(piece_of, job.targets, loss), responses, sampled, unit, trees, smooth)
+    job: Job, predictor: Predictor, evidence: Evidence, sampled: Array, clock: Clock
+) -> tuple[Predictor, Evidence, int]:
+    """Return both as the job's other rows leave them, and the number of passes. X is read once."""
+    assert predictor.cells is not None
+    (grids, trees), unit = predictor.cells.apart(), np.float32(evidence.responses.unit)
+    n_others = job.dataset.X.shape[0] - len(sampled)
+    # A row takes about this long to read and to score.
+    seconds = n_others * (2e-6 + 5e-9 * (trees.n_trees + 3 * len(grids.grids)))
+    if not (grids.grids and n_others and clock.allows(seconds, "the passes over all rows")):
+        return predictor, evidence, 0
+    binner = Binner(evidence, sampled, replace(predictor, cells=None, forecast=None), trees)
     runner, passes = Runner(job.options.progress, memory_of(job)).quieter(), count(1)
-    row_bytes = 4 * len(table.axes.axes) + 16 * table.Y.shape[1] + 8
+    row_bytes = 4 * len(grids.axes.axes) + 16 * grids.n_outputs + 8
     with (
         cached(job.dataset, binner, row_bytes, TASK_SIZE, runner, "bin") as cache,
         counter(job.options.progress, "Passes") as report,
@@ -85,23 +113,25 @@ def updated(
             report(f"{name}, pass {next(passes)}")
             return run_pass(Pass(name, cache, function, merge, TASK_SIZE, runner))
 
-        cells, firmness = with_new_cells(tuned.replay, job.dataset.X.shape[0] / len(sampled), run)
-        journal = Journal()
-        if job.checkpoint is not None:
-            description = {
-                "data": run("digest", _digest, add),
-                "model": digest(cells.values, firmness),
-            }
-            journal = Journal.open(job.checkpoint, description)
-        update = Update(
-            cells, firmness, table.loss, lambda *own: journal.recorded(partial(run, *own))
+        growth, journal = 1 + n_others / evidence.weight, Journal()
+        grids, firmness = with_new_cells(
+            grids.with_values(grids.values / unit), evidence.firmness, growth, run
         )
-        values = np.vstack([update.solved().values, trees.values[1:]])
-        return replace(cells, forests=trees.forests, values=values), next(passes) - 1
-
-
-def _smooth_scores(raw: Any, coef: Array, intercept: Array, X: Array) -> Array:
-    return raw.project(X, coef, "float64", TASK_SIZE.block_size) + intercept
+        if job.checkpoint is not None:
+            description = {"data": run("digest", _digest, add), "model": digest(grids.values)}
+            journal = Journal.open(job.checkpoint, description)
+        each = 1e-8 * n_others * len(grids.grids)
+        most = (
+            MOST_PASSES
+            if clock.allows(MOST_PASSES * each, "the passes")
+            else int(clock.left / each)
+        )
+        update = Update(
+            grids, firmness, evidence.loss, lambda *own: journal.recorded(partial(run, *own))
+        )
+        grids, firmness = update.solved(max(most, 2))
+    cells = grids.with_values(grids.values * unit).with_trees(trees)
+    return replace(predictor, cells=cells), replace(evidence, firmness=firmness), next(passes) - 1
 
 
 def _digest(piece: Any) -> int:

@@ -41,7 +41,8 @@ class Examples:
     @property
     def strata(self) -> Array:
         """Each row's class. Among counts, those above zero may be as rare as a class."""
-        return self.Y.argmax(axis=1) if self.Y.shape[1] > 1 else (self.Y[:, 0] == 0).astype(int)
+        is_one_hot = self.is_labelled and self.Y.shape[1] > 1
+        return self.Y.argmax(axis=1) if is_one_hot else (self.Y[:, 0] == 0).astype(int)
 
     def without_copies(self) -> Self:
         """Return each row once with the weight of all its copies, if the table holds copies.

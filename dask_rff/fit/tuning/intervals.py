@@ -5,7 +5,7 @@ Gammerman and Shafer 2005), one for each tail. Rows of a level that the fit neve
 after its last date, have larger multiples of their own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -15,6 +15,8 @@ from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
 _COVERAGES = np.r_[np.arange(1, 1000) / 1e3, np.arange(9991, 10_000) / 1e4]
+_LEVELS = np.r_[0.0005, 0.002, np.arange(1, 200) / 200, 0.998, 0.9995]
+_ROWS_PER_SIZE, _MOST_SIZES = 1500, 8
 
 
 @saved_as("multiples", "coverages below above")
@@ -43,6 +45,34 @@ class Multiples:
         return np.array([self.below[rank], self.above[rank]]) if rank >= 0 else np.zeros(2)
 
 
+@saved_as("quantiles", "levels sizes ratios")
+@dataclass(frozen=True, eq=False)
+class Quantiles:
+    """Quantiles of a residual over its size, for a few sizes, since the skew may change with it."""
+
+    levels: Array
+    # Their logarithms, ascending.
+    sizes: Array
+    # Sizes × levels.
+    ratios: Array
+
+    @classmethod
+    def of(cls, ratios: Array, sizes: Array, weights: Array) -> Self:
+        count = int(np.clip(len(ratios) // _ROWS_PER_SIZE, 1, _MOST_SIZES))
+        parts = np.array_split(np.argsort(sizes), count)
+        table = [
+            np.quantile(ratios[i], _LEVELS, weights=weights[i], method="inverted_cdf")
+            for i in parts
+        ]
+        return cls(_LEVELS, np.array([np.log(sizes[own]).mean() for own in parts]), np.array(table))
+
+    def at(self, levels: Array, sizes: Array) -> Array:
+        """Return the residuals at these levels, for rows of these sizes."""
+        table = np.array([np.interp(levels, self.levels, own) for own in self.ratios])
+        ratios = [np.interp(np.log(sizes), self.sizes, own) for own in table.T]
+        return sizes[:, None] * np.transpose(ratios)
+
+
 @saved_as("unseen_levels", "column known multiples")
 @dataclass(frozen=True, eq=False)
 class Unseen:
@@ -51,6 +81,15 @@ class Unseen:
     column: int
     known: Array
     multiples: Multiples
+
+    @staticmethod
+    def repeated(codes: Array) -> Array:
+        """Return the codes that several rows have, followed by one that none can have."""
+        levels, counts = np.unique(codes, return_counts=True)
+        return np.append(levels[counts > 1], np.inf)
+
+    def having_seen(self, X: Array) -> Self:
+        return replace(self, known=np.union1d(self.known, self.repeated(X[:, self.column])))
 
     def sizes(self, X: Array, usual: Array) -> Array:
         codes = X[:, self.column]
@@ -68,6 +107,9 @@ class Later:
     growth: tuple[float, ...]
     multiples: Multiples
 
+    def having_seen(self, X: Array) -> Self:
+        return replace(self, last=max(self.last, float(X[:, self.column].max())))
+
     def sizes(self, X: Array, usual: Array) -> Array:
         ahead = np.maximum(X[:, self.column] - self.last, 0)
         return np.sqrt(usual**2 + np.polynomial.polynomial.polyval(ahead, self.growth)) * (
@@ -75,7 +117,7 @@ class Later:
         )
 
 
-@saved_as("noise_model", "model factors knots multiples bounds strangers")
+@saved_as("noise_model", "model factors knots multiples bounds strangers output quantiles")
 @dataclass(frozen=True, eq=False)
 class Noise:
     # Predicts the size of a residual, up to a factor, from a row and its prediction's rank.
@@ -86,6 +128,12 @@ class Noise:
     # The natural range of y, which no bound leaves.
     bounds: tuple[float, float]
     strangers: tuple[Unseen | Later, ...]
+    output: int
+    # A model of format 2 has only its multiples.
+    quantiles: Quantiles | None
+
+    def having_seen(self, X: Array) -> Self:
+        return replace(self, strangers=tuple(own.having_seen(X) for own in self.strangers))
 
     def sizes(self, X: Array, predicted: Array) -> Array:
         return self.model.single_output(noise_inputs(X, predicted, self.factors, self.knots))
@@ -97,20 +145,49 @@ class Noise:
                 f"allow at most {np.floor(1e4 * most + 1e-9) / 1e4}."
             )
 
-    def intervals(self, predictor: Predictor, coverage: float, X: Array) -> Array:
-        """Return each encoded row's prediction, and then its lower and upper bounds."""
-        sizes = self.sizes(X, centres := predictor.single_output(X))
-        reaches = np.outer(sizes, self.multiples.at(coverage))
-        for rows in self.strangers:
-            reaches = np.maximum(
-                reaches, np.outer(rows.sizes(X, sizes), rows.multiples.at(coverage))
-            )
-        return np.column_stack(
-            [centres, np.clip(centres[:, None] + reaches * [-1, 1], *self.bounds)]
-        )
+    def interval(self, X: Array, centres: Array, coverage: float) -> Array:
+        """Return the lower and upper bounds of encoded rows with these predictions."""
+        sizes = self.sizes(X, centres)
+        usual = np.outer(sizes, self.multiples.at(coverage))
+        reaches = np.maximum(usual, self._strange(X, sizes, coverage))
+        return np.clip(centres[:, None] + reaches * [-1, 1], *self.bounds)
 
-    def bounds_of(self, predictor: Predictor, coverage: float, X: Array) -> Array:
-        return self.intervals(predictor, coverage, X)[:, 1:]
+    def at_levels(self, X: Array, centres: Array, levels: Array) -> Array:
+        """Return their quantiles, which for ascending levels never fall."""
+        sizes, sides = self.sizes(X, centres), (levels > 0.5).astype(int)
+        pairs = list(zip(np.abs(2 * levels - 1), sides, strict=True))
+        if self.quantiles is None:
+            offsets = np.outer(
+                sizes, [self.multiples.at(own)[side] * (2 * side - 1) for own, side in pairs]
+            )
+        else:
+            offsets = self.quantiles.at(levels, sizes)
+        for own, (coverage, side) in zip(offsets.T, pairs, strict=True):
+            is_strange = (reach := self._strange(X, sizes, coverage)[:, side]) > 0
+            own[is_strange] = (np.maximum(own, reach) if side else np.minimum(own, -reach))[
+                is_strange
+            ]
+        return np.clip(centres[:, None] + offsets, *self.bounds)
+
+    def _strange(self, X: Array, sizes: Array, coverage: float) -> Array:
+        """Return how far intervals reach for unseen levels and later dates, and 0 elsewhere."""
+        each = [np.outer(own.sizes(X, sizes), own.multiples.at(coverage)) for own in self.strangers]
+        return np.max([np.zeros((len(X), 2)), *each], axis=0)
+
+
+def spread_of(
+    noises: tuple[Noise, ...], predictor: Predictor, asked: float | Array, X: Array
+) -> Array:
+    """Return the bounds for a coverage, or the quantiles for an array of levels, of each output."""
+    centres = predictor.outputs(X)
+    if isinstance(asked, float):
+        found = [own.interval(X, centres[:, own.output], asked) for own in noises]
+    else:
+        ranks = asked.argsort().argsort()
+        found = [
+            np.sort(own.at_levels(X, centres[:, own.output], asked))[:, ranks] for own in noises
+        ]
+    return found[0] if predictor.targets.flat else np.stack(found, axis=1)
 
 
 def noise_inputs(X: Array, predicted: Array, factors: Array, knots: Array) -> Array:

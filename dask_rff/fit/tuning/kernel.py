@@ -51,15 +51,23 @@ class Kernel:
     penalty: float
 
     @classmethod
-    def learn(cls, examples: Examples, ranks: Sequence[int], loss: Loss, n_components: int) -> Self:
+    def learn(
+        cls,
+        examples: Examples,
+        ranks: Sequence[int],
+        loss: Loss,
+        n_components: int,
+        *,
+        is_hurried: bool = False,
+    ) -> Self:
         """Learn the length scales, with every row as a landmark or with other rows as landmarks.
 
         If only some of the rows were landmarks, tiny length scales would explain just those rows,
         and for a rare class or an outlier that would outweigh any true signal.
         """
         n_rows, columns = len(examples), np.argsort(ranks)
-        n_others = 0 if n_rows <= _EXACT_ROWS else 128 if n_rows < 15_000 else 256
-        size = min(max(n_rows // 8, _FEWEST_ROWS), _MOST_ROWS, n_rows - n_others)
+        n_others = 0 if n_rows <= _EXACT_ROWS else 128 if n_rows < 15_000 or is_hurried else 256
+        size = min(max(n_rows // 8 * (not is_hurried), _FEWEST_ROWS), _MOST_ROWS, n_rows - n_others)
         chosen = examples.favouring_rare(size + n_others)
         order = np.random.RandomState(0).permutation(chosen)
         rows, others = examples[order[n_others:]], examples[order[:n_others]]
@@ -70,7 +78,7 @@ class Kernel:
             Y = np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y
             Y = Y if loss.is_quadratic else clipped(Y)
         X, points = (own.X.take(columns, 1) for own in (rows, others if n_others else rows))
-        found = learn_relevance(X, Y, rows.weights, points, _STEPS)
+        found = learn_relevance(X, Y, rows.weights, points, _STEPS // (1 + is_hurried))
         penalty = found.penalty if loss.is_quadratic else _USUAL_PENALTY
         return cls._placed(columns, found.lengths, penalty, examples, n_components)
 

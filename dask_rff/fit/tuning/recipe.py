@@ -8,7 +8,7 @@ held-out rows, which is again a kernel plus cells.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,13 @@ import scipy.optimize
 
 from dask_rff.encoding.codes import EXACT_PARTS, Coded
 from dask_rff.encoding.columns import Levels
-from dask_rff.engine.threads import in_threads
+from dask_rff.engine.threads import in_threads, stop_if_unwanted
+from dask_rff.fit.tuning.clock import Clock
 from dask_rff.fit.tuning.examples import Examples, Split
 from dask_rff.fit.tuning.kernel import Kernel, width_for
 from dask_rff.solvers.grids.axes import Axes
 from dask_rff.solvers.grids.boosting import Chosen, Style, Table, choose
+from dask_rff.solvers.grids.cells import Cells
 from dask_rff.solvers.grids.replay import Replay
 from dask_rff.solvers.losses import Loss
 from dask_rff.solvers.smooth import Smooth, fit_smooth
@@ -57,17 +59,12 @@ class Tuned:
     held_out: Examples
     scores: Array
 
-    def __call__(self, X: Array) -> Array:
-        Z = self.kernel.features(X)
-        return Z @ self.coef.T + self.replay.frozen()(X)
+    @cached_property
+    def cells(self) -> Cells:
+        return self.replay.frozen()
 
-    def without_rows(self) -> "Tuned":
-        """Return the model alone, so that the memory of the sample is free for the passes."""
-        table = self.replay.table
-        empty = replace(table, binned=table.binned[:, :0].copy(), Y=table.Y[:0].copy())
-        return replace(
-            self, replay=replace(self.replay, table=empty), held_out=self.held_out[np.arange(0)]
-        )
+    def __call__(self, X: Array) -> Array:
+        return self.kernel.features(X) @ self.coef.T + self.cells(X)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,21 +74,34 @@ class Recipe:
     loss: Loss
     most_cells: int
     seed: int
+    clock: Clock
     report: Callable[[str], None] = lambda remark: None
 
-    def tuned(self, split: Split, kernel: Kernel) -> Tuned:
-        n_rows = len(split.examples)
+    def tuned(self, split: Split, n_components: int | None) -> Tuned:
+        """Short of time, it takes a smaller kernel, fewer members and folds, and longer steps."""
+        rows, n_rows = split.examples[: split.blocks[split.n_fitted - 1, 1]], len(split.examples)
+        P, left = rows.Y.shape[1], max(self.clock.left, 0.1)
+        seconds = 4 + 1e-5 * n_rows * (min(len(self.encoding.columns), 40) + 15) * P**0.5
+        is_hurried = not self.clock.allows(seconds, "the kernel's size and the folds")
+        # Features and their products may take a tenth of the time.
+        affordable = max(2e9 * left / n_rows / (1 if self.loss.is_quadratic else 3 * P), 400) ** 0.5
+        D = n_components or int(
+            min(width_for(len(rows), P, self.loss), affordable if is_hurried else np.inf)
+        )
+        self.report("length scales")
+        kernel = Kernel.learn(rows, self.encoding.plain.ranks, self.loss, D, is_hurried=is_hurried)
         # Small tables are soon learnt, and each round costs them mostly its overhead.
-        rate = 0.1 if n_rows < 6000 else 0.06
+        rate, most_rounds = (0.1, 300) if n_rows < 6000 else (0.06, 1200)
         deep = int(np.clip(math.log2(n_rows) - 5, 3, 10))
         members = [
             Member(0.0, deep, True),
             Member(0.5, min(deep, 6), False),
             Member(1.0, min(deep, 5), True),
         ]
-        return self._blended(
-            split, kernel, members, Style(rate, 0, 300 if n_rows < 6000 else 1200, 0)
-        )
+        if is_hurried:
+            split, members = replace(split, folds=split.folds[:1]), members[::2]
+            rate = min(rate * (seconds / left) ** 0.5, 0.3)
+        return self._blended(split, kernel, members, Style(rate, 0, most_rounds, 0))
 
     def quick(self, examples: Examples, like: Tuned) -> Tuned:
         """Return a rough model of these rows, with the length scales and the blend of another."""
@@ -112,9 +122,19 @@ class Recipe:
         smooth, starts = self._smooth(split, kernel, weights, fitted)
         constant = self.loss.constant(examples.Y[fitted], weights[fitted])
         table, *tables = (
-            Table(axes, axes(examples.X), examples.Y, weights, self.loss, split.blocks)
+            Table(
+                axes,
+                axes(examples.X),
+                examples.Y,
+                weights,
+                self.loss,
+                split.blocks,
+                stop_if_unwanted,
+            )
             for axes in self._axes(split, fitted)
         )
+        # Finding the values again takes about half as long as choosing the cells.
+        style = style._replace(is_late=self.clock.alarm(0.55, "the trees and grids"))
         most_cells = self.most_cells // (len(split.folds) * sum(m.has_grids for m in members))
 
         def chosen(job: tuple[Member, int]) -> Chosen:

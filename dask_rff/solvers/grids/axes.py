@@ -72,6 +72,14 @@ class Axes:
         """The number of axes, which come first, that trees can cut."""
         return sum(axis.kind != "exact" for axis in self.axes)
 
+    def centre(self, width: int) -> Array:
+        """Return an encoded row with typical numbers and dates, and with unknown codes."""
+        row = np.where(np.arange(width) < self.n_plain, 0.0, -2.0)
+        for axis in self.axes:
+            if axis.kind == "ranked" and axis.knots and axis.column >= self.n_plain:
+                row[axis.column] = axis.knots[len(axis.knots) // 2]
+        return row
+
     def __call__(self, X: Array) -> Array:
         """Return int32, with a row for each axis and a column for each row of X."""
         out = np.empty((len(self.axes), len(X)), np.int32)

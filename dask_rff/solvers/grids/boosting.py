@@ -1,7 +1,7 @@
 """Choosing trees and grids on the residuals, for as long as the loss of held-out rows falls."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class Table:
     loss: Loss
     # The start and stop of each block.
     blocks: Array
+    # It is called in every round, and raises if the work is no longer wanted.
+    poll: Callable[[], None] = lambda: None
 
     def rows_of(self, blocks: Sequence[int]) -> Array:
         return np.concatenate([np.arange(*self.blocks[block]) for block in blocks])
@@ -47,6 +49,7 @@ class Table:
 
     def derivatives(self, scores: Array) -> Array:
         """Return the weighted slopes and then the curvatures, as rows × 2 × outputs."""
+        self.poll()
         both = np.empty((len(scores), 2, scores.shape[1]))
         for side, values in enumerate(self.loss.newton_terms(self.Y, scores)):
             np.multiply(values, self.weights[:, None], out=both[:, side])
@@ -62,6 +65,7 @@ class Style(NamedTuple):
     depth: int
     most_rounds: int
     most_cells: int
+    is_late: Callable[[], bool] = lambda: False
 
     @property
     def grid_rate(self) -> float:
@@ -94,7 +98,10 @@ def choose(table: Table, start: Array, held_out: Sequence[int], style: Style, se
     search = GridSearch(table.axes, table.binned, style.most_cells // scores.shape[1], rng)
     least, n_kept, best = table.mean_loss(start[rows], rows), 0, start[rows]
     patience = math.ceil(2 / style.rate)
-    while len(rounds) < min(n_kept + patience + n_kept // 10, style.most_rounds):
+    while (
+        len(rounds) < min(n_kept + patience + n_kept // 10, style.most_rounds)
+        and not style.is_late()
+    ):
         both = table.derivatives(scores)
         # One output chooses the cuts, and all of them get values.
         shares = np.sqrt(both[:: 1 + len(both) // 2000, 1].sum(axis=0)) + 1e-12

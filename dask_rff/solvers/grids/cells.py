@@ -68,6 +68,18 @@ class Cells:
         other.__dict__["_tables"] = self._tables
         return other
 
+    def apart(self) -> tuple["Cells", "Cells"]:
+        """Return the grids alone, and the trees alone."""
+        n_keys = len(self.keys)
+        leaves = np.vstack([self.values[:1], self.values[n_keys:]])
+        trees = Cells(self.axes, self.forests, (), (), (), self.keys[:1], leaves)
+        return replace(self, forests=(), values=self.values[:n_keys]), trees
+
+    def with_trees(self, trees: "Cells") -> "Cells":
+        return replace(
+            self, forests=trees.forests, values=np.vstack([self.values, trees.values[1:]])
+        )
+
     def __call__(self, X: Array) -> Array:
         return self.of_bins(self.axes(X))
 

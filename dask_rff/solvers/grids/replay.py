@@ -10,6 +10,7 @@ from dask_rff.maths.simd import cells as kernels
 from dask_rff.maths.simd.compiler import run
 from dask_rff.solvers.grids.boosting import Chosen, Round, Table, leaf_values
 from dask_rff.solvers.grids.cells import Cells, Grid, gather, keys_of, leaves_of, numbered
+from dask_rff.solvers.grids.update import Firmness
 from dask_rff.utils.arrays import Array
 
 
@@ -25,21 +26,6 @@ class GridCells:
     # How many cells had one row, and how many two.
     n_thin: tuple[int, int]
     gain: float = 0.0
-
-    @property
-    def firmness(self) -> Array:
-        """How firmly the rows and the penalty hold each value."""
-        return self.curvatures + 1 / np.maximum(self.variance, 1e-30)
-
-    def n_missing(self, growth: float) -> int:
-        """Return a generous guess (Chao 1984) at the cells that so many times the rows add."""
-        singles, doubles = self.n_thin
-        return int(min(growth * singles, 1.5 * (singles + singles**2 / (2 * doubles + 2))))
-
-    def extend(self, keys: Array) -> None:
-        more = (0, len(keys)), (0, 0)
-        self.values, self.curvatures = np.pad(self.values, more), np.pad(self.curvatures, more)
-        self.keys = np.append(self.keys, keys)
 
     def absorb(self, other: "GridCells") -> None:
         """Add what other rounds gave the same grid on the same rows."""
@@ -105,6 +91,13 @@ class Replay:
     def _keep(self, grid: Grid, cells: GridCells) -> None:
         if self.grids.setdefault(grid, cells) is not cells:
             self.grids[grid].absorb(cells)
+
+    def firmness(self) -> Firmness:
+        grids, P = self.grids.values(), self.table.Y.shape[1]
+        priors = 1 / np.maximum(np.reshape([own.variance for own in grids], (-1, P)), 1e-30)
+        held = (own.curvatures + prior for own, prior in zip(grids, priors, strict=True))
+        cells = np.vstack([np.full((1, P), 1e30), *held], dtype=np.float32)
+        return Firmness(cells, priors, np.reshape([own.n_thin for own in grids], (-1, 2)))
 
     def frozen(self) -> Cells:
         grids, P = self.grids.values(), self.table.Y.shape[1]

@@ -14,12 +14,12 @@ import numpy as np
 
 from dask_rff.solvers.descent import Evaluation, Inverse, descend
 from dask_rff.solvers.grids.cells import MOST_CELLS, Cells, gather, keys_of, scatter
-from dask_rff.solvers.grids.replay import Replay
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, row_slices
+from dask_rff.utils.saved import saved_as
 
 MOST_PASSES, _TOLERANCE, _REMEMBERED_STEPS = 7, 1e-3, 4
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS, _SPARE_CELLS = 4096, 2000
 
 
 class Binned(NamedTuple):
@@ -30,6 +30,25 @@ class Binned(NamedTuple):
     fixed: Array
     Y: Array
     weights: Array
+
+
+@saved_as("firmness", "cells priors n_thin")
+@dataclass(frozen=True, eq=False)
+class Firmness:
+    """How firmly the rows and the penalty hold the values of the grids."""
+
+    # Cells × outputs, and for a new cell of each grid, grids × outputs.
+    cells: Array
+    priors: Array
+    # For each grid, how many cells of the sample had one row, and how many two.
+    n_thin: Array
+
+    def n_missing(self, growth: float) -> Array:
+        """Return a generous guess (Chao 1984) at the cells that so many times the rows add."""
+        singles, doubles = self.n_thin.T.astype(float)
+        unseen = np.minimum(growth * singles, 1.5 * (singles + singles**2 / (2 * doubles + 2)))
+        # Later rows may well bring levels and days of their own.
+        return (unseen + _SPARE_CELLS).astype(int)
 
 
 # Runs a function on the `Binned` of every span, and merges the results.
@@ -63,23 +82,24 @@ class NewKeys:
         return merged
 
 
-def with_new_cells(replay: Replay, growth: float, run: RunPass) -> tuple[Cells, Array]:
-    """Return the grids, with the cells that several other rows are in, and each cell's firmness.
-
-    There are `growth` times as many rows as in the sample.
-    """
-    grids, P = list(replay.grids.values()), replay.table.Y.shape[1]
-    wanted = np.array([own.n_missing(growth) for own in grids], int)
-    quotas, room = np.zeros_like(wanted), MOST_CELLS // P - sum(len(own.keys) for own in grids)
-    for grid in np.argsort([-own.gain for own in grids] / (wanted + 1.0)):
+def with_new_cells(
+    cells: Cells, firmness: Firmness, growth: float, run: RunPass
+) -> tuple[Cells, Firmness]:
+    """Return both with the cells that several other rows are in, which raise N by `growth`."""
+    wanted, P = firmness.n_missing(growth), cells.n_outputs
+    quotas, room = np.zeros_like(wanted), max(MOST_CELLS // P - len(cells.keys), 0)
+    for grid in np.argsort(-np.array(cells.gains) / wanted):
         quotas[grid] = min(wanted[grid], room - quotas.sum())
-    finder = NewKeys(replace(replay, splits=[], leaves=[]).frozen(), quotas.tolist())
-    for own, (keys, counts) in zip(grids, run("cells", finder, finder.merge), strict=True):
-        own.extend(keys[counts > 1])
-    firmness = [np.full((1, P), np.inf), *(own.firmness for own in grids)]
-    return replace(replay, splits=[], leaves=[]).frozen(), np.vstack(
-        firmness, dtype=np.float32
-    ).clip(max=1e30)
+    finder = NewKeys(cells, quotas.tolist())
+    new = [keys[counts > 1] for keys, counts in run("cells", finder, finder.merge)]
+    places = np.repeat(1 + np.cumsum(cells.sizes), n_new := list(map(len, new)))
+    keys, values = (
+        np.insert(cells.keys, places, np.concatenate(new)),
+        np.insert(cells.values, places, 0, 0),
+    )
+    held = np.insert(firmness.cells, places, firmness.priors.repeat(n_new, axis=0), axis=0)
+    sizes = tuple(np.add(cells.sizes, n_new).tolist())
+    return replace(cells, sizes=sizes, keys=keys, values=values), replace(firmness, cells=held)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,20 +130,25 @@ def _added(first: dict[str, Array], second: dict[str, Array]) -> dict[str, Array
     return {name: first[name] + second[name] for name in first}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Update:
     """The objective, at points that are the changes to the values of the cells."""
 
     cells: Cells
-    firmness: Array
+    firmness: Firmness
     loss: Loss
     run: RunPass
+    # Those of the rows in each cell, once they are known.
+    curvatures: Any = 0.0
     # The preconditioner is made once.
     passes_per_inverse = math.inf
 
-    def solved(self) -> Cells:
+    def solved(self, most_passes: int) -> tuple[Cells, Firmness]:
         start = np.zeros_like(self.cells.values)
-        return self._moved(descend(self, start, _TOLERANCE, MOST_PASSES, _REMEMBERED_STEPS).point)
+        point = descend(self, start, _TOLERANCE, most_passes, _REMEMBERED_STEPS).point
+        return self._moved(point), replace(
+            self.firmness, cells=self.firmness.cells + self.curvatures
+        )
 
     @property
     def is_quadratic(self) -> bool:
@@ -135,7 +160,7 @@ class Update:
         )
         (slopes, curvatures), pull = (
             np.hsplit(found["sums"], [point.shape[1]]),
-            self.firmness * point,
+            self.firmness.cells * point,
         )
         value = found["totals"][0] + float(np.vdot(pull, point)) / 2
         sample = curvatures if with_sample else None
@@ -143,7 +168,8 @@ class Update:
 
     def inverse(self, at: Evaluation) -> Inverse:
         """A row's residual is shared by all its cells, so each cell takes a part of its step."""
-        diagonal = self.firmness + math.sqrt(len(self.cells.grids)) * at.sample
+        self.curvatures = at.sample
+        diagonal = self.firmness.cells + math.sqrt(len(self.cells.grids)) * at.sample
         return lambda gradient: gradient / diagonal
 
     def _moved(self, point: Array) -> Cells:

@@ -1,0 +1,19 @@
+"""A search on summaries alone, each of which is held out in turn."""
+
+from dask_rff.fit.search.folds import Folds, training_sets
+from dask_rff.fit.search.scoring import Scores, fold_errors, split
+from dask_rff.fit.summary import Gram
+from dask_rff.solvers.system import Solver, System
+
+
+def scores_between(summaries: list[Gram], solvers: list[Solver]) -> Scores:
+    """Return minus each solver's mean squared error on each summary, by a fit to the others."""
+    aligned = {number: summaries[0]._aligned(g) for number, g in enumerate(summaries)}
+    parts, outside, _ = split(aligned, Folds(tuple(aligned)))
+    scores, precision = Scores(), sum(summaries[1:], summaries[0]).precision
+    for held_out, training in zip(parts, training_sets(parts, outside), strict=True):
+        system = System.of(training, precision, centred=solvers[0].centred, shared=len(solvers) > 8)
+        fits = [solver.solve(system) for solver in solvers]
+        for index, errors in enumerate(fold_errors(held_out, fits)):
+            scores.values.setdefault(index, []).append(-float(errors.mean() / held_out.weight))
+    return scores

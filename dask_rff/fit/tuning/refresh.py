@@ -1,0 +1,116 @@
+"""The method by which a self-tuned model takes new rows, and keeps its settings.
+
+The kernel and the grids each move as far as the new rows outweigh the earlier ones. For the kernel,
+its landmarks stand in for those. The trees stay as they are.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
+from dask_rff.fit.job import Job
+from dask_rff.fit.pipeline import Fitted
+from dask_rff.fit.tuning import all_rows
+from dask_rff.fit.tuning.all_rows import Evidence
+from dask_rff.fit.tuning.backtests import forecast_over
+from dask_rff.fit.tuning.clock import Clock
+from dask_rff.fit.tuning.examples import Examples
+from dask_rff.fit.tuning.intervals import Noise
+from dask_rff.maps.landmarks import local_means
+from dask_rff.maths.moments import require_weight
+from dask_rff.predictor import Predictor
+from dask_rff.solvers.smooth import features_of, moved_smooth
+from dask_rff.utils.arrays import Array
+
+_MOST_FEATURES, _MOST_NEW_LANDMARKS = 10**8, 256
+
+
+@dataclass(frozen=True, eq=False)
+class Refresh:
+    predictor: Predictor
+    features: Any
+    evidence: Evidence
+    noises: tuple[Noise, ...]
+
+    def plan(self, job: Job) -> None:
+        if (shortfall := all_rows.memory_of(job, 8 * _MOST_FEATURES).shortfall) is not None:
+            raise MemoryError(f"Taking new rows {shortfall}.")
+
+    def draws(self, job: Job) -> list[RowDraw]:
+        size = min(_MOST_FEATURES // self.predictor.coef.shape[1], 2**25 // job.dataset.width)
+        return [RowDraw(size, 0, ("X", "y", "sample_weight"))]
+
+    def choose(self, job: Job, sample: Sample) -> tuple[Job, "Refresh"]:
+        """Move the kernel, on a sample that stands for all the new rows."""
+        [draw], old, evidence = self.draws(job), self.predictor, self.evidence
+        job = replace(job, dataset=replace(job.dataset, encoding=old.encoding))
+        rows = replace(sample, dataset=job.dataset).rows(draw)
+        with placing_errors(sample.numbers_of(draw)):
+            new = evidence.examples(old.targets, rows)
+        require_weight(new.weights.sum())
+        weights = new.weights * (
+            job.dataset.X.shape[0] / draw.size if len(rows.X) == draw.size else 1
+        )
+        features, plain = self._with_new_landmarks(new), slice(job.encoder.width)
+        feature_map, n_old = features._map, old.coef.shape[1]
+        moves = moved_smooth(
+            features_of(feature_map, new.X, plain),
+            features_of(feature_map, old.feature_map.landmarks),  # type: ignore[attr-defined]
+            (new.Y, weights, evidence.standardised(replace(old, forecast=None).scores(new.X))),
+            evidence.loss,
+            evidence.weight / n_old,
+            evidence.penalty,
+        ) * np.reshape(evidence.responses.unit, (-1, 1))
+        coef, intercept = (
+            np.pad(old.coef, ((0, 0), (0, moves.shape[1] - 1 - n_old))),
+            old.intercept.copy(),
+        )
+        coef[-len(moves) :] += feature_map.raw_coefficients(moves[:, :-1])
+        intercept[-len(moves) :] += moves[:, -1]
+        predictor = replace(old, feature_map=feature_map.raw, coef=coef, intercept=intercept)
+        noises = tuple(noise.having_seen(new.X) for noise in self.noises)
+        evidence = replace(evidence, weight=evidence.weight + float(weights.sum()))
+        return job, Refresh(_with_later_dates(predictor, new.X), features, evidence, noises)
+
+    def solve(self, choice: tuple[Job, "Refresh"]) -> tuple["Refresh", Fitted]:
+        job, own = choice
+        predictor, evidence, n_passes = all_rows.updated(
+            job, own.predictor, own.evidence, np.empty(0, int), Clock()
+        )
+        fitted = slice(-len(evidence.responses.mean), None)
+        coef = scipy.linalg.solve_triangular(own.features._map.mixing, predictor.coef[fitted].T).T
+        shown = {"coef_": coef, "intercept_": predictor.intercept[fitted], "precision_": "float64"}
+        shown |= {"n_iter_": n_passes, "n_passes_": n_passes}
+        return replace(own, evidence=evidence), Fitted(predictor, own.features, shown)
+
+    def _with_new_landmarks(self, new: Examples) -> Any:
+        """Return the map with landmarks added where the new rows lie far from all the old."""
+        old, X = self.features._map, new.X[: 4 * _MOST_NEW_LANDMARKS, : self.features._n_inputs]
+        if len(X) < 8:
+            return self.features
+        means = np.unique(local_means(X, len(X) // 4, old.raw.gamma, old.raw.scale), axis=0)
+        # Both are the variance that the other landmarks leave unexplained.
+        usual = np.quantile(1 / np.square(old.mixing).sum(axis=1), 0.99)
+        is_new = 1 - np.square(old.transform(means)).sum(axis=1) > usual
+        if not is_new.any():
+            return self.features
+        landmarks = np.vstack([old.raw.landmarks, means[is_new]])
+        features = copy.copy(self.features).set_params(
+            landmarks=landmarks, n_components=len(landmarks)
+        )
+        return features._hold(
+            replace(old, kernel=replace(old.raw, landmarks=landmarks), root=None), features._encoder
+        )
+
+
+def _with_later_dates(predictor: Predictor, X: Array) -> Predictor:
+    if (old := predictor.forecast) is None:
+        return predictor
+    encoding: Any = predictor.encoding
+    last = max(old.times[-1], X[:, old.columns[0]].max())
+    longer = forecast_over(encoding, old.columns[0], old.times[0], last)
+    return replace(predictor, forecast=replace(old, times=longer.times, encoded=longer.encoded))
