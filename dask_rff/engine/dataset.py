@@ -31,7 +31,7 @@ _ASSUMED_DENSITY = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Inputs by the names that errors call them. The chunks of the first decide the spans."""
+    """Inputs by the names that errors call them. The chunks of the largest decide the spans."""
 
     sources: Mapping[str, Source]
     # What errors call the columns of X, if not by their numbers.
@@ -108,9 +108,10 @@ class Dataset:
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        """The rows in each chunk of the first source."""
-        first = next(iter(self.sources.values()))
-        return first.chunks[0] if is_lazy(first) else (first.shape[0],)
+        """The rows in each chunk of the first source, or of a lazy one whose rows are larger."""
+        first, *others = self.sources.values()
+        lead = max([first, *filter(is_lazy, others * self.is_counted)], key=row_bytes)
+        return lead.chunks[0] if is_lazy(lead) else (lead.shape[0],)
 
     def with_lengths(self, lengths: Mapping[str, Sequence[int]]) -> "Dataset":
         """Return the same rows, in which the chunks of these sources have these lengths."""

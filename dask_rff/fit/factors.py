@@ -91,13 +91,9 @@ class FactorPasses:
             return choice
         job, (A, W) = choice.job, choice.factored.point
         runner = Runner(job.options.progress, self._budget(job)).quieter()
-        # Spans follow the chunks of the first source, and y is the large one.
-        dataset = replace(
-            job.dataset, sources={"y": job.dataset.sources["y"], **job.dataset.sources}
-        )
 
         def run(name: str, function: Any, merge: Any) -> Any:
-            return run_pass(Pass(name, dataset, function, merge, TASK_SIZE, runner))
+            return run_pass(Pass(name, job.dataset, function, merge, TASK_SIZE, runner))
 
         journal, settings = Journal(), self.factoring
         if job.checkpoint is not None:

@@ -1,5 +1,6 @@
 """One read counts and samples a lazy table, and gives the rows that a table in memory would."""
 
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -55,3 +56,8 @@ def test_the_rows_of_parquet_files_are_counted_from_their_footers(opener, tmp_pa
     table = open_table(tmp_path)
     assert model().fit(table[table["y"] > 9], "y").gram_.n_samples == 50
     assert model().fit(table.partitions[1], "y").gram_.n_samples == 53
+
+
+def test_a_wide_y_is_read_by_its_own_chunks_beside_one_long_chunk_of_x():
+    X, y = da.zeros((1000, 2), chunks=-1), da.zeros((1000, 500), chunks=(100, -1))
+    assert Dataset({"X": X, "y": y}).lengths == (100,) * 10

@@ -12,7 +12,6 @@ from dask_rff.encoding import cells
 from dask_rff.encoding.codes import Coded
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.encoding.learning import require_columns
-from dask_rff.encoding.words import with_words
 from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import counter
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, draw_sample, placing_errors
@@ -30,6 +29,7 @@ from dask_rff.fit.tuning.intervals import Noise
 from dask_rff.fit.tuning.kernel import Kernel, width_for
 from dask_rff.fit.tuning.posing import Posing
 from dask_rff.fit.tuning.recipe import Recipe, Tuned
+from dask_rff.fit.tuning.words import with_words
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows, as_text
 from dask_rff.maths.flaws import clipped
