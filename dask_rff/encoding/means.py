@@ -157,8 +157,9 @@ def _table(codes: Array, n_groups: int, folds: Array, Y: Array, weights: Array) 
 def _standardised_means(codes: Array, n_groups: int, Y: Array, weights: Array) -> Array:
     if not weights.any():
         return np.zeros((n_groups + 1, Y.shape[1]))
+    # A weekday with a level of its own is a seventh of the rows, and no outlier.
+    moved = clipped(Y, tail=0.1)
     # Measured from one of the rows, a constant target leaves no rounding error to be scaled up.
-    moved = clipped(Y)
     moved -= moved[0].copy()
     moved /= np.maximum(np.abs(moved).max(axis=0), np.finfo(float).tiny)
     moved -= np.average(moved, axis=0, weights=weights)

@@ -140,7 +140,7 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        summaries : two or more `Gram`s of one map
+        summaries : list of two or more summaries of one map
             The grid cannot vary that map, and the score is minus the mean squared error.
 
         Returns

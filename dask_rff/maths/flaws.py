@@ -25,8 +25,11 @@ def are_copies(keys: Array, Y: Array) -> bool:
     return bool((Y[first][which] != Y).any(axis=1).sum() <= allowed * n_repeats)
 
 
-def clipped(Y: Array) -> Array:
-    """Hold each column within three interquartile ranges of its quartiles, if they differ."""
-    low, high = np.quantile(Y, [0.25, 0.75], axis=0)
-    reach = np.where(high > low, 3 * (high - low), np.inf)
+def clipped(Y: Array, tail: float = 0.25) -> Array:
+    """Hold each column near its range without this share at each end, unless that is one value.
+
+    For quartiles, the bounds are three interquartile ranges beyond them.
+    """
+    low, high = np.quantile(Y, [tail, 1 - tail], axis=0)
+    reach = np.where(high > low, 12 * tail * (high - low), np.inf)
     return np.clip(Y, low - reach, high + reach)

@@ -167,7 +167,7 @@ def test_info(run, capsys):
     [
         ("fit nowhere Y -o m", "no Zarr array or group at"),
         ("fit gone.parquet u -o m", "no Parquet file"),
-        ("fit X Y -o m.zip", "Zarr folders"),
+        ("fit X Y -o m.npy", "Zarr folders"),
         ("fit X -o m", "Give y"),
         ("fit X Yt -o m", "inconsistent numbers of samples"),
         ("fit X Y -o labels", "exists. Pass --overwrite"),

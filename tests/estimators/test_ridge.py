@@ -63,8 +63,9 @@ def test_every_map_with_every_model(features):
     expected = Ridge(0.1).fit(explicit_features, Y)
     assert_close(model.coef_, expected.coef_, 1e-8)
     assert_close(model.predict(X), expected.predict(explicit_features), 1e-8)
-    direct = SignedNMF(IdentityFeatures(), rank=2, tol=1e-12).fit(explicit_features, Y)
     nmf = SignedNMF(features, rank=2, tol=1e-12).fit(X, Y)
+    explicit_features = nmf.features_.transform(X)
+    direct = SignedNMF(IdentityFeatures(), rank=2, tol=1e-12).fit(explicit_features, Y)
     assert_close(nmf.predict(X), direct.predict(explicit_features), 1e-6)
 
 

@@ -79,7 +79,7 @@ def split_scores(search):
         (FixedRidge(FixedFourier(orthogonal=True, kernel="matern")), Y, MAPS),
         (FixedRidge(FixedNystrom(standardize=True)), Y, GRID),
         (FixedRidge(IdentityFeatures()), Y, {"alpha": [0, 1, 10]}),
-        (KernelRidgeClassifier(FixedNystrom(landmarks="kmeans")), LABELS, MAPS),
+        (KernelRidgeClassifier(FixedNystrom(landmarks="kmeans"), alpha=0.1), LABELS, MAPS),
         (SignedNMF(FixedFourier(20), tol=1e-12), Y, {"rank": [1, 2, 3], "alpha": [0, 1]}),
         (
             SignedNMFClassifier(FixedFourier(), tol=1e-12),
@@ -219,9 +219,7 @@ def test_on_a_cluster(client):
     search.fit(
         da.from_array(X, chunks=50), Y, folds=da.from_array(FOLDS, chunks=70), sample_weight=WEIGHTS
     )
-    assert_close(
-        split_scores(search), brute_force(search, Y, folds=FOLDS, sample_weight=WEIGHTS), 1e-7
-    )
+    assert_close(split_scores(search), brute_force(search, Y, FOLDS, WEIGHTS), 1e-7)
 
 
 @pytest.mark.parametrize(
