@@ -21,7 +21,7 @@ from dask.utils import parse_bytes
 from distributed import Client, as_completed, get_worker, span
 
 from dask_rff.engine.batches import in_batches
-from dask_rff.engine.graph import Graph, Steps, deferred
+from dask_rff.engine.graph import Graph, Steps, deferred, with_reads_inside
 from dask_rff.engine.threads import dask_settings
 from dask_rff.utils.warning import CallSite
 
@@ -31,6 +31,8 @@ T = TypeVar("T")
 _IDLE_BYTES = 375e6
 # By default a worker spills at the first share of its memory limit, and pauses at the second.
 _SPILL, _PAUSE = 0.7, 0.8
+# So many steps keep any cluster busy. With fewer, their reads had better run side by side.
+_MANY_STEPS = 512
 _GRAPH_WARNING = "distributed.admin.large-graph-warning-threshold"
 
 
@@ -126,12 +128,16 @@ def on_every_worker(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     return list(client.run(function, *arguments).values())
 
 
-def _bounded(graph: dict[Any, Any], steps: Set[Any], load: TaskMemory | None) -> dict[Any, Any]:
+def _bounded(
+    graph: dict[Any, Any], steps: Set[Any], kept: Set[Any], load: TaskMemory | None
+) -> dict[Any, Any]:
     """Return the graph with its steps gated on the workers, and handed to them a few at a time.
 
     The scheduler queues only what it takes for reads. Tasks on persisted chunks would all be
     assigned at once, and a fast worker's partials would pile up waiting for a slow one's.
     """
+    if len(steps) >= _MANY_STEPS:
+        graph = with_reads_inside(graph, steps, kept)
     if load is None:
         return graph
 
@@ -153,8 +159,8 @@ def _bounded(graph: dict[Any, Any], steps: Set[Any], load: TaskMemory | None) ->
     return graph | roots | gated
 
 
-def _built_whole(graph: Graph, steps: Set[Any], load: TaskMemory | None) -> dict[Any, Any]:
-    return _bounded(graph.build(), steps, load)
+def _built_whole(graph: Graph, *others: Any) -> dict[Any, Any]:
+    return _bounded(graph.build(), *others)
 
 
 def _send(
@@ -167,13 +173,14 @@ def _send(
 ) -> None:
     """Hand the graph to the scheduler, and put the future of each wanted key in `futures`."""
     if (batches := in_batches(graph)) is None:
-        whole = deferred(partial(_built_whole, graph, steps, load))
+        whole = deferred(partial(_built_whole, graph, steps, wanted, load))
         futures.update(zip(wanted, client.get(whole, list(wanted), sync=False), strict=True))
         return
     for batch in batches:
         keys = [key for key in batch.tasks if key in wanted or key in batch.needed_later]
+        tasks = _bounded(batch.tasks, steps, set(keys), load)
         # With no timeout a batch ranks after those before it, so few partials wait at a time.
-        sent = client.get(_bounded(batch.tasks, steps, load), keys, sync=False, fifo_timeout=0)
+        sent = client.get(tasks, keys, sync=False, fifo_timeout=0)
         futures.update(zip(keys, sent, strict=True))
         # The scheduler now has the tasks that need these results, and keeps them just for those.
         for key in futures.keys() - wanted - batch.needed_later:

@@ -1,5 +1,6 @@
 """Our tasks and the arrays that they read, joined only where the graph is to run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,9 +8,12 @@ from typing import Any, TypeAlias
 
 import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.task_spec import Alias, Task
 
 # The keys of the tasks that a progress bar follows, each with its number of rows if that is known.
 Steps: TypeAlias = Mapping[Any, int | None]
+# A step takes in no longer a chain of tasks than this.
+_DEEPEST = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,24 @@ class Graph:
             return own
         # Optimised one by one, as by dask.optimize, two slices of an array would each read it.
         return {**da.optimize(self.inputs, list(read)), **own}
+
+
+def with_reads_inside(graph: dict[Any, Any], steps: Set[Any], kept: Set[Any]) -> dict[Any, Any]:
+    """Return the graph in which each step itself computes the chunks that nothing else needs.
+
+    A scheduler then has a task for each span in place of each chunk, and no chunk changes workers.
+    """
+    n_uses = Counter(key for node in graph.values() for key in node.dependencies)
+    graph, kinds = dict(graph), (Task, Alias)
+
+    def filled(node: Any, depth: int) -> Any:
+        own = (k for k in node.dependencies if n_uses[k] == 1 and depth < _DEEPEST)
+        inner = [k for k in own if k not in steps and k not in kept and type(graph.get(k)) in kinds]
+        return node.substitute({key: filled(graph.pop(key), depth + 1) for key in inner}, node.key)
+
+    for step in graph.keys() & steps:
+        graph[step] = filled(graph[step], 0)
+    return graph
 
 
 def deferred(build: Callable[[], dict[Any, Any]]) -> HighLevelGraph:

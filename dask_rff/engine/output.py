@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from operator import add
 from typing import Any
 
-from dask.task_spec import List, Task
+from dask.task_spec import Task
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import counted, merge_tree
 from dask_rff.engine.runner import Progress, Runner, checked_progress
 from dask_rff.inputs.opening import Input, Source, is_lazy, open_any
 from dask_rff.storage.location import Location
@@ -96,10 +97,11 @@ def _write_draft(output: Output, values: Source, names: Names, runner: Runner) -
     writer = new_array(output, shape, values.dtype, step, names)
     name, spans = task_name("write"), row_slices(shape[0], step)
     tasks = [Task((name, i), _write, writer, s, dataset.read(s)) for i, s in enumerate(spans)]
-    last = Task(name, len, List(*(task.ref() for task in tasks)))
     steps = {task.key: span.stop - span.start for task, span in zip(tasks, spans, strict=True)}
-    runner.run(dataset.graph([*tasks, last]), name, "Writing", steps)
+    if tasks := tasks and merge_tree(tasks, add):
+        runner.run(dataset.graph(tasks), tasks[-1].key, "Writing", steps)
 
 
-def _write(writer: ArrayWriter, rows: slice, values: list[Matrix]) -> None:
+def _write(writer: ArrayWriter, rows: slice, values: list[Matrix]) -> int:
     writer.write(rows, dense(on_host(values[0])))
+    return rows.stop - rows.start

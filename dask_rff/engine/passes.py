@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any, Generic, Protocol, TypeVar
 
 from dask.base import get_scheduler
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.rows import UnknownRowNumbers
@@ -70,23 +71,21 @@ def counted(dataset: Dataset, runner: Runner) -> Dataset:
     if (dataset := dataset.with_stored_lengths()).is_counted:
         return dataset
     name = task_name("count")
-    counts = {
-        label: [
-            Task((name, label, i), _length, TaskRef((source.name, i, 0)[: source.ndim + 1]))
-            for i in range(source.numblocks[0])
-        ]
-        for label, source in dataset.sources.items()
-        if math.isnan(source.shape[0])
-    }
-    tasks = [task for column in counts.values() for task in column]
-    columns = (List(*(task.ref() for task in column)) for column in counts.values())
-    graph = dataset.graph([*tasks, Task(name, list, List(*columns))])
-    found = runner.run(graph, name, "Counting rows", {task.key: None for task in tasks})
-    return dataset.with_lengths(dict(zip(counts, found, strict=True)))
+    unknown = {label: s for label, s in dataset.sources.items() if math.isnan(s.shape[0])}
+    # Chunk by chunk, so that the columns of one table are counted in the same read.
+    chunks = sorted((i, label) for label, s in unknown.items() for i in range(s.numblocks[0]))
+    keys = ((unknown[label].name, i, 0)[: unknown[label].ndim + 1] for i, label in chunks)
+    leaves = [Task((name, number), _length, TaskRef(key)) for number, key in enumerate(keys)]
+    tasks, steps = merge_tree(leaves, add), {leaf.key: None for leaf in leaves}
+    found = runner.run(dataset.graph(tasks), tasks[-1].key, "Counting rows", steps)
+    lengths: dict[str, list[int]] = {label: [] for label in unknown}
+    for (_, label), length in zip(chunks, found, strict=True):
+        lengths[label].append(length)
+    return dataset.with_lengths(lengths)
 
 
-def _length(chunk: Any) -> int:
-    return chunk.shape[0]
+def _length(chunk: Any) -> tuple[int]:
+    return (chunk.shape[0],)
 
 
 def merge_tree(

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from dask.task_spec import List, Task
+from dask.task_spec import Task
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import counted, merge_tree
 from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.walk import Wish, drawn_numbers, firsts_of_classes
@@ -147,8 +147,8 @@ def gather(dataset: Dataset, numbers: Array, runner: Runner) -> dict[str, Matrix
         if len(part):
             span = slice(int(part[0]), int(part[-1]) + 1)
             tasks.append(Task((name, len(tasks)), _pick, dataset.read(span), part - span.start))
-    graph = dataset.graph([*tasks, Task(name, _stack, List(*(task.ref() for task in tasks)))])
-    gathered = runner.run(graph, name, "Sampling", {task.key: None for task in tasks})
+    tree, steps = merge_tree(tasks, _stacked), {task.key: None for task in tasks}
+    gathered = runner.run(dataset.graph(tree), tree[-1].key, "Sampling", steps)
     return taken | {label: values[order] for label, values in zip(lazy, gathered, strict=True)}
 
 
@@ -156,5 +156,5 @@ def _pick(values: list[Matrix], rows: Array) -> list[Matrix]:
     return [on_host(part[rows]) for part in values]
 
 
-def _stack(picks: list[list[Matrix]]) -> list[Matrix]:
-    return [join(list(parts)) for parts in zip(*picks, strict=True)]
+def _stacked(first: list[Matrix], second: list[Matrix]) -> list[Matrix]:
+    return [join(list(parts)) for parts in zip(first, second, strict=True)]

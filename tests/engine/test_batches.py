@@ -1,14 +1,19 @@
 """A graph that is cut into batches holds the same work as the whole."""
 
+from dataclasses import replace
+
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.task_spec import Task
+from dask.utils import key_split
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_rff.engine import batches
 from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.graph import with_reads_inside
 from dask_rff.engine.passes import merge_tree
 from dask_rff.engine.spans import TaskSize
 from tests.support import CountingSource, chunkings, regression
@@ -35,6 +40,11 @@ def run_in_turn(found, root):
     return kept[root]
 
 
+def with_own_reads(batch):
+    steps = {key for key in batch.tasks if key_split(key) == "rff-list"}
+    return replace(batch, tasks=with_reads_inside(batch.tasks, steps, batch.needed_later))
+
+
 @given(lengths=st.tuples(st.integers(1, 9), st.integers(1, 9)), size=st.integers(60, 200))
 def test_batches_give_every_row_and_read_it_once(lengths, size):
     sources = CountingSource(X), CountingSource(Y)
@@ -49,6 +59,20 @@ def test_batches_give_every_row_and_read_it_once(lengths, size):
 def test_any_chunks_in_memory_are_sent_in_batches(chunks):
     found, root = cut(da.from_array(X, chunks=(chunks, 2)), Y)
     np.testing.assert_array_equal(run_in_turn(found, root), np.c_[X, Y])
+
+
+@given(lengths=st.tuples(st.integers(1, 9), st.integers(1, 9)), size=st.integers(60, 200))
+def test_reads_inside_their_spans_give_every_row_and_read_it_once(lengths, size):
+    sources = CountingSource(X), CountingSource(Y)
+    found, root = cut(*map(CountingSource.lazy, sources, lengths), size)
+    np.testing.assert_array_equal(run_in_turn(map(with_own_reads, found), root), np.c_[X, Y])
+    assert [source.passes for source in sources] == [1, 1]
+
+
+def test_spans_that_read_their_own_chunks_leave_no_other_tasks():
+    found, _ = cut(CountingSource(X).lazy(1) + 1, CountingSource(Y).lazy(5), 100)
+    nodes = [node for batch in found for node in with_own_reads(batch).tasks.values()]
+    assert sum(isinstance(node, Task) for node in nodes) == 64 + 63
 
 
 def test_slices_of_one_array_share_its_reads():
