@@ -3,7 +3,7 @@ FROM python:3.12-slim
 
 COPY pyproject.toml README.md /src/
 COPY dask_rff /src/dask_rff
-RUN pip install --no-cache-dir "/src[dashboard,parquet,plot,xarray]" jupyterlab \
+RUN pip install --no-cache-dir "/src[dashboard,plot,xarray]" jupyterlab s3fs \
     && useradd --uid 1000 dask \
     && install --directory --owner dask /data
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -111,6 +112,22 @@ def test_store():
     with pytest.warns(UserWarning, match="Resuming"):
         model.fit("sites.zarr", "counts.zarr", checkpoint="checkpoint")
     np.testing.assert_array_equal(model.basis_, basis)
+
+
+@pytest.mark.slow
+def test_slide():
+    page, outputs = follow("slide.md", varying=("part", "X_nmf"))
+    plt.close("all")
+    model, (with_place, alone) = page["model"], np.reshape(numbers(outputs[2]), (2, 3))
+    leaders = [
+        {name.rstrip("0123456789") for name in own} for own in model.top_features(3).T.values
+    ]
+    assert leaders == [{"follicle"}, {"layer"}, {"other"}]
+    assert model.stability_.min() > 0.95
+    assert with_place.min() > 0.9
+    assert (with_place > alone + 0.03).all()
+    assert "follicle" in Path("report.txt").read_text()
+    assert pd.read_csv("shares.csv").shape == (3000, 4)
 
 
 @pytest.mark.slow
