@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n2 --dist loadfile
+# Many tests start Python again, which is quicker from cached bytecode.
+PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n2 --dist loadfile
 
 .PHONY: test quick lint wheel docs demo bench
 

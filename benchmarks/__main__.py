@@ -25,6 +25,7 @@ SECTIONS = [
     "stores",
     "tables",
     "cluster",
+    "hosts",
 ]
 
 parser = argparse.ArgumentParser(description="Run the benchmarks on an otherwise idle machine.")

@@ -50,7 +50,9 @@ def exemptions(estimator):
         return found | dict.fromkeys(WEIGHT_CHECKS, "The rank and the start depend on the rows.")
     if getattr(estimator, "loss", None) == "poisson":
         return {"check_regressor_multioutput": "It passes a negative y despite the tag."}
-    if not isinstance(estimator, GramSearchCV) and getattr(estimator, "features", 0) is not None:
+    features = getattr(estimator, "features", 0)
+    chooses = features is None or getattr(features, "gamma", None) == "auto"
+    if not (chooses or isinstance(estimator, GramSearchCV)):
         return {}
     found = dict.fromkeys(WEIGHT_CHECKS, SAMPLED)
     if isinstance(estimator, KernelNMF):
@@ -66,15 +68,15 @@ def exemptions(estimator):
         TableEncoder(target_means=True),
         IdentityFeatures(encoder=TableEncoder()),
         NystromFeatures(),
-        KernelRidge(),
-        KernelRidgeClassifier(),
+        KernelRidge(RandomFourierFeatures(256)),
+        KernelRidgeClassifier(RandomFourierFeatures(256)),
         KernelRidge(RandomFourierFeatures(256, gamma=0.05), alpha=0.1),
         KernelRidgeClassifier(RandomFourierFeatures(256, gamma=0.05), alpha=0.1),
         GramSearchCV(KernelRidge(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
         GramSearchCV(SignedNMFClassifier(RandomFourierFeatures(128)), {"alpha": [0.1, 1]}, cv=2),
-        KernelClassifier(),
+        KernelClassifier(RandomFourierFeatures(256)),
         KernelClassifier(RandomFourierFeatures(64, gamma=0.05), alpha=0.1),
-        KernelRegressor(),
+        KernelRegressor(RandomFourierFeatures(256)),
         KernelRegressor(RandomFourierFeatures(256, gamma=0.05), alpha=0.1, loss="huber", delta=1.0),
         KernelRegressor(RandomFourierFeatures(256, gamma=0.05), alpha=0.1, loss="poisson"),
         AutoKernelClassifier(30),

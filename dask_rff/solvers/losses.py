@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -253,8 +254,8 @@ class Softmax(Loss):
         return 1.0
 
     def value(self, Y: Array, f: Array) -> Array:
-        f = f - f.max(axis=1, keepdims=True)
-        return Y * (np.log(np.exp(f).sum(axis=1, keepdims=True)) - f)
+        f = _below_largest(f)
+        return Y * (np.log(np.einsum("ij->i", np.exp(f)))[:, None] - f)
 
     def slope(self, Y: Array, f: Array) -> Array:
         return self.mean(f) - Y
@@ -269,11 +270,18 @@ class Softmax(Loss):
 
     def mean(self, f: Array) -> Array:
         """Return the probabilities."""
-        odds = np.exp(f - f.max(axis=1, keepdims=True))
-        return odds / odds.sum(axis=1, keepdims=True)
+        odds = np.exp(_below_largest(f))
+        odds /= np.einsum("ij->i", odds)[:, None]
+        return odds
 
     def normalised(self, coef: Array) -> Array:
         return coef - coef.mean(axis=0)
+
+
+def _below_largest(f: Array) -> Array:
+    # NumPy's own reduction is several times slower along short rows.
+    largest = reduce(np.maximum, f.T) if f.shape[1] <= 32 < len(f) else f.max(axis=1)
+    return f - largest[:, None]
 
 
 @dataclass(frozen=True, eq=False)

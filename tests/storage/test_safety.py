@@ -20,7 +20,11 @@ X, Y = regression(100)
 MODEL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
 
 
-@pytest.mark.parametrize("name", ["run[1]", "run*", "run?"])
+@pytest.mark.parametrize(
+    ("root", "name"),
+    [("disk", "run[1]"), ("disk", "run*"), ("disk", "run?"), ("s3", "r?n[1]*")],
+    indirect=["root"],
+)
 def test_a_path_is_literal(root, name):
     def store(folder, values):
         write_array(values, folder / "a", overwrite=True)
