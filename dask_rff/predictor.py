@@ -88,6 +88,13 @@ class Predictor:
             scores[is_later] = self.forecast(self._scores_as_fitted, X[is_later])
         return scores
 
+    def taken_back(self, X: Array) -> tuple[Array, Array | float]:
+        """Return rows within the fit's dates that stand for these, and what a forecast adds."""
+        if self.forecast is None or not self.forecast.is_later(X).any():
+            return X, 0.0
+        moved = self.forecast.taken_back(X)
+        return moved, self.scores(X) - self._scores_as_fitted(moved)
+
     def _scores_as_fitted(self, X: Matrix) -> Array:
         own = X if self.cells is None else X[:, : self.cells.axes.n_plain]
         if self.project is not None:

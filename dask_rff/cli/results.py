@@ -22,7 +22,7 @@ _USUAL_QUANTILES = (0.05, 0.5, 0.95)
 
 
 def _outputs(model: Any) -> Sequence[Any] | None:
-    return model._predictor.targets.names if hasattr(model, "_predictor") else None
+    return model._predictor.targets.names if hasattr(model, "_predictor") else model._names
 
 
 def _classes(model: Any) -> Sequence[Any] | None:

@@ -117,7 +117,9 @@ def coefficient_table(
 
 def _factors(model: Any) -> Any:
     if not isinstance(model := fitted_model(model), Factors):
-        raise TypeError(f"Standard errors need a SignedNMF or a KernelNMF; got {model!r}.")
+        raise TypeError(
+            f"Standard errors need a SignedNMF or a KernelNMF; got {type(model).__name__}."
+        )
     return model
 
 

@@ -158,7 +158,9 @@ def fitted_model(model: Any) -> Any:
     check_is_fitted(model)
     model = getattr(model, "best_estimator_", model)
     if not isinstance(model, Model | DiffusionMap):
-        raise TypeError(f"model must be a fitted model or search of dask_rff, got {model!r}.")
+        raise TypeError(
+            f"model must be a model or search of dask_rff that predicts from an X, got {model!r}."
+        )
     return model
 
 

@@ -16,6 +16,7 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.summary import Plan
+from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Input, Source, is_lazy
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import MapSpec, map_of, own_copy
@@ -60,8 +61,9 @@ class Job:
         dataset = Dataset.of(X, weights, y=y, **others).with_stored_lengths()
         targets, features = read_targets(dataset.sources["y"]), own_copy(features, X)
         encoder = features._encoder_spec(X)
-        is_table = X.names is not None or encoder.encoder is not None
-        may_lack_y = is_table and _may_have_gaps(dataset.sources["y"])
+        # The user can see the gaps of a y in memory, but not those of a table's own column.
+        is_column = X.held_y or isinstance(y.values, FrameArray)
+        may_lack_y = is_column and _may_have_gaps(dataset.sources["y"])
         dataset = replace(dataset, encoding=encoder.encoding, may_lack_y=may_lack_y)
         return cls(dataset, targets, options, encoder, checkpoint).with_map(features)
 

@@ -42,7 +42,7 @@ class Wanted:
 
     def frame(self, X: Data, y: Data = None) -> Any:
         """Return any kind of table as a frame, and anything else as it is."""
-        return as_frame(X, self.reading, [*(self.names or ()), *[y] * isinstance(y, str)])
+        return as_frame(X, self.reading, [*(self.names or ()), *_names_in(y)])
 
 
 def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
@@ -55,12 +55,13 @@ def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
         and y is not None
     ):
         warn_of_totals(table)
-    table, y = split_target(table, y)
+    table, targets = split_target(table, y)
     if is_stored(X) and is_frame(table) and wanted.names and {*wanted.names} <= {*table.columns}:
         table = table[list(wanted.names)]
     opened = _open_columns(table, wanted) if wanted.raw else open_input(table)
     # Polars and Arrow tables have no index, though they come through pandas.
-    return replace(opened, index=None) if is_arrow_table(X) else opened, y
+    index = None if is_arrow_table(X) else opened.index
+    return replace(opened, index=index, held_y=targets is not y), targets
 
 
 def records_as_frame(X: Data, names: Names) -> Data:
@@ -69,13 +70,19 @@ def records_as_frame(X: Data, names: Names) -> Data:
         X = X.to_dict()
     if isinstance(X, Mapping) and not hasattr(X, "shape"):
         return pd.DataFrame(X if all(map(pd.api.types.is_list_like, X.values())) else [X])
-    return pd.DataFrame(X) if isinstance(X, list) and X and isinstance(X[0], Mapping) else X
+    if not (isinstance(X, list) and X and isinstance(X[0], Mapping)):
+        return X
+    for number, record in enumerate(X):
+        # pandas would make a gap of a misspelt key, if another record had it right.
+        if missing := sorted(set(names or ()).difference(map(str, record))):
+            raise ValueError(f"Row {number} of X lacks {_some(missing)}. Write None for a gap.")
+    return pd.DataFrame(X)
 
 
 def require_no_other_columns(wanted: Wanted, X: Data, y: Data) -> None:
     """Refuse to add a table to a summary whose encoder would pass over some of its columns."""
     if wanted.raw and wanted.names and is_frame(X):
-        known = {*wanted.names, *[y] * isinstance(y, str)}
+        known = {*wanted.names, *_names_in(y)}
         if others := [name for name in map(str, X.columns) if name not in known]:
             raise ValueError(
                 f"X has the columns {_some(others)}, which its fitted map lacks. Drop them, or fit "
@@ -83,19 +90,26 @@ def require_no_other_columns(wanted: Wanted, X: Data, y: Data) -> None:
             )
 
 
+def _names_in(y: Data) -> list[str]:
+    """Return the texts in y that could name columns. Labels could not, since they repeat."""
+    given = y if isinstance(y, list) else [y]
+    return (
+        given if all(isinstance(own, str) for own in given) and len({*given}) == len(given) else []
+    )
+
+
 def split_target(X: Data, y: Data) -> tuple[Data, Data]:
-    """If y names a column of the frame X, or of an AnnData's obs, return the rest and that one."""
-    if not isinstance(y, str) or not (is_frame(X) or is_annotated(X)):
+    """If y names columns of the frame X, or of an AnnData's obs, return the rest and those."""
+    if not (names := _names_in(y)) or not (is_frame(X) or is_annotated(X)):
         return X, y
     annotated = open_annotated(X) if is_annotated(X) else None
     table = X if annotated is None else annotated.obs()
     labels = {str(label): label for label in table.columns}
-    if y in labels:
-        rest = (
-            Input(annotated.values, annotated.names) if annotated else X.drop(columns=[labels[y]])
-        )
-        return rest, table[labels[y]]
-    if "/" not in y and not Path(y).exists():
+    if labels.keys() >= {*names}:
+        own = [labels[name] for name in names]
+        rest = Input(annotated.values, annotated.names) if annotated else X.drop(columns=own)
+        return rest, table[own[0] if isinstance(y, str) else own]
+    if isinstance(y, str) and "/" not in y and not Path(y).exists():
         place = "obs" if annotated else "X"
         raise ValueError(
             f"y={y!r} is neither a store nor a column of {place}: {_some(list(labels))}."

@@ -51,6 +51,8 @@ class Input:
     encoding: Encode | None = None
     # How the file was read from which the values come, if they come from a table file.
     reading: Reading | None = None
+    # Whether y was named as one of the columns of this table.
+    held_y: bool = False
 
     @property
     def names(self) -> Names:

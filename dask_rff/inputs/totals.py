@@ -67,8 +67,10 @@ def warn_of_totals(frame: pd.DataFrame) -> None:
     def sums() -> Array:
         return np.array([frame.iloc[:, i].sum() for i in numeric], float)
 
+    if not numeric or frame.empty:
+        return
     for name, near in (("last", frame[: -_NEAR_ROWS - 1 : -1]), ("first", frame[:_NEAR_ROWS])):
-        if numeric and _count_sums(near.iloc[:, numeric].to_numpy(float, na_value=np.nan), sums):
+        if _count_sums(near.iloc[:, numeric].to_numpy(float, na_value=np.nan), sums):
             warn(f"The {name} row of X is the sum of the others. If it is a total, drop it.")
 
 

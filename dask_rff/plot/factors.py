@@ -33,10 +33,10 @@ def convergence(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     -------
     matplotlib.axes.Axes
     """
-    model, ax = factors(model), canvas.axes(ax)
+    model, ax = model if isinstance(model, NMF) else factors(model), canvas.axes(ax)
     history = model.objective_history_
     steps, marker = np.arange(1, len(history) + 1), "o" if len(history) < 30 else ""
-    ax.plot(steps, history, marker=marker, label=model._algorithm()[0])
+    ax.plot(steps, history, marker=marker, label=getattr(model, "solver", "objective"))
     ax.set(xlabel="step", ylabel="objective", yscale=canvas.scale(history))
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     canvas.legend(ax, *ax.get_legend_handles_labels())

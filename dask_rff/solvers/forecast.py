@@ -4,7 +4,8 @@ Only a row's place in time is moved back. Its weekday, hour and day of the year 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _WEEK = 7 * 86_400.0
 _YEAR = 52 * _WEEK
 
 
-@saved_as("forecast", "columns times encoded trend persistence")
+@saved_as("forecast", "columns times encoded is_seasonal trend persistence corrections")
 @dataclass(frozen=True, eq=False)
 class Forecast:
     """A level from the past, plus shares of the drift since and of the latest departure from it."""
@@ -25,46 +26,80 @@ class Forecast:
     # Some times from the first of the fit to its last, and what the kernel sees for them.
     times: Array
     encoded: Array
+    # Whether the level is that of the same season in the last year, and not the latest.
+    is_seasonal: bool = False
     trend: float = 0.0
     persistence: float = 0.0
+    # What later rows have added to the level: some times, and the scores to add at each.
+    corrections: tuple[Array, Array] | None = None
+
+    @property
+    def has_a_year(self) -> bool:
+        return bool(np.ptp(self.times) > _YEAR - 2 * _WEEK)
 
     def is_later(self, X: Array) -> Array:
         return X[:, self.columns[0]] > self.times[-1]
 
     def __call__(self, scores: Callable[[Array], Array], X: Array) -> Array:
-        return self.combined(self.terms(scores, X))
+        return self.combined(self.terms(scores, X)) + self._correction(X[:, self.columns[0]])
+
+    def corrected(self, times: Array, steps: Array) -> Self:
+        """Return the forecast with these steps added at ascending times. The last one lasts."""
+        known = self.times[-1:] if self.corrections is None else self.corrections[0]
+        start = known[known < times[0]].max()
+        added = np.r_[start, times], np.pad(steps, ((1, 0), (0, 0)))
+        knots = np.union1d(known, times)
+        return replace(self, corrections=(knots, self._correction(knots) + _at(knots, *added)))
+
+    def taken_back(self, X: Array) -> Array:
+        """Return these rows, with the later ones at the time from which they take their level."""
+        X = X.copy()
+        later = X[is_later := self.is_later(X)]
+        X[is_later] = self._moved(later, self._centre(later))
+        return X
+
+    def _correction(self, times: Array) -> Array | float:
+        return 0.0 if self.corrections is None else _at(times, *self.corrections)
+
+    def _centre(self, X: Array) -> Array | float:
+        times, last = X[:, self.columns[0]], self.times[-1]
+        if self.is_seasonal:
+            return times - _YEAR * np.ceil((times - last + _WEEK) / _YEAR)
+        return last - 0.08 * np.ptp(self.times)
+
+    def _moved(self, X: Array, times: Array | float) -> Array:
+        """Put the rows at these times, in place."""
+        X[:, self.columns[0]] = times = np.maximum(times, self.times[0])
+        X[:, self.columns[1]] = np.interp(times, self.times, self.encoded)
+        return X
 
     def combined(self, terms: Array) -> Array:
         both = self.trend * self.persistence
         return np.tensordot([1, self.trend, self.persistence, -both], terms, 1)
 
     def terms(self, scores: Callable[[Array], Array], X: Array) -> Array:
-        """Return the level, the drift, the latest change, and the part of that which is drift.
-
-        With two years to go by, the level is that of the same season. Otherwise it is the latest.
-        """
+        """Return the level, the drift, the latest change, and the part of that which is drift."""
         last, span, moved = self.times[-1], np.ptp(self.times), X.copy()
 
         def around(centre: Array | float, reach: float) -> Array:
-            found = []
-            for time in (centre - reach, centre, centre + reach)[: 3 if reach else 1]:
-                moved[:, self.columns[0]] = time = np.maximum(time, self.times[0])
-                moved[:, self.columns[1]] = np.interp(time, self.times, self.encoded)
-                found.append(scores(moved))
-            return np.mean(found, axis=0)
+            near = (centre - reach, centre, centre + reach)[: 3 if reach else 1]
+            return np.mean([scores(self._moved(moved, time)) for time in near], axis=0)
 
         # A trend is carried on for no longer than it was seen.
-        times = X[:, self.columns[0]]
-        if span > 2 * _YEAR:
-            centre = times - _YEAR * np.ceil((times - last + _WEEK) / _YEAR)
+        times, centre = X[:, self.columns[0]], self._centre(X)
+        if self.is_seasonal:
             level, lag, gap = around(centre, _WEEK), _YEAR * (1 + (span > 4 * _YEAR)), _YEAR
             change = around(last - 2 * _WEEK, 2 * _WEEK) - around(last - 2 * _WEEK - gap, 2 * _WEEK)
-            earlier = around(centre - lag, _WEEK)
+            earlier = around(centre - lag, _WEEK) if span > 2 * _YEAR else level - change
         else:
-            centre, lag = last - (gap := 0.08 * span), 0.5 * span
+            lag, gap = 0.5 * span, last - centre
             level, earlier = (around(own, 0.06 * span) for own in (centre, centre - lag))
             change = around(last, 0) - level
         rate = (level - earlier) / lag
         return np.array(
             [level, rate * np.minimum(times - centre, span)[:, None], change, rate * gap]
         )
+
+
+def _at(times: Array, knots: Array, values: Array) -> Array:
+    return np.column_stack([np.interp(times, knots, own) for own in values.T])

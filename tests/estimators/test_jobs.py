@@ -44,6 +44,61 @@ def test_a_date_carries_trend_and_seasons_on():
     assert_close(model.predict(future[-1:]), model.predict(future)[-1:], 1e-9)
 
 
+def drifting(seed=0, walk=0.0):
+    rng, table = (
+        np.random.default_rng(seed),
+        pd.DataFrame({"day": pd.date_range("2021", periods=1100)}),
+    )
+    mean = 0.2 * table.index + 20 * (table["day"].dt.weekday > 4)
+    return table.assign(y=mean + rng.normal(0, 2, 1100) + rng.normal(0, walk, 1100).cumsum())
+
+
+@pytest.mark.parametrize(
+    ("batches", "jump"),
+    [([(999, 1000)], 0), ([(700, 1000)], 30), ([(i, i + 30) for i in range(700, 1000, 30)], 30)],
+)
+def test_later_rows_keep_a_forecast_on_course(batches, jump, tmp_path):
+    table = drifting()
+    table.loc[800:, "y"] += jump
+    model = AutoKernelRegressor(100).fit(table[:700], "y")
+    for start, stop in batches:
+        model.partial_fit(table[start:stop], "y")
+    rff.save(model, tmp_path / "model.zip")
+    model, future = rff.load(tmp_path / "model.zip"), table[1000:]
+    assert rms(model.predict(future) - future["y"]) < 4
+    assert future["y"].between(*model.predict_interval(future).T).mean() > 0.85
+
+
+@pytest.mark.parametrize("split", ["time", "validation"])
+def test_later_held_out_rows_are_scored_by_the_forecast(split):
+    table = drifting()
+    given = {"time": "day", "validation": (table[700:800], "y")}
+    model = AutoKernelRegressor(100).fit(table[:700], "y", **{split: given[split]})
+    assert 1.5 < model.validation_["score"] < 4
+    assert np.diff(model.predict_interval(table[700:800])).mean() < 16
+
+
+def test_intervals_allow_for_a_random_walk():
+    shares = []
+    for table in (drifting(seed, walk=1) for seed in range(6)):
+        model, future = AutoKernelRegressor(60).fit(table[:730], "y"), table[730:910]
+        shares.append(future["y"].between(*model.predict_interval(future).T).mean())
+    assert np.mean(shares) > 0.8
+
+
+def test_targets_by_name_and_rows_that_are_refused():
+    table = drifting()[:100].assign(z=np.arange(100.0), x=np.arange(100) % 7)
+    model = rff.KernelRidge(FixedFourier(encoder=rff.TableEncoder()), alpha=1)
+    expected = model.fit(table[["day", "x"]], table[["z", "y"]]).predict(table)
+    assert_close(model.fit(table, ["z", "y"]).predict(table), expected, 1e-12)
+    with pytest.raises(ValueError, match=r"Row 1 of X lacks \['x'"):
+        model.predict([{"day": "2021-01-05", "x": 1}, {"day": "2021-01-05", "X": 1}])
+    with pytest.raises(ValueError, match="no rows"):
+        model.fit(table[:0], "y")
+    with pytest.raises(ValueError, match="NaN in row 3"):
+        model.fit(table, table["y"].mask(table.index == 3))
+
+
 def test_new_rows_add_to_what_was_learnt():
     model = AutoKernelRegressor(50).fit(TABLE[:3000], "y")
     before, widths = rms(model.predict(NEW) - NEW_MEAN), np.diff(model.predict_interval(NEW))

@@ -76,16 +76,17 @@ class Binner:
     sampled: Array
     smooth: Predictor
     trees: Cells
+    # The whole model, if it forecasts.
+    whole: Predictor | None
 
     def __call__(self, rows: Rows) -> Binned:
         start, weights = rows.start or 0, rows.weights_or_ones().copy()
         own = self.sampled[slice(*np.searchsorted(self.sampled, [start, start + len(weights)]))]
         weights[own - start] = 0
         new = self.evidence.examples(self.smooth.targets, replace(rows, weights=weights))
-        binned, scores = (
-            self.trees.axes(new.X),
-            self.smooth.scores(new.X[:, : self.trees.axes.n_plain]),
-        )
+        X, ahead = (new.X, 0.0) if self.whole is None else self.whole.taken_back(new.X)
+        binned = self.trees.axes(X)
+        scores = self.smooth.scores(X[:, : self.trees.axes.n_plain]) + ahead
         scores[:, -self.trees.n_outputs :] += self.trees.of_bins(binned)
         return Binned(binned, self.evidence.standardised(scores), new.Y, new.weights)
 
@@ -101,7 +102,8 @@ def updated(
     seconds = n_others * (2e-6 + 5e-9 * (trees.n_trees + 3 * len(grids.grids)))
     if not (grids.grids and n_others and clock.allows(seconds, "the passes over all rows")):
         return predictor, evidence, 0
-    binner = Binner(evidence, sampled, replace(predictor, cells=None, forecast=None), trees)
+    smooth = replace(predictor, cells=None, forecast=None)
+    binner = Binner(evidence, sampled, smooth, trees, predictor if predictor.forecast else None)
     runner, passes = Runner(job.options.progress, memory_of(job)).quieter(), count(1)
     row_bytes = 4 * len(grids.axes.axes) + 16 * grids.n_outputs + 8
     with (

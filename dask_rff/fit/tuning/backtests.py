@@ -1,6 +1,7 @@
 """Rough fits that are tried on rows unlike their own: of other levels, and of later dates."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -29,6 +30,11 @@ class Tried(NamedTuple):
     scores: Array
     # For dates, each row's seconds past the last of its fit.
     ahead: Array | None = None
+
+    @property
+    def cuts(self) -> Array:
+        """For dates, the last date of each row's fit, in whole seconds."""
+        return np.rint(self.rows.X[:, self.column] - self.ahead)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,23 +85,32 @@ class Backtests:
             if known.min() < cut < known.max()
         ]
 
-        def tried(cut: float) -> tuple[Examples, Array, Array]:
-            rows = self.examples[_spaced((times > cut) & (times != -1), _MOST_TRIED)]
-            forecast = forecast_over(encoding, column, known.min(), cut)
-            return rows, forecast.terms(self._quick(times <= cut), rows.X), rows.X[:, column] - cut
-
         if not cuts:
             return None
+        kinds = (False, True)[
+            : 1 + forecast_over(encoding, column, known.min(), cuts[0]).has_a_year
+        ]
+
+        def tried(cut: float) -> tuple[Examples, Array, Array]:
+            rows = self.examples[_spaced((times > cut) & (times != -1), _MOST_TRIED)]
+            own, fit = forecast_over(encoding, column, known.min(), cut), self._quick(times <= cut)
+            terms = [replace(own, is_seasonal=kind).terms(fit, rows.X) for kind in kinds]
+            return rows, np.array(terms), rows.X[:, column] - cut
+
         (first, *others), parts, ahead = zip(*in_threads(tried, cuts), strict=True)
-        rows, terms = sum(others, first), np.concatenate(parts, axis=1)
+        rows, terms = sum(others, first), np.concatenate(parts, axis=2)
         whole = forecast_over(encoding, column, known.min(), known.max())
-        best = min(
-            (replace(whole, trend=a, persistence=b) for a, b in product(_SHARES, _SHARES)),
-            key=lambda own: (
-                rows.weights @ self.recipe.loss.value(rows.Y, own.combined(terms)).sum(1)
-            ),
+
+        def scores(own: Forecast) -> Array:
+            return own.combined(terms[int(own.is_seasonal)])
+
+        candidates = (
+            replace(whole, is_seasonal=kind, trend=a, persistence=b)
+            for kind, a, b in product(kinds, _SHARES, _SHARES)
         )
-        return best, Tried(column, rows, best.combined(terms), np.concatenate(ahead))
+        loss = partial(self.recipe.loss.value, rows.Y)
+        best = min(candidates, key=lambda own: rows.weights @ loss(scores(own)).sum(axis=1))
+        return best, Tried(column, rows, scores(best), np.concatenate(ahead))
 
     def _quick(self, is_wanted: Array) -> Tuned:
         return self.recipe.quick(self.examples[_spaced(is_wanted, _MOST_ROWS)], self.tuned)

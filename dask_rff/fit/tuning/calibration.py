@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import scipy.optimize
 
 from dask_rff.fit.tuning.backtests import Tried
@@ -17,7 +18,9 @@ from dask_rff.solvers.losses import Poisson
 from dask_rff.solvers.smooth import features_of, fit_smooth
 from dask_rff.utils.arrays import Array
 
-_LANDMARKS, _KNOTS, _MOST_ROWS = 256, 64, 30_000
+_LANDMARKS, _KNOTS, _MOST_ROWS, _N_PERIODS = 256, 64, 30_000, 32
+# Drift is measured on three paths, so its variance is that of Student's t with three degrees.
+_DOUBT = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,5 +83,18 @@ class Calibration:
         ratios = residuals / np.sqrt(sizes**2 + powers @ growth)
         # A few cuts cannot show which way the future will drift.
         multiples = Multiples.of(np.r_[ratios, -ratios], np.tile(rows.weights, 2))
-        by_second = growth / ahead.max() ** np.arange(3)
+        by_second = growth * [1, _DOUBT, _DOUBT] / ahead.max() ** np.arange(3)
+        is_longest = tried.cuts == tried.cuts.min()
+        by_second[1] = max(by_second[1], _wandering(ahead[is_longest], residuals[is_longest]))
         return Later(column, float(values.max()), tuple(by_second.tolist()), multiples)
+
+
+def _wandering(times: Array, residuals: Array) -> float:
+    """Return the variance that the level of the residuals gains in a second, as a random walk.
+
+    A backtest may have ended near its forecast by luck, but its short steps are many.
+    """
+    width = times.max() / _N_PERIODS
+    periods = np.minimum(times // width, _N_PERIODS - 1)
+    levels = pd.Series(residuals).groupby(periods).median().reindex(range(_N_PERIODS))
+    return float(np.fmax((levels.diff(4).var() - levels.diff(1).var()) / (3 * width), 0))

@@ -17,6 +17,8 @@ from dask_rff.utils.saved import saved_as
 _COVERAGES = np.r_[np.arange(1, 1000) / 1e3, np.arange(9991, 10_000) / 1e4]
 _LEVELS = np.r_[0.0005, 0.002, np.arange(1, 200) / 200, 0.998, 0.9995]
 _ROWS_PER_SIZE, _MOST_SIZES = 1500, 8
+# A forecast counts as much as so many rows that come after it.
+DOUBTING_ROWS = 5
 
 
 @saved_as("multiples", "coverages below above")
@@ -108,7 +110,9 @@ class Later:
     multiples: Multiples
 
     def having_seen(self, X: Array) -> Self:
-        return replace(self, last=max(self.last, float(X[:, self.column].max())))
+        ahead = np.maximum(X[:, self.column] - self.last, 0)
+        share = (count := np.count_nonzero(ahead)) / (count + DOUBTING_ROWS)
+        return replace(self, last=self.last + float(share * ahead.max()))
 
     def sizes(self, X: Array, usual: Array) -> Array:
         ahead = np.maximum(X[:, self.column] - self.last, 0)

@@ -132,6 +132,8 @@ class SelfTuning:
             report("forecasts and intervals")
             quiet = replace(recipe, report=lambda _: None)
             forecast, backtests = self._backtests(Backtests(quiet, tuned, examples))
+            if forecast is not None:
+                tuned = self._as_forecast(tuned, forecast, backtests[0], posing.posed)
             calibration = Calibration(tuned, examples, backtests, posing.observed, posing.predicted)
             noises = tuple(starmap(calibration.noise, enumerate(posing.bounds)))
         fitted = _fitted(job, tuned, posing, forecast, unit)
@@ -187,6 +189,21 @@ class SelfTuning:
                 tried.append(tests.unseen(column))
         return forecast, tried
 
+    def _as_forecast(self, tuned: Tuned, forecast: Forecast, tried: Tried, loss: Loss) -> Tuned:
+        """Score later held-out rows by a forecast, since that is how new ones will be scored."""
+        if self.split == "given" and (is_later := forecast.is_later(tuned.held_out.X)).any():
+            scores = tuned.scores.copy()
+            scores[is_later] = forecast(tuned, tuned.held_out.X[is_later])
+            return replace(tuned, scores=scores)
+        if self.split != "time":
+            return tuned
+        # The last backtest holds out the same dates, but its model is rough, so it may do worse.
+        is_last = tried.cuts == tried.cuts.max()
+        both = (tuned.held_out, tuned.scores), (tried.rows[is_last], tried.scores[is_last])
+        errors = [np.average(loss.value(own.Y, f).sum(1), weights=own.weights) for own, f in both]
+        rows, scores = both[int(np.argmin(errors))]
+        return replace(tuned, held_out=rows, scores=scores)
+
     def _with_delta(self, job: Job, piece: Piece) -> Loss:
         if not isinstance(self.loss, Huber):
             return self.loss
@@ -220,10 +237,14 @@ class SelfTuning:
         if self.validation is None:
             return None
         dataset, draw = replace(self.validation, encoding=job.dataset.encoding), self.draws(job)[0]
-        rows = draw_sample(
-            dataset, [draw := RowDraw(draw.size // 4, self.seed, EVERY_INPUT)], job.runner
-        ).rows(draw)
-        piece = piece_of(replace(job.targets, classes=responses.classes), self.loss, rows)
+        draw = RowDraw(draw.size // 4, self.seed, EVERY_INPUT)
+        sample = draw_sample(dataset, [draw], job.runner)
+        try:
+            with placing_errors(sample.numbers_of(draw)):
+                targets = replace(job.targets, classes=responses.classes)
+                piece = piece_of(targets, self.loss, sample.rows(draw))
+        except ValueError as error:
+            raise ValueError(f"In the validation rows: {error}") from None
         return Examples(piece.X, *responses.whole(piece), job.targets.labels)
 
 

@@ -1,7 +1,8 @@
 """The method by which a self-tuned model takes new rows, and keeps its settings.
 
 The kernel and the grids each move as far as the new rows outweigh the earlier ones. For the kernel,
-its landmarks stand in for those. The trees stay as they are.
+its landmarks stand in for those. The trees stay as they are. Rows after the fit's last date first
+correct the level of its forecast, and then count at the dates from which that is taken.
 """
 
 import copy
@@ -16,17 +17,16 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.tuning import all_rows
 from dask_rff.fit.tuning.all_rows import Evidence
-from dask_rff.fit.tuning.backtests import forecast_over
 from dask_rff.fit.tuning.clock import Clock
 from dask_rff.fit.tuning.examples import Examples
-from dask_rff.fit.tuning.intervals import Noise
+from dask_rff.fit.tuning.intervals import DOUBTING_ROWS, Noise
 from dask_rff.maps.landmarks import local_means
 from dask_rff.maths.moments import require_weight
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.smooth import features_of, moved_smooth
 from dask_rff.utils.arrays import Array
 
-_MOST_FEATURES, _MOST_NEW_LANDMARKS = 10**8, 256
+_MOST_FEATURES, _MOST_NEW_LANDMARKS, _MOST_PERIODS = 10**8, 256, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +55,14 @@ class Refresh:
         weights = new.weights * (
             job.dataset.X.shape[0] / draw.size if len(rows.X) == draw.size else 1
         )
-        features, plain = self._with_new_landmarks(new), slice(job.encoder.width)
+        old = _with_later_level(old, new, evidence)
+        X = old.taken_back(new.X)[0]
+        features, plain = self._with_new_landmarks(X), slice(job.encoder.width)
         feature_map, n_old = features._map, old.coef.shape[1]
         moves = moved_smooth(
-            features_of(feature_map, new.X, plain),
+            features_of(feature_map, X, plain),
             features_of(feature_map, old.feature_map.landmarks),  # type: ignore[attr-defined]
-            (new.Y, weights, evidence.standardised(replace(old, forecast=None).scores(new.X))),
+            (new.Y, weights, evidence.standardised(old.scores(new.X))),
             evidence.loss,
             evidence.weight / n_old,
             evidence.penalty,
@@ -74,7 +76,7 @@ class Refresh:
         predictor = replace(old, feature_map=feature_map.raw, coef=coef, intercept=intercept)
         noises = tuple(noise.having_seen(new.X) for noise in self.noises)
         evidence = replace(evidence, weight=evidence.weight + float(weights.sum()))
-        return job, Refresh(_with_later_dates(predictor, new.X), features, evidence, noises)
+        return job, Refresh(predictor, features, evidence, noises)
 
     def solve(self, choice: tuple[Job, "Refresh"]) -> tuple["Refresh", Fitted]:
         job, own = choice
@@ -87,9 +89,9 @@ class Refresh:
         shown |= {"n_iter_": n_passes, "n_passes_": n_passes}
         return replace(own, evidence=evidence), Fitted(predictor, own.features, shown)
 
-    def _with_new_landmarks(self, new: Examples) -> Any:
+    def _with_new_landmarks(self, X: Array) -> Any:
         """Return the map with landmarks added where the new rows lie far from all the old."""
-        old, X = self.features._map, new.X[: 4 * _MOST_NEW_LANDMARKS, : self.features._n_inputs]
+        old, X = self.features._map, X[: 4 * _MOST_NEW_LANDMARKS, : self.features._n_inputs]
         if len(X) < 8:
             return self.features
         means = np.unique(local_means(X, len(X) // 4, old.raw.gamma, old.raw.scale), axis=0)
@@ -107,10 +109,22 @@ class Refresh:
         )
 
 
-def _with_later_dates(predictor: Predictor, X: Array) -> Predictor:
-    if (old := predictor.forecast) is None:
+def _with_later_level(predictor: Predictor, new: Examples, evidence: Evidence) -> Predictor:
+    """Move the forecast by a Newton step for each of some periods of the later rows."""
+    if (forecast := predictor.forecast) is None or not (is_later := forecast.is_later(new.X)).any():
         return predictor
-    encoding: Any = predictor.encoding
-    last = max(old.times[-1], X[:, old.columns[0]].max())
-    longer = forecast_over(encoding, old.columns[0], old.times[0], last)
-    return replace(predictor, forecast=replace(old, times=longer.times, encoded=longer.encoded))
+    times = (rows := new[is_later]).X[:, forecast.columns[0]]
+    n_periods = min(1 + len(rows) // (6 * DOUBTING_ROWS), _MOST_PERIODS)
+    ends = np.quantile(times, np.linspace(0, 1, n_periods + 1)[1:])
+    periods = np.unique(ends.searchsorted(times), return_inverse=True)[1]
+    members = (periods == np.c_[: periods.max() + 1]) * rows.weights / rows.weights.mean()
+    scores = evidence.standardised(predictor.scores(rows.X))
+    slopes, curvatures = evidence.loss.newton_terms(rows.Y, scores)
+    held = DOUBTING_ROWS * np.maximum(curvatures, slopes**2 * (not evidence.loss.is_quadratic))
+    steps = -(members @ slopes) / (members @ curvatures + held.mean(axis=0) + 1e-12)
+    # Of two classes, only the second has a score of its own.
+    steps = np.pad(
+        steps * evidence.responses.unit, ((0, 0), (len(predictor.coef) - len(steps.T), 0))
+    )
+    middles = np.clip(members @ times / members.sum(axis=1), times.min(), times.max())
+    return replace(predictor, forecast=forecast.corrected(middles, steps))
