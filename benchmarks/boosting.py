@@ -1,13 +1,20 @@
 """The self-tuning models beside a tuned LightGBM and CatBoost's defaults, on whole real tables."""
 
 import time
+from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from benchmarks import real_tables
 from benchmarks.tools import header, row
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
+
+_FIGURE = Path(__file__).parents[1] / "docs/figures/race.png"
+_WIDEST = 25
+# With its defaults it had not finished after 20 CPU minutes.
+_TOO_SLOW_FOR_CATBOOST = ("fars",)
 
 
 def for_trees(X):
@@ -73,13 +80,33 @@ def race():
     header("Table", "Ours", "CPU s", "LightGBM", "CPU s", "CatBoost", "CPU s", "Ours over each")
     results = []
     for name in real_tables.TABLES:
-        results.append(own := np.array([scored(c, name) for c in (ours, lightgbm, catboost)]))
-        cells = (text for loss, seconds in own for text in (f"{loss:.4g}", f"{seconds:.0f}"))
+        peers = (lightgbm, catboost)[: 1 + (name not in _TOO_SLOW_FOR_CATBOOST)]
+        own = np.full((3, 2), np.nan)
+        own[: 1 + len(peers)] = [scored(contender, name) for contender in (ours, *peers)]
+        results.append(own)
+        cells = (text for loss, seconds in own for text in (f"{loss:.5g}", f"{seconds:.0f}"))
         row(name, *cells, ", ".join(f"{ratio:.3f}" for ratio in own[0, 0] / own[1:, 0]))
     losses, seconds = np.array(results).T
-    ratios = np.exp(np.log(losses[0] / losses[1:]).mean(axis=1))
-    cells = (text for total in seconds.sum(axis=1) for text in ("", f"{total:.0f}"))
-    row("All", *cells, ", ".join(f"{ratio:.3f}" for ratio in ratios))
+    means = np.exp(np.nanmean(np.log(ratios := losses[0] / losses[1:]), axis=1))
+    cells = (text for total in np.nansum(seconds, axis=1) for text in ("", f"{total:.0f}"))
+    row("All", *cells, ", ".join(f"{mean:.3f}" for mean in means))
+    draw(ratios)
+
+
+def draw(ratios):
+    ax = (figure := Figure(figsize=(7, 4.6), layout="constrained")).subplots()
+    names = "against a tuned LightGBM", "against CatBoost's defaults"
+    for own, name, marker in zip(ratios, names, "oD", strict=True):
+        shown = np.maximum(percents := 100 * (own - 1), -_WIDEST)
+        ax.plot(shown, list(real_tables.TABLES), marker, label=name, alpha=0.8)
+        for place in np.flatnonzero(percents < shown):
+            ax.text(0.6 - _WIDEST, place, f"off the scale: {percents[place]:.0f}", va="center")
+    ax.axvline(0, color="0.3", linewidth=1)
+    ax.set(xlabel="our test loss less the peer's, in % of it (left of the line, we are ahead)")
+    ax.invert_yaxis()
+    ax.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=2)
+    figure.savefig(_FIGURE, dpi=90)
 
 
 def growth():

@@ -86,6 +86,7 @@ def text():
     X, new, y, new_y = real_tables.split(table[["Review Text"]], table["Recommended IND"])
     words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
     linear = LogisticRegressionCV(Cs=[1, 3, 10, 30], scoring="neg_log_loss", max_iter=500)
+    linear.set_params(l1_ratios=(0,), use_legacy_attributes=False)
     peer = make_pipeline(words, linear).fit(X["Review Text"], y).predict_proba(new["Review Text"])
     ours = AutoKernelClassifier().fit(X, y).predict_proba(new)
     row("Reviews, log loss", *(f"{log_loss(new_y, own):.4f}" for own in (ours, peer)))

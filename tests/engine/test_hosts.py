@@ -1,0 +1,30 @@
+"""Jobs on hosts that share nothing but S3 give the bits of threads, whatever befalls the hosts."""
+
+import pytest
+
+from benchmarks.hosts import JOBS, Cluster
+from benchmarks.hosts.network import Network, obstacle
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := obstacle():
+        pytest.skip(f"A network of hosts {reason}.")
+    with Network() as network:
+        (started := Cluster(network)).driver.ask("store_data")
+        yield started
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_worker_dies_one_joins_and_one_is_cut_off(cluster, job):
+    found = cluster.with_faults(job, cut_seconds=2)
+    assert found["digest"] == cluster.driver.ask("on_threads", job)["digest"]
+    assert len(found["by_worker"]) >= 4
+
+
+def test_the_driver_dies(cluster):
+    found = cluster.with_dead_driver("summary")
+    assert found["resumed"]
+    assert found["digest"] == cluster.driver.ask("on_threads", "summary")["digest"]
