@@ -21,7 +21,7 @@ def for_trees(X):
     """Text as categories, and each date as its time, day of the year, weekday and hour."""
     for name, column in list(X.items()):
         if column.dtype.kind == "M":
-            parts = ("dayofyear", "weekday", "hour")
+            parts = ("day_of_year", "day_of_week", "hour")
             X = X.assign(**{f"{name} {part}": getattr(column.dt, part) for part in parts})
             # CatBoost takes numbers as float32, in which nanoseconds lose their days.
             X[name] = (column - column.min()).dt.total_seconds() / 86_400

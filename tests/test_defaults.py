@@ -121,7 +121,7 @@ def test_a_column_that_is_all_gaps_is_not_taken_for_its_centre_in_silence():
 
 def test_a_later_day_takes_the_target_mean_of_its_weekday():
     days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=84).repeat(20)})
-    y = 10.0 * (days["day"].dt.weekday == 5) + np.resize(Y - MEAN, len(days))
+    y = 10.0 * (days["day"].dt.day_of_week == 5) + np.resize(Y - MEAN, len(days))
     encoder = TableEncoder(target_means=True).fit(days[:1400], y[:1400])
     means = encoder.transform(days[1400:])[
         :, list(encoder.get_feature_names_out()).index("day:mean")

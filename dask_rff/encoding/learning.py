@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_rff.encoding.cells import spelling_of
 from dask_rff.encoding.census import Census
-from dask_rff.encoding.columns import learn_column
+from dask_rff.encoding.deciding import learn_column
 from dask_rff.encoding.means import TargetMeans, responses
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.rows import Rows, checked_weights

@@ -29,7 +29,12 @@ def daily(seed=0):
     """Five years of three shops with trends of their own, and a weekly and a yearly season."""
     table = pd.DataFrame({"day": pd.date_range("2019-01-01", "2023-12-31").repeat(3)})
     shop, years = np.arange(len(table)) % 3, np.arange(len(table)) / 3 / 365.25
-    mean = 20 + 2 * shop * years + 3 * np.sin(2 * np.pi * years) + 2 * (table["day"].dt.weekday > 4)
+    mean = (
+        20
+        + 2 * shop * years
+        + 3 * np.sin(2 * np.pi * years)
+        + 2 * (table["day"].dt.day_of_week > 4)
+    )
     noise = np.random.default_rng(seed).normal(0, 0.5, len(table))
     return table.assign(shop=np.array(["a", "b", "c"])[shop], y=mean + noise), mean
 
@@ -49,7 +54,7 @@ def drifting(seed=0, walk=0.0):
         np.random.default_rng(seed),
         pd.DataFrame({"day": pd.date_range("2021", periods=1100)}),
     )
-    mean = 0.2 * table.index + 20 * (table["day"].dt.weekday > 4)
+    mean = 0.2 * table.index + 20 * (table["day"].dt.day_of_week > 4)
     return table.assign(y=mean + rng.normal(0, 2, 1100) + rng.normal(0, walk, 1100).cumsum())
 
 

@@ -2,12 +2,14 @@
 
 import gzip
 import multiprocessing
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from dask_rff import KernelRidge, RandomFourierFeatures, TableEncoder, load, open_table, save
+from dask_rff.inputs.delimited.content import _Copy
 from tests.inputs.files import written
 
 _rng = np.random.default_rng(0)
@@ -66,3 +68,13 @@ def test_forked_processes_read_what_their_parent_has_read():
     expected = total(path)
     with multiprocessing.get_context("fork").Pool(3) as pool:
         assert pool.map_async(total, [path] * 6).get(120) == [expected] * 6
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_child_that_drops_an_unpacked_file_leaves_its_parent_s_reads_right():
+    data = np.random.default_rng(0).bytes(100_000)
+    copies = [_Copy(SimpleNamespace(unpack=lambda file: file.write(data)))]
+    copies[0].read(20_000, 10)
+    (child := multiprocessing.get_context("fork").Process(target=copies.clear)).start()
+    child.join()
+    assert copies[0].read(20_010, 30_000) == data[20_010:50_010]

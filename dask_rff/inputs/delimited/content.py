@@ -166,7 +166,9 @@ class _Copy:
                 with ExitStack() as on_error:
                     self._text.unpack(file := on_error.enter_context(_temporary_file()))
                     on_error.pop_all()
-                self._file = file
+                # A buffer would move the position when it is closed, even in a forked child.
+                file.flush()
+                self._file = io.FileIO(file.fileno(), closefd=False)
                 weakref.finalize(self, file.close)
             self._file.seek(start)
             return self._file.read(size)
