@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Tests often wait for other processes, so three fill two cores. Idle BLAS threads would spin beside them.
+# Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
 # Many tests start Python again, which is quicker from cached bytecode.
-PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n3 --dist loadfile
+PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n2 --dist loadfile
 
 .PHONY: test quick lint wheel docs demo bench
 
