@@ -40,7 +40,7 @@ class Moments:
     yy: Array  # Σ w (y - ȳ)², P
     noise: Array  # D; the size of the rounding error of zz, as a diagonal matrix
     classes: Classes | None  # what the P one-hot responses stand for
-    weight_squares: float = 0.0  # Σ w², or 0 in a summary of the first release
+    weight_squares: float = 0.0  # Σ w², or 0 in a summary of format 1
     # The diagonals of zz and yy before each subtraction, whose rounding error outlives them.
     z_cancelled: Array | float = 0.0
     y_cancelled: Array | float = 0.0
