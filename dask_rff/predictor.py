@@ -1,7 +1,7 @@
 """What a fit ends in: a frozen function from a row to its outputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from dask_rff.solvers.forecast import Forecast
 from dask_rff.solvers.grids.cells import Cells
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, Encode, Matrix, Precision, default_block_size, row_slices
+from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
 
@@ -65,8 +66,7 @@ class Predictor:
         real = ROUNDINGS[precision].real
         return cls(encoding, feature_map.raw, coef, intercept, link, targets, real)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    __getstate__ = fields_alone
 
     def routed(self, settings: Any, projector: Callable[[], Any]) -> Self:
         """Return the predictor with this `project`, which is kept until the settings change."""

@@ -17,6 +17,7 @@ from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT, RawRows
 from dask_rff.maths.simd.cells import BINS
 from dask_rff.utils.arrays import Array, Matrix, column_name
+from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
 _DAY = 86_400
@@ -83,8 +84,7 @@ class Coded:
                 out[:, position], position = values, position + 1
         return out
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"plain": self.plain, "codes": self.codes}
+    __getstate__ = fields_alone
 
     @cached_property
     def _coders(self) -> list[tuple[Callable[[pa.Array], list[Array]], int]]:

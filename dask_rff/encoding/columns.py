@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
@@ -15,6 +15,7 @@ from dask_rff.inputs.grammar import levels as level_names
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
 _MOST_KNOTS = 256
@@ -67,8 +68,7 @@ class Scale:
         """The encoded values of the sample's least and greatest, which depend on no unit."""
         return tuple(self(np.array(self.knots[0])[[0, -1]]).round(6).tolist())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    __getstate__ = fields_alone
 
     @cached_property
     def _knots(self) -> Array:
@@ -91,8 +91,7 @@ class Column(ABC):
     # How text in this column is expected to be written.
     spelling = Spelling("text")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    __getstate__ = fields_alone
 
     @property
     @abstractmethod

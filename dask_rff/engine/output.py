@@ -98,8 +98,9 @@ def _write_draft(output: Output, values: Source, names: Names, runner: Runner) -
     name, spans = task_name("write"), row_slices(shape[0], step)
     tasks = [Task((name, i), _write, writer, s, dataset.read(s)) for i, s in enumerate(spans)]
     steps = {task.key: span.stop - span.start for task, span in zip(tasks, spans, strict=True)}
-    if tasks := tasks and merge_tree(tasks, add):
-        runner.run(dataset.graph(tasks), tasks[-1].key, "Writing", steps)
+    if tasks:
+        tree = merge_tree(tasks, add)
+        runner.run(dataset.graph(tree), tree[-1].key, "Writing", steps)
 
 
 def _write(writer: ArrayWriter, rows: slice, values: list[Matrix]) -> int:

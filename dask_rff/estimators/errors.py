@@ -13,7 +13,6 @@ from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.estimators.factors import Factors
 from dask_rff.estimators.importance import fitted_model
-from dask_rff.inputs.columns import output_order
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import map_of
 from dask_rff.maths.targets import Targets, checked_entries
@@ -54,12 +53,8 @@ def standard_errors(model: Any, X: Data, Y: Data, sample_weight: Data = None) ->
     [[0.01, 0.01]]
     """
     model = _factors(model)
-    C, W, dataset = model.coef_, model.basis_, model._scored_rows(X, Y, sample_weight)
+    C, (dataset, W) = model.coef_, model._with_outputs(X, Y, sample_weight)
     targets, is_poisson = model._predictor.targets, model._predictor.basis is not None
-    if not targets.labels and np.prod(shape := dataset.sources["y"].shape[1:]) != len(W):
-        raise ValueError(f"Y has rows of shape {shape}, but the model has {len(W)} outputs.")
-    if (order := output_order(targets.names, dataset.outputs)) is not None:
-        W = W[np.argsort(order)]
     is_free = np.abs(C) > _AT_BOUND * is_poisson * np.abs(C).max()
     is_free |= model._signed and not model.l1
     if (count := int(is_free.sum())) > _MOST_FREE:

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
 
+from dask_rff.engine.dataset import Dataset
 from dask_rff.estimators.gram_model import GramClassifier, GramModel
 from dask_rff.estimators.parts import Parts
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.inputs.annotated import covariates_of
+from dask_rff.inputs.columns import output_order
 from dask_rff.maps.features import map_of
 from dask_rff.maps.identity import IdentityFeatures
 from dask_rff.maths.residuals import Diagnostics
@@ -77,6 +79,14 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
 
     def _own_amounts(self, X: Data, Y: Data) -> Any:
         raise TypeError(f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y.")
+
+    def _with_outputs(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
+        """Return new rows, and the basis in the order of their outputs."""
+        dataset, targets, W = self._scored_rows(X, Y, weights), self._predictor.targets, self.basis_
+        if not targets.labels and np.prod(shape := dataset.sources["y"].shape[1:]) != len(W):
+            raise ValueError(f"Y has rows of shape {shape}, but the model has {len(W)} outputs.")
+        order = output_order(targets.names, dataset.outputs)
+        return dataset, W if order is None else W[np.argsort(order)]
 
     def diagnostics(self, X: Data, y: Data, sample_weight: Data = None) -> Diagnostics:
         """Measure how closely the model fits these rows, in one pass.

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_dataset
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.runner import Progress, Runner
@@ -17,7 +16,6 @@ from dask_rff.fit.factors import TASK_SIZE, FactorPasses, deviances, explained_d
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, run
 from dask_rff.fit.summary import Gram
-from dask_rff.inputs.columns import output_order
 from dask_rff.inputs.opening import Source
 from dask_rff.maps.features import open_for
 from dask_rff.maps.nystrom import NystromFeatures
@@ -207,16 +205,6 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         prior = getattr(self, "prior_counts_", None)
         function = partial(own_amounts, self._components(), basis, prior)
         return map_dataset(dataset, function, self.rank_, TASK_SIZE)
-
-    def _with_outputs(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
-        """Return new rows, and the basis in the order of their outputs."""
-        dataset = self._scored_rows(X, Y, weights)
-        if np.prod(shape := dataset.sources["y"].shape[1:]) != len(self.basis_):
-            raise ValueError(
-                f"Y has rows of shape {shape}, but the model has {len(self.basis_)} outputs."
-            )
-        order = output_order(self._output_names, dataset.outputs)
-        return dataset, self.basis_ if order is None else self.basis_[np.argsort(order)]
 
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
         if hasattr(self, "prior_counts_"):

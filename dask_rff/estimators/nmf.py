@@ -36,7 +36,8 @@ class SignedNMF(GramRegressor, _SignedFactors):
         as it is; an unfitted one is cloned and fitted.
     rank : int or "auto", optional
         Q, at most P. By default P, or the width of `basis_init`. "auto" counts the directions of
-        Y that the features explain better than they would noise.
+        Y that the features explain better than they would noise, and is the default for over 50
+        outputs.
     alpha, l1, ortho, smooth : float
         The penalties above. `l1` sets coefficients to exactly zero, and needs "als".
     solver : "als" or "mu"
@@ -63,6 +64,8 @@ class SignedNMF(GramRegressor, _SignedFactors):
     basis_, coef_ : arrays of P×Q and Q×D
     rank_ : int
         The rank that was used.
+    stability_ : array of Q
+        With `n_init` above 1, each part's mean correlation with its match in the other starts.
     spectrum_, noise_edge_ : array of P, and float
         With rank="auto": the strength of each direction of Y, and what noise alone would reach.
     objective_, objective_history_, n_iter_, converged_

@@ -158,7 +158,8 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
                 f"Summaries serve only the squared error, and only the keys {estimator._tunable}."
             )
         estimator._check_summary(total := sum(summaries[1:], summaries[0]))
-        scores = scores_between(list(summaries), [estimator._with(own)._solver() for own in grid])
+        solvers = [estimator._with(own)._solver() for own in grid]
+        scores = scores_between(list(summaries), solvers, total.precision)
         self.cv_results_, self.n_splits_, self.n_passes_ = _results(grid, scores), len(summaries), 0
         return self._refit(int(self.cv_results_["mean_test_score"].argmax()), total)
 

@@ -268,7 +268,7 @@ class Plan:
     n_components, block_size : int
     precision : "float64", "float32", "int16" or "int8"
         That of the call that was planned: `gram`, or a model's `fit`. Where "auto" is planned as
-        float32, a fit still takes float64 if its pilot finds the penalty too small.
+        int16 or float32, a fit takes a finer one if its pilot finds that too coarse.
     method : "blas" or "nufft"
         With method="auto", rows that range too far for "nufft" still go through BLAS.
     n_tasks : int

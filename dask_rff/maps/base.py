@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices
+from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
 # Writes the features of a slice of its rows, less a shift or None, as `FeatureMap.fill` does.
@@ -28,9 +29,7 @@ class FeatureMap(ABC):
     # Whether `fill` rounds the features before it subtracts the shift.
     is_rounded: ClassVar[bool] = True
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Without its cached matrices a map is small, and each worker derives them once.
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    __getstate__ = fields_alone
 
     @property
     @abstractmethod

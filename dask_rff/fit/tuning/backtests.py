@@ -87,19 +87,18 @@ class Backtests:
 
         if not cuts:
             return None
-        kinds = (False, True)[
-            : 1 + forecast_over(encoding, column, known.min(), cuts[0]).has_a_year
-        ]
+        may_be_seasonal = _forecast_over(encoding, column, known.min(), cuts[0]).has_a_year
+        kinds = (False, True) if may_be_seasonal else (False,)
 
         def tried(cut: float) -> tuple[Examples, Array, Array]:
             rows = self.examples[_spaced((times > cut) & (times != -1), _MOST_TRIED)]
-            own, fit = forecast_over(encoding, column, known.min(), cut), self._quick(times <= cut)
+            own, fit = _forecast_over(encoding, column, known.min(), cut), self._quick(times <= cut)
             terms = [replace(own, is_seasonal=kind).terms(fit, rows.X) for kind in kinds]
             return rows, np.array(terms), rows.X[:, column] - cut
 
         (first, *others), parts, ahead = zip(*in_threads(tried, cuts), strict=True)
         rows, terms = sum(others, first), np.concatenate(parts, axis=2)
-        whole = forecast_over(encoding, column, known.min(), known.max())
+        whole = _forecast_over(encoding, column, known.min(), known.max())
 
         def scores(own: Forecast) -> Array:
             return own.combined(terms[int(own.is_seasonal)])
@@ -123,7 +122,7 @@ class Backtests:
         return sorted(own, key=encoding.ranks.__getitem__) * is_long
 
 
-def forecast_over(encoding: Coded, column: int, first: float, last: float) -> Forecast:
+def _forecast_over(encoding: Coded, column: int, first: float, last: float) -> Forecast:
     """Return a forecast without drift, for a model that saw these times in this encoded column."""
     source, times = encoding.sources[column][0], np.linspace(first, last, 256)
     scale = encoding.columns[source].time  # type: ignore[attr-defined]

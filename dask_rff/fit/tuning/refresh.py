@@ -56,7 +56,7 @@ class Refresh:
             job.dataset.X.shape[0] / draw.size if len(rows.X) == draw.size else 1
         )
         old = _with_later_level(old, new, evidence)
-        X = old.taken_back(new.X)[0]
+        X = new.X if old.forecast is None else old.forecast.taken_back(new.X)
         features, plain = self._with_new_landmarks(X), slice(job.encoder.width)
         feature_map, n_old = features._map, old.coef.shape[1]
         moves = moved_smooth(

@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_rff.maths.simd.cells import BINS
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
 # Trees tell levels apart only if they have this many rows, and only the most frequent of those.
@@ -64,8 +65,7 @@ class Axes:
         axes = [axis for axis in axes if len(set(axis.bins)) > 1] or [Axis(0, "ranked", (), (0,))]
         return cls((*axes, *(Axis(column, "exact") for column in exact)), n_plain)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {"axes": self.axes, "n_plain": self.n_plain}
+    __getstate__ = fields_alone
 
     @cached_property
     def n_binned(self) -> int:

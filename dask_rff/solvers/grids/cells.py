@@ -1,9 +1,9 @@
 """The frozen sparse part: a sum of look-ups, one in each tree and one in each grid."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dask_rff.maths.simd import cells as kernels
 from dask_rff.maths.simd.compiler import run
 from dask_rff.solvers.grids.axes import Axes
 from dask_rff.utils.arrays import Array, row_slices
+from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
 # For each axis of a grid: the axis, the shift of its bins, and the number of low bits dropped.
@@ -51,8 +52,7 @@ class Cells:
         if not is_whole or not used <= set(range(len(self.axes.axes))):
             raise ValueError("The trees and grids of this model do not fit together.")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    __getstate__ = fields_alone
 
     @property
     def n_outputs(self) -> int:
