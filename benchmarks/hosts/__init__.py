@@ -14,6 +14,9 @@ JOBS = {
     "poisson_nmf": ("rff-factors", 40),
     "prediction": ("rff-write", 6),
 }
+# The same for the driver's death. A summary stores its parts in tasks of their own, which wait
+# behind running spans, so no number of finished spans is sure to have left anything to resume.
+_STORED = JOBS | {"summary": ("rff-checkpoint", 1)}
 _STORE, _SCHEDULER = "http://10.77.0.1:9000", "tcp://10.77.0.2:8786"
 _S3 = {"key": "dummy", "secret": "dummy", "endpoint_url": _STORE}
 _SETTINGS = {
@@ -50,9 +53,9 @@ class Cluster:
     def _join(self, program):
         self.workers |= dict.fromkeys(program.ask(_SCHEDULER, self.count), program)
 
-    def _part_way(self, job, checkpoint):
+    def _part_way(self, job, moment, checkpoint=None):
         """Start a job. Once the scheduler has stopped, return the worker that it last heard."""
-        self.driver.ask("watch", *JOBS[job])
+        self.driver.ask("watch", *moment)
         self.driver.tell("digest", job, checkpoint)
         ready = select.select([self.scheduler.process.stdout, self.driver.process.stdout], [], [])
         if self.scheduler.process.stdout not in ready[0]:
@@ -68,7 +71,7 @@ class Cluster:
             spare.answer()
             if number:
                 self._join(spare)
-        self.workers.pop(self._part_way(job, None)).kill()
+        self.workers.pop(self._part_way(job, JOBS[job])).kill()
         (distant := next(iter(self.workers.values())).host).cut()
         self.scheduler.tell()
         self._join(spares[0])
@@ -79,11 +82,12 @@ class Cluster:
 
     def with_dead_driver(self, job):
         """Kill the driver part-way, and make the same call from a new one."""
-        self._part_way(job, checkpoint := f"s3://data/checkpoints/{job}")
+        self._part_way(job, _STORED[job], checkpoint := f"s3://data/checkpoints/{job}")
         self.driver.kill()
         self.scheduler.tell()
         self._start_driver(self.driver.host)
-        return self.driver.ask("digest", job, checkpoint)
+        self.driver.ask("watch", None, 0)
+        return self.driver.ask("digest", job, checkpoint) | self.driver.ask("watched")
 
 
 def faults(cut_seconds=45):

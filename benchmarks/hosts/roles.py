@@ -60,6 +60,7 @@ def watched(dask_scheduler):
     return {
         "tasks": len(own.by_key),
         "repeated": own.by_key.total() - len(own.by_key),
+        "by_name": Counter(map(key_split, own.by_key)),
         "by_worker": dict(own.by_worker),
         "scheduler_seconds": time.process_time() - own.since,
     }

@@ -27,4 +27,7 @@ def test_a_worker_dies_one_joins_and_one_is_cut_off(cluster, job):
 def test_the_driver_dies(cluster):
     found = cluster.with_dead_driver("summary")
     assert found["resumed"]
+    assert found["by_name"]["rff-resume"] >= 1
+    # There are 24 spans, and a part holds at least three of them.
+    assert found["by_name"].get("rff-gram", 0) <= 21
     assert found["digest"] == cluster.driver.ask("on_threads", "summary")["digest"]
