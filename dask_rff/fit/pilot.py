@@ -57,9 +57,12 @@ class Pilot:
         pushes, room = chance_pushes(noise, ratio / n_rows), (1e-3 / INTEGER_MARGIN) ** 2 / 2
         if np.square(pushes).sum() <= 4 * self.penalty * room:
             return True
-        if self.rows.start is not None:
-            return False
-        return moves_little(Equations(self._S, pushes, pushes, noise), self.penalty, pushes, room)
+        equations = Equations(self._S, pushes, pushes, noise)
+        if self.rows.start is None:
+            return moves_little(equations, self.penalty, pushes, room)
+        # A direction passes on s / (s + penalty)², which may rise with the spread s of all rows.
+        # Its bound 1 / (s + penalty) only falls.
+        return bool(np.square(equations.whiten(self.penalty).target).sum() <= room)
 
     def _noise(self, precision: Precision) -> Array:
         own, few = self.feature_map, self._few

@@ -199,3 +199,10 @@ def test_integers_need_no_pytorch(monkeypatch):
     )
     assert_close(rough.S, exact.S, 1e-3)
     assert_close(rough.G0, exact.G0, 5e-3)
+
+
+def test_a_lazy_input_is_rounded_at_a_small_penalty_as_one_in_memory_is(rounded):
+    model, lazy = KernelRidge(FEATURES, alpha=1e-3), da.from_array(WIDE, chunks=(10_000, -1))
+    assert model.fit(WIDE, SMOOTH).precision_ == model.fit(lazy, SMOOTH).precision_ == rounded
+    exact = KernelRidge(FEATURES, alpha=1e-3, precision="float64").fit(WIDE, SMOOTH)
+    assert_close(model.predict(WIDE[:5000]), exact.predict(WIDE[:5000]), 1e-3)

@@ -14,12 +14,13 @@ sums of 8-bit products, which are under 2²⁶ themselves.
 from dataclasses import dataclass
 from functools import cache, reduce
 from operator import or_
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from dask_rff.maths.simd import products
-from dask_rff.maths.simd.compiler import Code, Value, has_feature, lanes, run
+from dask_rff.maths.simd.compiler import Code, Value, has_avx512, has_feature, lanes, run
 from dask_rff.maths.simd.kernels import aligned
 from dask_rff.utils.arrays import Array, Matrix, row_slices
 
@@ -72,7 +73,7 @@ class Products:
         self._order, self._bits, self._instruction = order, bits, best_instruction()
         # Without an instruction for bytes, they are multiplied as pairs.
         self._per_word = 4 if bits == 8 and self._instruction and self._instruction.bytes else 2
-        words, step = min(-(-most_rows // self._per_word), _WORDS), lanes("float32")
+        words, step = min(_n_words(most_rows, self._per_word), _WORDS), lanes("float32")
         self._depth, shape = words * self._per_word, (-(-order // step), words, step)
         self._panels = aligned(shape, np.int32)
         self._unsigned = aligned(shape, np.int32) if self._per_word == 4 else self._panels
@@ -91,9 +92,9 @@ class Products:
         products.require_shapes(packed, Z, sums, R, order, np.dtype(np.float32))
         for rows in row_slices(len(Z), self._depth):
             n_rows, scales = rows.stop - rows.start, (self._steps, self._offsets)
-            arrays = Z[rows], R[rows], self._panel, *held, *scales, sums
+            arrays = Z[rows], R[rows].T.copy(), self._panel, *held, *scales, sums
             run(_round, (self._bits, self._per_word), *arrays, n_rows, width, order)
-            sizes = -(-n_rows // self._per_word), *products.layout(order, "float32")
+            sizes = _n_words(n_rows, self._per_word), *products.layout(order, "float32")
             settings = self._instruction, self._per_word
             run(_products, settings, self._panel, *held, *scales, packed, *sizes)
             self.noise += n_rows / 12 * self._steps[:order] ** 2
@@ -107,10 +108,15 @@ def expected_noise(squares: Array) -> Array:
     return squares * rows_at_once(16) / (12 * _LARGEST_NORM**2)
 
 
+def _n_words(n_rows: Any, per_word: int) -> Any:
+    """Return the words that hold so many rows of a feature. Their number is made even."""
+    return (n_rows + 2 * per_word - 1) // (2 * per_word) * 2
+
+
 def _round(code: Code, bits: int, per_word: int, *arguments: Value) -> None:
     """Write the words, steps and offsets of each panel, and add R'Z while it is in the cache."""
     Z, R, panel, panels, unsigned, steps, offsets, sums, depth, width, order = arguments
-    words, size, zero = (depth + per_word - 1) // per_word, 32 // per_word, code.zeros(panel)
+    words, size, zero = _n_words(depth, per_word), 32 // per_word, code.zeros(panel)
     with code.loop(0, order, code.lanes) as column:
         sizes = [zero, zero]
         with code.loop(0, depth, carried=sizes) as row:
@@ -151,7 +157,9 @@ def _products(
     with products.tiles(code, packed, *layout) as (lines, features, top, column):
         rows = [products.in_panels(code, unsigned, a, depth) for a in features]
         first, ahead = code.load(offsets + column), panels + (top + code.lanes) * depth
-        tile = products.Tile(lines, column, rows, code.lanes, panels + column * depth)
+        # A small tile takes two words in a turn, or the loop's own counting would slow it.
+        unrolled = 1 if has_avx512() else 2
+        tile = products.Tile(lines, column, rows, code.lanes, panels + column * depth, unrolled)
         totals, across = tile.summed(code, multiply, first, depth, ahead), code.load(steps + column)
         scaled = zip(totals, features, strict=True)
         tile.add(code, [code.widened(t) * across * code.broadcast(steps + a) for t, a in scaled])

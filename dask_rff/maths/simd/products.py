@@ -37,11 +37,9 @@ class Products:
             sums, R = sums[:0], Z[:, :0]
         require_shapes(packed, Z, sums, R, self._order, real := self._panels.dtype)
         for rows in row_slices(len(Z), self._depth):
-            arrays, sizes = (
-                (Z[rows], R[rows], self._panels, packed, sums),
-                layout(self._order, real),
-            )
-            run(_products, (), *arrays, rows.stop - rows.start, R.shape[1], *sizes)
+            arrays = Z[rows], R[rows].T.copy(), self._panels, packed, sums
+            sizes = rows.stop - rows.start, R.shape[1], *layout(self._order, real)
+            run(_products, (), *arrays, *sizes)
 
 
 def require_shapes(packed: Array, Z: Array, sums: Array, R: Array, order: int, real: Any) -> None:
@@ -65,25 +63,32 @@ class Tile:
     lines: list[Line]
     column: Value
     rows: list[Value]
-    step: Any
+    step: int
     panel: Value
+    # The entries of a row that one turn of the loop takes. It must divide their number.
+    unrolled: int = 1
 
     def summed(
         self, code: Code, multiply: Callable[..., Value], first: Value, depth: Value, ahead: Value
     ) -> list[Value]:
         """Return each row's sums. `multiply` takes two factors and a sum to the next sum."""
-        sums, part = [first] * len(self.rows), (depth + len(self.rows) - 1) // len(self.rows)
+        sums, turn = [first] * len(self.rows), self.unrolled * len(self.rows)
+        part = (depth + turn - 1) // turn * self.unrolled
         # The totals are fetched a line at a time during the work, since all at once would stall it.
         for number, (origin, _, _) in enumerate(self.lines):
             code.prefetch(origin + self.column)
-            with code.loop(part * number, (part * (number + 1)).at_most(depth), carried=sums) as k:
+            stop = (part * (number + 1)).at_most(depth)
+            with code.loop(part * number, stop, self.unrolled, sums) as k:
                 code.prefetch(ahead + k * TILE_ROWS, 1)
-                # The rows' entries lie too far apart for the processor to foresee them.
-                code.prefetch(self.rows[0] + (k + 8) * self.step, 1)
-                code.prefetch(self.panel + (k + 8) * code.lanes)
-                w = code.load(self.panel + k * code.lanes)
-                for i, row in enumerate(self.rows):
-                    sums[i] = multiply(code.broadcast(row + k * self.step), w, sums[i])
+                for extra in range(self.unrolled):
+                    panel = self.panel + k * code.lanes + extra * code.lanes
+                    entries = [row + k * self.step + extra * self.step for row in self.rows]
+                    # The rows' entries lie too far apart for the processor to foresee them.
+                    code.prefetch(entries[0] + 8 * self.step, 1)
+                    code.prefetch(panel + 8 * code.lanes)
+                    w = code.load(panel)
+                    for i, entry in enumerate(entries):
+                        sums[i] = multiply(code.broadcast(entry), w, sums[i])
         return sums
 
     def add(self, code: Code, sums: list[Value]) -> None:
@@ -129,13 +134,16 @@ def in_panels(code: Code, panels: Value, feature: Value, depth: Value) -> Value:
 
 
 def add_responses(code: Code, R: Value, panel: Value, sums: Value, *sizes: Value) -> None:
-    """Add the products of R with one panel of Z, which starts at this column."""
+    """Add the products of R with one panel of Z, which starts at this column.
+
+    R comes transposed. With a fixed step between its entries, the loop needs no spilled pointers.
+    """
     column, depth, width, order = sizes
     with code.loop(0, width, TILE_ROWS) as top:
         outputs = [top + r for r in range(TILE_ROWS)]
         lines: list[Line] = [(sums + a * order, 0, (a < width).choose(order, 0)) for a in outputs]
-        rows = [R + a.at_most(width - 1) for a in outputs]
-        Tile(lines, column, rows, width, panel).add_reals(code, depth, R)
+        rows = [R + a.at_most(width - 1) * depth for a in outputs]
+        Tile(lines, column, rows, 1, panel).add_reals(code, depth, R)
 
 
 def _products(code: Code, *arguments: Value) -> None:
