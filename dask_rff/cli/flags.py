@@ -13,6 +13,7 @@ _PHRASES = {
     "Drop or impute such rows first": "Impute such rows first or, for a table, pass --dropna",
     "drop such rows, or make the gap a label": "for a table, pass --dropna-y",
     "TableEncoder(categorical=[...])": "--categorical when fitting",
+    " Keywords go to open_table; in a frame, convert the column with pandas.": "",
     "encoder=TableEncoder()": "--encode",
     "preprocess=None": "--no-rclr",
     "whiten=False": "--no-whiten",

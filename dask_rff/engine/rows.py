@@ -95,7 +95,10 @@ def missing_targets(y: Matrix) -> Array:
     """Return which rows have no value at all in y."""
     if scipy.sparse.issparse(y):
         return np.zeros(y.shape[0], bool)
-    return pd.isna(y).reshape(y.shape[0], -1).all(axis=1) if y.shape[0] else np.zeros(0, bool)
+    is_gap = pd.isna(y)
+    if y.dtype == object:
+        is_gap = np.where(is_gap, "", y) == ""
+    return is_gap.reshape(y.shape[0], -1).all(axis=1) if y.shape[0] else np.zeros(0, bool)
 
 
 def _with_targets(rows: Rows) -> Rows:

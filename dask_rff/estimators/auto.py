@@ -1,5 +1,6 @@
 """The regressor and the classifier that need no settings."""
 
+import copy
 from functools import partial
 from typing import Any, Self
 
@@ -224,11 +225,13 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         self, X: Data, y: Data, classes: Any = None, sample_weight: Data = None
     ) -> Self:
         """Take new rows, as `AutoKernelRegressor` does. The first batch must hold every class."""
-        self._add_rows(X, y, sample_weight)
-        if classes is not None and set(classes) != set(self.classes_):
+        # A copy takes the rows, so that a refusal leaves this model as it was.
+        taken = copy.copy(self)._add_rows(X, y, sample_weight)
+        if classes is not None and set(classes) != set(taken.classes_):
             raise ValueError(
-                f"classes={list(classes)} are not those of the fit, {self.classes_.tolist()}."
+                f"classes={list(classes)} are not those of the fit, {taken.classes_.tolist()}."
             )
+        self.__dict__.update(vars(taken))
         return self
 
     @property

@@ -18,6 +18,8 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.summary import Plan
 from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Input, Source, is_lazy
+from dask_rff.inputs.raw import RawRows
+from dask_rff.inputs.totals import warn_of_sampled_totals
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.features import MapSpec, map_of, own_copy
 from dask_rff.maths.targets import MOST_FOUND_CLASSES, Targets
@@ -44,6 +46,8 @@ class Job:
     penalty: float = math.inf
     n_folds: int = 1
     precision: Precision | None = None
+    # Text files and frames in memory are searched for totals as they are opened.
+    may_hold_totals: bool = False
 
     @classmethod
     def open(
@@ -65,7 +69,9 @@ class Job:
         is_column = X.held_y or isinstance(y.values, FrameArray)
         may_lack_y = is_column and _may_have_gaps(dataset.sources["y"])
         dataset = replace(dataset, encoding=encoder.encoding, may_lack_y=may_lack_y)
-        return cls(dataset, targets, options, encoder, checkpoint).with_map(features)
+        is_unseen = isinstance(X.values, FrameArray) and not (X.reading and X.reading.separator)
+        job = cls(dataset, targets, options, encoder, checkpoint, may_hold_totals=is_unseen)
+        return job.with_map(features)
 
     def with_map(self, features: Any) -> Self:
         """Refuse a route that cannot be taken, and adopt any precision that the route implies."""
@@ -74,6 +80,9 @@ class Job:
 
     def encoded(self, sample: Sample) -> tuple[Self, Sample]:
         """Fit the encoder if need be. Return the job and the sample with their rows encoded."""
+        X, is_whole = sample.values.get("X"), len(sample.numbers) == sample.dataset.X.shape[0]
+        if self.may_hold_totals and is_whole and X is not None:
+            warn_of_sampled_totals(RawRows.of(X), sample.values.get("y"))
         fitted, sample = self.encoder.learn(sample, self.targets)
         encoder = EncoderSpec(sample.dataset.width, fitted)
         return replace(self, dataset=sample.dataset, encoder=encoder), sample

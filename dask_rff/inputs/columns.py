@@ -11,7 +11,7 @@ import pandas as pd
 
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.delimited.options import Reading
-from dask_rff.inputs.frames import is_arrow_table, is_frame
+from dask_rff.inputs.frames import is_arrow_table, is_frame, without_marks
 from dask_rff.inputs.opening import (
     Input,
     as_frame,
@@ -50,10 +50,10 @@ def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
 
     If y is the name of a column of X, it becomes that column, which is then not a feature.
     """
-    if (
-        isinstance(table := wanted.frame(X := covariates_of(X, y), y), pd.DataFrame)
-        and y is not None
-    ):
+    table = wanted.frame(X := covariates_of(X, y), y)
+    if is_frame(table) and (marks := wanted.reading.options.missing):
+        table = without_marks(table, marks)
+    if isinstance(table, pd.DataFrame) and y is not None:
         warn_of_totals(table)
     table, targets = split_target(table, y)
     if is_stored(X) and is_frame(table) and wanted.names and {*wanted.names} <= {*table.columns}:

@@ -13,7 +13,7 @@ from dask.base import collections_to_expr
 from dask.task_spec import Task, TaskRef
 
 from dask_rff.inputs.raw import TEXT, RawRows, decoded
-from dask_rff.inputs.tables import lengths_of
+from dask_rff.inputs.tables import lengths_of, reading_of
 from dask_rff.utils.arrays import ENCODER_REMEDY, Array
 from dask_rff.utils.keys import task_name
 
@@ -75,6 +75,23 @@ def from_arrow(data: Any) -> pd.DataFrame:
             kind = pa.dictionary(pa.int32(), plain[field.type.value_type])
             table = table.set_column(position, field.name, table[position].cast(kind))
     return table.to_pandas(types_mapper=pd.ArrowDtype)
+
+
+def without_marks(frame: Any, marks: tuple[str, ...]) -> Any:
+    """Return the frame with gaps for the values that marked a gap in a model's own table."""
+    if dask.is_dask_collection(frame):
+        is_done = (reading := reading_of(frame)) and {*marks} <= {*reading.options.missing}
+        return frame if is_done else frame.map_partitions(without_marks, marks, meta=frame)
+    numbers = pd.to_numeric(pd.Series(marks), errors="coerce").dropna().tolist()
+    frame = frame.copy(deep=False)
+    for position, (_, column) in enumerate(frame.items()):
+        if column.dtype.kind in "iuf":
+            is_mark = column.astype(float).isin(numbers)
+        else:
+            is_mark = column.astype(object).isin([*marks, *numbers])
+        if is_mark.any():
+            frame.isetitem(position, column.mask(is_mark))
+    return frame
 
 
 def raw_values(frame: Any) -> Any:

@@ -96,8 +96,8 @@ def _written(values: Any) -> pa.Array:
 def _from_pandas(column: pd.Series) -> pa.Array:
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes = column.cat.codes.to_numpy()
-        levels = as_text(_from_pandas(column.cat.categories.to_series()))
-        return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32(), mask=codes < 0), levels)
+        levels = _from_pandas(column.cat.categories.to_series())
+        return _categorical(pa.array(codes, pa.int32(), mask=codes < 0), levels)
     if isinstance(column.dtype, pd.SparseDtype):
         column = column.sparse.to_dense()
     if isinstance(column.dtype, pd.PeriodDtype):
@@ -124,12 +124,18 @@ def _from_values(values: Any) -> pa.Array:
         column = as_text(column)
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
-        codes = column.indices.cast(pa.int32())
-        return pa.DictionaryArray.from_arrays(codes, as_text(column.dictionary))
+        return _categorical(column.indices.cast(pa.int32()), column.dictionary)
     if pa.types.is_floating(column.type) and not isinstance(values.dtype, np.dtype):
         # Arrow has NaN beside its own missing value.
         return pc.if_else(pc.is_nan(column), None, column)
     return as_text(column) if isinstance(column.type, pa.BaseExtensionType) else column
+
+
+def _categorical(codes: pa.Array, levels: pa.Array) -> pa.Array:
+    """Dates stay dates. As levels, every later one would be unseen."""
+    if pa.types.is_timestamp(levels.type) or pa.types.is_date(levels.type):
+        return levels.take(codes)
+    return pa.DictionaryArray.from_arrays(codes, as_text(levels))
 
 
 def _long_integers(values: Any) -> pa.Array:

@@ -304,6 +304,8 @@ def _pandas_type(kind: pa.DataType) -> Any:
     types = pa.types
     if types.is_integer(kind) or types.is_boolean(kind):
         return pd.Series(dtype=kind.to_pandas_dtype()).convert_dtypes().dtype
+    if getattr(kind, "extension_name", "") == "pandas.period":
+        return kind.to_pandas_dtype()
     if kind == TEXT:
         return pd.StringDtype("pyarrow")
     # Dask would take the unknown levels of any pandas categorical for text.

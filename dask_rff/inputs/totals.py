@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_rff.inputs.raw import RawRows
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.warning import warn
 
@@ -20,6 +22,9 @@ _SUMMARY = (
 )
 # This many columns of numbers, and this many rows beside it, are enough to suspect a row.
 _JUDGED_COLUMNS, _NEAR_ROWS = 32, 1000
+# A table with subtotals has its first among so many rows.
+_SEARCHED_ROWS = 20_000
+_SUBTOTAL = "is the sum of the rows above it. If it is a total, delete it and any others."
 
 
 def ends_in_totals(reader: Any, blocks: Sequence[Any], may_drop: bool) -> bool:
@@ -55,23 +60,51 @@ def ends_in_totals(reader: Any, blocks: Sequence[Any], may_drop: bool) -> bool:
         if may_drop and re.fullmatch(f"{TOTAL}|sum:?", label):
             raise ValueError(message)
         warn(message)
-    if _count_sums(last if len(blocks) == 1 else numbers(blocks[0]), sums):
+    if _count_sums(head := last if len(blocks) == 1 else numbers(blocks[0]), sums):
         warn(f"The first row of {file} is the sum of the others. If it is a total, delete it.")
+    elif (row := _first_subtotal(head[: -1 if len(blocks) == 1 else None])) is not None:
+        warn(f"Row {row + 1:,} of {file} {_SUBTOTAL}")
     return False
 
 
 def warn_of_totals(frame: pd.DataFrame) -> None:
-    """Warn if the first or the last row of a frame in memory is the sum of the others."""
+    """Warn if a row of a frame in memory is the sum of the others, or of those above it."""
     numeric = [i for i, kind in enumerate(frame.dtypes) if kind.kind in "iuf"][:_JUDGED_COLUMNS]
 
     def sums() -> Array:
         return np.array([frame.iloc[:, i].sum() for i in numeric], float)
 
+    def numbers(rows: slice) -> Array:
+        return frame[rows].iloc[:, numeric].to_numpy(float, na_value=np.nan)
+
     if not numeric or frame.empty:
         return
-    for name, near in (("last", frame[: -_NEAR_ROWS - 1 : -1]), ("first", frame[:_NEAR_ROWS])):
-        if _count_sums(near.iloc[:, numeric].to_numpy(float, na_value=np.nan), sums):
-            warn(f"The {name} row of X is the sum of the others. If it is a total, drop it.")
+    head = numbers(slice(_SEARCHED_ROWS))
+    for name, near in (("last", numbers(slice(None, -_NEAR_ROWS - 1, -1))), ("first", head)):
+        if _count_sums(near, sums):
+            return warn(f"The {name} row of X is the sum of the others. If it is a total, drop it.")
+    if (row := _first_subtotal(head)) is not None:
+        warn(f"Row {row} of X {_SUBTOTAL}")
+
+
+def warn_of_sampled_totals(X: RawRows, y: Any) -> None:
+    """As `warn_of_totals`, for all the rows of a lazy table and any y that was read with them."""
+    kinds = pa.types.is_integer, pa.types.is_floating
+    columns = [c for c in X.columns if any(is_kind(c.type) for is_kind in kinds)]
+    is_numeric = y is not None and y.ndim == 1 and y.dtype.kind in "iuf"
+    numbers = [*[y] * is_numeric, *map(_floats, columns[:_JUDGED_COLUMNS])]
+    warn_of_totals(pd.DataFrame(dict(enumerate(numbers))))
+
+
+def _first_subtotal(rows: Array) -> int | None:
+    """Return the first row that in most columns, and two at least, is the sum of all above it."""
+    rows = np.nan_to_num(rows[:_SEARCHED_ROWS])
+    with np.errstate(all="ignore"):
+        dwarfs = np.abs(rows[3:]) > 2 * np.maximum.accumulate(np.abs(rows))[2:-1]
+        for row in np.flatnonzero(dwarfs.sum(axis=1) >= 2) + 3:
+            if _count_sums(rows[row::-1], partial(np.sum, rows[: row + 1], axis=0)) >= 2:
+                return int(row)
+    return None
 
 
 def _count_sums(rows: Array, sums: Callable[[], Array], is_named: bool = False) -> int:

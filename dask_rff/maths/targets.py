@@ -16,6 +16,7 @@ Classes: TypeAlias = tuple[Any, ...]
 
 # Each class costs a row of G0, so an identifier column given as y must not run on.
 MOST_FOUND_CLASSES = 10_000
+_LABEL_REMEDY = "Labels are text or finite numbers: drop such rows, or make the gap a label."
 SIGNED_Y = "Negative values in data suit neither KernelNMF nor NMF; SignedNMF takes either sign."
 
 
@@ -50,8 +51,7 @@ def number_labels(y: Array, name: str = "y") -> tuple[Classes, Array]:
     if missing.any():
         row = int(missing.argmax())
         problem = f"{name} contains a missing label, NaN or infinity ({y[row]})"
-        remedy = "Labels are text or finite numbers: drop such rows, or make the gap a label."
-        raise RowError(problem, row, remedy)
+        raise RowError(problem, row, _LABEL_REMEDY)
     return found, codes
 
 
@@ -67,11 +67,13 @@ def encode(y: Array, classes: Classes | None) -> tuple[Classes, Array]:
     if classes is None:
         for code, label in enumerate(found):
             if isinstance(label, float) and not label.is_integer():
-                raise RowError(
-                    f"Unknown label type: y contains the continuous value {label}",
-                    int(np.argmax(codes == code)),
-                    "Use a regression model, or list the classes.",
-                )
+                problem = f"Unknown label type: y contains the continuous value {label}"
+                remedy = "Use a regression model, or list the classes."
+            elif isinstance(label, str) and not label.strip():
+                problem, remedy = "y contains an empty label", _LABEL_REMEDY
+            else:
+                continue
+            raise RowError(problem, int(np.argmax(codes == code)), remedy)
         classes = _discovered(found)
     codes = positions_in(classes, found)[codes]
     if (codes < 0).any():

@@ -130,6 +130,15 @@ def test_rows_of_a_new_region_leave_the_old_one_as_it_was(is_labelled, tmp_path)
     assert first.score(*new) < 0.75 < 0.88 < model.score(*new)
 
 
+def test_refused_classes_leave_a_model_as_it_was():
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    model = AutoKernelClassifier(20).fit(X, X[:, 0] > 0)
+    before = model.predict_proba(X)
+    with pytest.raises(ValueError, match="not those of the fit"):
+        model.partial_fit(X, X[:, 0] < 0, classes=[0, 1, 2])
+    np.testing.assert_array_equal(model.predict_proba(X), before)
+
+
 def claims(n_rows, seed):
     rng = np.random.default_rng(seed)
     X, exposure = rng.normal(size=(n_rows, 3)), rng.uniform(0.2, 1, n_rows)

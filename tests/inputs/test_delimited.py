@@ -106,6 +106,9 @@ def test_an_error_names_the_keyword_that_settles_it(message):
         ('a,b\n1,x\n2,"\n3,y\n4,"\n5,z\n', "Line 3 .*look like rows"),
         ("a,a\n1,2\n", r"several columns named \['a'\]"),
         ("1.5,2\n3,4\n", "header=False"),
+        ("N,?,35\nS,10,20\nE,30,40\nS,11,12\n", "header=False"),
+        ("N,1,2\nS,10,20\nN,30,40\nS,11,12\n", "header=False"),
+        ("a,y\n1,2\n3,4\n5,1\na,y\n6,7\n8,2\n", "row 4 .* repeats the header"),
         ("a\n$5\n€6.50\n", "same unit"),
         ("a\n5\n0x1F\n", "'0x1F' in row 2"),
         ("a;b\n1.234;x\n2.345;y\n", "may be 1234 or 1.234"),
@@ -147,6 +150,18 @@ def test_a_last_row_that_adds_up_the_others_is_left_out(label):
 def test_a_total_among_the_rows_is_pointed_out():
     with pytest.warns(UserWarning, match="Row 3 .* named like a row of totals"):
         assert len(read("name,a\nx,1\ny,2\nSubtotal,3\nz,1\n")) == 4
+
+
+@pytest.mark.parametrize("below", ["Count,9,9\n", "Quelle: Amt,,\n", "t,5,3\nu,4,1\n"])
+def test_a_total_is_known_by_its_sums_whatever_follows_it(below):
+    rows = "".join(f"s{i},{i},{2 * i}\n" for i in range(1, 10))
+    with pytest.warns(UserWarning, match="Row 10 .* sum of the rows above it"):
+        read(f"name,a,b\n{rows},45,90\n{below}")
+
+
+def test_a_first_row_with_a_gap_is_not_taken_for_the_header():
+    table = read(",,y\nA,b,NA\n" + "".join(f"C,d{i},{i % 3}\n" for i in range(9)))
+    assert table["y"].tolist() == [pd.NA, *[0, 1, 2] * 3]
 
 
 def test_a_line_of_units_is_left_out():

@@ -1,6 +1,7 @@
 """Text has the same values in a file and in a frame, and they are those that it stands for."""
 
 from datetime import datetime, timedelta
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,8 @@ def encoded(values):
         (["5%", "12.5%", "0%"], [5, 12.5, 0]),
         (["１２", "3", "+4"], [12, 3, 4]),
         (["1:30:00", "0:00:05", "26:00:00"], [timedelta(seconds=s) for s in (5400, 5, 93600)]),
+        (["120:30:00", "-1:30:00"], [timedelta(hours=120.5), timedelta(hours=-1.5)]),
+        (["25:30.5", "1:02:03.5"], [timedelta(seconds=s) for s in (1530.5, 3723.5)]),
         (["2024-03", "2023-12", "2024-01"], [datetime(2024, 3, 1), datetime(2023, 12, 1)]),
         (["2024-Q2", "2023-Q4", "2024-Q1"], [datetime(2024, 4, 1), datetime(2023, 10, 1)]),
     ],
@@ -46,6 +49,7 @@ def test_a_column_with_one_reading(cells, values):
     np.testing.assert_allclose(encoded(cells), encoded(found))
 
 
+SIGNS = ["{}", "+{}", "-{}", "−{}", "({})", "{}-"]
 FORMATS = [
     *("%Y/%m/%d %H:%M", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d-%b-%Y %H:%M:%S"),
     *("%B %d, %Y %H:%M", "%a, %d %b %Y %H:%M", "%Y-%m-%dT%H:%M", "%d/%m/%y %H:%M"),
@@ -53,7 +57,7 @@ FORMATS = [
 
 
 @given(
-    st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)), min_size=1, max_size=6),
+    st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2049, 12, 31)), min_size=1, max_size=6),
     st.sampled_from(FORMATS),
 )
 def test_dates_come_back_as_strftime_wrote_them(dates, form):
@@ -66,6 +70,30 @@ def test_amounts_come_back_with_any_marks(cents, marks):
     amounts = [amount / 100 for amount in [123456, *cents]]
     cells = [f"{amount:,.2f}".translate(str.maketrans(",.", marks)) for amount in amounts]
     assert in_file(cells) == amounts
+
+
+@pytest.mark.parametrize("marks", [",.", ".,", " ,"])
+@pytest.mark.parametrize("form", ["{}", "{}%", "{} %", "{}€", "${}", "{}$", "{}°", "{} kg", "{}‰"])
+def test_any_digits_go_with_any_sign_and_unit(form, marks):
+    cells, amounts = [], []
+    for size, places, sign in product([0, 7, 12, 123, 1234, 1234567], range(5), SIGNS):
+        digits = f"{size + 0.25:,.{places}f}"
+        cells.append(sign.format(form.format(digits.translate(str.maketrans(",.", marks)))))
+        amounts.append(float(digits.replace(",", "")) * (1 if sign in ("{}", "+{}") else -1))
+    assert in_file(cells) == amounts
+
+
+def test_a_doubtful_century_is_refused_unless_a_format_is_given():
+    text = "born\n01/15/55\n06/30/99\n"
+    with pytest.raises(ValueError, match=r"'01/15/55' in row 1 .* in 1955 or in 2055"):
+        read(text)
+    assert read(text, date_format="%m/%d/%y")["born"].dt.year.tolist() == [2055, 1999]
+    assert read("due\n01/15/2055\n06/30/24\n")["due"].dt.year.tolist() == [2055, 2024]
+
+
+def test_minutes_are_not_read_as_hours():
+    with pytest.raises(ValueError, match="'26:10' in row 2"):
+        in_file(["25:30.5", "26:10"])
 
 
 def test_a_null_label_in_an_arrow_dictionary_is_a_gap():

@@ -2,13 +2,24 @@
 
 import gzip
 import multiprocessing
+from itertools import product
 from types import SimpleNamespace
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
-from dask_rff import KernelRidge, RandomFourierFeatures, TableEncoder, load, open_table, save
+from dask_rff import (
+    KernelRidge,
+    KernelRidgeClassifier,
+    RandomFourierFeatures,
+    TableEncoder,
+    load,
+    open_table,
+    save,
+)
 from dask_rff.inputs.delimited.content import _Copy
 from tests.inputs.files import written
 
@@ -43,6 +54,53 @@ def test_the_keywords_of_the_fit_serve_for_new_files():
     table = open_table(path, encoding="cp1252", missing=["-999"])
     model = fitted(table)
     np.testing.assert_array_equal(model.predict(path).compute(), model.predict(table).compute())
+
+
+def forms_of(table):
+    table.to_csv("form.csv", index=False)
+    table.to_parquet("form.parquet")
+    return [table, "form.csv", "form.parquet", dd.from_pandas(table, 2), pa.table(table)]
+
+
+def test_a_mark_for_gaps_holds_in_every_form_of_new_rows():
+    is_gap = TABLE["km"] < 3
+    marked = TABLE.assign(km=TABLE["km"].mask(is_gap, -999), town=TABLE["town"].mask(is_gap, "x"))
+    forms = [*forms_of(marked), marked.to_dict("records"), open_table("form.csv")]
+    model = fitted(open_table("form.csv", missing=["-999", "x"]))
+    clean = TABLE.assign(**{name: TABLE[name].mask(is_gap) for name in ("km", "town")})
+    for form in forms:
+        np.testing.assert_allclose(model.predict(form), model.predict(clean))
+
+
+@pytest.mark.parametrize("levels", [[1e-5, 1e-4, 1e-7, 1e21], pd.date_range("2024", periods=4)])
+def test_categories_of_any_type_match_their_own_files(levels):
+    table = pd.DataFrame({"v": pd.Categorical(np.tile(levels, 9)), "y": np.arange(36.0) % 4})
+    for form, model in product(forms_of(table), (fitted(table), fitted(table, categorical=["v"]))):
+        np.testing.assert_allclose(model.predict(form), model.predict(table))
+
+
+@pytest.mark.parametrize("unit", "YW")
+def test_periods_survive_parquet(unit):
+    table = pd.DataFrame({"v": pd.period_range("2000", periods=20, freq=unit), "y": range(20)})
+    table.to_parquet("t.parquet")
+    np.testing.assert_allclose(fitted(table).predict("t.parquet"), fitted(table).predict(table))
+
+
+def test_a_total_is_pointed_out_in_every_form():
+    table = TABLE[["town", "km", "y"]].copy()
+    table.loc[200] = ["All", *table[["km", "y"]].sum()]
+    for form in forms_of(table):
+        with pytest.warns(UserWarning, match="last row .* the others"):
+            fitted(form)
+
+
+def test_an_empty_label_is_a_gap_in_every_form():
+    model = KernelRidgeClassifier(RandomFourierFeatures(16))
+    for form in forms_of(pd.DataFrame({"x": np.arange(30.0), "y": ["yes", "no", ""] * 10})):
+        with pytest.warns(UserWarning, match="10 of 30 rows have no target"):
+            assert model.fit(form, "y").classes_.tolist() == ["no", "yes"]
+    with pytest.raises(ValueError, match="empty label in row"):
+        model.fit(np.c_[:30], ["yes", "no", ""] * 10)
 
 
 def test_a_column_that_matches_no_level_is_pointed_out():

@@ -116,7 +116,7 @@ class _Head:
         if self.options.skip_rows is not None or self.options.header is not None:
             return 0
         for position, record in enumerate(self.records):
-            if self._typed and self._is_wordy(record) and self._names_all(record):
+            if self._typed_cells(record) and self._is_wordy(record) and self._names_all(record):
                 return position
             if record.width == self.width and not self._is_wordy(record) and _n_filled(record) > 2:
                 break
@@ -145,12 +145,16 @@ class _Head:
         filled = [cell for cell in record.fields if cell]
         if all(self._family.get(cell) == "number" for cell in filled):
             return filled != list(map(str, range(len(filled))))
-        own = {i: record.fields[i] for i in self._typed if i < len(record.fields)}
+        own = self._typed_cells(record)
         if record.width != self.width or not own:
             return False
         if any(self._family.get(cell) != self._typed[i] for i, cell in own.items()):
             return False
         if not all(re.fullmatch(r"\d+\.?\d*", cell) for cell in own.values()):
+            return True
+        words = [i for i, cell in enumerate(record.fields) if self._family.get(cell) == "text"]
+        others = [row.fields for row in self._rows if row.fields != record.fields]
+        if any(row[i] == record.fields[i] for row in others for i in words):
             return True
         values = list(map(float, own.values()))
         steps = {b - a for a, b in pairwise(values)}
@@ -166,6 +170,11 @@ class _Head:
             if is_units and all(self._is_unit(cell) for cell in filled.values()):
                 return record
         return None
+
+    def _typed_cells(self, record: Record) -> dict[int, str]:
+        """Return the cells that are no gaps, of the columns that hold numbers or dates."""
+        cells = enumerate(record.fields)
+        return {i: cell for i, cell in cells if i in self._typed and cell in self._family}
 
     def _is_unit(self, cell: str) -> bool:
         return cell == "-" or (self._family.get(cell) == "text" and bool(re.fullmatch(_UNIT, cell)))

@@ -205,7 +205,9 @@ def _agreed(styles: set[str]) -> set[str]:
 
 def _explained(error: Unreadable, name: str, layout: Layout) -> str:
     (row, value), remedy = error.cell, error.remedy
-    if row < 3 and not any(map(str.isdigit, value)):
+    if value == name:
+        remedy = "It repeats the header, as joining files does. Delete such lines."
+    elif row < 3 and not any(map(str.isdigit, value)):
         remedy += " If a title stands above the header, pass over it, as with skip_rows=1."
     return (
         f"In {layout.text}, the column {name!r} has {value[:80]!r} in row {row + 1:,} below the "

@@ -48,7 +48,12 @@ _CLOCK = (
 )
 _ZONE = r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<ahead>[-+])(?P<by>\d\d)(?::?(?P<and>\d\d))?)"
 _STAMP = rf"(?i)^(?P<day>.*?)(?:(?:[t:_]|,? +(?:at )?){_CLOCK}(?:{_ZONE})?(?P<year> \d{{4}})?)?$"
-_DURATION = rf"(?i)^(?:(?P<days>-?\d+) days?,? ?\+?)?(?:{_CLOCK})?(?P<bare>[-+\d.e]+)??$"
+_DURATION = (
+    rf"(?i)^(?:(?P<days>-?\d+) days?,? ?\+?)?(?:(?P<minus>-?)(?P<hundreds>\d*?){_CLOCK})?"
+    r"(?P<bare>[-+\d.e]+)??$"
+)
+# Minutes and seconds, which only their fraction tells from hours and minutes.
+_LAP = r"^\d\d?:\d\d\.\d+$"
 _ISO_HOUR = r"\d{4}-\d\d-\d\d[T ]\d\d(?P<zone>Z|[-+]\d\d(:?\d\d)?)?"
 _LONGEST = 80
 
@@ -70,9 +75,15 @@ def is_like_date(shape: str) -> bool:
     return bool(re.match(rf"(?:{_WHOLE_DAY}|{foreign})($|[t ,:])", shape[:_LONGEST], re.IGNORECASE))
 
 
-def is_duration(shape: str) -> bool:
+def duration_styles(shape: str) -> tuple[str, ...]:
+    """Return the first units, "h" or "m", of the columns of durations in which this may stand."""
+    if re.match(_LAP, shape):
+        return ("m",)
     found = re.match(_DURATION, shape) if len(shape) <= _LONGEST else None
-    return bool(found and shape and not found["bare"])
+    # Without seconds, 120:80 is more likely a ratio.
+    if not (found and shape) or found["bare"] or (found["hundreds"] and not found["seconds"]):
+        return ()
+    return ("h", "m") if found["seconds"] else ("h",)
 
 
 def has_open_order(shape: str) -> bool:
@@ -100,8 +111,10 @@ def read(values: pa.Array, style: str, kind: pa.DataType) -> pa.Array:
 
 def read_durations(values: pa.Array) -> pa.Array:
     """Return durations, with a time of day as that since midnight and a bare number as seconds."""
-    part = _parts(values, _DURATION)
-    seconds = 86_400 * _figures(part["days"]) + _seconds(part, 100) + _figures(part["bare"])
+    part = _parts(pc.replace_substring_regex(values, _LAP, r"0:\0"), _DURATION)
+    clock = 360_000 * _figures(part["hundreds"]) + _seconds(part, 100)
+    clock[_is(part["minus"], "-")] *= -1
+    seconds = 86_400 * _figures(part["days"]) + clock + _figures(part["bare"])
     return pc.if_else(values.is_valid(), _microseconds(seconds), None)
 
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_rff.inputs.grammar.spelling import GAPS, Spelling
-from dask_rff.inputs.raw import TEXT
+from dask_rff.inputs.raw import TEXT, as_text
 
 
 def tidied(texts: pa.Array) -> pa.Array:
@@ -29,9 +29,13 @@ def folded(texts: pa.Array) -> pa.Array:
 
 
 def loosened(texts: pa.Array) -> pa.Array:
-    """Fold tidied levels, and drop what files often lose: outer zeros, and a boolean's type."""
+    """Fold tidied levels, and drop what files often lose: outer zeros, midnight, and the type."""
+    has_exponent = pc.match_substring_regex(texts := folded(texts), r"^-?\d(\.\d+)?e[-+]\d\d?$")
+    numbers = as_text(pc.if_else(has_exponent, texts, None).cast(pa.float64()))
     return _replaced(
-        folded(texts),
+        pc.coalesce(numbers, texts),
+        (r"^(\d{4}-\d\d-\d\d)t?(\d\d:\d\d:\d\d)(\.0+)?$", r"\1 \2"),
+        (" 00:00:00$", ""),
         (r"^0+(\d+)$", r"\1"),
         (r"^(-?\d+\.\d*[1-9])0+$", r"\1"),
         ("^true$", "1"),

@@ -15,9 +15,12 @@ _CURRENCY = rf"[A-Z]{{0,2}}{_SYMBOL}|{_CODES}|(?:Rs|kr)\.?(?=\s)"
 _LETTER = r"(?:[^\W\d_]|[°/℃㎡])"
 # A lone capital that touches a whole number, as in 9E or 12A, makes a code and is no unit.
 _UNIT = rf"\s?(?:[%‰]|{_SYMBOL})|\s{_LETTER}{{1,8}}|(?![A-Z]$){_LETTER}{{1,8}}"
+# What may stand between digits: anything that is no sign and no unit, and joins no date.
+_MARK = rf"(?!{_SYMBOL})[^\w/:%‰°℃㎡()+−–-]"
+_POINT = rf"(?!\s){_MARK}"
 _NUMBER = re.compile(
     rf"(?P<sign>[-−–+(<>~≤≥]?)\s?(?:(?P<prefix>{_CURRENCY})\s?(?P<inner_sign>[-−(]?))?"
-    r"(?P<digits>[0-9]{1,3}(?:[^\w/:-][0-9]{2,3})+(?:[^\w\s/:-][0-9]*)?|[0-9]*[^\w\s/:-][0-9]+"
+    rf"(?P<digits>[0-9]{{1,3}}(?:{_MARK}[0-9]{{2,3}})+(?:{_POINT}[0-9]*)?|[0-9]*{_POINT}[0-9]+"
     rf"|[0-9]+[.,]?)(?P<exponent>[eE][-+]?[0-9]+)?(?P<suffix>{_UNIT})?(?P<last_sign>[-−)+]?)"
 )
 _SIGNS = ("#", "+#", "-#", "−#", "–#", "(#)", "#-", "#−")

@@ -37,8 +37,8 @@ class Spelling:
     """One way in which all the cells of a column can be read."""
 
     kind: Kind
-    # For numbers, the decimal mark. For dates, an order such as "dmy", or the user's format. It is
-    # empty if the cells have not shown it.
+    # For numbers, the decimal mark. For dates, an order such as "dmy", or the user's format. For
+    # durations, their first unit. It is empty if the cells have not shown it.
     style: str = ""
     # The currency or unit that every number has, or "UTC" for dates with a time zone.
     unit: str = ""
@@ -100,8 +100,8 @@ def spellings_of(shape: str, grammar: Grammar) -> frozenset[Spelling]:
     """Return every spelling that a cell of this shape may have."""
     if shape.lower() in ("true", "false"):
         return frozenset([Spelling("boolean")])
-    if dates.is_duration(shape):
-        return frozenset([Spelling("duration")])
+    if styles := dates.duration_styles(shape):
+        return frozenset(Spelling("duration", style) for style in styles)
     if (zone := dates.zone_of(shape)) is not None:
         return frozenset(Spelling("date", order, zone) for order in dates.ORDERS)
     readings = numbers.readings(shape, grammar.decimal, grammar.thousands)

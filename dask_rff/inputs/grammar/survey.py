@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,6 +30,9 @@ from dask_rff.inputs.grammar.spelling import (
 from dask_rff.utils.arrays import Array
 
 _NARROWEST_FIRST = ("integer", "whole", "number", "boolean", "date", "duration")
+_DURATIONS = frozenset(Spelling("duration", style) for style in "hm")
+# A year of two digits that `strptime` puts from here on is one that spreadsheets put in the 1900s.
+_DOUBTFUL_FROM = datetime(2050, 1, 1)
 # This many distinct values of each block show whether a column that cannot be read is text.
 _JUDGED_VALUES = 1000
 # "36 months" beside "60 months" are levels. With more values than this they are measurements.
@@ -75,6 +79,8 @@ class Survey:
         self._misfits: dict[str, Cell] = {}
         # The first cell that two possible spellings read differently.
         self._fork: Cell | None = None
+        # For each spelling, the first cell whose century it would have to guess.
+        self._guesses: dict[Spelling, Cell] = {}
         self._traits: set[str] = set()
         # For each family, the cells that look like it and their distinct values, over all blocks.
         self._n_cells: Counter[str] = Counter()
@@ -127,13 +133,19 @@ class Survey:
         # What writes decimals would not put 950 beside 1.200. It gives 950.000, or else 1.2.
         is_doubtful = "comma" in self._traits or {"no mark", "trailing zero"} <= self._traits
         styles = [self._date_format, *hints, "." * (trusts_points and not is_doubtful)]
-        found = next((choices[style] for style in styles if style and style in choices), None)
-        if found is None:
-            found, *others = sorted(choices.values(), key=_rank)
-            if others and self._fork:
-                raise _ambiguous(self._fork, [found, *others])
-            found = replace(found, style="") if others else found
+        hinted = [choices[style] for style in styles if style and style in choices]
+        found, *others = hinted[:1] or sorted(choices.values(), key=_rank)
+        if others and self._fork:
+            raise _ambiguous(self._fork, [found, *others])
+        self._require_century(found)
+        found = replace(found, style="") if others else found
         return self._unless_code(found) if self.expected is None else self._like_expected(found)
+
+    def _require_century(self, found: Spelling) -> None:
+        if (cell := self._guesses.get(found)) and self.expected is None and "%" not in found.style:
+            year = found.read(pa.array([cell.value]))[0].as_py().year
+            remedy = f"Write years with four digits or, for {year}, pass a date_format with %y."
+            raise Unreadable("date", cell, f"may be in {year - 100} or in {year}", remedy)
 
     def _rule_out(self, cells: pa.Array, first_row: int) -> None:
         def first(is_wanted: Array) -> Cell:
@@ -189,11 +201,11 @@ class Survey:
         is_present, earlier = present(cells).is_valid(), None
         failures: dict[Spelling, Cell] = {}
         for spelling in times if may_differ else times[:1]:
-            values = spelling.read(cells)
+            values, own = spelling.read(cells), [spelling] if may_differ else times
+            if spelling.kind == "date" and (is_far := _has_doubtful_century(cells, values)).any():
+                self._guesses = dict.fromkeys(own, first(is_far)) | self._guesses
             if (is_lost := pc.and_(is_present, values.is_null())).true_count:
-                failures |= dict.fromkeys(
-                    [spelling] if may_differ else times, first(np.asarray(is_lost))
-                )
+                failures |= dict.fromkeys(own, first(np.asarray(is_lost)))
             elif earlier is None or earlier.type != values.type:
                 earlier = values
             elif not self._fork and (differs := pc.not_equal(earlier, values)).true_count:
@@ -258,9 +270,9 @@ def _fitting(
     if expected is None:
         return fitting
     if expected.kind != "duration":
-        fitting -= {Spelling("duration")}
+        fitting -= _DURATIONS
     elif re.fullmatch(r"-?\d+\.?\d*", shape):
-        fitting |= {Spelling("duration")}
+        fitting |= _DURATIONS
     return frozenset(spelling for spelling in fitting if spelling.family == expected.family)
 
 
@@ -279,8 +291,15 @@ def _family_like(shape: str, with_words: bool) -> str:
         return "date"
     if re.search(_TRAITS["leading zero"], shape):
         return "text"
-    is_number = dates.is_duration(shape) or numbers.is_like_number(shape, with_words=with_words)
+    is_number = dates.duration_styles(shape) or numbers.is_like_number(shape, with_words=with_words)
     return "number" if is_number else "text"
+
+
+def _has_doubtful_century(cells: pa.Array, values: pa.Array) -> Array:
+    is_far = pc.greater_equal(values, pa.scalar(_DOUBTFUL_FROM).cast(values.type))
+    if is_far.true_count:
+        is_far = pc.and_not(is_far, pc.match_substring_regex(cells, r"\d{4}"))
+    return np.asarray(is_far.fill_null(False))
 
 
 def _has_both_marks(possible: frozenset[Spelling]) -> bool:
