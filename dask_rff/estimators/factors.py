@@ -9,15 +9,17 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
 
 from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.runner import Runner
 from dask_rff.estimators.gram_model import GramClassifier, GramModel
 from dask_rff.estimators.parts import Parts
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
+from dask_rff.fit.scoring import residuals
 from dask_rff.inputs.annotated import covariates_of
 from dask_rff.inputs.columns import output_order
 from dask_rff.maps.features import map_of
 from dask_rff.maps.identity import IdentityFeatures
-from dask_rff.maths.residuals import Diagnostics
+from dask_rff.maths.residuals import Diagnostics, Residuals
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.nmf.fit import Factoriser
 from dask_rff.solvers.nmf.problem import CONSTRAINTS, Settings
@@ -63,6 +65,10 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
         self._output_kind(rows := self._open(X))
         return self._map_rows(rows, self._components().scores, (self.rank_,))
 
+    def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Any:
+        """`fit`, and then `transform` of the same X."""
+        return self.fit(X, y, **fit_params).transform(covariates_of(X, y))
+
     def annotate(self, adata: Any, X: Data, *, key: str = "nmf") -> None:
         """Store the amounts in `adata.obsm["X_" + key]`, and the basis in `adata.varm[key]`.
 
@@ -76,6 +82,11 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
         self._require_own_columns(adata)
         X = covariates_of(X, adata)
         self._store(adata, self.transform(X, None if self._signed else adata), key)
+
+    def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
+        dataset, own = self._scored_rows(X, y, sample_weight), self._routed()
+        own = replace(own, targets=replace(own.targets, is_lenient=not own.targets.labels))
+        return residuals(dataset, own, self._task_size(), Runner(self._options().progress))
 
     def _own_amounts(self, X: Data, Y: Data) -> Any:
         raise TypeError(f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y.")

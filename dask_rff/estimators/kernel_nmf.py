@@ -7,12 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from dask_rff.engine.mapping import map_dataset
-from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.runner import Progress, Runner
 from dask_rff.estimators.factors import FactorClassifier, Factors, shares
 from dask_rff.estimators.gram_model import GramRegressor
 from dask_rff.estimators.parts import LOSSES
-from dask_rff.fit.factors import TASK_SIZE, FactorPasses, deviances, explained_deviance, own_amounts
+from dask_rff.fit.factors import TASK_SIZE, FactorPasses, explained_deviance, own_amounts
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, run
 from dask_rff.fit.summary import Gram
@@ -192,13 +191,12 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         return self._assign(Fitted(predictor, job.features, shown))
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
-        """R², or for counts the share of the deviance that is explained, in one pass."""
+        """R², or for counts the share of the deviance that is explained. No rows are gathered."""
         if not hasattr(self, "prior_counts_"):
             return super().score(X, y, sample_weight)
         dataset, basis = self._with_outputs(X, y, sample_weight)
-        task = partial(deviances, self._components(), basis)
         runner = Runner(self._options().progress).quieter()
-        return explained_deviance(run_pass(Pass("score", dataset, task, np.add, TASK_SIZE, runner)))
+        return explained_deviance(dataset, self._components(), basis, runner)
 
     def _own_amounts(self, X: Data, Y: Data) -> Any:
         dataset, basis = self._with_outputs(X, Y, None)

@@ -4,6 +4,7 @@ The whole model is fitted on the sample. If that leaves rows out, passes over al
 there.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
@@ -14,6 +15,7 @@ from scipy.special import xlogy
 
 from dask_rff.engine.checkpoints.journal import Journal
 from dask_rff.engine.checkpoints.provenance import digest
+from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import MemoryNeeds, budget
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.rows import Rows
@@ -21,7 +23,7 @@ from dask_rff.engine.runner import Runner, counter
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
-from dask_rff.fit.summary import Plan
+from dask_rff.fit.plan import Plan
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.distances import rule_lengths
 from dask_rff.maths.moments import require_weight
@@ -179,16 +181,33 @@ def own_amounts(components: Predictor, W: Array, prior: float | None, rows: Rows
     return steps.shrunk_squares(Y, W, B) if prior is None else steps.shrunk_counts(Y, W, B, prior)
 
 
-def deviances(components: Predictor, W: Array, rows: Rows) -> Array:
-    """Return half the deviance of the shares, Σ y log(y / s), and then each column's total."""
+def explained_deviance(dataset: Dataset, components: Predictor, W: Array, runner: Runner) -> float:
+    """Compare the deviance of the shares with that of the same shares for every row."""
+
+    def summed(scores: Callable[[Matrix], Array], basis: Array) -> list[Array]:
+        task = partial(_deviances, scores, basis)
+        sums = run_pass(Pass("score", dataset, task, np.add, TASK_SIZE, runner))
+        return np.split(sums, [1, 2, 3, 3 + len(W)])
+
+    loss, entropy, n_gaps, totals, exposures = summed(components.scores, W)
+    shares = steps.unit_columns((totals / np.maximum(exposures, 1e-300))[:, None])
+    # Each row's gaps change the constant shares of its other entries, which takes another pass.
+    constant = summed(_ones, shares)[0] if n_gaps else entropy - totals @ np.log(shares)
+    return float(1 - loss[0] / constant[0]) if constant > 1e-9 * totals.sum() else 0.0
+
+
+def _ones(X: Matrix) -> Array:
+    return np.ones((X.shape[0], 1))
+
+
+def _deviances(scores: Callable[[Matrix], Array], W: Array, rows: Rows) -> Array:
+    """Return half the deviance, Σ y log(y / s), the number of gaps, and two sums for each column.
+
+    Those are its counts, and the depths of the rows in which it is present.
+    """
     Y = Entries.of(rows.y, as_counts=True).scaled(rows.weights_or_ones())
-    B, totals = np.maximum(components.scores(rows.X), steps.FLOOR), xlogy(Y.totals, Y.totals).sum()
-    loss = Y.ratio_sums(B / (B * (1 - Y.gaps @ W)).sum(axis=1, keepdims=True), W)[2] - totals
-    counts = Y.values.astype(float)
-    return np.r_[loss, xlogy(counts.data, counts.data).sum() - totals, counts.sum(axis=0)]
-
-
-def explained_deviance(sums: Array) -> float:
-    """Compare the sums of `deviances` with those of the same shares for every row."""
-    constant = sums[1] - xlogy(sums[2:], sums[2:] / (sums[2:].sum() or 1.0)).sum()
-    return float(1 - sums[0] / constant) if constant > 0 else 0.0
+    B, totals = np.maximum(scores(rows.X), steps.FLOOR), xlogy(Y.totals, Y.totals).sum()
+    B /= np.maximum((B * (1 - Y.gaps @ W)).sum(axis=1, keepdims=True), 1e-30)
+    counts, depths = Y.values.astype(float), Y.totals * B.sum(axis=1)
+    losses = Y.ratio_sums(B, W)[2] - totals, xlogy(counts.data, counts.data).sum() - totals
+    return np.r_[*losses, Y.gaps.nnz, counts.sum(axis=0), depths.sum() - Y.gaps.T @ depths]

@@ -19,7 +19,14 @@ from dask_rff.inputs.grammar.levels import look_alikes
 from dask_rff.inputs.opening import Source, holds_text, is_lazy
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.residuals import Residuals
-from dask_rff.maths.targets import Classes, Targets, check_classes, number_labels, positions_in
+from dask_rff.maths.targets import (
+    Classes,
+    Targets,
+    check_classes,
+    checked_entries,
+    number_labels,
+    positions_in,
+)
 from dask_rff.predictor import Predictor
 from dask_rff.utils.arrays import Array, Matrix, dense
 from dask_rff.utils.warning import warn
@@ -80,14 +87,22 @@ def residuals(dataset: Dataset, predictor: Predictor, size: TaskSize, runner: Ru
         predictor = predictor.reordered(np.argsort(order))
     compare = partial(_residuals, predictor, targets)
     sums = run_pass(Pass("score", dataset, compare, add, size, runner.quieter()))
-    require_weight(sums.weight)
+    require_weight(np.max(sums.weight))
     return sums
 
 
 def _residuals(predictor: Predictor, targets: Targets, rows: Rows) -> Residuals:
     Y, weights = targets.responses(rows.y)[0], rows.weights_or_ones()
     steps, outputs = predictor.steps(rows.X), predictor.outputs
-    return reduce(add, (Residuals.of(dense(Y[s]), outputs(rows.X[s]), weights[s]) for s in steps))
+    gaps = checked_entries(rows.y, nonnegative=False)[1] if targets.is_lenient else None
+
+    def of_step(own: slice) -> Residuals:
+        both = dense(Y[own]), outputs(rows.X[own])
+        if gaps is None or not gaps[own].nnz:
+            return Residuals.of(*both, weights[own])
+        return Residuals.of_present(*both, weights[own, None] * (1 - dense(gaps[own])))
+
+    return reduce(add, map(of_step, steps))
 
 
 def accuracy(

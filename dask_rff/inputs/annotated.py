@@ -10,6 +10,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from dask_rff.storage import conventions
@@ -66,6 +67,13 @@ def open_annotated(data: Any) -> Annotated:
 
 def covariates_of(X: Any, y: Any) -> Any:
     """Return `obsm[X]` if X is text and y an AnnData with that key, and otherwise X as it is."""
+    if isinstance(X, pd.DataFrame) and is_annotated(y):
+        labels = open_annotated(y).obs().index
+        if not X.index.equals(labels) and X.index.sort_values().equals(labels.sort_values()):
+            raise ValueError(
+                "The index of X holds the obs_names of y in another order. Reorder it with "
+                "X.loc[y.obs_names], or pass X.to_numpy() to pair the rows by position."
+            )
     if not (isinstance(X, str) and is_annotated(y)):
         return X
     is_file = isinstance(y, str | Path | Location)

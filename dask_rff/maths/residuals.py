@@ -1,6 +1,7 @@
 """Additive sums that compare responses with predictions, and the scores that follow."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,8 @@ class Diagnostics:
 class Residuals:
     """Weighted sums for each of P outputs. The 3×P arrays hold y, ŷ and y - ŷ."""
 
-    weight: float
+    # One for each output, if y has gaps.
+    weight: Any
     means: Array
     squares: Array  # about the means
     absolute_error: Array
@@ -53,9 +55,17 @@ class Residuals:
         means, squares = np.stack(parts, axis=1)
         return cls(weight, means, squares, weights @ np.abs(error))
 
+    @classmethod
+    def of_present(cls, Y: Array, predicted: Array, weights: Array) -> "Residuals":
+        """As `of`, with a weight for each entry, which is zero for a gap."""
+        values, weight = np.stack([Y, predicted, Y - predicted]), weights.sum(axis=0)
+        means = (weights * values).sum(axis=1) / np.where(weight > 0, weight, 1)
+        squares = (weights * np.square(values - means[:, None])).sum(axis=1)
+        return cls(weight, means, squares, (weights * np.abs(values[2])).sum(axis=0))
+
     def __add__(self, other: "Residuals") -> "Residuals":
         weight = self.weight + other.weight
-        share, step = (other.weight / weight if weight else 0.0), other.means - self.means
+        share, step = other.weight / np.where(weight > 0, weight, 1), other.means - self.means
         return Residuals(
             weight,
             self.means + share * step,
@@ -67,13 +77,14 @@ class Residuals:
         """R² averaged over the outputs, as scikit-learn's `r2_score` gives it."""
         errors, spread = self._raw_squares()[2], self.squares[0]
         lost = np.divide(errors, spread, out=(errors > 0).astype(float), where=spread > 0)
-        return float(1 - lost.mean())
+        return float(1 - np.average(lost, weights=np.broadcast_to(self.weight, lost.shape) > 0))
 
     def diagnostics(self) -> Diagnostics:
-        entries = self.weight * self.means.shape[1]
+        entries = (weights := np.broadcast_to(self.weight, self.means.shape[1])).sum()
+        apart = self.means - np.average(self.means, axis=1, weights=weights, keepdims=True)
         y_squares, _, sse = self._raw_squares().sum(axis=1)
         # Each of y, ŷ and their difference about its own mean over all entries.
-        y, fitted, error = self.squares.sum(axis=1) + entries * self.means.var(axis=1)
+        y, fitted, error = self.squares.sum(axis=1) + np.square(apart) @ weights
         return Diagnostics(
             sse=float(sse),
             rmse=float(np.sqrt(sse / entries)),

@@ -6,6 +6,7 @@ from typing import Any
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, draw_sample
+from dask_rff.estimators.nmf import SignedNMF
 from dask_rff.estimators.plain_nmf import NMF
 from dask_rff.inputs.annotated import covariates_of
 from dask_rff.inputs.opening import Input, open_input, open_targets
@@ -37,7 +38,7 @@ def parts(model: Any, X: Data, Y: Data = None, *, max_points: int = 20_000) -> A
         raise TypeError("An NMF finds its amounts from Y, so pass that too.")
     if (rows := open_input(covariates_of(X, Y))).values.shape[1] < 2:
         raise ValueError("X has one column, but the plot needs two coordinates.")
-    others = {} if Y is None else {"y": open_targets(Y)}
+    others = {} if Y is None or isinstance(model, SignedNMF) else {"y": open_targets(Y)}
     draw = RowDraw(arguments.integer("max_points", max_points), 0, ("X", "y"))
     drawn = draw_sample(Dataset.of(rows, None, **others), [draw], Runner()).rows(draw)
     given = [Input(drawn.X, rows.columns), *(Input(drawn.y, y.columns) for y in others.values())]

@@ -11,6 +11,7 @@ import scipy.sparse
 import sklearn.decomposition
 from distributed import Client
 from scipy.special import xlogy
+from sklearn.metrics import r2_score
 
 import dask_rff as rff
 from dask_rff import NMF, IdentityFeatures, KernelNMF, NystromFeatures, SignedNMF
@@ -137,6 +138,59 @@ def test_gaps_drop_out_of_the_squared_loss(kind, form):
 
 def test_gaps_drop_out_of_the_poisson_loss(model):
     assert relative_error(poisson().fit(X, GAPPY).predict(X), model.predict(X)) < 0.05
+
+
+@pytest.mark.parametrize("flaw", ["gaps", "proportions", "per ten thousand", "overdispersed"])
+def test_the_rank_of_counts_that_are_not_whole_poisson_rows(flaw):
+    rng, shares = np.random.default_rng(0), Y / Y.sum(axis=1, keepdims=True)
+    flawed = {
+        "gaps": np.where(rng.random(Y.shape) < 0.5, np.nan, Y),
+        "proportions": shares,
+        "per ten thousand": 1e4 * shares,
+        "overdispersed": rng.poisson(3000 * SHARES @ BASIS.T * rng.gamma(2, 0.5, Y.shape)),
+    }[flaw]
+    assert NMF(loss="poisson").fit(flawed).rank_ == poisson().fit(X, flawed).rank_ == 3
+
+
+@pytest.mark.parametrize(("n_columns", "rank"), [(8, 3), (12, 4), (20, 5)])
+def test_the_rank_of_a_narrow_table(n_columns, rank):
+    rng = np.random.default_rng(0)
+    product = rng.exponential(size=(500, rank)) @ rng.exponential(size=(rank, n_columns))
+    assert NMF().fit(np.maximum(rng.normal(product, 0.05), 0)).rank_ == rank
+
+
+def test_gaps_are_no_signal_to_the_score_of_counts(model):
+    assert model.score(X, GAPPY) == pytest.approx(model.score(X, Y), abs=0.01)
+    noise = np.random.default_rng(0).poisson(5, Y.shape)
+    assert abs(poisson(rank=1).fit(X, noise).score(X, np.where(HIDDEN, np.nan, noise))) < 1e-3
+
+
+def test_gaps_drop_out_of_the_scores_of_the_squared_loss():
+    model = SignedNMF(rff.RandomFourierFeatures(32, gamma=5.0), rank=3).fit(X, Y)
+    gappy = np.vstack([GAPPY[:700], Y[700:]])
+    lazy, predicted, present = da.from_array(gappy, (500, -1)), model.predict(X), ~np.isnan(gappy)
+    each = [r2_score(*own) for own in zip(Y.T, predicted.T, strict=True)]
+    assert model.score(X, Y) == pytest.approx(np.mean(each))
+    columns = zip(Y.T, predicted.T, present.T, strict=True)
+    each = [r2_score(y, own, sample_weight=weights) for y, own, weights in columns]
+    assert model.score(X, lazy) == pytest.approx(np.mean(each))
+    found, errors = model.diagnostics(X, lazy), (Y - predicted)[present]
+    assert (found.rmse, found.mae) == pytest.approx(
+        (np.sqrt(np.mean(errors**2)), abs(errors).mean())
+    )
+    assert found.r2_correlation == pytest.approx(
+        np.corrcoef(Y[present], predicted[present])[0, 1] ** 2
+    )
+
+
+def test_rows_of_an_anndata_in_another_order_are_refused():
+    adata = anndata.AnnData(Y[:200], obsm={"spatial": X[:200]})
+    with pytest.raises(ValueError, match="obs_names of y in another order"):
+        poisson().fit(pd.DataFrame(X[:200], adata.obs_names)[::-1], adata)
+    model = SignedNMF(rff.RandomFourierFeatures(16), rank=2)
+    assert_close(model.fit_transform("spatial", adata), model.transform(X[:200]), 1e-12)
+    assert len(rff.plot.parts(model, "spatial", adata)) == 2
+    plt.close("all")
 
 
 def test_a_wide_sparse_y_gets_a_chosen_rank_and_stays_sparse(monkeypatch):

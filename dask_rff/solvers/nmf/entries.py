@@ -67,6 +67,15 @@ class Entries:
             half.eliminate_zeros()
         return replace(self, values=first), replace(self, values=second)
 
+    def hiding(self, share: float, rng: np.random.RandomState) -> tuple[Self, Self, Array]:
+        """Return the rows with some more gaps, with only those, and the values that they hide."""
+        mask = scipy.sparse.csr_array(rng.random_sample(self.gaps.shape) < share, dtype=float)
+        (mask := mask - mask.multiply(self.gaps)).eliminate_zeros()
+        values = scipy.sparse.csr_array(self.values)
+        (rest := (values - values.multiply(mask)).astype(values.dtype)).eliminate_zeros()
+        shown = replace(self, values=rest, gaps=self.gaps + mask)
+        return shown, replace(shown, gaps=mask), values[mask.nonzero()]
+
     def at_gaps(self, B: Array, W: Array) -> Matrix:
         """Return B W' at the gaps, as a sparse matrix."""
         gaps, sizes = self.gaps.copy(), [np.abs(own).max(initial=0) or 1.0 for own in (B, W)]

@@ -18,6 +18,12 @@ _TRIAL_STEPS, _MOST_MOVES = 25, 6
 _PRIORS = (3.0, 30.0, 100.0, 300.0, 1000.0)
 # Most of the loss is noise that no step can lower, and steps in memory are cheap.
 _FINER = 0.1
+# Trials of a rank hide this share of about so many entries, from rows within these bounds.
+_HIDDEN, _TRIAL_ENTRIES, _TRIAL_ROWS, _RANK_STEPS = 0.1, 10**6, (1000, 3000), 100
+# A higher rank must gain so many standard errors. Fewer columns than this show no edge of noise.
+_SURE, _NARROW = 2.0, 40
+# A rank from the spectrum of counts is taken as it is up to here.
+_PLAUSIBLE = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +52,41 @@ class Factoring:
 
     def chosen_rank(self, Y: Entries) -> int:
         """Return the rank for rows without features."""
+        if self.rank or self._needs_trials(Y):
+            return self.rank or self._rank_by_trials(Y, None)
+        if not self.is_poisson:
+            return starts.rank_of_squares(Y, np.random.RandomState(self.seed))
         rng = np.random.RandomState(self.seed)
-        if self.rank or not self.is_poisson:
-            return self.rank or starts.rank_of_squares(Y, rng)
-        return starts.rank_of_counts(*Y.halves(rng), None, rng)
+        return self._checked(starts.rank_of_counts(*Y.halves(rng), None, rng), Y, lambda: None)
+
+    def _checked(self, rank: int, Y: Entries, Z: Callable[[], Array | None]) -> int:
+        """Counts that vary more than Poisson's pass for many parts, as their halves agree."""
+        return rank if rank <= min(_PLAUSIBLE, Y.n_columns // 2) else self._rank_by_trials(Y, Z())
+
+    def _needs_trials(self, Y: Entries) -> bool:
+        """Whether the spectrum would mislead: through gaps, scaled counts, or too few columns."""
+        is_odd = (Y.values.data % 1).any() if self.is_poisson else Y.n_columns < _NARROW
+        return bool(Y.gaps.nnz or is_odd)
+
+    def _rank_by_trials(self, Y: Entries, Z: Array | None) -> int:
+        """Hide some entries, and raise the rank for as long as that fills them in better."""
+        few = slice(int(np.clip(_TRIAL_ENTRIES // Y.n_columns, *_TRIAL_ROWS)))
+        shown, hidden, values = Y[few].hiding(_HIDDEN, np.random.RandomState(self.seed))
+        quick = replace(self, n_init=1, max_iter=_RANK_STEPS, report=lambda _: None)
+        Z, best, least = None if Z is None else Z[few], 1, None
+        for rank in range(1, min(starts.MOST_CHOSEN_RANK, Y.n_columns) + 1):
+            if rank > best + 2 or len(values) == 0:
+                break
+            self.report(f"trying rank {rank}")
+            B, W = quick.fitted(shown, Z, rank).point
+            if Z is not None:
+                B = np.maximum(Z @ B, steps.FLOOR)
+                B *= (shown.totals / (B * (1 - shown.gaps @ W)).sum(axis=1).clip(1e-30))[:, None]
+            # Roots even out the noise of counts, and keep a few wild fills from deciding.
+            errors = np.square(np.sqrt(hidden.at_gaps(B, W).data) - np.sqrt(values))
+            if least is None or (least - errors).sum() > np.linalg.norm(least - errors) * _SURE:
+                best, least = rank, errors
+        return best
 
     def trials(
         self, Y: Entries, features: Callable[[int], Array], *, may_move: bool
@@ -60,12 +97,13 @@ class Factoring:
         move, the rank, and how many of a row's own counts its features are worth.
         """
         first, second = Y.halves(rng := np.random.RandomState(self.seed))
+        settled = self.rank or (self._needs_trials(Y) and self._rank_by_trials(Y, features(0)))
 
         @cache
         def tried(move: int) -> tuple[float, Array, Array]:
             self.report("choosing")
             Z = features(move)
-            rank = self.rank or starts.rank_of_counts(first, second, Z, rng)
+            rank = settled or starts.rank_of_counts(first, second, Z, rng)
             quick = replace(self, n_init=1, max_iter=_TRIAL_STEPS, report=lambda _: None)
             A, W = quick.fitted(first, Z, rank).point
             return _held_out_loss(second, B := Z @ A, W), B, W
@@ -80,7 +118,8 @@ class Factoring:
         few = slice(600)
         own = (steps.shrunk_counts(first[few], W, B[few], prior) for prior in _PRIORS)
         best = np.argmin([_held_out_loss(second[few], amounts, W) for amounts in own])
-        return move, W.shape[1], _PRIORS[best]
+        rank = settled or self._checked(W.shape[1], Y, partial(features, move))
+        return move, rank, _PRIORS[best]
 
     def fitted(self, Y: Entries, Z: Array | None, rank: int) -> Factored:
         """Return the best of `n_init` starts."""
