@@ -4,6 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
@@ -24,7 +25,11 @@ from dask_rff import (
     SignedNMF,
     TableEncoder,
     gram,
+    importance,
+    load,
+    save,
 )
+from dask_rff.maps.thinning import thinned
 from tests.support import assert_close, explicit
 
 _rng = np.random.default_rng(0)
@@ -159,3 +164,31 @@ def test_diffusion_does_not_read_depth_as_disease():
     assert roc_auc_score(is_case[300:], tested(preprocess="rclr")) > 0.8
     assert roc_auc_score(is_case[300:], tested()) < 0.6
     assert log_loss(is_case[300:], tested()) < 0.75
+
+
+@pytest.mark.parametrize("depths", [(2000, 3000), (1000, 100_000), (20_000, 200_000)])
+def test_classes_of_unequal_depth_are_thinned_to_one(depths, tmp_path):
+    is_case = np.arange(900) % 3 == 0
+    reads = pd.DataFrame(counts(np.where(is_case, *depths), 0)).add_prefix("g")
+    save(DiffusionClassifier().fit(reads[:300], is_case[:300]), tmp_path)
+    scores = (model := load(tmp_path)).decision_function(new := reads[300:])
+    assert model.depth_ == pytest.approx(depths[0], rel=0.05)
+    assert roc_auc_score(is_case[300:], scores) == pytest.approx(0.5, abs=0.08)
+    np.testing.assert_allclose(model.decision_function(new.iloc[7:9, ::-1]), scores[7:9])
+    sparse = scipy.sparse.csr_array(new.to_numpy())
+    np.testing.assert_allclose(model.decision_function(sparse), scores, atol=1e-9)
+    reads.loc[is_case, "g3":"g12"] *= 2
+    model.fit(reads[:300], is_case[:300])
+    assert roc_auc_score(is_case[300:], model.decision_function(reads[300:])) > 0.9
+    few = thinned(reads[:100].to_numpy(), model._geometry.reads)
+    np.testing.assert_allclose(importance(model, reads[:100]), importance(model, few), atol=1e-9)
+    assert model.fit(counts(np.full(300, 2000), 0), is_case[:300]).depth_ is None
+
+
+@pytest.mark.parametrize("model", [KernelRidge, KernelRegressor])
+def test_a_fill_value_in_a_few_rows_does_not_hide_its_column(model):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 3))
+    y = 2 * X[:, 0] + np.sin(2 * X[:, 1]) + rng.normal(0, 0.1, 900)
+    X[:600:30, 0] = -999_999
+    assert model().fit(X[:600], y[:600]).score(X[600:], y[600:]) > 0.9

@@ -36,13 +36,16 @@ class Coded:
     codes: tuple[tuple[int, str], ...]
 
     @classmethod
-    def of(cls, plain: Encoding, X: Matrix) -> Self:
-        """Return the encoding with those codes that tell something of these raw rows."""
+    def of(cls, plain: Encoding, X: Matrix, time: int | None = None) -> Self:
+        """Return the encoding with those codes that tell something of these raw rows.
+
+        The column at the position `time` is a time, even if it holds numbers.
+        """
         codes = []
         for i, (column, values) in enumerate(
             zip(plain.columns, RawRows.of(X).columns, strict=True)
         ):
-            parts = _parts_of(column, values)
+            parts = _parts_of(column, values) + ["time"] * (i == time and column.kind == "number")
             found = _coder(column, column_name(i, plain.names), parts)(values) if parts else []
             counts = {part: len(pd.unique(own)) for part, own in zip(parts, found, strict=True)}
             # Ranked bins already tell fewer values apart.
@@ -125,7 +128,8 @@ def _coder(column: Column, label: str, parts: list[str]) -> Callable[[pa.Array],
             return [np.where(is_gap, -1, _of_date(days, rest, part)) for part in parts]
         if isinstance(column, Numbers):
             numbers = cells.read_numbers(values, label, column.spelling)
-            return [np.where(np.isnan(numbers), -1, _hashed(numbers + 0.0))]
+            each = (numbers if part == "time" else _hashed(numbers + 0.0) for part in parts)
+            return [np.where(np.isnan(numbers), -1, own) for own in each]
         return [levels(values)]
 
     return codes

@@ -5,10 +5,12 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.sparse
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from dask_rff.encoding.columns import Column
+from dask_rff.inputs.grammar.spelling import is_ascii
 from dask_rff.inputs.raw import as_text, decoded
 from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.saved import saved_as
@@ -16,6 +18,8 @@ from dask_rff.utils.saved import saved_as
 _N_HASHES = 2**22
 # A word counts by its first six letters, which joins its forms. One with a digit counts whole.
 _TOKEN = r"\b[^\W\d]*\d\w*|\b\w{1,6}|[!?]"
+# Thai, Japanese and Chinese put no spaces between words, so each of their characters counts as one.
+_UNSPACED = r"[\p{Thai}\p{Hiragana}\p{Katakana}\p{Han}]"
 
 
 @saved_as("word_column", "hashes rarities coef")
@@ -57,7 +61,9 @@ class Words(Column):
 
 
 def texts_of(column: pa.Array) -> Array:
-    return as_text(decoded(column)).fill_null("").to_numpy(zero_copy_only=False)
+    texts = as_text(decoded(column)).fill_null("")
+    texts = texts if is_ascii(texts) else pc.replace_substring_regex(texts, _UNSPACED, r" \0 ")
+    return texts.to_numpy(zero_copy_only=False)
 
 
 def counts_of(texts: Array) -> Matrix:

@@ -19,11 +19,12 @@ from dask_rff.estimators.best import BestEstimatorMixin
 from dask_rff.estimators.importance import Swaps
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, run
+from dask_rff.fit.plan import Plan, as_html
 from dask_rff.fit.scoring import numeric_targets
-from dask_rff.fit.summary import Plan, as_html
 from dask_rff.fit.tuning.clock import Clock
 from dask_rff.fit.tuning.method import SelfTuning
 from dask_rff.fit.tuning.refresh import Refresh
+from dask_rff.fit.tuning.subjects import MOST_MARKED
 from dask_rff.inputs.columns import Wanted, open_rows, output_order
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.opening import Input, open_targets, open_vector
@@ -34,8 +35,6 @@ from dask_rff.utils.arrays import Array, Data, Names, dense
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
-# Trees and grids see every level, so the kernel needs only the most frequent.
-_MOST_CATEGORIES = 12
 _IMPORTANCE_OPERATIONS = 1e10
 
 
@@ -160,7 +159,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         columns = [
             " × ".join(dict.fromkeys(labels[term[0]] for term in grid)) for grid in cells.grids
         ]
-        shares = np.array(cells.gains) / sum(cells.gains)
+        shares = np.array(cells.gains) / (sum(cells.gains) or 1.0)
         table = pd.DataFrame({"columns": columns, "cells": cells.sizes, "share": shares})
         return (
             table.groupby("columns", as_index=False)
@@ -186,7 +185,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
             raise ValueError("Give only one of groups, time and validation.")
         [(split, key)] = splits.items() or [("random", None)]
         encoder = TableEncoder(
-            categorical=self.categorical, max_categories=_MOST_CATEGORIES, random_state=seed
+            categorical=self.categorical, max_categories=MOST_MARKED, random_state=seed
         )
         features = NystromFeatures(
             gamma=1.0, kernel="matern", whiten="damped", encoder=encoder, random_state=seed

@@ -15,8 +15,8 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, Method, run
+from dask_rff.fit.plan import Plan
 from dask_rff.fit.scoring import accuracy, label_targets, numeric_targets, residuals
-from dask_rff.fit.summary import Plan
 from dask_rff.inputs.opening import Input, Source
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.features import Features, open_for, wanted_for

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.encoding.estimator import EncoderSpec
@@ -16,8 +16,9 @@ from dask_rff.engine.sampling import RowDraw
 from dask_rff.fit.diffusion import Frozen, Landmarks, for_tasks, task_size_for
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
-from dask_rff.inputs.columns import open_named
-from dask_rff.inputs.opening import Input, is_lazy, require_distinct
+from dask_rff.fit.plan import Plan
+from dask_rff.inputs.columns import open_named, split_target
+from dask_rff.inputs.opening import Input, as_frame, is_lazy, open_targets, require_distinct
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.diffusion import DiffusionSettings, Extension, require_abundances
 from dask_rff.maths.targets import Targets
@@ -139,6 +140,13 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
             warn(message)
         return self._assign(frozen, rows)
 
+    def plan(self, X: Data, y: Data = None) -> Plan:
+        """Return what the fit will cost. Reads no rows."""
+        X, y = split_target(as_frame(X, None, [y]), y) if isinstance(y, str) else (X, y)
+        others = {"y": open_targets(y)} if is_classifier(self) else {}
+        job = self._job(Dataset.of(self._open_training(X, None), None, **others))
+        return self._landmarks(job).plan(job)
+
     def transform(self, X: Data, *, feature_names: Any = None) -> Any:
         """Each row's diffusion coordinates, Ψ.
 
@@ -229,7 +237,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     def _draw(self, n_rows: int) -> RowDraw:
         if self.landmark_indices is None:
             size = arguments.integer("n_landmarks", self.n_landmarks, minimum=2)
-            return RowDraw(size, arguments.seed(self.random_state))
+            return RowDraw(size, arguments.seed(self.random_state), ("X", "y"))
         indices = np.array(self.landmark_indices)
         listed = indices.ndim == 1 and indices.dtype.kind in "iu"
         distinct = listed and 2 <= len(indices) == len(np.unique(indices))
@@ -238,7 +246,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
                 f"landmark_indices must be at least 2 distinct integers from 0 to {n_rows - 1}, "
                 f"got {indices}."
             )
-        return RowDraw(len(indices), given=indices.astype(np.int64))
+        return RowDraw(len(indices), 0, ("X", "y"), given=indices.astype(np.int64))
 
     def _assign(self, frozen: Frozen, rows: Input) -> Self:
         self._geometry, self.landmark_indices_ = frozen.geometry, frozen.indices

@@ -58,6 +58,8 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     Attributes
     ----------
     head_ : has `kind`, `reason`, `coef`, `intercept`, `center` and `scale`
+    depth_ : float or None
+        If the classes differ in depth, the reads to which preprocess="auto" thins every row.
     classes_ : array of K labels
         The control and then the case; more than two are sorted.
     landmarks_, landmark_indices_, gamma_, eigenvalues_, eigenvectors_, degrees_
@@ -153,6 +155,10 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         frozen, self.head_, classes = run(job, method)
         self.classes_ = class_array(classes)
         return self._assign(frozen, rows)
+
+    @property
+    def depth_(self) -> float | None:
+        return None if (reads := self._geometry.reads) is None else float(reads.sum())
 
     def decision_function(self, X: Data, *, feature_names: Any = None) -> Any:
         """The case's score, or each of more than two classes'. Logistic heads give log-odds.

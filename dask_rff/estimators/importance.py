@@ -24,6 +24,7 @@ from dask_rff.inputs.columns import records_as_frame
 from dask_rff.inputs.frames import is_frame
 from dask_rff.inputs.opening import Input, column_names, open_input
 from dask_rff.maps.diffusion import EditedRows, Extension
+from dask_rff.maps.thinning import thinned
 from dask_rff.maths.draws import scramble
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix, Names, dense
@@ -184,6 +185,8 @@ class Swaps:
         donors = self.donors[scramble(numbers, self.seed) % np.uint64(self.donors.shape[0])]
         X, scores = rows.X.astype(np.float64), self.scores
         before = scores(rows.X) if rows.y is None else rows.y
+        if isinstance(scores, Extension):
+            X, donors = (thinned(own, scores.reads) for own in (X, donors))
         edit = EditedRows(scores, X) if isinstance(scores, Extension) else partial(_edit, scores, X)
         own, others = (A.tocsc() if scipy.sparse.issparse(A) else A for A in (X, donors))
         totals = np.zeros(self.n_inputs)

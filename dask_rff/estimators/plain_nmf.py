@@ -17,7 +17,7 @@ from dask_rff.estimators.parts import LOSSES, Parts
 from dask_rff.fit.factors import TASK_SIZE, FactorPasses
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
-from dask_rff.fit.summary import Plan
+from dask_rff.fit.plan import Plan
 from dask_rff.inputs.opening import Input, open_input
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.identity import IdentityFeatures

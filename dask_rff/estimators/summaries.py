@@ -8,9 +8,10 @@ from dask_rff.engine.runner import Progress
 from dask_rff.fit.job import Job
 from dask_rff.fit.one_pass import Summarise
 from dask_rff.fit.pipeline import run
+from dask_rff.fit.plan import Plan
 from dask_rff.fit.precision import of_input
 from dask_rff.fit.scoring import choose_targets
-from dask_rff.fit.summary import Gram, Plan
+from dask_rff.fit.summary import Gram
 from dask_rff.inputs.columns import require_no_other_columns
 from dask_rff.maps.features import open_for, wanted_for
 from dask_rff.maps.fourier import or_default

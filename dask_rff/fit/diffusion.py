@@ -10,15 +10,17 @@ import numpy as np
 
 from dask_rff.engine.cache import cached
 from dask_rff.engine.cluster import warn_from_task
-from dask_rff.engine.memory import require_driver_memory
+from dask_rff.engine.memory import MemoryNeeds, budget, require_driver_memory
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.fit.job import Job
+from dask_rff.fit.plan import Plan
 from dask_rff.maps.base import IdentityMap
 from dask_rff.maps.diffusion import DiffusionSettings, Extension, Geometry, require_abundances
+from dask_rff.maps.thinning import common_reads
 from dask_rff.maths import packed
 from dask_rff.maths.moments import Moments, merge, require_weight
 from dask_rff.maths.targets import Classes, Targets, encode, positions_in
@@ -30,6 +32,8 @@ from dask_rff.utils.warning import CallSite, warn
 
 # m×m float64 matrices on the driver while the geometry is solved.
 _GEOMETRY_MATRICES = 5
+# A task has no large partial to pay for, so its span can be short.
+_BLOCK_ROWS = 256
 # Each eigenvalue this close to 1 is one more part of the graph that a walk never leaves.
 _LEAST_SPECTRAL_GAP = 1e-9
 
@@ -52,9 +56,15 @@ class Landmarks:
     filters: bool
     draw: RowDraw
 
-    def plan(self, job: Job) -> None:
-        order = min(self.draw.size, job.dataset.n_rows or self.draw.size)
+    def plan(self, job: Job) -> Plan:
+        dataset, order = job.dataset, min(self.draw.size, job.dataset.n_rows or self.draw.size)
         require_driver_memory("n_landmarks", order, _GEOMETRY_MATRICES)
+        size, held = TaskSize.of(order, _BLOCK_ROWS), 9 * order * dataset.width
+        driver = 8 * _GEOMETRY_MATRICES * order**2 + held
+        buffers = 8 * _BLOCK_ROWS * (order + dataset.width)
+        memory = budget(dataset, size, MemoryNeeds(buffers=buffers, driver=driver, shared=held))
+        n_modes, n_passes = self.settings.n_components, 1 + ("y" in dataset.sources)
+        return Plan.of(dataset, size, memory, n_modes, "float64", "blas", n_passes)
 
     def draws(self, job: Job) -> list[RowDraw]:
         return [self.draw]
@@ -65,12 +75,14 @@ class Landmarks:
             raise ValueError(f"A diffusion map needs at least 2 rows, got n_samples={n_rows}.")
         if len(indices) < 2:
             raise ValueError("Only 1 sample has a weight above zero, but each class needs one.")
-        landmarks = sample.rows(replace(self.draw, given=indices)).X
+        landmarks = dense((rows := sample.rows(replace(self.draw, given=indices))).X)
         with placing_errors(indices):
             if self.settings.rclr:
                 require_abundances(landmarks, job.dataset.names, warn)
+        is_judged = self.filters and rows.y is not None
+        reads = common_reads(landmarks, dense(rows.y).ravel()) if is_judged else None
         with driver_threads(len(indices)):
-            geometry = Geometry.of(landmarks, self.gamma, self.settings, self.filters)
+            geometry = Geometry.of(landmarks, self.gamma, self.settings, self.filters, reads)
         if repeats := np.count_nonzero(geometry.eigenvalues > 1 - _LEAST_SPECTRAL_GAP):
             warn(
                 f"The landmarks' graph is disconnected, in {repeats + 1} or more parts, so the "
@@ -126,8 +138,7 @@ def for_tasks(extension: Extension, names: Names) -> Extension:
 
 
 def task_size_for(geometry: Geometry) -> TaskSize:
-    # A task has no large partial to pay for, so its span can be short.
-    return TaskSize.of(len(geometry.landmarks), block_size=256)
+    return TaskSize.of(len(geometry.landmarks), _BLOCK_ROWS)
 
 
 def _embed(extension: Extension, rows: Rows) -> tuple[Array, Array | None, Moments]:

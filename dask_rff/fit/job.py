@@ -15,7 +15,7 @@ from dask_rff.engine.rows import missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample
 from dask_rff.engine.spans import TaskSize
-from dask_rff.fit.summary import Plan
+from dask_rff.fit.plan import Plan
 from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Input, Source, is_lazy
 from dask_rff.inputs.raw import RawRows
@@ -177,26 +177,10 @@ class Job:
         self, memory: Budget, precision: Precision, draws: list[RowDraw], reads: int, kept: int = 0
     ) -> Plan:
         """Return the costs as users see them, for so many `reads` after the sample."""
-        dataset, block = self.dataset, self.task_size.block_size
-        spans = dataset.spans(self.task_size)
-        blocks = [-((span.start - span.stop) // block) for span in spans if isinstance(span, slice)]
         # The sampling read counts the rows too.
-        looks_first = bool(draws or self.encoder.draws) or not dataset.can_be_walked
-        return Plan(
-            n_samples=dataset.n_rows,
-            n_components=self.spec.n_components,
-            precision=precision,
-            method=self.route.name,
-            block_size=block,
-            n_blocks=sum(blocks) or None,
-            n_tasks=2 * len(spans) - 1,
-            n_passes=looks_first + reads,
-            n_workers=memory.workers,
-            n_threads=memory.threads,
-            worker_memory=memory.worker + kept // max(memory.workers, 1),
-            driver_memory=memory.driver,
-            peak_memory=memory.peak + (0 if memory.workers else kept),
-        )
+        looks_first = bool(draws or self.encoder.draws) or not self.dataset.can_be_walked
+        shape = self.spec.n_components, precision, self.route.name
+        return Plan.of(self.dataset, self.task_size, memory, *shape, looks_first + reads, kept)
 
 
 def _may_have_gaps(y: Source) -> bool:

@@ -24,8 +24,8 @@ from dask_rff.fit.costs import Costs
 from dask_rff.fit.job import Job
 from dask_rff.fit.one_pass import OnePass
 from dask_rff.fit.pipeline import Fitted
+from dask_rff.fit.plan import Plan
 from dask_rff.fit.scoring import check_class_labels
-from dask_rff.fit.summary import Plan
 from dask_rff.inputs.opening import is_lazy
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maths.moments import require_weight

@@ -13,8 +13,9 @@ from dask_rff.engine.threads import driver_threads
 from dask_rff.fit import gaps, precision
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
+from dask_rff.fit.plan import Plan
 from dask_rff.fit.precision import Outcome
-from dask_rff.fit.summary import Gram, Plan
+from dask_rff.fit.summary import Gram
 from dask_rff.fit.summing import Summing
 from dask_rff.maps.features import map_of
 from dask_rff.maths.moments import require_weight

@@ -1,9 +1,8 @@
-"""What users get of a pass: the summary that they add and subtract, and its plan."""
+"""What users get of a pass: the summary that they add and subtract."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from html import escape
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from dask_rff.engine.memory import format_bytes
 from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import take_rows
+from dask_rff.fit.plan import as_html, route_text
 from dask_rff.inputs.columns import output_order
 from dask_rff.maps.features import Features, map_of
 from dask_rff.maths.moments import Moments, merge, remove
@@ -192,7 +192,7 @@ class Gram:
             "columns": str(self.features.n_features_in_) if names is None else _listed(list(names)),
             "responses": _responses(self._moments) if classes is None else _listed(classes),
             "features": f"{self.n_components:,} from {type(self.features).__name__}",
-            "route": f"{_route_text(self.method, self.precision)}, in {self.n_blocks:,} blocks",
+            "route": f"{route_text(self.method, self.precision)}, in {self.n_blocks:,} blocks",
             "size": format_bytes(self._moments.__sizeof__()),
         }
         return as_html("Gram", facts)
@@ -256,92 +256,3 @@ def _numbers(rows: Any, n_rows: int) -> Array:
     if outside.any():
         raise IndexError(f"Row {index[outside][0]} is outside X, which has {n_rows:,} rows.")
     return index % n_rows
-
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    """The cost of a summary and one solve. Made by `plan`, or by a model's `plan` method.
-
-    Attributes
-    ----------
-    n_samples, n_blocks : int, or None while the lengths of the chunks are unknown
-    n_components, block_size : int
-    precision : "float64", "float32", "int16" or "int8"
-        That of the call that was planned: `gram`, or a model's `fit`. Where "auto" is planned as
-        int16 or float32, a fit takes a finer one if its pilot finds that too coarse.
-    method : "blas" or "nufft"
-        With method="auto", rows that range too far for "nufft" still go through BLAS.
-    n_tasks : int
-        Tasks that summarise or merge; those that read the input come on top.
-    n_passes : int
-        Reads of X: the passes, and one before them if a sample or a count of rows is needed.
-    n_workers : int
-        The cluster's workers now; 0 without one.
-    n_threads : int
-        Tasks that run at once in one process, which memory may hold below its threads. On a
-        cluster, this and `worker_memory` describe the worker that runs fewest.
-    worker_memory, driver_memory : int
-        Bytes that the pass adds to one worker, and that the solve adds to the driver.
-    peak_memory : int
-        Bytes of the calling process at its largest, including what it holds already.
-    """
-
-    n_samples: int | None
-    n_components: int
-    precision: Precision
-    method: str
-    block_size: int
-    n_blocks: int | None
-    n_tasks: int
-    n_passes: int
-    n_workers: int
-    n_threads: int
-    worker_memory: int
-    driver_memory: int
-    peak_memory: int
-
-    def __repr__(self) -> str:
-        return _as_text("Plan", self._facts())
-
-    def _repr_html_(self) -> str:
-        return as_html("Plan", self._facts())
-
-    def _facts(self) -> dict[str, str]:
-        place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
-        return {
-            "rows": _count(self.n_samples),
-            "features": f"{self.n_components:,}, {_route_text(self.method, self.precision)}",
-            "blocks": f"{_count(self.n_blocks)}, of up to {self.block_size:,} rows",
-            "tasks": f"{self.n_tasks:,}, {self.n_threads} at once {place}",
-            "passes": str(self.n_passes),
-            "worker memory": format_bytes(self.worker_memory),
-            "driver memory": format_bytes(self.driver_memory),
-            "peak memory": f"{format_bytes(self.peak_memory)} in this process",
-        }
-
-
-def _count(value: int | None) -> str:
-    return "unknown" if value is None else f"{value:,}"
-
-
-def _route_text(method: str, precision: str) -> str:
-    products = f"products in {precision}"
-    return {"blas": products, "nufft": "by NUFFT"}.get(method, f"by NUFFT and {products}")
-
-
-def _as_text(title: str, facts: Mapping[str, str]) -> str:
-    return "\n".join([title, *(f"  {name:<15}{value}" for name, value in facts.items())])
-
-
-def as_html(title: str, facts: Mapping[str, str]) -> str:
-    left = 'style="text-align: left"'
-    rows = "".join(
-        f"<tr><th {left}>{escape(name)}</th><td {left}>{_literal(value)}</td></tr>"
-        for name, value in facts.items()
-    )
-    return f'<table><thead><tr><th colspan="2" {left}>{title}</th></tr></thead>{rows}</table>'
-
-
-def _literal(text: str) -> str:
-    # Notebooks typeset what lies between two dollar signs of one element.
-    return escape(text).replace("$", "<span>$</span>")

@@ -9,6 +9,7 @@ import scipy.sparse
 from dask_rff.engine.threads import in_threads
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.distances import column_scales, rule_lengths
+from dask_rff.maths.flaws import clipped
 from dask_rff.maths.trials import Trial
 from dask_rff.utils.arrays import Array, Matrix, dense
 
@@ -20,6 +21,8 @@ _BROADEST, _NARROWEST = -3, 6
 _MARGIN = 0.98
 # So many columns, whose ranges are within this factor of the typical one, may be pixels.
 _MANY_COLUMNS, _ALIKE = 32, 4
+# Outliers swamp a column if its deviation without them is below this share of that with them.
+_SWAMPED = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,14 @@ def chosen_scaling(
     way = candidates[errors.argmin()][1]
     tried = sorted((own[0], e) for own, e in zip(candidates, errors, strict=True) if own[1] == way)
     return _vertex(*np.log(np.maximum(tried, 1e-300)).T), way
+
+
+def outlier_lengths(X: Matrix) -> Array | None:
+    """Return what shrinks each standard deviation that a few fill values have blown up, if any."""
+    if scipy.sparse.issparse(X) or X.shape[1] == 1:
+        return None
+    ratios = column_scales(clipped(X.astype(float), 0.1))[1] / column_scales(X)[1]
+    return np.where(ratios < _SWAMPED, ratios, 1.0) if ratios.min() < _SWAMPED else None
 
 
 def _vertex(log_gammas: Array, log_errors: Array) -> float:

@@ -7,12 +7,13 @@ al. 2004). So any affine function of the coordinates, a score included, is one m
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
 
 from dask_rff.maps.landmarks import LandmarkKernel
+from dask_rff.maps.thinning import thinned
 from dask_rff.maths import lapack
 from dask_rff.utils import warning
 from dask_rff.utils.arrays import (
@@ -60,12 +61,14 @@ class Extension:
     detected: Array | None = None
     # Which features count, unless all do. The others are taken as zero.
     used: Array | None = None
+    # The mean reads of each feature at the depth to which rows are thinned, if they are.
+    reads: Array | None = None
 
     def __call__(self, X: Matrix) -> Array:
         (n_rows, p), (m, k) = X.shape, self.values.shape
         if self.rclr:
             require_abundances(X, self.names, self.warn)
-        X = _only(X, self.used)
+        X = _only(thinned(X, self.reads), self.used)
         if self.detected is not None:
             _warn_if_shallow(X, self.detected, self.warn)
         step = max(128, _BLOCK_ENTRIES // (m if scipy.sparse.issparse(X) else max(m, p)))
@@ -118,7 +121,7 @@ class EditedRows:
         return self._extension.of_exponents(self._exponents[rows] - kernel.gamma * added)
 
 
-@saved_as("geometry", "settings landmarks positive gamma eigenvalues modes used")
+@saved_as("geometry", "settings landmarks positive gamma eigenvalues modes used reads")
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """The landmarks after preprocessing (m×p), and the modes of their diffusion."""
@@ -130,16 +133,22 @@ class Geometry:
     gamma: float
     eigenvalues: Array
     modes: Array  # ψ, m×k
-    # As in `Extension`.
+    # These two are as in `Extension`.
     used: Array | None
+    reads: Array | None
 
     @classmethod
     def of(
-        cls, rows: Matrix, gamma: float | None, settings: DiffusionSettings, filters: bool
+        cls,
+        rows: Array,
+        gamma: float | None,
+        settings: DiffusionSettings,
+        filters: bool,
+        reads: Array | None,
     ) -> Self:
         """If it `filters`, only the well-counted features of deep counts are used."""
-        used = _well_counted(dense(rows)) if filters else None
-        rows = _only(dense(rows), used)
+        rows = thinned(rows, reads)
+        rows = _only(rows, used := _well_counted(rows) if filters else None)
         landmarks = rclr(rows) if settings.rclr else rows.astype(np.float64)
         if gamma is None:
             squared = -_exponents(landmarks, 1.0)[np.triu_indices(len(rows), 1)]
@@ -147,7 +156,7 @@ class Geometry:
         if not gamma > 0:
             raise ValueError("The distances between rows of X overflow float64. Rescale X.")
         spectrum = _spectrum(landmarks, gamma, settings.n_components, settings)
-        return cls(settings, landmarks, rows > 0, gamma, *spectrum, used)
+        return cls(settings, landmarks, rows > 0, gamma, *spectrum, used, reads)
 
     @property
     def degrees(self) -> Array:
@@ -159,13 +168,14 @@ class Geometry:
         landmarks = self.landmarks if columns is None else self.landmarks[:, columns]
         values = self.modes * self.eigenvalues ** (self.settings.diffusion_time - 1)
         kernel = LandmarkKernel(landmarks, self.gamma, None, _LARGEST_NORM)
-        return Extension(kernel, values, self.settings.rclr, used=self._used_of(columns))
+        return Extension(kernel, values, self.settings.rclr, **self._by_feature(columns))
 
     def n_used(self, columns: Array) -> int:
         return len(columns) if self.used is None else int(self.used[columns].sum())
 
-    def _used_of(self, columns: Array | None) -> Array | None:
-        return self.used if self.used is None or columns is None else self.used[columns]
+    def _by_feature(self, columns: Array | None) -> dict[str, Any]:
+        own = {"used": self.used, "reads": self.reads}
+        return {k: v if v is None or columns is None else v[columns] for k, v in own.items()}
 
     def constant(self, columns: Array, coordinates: Array) -> Extension:
         """The same coordinates for every row of these columns."""
@@ -198,7 +208,7 @@ class Geometry:
             landmarks=landmarks,
             eigenvalues=eigenvalues,
             modes=modes,
-            used=self._used_of(columns),
+            **self._by_feature(columns),
         )
 
 

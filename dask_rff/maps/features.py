@@ -32,7 +32,13 @@ from dask_rff.inputs.columns import Wanted, open_rows
 from dask_rff.inputs.opening import Input, holds_text, is_lazy, open_targets
 from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maps.base import FeatureMap
-from dask_rff.maps.choosing import TRIAL_COMPONENTS, TRIAL_ROWS, Evidence, chosen_scaling
+from dask_rff.maps.choosing import (
+    TRIAL_COMPONENTS,
+    TRIAL_ROWS,
+    Evidence,
+    chosen_scaling,
+    outlier_lengths,
+)
 from dask_rff.maths.targets import Targets
 from dask_rff.maths.trials import Trial, ridge_trial, trial_responses
 from dask_rff.utils import arguments
@@ -213,11 +219,16 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         """Return a copy of a kernel map in which gamma="auto" has become a number."""
         own: Any = self
         D = min(TRIAL_COMPONENTS, 2 * -(-own.n_components // 2))
+        # An encoder or given lengths have put the columns on one scale already.
+        lengths = None if own.length_scales is None else np.asarray(own.length_scales, float)
+        is_scaled = ranks is not None or lengths is not None
+        lengths = lengths if is_scaled else outlier_lengths(X)
+        is_needed = own.standardize or (lengths is not None and not is_scaled)
+        standardize = True if is_needed else False if is_scaled else None
 
         def variant(gamma: float, standardize: bool, **others: Any) -> Any:
-            (varied := copy.copy(self)).__dict__.update(
-                gamma=gamma, standardize=standardize, **others
-            )
+            settings = {"gamma": gamma, "standardize": standardize, "length_scales": lengths}
+            (varied := copy.copy(self)).__dict__.update(settings | others)
             return varied
 
         def small_map(gamma: float, standardize: bool) -> FeatureMap:
@@ -225,10 +236,6 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
                 variant(gamma, standardize, n_components=D)._spec(X.shape[1]).build(X).ranked(ranks)
             )
 
-        # An encoder or given lengths have put the columns on one scale already.
-        lengths = None if own.length_scales is None else np.asarray(own.length_scales, float)
-        is_scaled = ranks is not None or lengths is not None
-        standardize = True if own.standardize else False if is_scaled else None
         return variant(*chosen_scaling(X, evidence, small_map, own.kernel, standardize, lengths))
 
     def _narrowed(self, n_components: int) -> Self:

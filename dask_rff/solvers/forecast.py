@@ -16,7 +16,7 @@ _WEEK = 7 * 86_400.0
 _YEAR = 52 * _WEEK
 
 
-@saved_as("forecast", "columns times encoded is_seasonal trend persistence corrections")
+@saved_as("forecast", "columns times encoded is_seasonal trend persistence corrections offsets")
 @dataclass(frozen=True, eq=False)
 class Forecast:
     """A level from the past, plus shares of the drift since and of the latest departure from it."""
@@ -32,6 +32,8 @@ class Forecast:
     persistence: float = 0.0
     # What later rows have added to the level: some times, and the scores to add at each.
     corrections: tuple[Array, Array] | None = None
+    # What they have added to single series: an encoded column, codes in order, and their scores.
+    offsets: tuple[int, Array, Array] | None = None
 
     @property
     def has_a_year(self) -> bool:
@@ -41,7 +43,10 @@ class Forecast:
         return X[:, self.columns[0]] > self.times[-1]
 
     def __call__(self, scores: Callable[[Array], Array], X: Array) -> Array:
-        return self.combined(self.terms(scores, X)) + self._correction(X[:, self.columns[0]])
+        added = self._correction(X[:, self.columns[0]])
+        if self.offsets is not None:
+            added = added + self._offsets_of(X[:, self.offsets[0]])
+        return self.combined(self.terms(scores, X)) + added
 
     def corrected(self, times: Array, steps: Array) -> Self:
         """Return the forecast with these steps added at ascending times. The last one lasts."""
@@ -50,6 +55,13 @@ class Forecast:
         added = np.r_[start, times], np.pad(steps, ((1, 0), (0, 0)))
         knots = np.union1d(known, times)
         return replace(self, corrections=(knots, self._correction(knots) + _at(knots, *added)))
+
+    def shifted(self, column: int, codes: Array, steps: Array) -> Self:
+        """Return the forecast with these steps added to the series that have these codes."""
+        known = codes if self.offsets is None else np.union1d(self.offsets[1], codes)
+        values = np.zeros((len(known), steps.shape[1])) + self._offsets_of(known)
+        values[known.searchsorted(codes)] += steps
+        return replace(self, offsets=(column, known, values))
 
     def taken_back(self, X: Array) -> Array:
         """Return these rows, with the later ones at the time from which they take their level."""
@@ -60,6 +72,13 @@ class Forecast:
 
     def _correction(self, times: Array) -> Array | float:
         return 0.0 if self.corrections is None else _at(times, *self.corrections)
+
+    def _offsets_of(self, codes: Array) -> Array | float:
+        if self.offsets is None:
+            return 0.0
+        _, known, values = self.offsets
+        places = known.searchsorted(codes).clip(max=len(known) - 1)
+        return values[places] * (known[places] == codes)[:, None]
 
     def _centre(self, X: Array) -> Array | float:
         times, last = X[:, self.columns[0]], self.times[-1]

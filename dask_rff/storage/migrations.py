@@ -58,7 +58,7 @@ def _to_format_3(node: dict[str, Any]) -> None:
     if node["kind"] == "date_column":
         fields["looks_back"] = False
     if node["kind"] == "geometry":
-        fields["used"] = None
+        fields["used"] = fields["reads"] = None
     if node["kind"] == "DiffusionClassifier" and node["params"]["head"] == "auto":
         node["params"]["head"] = "unpenalized"
     if node["kind"] == "noise_model":

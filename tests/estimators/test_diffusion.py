@@ -193,7 +193,8 @@ def test_newton_steps_do_not_read_again_and_spill_to_the_same_bits(many, monkeyp
     monkeypatch.setattr(np, "save", lambda path, *a, **k: (saved.append(path), save(path, *a, **k)))
     with dask.config.set({"temporary-directory": tmp_path}):
         model = DiffusionClassifier().fit(x.lazy(500), y.lazy(700))
-    assert (x.passes, y.passes) == (2, 1)
+    # The landmarks' labels show whether the classes differ in depth.
+    assert (x.passes, y.passes) == (2, 2)
     np.testing.assert_array_equal(model.head_.coef, expected.head_.coef)
     assert {path.parent.parent for path in saved} == {tmp_path}
     assert not list(tmp_path.iterdir())

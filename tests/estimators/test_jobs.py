@@ -91,6 +91,67 @@ def test_intervals_allow_for_a_random_walk():
     assert np.mean(shares) > 0.8
 
 
+def covered(model, table):
+    return table["y"].between(*model.predict_interval(table).T).mean()
+
+
+@pytest.mark.parametrize("stray", [None, "2099-12-31", "1970-01-01"])
+def test_a_few_missing_or_stray_dates_leave_a_forecast_on_course(stray):
+    table = drifting()[:500]
+    table.loc[[5, 100, 205], "day"] = pd.Timestamp(stray)
+    model, future = AutoKernelRegressor(100).fit(table[:440], "y"), table[440:]
+    assert rms(model.predict(future) - future["y"]) < 3
+    assert covered(model, future) > 0.8
+
+
+@pytest.mark.parametrize("form", ["months", "categories", "numbers"])
+def test_a_short_series_is_forecast_however_its_times_are_held(form):
+    months, y = pd.date_range("2015", periods=48, freq="MS"), 3.0 * np.arange(48)
+    times = {"months": months, "categories": pd.Categorical(months), "numbers": np.arange(48) / 12}
+    table = pd.DataFrame({"t": times[form], "y": y + np.random.default_rng(0).normal(size=48)})
+    model = AutoKernelRegressor().fit(table[:40], "y", time="t" if form == "numbers" else None)
+    assert rms(model.predict(table[40:]) - y[40:]) < 3
+    assert table["y"][40:].between(*model.predict_interval(table[40:], 0.75).T).mean() > 0.6
+
+
+def test_a_later_row_counts_by_its_weight():
+    table = drifting()
+    model = AutoKernelRegressor(60).fit(table[:400], "y")
+    before = model.predict_interval(table[401:460])
+    model.partial_fit(table[400:401].assign(y=1000), "y", sample_weight=[1e-7])
+    np.testing.assert_allclose(model.predict_interval(table[401:460]), before, atol=0.01)
+
+
+def test_a_series_that_shifts_leaves_the_others_where_they_were(tmp_path):
+    days, series = np.divmod(np.arange(1200), 4)
+    mean = 100 * series + 0.1 * days + 30 * (series == 0) * (days >= 240)
+    table = pd.DataFrame({"day": pd.date_range("2020", periods=300)[days]})
+    table = table.assign(shop=np.array(list("abcd"))[series])
+    table["y"] = mean + np.random.default_rng(0).normal(size=1200)
+    model = AutoKernelRegressor(60).fit(table[:960], "y")
+    for start in range(960, 1080, 12):
+        model.partial_fit(table[start : start + 12], "y")
+    rff.save(model, tmp_path / "model.zip")
+    errors = rff.load(tmp_path / "model.zip").predict(table[1080:]) - mean[1080:]
+    assert np.abs(errors.reshape(-1, 4).mean(axis=0)).max() < 1.5
+
+
+@pytest.mark.filterwarnings("ignore:Column 'age' of X matches no level")
+@pytest.mark.parametrize("form", ["ids", "traits", "groups"])
+def test_intervals_hold_for_new_subjects_that_have_only_numbers(form):
+    shares = []
+    for rng in map(np.random.default_rng, range(2)):
+        ids = np.arange(3000) // 6
+        table = pd.DataFrame({"age": rng.normal(size=500)[ids], "x": rng.normal(size=3000)})
+        table["y"] = table["x"] + rng.normal(0, 2, 500)[ids] + rng.normal(0, 0.3, 3000)
+        table = table.assign(age=ids) if form == "ids" else table
+        groups = ids[:750] if form == "groups" else None
+        model = AutoKernelRegressor(60).fit(table[:750], "y", groups=groups)
+        shares.append(covered(model, table[750:]))
+        assert rms(model.predict(table[750:]) - table["y"][750:]) < (2.4 if form == "ids" else 3.5)
+    assert 0.82 < np.mean(shares) < 0.98
+
+
 def test_targets_by_name_and_rows_that_are_refused():
     table = drifting()[:100].assign(z=np.arange(100.0), x=np.arange(100) % 7)
     model = rff.KernelRidge(FixedFourier(encoder=rff.TableEncoder()), alpha=1)
@@ -128,6 +189,32 @@ def test_rows_of_a_new_region_leave_the_old_one_as_it_was(is_labelled, tmp_path)
     old, new = ((X[own & is_test], y[own & is_test]) for own in (is_old, ~is_old))
     assert model.score(*old) > first.score(*old) - 0.03
     assert first.score(*new) < 0.75 < 0.88 < model.score(*new)
+
+
+@pytest.mark.filterwarnings("ignore:Column 'kind' of X matches no level")
+def test_a_new_level_is_learnt_and_leaves_the_old_ones_as_they_were():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=1200), "kind": rng.choice(list("abc"), 1200)})
+    table.loc[600::5, "kind"] = "new"
+    mean = 2 * table["x"] + table["kind"].map({"a": 2, "b": 0, "c": 0, "new": 20})
+    y, model = mean + rng.normal(0, 0.3, 1200), AutoKernelRegressor(60)
+    for batch in (slice(600), slice(600, 750), slice(750, 900)):
+        model.partial_fit(table[batch], y[batch])
+    errors = (model.predict(table[900:]) - mean[900:]).groupby(table["kind"]).agg(rms)
+    assert errors.drop("new").max() < 0.15
+    assert errors["new"] < 1
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_natural_range_holds_on_either_side_and_widens_with_new_rows(sign):
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.uniform(0, 1, 300), rng.uniform(0, 2, 2000)][:, None]
+    y = sign * np.round(1 + 3 * x[:, 0] + rng.normal(0, 0.1, 2300))
+    model = AutoKernelRegressor(40).fit(x[:300], y[:300])
+    assert np.abs(model.predict_interval(x, 0.99)).max() == 4
+    assert model.partial_fit(x[300:], y[300:]).predict([[2.0]]) == pytest.approx(7 * sign, abs=0.5)
+    model.fit(x, sign * np.exp(4 * x[:, 0] + rng.normal(size=2300)))
+    assert (sign * model.predict_interval(x, 0.99)).min() >= 0
 
 
 def test_refused_classes_leave_a_model_as_it_was():
@@ -209,6 +296,16 @@ def reviews(n_rows, seed):
         {"text": text, "name": names, "id": [f"{seed}-{i}x" for i in range(n_rows)]}
     )
     return table, tones[words].sum(axis=1) + rng.logistic(size=n_rows) > 0
+
+
+def test_text_without_spaces_is_used():
+    rng, y = np.random.default_rng(0), np.arange(1000) % 2
+    filler = ["".join(map(chr, own)) for own in rng.integers(0x4E00, 0x4EC8, (1000, 12))]
+    texts = [
+        own[:6] + ["糟糕", "很好"][label] + own[6:] for own, label in zip(filler, y, strict=True)
+    ]
+    table = pd.DataFrame({"text": texts})
+    assert AutoKernelClassifier(20).fit(table[:700], y[:700]).score(table[700:], y[700:]) > 0.95
 
 
 def test_free_text_is_used_and_ids_are_not(tmp_path):

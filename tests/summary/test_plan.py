@@ -2,7 +2,7 @@ import dask
 import dask.array as da
 import pytest
 
-from dask_rff import RandomFourierFeatures, gram, plan
+from dask_rff import DiffusionClassifier, DiffusionMap, RandomFourierFeatures, gram, plan
 from dask_rff.engine import memory
 from tests.support import CountingSource, regression, unknown_lengths
 
@@ -35,3 +35,13 @@ def test_fewer_threads_run_where_memory_is_short(monkeypatch):
         tight = plan(*arguments)
     assert 1 < tight.n_threads < roomy.n_threads == 16
     assert tight.n_tasks == roomy.n_tasks
+
+
+@pytest.mark.parametrize("model", [DiffusionMap(3), DiffusionClassifier(3)])
+def test_the_plan_of_a_diffusion_model_foretells_its_reads(model):
+    X, y = regression(2000)
+    source, labels = CountingSource(abs(X)), y.reshape(2000, -1)[:, 0] > 0
+    planned = model.plan(lazy := source.lazy(500), labels)
+    assert (planned.n_samples, source.passes) == (2000, 0)
+    model.fit(lazy, labels)
+    assert source.passes == planned.n_passes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,18 @@ from dask_rff.encoding.codes import Coded
 from dask_rff.engine.threads import in_threads
 from dask_rff.fit.tuning.examples import Examples
 from dask_rff.fit.tuning.recipe import Recipe, Tuned
+from dask_rff.fit.tuning.subjects import MANY_LEVELS, Effects
+from dask_rff.fit.tuning.undated import bulk_of, is_within
 from dask_rff.solvers.forecast import Forecast
 from dask_rff.utils.arrays import Array
 
-# A column of so many levels is likely to have new ones. So many such columns are tried.
-_MANY_LEVELS, _MOST_COLUMNS = 15, 2
+# So many columns of levels are tried.
+_MOST_COLUMNS = 2
+# A trait may mark subjects if the own effect of its values is this share of the held-out error.
+_LEAST_EFFECT = 0.5
 # Models are fitted up to these quantiles of a date, and tried on all that follows.
 _CUTS = (0.5, 0.65, 0.8)
-_FEWEST_ROWS, _MOST_ROWS, _MOST_TRIED, _N_FOLDS = 60, 20_000, 5000, 3
+_FEWEST_ROWS, _MOST_ROWS, _MOST_TRIED, _N_FOLDS = 12, 20_000, 5000, 3
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
@@ -28,13 +32,9 @@ class Tried(NamedTuple):
     column: int
     rows: Examples
     scores: Array
-    # For dates, each row's seconds past the last of its fit.
-    ahead: Array | None = None
-
-    @property
-    def cuts(self) -> Array:
-        """For dates, the last date of each row's fit, in whole seconds."""
-        return np.rint(self.rows.X[:, self.column] - self.ahead)
+    # For dates, the last time of each row's fit, and that of the whole table.
+    cuts: Array | None = None
+    last: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +45,21 @@ class Backtests:
 
     def level_columns(self) -> list[int]:
         counts = {j: len(pd.unique(self.examples.X[:, j])) for j in self._codes("level")}
-        many = (j for j in counts if counts[j] >= _MANY_LEVELS)
+        many = (j for j in counts if counts[j] >= MANY_LEVELS)
         return sorted(many, key=lambda j: -counts[j])[:_MOST_COLUMNS]
+
+    def trait_columns(self) -> list[int]:
+        """Return the column of numbers, if any, that most marks subjects, as a height would."""
+        rows, encoding = self.examples, self.recipe.encoding
+        residuals = self.tuned.held_out.Y - self.recipe.loss.mean(self.tuned.scores)
+        effects = {
+            j: Effects.of(rows.X[:, j], rows.Y[:, 0])
+            for j, (source, suffix) in enumerate(encoding.plain.sources)
+            if encoding.columns[source].kind == "number" and not suffix
+        }
+        least = _LEAST_EFFECT * np.square(residuals[:, 0]).mean()
+        marking = (j for j, own in effects.items() if own.are_of_subjects and own.own > least)
+        return sorted(marking, key=lambda j: (-effects[j].own, encoding.ranks[j]))[:1]
 
     def date_columns(self, preferred: int | None) -> list[int]:
         """Return the time of this input column, or else of the date that the kernel heeds most."""
@@ -59,11 +72,10 @@ class Backtests:
         return sorted(own, key=lambda j: (sources[j][0] != preferred, lengths[own[j]]))[:1]
 
     def unseen(self, column: int) -> Tried:
-        folds, sources = (
-            pd.factorize(self.examples.X[:, column])[0] % _N_FOLDS,
-            self.recipe.encoding.sources,
-        )
-        own = [j for j, (source, _) in enumerate(sources) if source == sources[column][0]]
+        values, encoding = self.examples.X[:, column], self.recipe.encoding
+        folds, source = pd.factorize(values)[0] % _N_FOLDS, encoding.sources[column][0]
+        own = [j for j, (other, _) in enumerate(encoding.sources) if other == source]
+        own = [] if encoding.columns[source].kind == "number" else own
 
         def tried(fold: int) -> tuple[Examples, Array]:
             rows = self.examples[_spaced(folds == fold, _MOST_TRIED)]
@@ -77,26 +89,25 @@ class Backtests:
     def later(self, column: int) -> tuple[Forecast, Tried] | None:
         """Return the forecast that would have done best from earlier dates, and how it did."""
         times, encoding = self.examples.X[:, column], self.recipe.encoding
-        # A gap has the time -1.
-        known = times[times != -1]
+        known = times[is_dated := is_within(times, bulk_of(times))]
         cuts = [
             cut
             for cut in np.unique(np.quantile(known, _CUTS, method="lower"))
             if known.min() < cut < known.max()
         ]
-
         if not cuts:
             return None
         may_be_seasonal = _forecast_over(encoding, column, known.min(), cuts[0]).has_a_year
         kinds = (False, True) if may_be_seasonal else (False,)
 
         def tried(cut: float) -> tuple[Examples, Array, Array]:
-            rows = self.examples[_spaced((times > cut) & (times != -1), _MOST_TRIED)]
-            own, fit = _forecast_over(encoding, column, known.min(), cut), self._quick(times <= cut)
+            rows = self.examples[_spaced(is_dated & (times > cut), _MOST_TRIED)]
+            own = _forecast_over(encoding, column, known.min(), cut)
+            fit = self._quick(is_dated & (times <= cut))
             terms = [replace(own, is_seasonal=kind).terms(fit, rows.X) for kind in kinds]
-            return rows, np.array(terms), rows.X[:, column] - cut
+            return rows, np.array(terms), np.full(len(rows), cut)
 
-        (first, *others), parts, ahead = zip(*in_threads(tried, cuts), strict=True)
+        (first, *others), parts, ends = zip(*in_threads(tried, cuts), strict=True)
         rows, terms = sum(others, first), np.concatenate(parts, axis=2)
         whole = _forecast_over(encoding, column, known.min(), known.max())
 
@@ -109,7 +120,7 @@ class Backtests:
         )
         loss = partial(self.recipe.loss.value, rows.Y)
         best = min(candidates, key=lambda own: rows.weights @ loss(scores(own)).sum(axis=1))
-        return best, Tried(column, rows, scores(best), np.concatenate(ahead))
+        return best, Tried(column, rows, scores(best), np.concatenate(ends), float(known.max()))
 
     def _quick(self, is_wanted: Array) -> Tuned:
         return self.recipe.quick(self.examples[_spaced(is_wanted, _MOST_ROWS)], self.tuned)
@@ -125,7 +136,8 @@ class Backtests:
 def _forecast_over(encoding: Coded, column: int, first: float, last: float) -> Forecast:
     """Return a forecast without drift, for a model that saw these times in this encoded column."""
     source, times = encoding.sources[column][0], np.linspace(first, last, 256)
-    scale = encoding.columns[source].time  # type: ignore[attr-defined]
+    own: Any = encoding.columns[source]
+    scale = own.time if own.kind == "date" else own.scale
     return Forecast((column, encoding.sources.index((source, ""))), times, scale(times))
 
 

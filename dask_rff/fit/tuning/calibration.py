@@ -18,7 +18,7 @@ from dask_rff.solvers.losses import Poisson
 from dask_rff.solvers.smooth import features_of, fit_smooth
 from dask_rff.utils.arrays import Array
 
-_LANDMARKS, _KNOTS, _MOST_ROWS, _N_PERIODS = 256, 64, 30_000, 32
+_LANDMARKS, _KNOTS, _MOST_ROWS, _N_PERIODS, _N_FOLDS = 256, 64, 30_000, 32, 4
 # Drift is measured on three paths, so its variance is that of Student's t with three degrees.
 _DOUBT = 3.0
 
@@ -56,23 +56,30 @@ class Calibration:
         sizes = np.minimum(sizes, np.quantile(sizes, 0.99))
         small = NystromFeatures(_LANDMARKS, gamma=0.25, kernel="matern", whiten="damped")
         feature_map = small._spec(X.shape[1]).build(X[np.random.RandomState(0).permutation(len(X))])
-        fit = fit_smooth(features_of(feature_map, X), sizes, weights, Poisson(), 1.0)
+        fit = fit_smooth(Z := features_of(feature_map, X), sizes, weights, Poisson(), 1.0)
+        left_out = fit.left_out[:, 0].copy()
+        # The other rows of a group would give a row's residual away.
+        folds = np.zeros(len(Z)) if rows.keys is None else pd.factorize(rows.keys)[0] % _N_FOLDS
+        for own in (folds == fold for fold in np.unique(folds) if folds.any()):
+            others = fit_smooth(Z[~own], sizes[~own], weights[~own], Poisson(), 1.0)
+            left_out[own] = Z[own] @ others.coef[0]
         coef, intercept = fit.coef[:, :-1], fit.coef[:, -1] + np.log(unit)
         model = Predictor.of(
             None, feature_map, coef, intercept, Poisson(), Targets(False), "float64"
         )
-        ratios = residuals / (expected := unit * Poisson().mean(fit.left_out[:, 0]))
+        ratios = residuals / (expected := unit * Poisson().mean(left_out))
         spreads = Multiples.of(ratios, weights), Quantiles.of(ratios, expected, weights)
         return Noise(model, factors, knots, spreads[0], bounds, (), output, spreads[1])
 
     def _strangers(self, usual: Noise, tried: Tried) -> Unseen | Later:
-        (column, rows, scores, ahead), own = tried, usual.output
+        (column, rows, scores, cuts, last), own = tried, usual.output
         predicted, values = self.predicted(scores)[:, own], self.examples.X[:, column]
         residuals, sizes = self.observed(rows.Y)[:, own] - predicted, usual.sizes(rows.X, predicted)
-        if ahead is None:
+        if cuts is None:
             return Unseen(
                 column, Unseen.repeated(values), Multiples.of(residuals / sizes, rows.weights)
             )
+        ahead = rows.X[:, column] - cuts
         # A normal residual's square is on average π/2 times that of its mean size.
         excess = np.minimum(residuals**2, np.quantile(residuals**2, 0.99)) * 2 / np.pi - sizes**2
         powers, unit = (
@@ -84,9 +91,9 @@ class Calibration:
         # A few cuts cannot show which way the future will drift.
         multiples = Multiples.of(np.r_[ratios, -ratios], np.tile(rows.weights, 2))
         by_second = growth * [1, _DOUBT, _DOUBT] / ahead.max() ** np.arange(3)
-        is_longest = tried.cuts == tried.cuts.min()
+        is_longest = cuts == cuts.min()
         by_second[1] = max(by_second[1], _wandering(ahead[is_longest], residuals[is_longest]))
-        return Later(column, float(values.max()), tuple(by_second.tolist()), multiples)
+        return Later(column, last, tuple(by_second.tolist()), multiples)
 
 
 def _wandering(times: Array, residuals: Array) -> float:

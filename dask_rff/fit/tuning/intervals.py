@@ -78,7 +78,7 @@ class Quantiles:
 @saved_as("unseen_levels", "column known multiples")
 @dataclass(frozen=True, eq=False)
 class Unseen:
-    """The rows whose code in this encoded column is not among those that are `known`."""
+    """The rows whose code or number in this encoded column is not among those that are `known`."""
 
     column: int
     known: Array
@@ -90,12 +90,13 @@ class Unseen:
         levels, counts = np.unique(codes, return_counts=True)
         return np.append(levels[counts > 1], np.inf)
 
-    def having_seen(self, X: Array) -> Self:
+    def having_seen(self, X: Array, weights: Array) -> Self:
         return replace(self, known=np.union1d(self.known, self.repeated(X[:, self.column])))
 
     def sizes(self, X: Array, usual: Array) -> Array:
+        # The last bits of an encoded number may differ by the machine.
         codes = X[:, self.column]
-        return usual * (self.known.take(self.known.searchsorted(codes), mode="clip") != codes)
+        return usual * (self.known[self.known.searchsorted(codes - 1e-9)] > codes + 1e-9)
 
 
 @saved_as("later_dates", "column last growth multiples")
@@ -109,10 +110,13 @@ class Later:
     growth: tuple[float, ...]
     multiples: Multiples
 
-    def having_seen(self, X: Array) -> Self:
-        ahead = np.maximum(X[:, self.column] - self.last, 0)
-        share = (count := np.count_nonzero(ahead)) / (count + DOUBTING_ROWS)
-        return replace(self, last=self.last + float(share * ahead.max()))
+    def having_seen(self, X: Array, weights: Array) -> Self:
+        if not (is_later := (times := X[:, self.column]) > self.last).any():
+            return self
+        # A stray date must not stand for the end of the batch.
+        end, weight = np.quantile(times[is_later], 0.98, method="lower"), weights[is_later].sum()
+        share = weight / (weight + DOUBTING_ROWS)
+        return replace(self, last=float(self.last + share * (end - self.last)))
 
     def sizes(self, X: Array, usual: Array) -> Array:
         ahead = np.maximum(X[:, self.column] - self.last, 0)
@@ -136,8 +140,9 @@ class Noise:
     # A model of format 2 has only its multiples.
     quantiles: Quantiles | None
 
-    def having_seen(self, X: Array) -> Self:
-        return replace(self, strangers=tuple(own.having_seen(X) for own in self.strangers))
+    def having_seen(self, X: Array, weights: Array, bounds: tuple[float, float]) -> Self:
+        strangers = tuple(own.having_seen(X, weights) for own in self.strangers)
+        return replace(self, strangers=strangers, bounds=bounds)
 
     def sizes(self, X: Array, predicted: Array) -> Array:
         return self.model.single_output(noise_inputs(X, predicted, self.factors, self.knots))

@@ -18,7 +18,7 @@ from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, draw_sample, 
 from dask_rff.fit.job import Job
 from dask_rff.fit.many_passes import piece_of
 from dask_rff.fit.pipeline import Fitted
-from dask_rff.fit.summary import Plan
+from dask_rff.fit.plan import Plan
 from dask_rff.fit.tuning import all_rows
 from dask_rff.fit.tuning.all_rows import Evidence
 from dask_rff.fit.tuning.backtests import Backtests, Tried
@@ -29,6 +29,8 @@ from dask_rff.fit.tuning.intervals import Noise
 from dask_rff.fit.tuning.kernel import Kernel, width_for
 from dask_rff.fit.tuning.posing import Posing
 from dask_rff.fit.tuning.recipe import Recipe, Tuned
+from dask_rff.fit.tuning.subjects import with_subjects
+from dask_rff.fit.tuning.undated import Undated
 from dask_rff.fit.tuning.words import with_words
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows, as_text
@@ -128,7 +130,10 @@ class SelfTuning:
         with counter(job.options.progress, "Tuning") as report:
             most_cells = MOST_CELLS // (1 if is_whole else 2)
             recipe = Recipe(encoding, posing.posed, most_cells, self.seed, self.clock, report)
+            undated = Undated.of(encoding, examples)
+            split = replace(split, examples=undated.lightened(split.examples))
             tuned = recipe.tuned(split, self.n_components)
+            tuned = replace(tuned, held_out=undated.lightened(tuned.held_out, -1))
             report("forecasts and intervals")
             quiet = replace(recipe, report=lambda _: None)
             forecast, backtests = self._backtests(Backtests(quiet, tuned, examples))
@@ -161,10 +166,12 @@ class SelfTuning:
         weights = checked_weights(raw.get("sample_weight", np.ones(raw["X"].shape[0])))
         require_weight(weights.sum())
         Y = trial_responses(raw["y"], job.targets, 32)
-        plain, word_scores = with_words(job.encoder.encoder._encoding, raw["X"], Y, weights)
+        time = self.key_column if self.split == "time" else None
+        plain = with_subjects(job.encoder.encoder._encoding, raw["X"], Y, time)
+        plain, word_scores = with_words(plain, raw["X"], Y, weights)
         require_columns(plain, len(weights))
         (encoder := copy.copy(job.encoder.encoder))._fitted_encoding = plain
-        X = (encoding := Coded.of(plain, raw["X"]))(raw["X"])
+        X = (encoding := Coded.of(plain, raw["X"], time))(raw["X"])
         for source, scores in word_scores.items():
             X[: len(scores), np.flatnonzero([own == source for own, _ in plain.sources])] = scores
         dataset = replace(job.dataset, encoding=encoding)
@@ -184,7 +191,9 @@ class SelfTuning:
         for column in tests.date_columns(self.key_column):
             if self.clock.allows(seconds, "forecasts") and (found := tests.later(column)):
                 forecast, tried = found[0], [found[1]]
-        for column in [] if tests.examples.is_labelled else tests.level_columns():
+        if tests.examples.is_labelled:
+            return forecast, tried
+        for column in tests.level_columns() + tests.trait_columns():
             if self.clock.allows(seconds, "intervals for unseen levels"):
                 tried.append(tests.unseen(column))
         return forecast, tried
@@ -198,7 +207,7 @@ class SelfTuning:
         if self.split != "time":
             return tuned
         # The last backtest holds out the same dates, but its model is rough, so it may do worse.
-        is_last = tried.cuts == tried.cuts.max()
+        is_last = (cuts := np.asarray(tried.cuts)) == cuts.max()
         both = (tuned.held_out, tuned.scores), (tried.rows[is_last], tried.scores[is_last])
         errors = [np.average(loss.value(own.Y, f).sum(1), weights=own.weights) for own, f in both]
         rows, scores = both[int(np.argmin(errors))]

@@ -40,7 +40,7 @@ class Posing:
             posed, responses = loss.posed(survey := Survey.of(piece), True)
         if responses.classes is not None:
             check_class_labels(responses.weighted_classes(survey))
-        bounds = [] if responses.classes else [_natural_range(y) for y in piece.y.T]
+        bounds = [] if responses.classes else [natural_range(y) for y in piece.y.T]
         return cls(loss, posed, responses, bounds)
 
     @property
@@ -90,8 +90,15 @@ class Posing:
         return np.squeeze(np.average(terms, axis=0, weights=rows.weights) ** (1 / power)).tolist()
 
 
-def _natural_range(y: Array) -> tuple[float, float]:
+def natural_range(y: Array) -> tuple[float, float]:
     """Return bounds that y seems unable to pass: zero, or an end at which many rows pile up."""
     ends = float(y.min()), float(y.max())
     low, high = (np.count_nonzero(y == end) > 1 + len(y) / 100 for end in ends)
-    return ends[0] if low else 0.0 if ends[0] >= 0 else -np.inf, ends[1] if high else np.inf
+    lowest, highest = 0.0 if ends[0] >= 0 else -np.inf, 0.0 if ends[1] <= 0 else np.inf
+    return ends[0] if low else lowest, ends[1] if high else highest
+
+
+def widened(bounds: tuple[float, float], y: Array) -> tuple[float, float]:
+    """Return the natural range, with each bound that these new values pass replaced by theirs."""
+    (low, high), own, slack = bounds, natural_range(y), 1e-6 * np.abs(y).max()
+    return own[0] if y.min() < low - slack else low, own[1] if y.max() > high + slack else high

@@ -2,7 +2,8 @@
 
 The kernel and the grids each move as far as the new rows outweigh the earlier ones. For the kernel,
 its landmarks stand in for those. The trees stay as they are. Rows after the fit's last date first
-correct the level of its forecast, and then count at the dates from which that is taken.
+correct the level of its forecast, and then count at the dates from which that is taken. Rows of a
+new level, which the kernel would mistake for others, get a grid of their own.
 """
 
 import copy
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from dask_rff.encoding.columns import Levels
 from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
@@ -19,14 +21,18 @@ from dask_rff.fit.tuning import all_rows
 from dask_rff.fit.tuning.all_rows import Evidence
 from dask_rff.fit.tuning.clock import Clock
 from dask_rff.fit.tuning.examples import Examples
-from dask_rff.fit.tuning.intervals import DOUBTING_ROWS, Noise
+from dask_rff.fit.tuning.intervals import Noise
+from dask_rff.fit.tuning.later_rows import with_later_level
+from dask_rff.fit.tuning.posing import widened
 from dask_rff.maps.landmarks import local_means
 from dask_rff.maths.moments import require_weight
 from dask_rff.predictor import Predictor
+from dask_rff.solvers.grids.update import with_free_grid
+from dask_rff.solvers.losses import Bounded
 from dask_rff.solvers.smooth import features_of, moved_smooth
 from dask_rff.utils.arrays import Array
 
-_MOST_FEATURES, _MOST_NEW_LANDMARKS, _MOST_PERIODS = 10**8, 256, 16
+_MOST_FEATURES, _MOST_NEW_LANDMARKS = 10**8, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +61,16 @@ class Refresh:
         weights = new.weights * (
             job.dataset.X.shape[0] / draw.size if len(rows.X) == draw.size else 1
         )
-        old = _with_later_level(old, new, evidence)
+        old, evidence, is_known = _with_new_levels(old, evidence, new.X)
+        old, noises = self._with_range_of(old, new)
+        old = with_later_level(old, new[is_known], evidence, noises)
         X = new.X if old.forecast is None else old.forecast.taken_back(new.X)
         features, plain = self._with_new_landmarks(X), slice(job.encoder.width)
         feature_map, n_old = features._map, old.coef.shape[1]
         moves = moved_smooth(
             features_of(feature_map, X, plain),
             features_of(feature_map, old.feature_map.landmarks),  # type: ignore[attr-defined]
-            (new.Y, weights, evidence.standardised(old.scores(new.X))),
+            (new.Y, weights * is_known, evidence.standardised(old.scores(new.X))),
             evidence.loss,
             evidence.weight / n_old,
             evidence.penalty,
@@ -74,7 +82,6 @@ class Refresh:
         coef[-len(moves) :] += feature_map.raw_coefficients(moves[:, :-1])
         intercept[-len(moves) :] += moves[:, -1]
         predictor = replace(old, feature_map=feature_map.raw, coef=coef, intercept=intercept)
-        noises = tuple(noise.having_seen(new.X) for noise in self.noises)
         evidence = replace(evidence, weight=evidence.weight + float(weights.sum()))
         return job, Refresh(predictor, features, evidence, noises)
 
@@ -88,6 +95,19 @@ class Refresh:
         shown = {"coef_": coef, "intercept_": predictor.intercept[fitted], "precision_": "float64"}
         shown |= {"n_iter_": n_passes, "n_passes_": n_passes}
         return replace(own, evidence=evidence), Fitted(predictor, own.features, shown)
+
+    def _with_range_of(self, old: Predictor, new: Examples) -> tuple[Predictor, tuple[Noise, ...]]:
+        """Return the predictor and the noises, with a natural range that holds the new rows."""
+        if not isinstance(old.link, Bounded):
+            return old, self.noises
+        responses = self.evidence.responses
+        Y = new.Y * responses.unit + responses.centre
+        noises = tuple(
+            own.having_seen(new.X, new.weights, widened(own.bounds, Y[:, own.output]))
+            for own in self.noises
+        )
+        link = Bounded(old.link.inner, *np.transpose([own.bounds for own in noises]))
+        return replace(old, link=link), noises
 
     def _with_new_landmarks(self, X: Array) -> Any:
         """Return the map with landmarks added where the new rows lie far from all the old."""
@@ -109,22 +129,20 @@ class Refresh:
         )
 
 
-def _with_later_level(predictor: Predictor, new: Examples, evidence: Evidence) -> Predictor:
-    """Move the forecast by a Newton step for each of some periods of the later rows."""
-    if (forecast := predictor.forecast) is None or not (is_later := forecast.is_later(new.X)).any():
-        return predictor
-    times = (rows := new[is_later]).X[:, forecast.columns[0]]
-    n_periods = min(1 + len(rows) // (6 * DOUBTING_ROWS), _MOST_PERIODS)
-    ends = np.quantile(times, np.linspace(0, 1, n_periods + 1)[1:])
-    periods = np.unique(ends.searchsorted(times), return_inverse=True)[1]
-    members = (periods == np.c_[: periods.max() + 1]) * rows.weights / rows.weights.mean()
-    scores = evidence.standardised(predictor.scores(rows.X))
-    slopes, curvatures = evidence.loss.newton_terms(rows.Y, scores)
-    held = DOUBTING_ROWS * np.maximum(curvatures, slopes**2 * (not evidence.loss.is_quadratic))
-    steps = -(members @ slopes) / (members @ curvatures + held.mean(axis=0) + 1e-12)
-    # Of two classes, only the second has a score of its own.
-    steps = np.pad(
-        steps * evidence.responses.unit, ((0, 0), (len(predictor.coef) - len(steps.T), 0))
-    )
-    middles = np.clip(members @ times / members.sum(axis=1), times.min(), times.max())
-    return replace(predictor, forecast=forecast.corrected(middles, steps))
+def _with_new_levels(
+    predictor: Predictor, evidence: Evidence, X: Array
+) -> tuple[Predictor, Evidence, Array]:
+    """Give a grid to each column that has new levels. Return which rows have none, too."""
+    encoding: Any = predictor.encoding
+    cells: Any = predictor.cells
+    firmness, is_known = evidence.firmness, np.ones(len(X), bool)
+    for number, axis in enumerate(cells.axes.axes):
+        source = encoding.sources[axis.column][0]
+        column = encoding.columns[source]
+        # Where only the frequent levels have marks, the kernel has long had rows without one.
+        if axis.kind == "exact" and isinstance(column, Levels) and column.n_marked == column.n_seen:
+            marks = [j for j, (own, _) in enumerate(encoding.plain.sources) if own == source]
+            if not (is_marked := X[:, marks].any(axis=1)).all():
+                cells, firmness = with_free_grid(cells, firmness, ((number, 0, 0),))
+                is_known &= is_marked
+    return replace(predictor, cells=cells), replace(evidence, firmness=firmness), is_known

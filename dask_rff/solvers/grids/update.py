@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_rff.solvers.descent import Evaluation, Inverse, descend
-from dask_rff.solvers.grids.cells import MOST_CELLS, Cells, gather, keys_of, scatter
+from dask_rff.solvers.grids.cells import MOST_CELLS, Cells, Grid, gather, keys_of, scatter
 from dask_rff.solvers.losses import Loss
 from dask_rff.utils.arrays import Array, row_slices
 from dask_rff.utils.saved import saved_as
 
 MOST_PASSES, _TOLERANCE, _REMEMBERED_STEPS = 7, 1e-3, 4
 _BLOCK_ROWS, _SPARE_CELLS = 4096, 2000
+# The firmness of a cell that its own rows are to decide.
+_FREE = 0.1
 
 
 class Binned(NamedTuple):
@@ -80,6 +82,16 @@ class NewKeys:
             keys, places = np.unique(np.append(one[0], other[0]), return_inverse=True)
             merged.append((keys[:quota], np.bincount(places, np.append(one[1], other[1]))[:quota]))
         return merged
+
+
+def with_free_grid(cells: Cells, firmness: Firmness, grid: Grid) -> tuple[Cells, Firmness]:
+    """Return both with this grid, which has no cells yet and hardly holds those that it gets."""
+    if (grid, 0.0) in zip(cells.grids, cells.gains, strict=True):
+        return cells, firmness
+    grids, gains, sizes = (*cells.grids, grid), (*cells.gains, 0.0), (*cells.sizes, 0)
+    priors = np.pad(firmness.priors, ((0, 1), (0, 0)), constant_values=_FREE)
+    firmness = Firmness(firmness.cells, priors, np.pad(firmness.n_thin, ((0, 1), (0, 0))))
+    return replace(cells, grids=grids, gains=gains, sizes=sizes), firmness
 
 
 def with_new_cells(

@@ -1,0 +1,64 @@
+"""Rows whose date is missing or stray, which must not decide how a trend is fitted."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from dask_rff.encoding.codes import Coded
+from dask_rff.fit.tuning.examples import Examples
+from dask_rff.utils.arrays import Array
+
+_ROWS_PER_PERIOD, _MOST_PERIODS, _LEAST_WEIGHT = 8, 100, 1e-3
+# A date that leaves more than this share of the variance of y is not missed much.
+_MOST_UNEXPLAINED = 0.5
+
+
+def bulk_of(times: Array) -> tuple[float, float]:
+    """Return the first and the last time, without strays such as 2099-12-31."""
+    if len(times := times[times != -1]) == 0:
+        return 0.0, 0.0
+    low, high = np.quantile(times, [0.05, 0.95], method="nearest")
+    near = times[np.abs(times - (low + high) / 2) <= (1.5 * (high - low) or np.inf)]
+    return float(near.min()), float(near.max())
+
+
+def is_within(times: Array, bulk: tuple[float, float]) -> Array:
+    """A gap has the time -1."""
+    return (times != -1) & (bulk[0] <= times) & (times <= bulk[1])
+
+
+@dataclass(frozen=True)
+class Undated:
+    """Without its date a row is noisier, and so weighs less, as in generalised least squares.
+
+    Otherwise the errors of a few such rows would choose trees over the kernel that carries a trend.
+    """
+
+    # The encoded column of each date that matters, its bulk, and the weight of a row outside that.
+    dates: tuple[tuple[int, tuple[float, float], float], ...]
+
+    @classmethod
+    def of(cls, encoding: Coded, rows: Examples) -> Self:
+        dates = []
+        for j, (_, part) in enumerate(() if rows.is_labelled else encoding.sources):
+            if part == ":time" and not is_within(rows.X[:, j], bulk := bulk_of(rows.X[:, j])).all():
+                dated = rows[is_within(rows.X[:, j], bulk)]
+                if (share := _unexplained(dated.X[:, j], dated.Y)) < _MOST_UNEXPLAINED:
+                    dates.append((j, bulk, max(share, _LEAST_WEIGHT)))
+        return cls(tuple(dates))
+
+    def lightened(self, rows: Examples, power: int = 1) -> Examples:
+        """Return the rows with those weights. A `power` of -1 undoes that."""
+        for j, bulk, weight in self.dates:
+            factors = np.where(is_within(rows.X[:, j], bulk), 1, weight**power)
+            rows = replace(rows, weights=rows.weights * factors)
+        return rows
+
+
+def _unexplained(times: Array, Y: Array) -> float:
+    """Return the share of the variance of Y that is left within short periods."""
+    count = int(np.clip(len(Y) // _ROWS_PER_PERIOD, 1, _MOST_PERIODS))
+    periods = np.array_split(Y[np.argsort(times, kind="stable")], count)
+    total = Y.var(axis=0).sum() if len(Y) else 0.0
+    return float(np.mean([own.var(axis=0).sum() for own in periods]) / total) if total else 1.0
