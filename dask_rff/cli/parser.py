@@ -1,6 +1,7 @@
 """The commands' arguments and help."""
 
 import argparse
+import csv
 import json
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -222,7 +223,8 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def _names(text: str) -> list[str]:
-    return text.split(",")
+    """A name that holds a comma goes in double quotes, as in a CSV file."""
+    return next(csv.reader([text]))
 
 
 def _character(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT, RawRows
 from dask_rff.maths.simd.cells import BINS
 from dask_rff.utils.arrays import Array, Matrix, column_name
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 

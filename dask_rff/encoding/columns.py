@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from dask_rff.inputs.grammar import levels as level_names
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
@@ -190,6 +191,10 @@ class Numbers(Column):
 
     def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
         read = partial(cells.read_numbers, label="", spelling=self.spelling)
+        if self.spelling.unit == "%" and self.scale and not (np.abs(read(column)) > 1).any():
+            chance = np.mean(np.abs(self.scale.knots[0]) <= 1)
+            if chance ** np.isfinite(read(column)).sum() < _UNLIKELY:
+                return "has no value above 1, but the fit had percentages. Give 65% as 65."
         return None if self.has_gaps else _only_gaps(column, read)
 
     def describe(self) -> str:

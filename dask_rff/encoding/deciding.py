@@ -50,6 +50,7 @@ def _learn_levels(
         counts[level] += count
     n_present = len(codes) - counts[""]
     if not keep and len(+counts) > max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * n_present):
+        _warn_of_unread_values([level for level in counts if level][:100], label)
         return Dropped("nearly all distinct")
     seen = _by_frequency(counts if keep else _joined(counts, label))
     if len(seen) == 1:
@@ -91,6 +92,16 @@ def _joined(counts: Counter[str], label: str) -> Counter[str]:
     return counts
 
 
+def _warn_of_unread_values(levels: list[str], label: str) -> None:
+    """Amounts and times in a spelling that the grammar lacks must not be dropped as ids."""
+    valued = r"\D{0,4}\d[\d ]*([.,:]\d|-\d\d-\d\d\b|T\d{4})[^@]{0,24}"
+    if 2 * sum(bool(re.fullmatch(valued, level)) for level in levels) > len(levels):
+        warn(
+            f"Column {label} of X is dropped as names of rows, but {levels[0]!r} and the rest look "
+            "like numbers or dates. If they are, write them as in -1234.5 or 2024-01-31 18:30."
+        )
+
+
 def _warn_of_serial_dates(values: Array, label: str) -> None:
     """A spreadsheet's dates can come as days since 1900. These bounds are 1970, 2000 and 2036."""
     is_named = re.search("date|day|time|stamp|datum|fecha", label, re.IGNORECASE)
@@ -100,3 +111,10 @@ def _warn_of_serial_dates(values: Array, label: str) -> None:
             f"Column {label} of X is taken as numbers, but {values[0]:g} and the rest look like a "
             "spreadsheet's serial dates. If they are, save them as dates, to use their weekdays."
         )
+    if is_varied and values.min() >= 1900_01_01 and values.max() <= 2100_12_31:
+        months, days = np.divmod(values % 10_000, 100)
+        if min(months.min(), days.min()) >= 1 and months.max() <= 12 and days.max() <= 31:
+            warn(
+                f"Column {label} of X is taken as numbers, but {values[0]:.0f} and the rest look "
+                "like dates. If they are, convert them, or open a file with date_format='%Y%m%d'."
+            )

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +14,7 @@ from dask_rff.engine.cluster import warn_from_task
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows
 from dask_rff.utils.arrays import Array, Matrix, Names, RowError, column_name
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import CallSite
 

@@ -1,7 +1,6 @@
 """A column of free text, encoded as what a sparse linear model of its hashed words makes of y."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from dask_rff.encoding.columns import Column
 from dask_rff.inputs.grammar.spelling import is_ascii
 from dask_rff.inputs.raw import as_text, decoded
 from dask_rff.utils.arrays import Array, Matrix
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 _N_HASHES = 2**22

@@ -16,6 +16,7 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.columns import output_order
 from dask_rff.inputs.grammar.levels import look_alikes
+from dask_rff.inputs.grammar.spelling import GAPS
 from dask_rff.inputs.opening import Source, holds_text, is_lazy
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.residuals import Residuals
@@ -67,9 +68,9 @@ def check_class_labels(classes: Classes, remedy: str = "") -> None:
             f"y has both {first!r} and {other!r}, which count as two classes. If they are one, "
             "spell them alike."
         )
-    for mark in sorted(
-        {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"} & {*words}
-    )[:1]:
+    # The marks that are left out here are often the names of real classes.
+    marks = {*GAPS} - {"none", "-", "nat"}
+    for mark in sorted(word for word in words if word.lower() in marks)[:1]:
         warn(
             f"y has {mark!r}, which counts as a class. If it marks a gap, leave out its rows; "
             f"a file can be read with missing={[mark]}."

@@ -12,6 +12,7 @@ import pandas as pd
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.frames import is_arrow_table, is_frame, without_marks
+from dask_rff.inputs.names import own_names
 from dask_rff.inputs.opening import (
     Input,
     as_frame,
@@ -76,7 +77,10 @@ def records_as_frame(X: Data, names: Names) -> Data:
         # pandas would make a gap of a misspelt key, if another record had it right.
         if missing := sorted(set(names or ()).difference(map(str, record))):
             raise ValueError(f"Row {number} of X lacks {_some(missing)}. Write None for a gap.")
-    return pd.DataFrame(X)
+    frame = pd.DataFrame(X)
+    # A gap makes floats of a column of integers, in which long ids would lose their digits.
+    is_rounded = len(X) > 1 and (frame.select_dtypes("float").abs() >= 2**53).any(axis=None)
+    return pd.DataFrame(X, dtype=object) if is_rounded else frame
 
 
 def require_no_other_columns(wanted: Wanted, X: Data, y: Data) -> None:
@@ -124,6 +128,8 @@ def _open_columns(X: Data, wanted: Wanted) -> Input:
     own = () if table.columns is None else tuple(map(str, table.columns))
     names = wanted.names or tuple(map(str, range(wanted.width)))
     places = {name: position for position, name in enumerate(own)}
+    if not places.keys() >= {*names}:
+        places |= {name: places[alike] for name, alike in own_names(names, own).items()}
     missing = [name for name in names if name not in places]
     if not names or (missing and None in (wanted.names, column_names(table.columns))):
         return open_input(table, raw=True)

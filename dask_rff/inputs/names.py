@@ -1,4 +1,4 @@
-"""Finding a column whose name a file spells in another letter case, or in single quotes."""
+"""Finding a column whose name is in another letter case, padded, or in single quotes."""
 
 import re
 from collections import Counter
@@ -16,4 +16,4 @@ def own_names(wanted: Iterable[str], names: Iterable[str]) -> dict[str, str]:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"^'(.*)'$", r"\1", name.casefold())
+    return re.sub(r"^'(.*)'$", r"\1", name.strip().casefold())

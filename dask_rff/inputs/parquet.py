@@ -74,6 +74,8 @@ def _implied(part: RowGroups, name: str) -> pa.Array:
 
 
 def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
     if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(values.type):
         return values.cast(kind.value_type).dictionary_encode()
     return values.cast(kind) if pa.types.is_dictionary(kind) else decoded(values).cast(kind)
@@ -97,8 +99,11 @@ def open_parquet(
         ranges = _index_ranges(labels, schema.names, metadata.num_rows)
         index |= dict.fromkeys([*(name for name in labels if isinstance(name, str)), *ranges])
         fields = [*map(_plain, schema), *(pa.field(name, pa.int64()) for name in ranges)]
+        # pandas writes a column without values as floats, whatever its type in other files.
+        empty = _empty_floats(metadata) if len(places) > 1 else set()
+        fields = [own.with_type(pa.null()) if own.name in empty else own for own in fields]
         schemas.setdefault(pa.schema(fields), file)
-        with_gaps |= _columns_with_gaps(metadata)
+        with_gaps |= _columns_with_gaps(metadata) | empty
         levels |= _categorical_columns(metadata)
         parts += _parts(file, metadata, {name: keys[name][number] for name in keys}, ranges)
     if not parts:
@@ -157,6 +162,17 @@ def _index_ranges(levels: list[Any], stored: list[str], n_rows: int) -> dict[str
         and level["name"] not in (None, *stored)
         and len(range(level["start"], level["stop"], level["step"])) == n_rows
     }
+
+
+def _empty_floats(metadata: Any) -> set[str]:
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    floats = {i: own.path for i, own in enumerate(metadata.schema) if own.physical_type == "DOUBLE"}
+
+    def is_empty(group: Any, position: int) -> bool:
+        counts = group.column(position).statistics
+        return counts is not None and counts.null_count == group.num_rows
+
+    return {name for i, name in floats.items() if groups and all(is_empty(g, i) for g in groups)}
 
 
 def _columns_with_gaps(metadata: Any) -> set[str]:

@@ -102,7 +102,9 @@ def _first_subtotal(rows: Array) -> int | None:
     with np.errstate(all="ignore"):
         dwarfs = np.abs(rows[3:]) > 2 * np.maximum.accumulate(np.abs(rows))[2:-1]
         for row in np.flatnonzero(dwarfs.sum(axis=1) >= 2) + 3:
-            if _count_sums(rows[row::-1], partial(np.sum, rows[: row + 1], axis=0)) >= 2:
+            is_sum = _count_sums(rows[row::-1], partial(np.sum, rows[: row + 1], axis=0)) >= 2
+            # Quantities of 1, 1, 1 and then 3 are no total, whatever their prices.
+            if is_sum and len(np.unique(rows[:row, dwarfs[row - 3]], axis=0)) >= 3:
                 return int(row)
     return None
 

@@ -159,6 +159,12 @@ def test_a_total_is_known_by_its_sums_whatever_follows_it(below):
         read(f"name,a,b\n{rows},45,90\n{below}")
 
 
+def test_rows_and_headers_that_only_resemble_totals_and_rows():
+    assert len(read("n,price\n1,9.5\n1,9.5\n1,9.5\n3,28.5\n2,19\n1,9.5\n")) == 6
+    assert len(read("Region,2019,2020\nRegion,5,7\nOther,3,8\nRest,4,4\n")) == 3
+    assert list(read("Sales\n\nname,NA\na,1\nb,2\nc,2\n")) == ["name", "NA"]
+
+
 def test_a_first_row_with_a_gap_is_not_taken_for_the_header():
     table = read(",,y\nA,b,NA\n" + "".join(f"C,d{i},{i % 3}\n" for i in range(9)))
     assert table["y"].tolist() == [pd.NA, *[0, 1, 2] * 3]

@@ -91,6 +91,37 @@ def test_a_doubtful_century_is_refused_unless_a_format_is_given():
     assert read("due\n01/15/2055\n06/30/24\n")["due"].dt.year.tolist() == [2055, 2024]
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "25-AUG-24 01.02.03.000000000 PM",
+        "25.08.2024 13:02:03,000",
+        "25/08/2024 1:02:03 p. m.",
+        "Sun Aug 25 2024 18:32:03 GMT+0530 (India Standard Time)",
+        "2024-08-25T18:32:03+05:30[Asia/Kolkata]",
+        "2024-08-25 13:02:03 +0000 UTC",
+        "2024/08/25 3:02:03 PM GMT+2",
+    ],
+)
+def test_the_timestamps_that_programs_write_by_default(cell):
+    assert in_file([cell])[0].tz_localize(None) == datetime(2024, 8, 25, 13, 2, 3)
+
+
+@pytest.mark.parametrize("mark", [".", "#DIV/0!", "#VALUE!", "(null)"])
+def test_the_gaps_of_statistical_programs_and_spreadsheets(mark):
+    np.testing.assert_array_equal(in_file(["1.5", mark, "2"]), [1.5, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [('="{}.17"', "look like numbers or dates"), ("2024{:04d}", "look like dates")],
+)
+def test_values_that_are_not_read_for_what_they_are_are_pointed_out(form, message):
+    cells = [form.format(100 * (1 + i % 12) + 1 + i % 25) for i in range(40)]
+    with pytest.warns(UserWarning, match=message):
+        TableEncoder().fit(pd.DataFrame({"v": cells, "x": range(40)}))
+
+
 def test_minutes_are_not_read_as_hours():
     with pytest.raises(ValueError, match="'26:10' in row 2"):
         in_file(["25:30.5", "26:10"])

@@ -103,6 +103,45 @@ def test_an_empty_label_is_a_gap_in_every_form():
         model.fit(np.c_[:30], ["yes", "no", ""] * 10)
 
 
+@pytest.mark.parametrize(
+    ("cells", "new", "message"),
+    [
+        (["1950-08-25", "1999-01-01"], "25-AUG-55", "in 1955 or in 2055"),
+        (["25:30.5", "21:10.0"], "25:30", "'25:30'"),
+    ],
+)
+def test_new_text_that_may_mean_something_else_is_refused(cells, new, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(pd.DataFrame({"v": cells * 5, "y": range(10)})).predict({"v": new})
+
+
+def test_shares_after_a_fit_on_percentages_are_pointed_out():
+    model = fitted(pd.DataFrame({"v": [f"{i}.50%" for i in range(60)], "y": range(60)}))
+    assert model.predict({"v": "0.5%"}) == pytest.approx(0, abs=2)
+    with pytest.warns(UserWarning, match="the fit had percentages"):
+        model.predict({"v": [0.2, 0.5, 0.3]})
+
+
+def test_a_record_is_matched_by_loose_names_and_keeps_its_digits_beside_a_gap():
+    ids = 10**17 + np.arange(4)
+    model = fitted(pd.DataFrame({"Shop": ids.repeat(5), "y": range(20)}), categorical=["Shop"])
+    records = [{"Shop": int(own)} for own in ids]
+    np.testing.assert_allclose(
+        model.predict([*records, {"Shop": None}])[:4], model.predict(records)
+    )
+    np.testing.assert_allclose(model.predict(pd.DataFrame({" shop": ids})), model.predict(records))
+
+
+def test_a_part_in_which_a_column_is_empty_fits_the_others(tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    TABLE[:100].assign(day=np.nan, town=np.nan).to_parquet(folder / "0.parquet")
+    TABLE[100:].to_parquet(folder / "1.parquet")
+    found = open_table(folder).compute()
+    for name in ("day", "town"):
+        assert found[name][:100].isna().all()
+        assert found[name][100:].tolist() == TABLE[name][100:].tolist()
+
+
 def test_a_column_that_matches_no_level_is_pointed_out():
     model = fitted(TABLE)
     with pytest.warns(UserWarning, match="'town' of X matches no level"):

@@ -5,13 +5,13 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise, takewhile
 
 from dask_rff.inputs.delimited.content import Content, Transposed, require_utf8
 from dask_rff.inputs.delimited.options import TextOptions
 from dask_rff.inputs.delimited.records import LONGEST_RECORD, Dialect, Quoting, Record
 from dask_rff.inputs.grammar.spelling import families_of
+from dask_rff.utils.caching import cached_property
 
 # Where several fit equally well, the first wins, as it is the least likely to stand inside a value.
 _SEPARATORS = "\t;|,"
@@ -116,7 +116,10 @@ class _Head:
         if self.options.skip_rows is not None or self.options.header is not None:
             return 0
         for position, record in enumerate(self.records):
-            if self._typed_cells(record) and self._is_wordy(record) and self._names_all(record):
+            # Where a line above names the columns of numbers, one with gaps there is a row.
+            above = (own for own in self.records[:position] if own.width == self.width)
+            may_name = self._typed_cells(record) or not any(map(self._typed_cells, above))
+            if self._typed and may_name and self._is_wordy(record) and self._names_all(record):
                 return position
             if record.width == self.width and not self._is_wordy(record) and _n_filled(record) > 2:
                 break
@@ -152,11 +155,11 @@ class _Head:
             return False
         if not all(re.fullmatch(r"\d+\.?\d*", cell) for cell in own.values()):
             return True
-        words = [i for i, cell in enumerate(record.fields) if self._family.get(cell) == "text"]
-        others = [row.fields for row in self._rows if row.fields != record.fields]
-        if any(row[i] == record.fields[i] for row in others for i in words):
-            return True
         values = list(map(float, own.values()))
+        others = [row.fields for row in self._rows if row.fields != record.fields]
+        words = [i for i, cell in enumerate(record.fields) if self._family.get(cell) == "text"]
+        if values[0] < 1900 and any(row[i] == record.fields[i] for row in others for i in words):
+            return True
         steps = {b - a for a, b in pairwise(values)}
         counts_up = values[0] in (0, 1, *range(1900, 2100)) and len(steps) <= 1 and 0 not in steps
         return not (counts_up or (len(values) > 4 and (min(steps) > 0 or max(steps) < 0)))

@@ -40,14 +40,18 @@ _PERIOD = (
     rf"\d{{4}}(?:[-/]\d\d|年\d\d?月|[- ]{_MONTH}|[- ]?q\d|-w\d\d)|(?:\d\d?/|\d\d-|q\d[- ])\d{{4}}"
     rf"|{_MONTH}(?:[-/ ]\d{{4}}|(?:-| ?')\d\d)"
 )
-_CLOCK = (
-    r"(?P<hours>\d\d?):(?P<minutes>\d\d)(?::(?P<seconds>\d\d(?:\.\d+)?))?"
-    r"(?:[ \xa0"
-    "\u202f"
-    r"]?(?P<half>[ap])\.?m\.?)?"
+# After a day, points may stand for the colons, as Oracle writes them.
+_CLOCK, _TIME = (
+    rf"(?P<hours>\d\d?){colon}(?P<minutes>\d\d)(?:{colon}(?P<seconds>\d\d(?:[.,]\d+)?))?"
+    "(?:[ \xa0\u202f]?(?P<half>[ap])[.]? ?m[.]?)?"
+    for colon in (":", "[:.]")
 )
-_ZONE = r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<ahead>[-+])(?P<by>\d\d)(?::?(?P<and>\d\d))?)"
-_STAMP = rf"(?i)^(?P<day>.*?)(?:(?:[t:_]|,? +(?:at )?){_CLOCK}(?:{_ZONE})?(?P<year> \d{{4}})?)?$"
+# A name beside an offset, as in +0530 (India Standard Time), says no more than the offset.
+_ZONE = (
+    r" ?(?P<zone>z|utc|gmt|(?:utc|gmt)?(?P<ahead>[-+])(?P<by>\d\d?)(?::?(?P<and>\d\d))?)"
+    r"(?: ?[(\[][^()]*[)\]]| [a-z]{3,4})?"
+)
+_STAMP = rf"(?i)^(?P<day>.*?)(?:(?:[t:_]|,? +(?:at )?){_TIME}(?:{_ZONE})?(?P<year> \d{{4}})?)?$"
 _DURATION = (
     rf"(?i)^(?:(?P<days>-?\d+) days?,? ?\+?)?(?:(?P<minus>-?)(?P<hundreds>\d*?){_CLOCK})?"
     r"(?P<bare>[-+\d.e]+)??$"
@@ -167,7 +171,8 @@ def _seconds(part: dict[str, pa.Array], hours_below: int) -> Array:
 
 
 def _figures(texts: pa.Array) -> Array:
-    return pc.utf8_lpad(texts.fill_null(""), 1, "0").cast(pa.float64()).to_numpy().copy()
+    texts = pc.replace_substring(texts.fill_null(""), ",", ".")
+    return pc.utf8_lpad(texts, 1, "0").cast(pa.float64()).to_numpy().copy()
 
 
 def _is(texts: pa.Array, letter: str) -> Array:

@@ -28,7 +28,10 @@ _TYPES = {
 
 # These marks are gaps among numbers, dates and booleans, in any letter case. Among text they are
 # levels, as NA is for Namibia.
-GAPS = ("", "\\n", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-")
+GAPS = (
+    *("", "\\n", "na", "n/a", "<na>", "nan", "nat", "null", "(null)", "none", "?", "-", "."),
+    *("#n/a", "#nv", "#div/0!", "#value!", "#null!", "#num!", "#ref!"),
+)
 
 
 @saved_as("spelling", "kind style unit")

@@ -41,7 +41,7 @@ _FEW_VALUES = 10
 _MULTIPLIERS = {"%", "‰", "k", "K", "M", "mn", "bn", "thousand", "million", "billion"}
 # What the shape of a number can show, besides the spellings that it fits.
 _TRAITS = {
-    "leading zero": r"^0\d+$",
+    "leading zero": r"^0\d+$|^\+\d{10,}$",
     "long": r"(\d\D?){19}",
     "mark": r"\d[.,]\d",
     "comma": r"\d,\d",
@@ -142,7 +142,7 @@ class Survey:
         return self._unless_code(found) if self.expected is None else self._like_expected(found)
 
     def _require_century(self, found: Spelling) -> None:
-        if (cell := self._guesses.get(found)) and self.expected is None and "%" not in found.style:
+        if (cell := self._guesses.get(found)) and "%" not in found.style:
             year = found.read(pa.array([cell.value]))[0].as_py().year
             remedy = f"Write years with four digits or, for {year}, pass a date_format with %y."
             raise Unreadable("date", cell, f"may be in {year - 100} or in {year}", remedy)
@@ -273,6 +273,8 @@ def _fitting(
         fitting -= _DURATIONS
     elif re.fullmatch(r"-?\d+\.?\d*", shape):
         fitting |= _DURATIONS
+    if expected.kind == "duration" and expected.style:
+        fitting -= _DURATIONS - {expected}
     return frozenset(spelling for spelling in fitting if spelling.family == expected.family)
 
 
