@@ -192,3 +192,30 @@ def test_a_fill_value_in_a_few_rows_does_not_hide_its_column(model):
     y = 2 * X[:, 0] + np.sin(2 * X[:, 1]) + rng.normal(0, 0.1, 900)
     X[:600:30, 0] = -999_999
     assert model().fit(X[:600], y[:600]).score(X[600:], y[600:]) > 0.9
+
+
+def test_large_values_that_tell_of_y_are_no_fill_values():
+    rng = np.random.default_rng(0)
+    X = rng.random((1500, 3))
+    X[::12, 0] = rng.uniform(100, 1000, 125)
+    y = X[:, 0] / 100 + X[:, 1] + rng.normal(0, 0.1, 1500)
+    assert KernelRidge().fit(X[:1000], y[:1000]).score(X[1000:], y[1000:]) > 0.97
+
+
+def test_copies_of_rows_do_not_make_a_model_learn_the_noise():
+    rng = np.random.default_rng(1)
+    X, new = rng.normal(size=(2, 200, 4))
+    y, twice = X @ [2, 1, 0, 0] + rng.normal(size=200), np.arange(400) // 2
+    assert KernelRidge().fit(X[twice], y[twice]).score(new, new @ [2, 1, 0, 0]) > 0.98
+    found = KernelClassifier().fit(X[twice], y[twice] > 0).predict_proba(new)
+    assert log_loss(new @ [2, 1, 0, 0] + rng.normal(size=200) > 0, found) < 0.4
+
+
+def test_the_repeated_rows_of_a_subject_are_no_landmark():
+    people = np.random.default_rng(0).normal(size=(100, 3))
+    assert cdist(NystromFeatures(200).fit(people.repeat(5, axis=0)).landmarks_, people).min() > 1e-3
+    cells = np.indices((6, 6)).reshape(2, -1).T
+    assert (
+        cdist(cells, NystromFeatures(200).fit(cells.repeat(30, axis=0)).landmarks_).min(1).max()
+        < 0.1
+    )

@@ -19,6 +19,7 @@ from dask.base import get_scheduler
 from dask.task_spec import Alias, Task
 from dask.utils import parse_bytes
 from distributed import Client, as_completed, get_worker, span
+from distributed.utils import thread_state
 
 from dask_rff.engine.batches import in_batches
 from dask_rff.engine.graph import Graph, Steps, deferred, with_reads_inside
@@ -93,7 +94,7 @@ class MemoryGate:
                 self._changed.notify_all()
 
 
-_gate = MemoryGate()
+_gate, _aside = MemoryGate(), threading.local()
 
 
 def run_when_room(load: TaskMemory, function: Callable[..., T], *arguments: object) -> T:
@@ -188,6 +189,21 @@ def _send(
 
 
 @contextmanager
+def _stepping_aside() -> Iterator[None]:
+    """In a task that waits for tasks of its own, give its thread to those meanwhile."""
+    if getattr(thread_state, "execution_state", None) is None or hasattr(_aside, "now"):
+        yield
+        return
+    distributed.secede()
+    _aside.now = True
+    try:
+        yield
+    finally:
+        del _aside.now
+        distributed.rejoin()
+
+
+@contextmanager
 def submitted(
     client: Client,
     graph: Graph,
@@ -203,7 +219,8 @@ def submitted(
     try:
         with span("rff", label.lower()), dask_settings({_GRAPH_WARNING: allowed}):
             _send(client, graph, set(keys), set(steps), load, futures)
-        yield [futures[key] for key in keys]
+        with _stepping_aside():
+            yield [futures[key] for key in keys]
     finally:
         # The scheduler drops every task that nobody wants. `Client.cancel` would fail there, and
         # cut off the client, if a future has a dependent task without a future of its own.

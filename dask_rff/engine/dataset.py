@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, combinations, islice
 from typing import Any, Self, TypeAlias
 
@@ -19,6 +19,7 @@ from dask_rff.engine.spans import Span, TaskSize
 from dask_rff.inputs.frames import FrameArray, stored_lengths, together
 from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_vector
 from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Names
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.keys import task_name
 from dask_rff.utils.warning import warn
 

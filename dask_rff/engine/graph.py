@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import Alias, Task
+
+from dask_rff.utils.caching import cached_property
 
 # The keys of the tasks that a progress bar follows, each with its number of rows if that is known.
 Steps: TypeAlias = Mapping[Any, int | None]

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, TypeVar
 
 import dask
@@ -18,6 +17,8 @@ import psutil
 from dask.system import CPU_COUNT
 from distributed import Nanny
 from threadpoolctl import OpenBLASController, ThreadpoolController
+
+from dask_rff.utils.caching import cached_property
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """Kernel ridge regression and classification."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +21,7 @@ from dask_rff.solvers.ridge import RidgeSolver, Spread
 from dask_rff.solvers.system import System
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 

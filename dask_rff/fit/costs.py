@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -15,6 +14,7 @@ from dask_rff.solvers.curvature import BLOCK_ROWS
 from dask_rff.solvers.descent import MEMORY
 from dask_rff.solvers.tactics import MOST_KEPT_BYTES, Tactics
 from dask_rff.utils.arrays import Precision
+from dask_rff.utils.caching import cached_property
 
 _ASSUMED_ROWS = 10**7
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +26,7 @@ from dask_rff.maths.trials import Trial, ridge_trial
 from dask_rff.routes.base import Route, Workload
 from dask_rff.routes.options import Options
 from dask_rff.utils.arrays import Data, Precision, dense
+from dask_rff.utils.caching import cached_property
 
 ASSUMED_CLASSES = 10
 

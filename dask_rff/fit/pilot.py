@@ -1,7 +1,6 @@
 """A trial on a few rows, which predicts whether a precision will pass the check of all rows."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from dask_rff.maths.precision import (
 from dask_rff.maths.products import COMMON_ROWS, common_directions
 from dask_rff.maths.simd import integers
 from dask_rff.utils.arrays import Array, Precision
+from dask_rff.utils.caching import cached_property
 
 # The pilot is a little stricter than the final check, so that a pass is rarely repeated.
 _MARGIN = 1.1

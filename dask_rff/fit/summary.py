@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from dask_rff.maths.moments import Moments, merge, remove
 from dask_rff.maths.precision import ROUNDINGS, warn_if_cancelled
 from dask_rff.maths.targets import Targets, class_array
 from dask_rff.utils.arrays import Array, Names, Precision
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 

@@ -1,7 +1,7 @@
 """The pass that sums a job's rows into a `Gram`: its memory, its tasks and its result."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from dask_rff.engine.checkpoints.provenance import digest
@@ -21,6 +21,7 @@ from dask_rff.maths.moments import Moments
 from dask_rff.routes.signs import Signed, SignWatcher
 from dask_rff.solvers.system import CHOLESKY_MATRICES
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -9,7 +10,7 @@ import scipy.sparse
 from dask_rff.engine.threads import in_threads
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maps.distances import column_scales, rule_lengths
-from dask_rff.maths.flaws import clipped
+from dask_rff.maths.flaws import clipped, originals
 from dask_rff.maths.trials import Trial
 from dask_rff.utils.arrays import Array, Matrix, dense
 
@@ -22,7 +23,7 @@ _MARGIN = 0.98
 # So many columns, whose ranges are within this factor of the typical one, may be pixels.
 _MANY_COLUMNS, _ALIKE = 32, 4
 # Outliers swamp a column if its deviation without them is below this share of that with them.
-_SWAMPED = 0.05
+_SWAMPED = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,42 +37,53 @@ class Evidence:
     trial: Trial
 
 
+class Way(NamedTuple):
+    """How the columns are scaled: a map's arguments of these names."""
+
+    standardize: bool
+    length_scales: Array | None
+
+
 def chosen_scaling(
     X: Matrix,
     evidence: Evidence | None,
-    small_map: Callable[[float, bool], FeatureMap],
+    small_map: Callable[[float, Way], FeatureMap],
     kernel: str,
-    standardize: bool | None,
-    lengths: Array | None,
-) -> tuple[float, bool]:
-    """Return gamma, and whether to standardise unless that is settled.
+    ways: list[Way],
+) -> tuple[float, Way]:
+    """Return gamma, and one of these ways to scale the columns.
 
     `small_map` makes a map of few components for such a pair. With no evidence, or none that is
-    clear, the pair is the median rule on standardised columns.
+    clear, the pair is the median rule in the first way.
     """
-    ways = _ways(X) if standardize is None else [standardize]
-    candidates = [(gamma, way) for way in ways for gamma in _gammas(X, kernel, way, lengths)]
+    candidates = [(gamma, way) for way in ways for gamma in _gammas(X, kernel, *way)]
     if evidence is None or len(evidence.Y) < 8 or not np.ptp(evidence.Y, axis=0).any():
         return candidates[0]
+    # A copy of a row that is left out would reward a kernel for learning the noise.
+    own = originals(X, evidence.Y)
 
-    def error(candidate: tuple[float, bool]) -> float:
-        Z = small_map(*candidate).transform(X)
-        return evidence.trial(Z, evidence.Y, evidence.weights, evidence.share)
+    def error(candidate: tuple[float, Way]) -> float:
+        Z = small_map(*candidate).transform(X[own])
+        return evidence.trial(Z, evidence.Y[own], evidence.weights[own], evidence.share)
 
     errors = np.array(in_threads(error, candidates))
     if errors.min() >= _MARGIN * errors[0]:
         return candidates[0]
     way = candidates[errors.argmin()][1]
-    tried = sorted((own[0], e) for own, e in zip(candidates, errors, strict=True) if own[1] == way)
+    tried = sorted((own[0], e) for own, e in zip(candidates, errors, strict=True) if own[1] is way)
     return _vertex(*np.log(np.maximum(tried, 1e-300)).T), way
 
 
-def outlier_lengths(X: Matrix) -> Array | None:
-    """Return what shrinks each standard deviation that a few fill values have blown up, if any."""
-    if scipy.sparse.issparse(X) or X.shape[1] == 1:
-        return None
+def ways_for(X: Matrix, standardize: bool) -> list[Way]:
+    """Return the ways worth trying for columns that nothing has scaled yet."""
+    ways = [Way(own, None) for own in ([True] if standardize else _standardizings(X))]
+    if scipy.sparse.issparse(X) or X.shape[1] == 1 or len(ways) > 1:
+        return ways
+    # A few fill values, or a long tail, blow a deviation up and so hide the bulk of a column.
     ratios = column_scales(clipped(X.astype(float), 0.1))[1] / column_scales(X)[1]
-    return np.where(ratios < _SWAMPED, ratios, 1.0) if ratios.min() < _SWAMPED else None
+    return ways + [Way(True, np.where(ratios < _SWAMPED, ratios, 1.0))] * int(
+        min(ratios) < _SWAMPED
+    )
 
 
 def _vertex(log_gammas: Array, log_errors: Array) -> float:
@@ -95,7 +107,7 @@ def _gammas(X: Matrix, kernel: str, standardize: bool, lengths: Array | None) ->
     return [1 / median, *(step / median for step in steps if step < 3 * median / nearest)]
 
 
-def _ways(X: Matrix) -> list[bool]:
+def _standardizings(X: Matrix) -> list[bool]:
     """Return whether to standardise, or both if the columns look like pixels or words."""
     if X.shape[1] < _MANY_COLUMNS:
         # The scale of a lone column is part of gamma.

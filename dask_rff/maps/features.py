@@ -36,8 +36,9 @@ from dask_rff.maps.choosing import (
     TRIAL_COMPONENTS,
     TRIAL_ROWS,
     Evidence,
+    Way,
     chosen_scaling,
-    outlier_lengths,
+    ways_for,
 )
 from dask_rff.maths.targets import Targets
 from dask_rff.maths.trials import Trial, ridge_trial, trial_responses
@@ -221,22 +222,17 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         D = min(TRIAL_COMPONENTS, 2 * -(-own.n_components // 2))
         # An encoder or given lengths have put the columns on one scale already.
         lengths = None if own.length_scales is None else np.asarray(own.length_scales, float)
-        is_scaled = ranks is not None or lengths is not None
-        lengths = lengths if is_scaled else outlier_lengths(X)
-        is_needed = own.standardize or (lengths is not None and not is_scaled)
-        standardize = True if is_needed else False if is_scaled else None
+        is_scaled, standardize = ranks is not None or lengths is not None, bool(own.standardize)
+        ways = [Way(standardize, lengths)] if is_scaled else ways_for(X, standardize)
 
-        def variant(gamma: float, standardize: bool, **others: Any) -> Any:
-            settings = {"gamma": gamma, "standardize": standardize, "length_scales": lengths}
-            (varied := copy.copy(self)).__dict__.update(settings | others)
+        def variant(gamma: float, way: Way, **others: Any) -> Any:
+            (varied := copy.copy(self)).__dict__.update(gamma=gamma, **way._asdict(), **others)
             return varied
 
-        def small_map(gamma: float, standardize: bool) -> FeatureMap:
-            return (
-                variant(gamma, standardize, n_components=D)._spec(X.shape[1]).build(X).ranked(ranks)
-            )
+        def small_map(gamma: float, way: Way) -> FeatureMap:
+            return variant(gamma, way, n_components=D)._spec(X.shape[1]).build(X).ranked(ranks)
 
-        return variant(*chosen_scaling(X, evidence, small_map, own.kernel, standardize, lengths))
+        return variant(*chosen_scaling(X, evidence, small_map, own.kernel, ways))
 
     def _narrowed(self, n_components: int) -> Self:
         """Return a fitted copy with only the `leading` components of this map."""

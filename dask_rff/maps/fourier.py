@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from dask_rff.maps.spectra import Draw, draw_phases
 from dask_rff.maths.simd import functions, kernels
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Matrix, typical_row
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 # float32 holds an angle of this many radians to about 1e-5.

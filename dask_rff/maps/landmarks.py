@@ -1,7 +1,6 @@
 """Affinities to frozen landmarks, and the placing of landmarks."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,10 @@ import scipy.special
 from scipy.spatial.distance import cdist
 
 from dask_rff.maps.base import CompiledMap, Writer
+from dask_rff.maths.flaws import FEWEST_ORIGINALS, row_groups
 from dask_rff.maths.simd import functions, kernels
 from dask_rff.utils.arrays import Array, Matrix, default_block_size, dense, row_slices
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 SMALLEST_EXPONENT = functions.SMALLEST_EXPONENT[64]
@@ -193,7 +194,7 @@ def local_means(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | N
 
     There are at most half as many means as rows, so that the rows cannot be solved for.
     """
-    n_rows = sample.shape[0]
+    n_rows = (sample := _one_row_for_each_subject(sample)).shape[0]
     seeds, k = dense(sample[: max(1, min(n_landmarks, n_rows // 2))]), min(_NEIGHBOURS, n_rows)
     kernel = LandmarkKernel(seeds.astype(np.float64), gamma, scale)
     found = []
@@ -208,6 +209,18 @@ def local_means(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | N
     offsets, unit = means - means.mean(axis=0), kernel.frame[1]
     spreads = [np.var((own - means[0]) * unit, axis=0).sum() for own in (seeds, means)]
     return means + offsets * (np.sqrt(np.clip(spreads[0] / (spreads[1] or np.inf), 1, k)) - 1)
+
+
+def _one_row_for_each_subject(sample: Matrix) -> Matrix:
+    """Drop the repeats of rows that measure a subject, since a mean of those would be that row.
+
+    Other repeated rows are the cells of a design, which tell of no one and each need a landmark.
+    """
+    first = np.unique(row_groups(sample), return_index=True)[1]
+    if not FEWEST_ORIGINALS <= len(first) < sample.shape[0] or scipy.sparse.issparse(sample):
+        return sample
+    n_values = 1 + np.count_nonzero(np.diff(np.sort(sample[first], axis=0), axis=0), axis=0)
+    return sample[first] if np.sum(n_values**2 > 4 * len(first)) >= 2 else sample
 
 
 def kmeans(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) -> Array:

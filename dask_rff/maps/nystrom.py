@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from dask_rff.maps.landmarks import LandmarkKernel, kmeans, local_means
 from dask_rff.maths import lapack
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Matrix, Precision, default_block_size, dense, row_slices
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 # Weaker modes of K, as a share of the strongest, would amplify the rounding error of the sums.

@@ -1,7 +1,6 @@
 """The normal equations C (S + penalty·I) = G0, and the factorisation that suits them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from dask_rff.maths.whitening import (
     Whitening,
 )
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # Eigenvalues err by epsilons of the largest, so features of very unlike scales need Cholesky.

@@ -83,24 +83,26 @@ def coef_is_inexact(
     penalty: float,
     precision: Precision,
     truncated: bool,
+    slack: float = 1,
 ) -> bool:
-    """Whether to distrust a solve, which was `truncated` if it left out directions of S."""
+    """Whether to distrust a solve, which was `truncated` if it left out directions of S.
+
+    It may be off by `slack` times the usual tolerance.
+    """
     # Without a penalty, leaving them out is what gives the minimum-norm solution.
     if (precision == "float64" and penalty == 0) or not equations.varying.any():
         return False
-    rounding = ROUNDINGS[precision]
-    if truncated or not equations.exceeds(
-        penalty, equations.noise / TOLERATED_NOISE / rounding.slack
-    ):
+    slack *= ROUNDINGS[precision].slack
+    if truncated or not equations.exceeds(penalty, equations.noise / TOLERATED_NOISE / slack):
         return True
-    if not rounding.bits:
+    if not ROUNDINGS[precision].bits:
         return False
     # Rounding each feature adds the noise to the penalty, on average. By chance it also correlates
     # with the residuals and with the features, the more so when few rows carry most of the weight.
     noise, fitted = equations.noise, np.vdot(coef @ equations.S, coef)
     residual = max(equations.y_squares.sum() - 2 * np.vdot(coef, equations.G0) + fitted, 0)
     share = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
-    room = (1e-3 * rounding.slack / INTEGER_MARGIN) ** 2 * fitted
+    room = (1e-3 * slack / INTEGER_MARGIN) ** 2 * fitted
     room -= share * len(noise) * (np.square(coef) @ noise).sum()
     pushes = np.vstack([noise * coef, chance_pushes(noise, share * residual)])
     return not moves_little(equations, penalty, pushes, room)

@@ -1,7 +1,6 @@
 """Coordinates E with E'(S + penalty·I)E = I, in which ridge problems are elementwise."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 
 import numpy as np
 import scipy.linalg
@@ -9,6 +8,7 @@ from scipy.linalg.lapack import dtbtrs
 
 from dask_rff.maths import lapack
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 
 
 class Whitening(ABC):

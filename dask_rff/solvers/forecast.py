@@ -16,7 +16,9 @@ _WEEK = 7 * 86_400.0
 _YEAR = 52 * _WEEK
 
 
-@saved_as("forecast", "columns times encoded is_seasonal trend persistence corrections offsets")
+@saved_as(
+    "forecast", "columns times encoded is_seasonal trend persistence jump corrections offsets"
+)
 @dataclass(frozen=True, eq=False)
 class Forecast:
     """A level from the past, plus shares of the drift since and of the latest departure from it."""
@@ -30,6 +32,8 @@ class Forecast:
     is_seasonal: bool = False
     trend: float = 0.0
     persistence: float = 0.0
+    # A departure far above this size is unlike any that set the persistence, and lasts in full.
+    jump: Array | float = np.inf
     # What later rows have added to the level: some times, and the scores to add at each.
     corrections: tuple[Array, Array] | None = None
     # What they have added to single series: an encoded column, codes in order, and their scores.
@@ -93,8 +97,13 @@ class Forecast:
         return X
 
     def combined(self, terms: Array) -> Array:
-        both = self.trend * self.persistence
-        return np.tensordot([1, self.trend, self.persistence, -both], terms, 1)
+        departure = self.departure(terms)
+        fading = np.minimum(1, self.jump / np.maximum(np.abs(departure), 1e-150)) ** 4
+        return terms[0] + self.trend * terms[1] + departure * (1 - (1 - self.persistence) * fading)
+
+    def departure(self, terms: Array) -> Array:
+        """Return the part of the latest change that the trend does not account for."""
+        return terms[2] - self.trend * terms[3]
 
     def terms(self, scores: Callable[[Array], Array], X: Array) -> Array:
         """Return the level, the drift, the latest change, and the part of that which is drift."""

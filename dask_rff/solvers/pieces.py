@@ -32,7 +32,7 @@ class Piece(NamedTuple):
         """Return the piece without its rows of weight zero."""
         return self if self.weights.all() else self.rows(np.flatnonzero(self.weights))
 
-    def rows(self, which: Array) -> "Piece":
+    def rows(self, which: Array | slice) -> "Piece":
         return self._replace(X=self.X[which], y=self.y[which], weights=self.weights[which])
 
     def kept_strips(self, batch: int, precision: Precision) -> list[tuple[slice, Array]] | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_rff.maps.base import FeatureMap
 from dask_rff.maths.draws import Stream, generator
-from dask_rff.maths.precision import coef_is_inexact, residuals_are_inexact, safe_penalty
+from dask_rff.maths.precision import ROUNDINGS, coef_is_inexact, residuals_are_inexact, safe_penalty
 from dask_rff.maths.trials import Trial, ridge_trial
 from dask_rff.maths.whitening import Whitening
 from dask_rff.solvers.evidence import PenaltySearch
@@ -18,6 +18,9 @@ from dask_rff.utils.saved import saved_as
 # The penalty that is expected, and from which the search starts, for features of unit length.
 USUAL_PENALTY = 0.1
 _MOST_STEPS, _PROBES = 12, 32
+# A chosen penalty is rough itself. So rounding may move its fit so many times further than usual,
+# and may hold it up by this excess, which costs about 0.1% of the root mean squared error.
+_CHOSEN_SLACK, _MOST_EXCESS = 10.0, 0.01
 
 
 @saved_as("ridge_settings", "penalty centred reports_residuals", penalty="alpha")
@@ -45,16 +48,23 @@ class RidgeSolver:
 
     def solve(self, system: System) -> Solved:
         moments, equations = system.moments, system.equations
-        whitening = _most_likely(system) if self.alpha is None else equations.whiten(self.alpha)
+        may_spend = self.alpha is None and ROUNDINGS[system.precision].fallback is not None
+        slack = _CHOSEN_SLACK if may_spend else 1.0
+        if self.alpha is None:
+            whitening, excess = _most_likely(system, slack)
+        else:
+            whitening, excess = equations.whiten(self.alpha), 0.0
         coef, errors = _coefficients_and_errors(system, whitening)
         intercept = moments.y_mean - coef @ moments.z_mean if self.centred else np.zeros(len(coef))
         inexact_residuals = residuals_are_inexact(errors, coef, moments, system.precision)
+        solve = coef, whitening.penalty, system.precision, whitening.truncated
+        # Without noise any penalty is a large excess, though it moves no prediction by 0.1%.
+        is_felt = excess / 4 * errors.sum() > 1e-6 * equations.y_squares.sum()
+        is_held_up = may_spend and excess > _MOST_EXCESS and is_felt
         return Solved(
             coef,
             intercept,
-            inexact_coef=coef_is_inexact(
-                moments, equations, coef, whitening.penalty, system.precision, whitening.truncated
-            ),
+            inexact_coef=is_held_up or coef_is_inexact(moments, equations, *solve, slack),
             inexact_residuals=self.reports_residuals and bool(inexact_residuals.any()),
             attributes={"alpha_": whitening.penalty},
         )
@@ -114,14 +124,18 @@ class Spread:
         return np.multiply.outer(np.sqrt(squares + self.floor), self.sigma)
 
 
-def _most_likely(system: System) -> Whitening:
+def _most_likely(system: System, slack: float) -> tuple[Whitening, float]:
     """Return the equations at the penalty that makes y most likely, by MacKay's (1992) updates.
 
-    It stays high enough to outweigh the summary's rounding error.
+    It stays high enough to outweigh the summary's rounding error. If that holds it up, the second
+    result is about four times the share that is added to the squared error.
     """
     moments, equations = system.moments, system.equations
     n_rows, size = moments.n_weighted, float(equations.S.trace()) or 1.0
-    least, most = max(safe_penalty(moments, system.precision), 1e-7 * size / n_rows), 1e4 * size
+    least, most = (
+        max(safe_penalty(moments, system.precision) / slack, 1e-7 * size / n_rows),
+        1e4 * size,
+    )
     search = PenaltySearch(max(USUAL_PENALTY * size / n_rows, least), least, most)
     for _ in range(_MOST_STEPS):
         whitening = equations.whiten(search.penalty)
@@ -129,11 +143,12 @@ def _most_likely(system: System) -> Whitening:
         used = _degrees_of_freedom(whitening, exact=n_rows < 4 * coef.shape[1])
         noise = np.maximum(errors, 1e-16 * equations.y_squares) / max(n_rows - 1 - used, 1)
         if not (noise > 0).any():
-            break
+            return whitening, 0.0
         signal = np.mean(np.square(coef).sum(axis=1)[noise > 0] / noise[noise > 0])
         if not search.moved(used / max(signal, 1e-300)):
             break
-    return whitening
+    is_held_up = search.penalty < 2 * least and least > 1e-7 * size / n_rows
+    return whitening, (whitening.penalty * signal - used) / n_rows * is_held_up
 
 
 def _degrees_of_freedom(whitening: Whitening, *, exact: bool) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_rff.maps.base import FeatureMap, IdentityMap
 from dask_rff.maths.draws import Stream, generator
-from dask_rff.maths.flaws import clipped
+from dask_rff.maths.flaws import clipped, originals
 from dask_rff.solvers.by_passes import Minimum, Objective, Passes, Problem
 from dask_rff.solvers.losses import Huber, LogLoss, Loss, Squared
 from dask_rff.solvers.pieces import Piece, Survey
@@ -27,6 +27,8 @@ _HUBER_MEDIANS = 2.0
 
 def with_settings(problem: Problem, feature_map: FeatureMap, sample: Piece, n_rows: int) -> Problem:
     """Return the problem with a number for its penalty, and for any delta of its loss."""
+    # A held-out copy of a fitted row would reward too small a penalty.
+    sample = sample.rows(originals(sample.X, sample.y.reshape(len(sample.y), -1)))
     sample, loss = sample._replace(X=_sketch(feature_map, sample.X)), problem.loss
     if sample.classes is not None and isinstance(
         given := getattr(loss, "class_weight", 0), Mapping

@@ -119,6 +119,8 @@ def moved_smooth(
     The `anchors` are features that stand for the earlier rows, whose scores were right as they are.
     """
     (Y, weights, scores), moves = rows, np.zeros((rows[0].shape[1], Z.shape[1]))
+    if not weights.any():
+        return moves
     curvatures = weights[:, None] * loss.newton_terms(Y, scores)[1]
     held = _products(anchors, np.ones(len(anchors)), map)
     strengths = anchor_weight * curvatures.sum(axis=0) / weights.sum()

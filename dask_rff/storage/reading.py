@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -165,8 +164,7 @@ def stored_names(path: Any, axis: int = 1) -> list[Any] | None:
         place = conventions.place_of_names(location, node, axis)
     if place is None or conventions.holds_times(place.attributes() or {}):
         return None
-    with warnings.catch_warnings(action="ignore"):
-        names = _open(place).compute(scheduler="synchronous").tolist()
+    names = _open(place).compute(scheduler="synchronous").tolist()
     return [name.decode() if isinstance(name, bytes) else name for name in names]
 
 

@@ -1,5 +1,6 @@
 """Fits leave the process as they found it, and do not depend on its number of threads."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -8,6 +9,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from dask_rff import KernelClassifier, KernelRidge, NystromFeatures
 from dask_rff.engine.threads import driver_threads, one_blas_thread
+from dask_rff.utils.caching import cached_property
 from tests.encoding.tables import mixed
 from tests.support import labelled, resuming
 
@@ -45,3 +47,25 @@ def test_a_checkpoint_resumes_with_another_number_of_threads(tmp_path):
     with threadpool_limits(1), resuming():
         found = model.fit(X, y, checkpoint=tmp_path).predict_proba(X)
     np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+def test_fits_in_tasks_of_a_cluster_leave_their_threads_to_their_own_tasks(client):
+    X, y = labelled(400)
+
+    def score(alpha):
+        return KernelClassifier(NystromFeatures(20, gamma=0.1), alpha=alpha).fit(X, y).score(X, y)
+
+    found = [own.result(timeout=120) for own in client.map(score, [1, 2, 3])]
+    assert found == list(map(score, [1, 2, 3]))
+
+
+def test_a_cached_property_of_one_object_does_not_wait_for_that_of_another():
+    both = threading.Barrier(2, timeout=30)
+
+    class Meeting:
+        @cached_property
+        def place(self):
+            return both.wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda _: Meeting().place, range(2))) == {0, 1}

@@ -114,6 +114,38 @@ def test_a_short_series_is_forecast_however_its_times_are_held(form):
     assert table["y"][40:].between(*model.predict_interval(table[40:], 0.75).T).mean() > 0.6
 
 
+@pytest.mark.parametrize("time", [None, "day"])
+def test_a_level_that_has_lately_shifted_is_kept(time):
+    rng, days = np.random.default_rng(2), pd.date_range("2022", periods=1030)
+    table = pd.DataFrame(rng.normal(size=(1030, 3)), columns=list("abc")).assign(day=days)
+    mean = table["a"] + 6 * (table.index > 850)
+    model = AutoKernelRegressor(100).fit(
+        table[:1000], mean[:1000] + rng.normal(size=1000), time=time
+    )
+    assert rms(model.predict(table[1000:]) - mean[1000:]) < 1.2
+
+
+def test_dates_that_thin_out_are_no_strays():
+    days = np.r_[np.arange(970) // 10, np.arange(120, 720, 20)]
+    table = pd.DataFrame({"day": pd.Timestamp("2020") + pd.to_timedelta(days, "D")})
+    mean = np.sin(days / 100)
+    model = AutoKernelRegressor(60).fit(
+        table, mean + np.random.default_rng(0).normal(0, 0.05, 1000)
+    )
+    assert rms(model.predict(table[970:]) - mean[970:]) < 0.1
+
+
+def test_intervals_hold_beside_a_few_heavy_rows_and_on_a_wide_table():
+    rng = np.random.default_rng(1)
+    table = pd.DataFrame(rng.normal(size=(1600, 200))).add_prefix("x")
+    table["y"] = 2 * table["x0"] + rng.normal(size=1600)
+    narrow, weights = table[["x0", "x1", "y"]], np.where(np.arange(600) < 3, 1000, 1)
+    assert covered(AutoKernelRegressor(60).fit(narrow[:600], "y", weights), narrow[600:]) > 0.85
+    model = AutoKernelRegressor().fit(table[:80], "y")
+    assert covered(model, table[80:]) > 0.8
+    assert model.validation_["score"] > 0.85
+
+
 def test_a_later_row_counts_by_its_weight():
     table = drifting()
     model = AutoKernelRegressor(60).fit(table[:400], "y")
@@ -198,7 +230,7 @@ def test_a_new_level_is_learnt_and_leaves_the_old_ones_as_they_were():
     table.loc[600::5, "kind"] = "new"
     mean = 2 * table["x"] + table["kind"].map({"a": 2, "b": 0, "c": 0, "new": 20})
     y, model = mean + rng.normal(0, 0.3, 1200), AutoKernelRegressor(60)
-    for batch in (slice(600), slice(600, 750), slice(750, 900)):
+    for batch in (slice(600), slice(600, 610, 5), slice(610, 750), slice(750, 900)):
         model.partial_fit(table[batch], y[batch])
     errors = (model.predict(table[900:]) - mean[900:]).groupby(table["kind"]).agg(rms)
     assert errors.drop("new").max() < 0.15

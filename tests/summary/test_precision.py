@@ -206,3 +206,15 @@ def test_a_lazy_input_is_rounded_at_a_small_penalty_as_one_in_memory_is(rounded)
     assert model.fit(WIDE, SMOOTH).precision_ == model.fit(lazy, SMOOTH).precision_ == rounded
     exact = KernelRidge(FEATURES, alpha=1e-3, precision="float64").fit(WIDE, SMOOTH)
     assert_close(model.predict(WIDE[:5000]), exact.predict(WIDE[:5000]), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.3, 0.03])
+@pytest.mark.filterwarnings("ignore:The rounded summary turned out too coarse")
+def test_rounding_costs_a_chosen_penalty_next_to_nothing(noise):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(120_000, 10))
+    y = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 3 + rng.normal(0, noise, len(X))
+    models = (KernelRidge(RandomFourierFeatures(600), precision=p) for p in ("auto", "float64"))
+    found, exact = (1 - m.fit(X[20_000:], y[20_000:]).score(X[:20_000], y[:20_000]) for m in models)
+    assert found < 1.003 * exact

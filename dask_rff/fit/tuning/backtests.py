@@ -25,6 +25,8 @@ _LEAST_EFFECT = 0.5
 _CUTS = (0.5, 0.65, 0.8)
 _FEWEST_ROWS, _MOST_ROWS, _MOST_TRIED, _N_FOLDS = 12, 20_000, 5000, 3
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+# Last year's level must do better by this factor. A jump is so many of the backtests' departures.
+_SEASON_MARGIN, _JUMP = 1.02, 2.0
 
 
 class Tried(NamedTuple):
@@ -119,8 +121,19 @@ class Backtests:
             for kind, a, b in product(kinds, _SHARES, _SHARES)
         )
         loss = partial(self.recipe.loss.value, rows.Y)
-        best = min(candidates, key=lambda own: rows.weights @ loss(scores(own)).sum(axis=1))
+
+        def error(own: Forecast) -> float:
+            return rows.weights @ loss(scores(own)).sum(axis=1) * _SEASON_MARGIN**own.is_seasonal
+
+        best = min(candidates, key=error)
+        seen = np.quantile(np.abs(best.departure(terms[int(best.is_seasonal)])), 0.95, axis=0)
+        best = replace(best, jump=np.maximum(_JUMP * seen, self._noise()))
         return best, Tried(column, rows, scores(best), np.concatenate(ends), float(known.max()))
+
+    def _noise(self) -> Array:
+        """Return how far noise alone would move the score of a few rows."""
+        slopes, curvatures = self.recipe.loss.newton_terms(self.tuned.held_out.Y, self.tuned.scores)
+        return np.sqrt(np.square(slopes).mean(axis=0)) / (2 * curvatures.mean(axis=0) + 1e-12)
 
     def _quick(self, is_wanted: Array) -> Tuned:
         return self.recipe.quick(self.examples[_spaced(is_wanted, _MOST_ROWS)], self.tuned)

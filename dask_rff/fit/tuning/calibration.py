@@ -42,10 +42,10 @@ class Calibration:
             self.tuned.held_out[some],
             self.predicted(self.tuned.scores[some])[:, output],
         )
-        factors, weights = (
-            1 / self.tuned.kernel.settings["length_scales"],
-            rows.weights / rows.weights.mean(),
-        )
+        factors = 1 / self.tuned.kernel.settings["length_scales"]
+        # A few heavy rows must not decide a quantile.
+        weights = np.minimum(rows.weights, np.quantile(rows.weights, 0.95))
+        weights = weights / weights.mean()
         factors /= np.sqrt((rows.X[:, : len(factors)] * factors).var(axis=0).sum()) or 1.0
         knots = np.unique(np.quantile(predicted, np.linspace(0, 1, _KNOTS)))
         residuals = self.observed(rows.Y)[:, output] - predicted

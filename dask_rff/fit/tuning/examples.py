@@ -6,14 +6,12 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from dask_rff.maths.flaws import are_copies
+from dask_rff.maths.flaws import originals, row_groups
 from dask_rff.utils.arrays import Array
 
 _N_BLOCKS = 40
 # Up to so many rows, so many folds of so many blocks are held out in turn.
 _FOLDS = ((1500, 5, 8), (30_000, 3, 8), (150_000, 2, 4), (np.inf, 1, 4))
-# Fewer distinct rows than this are levels, and not copies.
-_FEWEST_ORIGINALS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +48,10 @@ class Examples:
         A held-out copy of a training row would reward a model for learning the noise. Rows that
         agree in X but often not in y are separate observations, and stay as they are.
         """
-        # Random multiples add up alike only for rows that are alike.
-        factors = np.random.RandomState(0).random_sample(self.X.shape[1]) + 1
-        sums = np.einsum("ij,j->i", self.X, factors / (np.abs(self.X[:1000]).max(axis=0) + 1))
-        groups = pd.factorize(sums)[0]
-        first = np.unique(groups, return_index=True)[1]
-        y = self.strata[:, None] if self.is_labelled else self.Y
-        if len(first) < _FEWEST_ORIGINALS or not are_copies(groups, y):
+        first = originals(self.X, self.strata[:, None] if self.is_labelled else self.Y)
+        if isinstance(first, slice):
             return self
-        return replace(self[first], weights=np.bincount(groups, self.weights))
+        return replace(self[first], weights=np.bincount(row_groups(self.X), self.weights))
 
     def favouring_rare(self, size: int) -> Array:
         """Return the places of up to `size` rows, with more than their share of rare classes."""

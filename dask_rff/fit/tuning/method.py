@@ -55,6 +55,8 @@ _KEPT_ROWS, _KEPT_PREDICTIONS = 2000, 2**16
 _ROWS_PER_SECOND = 30_000
 # What tuning holds besides the sample: the features of its rows, and the matrices of the kernel.
 _KERNEL_BYTES = 7 * 10**8
+# So many standard errors are no chance.
+_SURE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,10 +132,7 @@ class SelfTuning:
         with counter(job.options.progress, "Tuning") as report:
             most_cells = MOST_CELLS // (1 if is_whole else 2)
             recipe = Recipe(encoding, posing.posed, most_cells, self.seed, self.clock, report)
-            undated = Undated.of(encoding, examples)
-            split = replace(split, examples=undated.lightened(split.examples))
-            tuned = recipe.tuned(split, self.n_components)
-            tuned = replace(tuned, held_out=undated.lightened(tuned.held_out, -1))
+            tuned = self._tuned(recipe, split, Undated.of(encoding, examples))
             report("forecasts and intervals")
             quiet = replace(recipe, report=lambda _: None)
             forecast, backtests = self._backtests(Backtests(quiet, tuned, examples))
@@ -160,6 +159,15 @@ class SelfTuning:
         return replace(
             tuning, fitted=Fitted(predictor, tuning.fitted.features, shown), evidence=evidence
         )
+
+    def _tuned(self, recipe: Recipe, split: Split, undated: Undated) -> Tuned:
+        split = replace(split, examples=undated.lightened(split.examples))
+        tuned = recipe.tuned(split, self.n_components)
+        if self.split == "time" and self.key_column is not None and _misses_a_shift(tuned, recipe):
+            # Cuts that were chosen on the earlier rows cannot follow it. The scores stay theirs.
+            again = recipe.tuned(Split.of("random", split.examples), self.n_components)
+            tuned = replace(again, held_out=tuned.held_out, scores=tuned.scores)
+        return replace(tuned, held_out=undated.lightened(tuned.held_out, -1))
 
     def _examples(self, job: Job, raw: dict[str, Any]) -> tuple[Job, Posing, Examples]:
         """Learn the words and the codes, and return the sample's rows as they are fitted."""
@@ -257,6 +265,13 @@ class SelfTuning:
         return Examples(piece.X, *responses.whole(piece), job.targets.labels)
 
 
+def _misses_a_shift(tuned: Tuned, recipe: Recipe) -> bool:
+    """Whether the model is off to one side, beyond chance, on the rows that were held out."""
+    rows = tuned.held_out[:: 1 + len(tuned.held_out) // _KEPT_ROWS]
+    slopes = rows.weights[:, None] * recipe.loss.slope(rows.Y, tuned(rows.X))
+    return bool((np.abs(slopes.sum(axis=0)) > _SURE * np.linalg.norm(slopes, axis=0)).any())
+
+
 def _fitted(
     job: Job, tuned: Tuned, posing: Posing, forecast: Forecast | None, unit: float
 ) -> Fitted:
@@ -281,4 +296,6 @@ def _fitted(
     shown |= {"alpha_": tuned.penalty * unit, "n_iter_": 0, "n_passes_": 0}
     if isinstance(posing.loss, Huber):
         shown["delta_"] = np.squeeze(posing.loss.delta)[()]
+    if forecast is not None:
+        forecast = replace(forecast, jump=forecast.jump * sizes[:, 0])
     return Fitted(replace(smooth, cells=sparse, forecast=forecast), features, shown)

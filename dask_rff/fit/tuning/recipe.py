@@ -8,7 +8,7 @@ held-out rows, which is again a kernel plus cells.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from dask_rff.solvers.grids.replay import Replay
 from dask_rff.solvers.losses import Loss
 from dask_rff.solvers.smooth import Smooth, fit_smooth
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 
 # A member with less than this share of the blend is not worth its cells.
 _LEAST_SHARE = 0.1
@@ -35,6 +36,7 @@ _CHANCE_GAIN = 4.0
 # A member whose loss on the first fold is so many times the best gets no other folds.
 _HOPELESS = 1.25
 _QUICK_COMPONENTS = 128
+_ROWS_PER_LENGTH, _FEW_ROWS = 10, 1000
 
 
 class Member(NamedTuple):
@@ -182,16 +184,25 @@ class Recipe:
         Y = split.examples.Y
         Z = kernel.features(split.examples.X)
 
-        def fit(rows: Array | slice) -> Smooth:
-            own = fit_smooth(Z[rows], Y[rows], weights[rows], self.loss, kernel.penalty, in_threads)
+        def fit(rows: Array | slice, Z: Array = Z, penalty: float = kernel.penalty) -> Smooth:
+            own = fit_smooth(Z[rows], Y[rows], weights[rows], self.loss, penalty, in_threads)
             scores = (Z @ own.coef.T.astype(Z.dtype)).astype(float)
             scores[rows] = own.left_out
             return replace(own, left_out=scores)
 
-        whole = fit(fitted)
+        def learnt_again(rows: Array) -> Array:
+            ranks, D = self.encoding.plain.ranks, len(kernel.landmarks)
+            own = Kernel.learn(split.examples[rows], ranks, self.loss, D)
+            return fit(rows, own.features(split.examples.X), own.penalty).left_out
+
+        whole, known = fit(fitted), map(split.rows_without, split.folds)
+        # Among few rows, so many length scales would have learnt the noise of the held-out ones.
+        is_wide = _ROWS_PER_LENGTH <= len(Y) < min(_ROWS_PER_LENGTH * len(kernel.order), _FEW_ROWS)
+        if is_wide and len(split.folds) > 1:
+            return whole, in_threads(learnt_again, known)
         if split.name in ("random", "given"):
             return whole, [whole.left_out] * len(split.folds)
-        return whole, [fit(split.rows_without(fold)).left_out for fold in split.folds]
+        return whole, [fit(rows).left_out for rows in known]
 
     def _axes(self, split: Split, fitted: slice) -> list[Axes]:
         """Return the model's axes, and if there are levels to put in order, those of each fold.

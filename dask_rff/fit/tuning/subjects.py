@@ -40,7 +40,9 @@ class Effects(NamedTuple):
         means = np.bincount(places, y) / counts
         noise = np.square(y - means[places]).sum() / (len(x) - len(counts))
         weights = 2 / (1 / counts[1:] + 1 / counts[:-1])
-        own = np.average(np.diff(means) ** 2, weights=weights) / 2
+        # A few sharp peaks, as at the rush hours, leave the median step small.
+        steps = np.diff(means) ** 2 / 2
+        own = min(np.average(steps, weights=weights), 4 * np.median(steps))
         chance = noise / weights.mean()
         return cls(own - chance, y.var() - noise, chance)
 
@@ -58,7 +60,9 @@ def with_subjects(plain: Encoding, X: Matrix, Y: Array, time: int | None) -> Enc
     for i, values in enumerate(RawRows.of(X).columns):
         if isinstance(own := columns[i], Numbers) and i != time:
             x = cells.read_numbers(values, label := column_name(i, plain.names), own.spelling)
-            effects = Effects() if np.nan_to_num(x % 1).any() else Effects.of(x, Y[:, 0])
+            # Larger floats are written with exponents, and would not match their own text.
+            is_whole = not (np.nan_to_num(x % 1).any() or (np.abs(x) >= 1e15).any())
+            effects = Effects.of(x, Y[:, 0]) if is_whole else Effects()
             if effects.are_of_subjects and effects.own > _LEAST_EXPLAINED * Y[:, 0].var():
                 columns[i] = learn_column(
                     values, label, None, most_levels=MOST_MARKED, grouped=False

@@ -12,15 +12,21 @@ from dask_rff.utils.arrays import Array
 _ROWS_PER_PERIOD, _MOST_PERIODS, _LEAST_WEIGHT = 8, 100, 1e-3
 # A date that leaves more than this share of the variance of y is not missed much.
 _MOST_UNEXPLAINED = 0.5
+# Undated rows that are rarer than this are slips, and not worth a model of their own.
+_RARE = 0.02
 
 
 def bulk_of(times: Array) -> tuple[float, float]:
-    """Return the first and the last time, without strays such as 2099-12-31."""
+    """Return the first and the last time, without strays such as 2099-12-31.
+
+    Those lie beyond a gap that is longer than the span of the middle nine tenths of the rows.
+    """
     if len(times := times[times != -1]) == 0:
         return 0.0, 0.0
     low, high = np.quantile(times, [0.05, 0.95], method="nearest")
-    near = times[np.abs(times - (low + high) / 2) <= (1.5 * (high - low) or np.inf)]
-    return float(near.min()), float(near.max())
+    is_gap = np.diff(times := np.unique(times)) > (high - low or np.inf)
+    bulk = next(run for run in np.split(times, np.flatnonzero(is_gap) + 1) if run[-1] >= low)
+    return float(bulk[0]), float(bulk[-1])
 
 
 def is_within(times: Array, bulk: tuple[float, float]) -> Array:
@@ -45,7 +51,8 @@ class Undated:
             if part == ":time" and not is_within(rows.X[:, j], bulk := bulk_of(rows.X[:, j])).all():
                 dated = rows[is_within(rows.X[:, j], bulk)]
                 if (share := _unexplained(dated.X[:, j], dated.Y)) < _MOST_UNEXPLAINED:
-                    dates.append((j, bulk, max(share, _LEAST_WEIGHT)))
+                    is_rare = len(dated) > (1 - _RARE) * len(rows)
+                    dates.append((j, bulk, _LEAST_WEIGHT if is_rare else max(share, _LEAST_WEIGHT)))
         return cls(tuple(dates))
 
     def lightened(self, rows: Examples, power: int = 1) -> Examples:

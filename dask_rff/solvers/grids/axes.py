@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from dask_rff.maths.simd.cells import BINS
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +10,7 @@ from dask_rff.maths.simd import cells as kernels
 from dask_rff.maths.simd.compiler import run
 from dask_rff.solvers.grids.axes import Axes
 from dask_rff.utils.arrays import Array, row_slices
+from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 

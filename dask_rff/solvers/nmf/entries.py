@@ -1,7 +1,6 @@
 """Some rows of a non-negative Y, which may be sparse and may have gaps."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from dask_rff.maths.simd import factors as kernels
 from dask_rff.maths.simd.compiler import run
 from dask_rff.maths.targets import checked_entries
 from dask_rff.utils.arrays import Array, Matrix
+from dask_rff.utils.caching import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,35 +57,41 @@ class Factoring:
         if not self.is_poisson:
             return starts.rank_of_squares(Y, np.random.RandomState(self.seed))
         rng = np.random.RandomState(self.seed)
-        return self._checked(starts.rank_of_counts(*Y.halves(rng), None, rng), Y, lambda: None)
-
-    def _checked(self, rank: int, Y: Entries, Z: Callable[[], Array | None]) -> int:
-        """Counts that vary more than Poisson's pass for many parts, as their halves agree."""
-        return rank if rank <= min(_PLAUSIBLE, Y.n_columns // 2) else self._rank_by_trials(Y, Z())
+        rank = starts.rank_of_counts(*Y.halves(rng), None, rng)
+        return rank if _is_plausible(rank, Y) else self._rank_by_trials(Y, None, rank)
 
     def _needs_trials(self, Y: Entries) -> bool:
         """Whether the spectrum would mislead: through gaps, scaled counts, or too few columns."""
         is_odd = (Y.values.data % 1).any() if self.is_poisson else Y.n_columns < _NARROW
         return bool(Y.gaps.nnz or is_odd)
 
-    def _rank_by_trials(self, Y: Entries, Z: Array | None) -> int:
-        """Hide some entries, and raise the rank for as long as that fills them in better."""
+    def _rank_by_trials(self, Y: Entries, Z: Array | None, guess: int = 0) -> int:
+        """Hide some entries, and raise the rank for as long as that fills them in better.
+
+        A `guess` stands if it does better than a rank just below it.
+        """
         few = slice(int(np.clip(_TRIAL_ENTRIES // Y.n_columns, *_TRIAL_ROWS)))
         shown, hidden, values = Y[few].hiding(_HIDDEN, np.random.RandomState(self.seed))
         quick = replace(self, n_init=1, max_iter=_RANK_STEPS, report=lambda _: None)
-        Z, best, least = None if Z is None else Z[few], 1, None
-        for rank in range(1, min(starts.MOST_CHOSEN_RANK, Y.n_columns) + 1):
-            if rank > best + 2 or len(values) == 0:
-                break
+
+        @cache
+        def errors(rank: int) -> Array:
             self.report(f"trying rank {rank}")
-            B, W = quick.fitted(shown, Z, rank).point
+            B, W = quick.fitted(shown, None if Z is None else Z[few], rank).point
             if Z is not None:
-                B = np.maximum(Z @ B, steps.FLOOR)
+                B = np.maximum(Z[few] @ B, steps.FLOOR)
                 B *= (shown.totals / (B * (1 - shown.gaps @ W)).sum(axis=1).clip(1e-30))[:, None]
             # Roots even out the noise of counts, and keep a few wild fills from deciding.
-            errors = np.square(np.sqrt(hidden.at_gaps(B, W).data) - np.sqrt(values))
-            if least is None or (least - errors).sum() > np.linalg.norm(least - errors) * _SURE:
-                best, least = rank, errors
+            return np.square(np.sqrt(hidden.at_gaps(B, W).data) - np.sqrt(values))
+
+        def beats(rank: int, other: int) -> bool:
+            return (gains := errors(other) - errors(rank)).sum() > _SURE * np.linalg.norm(gains)
+
+        if len(values) == 0 or (guess > 1 and beats(guess, guess - 1)):
+            return max(guess, 1)
+        best = 1
+        for rank in range(2, min(starts.MOST_CHOSEN_RANK, Y.n_columns) + 1):
+            best = rank if rank <= best + 2 and beats(rank, best) else best
         return best
 
     def trials(
@@ -118,7 +124,8 @@ class Factoring:
         few = slice(600)
         own = (steps.shrunk_counts(first[few], W, B[few], prior) for prior in _PRIORS)
         best = np.argmin([_held_out_loss(second[few], amounts, W) for amounts in own])
-        rank = settled or self._checked(W.shape[1], Y, partial(features, move))
+        if not (_is_plausible(rank := W.shape[1], Y) or settled):
+            rank = self._rank_by_trials(Y, features(move), rank)
         return move, rank, _PRIORS[best]
 
     def fitted(self, Y: Entries, Z: Array | None, rank: int) -> Factored:
@@ -156,6 +163,11 @@ class Factoring:
             (tol, min(most_passes, self.max_iter)) if most_passes else (_FINER * tol, self.max_iter)
         )
         return Factored(*steps.descend(reported, point, beyond, *limits))
+
+
+def _is_plausible(rank: int, Y: Entries) -> bool:
+    """Counts that vary more than Poisson's pass for many parts, since their halves agree."""
+    return rank <= min(_PLAUSIBLE, Y.n_columns // 2)
 
 
 def _held_out_loss(Y: Entries, B: Array, W: Array) -> float:

@@ -4,13 +4,12 @@ With X = U diag(s) V', the best C is V diag(1/s) T, where row q of T is the ridg
 the response U[:, q]'G0 with penalty alpha / s_q².
 """
 
-from functools import cached_property
-
 import numpy as np
 import scipy.linalg
 
 from dask_rff.maths.whitening import Whitening
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.caching import cached_property
 
 # Columns of X that are dependent to this degree count as one, so that C stays of usable size.
 _SMALLEST_SINGULAR_VALUE = 1e-6
