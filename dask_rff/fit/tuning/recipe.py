@@ -36,7 +36,8 @@ _CHANCE_GAIN = 4.0
 # A member whose loss on the first fold is so many times the best gets no other folds.
 _HOPELESS = 1.25
 _QUICK_COMPONENTS = 128
-_ROWS_PER_LENGTH, _FEW_ROWS = 10, 1000
+# A table is wide with fewer rows than this for each length scale. Long ones dilute the effect.
+_ROWS_PER_LENGTH, _FEW_ROWS = 10, 5000
 
 
 class Member(NamedTuple):
