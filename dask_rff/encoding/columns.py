@@ -191,9 +191,9 @@ class Numbers(Column):
 
     def doubt(self, column: pa.Array, groups: Array | None) -> str | None:
         read = partial(cells.read_numbers, label="", spelling=self.spelling)
-        if self.spelling.unit == "%" and self.scale and not (np.abs(read(column)) > 1).any():
-            chance = np.mean(np.abs(self.scale.knots[0]) <= 1)
-            if chance ** np.isfinite(read(column)).sum() < _UNLIKELY:
+        if self.spelling.unit == "%" and self.scale:
+            sizes, chance = np.abs(read(column)), np.mean(np.abs(self.scale.knots[0]) <= 1)
+            if not (sizes > 1).any() and chance ** np.isfinite(sizes).sum() < _UNLIKELY:
                 return "has no value above 1, but the fit had percentages. Give 65% as 65."
         return None if self.has_gaps else _only_gaps(column, read)
 

@@ -60,11 +60,11 @@ def chosen_scaling(
     if evidence is None or len(evidence.Y) < 8 or not np.ptp(evidence.Y, axis=0).any():
         return candidates[0]
     # A copy of a row that is left out would reward a kernel for learning the noise.
-    own = originals(X, evidence.Y)
+    kept = originals(X, evidence.Y)
+    X, Y, weights = X[kept], evidence.Y[kept], evidence.weights[kept]
 
     def error(candidate: tuple[float, Way]) -> float:
-        Z = small_map(*candidate).transform(X[own])
-        return evidence.trial(Z, evidence.Y[own], evidence.weights[own], evidence.share)
+        return evidence.trial(small_map(*candidate).transform(X), Y, weights, evidence.share)
 
     errors = np.array(in_threads(error, candidates))
     if errors.min() >= _MARGIN * errors[0]:
@@ -81,9 +81,8 @@ def ways_for(X: Matrix, standardize: bool) -> list[Way]:
         return ways
     # A few fill values, or a long tail, blow a deviation up and so hide the bulk of a column.
     ratios = column_scales(clipped(X.astype(float), 0.1))[1] / column_scales(X)[1]
-    return ways + [Way(True, np.where(ratios < _SWAMPED, ratios, 1.0))] * int(
-        min(ratios) < _SWAMPED
-    )
+    is_swamped = ratios < _SWAMPED
+    return [*ways, Way(True, np.where(is_swamped, ratios, 1.0))] if is_swamped.any() else ways
 
 
 def _vertex(log_gammas: Array, log_errors: Array) -> float:

@@ -1,6 +1,7 @@
 """Two flaws of real tables that would mislead what is learnt from a sample: copies and outliers."""
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from dask_rff.utils.arrays import Array, Matrix
@@ -36,8 +37,7 @@ def row_groups(X: Matrix) -> Array:
         sums = X @ factors
     else:
         sums = np.einsum("ij,j->i", X, factors / (np.abs(X[:1000].astype(float)).max(axis=0) + 1))
-    _, first, places = np.unique(sums, return_index=True, return_inverse=True)
-    return first.argsort().argsort()[places]
+    return pd.factorize(sums, use_na_sentinel=False)[0]
 
 
 def originals(X: Matrix, Y: Array) -> Array | slice:

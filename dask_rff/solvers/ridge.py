@@ -132,10 +132,8 @@ def _most_likely(system: System, slack: float) -> tuple[Whitening, float]:
     """
     moments, equations = system.moments, system.equations
     n_rows, size = moments.n_weighted, float(equations.S.trace()) or 1.0
-    least, most = (
-        max(safe_penalty(moments, system.precision) / slack, 1e-7 * size / n_rows),
-        1e4 * size,
-    )
+    smallest, most = 1e-7 * size / n_rows, 1e4 * size
+    least = max(safe_penalty(moments, system.precision) / slack, smallest)
     search = PenaltySearch(max(USUAL_PENALTY * size / n_rows, least), least, most)
     for _ in range(_MOST_STEPS):
         whitening = equations.whiten(search.penalty)
@@ -147,7 +145,7 @@ def _most_likely(system: System, slack: float) -> tuple[Whitening, float]:
         signal = np.mean(np.square(coef).sum(axis=1)[noise > 0] / noise[noise > 0])
         if not search.moved(used / max(signal, 1e-300)):
             break
-    is_held_up = search.penalty < 2 * least and least > 1e-7 * size / n_rows
+    is_held_up = search.penalty < 2 * least and least > smallest
     return whitening, (whitening.penalty * signal - used) / n_rows * is_held_up
 
 

@@ -48,11 +48,14 @@ class Undated:
     def of(cls, encoding: Coded, rows: Examples) -> Self:
         dates = []
         for j, (_, part) in enumerate(() if rows.is_labelled else encoding.sources):
-            if part == ":time" and not is_within(rows.X[:, j], bulk := bulk_of(rows.X[:, j])).all():
-                dated = rows[is_within(rows.X[:, j], bulk)]
-                if (share := _unexplained(dated.X[:, j], dated.Y)) < _MOST_UNEXPLAINED:
-                    is_rare = len(dated) > (1 - _RARE) * len(rows)
-                    dates.append((j, bulk, _LEAST_WEIGHT if is_rare else max(share, _LEAST_WEIGHT)))
+            if part != ":time":
+                continue
+            times = rows.X[:, j]
+            if (is_dated := is_within(times, bulk := bulk_of(times))).all():
+                continue
+            if (share := _unexplained(times[is_dated], rows.Y[is_dated])) < _MOST_UNEXPLAINED:
+                is_rare = is_dated.sum() > (1 - _RARE) * len(rows)
+                dates.append((j, bulk, _LEAST_WEIGHT if is_rare else max(share, _LEAST_WEIGHT)))
         return cls(tuple(dates))
 
     def lightened(self, rows: Examples, power: int = 1) -> Examples:
