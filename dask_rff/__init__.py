@@ -24,7 +24,7 @@ from dask_rff.maps.bandwidth import bandwidth
 from dask_rff.maps.fourier import RandomFourierFeatures
 from dask_rff.maps.identity import IdentityFeatures
 from dask_rff.maps.nystrom import NystromFeatures
-from dask_rff.saving import load, save
+from dask_rff.saving.store import load, save
 from dask_rff.storage.reading import open_array
 
 __version__ = version("dask-rff")

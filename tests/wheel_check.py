@@ -15,7 +15,7 @@ from distributed import Client
 import dask_rff as rff
 from dask_rff.cli.main import main
 
-EXTRAS = ("anndata", "bokeh", "finufft", "matplotlib", "torch", "xarray")
+EXTRAS = ("anndata", "bokeh", "finufft", "matplotlib", "python_calamine", "torch", "xarray")
 
 
 def check_installation():
@@ -56,9 +56,11 @@ def check_tables():
 
 def check_missing_extras():
     model = rff.load("model")
+    Path("t.xlsx").write_bytes(b"PK")
     calls = {
         "nufft": lambda: rff.gram("X", "Y", None, method="nufft"),
         "torch": lambda: rff.gram("X", "Y", None, device="cuda"),
+        "excel": lambda: rff.open_table("t.xlsx"),
         "plot": lambda: rff.plot.basis(model),
     }
     for extra, call in calls.items():

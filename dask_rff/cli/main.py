@@ -35,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.json:
         print(json.dumps(report, default=str))
     else:
-        print("\n".join(f"{_text(key)}: {_text(value)}" for key, value in report.items()))
+        lines = "\n".join(f"{_text(key)}: {_text(value)}" for key, value in report.items())
+        # On Windows a pipe takes a legacy encoding, which lacks most characters.
+        encoding = sys.stdout.encoding or "utf-8"
+        print(lines.encode(encoding, "backslashreplace").decode(encoding))
 
 
 @contextmanager

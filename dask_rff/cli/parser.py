@@ -61,7 +61,9 @@ def build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Any, writes: str | None = _STORE) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=run.__doc__, **_layout(run.__doc__, _EXAMPLES[name]))
+        # argparse formats a help text with %, and a description only if it holds %(prog).
+        summary = run.__doc__.replace("%", "%%")
+        sub = subparsers.add_parser(name, help=summary, **_layout(run.__doc__, _EXAMPLES[name]))
         sub.set_defaults(run=run)
         if writes:
             sub.add_argument("-o", "--output", required=True, help=writes)
@@ -137,7 +139,7 @@ def _add_importance(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("X", help="a Zarr array, a Parquet file or folder, CSV, TSV or .h5ad")
+    parser.add_argument("X", help="a Zarr array, a table such as Parquet or CSV, or .h5ad")
     add = parser.add_argument_group("input").add_argument
     add("--samples-in-columns", **_SWITCH, help="Zarr, CSV or TSV has a column for each sample")
     add("--columns", type=_names, metavar="A,B", help="the columns of a table to use")
@@ -145,7 +147,7 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--dropna", **_SWITCH, help="leave out rows of a table that lack a value in use")
     add("--text", type=_names, metavar="A,B", help="columns to read as text, exactly as written")
     add = parser.add_argument_group(
-        "CSV and TSV, for what a file and a model leave open"
+        "CSV, TSV and workbooks, for what a file and a model leave open"
     ).add_argument
     add("--separator", type=_character, metavar="C", help="between fields; found if not given")
     add("--decimal", metavar="C", help="the decimal mark")
@@ -156,6 +158,7 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--skip-footer", type=int, metavar="N", help="lines to pass over at the end")
     add("--header", action=argparse.BooleanOptionalAction, help="whether line 1 names the columns")
     add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose values")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook that has several")
     add("--encoding", help="such as cp1252; UTF-8 and marked UTF-16 need none")
 
 

@@ -36,7 +36,7 @@ def open_arguments(args: Namespace, model: Any = None) -> Selection:
     """Open X and all that goes with it. A fitted model or map chooses the columns of a table."""
     location, choice = location_in(args, args.X), _choice(args, model)
     if is_annotated(location):
-        refuse(args, INPUT_FLAGS, "with an .h5ad file")
+        refuse(args, INPUT_FLAGS, "with an .h5ad file or a 10x folder")
         data = from_annotated(open_annotated(location), choice)
         if args.obsm and choice.y:
             raise ValueError("With --obsm, y is the matrix of the file. Give no other.")
@@ -62,7 +62,7 @@ def _choice(args: Namespace, model: Any) -> Choice:
 
 def _table(args: Namespace, location: Location, model: Any) -> Table:
     if not is_text_file(location):
-        refuse(args, f"{_TEXT_FLAGS} samples_in_columns", "with Parquet input")
+        refuse(args, f"{_TEXT_FLAGS} samples_in_columns", "with a table that records its own types")
     options = given(args, " ".join(_TEXT_OPTIONS))
     options["missing"] = tuple(args.missing or ())
     levels = Reading.with_text(getattr(args, "categorical", None) or ())

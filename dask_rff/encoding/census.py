@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,7 +15,10 @@ _MOST_VALUES = 32
 
 @dataclass(frozen=True, eq=False)
 class Census:
-    """Each column's distinct values, gaps included. A column of many has none here."""
+    """Each column's distinct values, gaps included. A column of many has none here.
+
+    A value is listed twice if several rows have it, and once if only one row does.
+    """
 
     values: tuple[pa.Array | None, ...]
 
@@ -31,20 +35,27 @@ class Census:
         )
 
     def completed(self, position: int, sampled: pa.Array) -> pa.Array:
-        """Return a column of the sample, followed by each value that it lacks."""
-        if (values := self.values[position]) is None or pa.types.is_null(sampled.type):
-            return sampled if values is None else _both(sampled, values)
-        both = decoded(_both(sampled, values))
-        values, counts = pc.value_counts(both).flatten()
-        rare = values.filter(pc.equal(counts, 1))
-        return _both(sampled, rare) if len(rare) else sampled
+        """Return a column of the sample, followed by the values that it holds too seldom."""
+        listed = self.values[position]
+        if listed is None or pa.types.is_null(sampled.type):
+            return sampled if listed is None else _both(sampled, listed)
+        both = decoded(_both(sampled, listed))
+        distinct, n_listed = pc.value_counts(both[len(sampled) :]).flatten()
+        positions = pc.index_in(both[: len(sampled)], distinct).drop_null().to_numpy()
+        n_sampled = np.bincount(positions, minlength=len(distinct))
+        n_lacking = np.maximum(n_listed.to_numpy() - n_sampled, 0)
+        lacking = distinct.take(np.repeat(np.arange(len(distinct)), n_lacking))
+        return _both(sampled, lacking) if len(lacking) else sampled
 
 
 def _few(column: pa.Array | None) -> pa.Array | None:
     if column is None or pa.types.is_nested(column.type) or column.type == pa.float16():
         return None
-    distinct = decoded(column.unique())
-    return distinct if len(distinct) <= _MOST_VALUES else None
+    distinct, counts = pc.value_counts(column).flatten()
+    if len(distinct) > _MOST_VALUES:
+        return None
+    repeats = np.minimum(counts.to_numpy(), 2)
+    return decoded(distinct).take(np.repeat(np.arange(len(distinct)), repeats))
 
 
 def _both(first: pa.Array, second: pa.Array) -> pa.Array:

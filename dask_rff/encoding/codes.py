@@ -110,6 +110,13 @@ class Coded:
         return *self.plain.definition(), repr(self.codes)
 
 
+def possible_parts(column: Column) -> tuple[str, ...]:
+    """Return the parts of a column of this type that can be codes."""
+    if isinstance(column, Dates):
+        return _DATE_PARTS
+    return ("value", "time") if isinstance(column, Numbers) else ("level",)
+
+
 def _parts_of(column: Column, values: pa.Array) -> list[str]:
     if isinstance(column, Dates | Numbers):
         return list(_DATE_PARTS) if isinstance(column, Dates) else ["value"]

@@ -14,6 +14,7 @@ from dask_rff.encoding import cells
 from dask_rff.inputs.grammar import levels as level_names
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT
+from dask_rff.maths.microaggregation import quantile_knots
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
@@ -42,8 +43,8 @@ class Scale:
 
     mean: float
     deviation: float
-    # Some of the sample's values in order, and their standardised mid-ranks. They are no array,
-    # since each array is stored in files of its own and a table may have thousands of columns.
+    # Ascending points, none of them a single row's value, and their standardised mid-ranks. They
+    # are no array, since each array has files of its own and a table may have thousands of columns.
     knots: tuple[tuple[float, ...], tuple[float, ...]]
 
     @classmethod
@@ -52,21 +53,19 @@ class Scale:
         ordered = np.sort(values[~np.isnan(values)])
         if len(ordered) == 0 or ordered[0] == ordered[-1]:
             return None
-        if len(knots := np.unique(ordered)) > _MOST_KNOTS:
-            knots = np.unique(ordered[np.linspace(0, len(ordered) - 1, _MOST_KNOTS).astype(int)])
-        ranks = np.searchsorted(ordered, knots, "left") + np.searchsorted(ordered, knots, "right")
+        knots, ranks = _rank_knots(ordered)
         ranked = np.interp(ordered, knots, ranks)
         # Squares of numbers near the ends of float64's range would overflow or vanish.
-        unit = np.abs(knots).max()
+        unit = np.abs(ordered[[0, -1]]).max()
         mean, deviation = unit * np.mean(ordered / unit), unit * np.std(ordered / unit)
-        standardised = (ranks - ranked.mean()) / ranked.std()
+        standardised = (ranks - ranked.mean()) / (ranked.std() or 1.0)
         return cls(
             float(mean), float(deviation), (tuple(knots.tolist()), tuple(standardised.tolist()))
         )
 
     @property
     def extremes(self) -> tuple[float, ...]:
-        """The encoded values of the sample's least and greatest, which depend on no unit."""
+        """The encoded values of the first and the last knot, which depend on no unit."""
         return tuple(self(np.array(self.knots[0])[[0, -1]]).round(6).tolist())
 
     __getstate__ = fields_alone
@@ -82,6 +81,25 @@ class Scale:
         result += np.interp(values, *self._knots)
         result[np.isnan(values)] = 0
         return result / 2
+
+
+def _rank_knots(ordered: Array) -> tuple[Array, Array]:
+    """Return knots for a sorted sample, and twice the mid-rank that each has in it."""
+    knots = quantile_knots(ordered, _MOST_KNOTS)
+    ranks = np.searchsorted(ordered, knots, "left") + np.searchsorted(ordered, knots, "right")
+    if len(knots) < 2:
+        return knots, ranks
+    # The outermost rows lie beyond the knots. Carrying the last slope on to the end of the ranks
+    # keeps evenly spaced values, such as dates, evenly spaced.
+    with np.errstate(over="ignore", divide="ignore"):
+        first_slope, last_slope = (np.diff(knots) / np.diff(ranks))[[0, -1]]
+        start = knots[0] - first_slope * ranks[0]
+        end = knots[-1] + last_slope * (2 * len(ordered) - ranks[-1])
+    if ordered[0] < knots[0] and np.isfinite(start):
+        knots, ranks = np.r_[start, knots], np.r_[0, ranks]
+    if ordered[-1] > knots[-1] and np.isfinite(end):
+        knots, ranks = np.r_[knots, end], np.r_[ranks, 2 * len(ordered)]
+    return knots, ranks
 
 
 class Column(ABC):
@@ -273,7 +291,7 @@ class Dates(Column):
         return _listed(time | others | {"gaps marked": self.has_gaps})
 
 
-@saved_as("level_column", "levels n_marked n_seen coverage")
+@saved_as("level_column", "levels n_marked n_seen coverage n_singletons")
 @dataclass(frozen=True, eq=False)
 class Levels(Column):
     """The first `n_marked` levels have a 0/1 column each. Any others have only target means."""
@@ -284,7 +302,14 @@ class Levels(Column):
     n_seen: int
     # The share of the sample's values that are among `levels`.
     coverage: float = field(compare=False)
+    # How many of the `n_seen` levels only one row had. They are not kept, as they would name it.
+    n_singletons: int = field(compare=False)
     kind = "categories"
+
+    @property
+    def marks_all_shared_levels(self) -> bool:
+        """Whether every level that several rows had has a column."""
+        return self.n_marked + self.n_singletons == self.n_seen
 
     @property
     def suffixes(self) -> list[str]:
@@ -320,8 +345,13 @@ class Levels(Column):
     def first_lost(self, column: pa.Array, groups: Array | None) -> int | None:
         assert groups is not None
         # Where there were too many levels for a column each, rare ones are lost in any case.
+        is_unknown = groups == len(self.levels)
         if self.n_marked == self.n_seen or self.doubt(column, groups):
-            return _first(groups == len(self.levels))
+            return _first(is_unknown)
+        if self.marks_all_shared_levels:
+            # These may be the very rows of the fit, so a level of one row is no sign of a change.
+            codes = cells.read_levels(column)[1]
+            return _first(is_unknown & (np.bincount(codes)[codes] > 1))
         return None
 
     def describe(self) -> str:

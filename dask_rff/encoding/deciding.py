@@ -9,6 +9,7 @@ import pyarrow as pa
 from dask_rff.encoding import cells
 from dask_rff.encoding.columns import Column, Dates, Dropped, Levels, Numbers
 from dask_rff.inputs.grammar import levels as level_names
+from dask_rff.inputs.grammar.dates import lacks_year
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.warning import warn
@@ -55,13 +56,14 @@ def _learn_levels(
     seen = _by_frequency(counts if keep else _joined(counts, label))
     if len(seen) == 1:
         return Dropped("constant", seen[0]) if seen[0] else Dropped("no values")
-    # Where some levels must go, one that came just once has no claim over those that never did.
-    if not (kept := [level for level in seen if counts[level] > 1 or len(seen) <= most_levels]):
+    # The level of a single row would name that row in a saved model. A gap names no one.
+    shared = [level for level in seen if counts[level] > 1 or not level]
+    if not shared:
         return Dropped("nearly all distinct")
-    n_marked = min(len(kept), most_levels)
-    kept = kept if grouped else kept[:n_marked]
+    n_marked = min(len(shared), most_levels)
+    kept = shared if grouped else shared[:n_marked]
     coverage = sum(counts[level] for level in kept if level) / n_present
-    return Levels(tuple(kept), n_marked, len(seen), coverage)
+    return Levels(tuple(kept), n_marked, len(seen), coverage, len(seen) - len(shared))
 
 
 def _first_level(column: pa.Array) -> str:
@@ -95,7 +97,8 @@ def _joined(counts: Counter[str], label: str) -> Counter[str]:
 def _warn_of_unread_values(levels: list[str], label: str) -> None:
     """Amounts and times in a spelling that the grammar lacks must not be dropped as ids."""
     valued = r"\D{0,4}\d[\d ]*([.,:]\d|-\d\d-\d\d\b|T\d{4})[^@]{0,24}"
-    if 2 * sum(bool(re.fullmatch(valued, level)) for level in levels) > len(levels):
+    n_valued = sum(bool(re.fullmatch(valued, level)) or lacks_year(level) for level in levels)
+    if 2 * n_valued > len(levels):
         warn(
             f"Column {label} of X is dropped as names of rows, but {levels[0]!r} and the rest look "
             "like numbers or dates. If they are, write them as in -1234.5 or 2024-01-31 18:30."

@@ -22,6 +22,7 @@ from dask_rff.inputs.opening import Input, open_targets
 from dask_rff.inputs.schema import Reusable, reused
 from dask_rff.maths.targets import Targets
 from dask_rff.utils.arrays import Array, Data
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
@@ -36,10 +37,10 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
 
     A number becomes the mean of its standard score, softened to stay below 3, and its standardised
     rank. A gap becomes 0, and a 0/1 column marks it if the sample had any. Text, categoricals and
-    booleans get a 0/1 column for each frequent level; rare and unseen levels are all zeros. A date
-    gives its time, weekday and hour. Text that mostly looks like numbers or dates is parsed, or
-    refused at the first cell that cannot be. Constant columns, and text that is nearly all
-    distinct, are dropped.
+    booleans get a 0/1 column for each frequent level; rare and unseen levels are all zeros, as is
+    any that only one row has. A date gives its time, weekday and hour. Text that mostly looks like
+    numbers or dates is parsed, or refused at the first cell that cannot be. Constant columns, and
+    text that is nearly all distinct, are dropped.
 
     Parameters
     ----------
@@ -71,10 +72,10 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
     --------
     >>> import pandas as pd
     >>> from dask_rff import KernelRidge, RandomFourierFeatures, TableEncoder
-    >>> table = pd.DataFrame({"size": [1.0, None, 3.0], "town": ["Ayr", "Ely", "Ayr"], "n": 7})
+    >>> table = pd.DataFrame({"size": [1.0, None, 3.0, 2.0], "town": ["Ayr", "Ely"] * 2, "n": 7})
     >>> TableEncoder().fit(table).get_feature_names_out().tolist()
     ['size', 'size:missing', 'town=Ayr', 'town=Ely']
-    >>> model = KernelRidge(RandomFourierFeatures(encoder=TableEncoder())).fit(table, [1, 2, 3])
+    >>> model = KernelRidge(RandomFourierFeatures(encoder=TableEncoder())).fit(table, range(4))
     >>> model.features_.encoder_.report_["kind"].tolist()
     ['number', 'categories', 'dropped']
     """
@@ -157,9 +158,10 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
         check_is_fitted(self)
         return self._fitted_encoding
 
+    @atomic
     def _fit(self, X: Data, y: Data) -> Input:
         """Return X with the encoding for the rows that were fitted."""
-        opened, y = open_rows(X, y, wanted_by(unfitted := clone(self)))
+        opened, y, _ = open_rows(X, y, wanted_by(unfitted := clone(self)))
         spec = encoder_spec(unfitted, opened)
         sample = draw_sample(spec.dataset(opened, y), spec.draws, Runner())
         fitted, sample = spec.learn(sample, None)

@@ -167,6 +167,8 @@ def _standardised_means(codes: Array, n_groups: int, Y: Array, weights: Array) -
     sums = np.transpose([np.bincount(codes, weights * own, n_groups + 1) for own in moved.T])
     means = sums / (totals[:, None] + _SMOOTHING)
     means[-1] = 0
+    # The mean of a single row would give its y away.
+    means[np.bincount(codes, minlength=n_groups + 1) == 1] = 0
     spread = np.sqrt(totals @ np.square(means) / weights.sum())
     return softened(means / np.where(spread > 1e-12, spread, np.inf))
 

@@ -81,7 +81,7 @@ class Encoding:
                     f"X contains {str(values[row])[:80]!r}, which its fitted encoder has no place "
                     f"for, at column {label}",
                     row,
-                    "Fit one map on rows that have every level, and summarise all parts with it.",
+                    "Fit one map on rows that have each level twice, and use it for all parts.",
                 )
             if self.caller and (doubt := column.doubt(values, codes)):
                 warn_from_task(self.caller, f"Column {label} of X {doubt}")

@@ -15,7 +15,7 @@ from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
-_N_HASHES = 2**22
+N_HASHES = 2**22
 # A word counts by its first six letters, which joins its forms. One with a digit counts whole.
 _TOKEN = r"\b[^\W\d]*\d\w*|\b\w{1,6}|[!?]"
 # Thai, Japanese and Chinese put no spaces between words, so each of their characters counts as one.
@@ -54,7 +54,7 @@ class Words(Column):
 
     @cached_property
     def _padded(self) -> Array:
-        return np.append(self.hashes, _N_HASHES)
+        return np.append(self.hashes, N_HASHES)
 
     def describe(self) -> str:
         return f"{len(self.hashes):,} words and pairs of words"
@@ -67,6 +67,6 @@ def texts_of(column: pa.Array) -> Array:
 
 
 def counts_of(texts: Array) -> Matrix:
-    options = {"n_features": _N_HASHES, "alternate_sign": False, "norm": None}
+    options = {"n_features": N_HASHES, "alternate_sign": False, "norm": None}
     tokeniser = HashingVectorizer(ngram_range=(1, 2), token_pattern=_TOKEN, **options)
-    return tokeniser.transform(texts) if len(texts) else scipy.sparse.csr_array((0, _N_HASHES))
+    return tokeniser.transform(texts) if len(texts) else scipy.sparse.csr_array((0, N_HASHES))

@@ -1,15 +1,15 @@
 """What one pass derives from each span, kept for further passes that do not read X again."""
 
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import dask
+import dask.multiprocessing
 import numpy as np
+from dask.base import get_scheduler
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_rff.engine.cluster import active_client, submitted, wait
@@ -19,17 +19,18 @@ from dask_rff.engine.passes import with_one_thread
 from dask_rff.engine.rows import Rows, call_shared
 from dask_rff.engine.runner import Runner, bar
 from dask_rff.engine.spans import TaskSize
+from dask_rff.storage.scratch import SpilledArray, SpillFile, scratch_file
 from dask_rff.utils.keys import task_name
 
 T = TypeVar("T")
 
-# Without a cluster, more than this goes to temporary files.
+# Without a cluster, more than this goes to a temporary file.
 MOST_BYTES_IN_MEMORY = 2**28
 
 
 @dataclass(frozen=True)
 class Cache:
-    """A tuple for each span: in memory, with its arrays in files, or as a future on a worker."""
+    """A tuple for each span: in memory, with its arrays in a file, or as a future on a worker."""
 
     pieces: list[Any]
     can_be_walked = True
@@ -55,13 +56,16 @@ def cached(
     runner: Runner,
     step: str,
 ) -> Iterator[Cache]:
-    """Read a counted dataset once. On leaving, files are deleted and workers released."""
+    """Read a counted dataset once. On leaving, any file is freed and workers are released."""
     client = active_client()
-    spills = client is None and dataset.X.shape[0] * row_bytes > MOST_BYTES_IN_MEMORY
-    parent = dask.config.get("temporary-directory", None) if spills else None
-    with tempfile.TemporaryDirectory(prefix="dask-rff-", dir=parent) as folder:
-        function = partial(_spilled, derive, Path(folder)) if spills else derive
-        graph, leaves, steps = dataset.leaves(function, size, step)
+    with ExitStack() as stack:
+        if client is None and dataset.X.shape[0] * row_bytes > MOST_BYTES_IN_MEMORY:
+            spill_file = SpillFile(stack.enter_context(scratch_file()))
+            derive = partial(_spilled, derive, spill_file)
+            if get_scheduler() is dask.multiprocessing.get:
+                # Other processes cannot open a file that has no name.
+                stack.enter_context(dask.config.set(scheduler="threads"))
+        graph, leaves, steps = dataset.leaves(derive, size, step)
         if client is None:
             last = Task(task_name("keep"), list, List(*(leaf.ref() for leaf in leaves)))
             pieces = runner.run(graph.with_tasks([*leaves, last]), last.key, step.title(), steps)
@@ -73,15 +77,15 @@ def cached(
             yield Cache(futures)
 
 
-def _spilled(derive: Callable[[Rows], tuple[Any, ...]], folder: Path, rows: Rows) -> list[Any]:
-    piece = list(derive(rows))
-    for number, item in enumerate(piece):
-        if isinstance(item, np.ndarray):
-            piece[number] = folder / f"{rows.start}-{number}.npy"
-            np.save(piece[number], item, allow_pickle=False)
-    return piece
+def _spilled(
+    derive: Callable[[Rows], tuple[Any, ...]], spill_file: SpillFile, rows: Rows
+) -> tuple[Any, ...]:
+    return tuple(
+        spill_file.write(item) if isinstance(item, np.ndarray) and item.size else item
+        for item in derive(rows)
+    )
 
 
 def _call(function: Callable[[Any], T], piece: tuple[Any, ...]) -> T:
-    items = [np.load(item, mmap_mode="r") if isinstance(item, Path) else item for item in piece]
+    items = [item.read() if isinstance(item, SpilledArray) else item for item in piece]
     return with_one_thread(function, items)

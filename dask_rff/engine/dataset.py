@@ -17,7 +17,8 @@ from dask_rff.engine.graph import Graph, Steps
 from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, of_each_row
 from dask_rff.engine.spans import Span, TaskSize
 from dask_rff.inputs.frames import FrameArray, stored_lengths, together
-from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_vector
+from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_any, open_vector
+from dask_rff.inputs.text_numbers import parse_numbers
 from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Names
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.keys import task_name
@@ -53,7 +54,7 @@ class Dataset:
         """Line X up with its weights and with other inputs that are open, such as y."""
         inputs = {"X": X, **others}
         if sample_weight is not None:
-            inputs["sample_weight"] = open_vector(sample_weight, "sample_weight")
+            inputs["sample_weight"] = _open_weights(sample_weight)
         _check_indexes({name: one.index for name, one in inputs.items() if one.index is not None})
         sources = {name: one.values for name, one in inputs.items()}
         outputs = others["y"].names if "y" in others else None
@@ -151,7 +152,13 @@ class Dataset:
         """Return a task that calls the function on each span, and the graph that these need."""
         name, spans = task_name(step), self.spans(size)
         checked = RowFunction(
-            function, tuple(self.sources), self.names, size.on_gpu, self.encoding, self.lacks_y
+            function,
+            tuple(self.sources),
+            self.names,
+            size.on_gpu,
+            self.encoding,
+            self.may_lack_y,
+            self.lacks_y,
         )
         shared = DataNode(task_name("map"), checked)
         tasks = [
@@ -192,6 +199,12 @@ class _Layout:
         return [
             (i, max(span.start - starts[i], 0), span.stop - starts[i], lengths[i]) for i in touched
         ]
+
+
+def _open_weights(weights: Data) -> Input:
+    name = "sample_weight"
+    parsed = parse_numbers(open_any(weights, name), name, "but weights must be numbers.")
+    return open_vector(parsed, name)
 
 
 def _check_indexes(indexes: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """What a task does around its function: check the rows, place errors, hold BLAS to one thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -46,6 +46,10 @@ class UnknownRowNumbers(ValueError):
     """A fault in chunks of unknown length, which counting them would mend or locate."""
 
 
+class UncountedMissingTargets(ValueError):
+    """A pass met a row without a y before any read had counted such rows."""
+
+
 @dataclass(frozen=True)
 class RowFunction(Generic[T]):
     """The function and all it holds are one key of the graph, so a worker receives them once."""
@@ -55,7 +59,8 @@ class RowFunction(Generic[T]):
     labels: Names = None
     on_gpu: bool = False
     encoding: Encode | None = None
-    # Whether rows without a y are left out.
+    # Whether rows without a y are to be left out, and whether the sampling read found any.
+    may_lack_y: bool = False
     lacks_y: bool = False
 
     def __call__(self, span: Span, values: list[Matrix]) -> T:
@@ -65,13 +70,16 @@ class RowFunction(Generic[T]):
             name: part if self.on_gpu and name == "X" else on_host(part)
             for name, part in zip(self.names, values, strict=True)
         }
+        if self.lacks_y:
+            named = _with_targets(named)
+        elif self.may_lack_y and "y" in named and missing_targets(named["y"]).any():
+            raise UncountedMissingTargets("y has missing values. Drop those rows first.")
         try:
             start = span.start if isinstance(span, slice) else None
             X = self._numbers(named["X"], start) if "X" in named else None
             weights = checked_weights(named["sample_weight"]) if "sample_weight" in named else None
-            rows = Rows(X, named.get("y"), weights, named.get("folds"), start)
             with one_blas_thread:
-                return self.function(_with_targets(rows) if self.lacks_y else rows)
+                return self.function(Rows(X, named.get("y"), weights, named.get("folds"), start))
         except RowError as error:
             if isinstance(span, slice):
                 raise error.at(f"row {span.start + error.row}") from None
@@ -101,15 +109,20 @@ def missing_targets(y: Matrix) -> Array:
     return is_gap.reshape(y.shape[0], -1).all(axis=1) if y.shape[0] else np.zeros(0, bool)
 
 
-def _with_targets(rows: Rows) -> Rows:
-    """Give the rows without a y no weight. They keep their places, by which errors name rows."""
-    if not (is_missing := missing_targets(rows.y)).any():
-        return rows
+def _with_targets(inputs: dict[str, Matrix]) -> dict[str, Matrix]:
+    """Give the rows without a y no weight. They keep their places, by which errors name rows.
+
+    Their other values may be missing too, so they become copies of a row that has a y.
+    """
+    is_missing = missing_targets(inputs["y"])
+    if not is_missing.any():
+        return inputs
     if is_missing.all():
-        folds = None if rows.folds is None else rows.folds[:0]
-        return Rows(rows.X[:0], rows.y[:0], np.zeros(0), folds, rows.start)
-    y = rows.y[np.where(is_missing, is_missing.argmin(), np.arange(len(is_missing)))]
-    return replace(rows, y=y, weights=rows.weights_or_ones() * ~is_missing)
+        return {name: values[:0] for name, values in inputs.items()}
+    sources = np.where(is_missing, is_missing.argmin(), np.arange(len(is_missing)))
+    filled = {name: values[sources] for name, values in inputs.items() if name != "folds"}
+    filled["sample_weight"] = np.where(is_missing, 0, inputs.get("sample_weight", 1.0))
+    return inputs | filled
 
 
 def of_each_row(function: Callable[[Matrix], Array], encoding: Encode | None, rows: Rows) -> Array:

@@ -117,10 +117,10 @@ def _used(wish: Wish, chunk: dict[str, Matrix], start: int) -> tuple[Array, int]
     if wish.may_lack_y:
         has_y = ~missing_targets(chunk["y"])
     try:
-        weights = checked_weights(on_host(chunk.get("sample_weight", has_y)))
+        weights = checked_weights(np.where(has_y, on_host(chunk.get("sample_weight", 1.0)), 0))
     except RowError as error:
         raise error.at(f"row {start + error.row}") from None
-    return has_y & (weights > 0), int(np.count_nonzero(~has_y))
+    return weights > 0, int(np.count_nonzero(~has_y))
 
 
 def _after(wish: Wish, chunk: dict[str, Matrix], before: tuple[int, int]) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """The regressor and the classifier that need no settings."""
 
-import copy
 from functools import partial
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from dask_rff.estimators.by_passes import KernelClassifier, KernelRegressor
 from dask_rff.fit.tuning.intervals import spread_of
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 
@@ -54,7 +54,11 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         The `metric`, its `score` on `n_rows` held-out rows, a `constant` prediction's, and the
         `split`: "random", "groups", "time" or "given". Of several targets, each has a score.
     held_out_ : pandas.DataFrame
-        The `y`, `prediction` and `weight` of up to 65,536 of those rows, without their features.
+        The `y`, `prediction` and `weight` of up to 65,536 of those rows, by their `row` number in
+        X or in the given validation rows. It is not saved.
+    held_out_summary_ : pandas.DataFrame
+        For each `output` and bin of ten or more of those rows, from a `threshold` of the prediction
+        up: `n_rows`, `weight`, the mean `prediction`, the mean `observed` y and the `rmse`.
     cut_short_ : list of str
         What `time_limit` has cut short.
 
@@ -180,8 +184,8 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     classes_ : array of labels
     held_out_ : pandas.DataFrame
         The label `y`, each `probability_<class>` and the `weight` of rows that were held out.
-    feature_importances_, grids_, validation_, cut_short_
-        As for `AutoKernelRegressor`.
+    held_out_summary_, feature_importances_, grids_, validation_, cut_short_
+        As for `AutoKernelRegressor`. The summary's outputs are the classes' 0/1 indicators.
 
     Examples
     --------
@@ -221,17 +225,16 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         """Return each class's score (N×P), or for two classes the log odds of the second (N)."""
         return self._best.decision_function(X)
 
+    @atomic
     def partial_fit(
         self, X: Data, y: Data, classes: Any = None, sample_weight: Data = None
     ) -> Self:
         """Take new rows, as `AutoKernelRegressor` does. The first batch must hold every class."""
-        # A copy takes the rows, so that a refusal leaves this model as it was.
-        taken = copy.copy(self)._add_rows(X, y, sample_weight)
-        if classes is not None and set(classes) != set(taken.classes_):
+        self._add_rows(X, y, sample_weight)
+        if classes is not None and set(classes) != set(self.classes_):
             raise ValueError(
-                f"classes={list(classes)} are not those of the fit, {taken.classes_.tolist()}."
+                f"classes={list(classes)} are not those of the fit, {self.classes_.tolist()}."
             )
-        self.__dict__.update(vars(taken))
         return self
 
     @property

@@ -15,13 +15,15 @@ from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress
+from dask_rff.estimators.base import Model
 from dask_rff.estimators.best import BestEstimatorMixin
 from dask_rff.estimators.importance import Swaps
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, run
 from dask_rff.fit.plan import Plan, as_html
-from dask_rff.fit.scoring import numeric_targets
+from dask_rff.fit.scoring import numeric_targets, parsed_numeric_targets
 from dask_rff.fit.tuning.clock import Clock
+from dask_rff.fit.tuning.held_out import HeldOutRows, HeldOutSummary
 from dask_rff.fit.tuning.method import SelfTuning
 from dask_rff.fit.tuning.refresh import Refresh
 from dask_rff.fit.tuning.subjects import MOST_MARKED
@@ -32,18 +34,22 @@ from dask_rff.maps.features import open_for
 from dask_rff.maps.nystrom import NystromFeatures
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names, dense
-from dask_rff.utils.saved import saved_as
+from dask_rff.utils.atomic import atomic
+from dask_rff.utils.caching import cached_property
+from dask_rff.utils.saved import never_written, saved_as
 from dask_rff.utils.warning import warn
 
 _IMPORTANCE_OPERATIONS = 1e10
 
 
+@never_written("held_out")
 @saved_as(
     None,
     "best_estimator_ feature_importances_ validation_ cut_short_",
     noises="_noises",
     evidence="_evidence",
     held_out="_held_out",
+    held_out_summary="_held_out_summary",
 )
 class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     """Encodes, tunes on a sample, and fits an ordinary model on all rows."""
@@ -54,7 +60,9 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     random_state: Any
     time_limit: Any
     _noises: Any
+    _held_out: HeldOutRows
 
+    @atomic
     def fit(
         self,
         X: Data,
@@ -72,7 +80,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         ----------
         X : table, path or array of N×p
         y : N, or the name of a column of X; for the regressor, N×P too
-        sample_weight : N, optional
+        sample_weight : N, or the name of a column of X, optional
         groups, time : N, or the name of a column of X, optional
             Choose by holding out whole groups, or the latest rows. A column stays a feature.
         validation : pair of X and y, optional
@@ -91,10 +99,13 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         moves = _importances(
             tuning.fitted.predictor, tuning.rows, self.n_features_in_, method.clock
         )
-        self.feature_importances_, self._held_out = moves / (moves.sum() or 1.0), tuning.held_out
+        self.feature_importances_ = moves / (moves.sum() or 1.0)
+        self._held_out = tuning.held_out
+        self._held_out_summary = tuning.held_out.summary()
         self.validation_, self.cut_short_ = tuning.validation, list(method.clock.cuts)
         return self
 
+    @atomic
     def _add_rows(self, X: Data, y: Data, weights: Data) -> Self:
         if not hasattr(self, "best_estimator_"):
             return self.fit(X, y, weights)
@@ -103,7 +114,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
                 "This model is of format 2, which keeps too little to go on from. Fit it again."
             )
         best, old = self._best, self._best._predictor
-        rows, y = best._open_with_targets(X, y)
+        rows, y, weights = best._open_with_targets(X, y, weights)
         y = _as_fitted(y, old.targets, len(old.coef))
         job = Job.open(
             rows,
@@ -131,15 +142,22 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
 
     @property
     def held_out_(self) -> pd.DataFrame:
-        (y, outputs, weights), targets = self._held_out, self._best._predictor.targets
-        if targets.labels:
-            names, y = [f"probability_{label}" for label in targets.classes], self._best.classes_[y]
-            return pd.DataFrame(
-                {"y": y, **dict(zip(names, outputs.T, strict=True)), "weight": weights}
+        targets = self._best._predictor.targets
+        if not hasattr(self, "_held_out"):
+            raise AttributeError(
+                "held_out_ holds training targets, so it is not saved. Use held_out_summary_, or "
+                "keep held_out_ of the fitted model yourself."
             )
-        ends = [""] if targets.flat else [f"_{name}" for name in targets.names or range(y.shape[1])]
-        names = [f"{stem}{end}" for stem in ("y", "prediction") for end in ends]
-        return pd.DataFrame(np.column_stack([y, outputs, weights]), columns=[*names, "weight"])
+        return self._held_out.frame(targets)
+
+    @property
+    def held_out_summary_(self) -> pd.DataFrame:
+        return self._held_out_summary.frame(self._best._predictor.targets)
+
+    @cached_property
+    def _held_out_summary(self) -> HeldOutSummary:
+        """A fit and a new store set this. A store of format 3 has the rows in its place."""
+        return self._held_out.summary()
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows."""
@@ -190,8 +208,10 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         features = NystromFeatures(
             gamma=1.0, kernel="matern", whiten="damped", encoder=encoder, random_state=seed
         )
-        final, (X, y) = self._final(features, "auto", "auto"), open_for(features, X, y)
+        final = self._final(features, "auto", "auto")
+        X, y, weights = open_for(features, X, y, weights)
         if not is_classifier(self):
+            y = parsed_numeric_targets(y, type(self).__name__)
             numeric_targets(y.values, type(self).__name__)
         others = {}
         if split in ("groups", "time") and not isinstance(key, str):
@@ -203,7 +223,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
             job, encoder=replace(job.encoder, settings=replace(settings, awaits_words=True))
         )
         column = _position(key, X.names, split) if isinstance(key, str) else None
-        given = _given_rows(key, X) if split == "given" else None
+        given = _given_rows(key, X, final) if split == "given" else None
         return job, SelfTuning(final._loss(), D, seed, clock, split, column, given)
 
     @abstractmethod
@@ -261,16 +281,16 @@ def _position(column: str, names: Names, argument: str) -> int:
     return (names or ()).index(column)
 
 
-def _given_rows(validation: Any, like: Input) -> Dataset:
+def _given_rows(validation: Any, like: Input, model: Model) -> Dataset:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise TypeError("validation must be a pair (X, y).")
     wanted = Wanted(True, like.reading or Reading(), like.names, like.values.shape[1])
-    X, y = open_rows(validation[0], validation[1], wanted)
+    X, y, _ = open_rows(validation[0], validation[1], wanted)
     if X.values.shape[1] != wanted.width:
         raise ValueError(
             f"The validation X has {X.values.shape[1]} columns, but X has {wanted.width}."
         )
-    return Dataset.of(X, y=open_targets(y))
+    return Dataset.of(X, y=model._parsed_targets(open_targets(y)))
 
 
 def _as_fitted(y: Input, targets: Any, n_outputs: int) -> Input:

@@ -16,7 +16,13 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, Method, run
 from dask_rff.fit.plan import Plan
-from dask_rff.fit.scoring import accuracy, label_targets, numeric_targets, residuals
+from dask_rff.fit.scoring import (
+    accuracy,
+    label_targets,
+    numeric_targets,
+    parsed_numeric_targets,
+    residuals,
+)
 from dask_rff.inputs.opening import Input, Source
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.features import Features, open_for, wanted_for
@@ -27,6 +33,7 @@ from dask_rff.predictor import Predictor
 from dask_rff.routes.base import Route
 from dask_rff.routes.options import Options
 from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Precision, Shape
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as, saved_fields
 
 
@@ -53,6 +60,7 @@ class Model(Estimator, ABC):
     def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
         """Check the settings, and return the method that they ask for with its job."""
 
+    @atomic
     def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
         """Fit the model. Before its passes, it reads a sample of the rows if it needs one.
 
@@ -61,7 +69,7 @@ class Model(Estimator, ABC):
         X : table, path or array of N×p
         y : N or N×P, or the name of a column of X
             Numbers, or for a classifier N labels. A column that is y is not a feature.
-        sample_weight : N, optional
+        sample_weight : N, or the name of a column of X, optional
             Non-negative weights of the rows.
         checkpoint : path or URL, optional
             A folder from which the same call resumes, to the same bits.
@@ -70,7 +78,7 @@ class Model(Estimator, ABC):
         -------
         self
         """
-        job = self._job(*open_for(self.features, X, y), sample_weight, checkpoint=checkpoint)
+        job = self._job(*open_for(self.features, X, y, sample_weight), checkpoint=checkpoint)
         return self._assign(run(*self._method(job)))
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
@@ -87,7 +95,7 @@ class Model(Estimator, ABC):
             Print it for the passes, tasks and memory, which are its attributes too. For a fit by
             passes that cannot keep its rows, `n_passes` is an upper bound, from `max_iter`.
         """
-        job, method = self._method(self._job(*open_for(self.features, X, y), sample_weight))
+        job, method = self._method(self._job(*open_for(self.features, X, y, sample_weight)))
         return method.plan(job)
 
     def set_params(self, **params: Any) -> Self:
@@ -115,8 +123,8 @@ class Model(Estimator, ABC):
         return or_default(features)
 
     def _scored_rows(self, X: Data, y: Data, sample_weight: Data) -> Dataset:
-        rows, targets = self._open_with_targets(X, y)
-        return Dataset.of(rows, sample_weight, y=targets)
+        rows, targets, weights = self._open_with_targets(X, y, sample_weight)
+        return Dataset.of(rows, weights, y=targets)
 
     def _options(self) -> Options:
         return Options.checked(
@@ -128,7 +136,9 @@ class Model(Estimator, ABC):
             partial(self._read_targets, classes=classes),
             self._or_default(self.features),
         )
-        return Job.open(X, y, weights, read, features, self._options(), **others)
+        return Job.open(
+            X, self._parsed_targets(y), weights, read, features, self._options(), **others
+        )
 
     def _assign(self, fitted: Fitted) -> Self:
         for name in saved_fields(type(self)).values():
@@ -190,6 +200,9 @@ class Regressor(RegressorMixin, Model):
 
     def _read_targets(self, y: Source, classes: Any = None) -> Targets:
         return numeric_targets(y, type(self).__name__)
+
+    def _parsed_targets(self, y: Input) -> Input:
+        return parsed_numeric_targets(y, type(self).__name__)
 
 
 def flattened(fitted: Fitted) -> Fitted:

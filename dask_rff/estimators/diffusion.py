@@ -17,14 +17,15 @@ from dask_rff.fit.diffusion import Frozen, Landmarks, for_tasks, task_size_for
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.plan import Plan
-from dask_rff.inputs.columns import open_named, split_target
-from dask_rff.inputs.opening import Input, as_frame, is_lazy, open_targets, require_distinct
+from dask_rff.inputs.columns import open_named, split_table
+from dask_rff.inputs.opening import Input, is_lazy, open_targets, require_distinct
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.diffusion import DiffusionSettings, Extension, require_abundances
 from dask_rff.maths.targets import Targets
 from dask_rff.routes.options import Options
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Shape, finite_numbers
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
@@ -115,6 +116,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         self.random_state = random_state
         self.progress = progress
 
+    @atomic
     def fit(self, X: Data, y: Data = None, *, feature_names: Any = None) -> Self:
         """Draw and freeze the landmarks.
 
@@ -142,7 +144,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
 
     def plan(self, X: Data, y: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows."""
-        X, y = split_target(as_frame(X, None, [y]), y) if isinstance(y, str) else (X, y)
+        X, y, _ = split_table(X, y, None)
         others = {"y": open_targets(y)} if is_classifier(self) else {}
         job = self._job(Dataset.of(self._open_training(X, None), None, **others))
         return self._landmarks(job).plan(job)

@@ -12,13 +12,14 @@ from dask_rff.estimators.diffusion import DiffusionMap
 from dask_rff.fit.diffusion import LandmarksAndHead, task_size_for
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.scoring import accuracy, check_class_labels, label_targets
-from dask_rff.inputs.columns import split_target
-from dask_rff.inputs.opening import Input, as_frame, is_lazy, open_targets
+from dask_rff.inputs.columns import split_table
+from dask_rff.inputs.opening import Input, is_lazy, open_targets
 from dask_rff.maps.diffusion import Extension
 from dask_rff.maths.targets import Classes, class_array, encode
 from dask_rff.solvers import head as heads
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix, dense
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 _TWO_CLASS_HEADS = ("glm", "lda")
@@ -113,6 +114,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         self.positive_class = positive_class
         self.missing_features = missing_features
 
+    @atomic
     def fit(
         self, X: Data, y: Data = None, sample_weight: Data = None, *, feature_names: Any = None
     ) -> Self:
@@ -122,7 +124,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         ----------
         X : table, path or array of N×p
         y : N labels, or the name of a column of X
-        sample_weight : N, optional
+        sample_weight : N, or the name of a column of X, optional
             The weights count in the head, and landmarks are drawn uniformly from the rows whose
             weight is above zero.
         feature_names : list of p names, optional
@@ -137,7 +139,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
             arguments.number("alpha", self.alpha, positive=True),
             self._panel_settings()[0],
         )
-        X, y = split_target(as_frame(X, None, [y]), y) if isinstance(y, str) else (X, y)
+        X, y, sample_weight = split_table(X, y, sample_weight)
         rows = self._open_training(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         label_targets(labels := dataset.sources["y"], None)
@@ -225,7 +227,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         -------
         float
         """
-        X, y = split_target(self._wanted.frame(X, y), y) if isinstance(y, str) else (X, y)
+        X, y, sample_weight = split_table(X, y, sample_weight, self._wanted)
         rows, scorer = self._scorer(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         task_size = task_size_for(self._geometry)

@@ -22,6 +22,7 @@ from dask_rff.maps.features import open_for
 from dask_rff.maths.targets import check_classes
 from dask_rff.solvers.system import Solved, Solver
 from dask_rff.utils.arrays import Data
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 
@@ -36,6 +37,7 @@ class GramModel(Model):
     @abstractmethod
     def _solver(self) -> Solver: ...
 
+    @atomic
     def fit_gram(self, g: Gram) -> Self:
         """Fit on a summary from `gram`, reading no rows. The summary's map becomes `features_`.
 
@@ -84,12 +86,15 @@ class GramModel(Model):
     def _check_summary(self, g: Gram) -> None:
         """Refuse a summary that does not suit the model."""
 
+    @atomic
     def _add_rows(self, X: Data, y: Data, weights: Data, classes: Any) -> Self:
         if not self.__sklearn_is_fitted__():
-            job = self._job(*open_for(self.features, X, y), weights, classes)
+            job = self._job(*open_for(self.features, X, y, weights), classes)
             return self._assign(run(*self._method(job)))
-        require_no_other_columns(self._wanted, X := self._wanted.frame(X, y), y)
-        (X, y), read = self._open_with_targets(X, y), partial(self._read_targets, classes=classes)
+        X = self._wanted.frame(X, y, weights)
+        require_no_other_columns(self._wanted, X, y, weights)
+        X, y, weights = self._open_with_targets(X, y, weights)
+        read = partial(self._read_targets, classes=classes)
         options = replace(self._options(), precision=self.precision_)
         job = Job.open(X, y, weights, read, FrozenEstimator(self.features_), options)
         job = replace(job, penalty=self._solver().penalty)

@@ -23,6 +23,7 @@ from dask_rff.maths.targets import SIGNED_Y, Targets
 from dask_rff.predictor import Predictor
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 _SQUARED_ONLY = "alpha l1 basis_constraint ortho smooth basis_init precision method device"
@@ -164,6 +165,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
     loss: str
     prior_counts_: float
 
+    @atomic
     def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
         """Fit the model.
 
@@ -171,7 +173,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         ----------
         X : table, path or array of N×p, or a key of `obsm` if y is an AnnData
         y : table, path, AnnData or array of N×P
-        sample_weight : N, optional
+        sample_weight : N, or the name of a column of X, optional
         checkpoint : path or URL, optional
             A folder from which the same call resumes, to the same bits.
 
@@ -181,7 +183,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         """
         if not self._is_poisson:
             return super().fit(X, y, sample_weight, checkpoint=checkpoint)
-        job = self._job(*open_for(self.features, X, y), sample_weight, checkpoint=checkpoint)
+        job = self._job(*open_for(self.features, X, y, sample_weight), checkpoint=checkpoint)
         choice = run(*self._method(job))
         job, (order, shown) = choice.job, self._shown(choice.factored)
         coef, zeros = choice.factored.point[0].T[order], np.zeros(len(order))

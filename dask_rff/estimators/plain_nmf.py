@@ -18,6 +18,7 @@ from dask_rff.fit.factors import TASK_SIZE, FactorPasses
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.plan import Plan
+from dask_rff.inputs.columns import split_table
 from dask_rff.inputs.opening import Input, open_input
 from dask_rff.inputs.schema import Estimator
 from dask_rff.maps.identity import IdentityFeatures
@@ -27,6 +28,7 @@ from dask_rff.solvers.nmf import steps
 from dask_rff.solvers.nmf.entries import Entries
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 
@@ -91,6 +93,7 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.random_state = random_state
         self.progress = progress
 
+    @atomic
     def fit(
         self, Y: Data, y: Any = None, sample_weight: Data = None, *, checkpoint: Any = None
     ) -> Self:
@@ -100,7 +103,7 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         ----------
         Y : table, path, AnnData or array of N×P
         y : ignored
-        sample_weight : N, optional
+        sample_weight : N, or the name of a column of Y or of its obs, optional
         checkpoint : path or URL, optional
             A folder from which the passes resume.
 
@@ -108,6 +111,7 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         -------
         self
         """
+        Y, _, sample_weight = split_table(Y, None, sample_weight)
         job, method = self._job(opened := open_input(Y), sample_weight, checkpoint)
         shown = self._shown(run(job, method).factored)[1]
         self.__dict__.pop("stability_", None)
@@ -117,6 +121,7 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def plan(self, Y: Data, sample_weight: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows, unless their number is unknown."""
+        Y, _, sample_weight = split_table(Y, None, sample_weight)
         job, method = self._job(open_input(Y), sample_weight, None)
         return method.plan(job)
 

@@ -30,6 +30,7 @@ from dask_rff.maps.features import open_for, own_copy
 from dask_rff.maths.precision import ROUNDINGS
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
@@ -109,6 +110,7 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         self.cv = cv
         self.random_state = random_state
 
+    @atomic
     def fit(self, X: Data, y: Data, *, folds: Data = None, sample_weight: Data = None) -> Self:
         """Score every candidate on X (N×p) and y (N or N×P), and fit the best on all rows.
 
@@ -116,9 +118,10 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         A lazy one is read once more, by itself, to find its values. Weights count in the fits and
         in the scores.
         """
-        opened, target = open_for(getattr(self.estimator, "features", None), X, y)
+        features = getattr(self.estimator, "features", None)
+        opened, target, weights = open_for(features, X, y, sample_weight)
         others = {} if folds is None else {"folds": open_vector(folds, "folds", "biufOUST")}
-        job = _checked(self.estimator)._job(opened, target, sample_weight, **others)
+        job = _checked(self.estimator)._job(opened, target, weights, **others)
         grid = _candidates(self.estimator, self.param_grid, job, opened)
         scoring = row_score(self.scoring, job.targets.labels)
         search = Search(grid, dealt := self._folds(job), scoring)
@@ -135,6 +138,7 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
             )
         return self
 
+    @atomic
     def fit_gram(self, summaries: Sequence[Gram]) -> Self:
         """Search on summaries alone, such as those of several sites. Each is held out in turn.
 

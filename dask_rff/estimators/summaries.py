@@ -50,7 +50,7 @@ def gram(
         A fitted map is used as it is. An unfitted one is cloned and fitted; see `Gram.features`.
     classes : None, "auto" or a list
         y is labels if it holds strings or this is given. Classes are sorted unless listed.
-    sample_weight : N, optional
+    sample_weight : N, or the name of a column of X, optional
         Non-negative weights: S = Z' diag(w) Z.
     block_size : int, optional
         Rows of Z that a task holds at once. The default suits the cache.
@@ -130,7 +130,10 @@ def plan(
 def _job(
     X: Data, y: Data, features: Any, classes: Any, weights: Data, options: Options, checkpoint: Any
 ) -> Job:
-    require_no_other_columns(wanted := wanted_for(features), X := wanted.frame(X, y), y)
-    read, (X, y) = partial(choose_targets, classes=classes), open_for(features, X, y)
+    wanted = wanted_for(features)
+    X = wanted.frame(X, y, weights)
+    require_no_other_columns(wanted, X, y, weights)
+    X, y, weights = open_for(features, X, y, weights)
+    read = partial(choose_targets, classes=classes)
     job = Job.open(X, y, weights, read, or_default(features), options, checkpoint)
     return replace(job, options=replace(job.options, precision=of_input(job)))

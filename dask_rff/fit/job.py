@@ -30,6 +30,9 @@ from dask_rff.utils.caching import cached_property
 
 ASSUMED_CLASSES = 10
 
+# Any draw counts the rows that have no y.
+COUNTING_DRAW = RowDraw(1, names=())
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
@@ -100,9 +103,7 @@ class Job:
     def draws(self) -> list[RowDraw]:
         """The rows that the encoder needs, or else any draw that finds the rows without a y."""
         in_memory = not is_lazy(self.dataset.sources.get("y"))
-        return self.encoder.draws or [RowDraw(1, names=())] * (
-            self.dataset.may_lack_y and in_memory
-        )
+        return self.encoder.draws or [COUNTING_DRAW] * (self.dataset.may_lack_y and in_memory)
 
     @property
     def runner(self) -> Runner:

@@ -3,13 +3,15 @@
 open ─► sample ─► choose ─► pass ─► solve ─► predictor
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from dask_rff.engine.checkpoints.folder import check_place
+from dask_rff.engine.rows import UncountedMissingTargets
 from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
 from dask_rff.engine.threads import one_blas_thread
-from dask_rff.fit.job import Job
+from dask_rff.fit.job import COUNTING_DRAW, Job
 from dask_rff.maps.features import Features
 from dask_rff.predictor import Predictor
 
@@ -46,8 +48,16 @@ def run(job: Job, method: Method[Choice, Result_co]) -> Result_co:
     """Fit a job that `Job.open` has opened."""
     method.plan(job)
     check_place(job.checkpoint)
+    draws = [*job.draws, *method.draws(job)]
+    # A job that needs no sample reads a lazy y twice only if some targets prove to be missing.
+    with suppress(UncountedMissingTargets):
+        return _run_steps(job, method, draws)
+    return _run_steps(job, method, [*draws, COUNTING_DRAW])
+
+
+def _run_steps(job: Job, method: Method[Choice, Result_co], draws: list[RowDraw]) -> Result_co:
     with one_blas_thread:
-        sample = draw_sample(job.dataset, [*job.draws, *method.draws(job)], job.runner)
+        sample = draw_sample(job.dataset, draws, job.runner)
         job, sample = job.encoded(sample)
         choice = method.choose(job, sample)
         # The sample may be the largest thing in memory, and no pass needs it.

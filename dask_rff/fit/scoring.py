@@ -17,7 +17,8 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.inputs.columns import output_order
 from dask_rff.inputs.grammar.levels import look_alikes
 from dask_rff.inputs.grammar.spelling import GAPS
-from dask_rff.inputs.opening import Source, holds_text, is_lazy
+from dask_rff.inputs.opening import Input, Source, holds_text, is_lazy
+from dask_rff.inputs.text_numbers import parse_numbers
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.residuals import Residuals
 from dask_rff.maths.targets import (
@@ -46,9 +47,17 @@ def choose_targets(y: Source, classes: Any) -> Targets:
 def numeric_targets(y: Source, model_name: str) -> Targets:
     # Only reading a lazy array of objects shows whether they are numbers.
     if holds_text(y) and not (is_lazy(y) and y.dtype == object):
-        other = model_name.removesuffix("Regressor") + "Classifier"
-        raise ValueError(f"y holds text, but {model_name} needs numbers. Use {other}.")
+        raise ValueError(f"y holds text, {_needs_numbers(model_name)}")
     return Targets(labels=False)
+
+
+def parsed_numeric_targets(y: Input, model_name: str) -> Input:
+    """Return y with text such as "$2,104.50" as numbers, or refuse text that is labels."""
+    return parse_numbers(y, "y", _needs_numbers(model_name))
+
+
+def _needs_numbers(model_name: str) -> str:
+    return f"but {model_name} needs numbers. Use {model_name.removesuffix('Regressor')}Classifier."
 
 
 def label_targets(y: Source, classes: Any) -> Targets:
@@ -69,7 +78,7 @@ def check_class_labels(classes: Classes, remedy: str = "") -> None:
             "spell them alike."
         )
     # The marks that are left out here are often the names of real classes.
-    marks = {*GAPS} - {"none", "-", "nat"}
+    marks = {*GAPS} - {"none", "-", "–", "—", "nat"}
     for mark in sorted(word for word in words if word.lower() in marks)[:1]:
         warn(
             f"y has {mark!r}, which counts as a class. If it marks a gap, leave out its rows; "

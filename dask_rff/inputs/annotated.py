@@ -1,4 +1,4 @@
-"""AnnData objects and .h5ad files: a matrix, the names of its columns, and facts about its rows."""
+"""AnnData, .h5ad files and 10x folders: a matrix, its columns' names and facts about its rows."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from dask_rff.inputs.matrix_market import is_10x_folder, read_10x_folder
 from dask_rff.storage import conventions
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
@@ -42,16 +43,21 @@ class Annotated:
 
 
 def is_annotated(data: Any) -> bool:
-    """Whether this is an AnnData, or the path of an .h5ad file."""
+    """Whether this is an AnnData, or the path of an .h5ad file or of a 10x folder."""
     if isinstance(data, str | Path | Location):
-        return Location.of(data).file_name.lower().endswith(".h5ad")
+        return _is_h5ad(data) or is_10x_folder(Location.of(data))
     anndata = sys.modules.get("anndata")
     return anndata is not None and isinstance(data, anndata.AnnData)
 
 
 def open_annotated(data: Any) -> Annotated:
-    """Open an AnnData or an .h5ad file, without reading a matrix that is on the disk."""
+    """Open what `is_annotated` accepts. Of the matrices on a disk, only a 10x one is read now."""
     if isinstance(data, str | Path | Location):
+        if not _is_h5ad(data):
+            counts, names, barcodes = read_10x_folder(Location.of(data))
+            rows = _rows_per_read(counts.shape[0], 12 * counts.nnz)
+            lazy = da.from_array(counts, chunks=(rows, -1), name=False, asarray=False, fancy=False)
+            return Annotated(lazy, names, lambda: barcodes)
         file = Snapshot.of(Location.of(data))
         obs = partial(_read_frame, file, "obs")
         return Annotated(_lazy_matrix(file), _read_frame(file, "var").index.tolist(), obs)
@@ -77,10 +83,20 @@ def covariates_of(X: Any, y: Any) -> Any:
     if not (isinstance(X, str) and is_annotated(y)):
         return X
     is_file = isinstance(y, str | Path | Location)
+    if is_file and not _is_h5ad(y):
+        return X
     obsm = _read_frame(Snapshot.of(Location.of(y)), "obsm") if is_file else y.obsm
     if X not in obsm and "/" not in X and not Path(X).exists():
         raise ValueError(f"X={X!r} is neither a store nor a key of obsm: {list(obsm)}.")
     return obsm.get(X, X)
+
+
+def _is_h5ad(path: str | Path | Location) -> bool:
+    return Location.of(path).file_name.lower().endswith(".h5ad")
+
+
+def _rows_per_read(n_rows: int, n_bytes: int) -> int:
+    return max(1, _READ_BYTES * n_rows // max(n_bytes, _READ_BYTES))
 
 
 @contextmanager
@@ -128,6 +144,6 @@ def _lazy_matrix(file: Snapshot) -> da.Array:
             # Finding any rows of a CSC matrix means reading all of it.
             size = 12 * X["data"].size if X.attrs["encoding-type"] == "csr_matrix" else 0
             meta = scipy.sparse.csr_array((0, 0), dtype=dtype)
-    chunks = (max(1, _READ_BYTES * shape[0] // max(size, _READ_BYTES)), shape[1])
+    chunks = (_rows_per_read(shape[0], size), shape[1])
     reader = _Reader(file, shape, dtype)
     return da.from_array(reader, chunks=chunks, name=False, meta=meta, asarray=False, fancy=False)

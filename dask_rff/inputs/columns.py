@@ -41,28 +41,28 @@ class Wanted:
     names: Names = None
     width: int = 0
 
-    def frame(self, X: Data, y: Data = None) -> Any:
+    def frame(self, X: Data, y: Data = None, weights: Data = None) -> Any:
         """Return any kind of table as a frame, and anything else as it is."""
-        return as_frame(X, self.reading, [*(self.names or ()), *_names_in(y)])
+        return as_frame(X, self.reading, [*(self.names or ()), *_names_in(y), *_names_in(weights)])
 
 
-def open_rows(X: Data, y: Data, wanted: Wanted) -> tuple[Input, Data]:
-    """Open X, as numbers unless an encoder wants it raw, and return it with y.
+def open_rows(X: Data, y: Data, wanted: Wanted, weights: Data = None) -> tuple[Input, Data, Data]:
+    """Open X, as numbers unless an encoder wants it raw, and return it with y and the weights.
 
-    If y is the name of a column of X, it becomes that column, which is then not a feature.
+    Either of those may name a column of X. It becomes that column, which is then not a feature.
     """
-    table = wanted.frame(X := covariates_of(X, y), y)
+    table = wanted.frame(X := covariates_of(X, y), y, weights)
     if is_frame(table) and (marks := wanted.reading.options.missing):
         table = without_marks(table, marks)
     if isinstance(table, pd.DataFrame) and y is not None:
         warn_of_totals(table)
-    table, targets = split_target(table, y)
+    table, targets, weights = split_columns(table, y, weights)
     if is_stored(X) and is_frame(table) and wanted.names and {*wanted.names} <= {*table.columns}:
         table = table[list(wanted.names)]
     opened = _open_columns(table, wanted) if wanted.raw else open_input(table)
     # Polars and Arrow tables have no index, though they come through pandas.
     index = None if is_arrow_table(X) else opened.index
-    return replace(opened, index=index, held_y=targets is not y), targets
+    return replace(opened, index=index, held_y=targets is not y), targets, weights
 
 
 def records_as_frame(X: Data, names: Names) -> Data:
@@ -83,10 +83,10 @@ def records_as_frame(X: Data, names: Names) -> Data:
     return pd.DataFrame(X, dtype=object) if is_rounded else frame
 
 
-def require_no_other_columns(wanted: Wanted, X: Data, y: Data) -> None:
+def require_no_other_columns(wanted: Wanted, X: Data, y: Data, weights: Data) -> None:
     """Refuse to add a table to a summary whose encoder would pass over some of its columns."""
     if wanted.raw and wanted.names and is_frame(X):
-        known = {*wanted.names, *_names_in(y)}
+        known = {*wanted.names, *_names_in(y), *_names_in(weights)}
         if others := [name for name in map(str, X.columns) if name not in known]:
             raise ValueError(
                 f"X has the columns {_some(others)}, which its fitted map lacks. Drop them, or fit "
@@ -102,23 +102,49 @@ def _names_in(y: Data) -> list[str]:
     )
 
 
-def split_target(X: Data, y: Data) -> tuple[Data, Data]:
-    """If y names columns of the frame X, or of an AnnData's obs, return the rest and those."""
-    if not (names := _names_in(y)) or not (is_frame(X) or is_annotated(X)):
-        return X, y
-    annotated = open_annotated(X) if is_annotated(X) else None
+def split_columns(X: Data, y: Data, weights: Data = None) -> tuple[Data, Data, Data]:
+    """Return X, y and the weights, with the columns that the last two name taken out of X.
+
+    They name columns of a frame, or of an AnnData's obs.
+    """
+    if not (_names_in(y) or isinstance(weights, str)) or not (is_frame(X) or is_annotated(X)):
+        return X, y, weights
+    annotated = None if is_frame(X) else open_annotated(X)
     table = X if annotated is None else annotated.obs()
+    place = "X" if annotated is None else "obs"
+    y_labels = _labels_named(table, y, "y", place)
+    weight_labels = _labels_named(table, weights, "sample_weight", place)
+    if y_labels:
+        y = table[y_labels[0] if isinstance(y, str) else y_labels]
+    if weight_labels:
+        weights = table[weight_labels[0]]
+    if annotated is not None:
+        return Input(annotated.values, annotated.names), y, weights
+    taken = list(dict.fromkeys([*y_labels, *weight_labels]))
+    return (X.drop(columns=taken) if taken else X), y, weights
+
+
+def _labels_named(table: Any, given: Data, argument: str, place: str) -> list[Any]:
+    """Return the labels of the columns that an argument names, or none if it is data or a path."""
+    names = _names_in(given)
     labels = {str(label): label for label in table.columns}
     if labels.keys() >= {*names}:
-        own = [labels[name] for name in names]
-        rest = Input(annotated.values, annotated.names) if annotated else X.drop(columns=own)
-        return rest, table[own[0] if isinstance(y, str) else own]
-    if isinstance(y, str) and "/" not in y and not Path(y).exists():
-        place = "obs" if annotated else "X"
+        return [labels[name] for name in names]
+    if isinstance(given, str) and "/" not in given and not Path(given).exists():
         raise ValueError(
-            f"y={y!r} is neither a store nor a column of {place}: {_some(list(labels))}."
+            f"{argument}={given!r} is neither a store nor a column of {place}: "
+            f"{_some(list(labels))}."
         )
-    return X, y
+    return []
+
+
+def split_table(
+    X: Data, y: Data, weights: Data, wanted: Wanted | None = None
+) -> tuple[Data, Data, Data]:
+    """As `split_columns` for any kind of table, which is opened only if a column is named."""
+    if not (isinstance(y, str) or isinstance(weights, str)):
+        return X, y, weights
+    return split_columns((wanted or Wanted()).frame(X, y, weights), y, weights)
 
 
 def _open_columns(X: Data, wanted: Wanted) -> Input:

@@ -2,34 +2,29 @@
 
 import posixpath
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.dataset
 from dask.utils import natural_sort_key
 
+from dask_rff.inputs import delta
 from dask_rff.inputs.grammar.spelling import Grammar, Spelling
 from dask_rff.inputs.grammar.survey import Survey, Unreadable
 from dask_rff.inputs.raw import TEXT
 from dask_rff.storage import files as storage
 from dask_rff.storage.location import Location
-from dask_rff.utils.extras import import_extra
 
 _PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)(\.(gz|gzip|brotli|snappy|zst|zstd|lz4))?$", re.I)
 _UNFINISHED_NAME = re.compile(r"(\.(tmp|temp|bak|part|partial|inprogress|_COPYING_)|~)$", re.I)
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
-_DELTA_LOG = "_delta_log"
 # Formats that keep deleted rows in their files, by a path that each of them has.
 _LOGS = {
-    "a Delta table": rf"{_DELTA_LOG}/",
+    "a Delta table": rf"{delta.LOG}/",
     "a Hudi table": r"\.hoodie/",
     "an Iceberg table": r"metadata/[^/]*\.metadata\.json",
 }
-# Under the other features of Delta, a file's own rows and names are not those of the table.
-_PLAIN_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"}
 
 
 def has_parquet_name(name: str) -> bool:
@@ -57,22 +52,21 @@ def parquet_files(location: Location) -> Iterator[Location]:
                 yield file
 
 
-def current_files(
-    location: Location, expected: Mapping[str, Spelling]
-) -> tuple[list[Location], dict[str, pa.Array]]:
+def current_files(location: Location, expected: Mapping[str, Spelling]) -> delta.TableFiles:
     """Return the files of a table, and each partition column with its value for each file."""
     files, path = location.files()
     if not location.is_on_web and files.isdir(path):
-        if _DELTA_LOG in storage.children(location):
-            return _delta_files(location)
+        if delta.LOG in storage.children(location):
+            return delta.delta_files(location)
         _refuse_logs(location)
     places, keys = list(parquet_files(location)), []
     for place in places:
-        folders = posixpath.dirname(place.address.removeprefix(location.address)).split("/")
+        folders = posixpath.dirname(place.relative_to(location)).split("/")
         pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
         keys.append({unquote(k): None if v == _NULL_KEY else unquote(v) for k, v in pairs})
     names = dict.fromkeys(name for own in keys for name in own)
-    return places, {n: _typed([own.get(n) for own in keys], expected.get(n)) for n in names}
+    columns = {name: _typed([row.get(name) for row in keys], expected.get(name)) for name in names}
+    return delta.TableFiles(places, columns)
 
 
 def _typed(keys: list[str | None], expected: Spelling | None) -> pa.Array:
@@ -102,35 +96,3 @@ def _refuse_logs(location: Location) -> None:
                 f"{location} holds or lies in {kind}, whose files may hold deleted rows. Open a "
                 "Delta table by its own folder, and export any other to plain Parquet."
             )
-
-
-def _delta_files(location: Location) -> tuple[list[Location], dict[str, pa.Array]]:
-    deltalake = import_extra("deltalake", "delta", f"The Delta table {location}")
-    # From a copy of the log, deltalake needs none of the store's credentials.
-    with tempfile.TemporaryDirectory() as folder:
-        for name in (log := location / _DELTA_LOG).listing():
-            storage.put(Location.of(Path(folder, _DELTA_LOG, name)), storage.get(log / name))
-        try:
-            table = deltalake.DeltaTable(folder)
-            features, settings = table.protocol().reader_features, table.metadata().configuration
-            added = pa.table(table.get_add_actions(flatten=True))
-        except KeyboardInterrupt:
-            raise
-        # In a process that was forked after using it, deltalake panics, which is no Exception.
-        except BaseException as error:
-            raise ValueError(f"The log of {location} cannot be read: {error}") from None
-    is_mapped = settings.get("delta.columnMapping.mode", "none") != "none"
-    others = {*(features or ()), *["columnMapping"] * is_mapped} - _PLAIN_FEATURES
-    paths = list(map(unquote, added["path"].to_pylist()))
-    if others or any(re.search(r"^/|:/|(^|/)\.\./", path) for path in paths):
-        raise ValueError(
-            f"The Delta table {location} uses {sorted(others) or 'files outside its folder'}, so "
-            "its files do not give its rows as they are. Export it to plain Parquet."
-        )
-    order = sorted(range(len(paths)), key=lambda position: natural_sort_key(paths[position]))
-    keys = {
-        name.removeprefix("partition."): added[name].combine_chunks().take(pa.array(order, "int64"))
-        for name in added.column_names
-        if name.startswith("partition.")
-    }
-    return [location / paths[position] for position in order], keys

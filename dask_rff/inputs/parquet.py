@@ -1,9 +1,9 @@
 """A Parquet file or folder as typed columns, a few row groups at a time."""
 
 import base64
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delta import TableFiles
 from dask_rff.inputs.folders import current_files
 from dask_rff.inputs.grammar.spelling import Spelling
-from dask_rff.inputs.raw import TEXT, decoded
+from dask_rff.inputs.typed import PART_BYTES, TypedReader, plain_field, require_distinct_columns
+from dask_rff.storage import files
 from dask_rff.storage.files import Snapshot
-from dask_rff.storage.location import Location
-
-_PART_BYTES = 2**26
+from dask_rff.storage.location import READABLE_FORMATS, Location
 
 
 @dataclass(frozen=True)
@@ -26,66 +26,48 @@ class RowGroups:
 
     file: Snapshot
     groups: range
-    n_rows: int
+    n_stored_rows: int
     # The file's value in each partition column.
     keys: dict[str, pa.Scalar]
     # The first value and the step of each index that pandas stored as a range.
     ranges: dict[str, tuple[int, int]]
+    # What a Delta log says: the file's name for each column, and the rows here that are deleted.
+    stored_names: dict[str, str]
+    deleted_rows: tuple[int, ...]
 
+    @property
+    def n_rows(self) -> int:
+        return self.n_stored_rows - len(self.deleted_rows)
 
-@dataclass(frozen=True)
-class ParquetReader:
-    """Reads the columns of any row groups."""
+    def read(self, names: Sequence[str]) -> list[pa.Array | pa.ChunkedArray]:
+        stored_names = {name: self.stored_names.get(name, name) for name in names}
+        with _opened(self.file) as file:
+            in_file = set(file.schema_arrow.names)
+            wanted = [stored for stored in stored_names.values() if stored in in_file]
+            table = file.read_row_groups(self.groups, wanted, use_threads=False)
+        columns = [
+            table[stored_names[name]] if stored_names[name] in in_file else self._implied(name)
+            for name in names
+        ]
+        if not self.deleted_rows:
+            return columns
+        kept = np.delete(np.arange(self.n_stored_rows), self.deleted_rows)
+        return [column.take(kept) for column in columns]
 
-    schema: pa.Schema
-    index: tuple[str, ...]
-    reading: Reading = field(default_factory=Reading)
-
-    def read(
-        self, part: RowGroups, names: Sequence[str], verbatim: Collection[str]
-    ) -> list[pa.Array]:
-        """Return the values of these columns, with those in `verbatim` as text."""
-        with _opened(part.file) as file:
-            stored = set(file.schema_arrow.names)
-            wanted = [name for name in names if name in stored]
-            found = file.read_row_groups(part.groups, wanted, use_threads=False)
-        columns = []
-        for name in names:
-            kind = TEXT if name in verbatim else self.schema.field(name).type
-            try:
-                columns.append(_cast(found[name] if name in stored else _implied(part, name), kind))
-            except pa.ArrowException as error:
-                raise ValueError(
-                    f"The column {name!r} of {part.file} cannot be read as {kind}, which is its "
-                    f"type in the whole table: {error}."
-                ) from None
-        return columns
-
-    def changed_by_reading(self, name: str, *, as_text: bool) -> bool:
-        return False
-
-
-def _implied(part: RowGroups, name: str) -> pa.Array:
-    """Return a column that the file does not store."""
-    if name in part.ranges:
-        first, step = part.ranges[name]
-        return pa.array(first + step * np.arange(part.n_rows))
-    return pa.repeat(part.keys.get(name), part.n_rows)
-
-
-def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    if values.null_count == len(values):
-        return pa.nulls(len(values), kind)
-    if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(values.type):
-        return values.cast(kind.value_type).dictionary_encode()
-    return values.cast(kind) if pa.types.is_dictionary(kind) else decoded(values).cast(kind)
+    def _implied(self, name: str) -> pa.Array:
+        """Return a column that the file does not store."""
+        if name in self.ranges:
+            first, step = self.ranges[name]
+            return pa.array(first + step * np.arange(self.n_stored_rows))
+        return pa.repeat(self.keys.get(name), self.n_stored_rows)
 
 
 def open_parquet(
     location: Location, known: Reading, text: Iterable[str]
-) -> tuple[ParquetReader, list[RowGroups]]:
+) -> tuple[TypedReader, list[RowGroups]]:
     """Read the footer of each file, to find its row groups and the type of each column."""
-    places, keys = current_files(location, known.spellings | dict.fromkeys(text, Spelling("text")))
+    table = current_files(location, known.spellings | dict.fromkeys(text, Spelling("text")))
+    places, keys = table.places, table.keys
     parts: list[RowGroups] = []
     # Each distinct schema, with the first file that has it.
     schemas: dict[pa.Schema, Snapshot] = {}
@@ -98,14 +80,16 @@ def open_parquet(
         labels = (schema.pandas_metadata or {}).get("index_columns", [])
         ranges = _index_ranges(labels, schema.names, metadata.num_rows)
         index |= dict.fromkeys([*(name for name in labels if isinstance(name, str)), *ranges])
-        fields = [*map(_plain, schema), *(pa.field(name, pa.int64()) for name in ranges)]
+        fields = [*map(plain_field, schema), *(pa.field(name, pa.int64()) for name in ranges)]
         # pandas writes a column without values as floats, whatever its type in other files.
         empty = _empty_floats(metadata) if len(places) > 1 else set()
         fields = [own.with_type(pa.null()) if own.name in empty else own for own in fields]
         schemas.setdefault(pa.schema(fields), file)
         with_gaps |= _columns_with_gaps(metadata) | empty
         levels |= _categorical_columns(metadata)
-        parts += _parts(file, metadata, {name: keys[name][number] for name in keys}, ranges)
+        parts += _parts(file, metadata, ranges, table, number)
+    if not parts and not location.is_on_web and files.contents(location):
+        raise ValueError(f"There is no Parquet file at {location}. {READABLE_FORMATS}")
     if not parts:
         raise FileNotFoundError(f"There is no Parquet file at {location}.")
     everywhere = set.intersection(*(set(schema.names) for schema in schemas)) - with_gaps
@@ -117,12 +101,23 @@ def open_parquet(
         )
         for name, kind in _common_types(schemas).items()
     }
+    if table.stored_names is not None:
+        columns = _under_current_names(columns, table)
     for name, values in keys.items():
         columns.setdefault(
-            name, _plain(pa.field(name, values.type)).with_nullable(values.null_count)
+            name, plain_field(pa.field(name, values.type)).with_nullable(values.null_count)
         )
-    reader = ParquetReader(pa.schema(columns.values()), tuple(filter(columns.__contains__, index)))
+    reader = TypedReader(pa.schema(columns.values()), tuple(index))
     return reader, [part for part in parts if part.n_rows] or parts[:1]
+
+
+def _under_current_names(columns: dict[str, pa.Field], table: TableFiles) -> dict[str, pa.Field]:
+    """Rename a Delta table's columns, leave out the dropped ones, and add any that no file has."""
+    assert table.stored_names is not None
+    names = {stored: name for name, stored in table.stored_names.items()}
+    current = {names[s]: field.with_name(names[s]) for s, field in columns.items() if s in names}
+    unwritten = [name for name in table.stored_names if name not in {*current, *table.keys}]
+    return current | {name: pa.field(name, pa.null()) for name in unwritten}
 
 
 @contextmanager
@@ -137,12 +132,6 @@ def _opened(file: Snapshot) -> Iterator[Any]:
                 yield opened
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
             raise ValueError(f"{file} cannot be read as Parquet: {error}") from None
-
-
-def _plain(field: pa.Field) -> pa.Field:
-    """Return the field with one type for all kinds of text, so that files agree."""
-    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    return pa.field(field.name, TEXT if kind in (pa.string(), pa.string_view()) else kind)
 
 
 def _categorical_columns(metadata: Any) -> set[str]:
@@ -188,18 +177,23 @@ def _columns_with_gaps(metadata: Any) -> set[str]:
 
 
 def _parts(
-    file: Snapshot, metadata: Any, keys: dict[str, pa.Scalar], ranges: dict[str, Any]
+    file: Snapshot, metadata: Any, ranges: dict[str, Any], table: TableFiles, number: int
 ) -> Iterator[RowGroups]:
-    """Yield runs of row groups that take about `_PART_BYTES` in memory."""
+    """Yield runs of row groups of the table's file of this number, of about `PART_BYTES` each."""
+    keys = {name: values[number] for name, values in table.keys.items()}
+    renamed = {name: s for name, s in (table.stored_names or {}).items() if s != name}
+    deleted = table.deleted_rows.get(number, np.empty(0, int))
     start = first_row = n_rows = size = 0
     for stop in range(min(1, metadata.num_row_groups), metadata.num_row_groups + 1):
         if stop:
             group = metadata.row_group(stop - 1)
             n_rows += group.num_rows
             size += max(group.total_byte_size, 8 * group.num_rows * group.num_columns)
-        if size >= _PART_BYTES or stop == metadata.num_row_groups:
+        if size >= PART_BYTES or stop == metadata.num_row_groups:
             own = {k: (r["start"] + first_row * r["step"], r["step"]) for k, r in ranges.items()}
-            yield RowGroups(file, range(start, stop), n_rows, keys, own)
+            deleted_here = deleted[(first_row <= deleted) & (deleted < first_row + n_rows)]
+            positions = tuple((deleted_here - first_row).tolist())
+            yield RowGroups(file, range(start, stop), n_rows, keys, own, renamed, positions)
             start, first_row, n_rows, size = stop, first_row + n_rows, 0, 0
 
 
@@ -207,8 +201,8 @@ def _common_types(schemas: dict[pa.Schema, Snapshot]) -> dict[str, pa.DataType]:
     """Return a type for each column that holds its values in every file."""
     found: dict[str, tuple[pa.Field, Snapshot]] = {}
     for schema, file in schemas.items():
-        if len(own := set(schema.names)) < len(schema):
-            raise ValueError(f"{file} has several columns of one name: {schema.names[:50]}.")
+        require_distinct_columns(file, schema)
+        own = set(schema.names)
         lacking = {name.strip().casefold(): name for name in found if name not in own}
         for new in schema:
             name = new.name if new.name in found else lacking.get(new.name.strip().casefold())

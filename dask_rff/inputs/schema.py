@@ -68,21 +68,26 @@ class Estimator(BaseEstimator):
 
     def _open(self, X: Data) -> Input:
         """Open new rows for a fitted estimator. One with an encoder picks its columns by name."""
-        return self._open_rows(X, None)[0]
+        return self._open_rows(X, None, None)[0]
 
-    def _open_with_targets(self, X: Data, y: Data) -> tuple[Input, Input]:
-        """Open new rows and their y, which may be the name of a column of X."""
-        opened, y = self._open_rows(X, y)
-        return opened, open_targets(y)
+    def _open_with_targets(self, X: Data, y: Data, weights: Data) -> tuple[Input, Input, Data]:
+        """Open new rows and their y. It and the weights may be the names of columns of X."""
+        opened, y, weights = self._open_rows(X, y, weights)
+        return opened, self._parsed_targets(open_targets(y)), weights
 
-    def _open_rows(self, X: Data, y: Data) -> tuple[Input, Data]:
+    def _parsed_targets(self, y: Input) -> Input:
+        """Return y with any text read as this estimator means it. Labels stay as they are."""
+        return y
+
+    def _open_rows(self, X: Data, y: Data, weights: Data) -> tuple[Input, Data, Data]:
         if self._takes_as_it_is(X):
-            return Input(X), y
+            return Input(X), y, weights
         if "n_features_in_" not in vars(self):
             check_is_fitted(self)
-        opened, y = open_rows(records_as_frame(X, self._names), y, self._wanted)
+        opened, y, weights = open_rows(records_as_frame(X, self._names), y, self._wanted, weights)
         self._check_schema(opened)
-        return replace(opened, encoding=self._encoding and self._encoding.for_new_rows()), y
+        encoding = self._encoding and self._encoding.for_new_rows()
+        return replace(opened, encoding=encoding), y, weights
 
     def _takes_as_it_is(self, X: Data) -> bool:
         """Whether X passes every check at a glance. The full ones take longer than one row does."""

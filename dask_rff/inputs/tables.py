@@ -1,7 +1,7 @@
-"""Parquet, CSV and TSV files as lazy tables."""
+"""Files in any of the formats of tables, as lazy tables."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -14,17 +14,22 @@ import pyarrow as pa
 from dask_rff.inputs.delimited.content import DECOMPRESSORS
 from dask_rff.inputs.delimited.options import Reading, TextOptions
 from dask_rff.inputs.delimited.reader import TextReader, open_text
+from dask_rff.inputs.delimited.workbook import is_workbook
+from dask_rff.inputs.feather import open_feather
 from dask_rff.inputs.folders import has_parquet_name, parquet_files
 from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.json_lines import open_json_lines
 from dask_rff.inputs.names import own_names
-from dask_rff.inputs.parquet import ParquetReader, open_parquet
+from dask_rff.inputs.parquet import open_parquet
 from dask_rff.inputs.raw import TEXT, decoded
+from dask_rff.inputs.typed import UNNAMED_INDEX, TypedReader
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
 
-_TEXT_NAME = re.compile(rf"\.(csv|tsv|tab|txt)({'|'.join(map(re.escape, DECOMPRESSORS))})?$", re.I)
-# pandas and Dask store an index that has no name under these.
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_PACKED = f"({'|'.join(map(re.escape, DECOMPRESSORS))})?"
+_TEXT_NAME = re.compile(rf"\.(csv|tsv|tab|txt){_PACKED}$", re.I)
+_JSON_LINES_NAME = re.compile(rf"\.(jsonl|ndjson){_PACKED}$", re.I)
+_FEATHER_NAME = re.compile(r"\.(feather|arrow|arrows|ipc)$", re.I)
 
 
 def open_table(
@@ -42,25 +47,27 @@ def open_table(
     quoted: bool | None = None,
     encoding: str | None = None,
     samples_in_columns: bool = False,
+    sheet: str | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
-    """Open a Parquet file or folder, a Delta table, or a CSV or TSV file, as a lazy table.
+    """Open Parquet, Delta, Feather, JSON Lines, CSV, TSV or a workbook as a lazy table.
 
-    Opening Parquet reads only the footers. Opening a text file reads it once, in flat memory, so
-    that the type of each column is that of all its rows. A file that can be read in only one way
-    needs no keyword. Otherwise the error names the line or the cell, and the keyword that settles
-    it. A model that is fitted on the result keeps how it was read, for new files.
+    Opening Parquet reads only the footers. Opening any other file reads it once, so that the type
+    of each column is that of all its rows. Only a workbook is held in memory for that. A file that
+    can be read in only one way needs no keyword. Otherwise the error names the line or the cell,
+    and the keyword that settles it. A model that is fitted on the result keeps how it was read.
 
     Parameters
     ----------
     path : path or URL
-        It is never taken for a pattern. A text file's name ends in .csv, .tsv, .tab or .txt, and
-        then perhaps in .gz, .bz2, .xz, .zst, .lz4 or .zip.
+        It is never taken for a pattern. The name of a text file ends in .csv, .tsv, .tab, .txt,
+        .jsonl or .ndjson, and then perhaps in .gz, .bz2, .xz, .zst, .lz4 or .zip. Others end in
+        .feather or .arrow, or for a workbook (extra `excel`) in .xlsx, .xlsm, .xlsb, .xls or .ods.
     text : list of str
         Columns to read as text, exactly as they are written, such as ids and codes.
     separator : str, optional
         The character between fields, which is otherwise a comma, semicolon, tab or bar. This
-        keyword and the following ones, up to `samples_in_columns`, are for text files.
+        keyword and the following ones, up to `sheet`, are for CSV, TSV and workbooks.
     decimal, thousands : str, optional
         The decimal mark, and the mark between groups of digits.
     missing : list of str
@@ -69,7 +76,7 @@ def open_table(
         How dates are written, such as "%d/%m/%Y".
     skip_rows, skip_footer : int, optional
         The number of lines to pass over above the header, and at the end. By default titles, notes
-        and a last row of totals are found and left out.
+        and a last row of totals are found and left out, and so are empty rows at the end.
     header : bool, optional
         Whether the first line names the columns. If not, they are named "0", "1" and so on. By
         default it does, and a first line that looks like a row is an error.
@@ -79,6 +86,8 @@ def open_table(
         Such as "cp1252". By default it is UTF-8, or what a byte-order mark says.
     samples_in_columns : bool
         Whether the file has a column for each sample. Its first column then names the features.
+    sheet : str, optional
+        The name of a workbook's sheet. It is needed if several are visible and hold values.
     storage_options : dict, optional
         For the URL's fsspec file system, such as credentials or an endpoint.
 
@@ -112,6 +121,7 @@ def open_table(
         encoding,
         samples_in_columns,
         quoted,
+        sheet,
     )
     return read_table(Location.of(path, storage_options), options, text=_listed(text)).frame()
 
@@ -124,7 +134,7 @@ def is_table(location: Location) -> bool:
     """Whether `open_table` is the way to open this place, as opposed to `open_array`."""
     if location.store is not None:
         return False
-    is_named = is_text_file(location) or has_parquet_name(location.file_name)
+    is_named = _is_named_as_one_file(location) or has_parquet_name(location.file_name)
     # A web server cannot be listed, and may answer any address that has a query.
     if location.is_on_web:
         return is_named
@@ -136,7 +146,19 @@ def is_table(location: Location) -> bool:
 
 
 def is_text_file(location: Location) -> bool:
-    return bool(_TEXT_NAME.search(location.file_name))
+    """Whether the cells are read as text, as those of CSV, TSV and workbooks are."""
+    return bool(_TEXT_NAME.search(location.file_name)) or is_workbook(location)
+
+
+def _typed_opener(location: Location) -> Callable[[Snapshot], tuple[TypedReader, Any]] | None:
+    """Return what opens a file that is named as JSON Lines or as Feather."""
+    if _JSON_LINES_NAME.search(location.file_name):
+        return open_json_lines
+    return open_feather if _FEATHER_NAME.search(location.file_name) else None
+
+
+def _is_named_as_one_file(location: Location) -> bool:
+    return is_text_file(location) or _typed_opener(location) is not None
 
 
 def read_table(
@@ -153,13 +175,16 @@ def read_table(
     options, known, (files, path) = options or TextOptions(), known or Reading(), location.files()
     if options.given and not is_text_file(location):
         raise ValueError(
-            f"{options.given} are for CSV and TSV, and {location} is named as neither."
+            f"{options.given} are for CSV and TSV files and workbooks, and {location} is named as "
+            "none of those."
         )
     with location.reaching():
-        if not is_text_file(location):
+        if not _is_named_as_one_file(location):
             table = Table(location, *open_parquet(location, known, text))
         elif not location.is_on_web and files.isdir(path):
             raise ValueError(f"{location} is a folder. Join its files, or save it as Parquet.")
+        elif open_typed := _typed_opener(location):
+            table = Table(location, *open_typed(Snapshot.of(location)))
         else:
             table = Table(location, *open_text(Snapshot.of(location), options, known, names))
     return replace(table, verbatim=frozenset(table.resolve(text)))
@@ -190,7 +215,7 @@ class Table:
     location: Location
     # A field of the reader's schema is nullable if the column may have gaps. Its `index` has the
     # columns that label the rows, which are no features unless they are asked for.
-    reader: TextReader | ParquetReader
+    reader: TextReader | TypedReader
     parts: Sequence[Any]
     # The columns that are read as text, exactly as they are written.
     verbatim: frozenset[str] = frozenset()
@@ -237,7 +262,7 @@ class Table:
 
     def frame(self, names: Sequence[str] | None = None) -> Any:
         """Return these columns as a Dask DataFrame, or else all of them, with the stored index."""
-        index = [n for n in self.reader.index if names is None and not _UNNAMED_INDEX.fullmatch(n)]
+        index = [n for n in self.reader.index if names is None and not UNNAMED_INDEX.fullmatch(n)]
         columns = self.columns if names is None else list(names)
         read = _ReadFrame(replace(self, parts=()), tuple(index))
         starts = list(accumulate((part.n_rows for part in self.parts[:-1]), initial=0))

@@ -8,6 +8,7 @@ import numpy as np
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample
+from dask_rff.inputs.columns import split_table
 from dask_rff.inputs.opening import open_input
 from dask_rff.maps.choosing import TRIAL_ROWS
 from dask_rff.maps.distances import column_scales, rule_lengths, scale_ratio
@@ -115,7 +116,7 @@ def bandwidth(
         Rows to draw, at most 10,000. Time and memory grow with its square.
     random_state : int
         The same seed draws the same rows for any chunking.
-    sample_weight : N, optional
+    sample_weight : N, or the name of a column of X, optional
         Rows of weight zero are left out. The others count alike.
 
     Returns
@@ -131,6 +132,7 @@ def bandwidth(
     """
     scaling = Scaling.checked(arguments.choice("rule", rule, RULES), standardize, kernel)
     size, seed = arguments.integer("sample_size", sample_size, 2), arguments.seed(random_state)
+    X, _, sample_weight = split_table(X, None, sample_weight)
     dataset = Dataset.of(open_input(X), sample_weight)
     if min(size, dataset.n_rows or size) > _LARGEST_SAMPLE:
         raise ValueError(f"sample_size must be at most {_LARGEST_SAMPLE:,}, got {size:,}.")

@@ -44,6 +44,7 @@ from dask_rff.maths.targets import Targets
 from dask_rff.maths.trials import Trial, ridge_trial, trial_responses
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data, Matrix, Precision, finite_numbers
+from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 # D×D float64 matrices on the driver while a mixing is found, or applied to a summary.
@@ -157,9 +158,10 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     def _n_features_out(self) -> int:
         return self.n_components_
 
+    @atomic
     def _fit(self, X: Data, y: Data) -> Input:
         """Return X with the encoding for the rows that were fitted."""
-        opened, y = open_rows(X, y, wanted_by(self.encoder))
+        opened, y, _ = open_rows(X, y, wanted_by(self.encoder))
         features = own_copy(_unfitted(self), opened)
         encoder = features._encoder_spec(opened)
         spec = features._spec_behind(encoder)
@@ -298,10 +300,10 @@ def own_copy(features: Any, X: Input) -> Features:
     return own
 
 
-def open_for(features: Any, X: Data, y: Data) -> tuple[Input, Input]:
-    """Open X as this map takes it, and y, which may be the name of one of its columns."""
-    opened, y = open_rows(X, y, wanted_for(features))
-    return opened, open_targets(y)
+def open_for(features: Any, X: Data, y: Data, weights: Data) -> tuple[Input, Input, Data]:
+    """Open X as this map takes it, and y. That and the weights may name columns of X."""
+    opened, y, weights = open_rows(X, y, wanted_for(features), weights)
+    return opened, open_targets(y), weights
 
 
 def wanted_for(features: Any) -> Wanted:

@@ -16,6 +16,8 @@ from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 SMALLEST_EXPONENT = functions.SMALLEST_EXPONENT[64]
+# The products of smaller shares would be slow subnormal numbers in float32.
+SMALLEST_SHARE = 1e-18
 # The `largest_norm` of float32, whose distances then err by about 1e-5 at most.
 _LARGEST_FLOAT32_NORM = 30.0
 _KMEANS_STEPS, _NEIGHBOURS, _MOST_COMMON = 10, 4, 42
@@ -72,7 +74,7 @@ class LandmarkKernel(CompiledMap):
         def normalised(rows: slice, out: Array, shift: Array | None) -> None:
             plain(rows, wide := np.empty(out.shape), None)
             wide *= 1 / wide.sum(axis=1, keepdims=True)
-            out[...] = np.maximum(wide, 1e-18, out=wide) if shift is None else wide - shift
+            out[...] = np.maximum(wide, SMALLEST_SHARE, out=wide) if shift is None else wide - shift
 
         return normalised
 
@@ -195,20 +197,32 @@ def local_means(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | N
     There are at most half as many means as rows, so that the rows cannot be solved for.
     """
     n_rows = (sample := _one_row_for_each_subject(sample)).shape[0]
-    seeds, k = dense(sample[: max(1, min(n_landmarks, n_rows // 2))]), min(_NEIGHBOURS, n_rows)
-    kernel = LandmarkKernel(seeds.astype(np.float64), gamma, scale)
-    found = []
-    for rows in row_slices(n_rows, 1024):
-        kernel.exponents(sample[rows], block := np.empty((rows.stop - rows.start, len(seeds))))
-        best = np.argpartition(block := block.T.copy(), -min(k, block.shape[1]))[:, -k:]
-        found.append((np.take_along_axis(block, best, 1), best + rows.start))
-    exponents, numbers = map(np.hstack, zip(*found, strict=True))
-    nearest = np.sort(np.take_along_axis(numbers, np.argsort(exponents)[:, -k:], 1))
-    means = np.mean([dense(sample[own]) for own in nearest.T], axis=0, dtype=float)
+    seeds, k = _first_rows(sample, n_landmarks), min(_NEIGHBOURS, n_rows)
+    kernel = LandmarkKernel(seeds, gamma, scale)
+    means = _means_of_nearest(sample, kernel)
     # In many dimensions means lie nearer the centre than rows do, so they are moved out again.
     offsets, unit = means - means.mean(axis=0), kernel.frame[1]
     spreads = [np.var((own - means[0]) * unit, axis=0).sum() for own in (seeds, means)]
     return means + offsets * (np.sqrt(np.clip(spreads[0] / (spreads[1] or np.inf), 1, k)) - 1)
+
+
+def _first_rows(sample: Matrix, n_landmarks: int) -> Array:
+    """Return a start for each landmark. There are at most half as many landmarks as rows."""
+    return dense(sample[: max(1, min(n_landmarks, sample.shape[0] // 2))]).astype(np.float64)
+
+
+def _means_of_nearest(sample: Matrix, kernel: LandmarkKernel) -> Array:
+    """Return, for each landmark of the kernel, the mean of the few rows that are nearest to it."""
+    k, candidates = min(_NEIGHBOURS, sample.shape[0]), []
+    for rows in row_slices(sample.shape[0], 1024):
+        block = np.empty((rows.stop - rows.start, kernel.n_components))
+        kernel.exponents(sample[rows], block)
+        block = block.T.copy()
+        best = np.argpartition(block, -min(k, block.shape[1]))[:, -k:]
+        candidates.append((np.take_along_axis(block, best, 1), best + rows.start))
+    exponents, row_numbers = map(np.hstack, zip(*candidates, strict=True))
+    nearest = np.sort(np.take_along_axis(row_numbers, np.argsort(exponents)[:, -k:], 1))
+    return np.mean([dense(sample[rows]) for rows in nearest.T], axis=0, dtype=float)
 
 
 def _one_row_for_each_subject(sample: Matrix) -> Matrix:
@@ -226,9 +240,11 @@ def _one_row_for_each_subject(sample: Matrix) -> Matrix:
 def kmeans(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) -> Array:
     """Centres after a few of Lloyd's steps from the first rows, which are in random order.
 
+    The centre of a single row would be that row, so it becomes the mean of its nearest rows.
     scikit-learn's KMeans adds up its threads' sums as they finish, so its bits vary by run.
     """
-    n_rows, centres = sample.shape[0], dense(sample[:n_landmarks]).astype(np.float64)
+    sample = _one_row_for_each_subject(sample)
+    n_rows, centres = sample.shape[0], _first_rows(sample, n_landmarks)
     nearest, step = np.zeros(n_rows, dtype=np.intp), default_block_size(len(centres))
     buffer = np.empty((step, len(centres)))
     for _ in range(_KMEANS_STEPS):
@@ -243,4 +259,8 @@ def kmeans(sample: Matrix, n_landmarks: int, gamma: float, scale: Array | None) 
         centres[counts > 0] = dense(means)[counts > 0]
         if np.array_equal(nearest, before):
             break
+    is_lone = counts < 2
+    if is_lone.any():
+        lone = LandmarkKernel(centres[is_lone], gamma, scale)
+        centres[is_lone] = _means_of_nearest(sample, lone)
     return centres

@@ -109,7 +109,7 @@ class NystromFeatures(Features):
     Parameters
     ----------
     n_components : int
-        m, the number of landmarks. There are no more than rows, or for "means" than half of them.
+        m, the number of landmarks. There are at most half as many as rows; for "random", as many.
     gamma : "auto", float, "median", "narrow", "nearest" or "scale"
         The bandwidth, or a rule of `bandwidth`. "auto" tries several on a sample with its targets,
         on standardised columns, and on their own units too if they look like pixels. With no

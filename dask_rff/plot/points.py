@@ -7,7 +7,7 @@ import numpy as np
 from dask_rff.engine.sampling import placing_errors
 from dask_rff.estimators.diffusion import DiffusionMap
 from dask_rff.estimators.importance import View, fitted_model, table_for
-from dask_rff.inputs.columns import split_target
+from dask_rff.inputs.columns import split_columns
 from dask_rff.inputs.opening import open_targets
 from dask_rff.maths.targets import encode
 from dask_rff.plot import canvas
@@ -55,7 +55,7 @@ def embedding(
     -------
     matplotlib.axes.Axes
     """
-    X, y = split_target(table_for(model := fitted_model(model), X), y)
+    X, y, _ = split_columns(table_for(model := fitted_model(model), X), y)
     view, (kind, label) = _view(model, X, feature_names)
     k = view.model._n_features_out
     if len(components) != 2 or not all(component in range(k) for component in components):

@@ -1,6 +1,7 @@
 """Scores for rows after a model's last date, from its scores at dates that it has seen.
 
-Only a row's place in time is moved back. Its weekday, hour and day of the year stay its own.
+Only a row's place in time is moved back. Its weekday and hour stay its own, and so does its day of
+the year, unless backtests show no yearly season.
 """
 
 from collections.abc import Callable
@@ -12,12 +13,14 @@ import numpy as np
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
-_WEEK = 7 * 86_400.0
+_DAY = 86_400.0
+_WEEK = 7 * _DAY
 _YEAR = 52 * _WEEK
 
 
 @saved_as(
-    "forecast", "columns times encoded is_seasonal trend persistence jump corrections offsets"
+    "forecast",
+    "columns times encoded is_seasonal trend persistence jump corrections offsets day_of_year",
 )
 @dataclass(frozen=True, eq=False)
 class Forecast:
@@ -38,6 +41,9 @@ class Forecast:
     corrections: tuple[Array, Array] | None = None
     # What they have added to single series: an encoded column, codes in order, and their scores.
     offsets: tuple[int, Array, Array] | None = None
+    # The encoded column of the day of the year, if that moves back with the time. Over a year or
+    # two it can stand in for the trend, and would then pull each January down to the last one's.
+    day_of_year: int | None = None
 
     @property
     def has_a_year(self) -> bool:
@@ -94,6 +100,9 @@ class Forecast:
         """Put the rows at these times, in place."""
         X[:, self.columns[0]] = times = np.maximum(times, self.times[0])
         X[:, self.columns[1]] = np.interp(times, self.times, self.encoded)
+        if self.day_of_year is not None:
+            days = np.floor(X[:, self.columns[0]] / _DAY).astype("datetime64[D]")
+            X[:, self.day_of_year] = (days - days.astype("datetime64[Y]")).astype(float)
         return X
 
     def combined(self, terms: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.special import expit
 
+from dask_rff.maths.microaggregation import central_mean
 from dask_rff.maths.moments import require_weight
 from dask_rff.maths.targets import Classes
 from dask_rff.solvers.pieces import Responses, Survey
@@ -128,7 +129,7 @@ class Huber(Loss):
         return np.square(self.delta / np.maximum(np.abs(f - Y), self.delta))
 
     def constant(self, Y: Array, weights: Array) -> Array:
-        return np.median(Y, axis=0)
+        return central_mean(Y)
 
     def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
         return self.slope(Y, f), self.delta / np.maximum(np.abs(f - Y), self.delta)
@@ -311,8 +312,9 @@ class Bounded(Squared):
     """A predictor's link that keeps the predictions of another within the natural range of y."""
 
     inner: Loss | None
-    lowest: float
-    highest: float
+    # One for each output.
+    lowest: Array | float
+    highest: Array | float
 
     def mean(self, f: Array) -> Array:
         return np.clip(f if self.inner is None else self.inner.mean(f), self.lowest, self.highest)

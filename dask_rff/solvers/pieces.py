@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dask_rff.maps.base import FeatureMap
+from dask_rff.maths.microaggregation import central_mean
 from dask_rff.maths.residuals import Residuals
 from dask_rff.maths.targets import Classes, positions_in, unite
 from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
@@ -61,13 +62,13 @@ class Survey:
     classes: dict[Any, float] | None
     numbers: Residuals | None
     rows: int
-    # For numbers, the median of each span that has rows.
+    # For numbers, the microaggregated median of each span that has rows.
     medians: tuple[Array, ...] = ()
 
     @classmethod
     def of(cls, piece: Piece, rows: int = 0) -> Self:
         if piece.classes is None:
-            medians = (np.median(piece.y, axis=0),) if len(piece.y) else ()
+            medians = (central_mean(piece.y),) if len(piece.y) else ()
             return cls(None, Residuals.of(piece.y, piece.y, piece.weights), rows, medians)
         totals = np.bincount(piece.y, piece.weights, len(piece.classes))
         return cls(dict(zip(piece.classes, totals.tolist(), strict=True)), None, rows)

@@ -4,8 +4,12 @@ fsspec's `rm`, `copy`, `mv` and `cat` take `[`, `*` and `?` for patterns, and so
 deletes. Only the calls that act on one file are used here, so every path is literal.
 """
 
+import os
 import posixpath
 import shutil
+import stat
+import sys
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +21,8 @@ from uuid import uuid4
 from dask_rff.storage.location import WORK_PREFIX, Location
 
 _REQUESTS_AT_ONCE = 16
+# Windows cannot rename over a file while a reader or a virus scanner has it open.
+_RENAME_PATIENCE_SECONDS = 10.0 if sys.platform == "win32" else 0.0
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,9 @@ def contents(location: Location) -> list[str]:
     On a disk these are the folder's children, and on an object store all the keys below it. Work
     files are not content, and neither are the keys that only mark a folder.
     """
-    files, path = location.files()
+    if is_file(location):
+        return [""]
     with location.reaching():
-        if files.isfile(path):
-            return [""]
         names = children(location) if location.is_local else location.listing()
     return [name for name in names if not name.startswith(WORK_PREFIX)]
 
@@ -97,7 +102,7 @@ def put(location: Location, content: bytes) -> None:
     unfinished.parent.mkdir(parents=True, exist_ok=True)
     try:
         unfinished.write_bytes(content)
-        unfinished.replace(location.address)
+        _rename(unfinished, Path(location.address))
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -107,11 +112,46 @@ def move(source: Location, target: Location, names: list[str]) -> None:
     if source.is_local:
         for name in names:
             (path := Path(target.address, name)).parent.mkdir(parents=True, exist_ok=True)
-            Path(source.address, name).replace(path)
+            _rename(Path(source.address, name), path)
         return
     files, _ = source.files()
     _each(lambda name: files.cp_file((source / name).files()[1], (target / name).files()[1]), names)
     remove(source, names)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Put the source in the target's place in one step."""
+    deadline = time.monotonic() + _RENAME_PATIENCE_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.01)
+
+
+def is_file(location: Location) -> bool:
+    files, path = location.files()
+    with location.reaching():
+        return files.isfile(path)
+
+
+def copy_permissions(source: Location, target: Location) -> None:
+    """Give a local file the mode of another, and its group and owner as far as this user may."""
+    status = Path(source.address).stat()
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(target.address, -1, status.st_gid)
+            os.chown(target.address, status.st_uid, -1)
+    shutil.copymode(source.address, target.address)
+
+
+def hide_like(file: Location, folder: Location) -> None:
+    """Close a local folder to all but its owner, unless everyone may read the file."""
+    if not Path(file.address).stat().st_mode & stat.S_IROTH:
+        Path(folder.address).chmod(stat.S_IRWXU)
 
 
 def remove(location: Location, names: list[str]) -> None:

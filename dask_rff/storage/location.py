@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import fsspec
 import zarr
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, ZipStore
@@ -22,7 +23,15 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 # The names of locks, drafts and other work files begin with this. They never count as content.
 WORK_PREFIX = ".dask-rff-"
 
+READABLE_FORMATS = (
+    "The formats that are read are Zarr, Parquet, Delta, CSV and TSV (.csv, .tsv, .tab, .txt), "
+    "Feather and Arrow (.feather, .arrow), JSON Lines (.jsonl, .ndjson), Excel and OpenDocument "
+    "workbooks (.xlsx, .xls, .ods), AnnData (.h5ad), and 10x folders that hold matrix.mtx. Convert "
+    "it to one of these, or end its name as its format asks."
+)
+
 _WEB = ("http://", "https://")
+_LOCAL_SCHEMES = ("file:/", "local://")
 _OTHER_FORMATS = (".zip", ".parquet", ".csv", ".h5ad", ".npy")
 
 
@@ -32,7 +41,11 @@ _READ_AHEAD = 2**16
 
 @dataclass(frozen=True, eq=False)
 class Location:
-    """An absolute path or a URL; or else a store that is already open, and a path inside it."""
+    """An absolute path or a URL; or else a store that is already open, and a path inside it.
+
+    A local `address` is spelt as the operating system spells it. fsspec has forward slashes on
+    every system, so the names that it lists must be compared with the path from `files`.
+    """
 
     address: str
     options: dict[str, Any] | None = None
@@ -53,7 +66,7 @@ class Location:
                 return cls.of(Path(store.path) / where.path)
             return cls(where.path, store=store)
         text = os.fspath(where)
-        text = _path_in_uri(text) if text.startswith("file://") else text
+        text = _path_in_uri(text) if text.startswith(_LOCAL_SCHEMES) else text
         if "://" in text:
             return cls(text.rstrip("/"), options or None)
         if options:
@@ -89,17 +102,32 @@ class Location:
         return self if is_root else replace(self, address=str(address))
 
     def __truediv__(self, name: str) -> Self:
-        return replace(self, address=posixpath.join(self.address, name)) if name else self
+        """Return the place of a relative name, whose parts are joined by forward slashes."""
+        if not name:
+            return self
+        address = Path(self.address, name) if self.is_local else posixpath.join(self.address, name)
+        return replace(self, address=str(address))
+
+    def relative_to(self, folder: "Location") -> str:
+        """Return the name that `/` joins to a folder above this place, or "" for the same place."""
+        own_path, folder_path = (Path(place.address).as_posix() for place in (self, folder))
+        return own_path.removeprefix(folder_path).strip("/")
 
     def overlaps(self, other: "Location") -> bool:
         """Whether one is the other, or lies inside it."""
-        first, second = (Path(place.address).as_posix() + "/" for place in (self, other))
-        return self.store is other.store and (first.startswith(second) or second.startswith(first))
+        return self.store is other.store and (self._lies_in(other) or other._lies_in(self))
+
+    def _lies_in(self, other: "Location") -> bool:
+        path, folder = Path(self.address), Path(other.address)
+        if self.is_local and other.is_local and folder.exists():
+            # Windows and macOS ignore letter case, so only the file system can tell.
+            return any(part.exists() and part.samefile(folder) for part in (path, *path.parents))
+        return path.is_relative_to(folder)
 
     def files(self) -> tuple[Any, str]:
         """An fsspec file system, and this location's path in it."""
         if self.is_local:
-            return fsspec.filesystem("file", auto_mkdir=True), self.address
+            return LocalFileSystem(auto_mkdir=True), LocalFileSystem._strip_protocol(self.address)
         return fsspec.url_to_fs(self.address, **self._uncached_options())
 
     @contextmanager
@@ -165,7 +193,7 @@ class Location:
             return []
         return [
             [info.get(mark) for mark in ("size", "mtime", "ETag", "etag")]
-            for name, info in (self._archive() or self).listing().items()
+            for name, info in (self.zip_file() or self).listing().items()
             if not name.startswith(WORK_PREFIX)
         ]
 
@@ -179,12 +207,12 @@ class Location:
     @contextmanager
     def open(self, mode: Literal["r", "r+"] = "r") -> Iterator[Any]:
         """The array or group. Each task opens its own, since a lost store reads as zeros."""
-        archive = self._archive()
+        archive = self.zip_file()
         if archive is None:
             with self.reaching():
                 yield self._node(mode, **self.zarr_arguments())
             return
-        inner = Path(self.address).relative_to(archive.address).as_posix().removeprefix(".")
+        inner = self.relative_to(archive)
         try:
             with (
                 self.reaching(),
@@ -196,6 +224,8 @@ class Location:
             ):
                 yield self._node(mode, **arguments)
         except zipfile.BadZipFile as error:
+            if not archive.name.lower().endswith(".zip"):
+                raise ValueError(f"{archive} is in no known format. {READABLE_FORMATS}") from None
             raise ValueError(f"{archive} is damaged, or is no zip archive: {error}.") from error
 
     def attributes(self) -> dict[str, Any] | None:
@@ -235,7 +265,7 @@ class Location:
         refuse_pickle(node)
         return node
 
-    def _archive(self) -> Self | None:
+    def zip_file(self) -> Self | None:
         """The zip file that this is, or lies in."""
         if not self.is_local:
             # A chained URL, such as zip://X::s3://bucket/data.zip, is fsspec's to open.
@@ -245,11 +275,6 @@ class Location:
             return next((p for p in places if p.files()[0].isfile(p.files()[1])), None)
         path = Path(self.address)
         file = next((part for part in (path, *path.parents) if part.is_file()), None)
-        if file is not None and not zipfile.is_zipfile(file):
-            raise ValueError(
-                f"{file} is a file, but neither a Zarr folder nor a zipped one. If it is a table "
-                "in text, end its name in .csv or .tsv."
-            )
         return None if file is None else replace(self, address=str(file))
 
 
@@ -262,16 +287,19 @@ def refuse_pickle(node: Any) -> None:
 
 def _path_in_uri(uri: str) -> str:
     """Escapes such as %20 are decoded, unless a file or folder has them in its very name."""
-    path = re.sub("^file://(localhost(?=/))?", "", uri)
+    uri = re.sub("^file://localhost/", "file:///", uri)
+    path = LocalFileSystem._strip_protocol(uri)
     escaped = re.match(".*%[^/]*", path)
-    return path if escaped and Path(escaped[0]).expanduser().exists() else unquote(path)
+    if escaped and Path(escaped[0]).exists():
+        return path
+    return LocalFileSystem._strip_protocol(unquote(uri))
 
 
 @contextmanager
 def _zip_on_disk(archive: str, inner: str) -> Iterator[dict[str, Any]]:
     """Zarr's arguments for the path `inner` of the archive."""
     with zipfile.ZipFile(archive) as opened:
-        path = _inside(opened, inner)
+        path = path_in_zip(opened, inner)
     with ZipStore(Path(archive), mode="r") as store:
         yield {"store": store, "path": path}
 
@@ -286,17 +314,17 @@ def _zip_behind_url(files: Any, archive: str, inner: str) -> Iterator[dict[str, 
         wrapped = AsyncFileSystemWrapper(members, asynchronous=True, skip_instance_cache=True)
         absent = (FileNotFoundError, KeyError)
         store = FsspecStore(wrapped, read_only=True, path="", allowed_exceptions=absent)
-        yield {"store": store, "path": _inside(members.zip, inner)}
+        yield {"store": store, "path": path_in_zip(members.zip, inner)}
 
 
-def _inside(archive: zipfile.ZipFile, inner: str) -> str:
-    """The path in the archive. Zipping a folder usually puts its name in front."""
+def path_in_zip(archive: zipfile.ZipFile, inner: str) -> str:
+    """Return where `inner` stands in the archive. Zipping a folder puts its path in front."""
     names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    if not inner:
+        folders = {posixpath.dirname(name.lstrip("/")) for name in names if name[-1:] != "/"}
+        return posixpath.commonpath(list(folders or {""}))
     tops = {name.partition("/")[0] for name in names}
-    if (
-        len(tops) == 1
-        and all("/" in name for name in names)
-        and inner.partition("/")[0] not in tops
-    ):
-        return posixpath.join(*tops, inner).rstrip("/")
+    has_one_folder = len(tops) == 1 and all("/" in name for name in names)
+    if has_one_folder and inner.partition("/")[0] not in tops:
+        return posixpath.join(*tops, inner)
     return inner

@@ -69,6 +69,22 @@ def _to_format_3(node: dict[str, Any]) -> None:
         fields |= {"output": 0, "quantiles": None}
 
 
+def _to_format_4(node: dict[str, Any]) -> None:
+    fields = node["fields"]
+    if node["kind"] == "level_column":
+        fields["n_singletons"] = 0
+    if node["kind"] == "forecast":
+        fields["day_of_year"] = None
+    if node["kind"] == "text_options":
+        fields["sheet"] = None
+    if node["kind"] == "spelling":
+        # The model was fitted on cells that were read in this way.
+        fields["settled"] = "month-year" if fields["kind"] == "date" else "gap"
+    if "held_out" in fields:
+        y, predictions, weights = fields["held_out"]
+        fields["held_out"] = _node("held_out_rows", y=y, predictions=predictions, weights=weights)
+
+
 def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
     """Assemble the predictor from the map, the coefficients and the loss, which were kept apart."""
     if "gram_" in fields:
@@ -108,7 +124,7 @@ def _node(stored_kind: str, /, **fields: Any) -> dict[str, Any]:
 
 
 # For each older version, what turns one stored object into that of the next.
-_STEPS = {1: _to_format_2, 2: _to_format_3}
+_STEPS = {1: _to_format_2, 2: _to_format_3, 3: _to_format_4}
 
 
 def _migrated(tree: Any, migrate: Callable[[dict[str, Any]], None]) -> Any:

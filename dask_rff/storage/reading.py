@@ -2,8 +2,8 @@
 
 import math
 import os
-import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -11,13 +11,13 @@ import numpy as np
 import scipy.sparse
 import zarr
 from dask.highlevelgraph import MaterializedLayer
-from zarr.core.sync import collect_aiterator
 from zarr.storage import StorePath, WrapperStore
 
-from dask_rff.storage import conventions
-from dask_rff.storage.location import Location, refuse_pickle
+from dask_rff.storage import conventions, files
+from dask_rff.storage.absent_chunks import check_chunks
+from dask_rff.storage.location import READABLE_FORMATS, Location, refuse_pickle
+from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Matrix, Shape
-from dask_rff.utils.warning import warn
 
 # The attribute under which this library describes what it has written.
 OWN_KEY = "dask_rff"
@@ -25,7 +25,6 @@ OWN_KEY = "dask_rff"
 # One task reads several small stored chunks, and only a part of a very large shard.
 _SMALLEST_READ = 2**22
 _LARGEST_READ = 2**28
-_CHUNK_KEY = re.compile(r"c|(c[/.])?\d+([/.]\d+)*")
 
 
 @dataclass(frozen=True)
@@ -91,11 +90,14 @@ def is_stored(data: Any) -> bool:
     return isinstance(data, str | os.PathLike | Location | zarr.Array | zarr.Group)
 
 
-def open_array(path: Any, *, storage_options: dict[str, Any] | None = None) -> da.Array:
-    """A stored array as a lazy Dask array of its decoded values. Reads no rows.
+def open_array(
+    path: Any, *, storage_options: dict[str, Any] | None = None, fill_absent_chunks: bool = False
+) -> da.Array:
+    """A stored array as a lazy Dask array of its decoded values.
 
-    Every argument that takes a path opens it this way. Absent chunks give a warning, and an
-    unfinished `write_array` an error.
+    Every argument that takes a path opens it this way. No rows are read, unless chunks are absent.
+    Those are an error if a few written chunks show that the fill value is no ordinary value, and
+    otherwise give a warning. An unfinished `write_array` is an error.
 
     Parameters
     ----------
@@ -105,6 +107,8 @@ def open_array(path: Any, *, storage_options: dict[str, Any] | None = None) -> d
         "obs/<column>" (extra `anndata` if it is sparse).
     storage_options : dict, optional
         For the URL's fsspec file system, such as credentials or an endpoint.
+    fill_absent_chunks : bool
+        Take absent chunks to hold the fill value, without a check or a warning.
 
     Returns
     -------
@@ -122,7 +126,13 @@ def open_array(path: Any, *, storage_options: dict[str, Any] | None = None) -> d
     location = Location.of(path, storage_options)
     if location.name.lower().endswith((".parquet", ".csv")):
         raise ValueError(f"{location} is a table, not a Zarr array. Open it with open_table.")
-    return _open(location)
+    fill_absent = arguments.flag("fill_absent_chunks", fill_absent_chunks)
+    try:
+        return _open(location, fill_absent=fill_absent)
+    except FileNotFoundError:
+        if location.store is not None or location.is_on_web or not files.contents(location):
+            raise
+    raise ValueError(f"There is no Zarr array or group at {location}. {READABLE_FORMATS}")
 
 
 def locations_read_by(array: da.Array) -> list[Location]:
@@ -134,7 +144,7 @@ def check_chunks_behind(array: da.Array) -> None:
     """Check the stores behind an array from `da.from_zarr` as `open_array` checks its own."""
     for stored in _held_by(array):
         if isinstance(stored, zarr.Array):
-            _check_chunks(Location.of(stored), stored, required=OWN_KEY in stored.attrs)
+            check_chunks(Location.of(stored), stored, all_were_written=OWN_KEY in stored.attrs)
 
 
 def _held_by(array: da.Array) -> list[Any]:
@@ -168,7 +178,8 @@ def stored_names(path: Any, axis: int = 1) -> list[Any] | None:
     return [name.decode() if isinstance(name, bytes) else name for name in names]
 
 
-def _open(location: Location, *, by_columns: bool = False) -> da.Array:
+def _open(location: Location, *, by_columns: bool = False, fill_absent: bool = False) -> da.Array:
+    open_member = partial(_open, fill_absent=fill_absent)
     with location.open() as node:
         own = node.attrs.get(OWN_KEY, {})
         if own.get("complete") is False:
@@ -177,16 +188,18 @@ def _open(location: Location, *, by_columns: bool = False) -> da.Array:
                 "Write it again, with overwrite=True."
             )
         if isinstance(node, zarr.Array):
-            _check_chunks(location, node, required=bool(own))
+            if own or not fill_absent:
+                check_chunks(location, node, all_were_written=bool(own))
             return conventions.unpacked(_dense(location, node, by_columns), node)
         kind = node.attrs.get("encoding-type", "")
         if kind in ("csr_matrix", "csc_matrix"):
-            return _sparse(location, node)
+            return _sparse(location, node, fill_absent)
         if kind == "categorical":
-            categories = _open(location / "categories").compute(scheduler="synchronous")
-            return conventions.categorical(_open(location / "codes"), categories)
+            categories = open_member(location / "categories").compute(scheduler="synchronous")
+            return conventions.categorical(open_member(location / "codes"), categories)
         if kind.startswith("nullable-"):
-            return conventions.nullable(_open(location / "values"), _open(location / "mask"))
+            values, mask = open_member(location / "values"), open_member(location / "mask")
+            return conventions.nullable(values, mask)
         if own:
             raise ValueError(f"{location} is a saved model or summary, not an array. Use load().")
         raise ValueError(
@@ -205,10 +218,11 @@ def _dense(location: Location, array: Any, by_columns: bool) -> da.Array:
     return _lazy(reader, chunks, np.empty((0,) * array.ndim, dtype))
 
 
-def _sparse(location: Location, group: Any) -> da.Array:
+def _sparse(location: Location, group: Any, fill_absent: bool) -> da.Array:
     for name in ("data", "indices", "indptr"):
         refuse_pickle(group[name])
-        _check_chunks(location / name, group[name], required=False)
+        if not fill_absent:
+            check_chunks(location / name, group[name], all_were_written=False)
     shape, data = tuple(group.attrs["shape"]), group["data"]
     # Finding any rows of a CSC matrix means reading all of it.
     by_rows = group.attrs["encoding-type"] == "csr_matrix"
@@ -220,29 +234,6 @@ def _sparse(location: Location, group: Any) -> da.Array:
 def _lazy(reader: _Reader, chunks: tuple[int, ...], meta: Matrix) -> da.Array:
     # Dask would otherwise name the array by its path, and serve old chunks of a rewritten store.
     return da.from_array(reader, chunks=chunks, name=False, meta=meta, asarray=False, fancy=False)
-
-
-def _check_chunks(location: Location, array: Any, *, required: bool) -> None:
-    if not array.store.supports_listing or location.address.startswith("http"):
-        return
-    stored = array.shards or array.chunks
-    expected = math.prod(
-        -(-size // max(step, 1)) for size, step in zip(array.shape, stored, strict=True)
-    )
-    # Zarr's own nchunks_initialized takes time quadratic in their number.
-    prefix = array.path + "/" if array.path else ""
-    keys = {key.removeprefix(prefix) for key in collect_aiterator(array.store.list_prefix(prefix))}
-    absent = expected - sum(bool(_CHUNK_KEY.fullmatch(key)) for key in keys)
-    if absent > 0 and required:
-        raise ValueError(
-            f"{location} is incomplete: {absent:,} of its {expected:,} chunks are gone."
-        )
-    if absent > 0 and not conventions.is_often_empty(location, array):
-        warn(
-            f"{location} lacks {absent:,} of its {expected:,} chunks, which read as its fill value "
-            f"{array.fill_value}. Zarr omits chunks that hold only that value; otherwise the store "
-            "was not fully written or copied."
-        )
 
 
 def _rows_per_read(shape: Shape, shards: Shape, chunks: Shape, itemsize: int) -> int:

@@ -67,6 +67,11 @@ class Output:
         if is_free(self.location):
             self._mark_unfinished()
         files.put(self.draft.parent / _TICKET, b"")
+        if self._replaces_local_file():
+            files.hide_like(self.location, self.draft.parent)
+
+    def _replaces_local_file(self) -> bool:
+        return self.location.is_local and files.is_file(self.location)
 
     def _mark_unfinished(self) -> None:
         if self.unfinished is not None:
@@ -156,7 +161,24 @@ def committing(outputs: Sequence[Output]) -> Iterator[None]:
 
 
 def _swap(outputs: Sequence[Output]) -> None:
-    """Every old result goes before any new one comes, so a kill never leaves one of each."""
+    """Put the drafts in place.
+
+    A lone file takes its place in one step. Otherwise every old result goes before any new one
+    comes, so that a kill never leaves one of each.
+    """
+    for output in outputs:
+        if output._replaces_local_file():
+            files.copy_permissions(output.location, output.draft)
+    if len(outputs) == 1 and files.is_file(outputs[0].draft):
+        files.move(outputs[0].draft, outputs[0].location, [""])
+    else:
+        _swap_in_two_steps(outputs)
+    for output in outputs:
+        for folder in output._folders("old"):
+            files.discard(folder)
+
+
+def _swap_in_two_steps(outputs: Sequence[Output]) -> None:
     reached: list[Output] = []
     # The mark would hide an array of format 2, which has no such file, after it is put back.
     unmarked = [o for o in outputs if o.unfinished and METADATA not in files.children(o.location)]
@@ -176,9 +198,6 @@ def _swap(outputs: Sequence[Output]) -> None:
         for output in unmarked:
             files.remove(output.location, [METADATA])
         raise
-    for output in outputs:
-        for folder in output._folders("old"):
-            files.discard(folder)
 
 
 @contextmanager

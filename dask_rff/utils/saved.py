@@ -12,6 +12,7 @@ C = TypeVar("C", bound=type)
 # The only classes that `load` builds, by their stored kinds.
 CLASSES: dict[str, Any] = {}
 _FIELDS: dict[type, dict[str, str]] = {}
+_UNWRITTEN: dict[type, str] = {}
 
 
 def saved_as(kind: str | None, fields: str = "", **attributes: str) -> Callable[[C], C]:
@@ -34,3 +35,19 @@ def saved_as(kind: str | None, fields: str = "", **attributes: str) -> Callable[
 def saved_fields(cls: type) -> dict[str, str]:
     """Return the attribute that holds each stored field of this class."""
     return {k: v for base in reversed(cls.__mro__) for k, v in _FIELDS.get(base, {}).items()}
+
+
+def never_written(field: str) -> Callable[[C], C]:
+    """Declare a stored field that is read from the stores of earlier formats, and not written."""
+
+    def declare(cls: C) -> C:
+        _UNWRITTEN[cls] = field
+        return cls
+
+    return declare
+
+
+def written_fields(cls: type) -> dict[str, str]:
+    """Return those of the `saved_fields` that a new store holds."""
+    unwritten = {_UNWRITTEN.get(base) for base in cls.__mro__}
+    return {name: held for name, held in saved_fields(cls).items() if name not in unwritten}

@@ -1,6 +1,8 @@
+import io
 import re
 import shlex
 from decimal import Decimal
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
@@ -206,3 +208,24 @@ def test_the_examples_in_the_help_parse(capsys, command):
     assert {build_parser().parse_args(shlex.split(line)).run.__name__ for line in examples} == {
         command
     }
+
+
+COMMANDS = list(build_parser()._subparsers._group_actions[0].choices)
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_every_help_is_printed(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([*command.split(), "--help"])
+    text = capsys.readouterr().out
+    assert (stop.value.code, text.isascii(), "%%" in text) == (0, True, False)
+    assert all(f"dask-rff {name} " in text for name in command.split() or COMMANDS)
+
+
+def test_a_report_survives_a_legacy_encoding(monkeypatch):
+    Path("t.csv").write_text("Łódź,y\n1,2\n3,5\n", encoding="utf-8")
+    monkeypatch.setattr(
+        "sys.stdout", io.TextIOWrapper(pipe := io.BytesIO(), "cp1252", write_through=True)
+    )
+    main(["info", "t.csv"])
+    assert "\\u0141ód\\u017a=int64" in pipe.getvalue().decode("cp1252")

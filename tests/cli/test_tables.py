@@ -87,7 +87,7 @@ def test_classes_name_their_columns(run):
 
 
 def test_kept_rows_stay_beside_their_results(run, model, monkeypatch):
-    monkeypatch.setattr(parquet, "_PART_BYTES", 1)
+    monkeypatch.setattr(parquet, "PART_BYTES", 1)
     monkeypatch.setattr(results, "_VALUES_AT_ONCE", 16 * 4)
     gaps = TABLE.assign(a=TABLE["a"].mask((TABLE["id"] % 7 == 0) | (TABLE["id"] < 11)))
     gaps.to_parquet("t.parquet", row_group_size=11)
@@ -227,7 +227,7 @@ def test_a_failure_leaves_the_old_table(run, fail):
         ("predict model t.csv -o out --ids gap ids", "missing values, .* --keep gap."),
         ("fit t.csv mixed --columns a -o m", "pass --missing gone. .* pass --text mixed."),
         ("fit t.csv u --separator tab -o m", r"no column \['u'\].* --skip-rows 1"),
-        ("fit t.parquet u --no-header -o m", "--no-header cannot be used with Parquet"),
+        ("fit t.parquet u --no-header -o m", "--no-header cannot be used with a table"),
         ("fit t.csv u --columns a,u -o m", "both in --columns a,u and predicted"),
     ],
 )

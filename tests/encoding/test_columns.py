@@ -19,6 +19,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from dask_rff import IdentityFeatures, TableEncoder
 from dask_rff.inputs.raw import RawRows
+from dask_rff.maths.microaggregation import GROUP_SIZE
 from tests.encoding.tables import mixed
 
 
@@ -26,9 +27,14 @@ def column(values, dtype=None):
     return pd.DataFrame({"c": pd.Series(values, dtype=dtype)})
 
 
+def twice(table):
+    """An encoder keeps no value of a single row. Doubling changes no rank and no standard score."""
+    return pd.concat([table, table], ignore_index=True)
+
+
 def encoded(values, dtype=None, **settings):
-    encoder = TableEncoder(**settings).set_output(transform="pandas")
-    return encoder.fit_transform(column(values, dtype))
+    encoder, table = TableEncoder(**settings).set_output(transform="pandas"), column(values, dtype)
+    return encoder.fit(twice(table)).transform(table)
 
 
 def by_formula(values):
@@ -41,10 +47,19 @@ SMALL = np.array([3, 1, 4, 1, 5, 9, 2, 6])
 
 
 def test_a_number_is_the_mean_of_its_softened_score_and_its_rank():
-    tied = SKEWED[:400].round()
+    tied = SKEWED[:400].round().clip(max=19)
     assert_allclose(encoded(tied)["c"], by_formula(tied), atol=1e-12)
-    # Beyond 256 distinct values, ranks are interpolated.
+    # Beyond 20 distinct values, ranks are interpolated, which is exact for evenly spaced ones.
     assert_allclose(encoded(SKEWED)["c"], by_formula(SKEWED), atol=0.01)
+    assert_allclose(encoded(np.arange(48))["c"], by_formula(np.arange(48)), atol=1e-12)
+
+
+@pytest.mark.parametrize("n_rows", [8, 50, 250])
+def test_an_interpolated_rank_is_off_by_less_than_a_group(n_rows):
+    values = SKEWED[:n_rows]
+    found = TableEncoder().fit_transform(column(values))[:, 0]
+    one_rank = 1 / np.arange(n_rows).std() / 2
+    assert_allclose(found, by_formula(values), atol=GROUP_SIZE * one_rank)
 
 
 @pytest.mark.parametrize("factor", [1e-300, 1e300])
@@ -92,7 +107,9 @@ def test_numbers_of_every_type(values):
 def test_arrow_s_nan_is_a_gap():
     table = pa.table({"c": [1.0, float("nan"), None, 2.0]})
     assert TableEncoder().fit_transform(table)[:, 1].tolist() == [0, 1, 1, 0]
-    names = TableEncoder(categorical=["c"]).fit(table).get_feature_names_out()
+    names = (
+        TableEncoder(categorical=["c"]).fit(pa.concat_tables([table] * 2)).get_feature_names_out()
+    )
     assert names.tolist() == ["c:missing", "c=1", "c=2"]
 
 
@@ -164,7 +181,7 @@ def test_gaps_and_empty_text_are_one_level():
 )
 def test_a_level_is_the_same_however_it_is_spelt(spellings):
     for fitted in spellings:
-        encoder = TableEncoder(categorical=["c"]).fit(column([fitted[0], *fitted]))
+        encoder = TableEncoder(categorical=["c"]).fit(twice(column([fitted[0], *fitted])))
         for new in spellings:
             assert encoder.transform(column(new)).tolist() == [[1, 0], [0, 1]]
             assert encoder.transform(column(new, "category")).tolist() == [[1, 0], [0, 1]]
@@ -193,15 +210,16 @@ TIMES = mixed(200)[0]["when"]
 
 
 def test_a_date_gives_its_time_weekday_and_hour():
-    angles = TIMES.dt.hour * np.pi / 12
-    seconds = (TIMES - TIMES[0]).dt.total_seconds()
+    times = TIMES[:20]
+    angles = times.dt.hour * np.pi / 12
+    seconds = (times - times[0]).dt.total_seconds()
     expected = [
         by_formula(seconds),
-        by_formula(TIMES.dt.day_of_week),
+        by_formula(times.dt.day_of_week),
         np.cos(angles),
         np.sin(angles),
     ]
-    assert_allclose(encoded(TIMES), np.transpose(expected), atol=1e-9)
+    assert_allclose(encoded(times), np.transpose(expected), atol=1e-9)
     assert list(encoded(TIMES.dt.date)) == ["c", "c:weekday"]
     assert list(encoded(pd.date_range("1950", periods=9, freq="W"))) == ["c"]
     assert encoded([*TIMES, None]).iloc[-1].tolist() == [0, 0, 0, 0, 1]
@@ -282,7 +300,7 @@ def test_the_report_and_the_source_of_each_column():
 )
 def test_arrays_with_gaps(convert):
     X = np.c_[[*SMALL, np.nan], np.arange(9) % 3]
-    found = TableEncoder(categorical=[1]).fit_transform(convert(X))
+    found = TableEncoder(categorical=[1]).fit(convert(np.r_[X, X])).transform(convert(X))
     expected = np.c_[[*by_formula(SMALL), 0], [0] * 8 + [1], np.tile(np.eye(3), (3, 1))]
     assert_allclose(np.asarray(found), expected, atol=1e-12)
 
@@ -291,7 +309,7 @@ def test_arrays_with_gaps(convert):
 @pytest.mark.parametrize("new", [[0, 1], [1, 0], [0, 1, 2], [2, 1, 0]])
 def test_numbered_columns_are_matched_by_their_numbers(fitted, new):
     table = pd.DataFrame(np.c_[SMALL, SMALL**2, -SMALL])
-    found = TableEncoder().fit(table[fitted]).transform(table[new])
+    found = TableEncoder().fit(twice(table[fitted])).transform(table[new])
     assert_allclose(found, np.transpose([by_formula(table[number]) for number in fitted]))
 
 
@@ -301,7 +319,7 @@ def test_no_rows_in_memory_are_an_error_as_they_are_for_arrays():
 
 
 def test_a_list_of_mixed_rows():
-    encoder = TableEncoder().fit([[1.5, "a"], [np.nan, "b"], [2.5, "a"]])
+    encoder = TableEncoder().fit([[1.5, "a"], [np.nan, "b"], [2.5, "a"]] * 2)
     assert encoder.get_feature_names_out().tolist() == ["x0", "x0:missing", "x1=a", "x1=b"]
 
 
@@ -334,7 +352,7 @@ def test_a_few_rows_travel_without_the_rest_of_their_table():
 
 @pytest.mark.parametrize("other", ["ely", "Ely.", "\uff25\uff4c\uff59"])
 def test_levels_that_look_alike_are_joined_with_a_warning(other):
-    table = pd.DataFrame({"town": ["Ely", "Ely", "Ayr", other, ".", None]})
+    table = twice(pd.DataFrame({"town": ["Ely", "Ely", "Ayr", other, ".", None]}))
     with pytest.warns(UserWarning, match=f"'town' of X has both 'Ely' and '{other}'"):
         encoder = TableEncoder().fit(table)
     expected = TableEncoder().fit_transform(table.replace(other, "Ely"))

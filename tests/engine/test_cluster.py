@@ -13,6 +13,7 @@ from pathlib import Path
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, SchedulerPlugin, get_worker, wait
@@ -38,6 +39,7 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.routes.blas import BlasAccumulator
 from tests.faults import fullest_worker, is_empty, until, with_fault
+from tests.platforms import needs_signals
 from tests.support import regression, unknown_lengths
 
 X, Y = regression(1600)
@@ -80,7 +82,7 @@ def sent(request, monkeypatch):
 
 def kill(client):
     victim = fullest_worker(client)
-    os.kill(client.run(os.getpid, workers=[victim])[victim], signal.SIGKILL)
+    psutil.Process(client.run(os.getpid, workers=[victim])[victim]).kill()
     until(lambda: victim not in client.nthreads())
 
 
@@ -229,6 +231,7 @@ def test_a_stores_error_keeps_its_type(client, tmp_path, harm, error, message):
         gram(rows, Y, FEATURES)
 
 
+@needs_signals
 @pytest.mark.parametrize("progress", [False, True])
 def test_an_interrupt_leaves_nothing_behind(client, sent, tmp_path, progress):
     driver = os.getpid()
@@ -416,3 +419,10 @@ show()
 def test_importing_changes_no_global_state():
     before, after = printed_by(GLOBAL_STATE, {})
     assert after == before
+
+
+def test_importing_the_benchmarks_leaves_the_environment_alone():
+    code = "import os, benchmarks.__main__, benchmarks.hosts; print(os.environ['OPENBLAS_L2_SIZE'])"
+    assert printed_by(
+        code, {"OPENBLAS_L2_SIZE": "512", "PYTHONPATH": str(Path(__file__).parents[2])}
+    ) == ["512"]

@@ -19,6 +19,7 @@ from sklearn.metrics import accuracy_score
 from dask_rff import DiffusionClassifier, DiffusionMap
 from dask_rff.engine import cache
 from dask_rff.maps import diffusion
+from dask_rff.storage.scratch import SpillFile
 from tests.support import CountingSource, assert_close, chunkings, unknown_lengths
 
 
@@ -188,15 +189,15 @@ def many():
 
 def test_newton_steps_do_not_read_again_and_spill_to_the_same_bits(many, monkeypatch, tmp_path):
     expected = DiffusionClassifier().fit(da.from_array(many[0], chunks=500), many[1])
-    x, y, saved, save = CountingSource(many[0]), CountingSource(many[1]), [], np.save
+    x, y, spilled, write = CountingSource(many[0]), CountingSource(many[1]), [], SpillFile.write
     monkeypatch.setattr(cache, "MOST_BYTES_IN_MEMORY", 1000)
-    monkeypatch.setattr(np, "save", lambda path, *a, **k: (saved.append(path), save(path, *a, **k)))
+    monkeypatch.setattr(SpillFile, "write", lambda *a: spilled.append(len(a[1])) or write(*a))
     with dask.config.set({"temporary-directory": tmp_path}):
         model = DiffusionClassifier().fit(x.lazy(500), y.lazy(700))
     # The landmarks' labels show whether the classes differ in depth.
     assert (x.passes, y.passes) == (2, 2)
     np.testing.assert_array_equal(model.head_.coef, expected.head_.coef)
-    assert {path.parent.parent for path in saved} == {tmp_path}
+    assert sum(spilled) >= len(many[1])
     assert not list(tmp_path.iterdir())
 
 

@@ -20,6 +20,7 @@ from dask_rff import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.engine.threads import in_threads, stop_if_unwanted
 from dask_rff.fit.tuning.clock import Clock
 from tests.estimators.test_grids import NEW, NEW_MEAN, TABLE, rms
+from tests.platforms import needs_signals
 from tests.support import FixedFourier, assert_close, explicit, labelled, regression
 
 pytestmark = pytest.mark.slow
@@ -84,11 +85,14 @@ def test_later_held_out_rows_are_scored_by_the_forecast(split):
 
 
 def test_intervals_allow_for_a_random_walk():
-    shares = []
+    shares, first_errors = [], []
     for table in (drifting(seed, walk=1) for seed in range(6)):
         model, future = AutoKernelRegressor(60).fit(table[:730], "y"), table[730:910]
         shares.append(future["y"].between(*model.predict_interval(future).T).mean())
+        first_errors.append((model.predict(future) - future["y"])[:30].mean())
     assert np.mean(shares) > 0.8
+    # A year's trend is 73. A day of the year that stood in for it would pull January down.
+    assert abs(np.mean(first_errors)) < 10
 
 
 def covered(model, table):
@@ -343,7 +347,7 @@ def test_text_without_spaces_is_used():
 def test_free_text_is_used_and_ids_are_not(tmp_path):
     (table, y), (new, new_y) = reviews(3000, 0), reviews(2000, 1)
     table.loc[::50, "text"] = None
-    rff.save(AutoKernelClassifier(30).fit(table, y), tmp_path)
+    rff.save(fitted := AutoKernelClassifier(30).fit(table, y), tmp_path)
     model = rff.load(tmp_path)
     assert model.best_estimator_.features_.encoder_.report_["kind"].tolist() == [
         "text",
@@ -356,7 +360,7 @@ def test_free_text_is_used_and_ids_are_not(tmp_path):
         for own in peers
     )
     assert log_loss(new_y, model.predict_proba(new)) < 1.1 * best
-    held_out = model.held_out_
+    held_out = fitted.held_out_
     assert list(held_out) == ["y", "probability_False", "probability_True", "weight"]
     assert log_loss(held_out["y"], held_out["probability_True"]) == pytest.approx(
         model.validation_["score"]
@@ -385,6 +389,7 @@ def test_a_time_limit_says_what_it_cut_short(monkeypatch):
     assert AutoKernelRegressor(10, time_limit=1e5).fit(TABLE[:200], "y").cut_short_ == []
 
 
+@needs_signals
 def test_an_interrupt_stops_the_threads():
     def endless(number):
         if number == 0:

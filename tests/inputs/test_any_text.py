@@ -7,7 +7,6 @@ import csv
 import io
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.inputs.files import read, use_blocks_of
+from tests.platforms import needs_rlimits
 
 SEPARATORS = st.sampled_from(",;\t|")
 ENDS = st.sampled_from(["\n", "\r\n", "\r"])
@@ -68,6 +68,8 @@ PIECES = [
 
 def fuzz(seconds):
     """Read random and damaged tables under caps on time and memory. Return how many there were."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
     warnings.simplefilter("ignore", UserWarning)
     end, seed = time.monotonic() + seconds, 0
@@ -89,6 +91,7 @@ def fuzz(seconds):
 
 
 @pytest.mark.slow
+@needs_rlimits
 def test_fuzzed_bytes_give_a_table_or_a_value_error():
     seconds = os.environ.get("FUZZ_SECONDS", 0)
     code = f"from tests.inputs.test_any_text import fuzz; print(fuzz({seconds}))"

@@ -43,7 +43,7 @@ SAME = {
     "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
     "no last line end": CLEAN.strip(),
     "byte-order mark": "\ufeff" + CLEAN,
-    "empty rows": "\n,,,,\n" + CLEAN.replace("true\n", "true\n\n,,,,\n  \n") + ",,\n\n",
+    "empty rows": "\n,,,,\n" + CLEAN.replace("true\n", "true\n\n  \n") + ",,,,\n,,\n\n",
     "empty last column": CLEAN.replace("\n", ",\n"),
     "spaces": CLEAN.replace(",", " , "),
     "quotes": '"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"',
@@ -322,3 +322,26 @@ def test_workers_read_plain_and_compressed_files():
     data = ("a,b\n" + "".join(f"{i},x\n" for i in range(99))).encode()
     for table in (opened(data), opened(gzip.compress(data), "t.csv.gz")):
         assert table["a"].compute().tolist() == list(range(99))
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";"])
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_record_of_gaps_keeps_its_place(seed, width, separator, small_blocks):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.integers(1, 9, (60, width)) + 0.25, columns=list("abc")[:width])
+    table.loc[[0, *range(20, 45), *rng.integers(0, 59, 5)]] = np.nan
+    text = table.to_csv(sep=separator, index=False, lineterminator="\n")
+    spaced = text.replace("5\n", "5\n\n \n", 3)
+    empty_rows = (separator * (width - 1) + "\n") * 80
+    for ending in ("", empty_rows, empty_rows + "Source: us\n" * (width > 1)):
+        pd.testing.assert_frame_equal(read(spaced + ending), table)
+
+
+def test_empty_rows_around_a_footer_are_no_records():
+    rows = "name,a,b\nx,1,10\n,,\ny,2,20\nz,4,40\n,,\n"
+    with pytest.warns(UserWarning, match="holds the totals"):
+        assert len(read(rows + "Total,7,70\n,,\n")) == 4
+    assert len(read(rows + "the end\n", skip_footer=1)) == 4
+    assert len(read(rows, skip_footer=0)) == 5
+    assert len(read('a\n1\n""\n')) == 2

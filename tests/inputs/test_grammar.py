@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_rff import TableEncoder
-from tests.inputs.files import read
+from dask_rff import IdentityFeatures, KernelRidge, TableEncoder, load, save
+from tests.inputs.files import read, written
+from tests.saving.stores import Store
 
 
 def in_file(cells):
@@ -114,7 +115,7 @@ def test_the_gaps_of_statistical_programs_and_spreadsheets(mark):
 
 @pytest.mark.parametrize(
     ("form", "message"),
-    [('="{}.17"', "look like numbers or dates"), ("2024{:04d}", "look like dates")],
+    [("≈({}.17)*", "look like numbers or dates"), ("2024{:04d}", "look like dates")],
 )
 def test_values_that_are_not_read_for_what_they_are_are_pointed_out(form, message):
     cells = [form.format(100 * (1 + i % 12) + 1 + i % 25) for i in range(40)]
@@ -137,3 +138,124 @@ def test_the_128_bit_integers_of_polars_are_numbers():
     values = [2**100, -3, 2**90]
     found = TableEncoder().fit_transform(pl.DataFrame({"v": pl.Series(values, dtype=pl.Int128)}))
     np.testing.assert_allclose(found, encoded(np.array(values, float)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        ([" 12.50 ", " -   ", " 3.00 "], [12.5, 0, 3]),
+        ([" $1,200.50 ", " $-   ", " $(3.00)"], [1200.5, 0, -3]),
+        (["$ -", "$5", "-"], [0, 5, 0]),
+        (["12,5 €", "- €", "–"], [12.5, 0, 0]),
+        (["-", "1,200.00", "7.25"], [0, 1200, 7.25]),
+        (["(5)", "-", "6"], [-5, 0, 6]),
+        (["12.5", "-", "3"], [12.5, np.nan, 3]),
+        (["12.5", " - ", "—", "3"], [12.5, np.nan, np.nan, 3]),
+        (['="1.5"', '="-2"', '=""', "=3"], [1.5, -2, np.nan, 3]),
+        (['="12"', "7", '="30"'], [12, 7, 30]),
+    ],
+    ids=str,
+)
+def test_dashes_and_formulas(cells, values):
+    np.testing.assert_array_equal(in_file(cells), values)
+    np.testing.assert_allclose(encoded(cells), encoded(values))
+
+
+def test_a_dash_that_is_declared_missing_is_a_gap():
+    assert read("v\n$5\n-\n$6\n", missing=["-"])["v"].count() == 2
+
+
+def linear_model(cells):
+    path = written("v|y\n" + "".join(f"{cell}|{i % 3}\n" for i, cell in enumerate(cells * 5)))
+    return KernelRidge(IdentityFeatures(encoder=TableEncoder()), alpha=1.0).fit(path, "y")
+
+
+@pytest.mark.parametrize(("cells", "value"), [(["$5", "$7", "$9"], 0), (["5", "-", "9"], np.nan)])
+def test_a_new_dash_means_what_it_did_in_the_fit(cells, value):
+    save(linear_model(cells), "model.zip")
+    model = load("model.zip")
+    expected = model.predict(pd.DataFrame({"v": [value]}))
+    for dash in ("-", " -   "):
+        assert model.predict({"v": dash}) == expected
+        assert model.predict(written(f"v|n\n{dash}|1\n", "new.csv")).compute() == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "cell", "value"),
+    [
+        (["5.25", "", "9.50"], " -   ", np.nan),
+        (["2003-08", "2004-01", "2005-03"], "Aug-03", pd.Timestamp("2003-08")),
+    ],
+)
+def test_a_model_of_format_3_reads_cells_as_it_did(cells, cell, value):
+    save(model := linear_model(cells), "model.zip")
+    store = Store("model.zip")
+    store.header["format"] = 3
+    del store.content["map"]["format"]
+    old = load(store.write("old.zip"))
+    assert old.predict({"v": cell}) == model.predict(pd.DataFrame({"v": [value]}))
+
+
+ISO_DAYS = ["%Y-%m-%d", "%Y%m%d", "%Y-%j", "%Y%j", "%G-W%V-%u", "%GW%V%u"]
+ISO_TIMES = ["T%H:%M:%S", "T%H%M%S", "T%H:%M:%S,000", "T%H%M%S.0"]
+
+
+@given(
+    st.lists(st.datetimes(datetime(1900, 1, 1), datetime(2100, 1, 1)), min_size=1, max_size=6),
+    st.sampled_from(ISO_DAYS),
+    st.sampled_from(ISO_TIMES),
+    st.sampled_from([("", 0), ("Z", 0), ("+02", 120), ("-0330", -210), ("+05:45", 345)]),
+)
+def test_every_form_of_iso_8601(dates, day, time, zone):
+    dates = [date.replace(microsecond=0) for date in dates]
+    found = in_file([date.strftime(day + time) + zone[0] for date in dates])
+    assert [date.tzinfo is not None for date in found] == [bool(zone[0])] * len(dates)
+    utc = [date - timedelta(minutes=zone[1]) for date in dates]
+    assert [date.tz_localize(None) for date in found] == utc
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("2013M01", "2013-01-01"),
+        ("2013M7", "2013-07-01"),
+        ("2013-M12", "2013-12-01"),
+        ("2013M02D28", "2013-02-28"),
+        ("2024-366", "2024-12-31"),
+        ("2020W53", "2020-12-28"),
+        ("2024-W34-7", "2024-08-25"),
+        ("20240825T18", "2024-08-25 18:00"),
+        ("2024-08-25T18.5", "2024-08-25 18:30"),
+        ("2024-08-25T18:30,25", "2024-08-25 18:30:15"),
+        ("2024-08-25T24:00:00", "2024-08-26"),
+        ("2016-12-31T23:59:60", "2017-01-01"),
+        ('="2024-08-25"', "2024-08-25"),
+    ],
+)
+def test_periods_and_the_rarer_forms_of_iso_8601(cell, expected):
+    assert in_file([cell, "25 Aug 2024"]) == [pd.Timestamp(expected), pd.Timestamp("2024-08-25")]
+
+
+@pytest.mark.parametrize("codes", [["2023-366", "2023-001"], ["4711-005"], ["2013M13", "2013M01"]])
+def test_codes_that_are_no_dates_stay_text(codes):
+    assert in_file(codes) == codes
+
+
+def test_a_month_with_two_digits_has_two_readings():
+    text = "when\nAug-03\nSep-04\n"
+    with pytest.raises(ValueError, match=r"August 2003, or 3 August.*'%b-%y'.*'%b-%d'"):
+        read(text)
+    with pytest.raises(ValueError, match="August 2003, or 3 August"):
+        encoded(["Aug-03", "Sep-04"])
+    assert read(text, date_format="%b-%y")["when"].dt.year.tolist() == [2003, 2004]
+    assert read(text, date_format="%b-%d")["when"].dt.day.tolist() == [3, 4]
+    assert [date.year for date in in_file(["Aug-03", "Dec-99"])] == [2003, 1999]
+    model = linear_model(["Aug-03", "Dec-99", "May-05"])
+    assert model.predict({"v": "Sep-04"}) == model.predict({"v": "2004-09-01"})
+
+
+@pytest.mark.parametrize("form", ["%d-%b", "%b %d"])
+def test_days_without_a_year_are_not_dropped_in_silence(form):
+    days = pd.date_range("2013-06-01", periods=40).strftime(form)
+    with pytest.warns(UserWarning, match="look like numbers or dates"):
+        TableEncoder().fit(pd.DataFrame({"v": days, "x": range(40)}))

@@ -22,6 +22,7 @@ from dask_rff import (
 )
 from dask_rff.inputs.delimited.content import _Copy
 from tests.inputs.files import written
+from tests.platforms import needs_fork
 
 _rng = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -160,6 +161,7 @@ def total(path):
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.usefixtures("small_blocks")
+@needs_fork
 def test_forked_processes_read_what_their_parent_has_read():
     path = written(gzip.compress(TABLE[:30].to_csv().encode()), "t.csv.gz")
     expected = total(path)
@@ -168,6 +170,7 @@ def test_forked_processes_read_what_their_parent_has_read():
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@needs_fork
 def test_a_forked_child_that_drops_an_unpacked_file_leaves_its_parent_s_reads_right():
     data = np.random.default_rng(0).bytes(100_000)
     copies = [_Copy(SimpleNamespace(unpack=lambda file: file.write(data)))]

@@ -100,7 +100,7 @@ def test_types_are_exact():
 
 @pytest.mark.parametrize("index", [["n"], ["s"], ["s", "n"]], ids=str)
 def test_a_stored_index_is_the_index(index, monkeypatch):
-    monkeypatch.setattr(parquet, "_PART_BYTES", 1)
+    monkeypatch.setattr(parquet, "PART_BYTES", 1)
     table = TABLE.assign(n=3 * TABLE["n"] + 7).set_index(index)
     table.to_parquet("t.parquet", row_group_size=5)
     assert open_table("t.parquet").npartitions == 3
@@ -123,6 +123,7 @@ def test_keys_that_differ_only_as_text_stay_apart():
 
 def test_categoricals_stay_levels():
     table = pd.DataFrame({"zip": pd.Categorical([10, 20, 10, 30]), "x": [1.0, 2, 3, 5]})
+    table = pd.concat([table, table], ignore_index=True)
     table.to_parquet("t.parquet")
     for form in (table, "t.parquet", open_table("t.parquet")):
         names = TableEncoder().fit(form).get_feature_names_out()

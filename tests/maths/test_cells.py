@@ -65,9 +65,3 @@ def test_a_grid_s_gain_is_that_of_leaving_each_row_out():
     others = (scored.cells[:, None] == scored.cells) & ~np.eye(60, dtype=bool)
     errors = y - others @ y / (others.sum(axis=1) + scored.penalty)
     assert scored.gain == pytest.approx((y @ y - errors @ errors) / np.mean(y**2))
-
-
-def test_cells_that_do_not_fit_together_are_refused():
-    axes, tree = table()[1].axes, np.array([[[0, 0], [9, 5]]], np.int32)
-    with pytest.raises(ValueError, match="do not fit together"):
-        cells.Cells(axes, (tree,), (), (), (), np.zeros(1, np.int64), np.zeros((3, 1), np.float32))

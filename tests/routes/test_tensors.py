@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from scipy.linalg import LinAlgWarning
 from sklearn.base import clone
 from sklearn.datasets import load_digits
+from sklearn.metrics.pairwise import rbf_kernel
 
 import dask_rff as rff
 from dask_rff import GramSearchCV, KernelRidge, RandomFourierFeatures, gram
@@ -45,6 +46,8 @@ MAPS = {
     "laplacian nystrom": FixedNystrom(20, kernel="laplacian", length_scales=[1, 2, 3, 4]),
     **{f"matern {nu}": FixedNystrom(20, kernel="matern", nu=nu) for nu in (0.5, 1.5, 2.5)},
     "unwhitened": FixedNystrom(20, gamma=0.5, whiten=False),
+    "shares": FixedNystrom(20, gamma=0.5, whiten="shares"),
+    "narrow shares": FixedNystrom(20, gamma=1e4, whiten="shares"),
     "length scales": RandomFourierFeatures(50, length_scales=[1, 2, 3, 4]),
     "identity": rff.IdentityFeatures(),
 }
@@ -345,3 +348,17 @@ def test_a_surrounding_autocast_changes_nothing(gpu):
         expected, kind = fitted(), devices.find(gpu).type
         with torch.autocast(kind, torch.bfloat16):
             np.testing.assert_array_equal(fitted(), expected)
+
+
+def test_shares_add_up_over_several_bands(gpu, monkeypatch):
+    monkeypatch.setattr("dask_rff.routes.pytorch.features.CPU_BAND", 3 * len(X))
+    features = FixedNystrom(20, gamma=0.5, whiten="shares").fit(X)
+    Z = rbf_kernel(X, features.landmarks_, gamma=0.5)
+    Z /= Z.sum(axis=1, keepdims=True)
+    assert_close(gram(X, Y, features, device=gpu, precision="float64").S, Z.T @ Z)
+
+
+def test_a_model_with_a_device_object_is_saved(tmp_path):
+    model = KernelRidge(FEATURES).fit(X, Y).set_params(device=torch.device("cuda", 1))
+    rff.save(model, tmp_path)
+    assert rff.load(tmp_path).device == "cuda:1"

@@ -31,6 +31,8 @@ FIELDS = {
     "fourier_map": "frequencies phases mean scale gamma",
     "geometry": "settings landmarks positive gamma eigenvalues modes",
     "head": "kind reason coef intercept center scale",
+    "held_out_rows": "y predictions weights",
+    "held_out_summary": "threshold n_rows weight prediction observed rmse",
     "identity_map": "n_inputs",
     "landmark_kernel": "landmarks gamma scale",
     "moments": "n_rows n_weighted n_gridded n_blocks weight z_mean y_mean zz yz yy noise classes "
@@ -38,7 +40,7 @@ FIELDS = {
     "nystrom_map": "kernel inverse_root",
     "predictor": "encoding map coef intercept link targets precision",
     "reading": "options separator spellings",
-    "spelling": "kind style unit",
+    "spelling": "kind style unit settled",
     "ridge_settings": "penalty centred reports_residuals",
 }
 

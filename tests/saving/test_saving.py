@@ -30,7 +30,7 @@ def test_a_loaded_object_is_the_same_bit_for_bit(tmp_path, name):
     save(original, tmp_path)
     loaded = load(tmp_path)
     assert type(loaded) is type(original)
-    assert set(vars(loaded)) >= set(vars(original)) - {"S"}
+    assert set(vars(loaded)) >= set(vars(original)) - {"S", "_held_out"}
     for found, expected in zip(behaviour(loaded), behaviour(original), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
     if name != "Gram":
@@ -92,7 +92,7 @@ def test_damage_to_any_file_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 3', '"format": 4', "format version 4, from a newer release"),
+        ('"format": 4', '"format": 5', "format version 5, from a newer release"),
         ('"complete": true', '"complete": false', "incomplete"),
         ('"n_rows": 60', '"n_rows": 61', "does not match its checksum"),
         ("{", "", "not valid JSON"),

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,12 +15,13 @@ import zarr
 
 from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
 from dask_rff.cli.main import main
+from tests.platforms import needs_rlimits, needs_signals
 from tests.support import CountingSource, regression, resuming
 
 X, Y = regression(4000)
 SMALL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
 PRELUDE = """
-import resource, threading
+import threading
 import dask.array as da, numpy as np, zarr
 from dask_rff import *
 from tests.support import regression
@@ -80,8 +80,9 @@ def test_a_killed_save(tmp_path, replacing):
     if replacing:
         save(SMALL, tmp_path)
     kill_when_ready(f"""
-        create, calls = zarr.Group.create_array, iter(range(99))
-        zarr.Group.create_array = lambda *a, **k: hang() if next(calls) == 3 else create(*a, **k)
+        from fsspec.implementations.local import LocalFileSystem as Disk
+        write, calls = Disk.pipe_file, iter(range(99))
+        Disk.pipe_file = lambda *a, **k: hang() if next(calls) == 7 else write(*a, **k)
         save(KernelRidge().fit(X, Y), {str(tmp_path)!r}, overwrite=True)
     """)
     if replacing:
@@ -109,12 +110,27 @@ def test_a_killed_write(tmp_path, replacing):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_killed_fit_leaves_no_rows_on_disk(tmp_path):
+    code = f"""
+        import dask
+        from dask_rff.engine import cache
+        from dask_rff.storage.scratch import SpillFile
+        dask.config.set({{"temporary-directory": {str(tmp_path)!r}}})
+        cache.MOST_BYTES_IN_MEMORY, SpillFile.read = 1000, hang
+        DiffusionClassifier(preprocess=None).fit(X, Y[:, 0] > 0)
+    """
+    kill_when_ready(code)
+    assert not list(tmp_path.iterdir())
+
+
+@needs_rlimits
 def test_running_out_of_space_loses_nothing(tmp_path):
     save(SMALL, tmp_path / "model")
     write_array(Y, tmp_path / "array")
     before = sorted(tmp_path.rglob("*"))
     code = f"""
         import os
+        import resource
         os.chdir({str(tmp_path)!r})
         model = KernelRidge(RandomFourierFeatures(200, gamma=1.0)).fit(X, Y)
         growing = da.from_array(np.vstack([0 * X, X]), chunks=(4000, 4))
@@ -145,14 +161,25 @@ def test_running_out_of_space_loses_nothing(tmp_path):
     np.testing.assert_array_equal(resumed, model.fit(X, Y).coef_)
 
 
+@needs_signals
 def test_ctrl_c_leaves_the_checkpoint_good(tmp_path):
     for name, values in zip("XY", regression(100_000), strict=True):
         zarr.create_array(tmp_path / name, data=values)
     paths = [str(tmp_path / name) for name in ("X", "Y", "g", "work")]
-    command = ["-m", "dask_rff", "gram", *paths[:2], "-o", paths[2], "--checkpoint", paths[3]]
-    with child(*command) as process:
-        while process.poll() is None and not list(tmp_path.glob("work/*.npz")):
-            time.sleep(0.01)
+    code = f"""
+        from dask_rff.cli.main import main
+        from dask_rff.engine.checkpoints.folder import PartFolder
+
+        def write_and_hang(*arguments, write=PartFolder.write, first=threading.Lock()):
+            write(*arguments)
+            with first:
+                hang()
+
+        PartFolder.write = write_and_hang
+        main({["gram", *paths[:2], "-o", paths[2], "--checkpoint", paths[3]]!r})
+    """
+    with child("-c", PRELUDE + textwrap.dedent(code)) as process:
+        assert process.stdout.readline() == "ready\n", process.stderr.read()
         process.send_signal(signal.SIGINT)
         assert process.communicate() == ("", "dask-rff: stopped: interrupted\n")
         assert process.returncode == 130

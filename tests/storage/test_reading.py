@@ -85,14 +85,6 @@ def test_a_store_that_a_worker_cannot_reach_is_an_error(tmp_path, client):
         summary(lazy)
 
 
-@pytest.mark.parametrize("layout", [{"chunks": (30, 4)}, {"chunks": (10, 4), "shards": (30, 4)}])
-def test_absent_chunks_warn(tmp_path, layout):
-    zarr.create_array(tmp_path, data=X, **layout)
-    (tmp_path / "c/1/0").unlink()
-    with pytest.warns(UserWarning, match="lacks 1 of its 4 chunks, which read as its fill value 0"):
-        open_array(tmp_path)
-
-
 def test_a_group_lists_its_arrays(tmp_path):
     zarr.open_group(tmp_path).create_array("train/images", data=X)
     with pytest.raises(ValueError, match=r"group.*\['train/images'\]"):

@@ -41,7 +41,7 @@ def test_arrays(bucket, options):
     with pytest.raises(ValueError, match="is computed from"):
         write_array(lazy + 1, f"{bucket}/X", overwrite=True, storage_options=options)
     files.rm(f"{bucket}/X/c/1/0")
-    with pytest.warns(UserWarning, match="lacks 1 of its 3 chunks"):
+    with pytest.raises(ValueError, match="lacks 1 of its 3 chunks"):
         open_array(f"{bucket}/X", storage_options=options)
     files.rm(f"{bucket}/X", recursive=True)
     with pytest.raises(FileNotFoundError):

@@ -9,20 +9,37 @@ import pandas as pd
 import pytest
 import zarr
 
-from dask_rff import KernelRidge, RandomFourierFeatures, gram, load, open_array, save, write_array
+from dask_rff import (
+    KernelRidge,
+    RandomFourierFeatures,
+    gram,
+    load,
+    open_array,
+    open_table,
+    save,
+    write_array,
+)
 from dask_rff.cli.main import main
 from dask_rff.engine.output import write_arrays
-from dask_rff.storage import archive, files, reading
+from dask_rff.storage import files, reading
+from dask_rff.storage.archive_reader import Archive
+from dask_rff.storage.location import Location
 from dask_rff.storage.staging import Output, replacing
+from tests.platforms import not_on_windows
 from tests.support import regression
 
+NO_WILDCARDS = not_on_windows("allows neither * nor ? in a name")
 X, Y = regression(100)
 MODEL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
 
 
 @pytest.mark.parametrize(
     ("root", "name"),
-    [("disk", "run[1]"), ("disk", "run*"), ("disk", "run?"), ("s3", "r?n[1]*")],
+    [
+        ("disk", "run[1]"),
+        *(pytest.param("disk", name, marks=NO_WILDCARDS) for name in ("run*", "run?")),
+        ("s3", "r?n[1]*"),
+    ],
     indirect=["root"],
 )
 def test_a_path_is_literal(root, name):
@@ -157,9 +174,25 @@ def test_a_model_replaced_while_it_loads_is_an_error(tmp_path, monkeypatch):
     def decode_late(*arguments):
         monkeypatch.undo()
         save(MODEL.gram_, tmp_path, overwrite=True)
-        return archive._decode(*arguments)
+        return read_tree(*arguments)
 
     save(MODEL, tmp_path)
-    monkeypatch.setattr(archive, "_decode", decode_late)
+    read_tree = Archive.tree
+    monkeypatch.setattr(Archive, "tree", decode_late)
     with pytest.raises(ValueError, match=f"{tmp_path} was replaced while it was being loaded"):
         load(tmp_path)
+
+
+def test_every_spelling_of_a_local_path_is_one_place(tmp_path):
+    folder = tmp_path / "my data"
+    uri, forward = folder.as_uri(), folder.as_posix()
+    spellings = [folder, forward, f"file://{forward}", f"local://{forward}", uri, f"{uri}/"]
+    spellings += [uri.replace("///", "//localhost/"), uri.replace("///", "/")]
+    assert {Location.of(spelling).address for spelling in spellings} == {str(folder)}
+
+    table = pd.DataFrame({"x": [1.0, 2.0], "key": ["a", "b"]})
+    table.to_parquet(folder / "parts", partition_cols=["key"])
+    save(MODEL, f"{uri}/model.zip")
+    assert open_table(f"{uri}/parts").compute().to_dict() == table.to_dict()
+    np.testing.assert_array_equal(load(f"{uri}/model.zip").coef_, MODEL.coef_)
+    assert (Location.of(uri) / "parts/key=a").address == str(folder / "parts" / "key=a")

@@ -14,6 +14,7 @@ from dask_rff.fit.tuning.examples import Examples
 from dask_rff.fit.tuning.recipe import Recipe, Tuned
 from dask_rff.fit.tuning.subjects import MANY_LEVELS, Effects
 from dask_rff.fit.tuning.undated import bulk_of, is_within
+from dask_rff.maths.microaggregation import enclosing_range
 from dask_rff.solvers.forecast import Forecast
 from dask_rff.utils.arrays import Array
 
@@ -100,24 +101,28 @@ class Backtests:
         if not cuts:
             return None
         may_be_seasonal = _forecast_over(encoding, column, known.min(), cuts[0]).has_a_year
-        kinds = (False, True) if may_be_seasonal else (False,)
+        kinds = _kinds_of_forecast(encoding, column, may_be_seasonal)
 
         def tried(cut: float) -> tuple[Examples, Array, Array]:
             rows = self.examples[_spaced(is_dated & (times > cut), _MOST_TRIED)]
             own = _forecast_over(encoding, column, known.min(), cut)
             fit = self._quick(is_dated & (times <= cut))
-            terms = [replace(own, is_seasonal=kind).terms(fit, rows.X) for kind in kinds]
+            terms = [replace(own, **kind._asdict()).terms(fit, rows.X) for kind in kinds]
             return rows, np.array(terms), np.full(len(rows), cut)
 
         (first, *others), parts, ends = zip(*in_threads(tried, cuts), strict=True)
         rows, terms = sum(others, first), np.concatenate(parts, axis=2)
-        whole = _forecast_over(encoding, column, known.min(), known.max())
+        first_time, last_time = enclosing_range(known)
+        whole = _forecast_over(encoding, column, first_time, last_time)
 
-        def scores(own: Forecast) -> Array:
-            return own.combined(terms[int(own.is_seasonal)])
+        def terms_of(forecast: Forecast) -> Array:
+            return terms[kinds.index(_Kind(forecast.is_seasonal, forecast.day_of_year))]
+
+        def scores(forecast: Forecast) -> Array:
+            return forecast.combined(terms_of(forecast))
 
         candidates = (
-            replace(whole, is_seasonal=kind, trend=a, persistence=b)
+            replace(whole, **kind._asdict(), trend=a, persistence=b)
             for kind, a, b in product(kinds, _SHARES, _SHARES)
         )
         loss = partial(self.recipe.loss.value, rows.Y)
@@ -126,9 +131,9 @@ class Backtests:
             return rows.weights @ loss(scores(own)).sum(axis=1) * _SEASON_MARGIN**own.is_seasonal
 
         best = min(candidates, key=error)
-        seen = np.quantile(np.abs(best.departure(terms[int(best.is_seasonal)])), 0.95, axis=0)
+        seen = np.quantile(np.abs(best.departure(terms_of(best))), 0.95, axis=0)
         best = replace(best, jump=np.maximum(_JUMP * seen, self._noise()))
-        return best, Tried(column, rows, scores(best), np.concatenate(ends), float(known.max()))
+        return best, Tried(column, rows, scores(best), np.concatenate(ends), last_time)
 
     def _noise(self) -> Array:
         """Return how far noise alone would move the score of a few rows."""
@@ -144,6 +149,24 @@ class Backtests:
             encoding.plain.width + i for i, (_, part) in enumerate(encoding.codes) if part == wanted
         )
         return sorted(own, key=encoding.ranks.__getitem__) * is_long
+
+
+class _Kind(NamedTuple):
+    """The fields of a `Forecast` that say what it takes from a yearly season."""
+
+    is_seasonal: bool
+    day_of_year: int | None
+
+
+def _kinds_of_forecast(encoding: Coded, column: int, may_be_seasonal: bool) -> list[_Kind]:
+    """Return the kinds to try for the time in this encoded column, with the least season first."""
+    day_of_year = encoding.sources[column][0], ":day of year"
+    kinds = [_Kind(False, None)]
+    if day_of_year in encoding.sources:
+        kinds.insert(0, _Kind(False, encoding.sources.index(day_of_year)))
+    if may_be_seasonal:
+        kinds.append(_Kind(True, None))
+    return kinds
 
 
 def _forecast_over(encoding: Coded, column: int, first: float, last: float) -> Forecast:

@@ -12,6 +12,7 @@ from dask_rff.fit.tuning.examples import Examples
 from dask_rff.fit.tuning.intervals import Later, Multiples, Noise, Quantiles, Unseen, noise_inputs
 from dask_rff.fit.tuning.recipe import Tuned
 from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.maths.microaggregation import quantile_knots
 from dask_rff.maths.targets import Targets
 from dask_rff.predictor import Predictor
 from dask_rff.solvers.losses import Poisson
@@ -21,6 +22,8 @@ from dask_rff.utils.arrays import Array
 _LANDMARKS, _KNOTS, _MOST_ROWS, _N_PERIODS, _N_FOLDS = 256, 64, 30_000, 32, 4
 # Drift is measured on three paths, so its variance is that of Student's t with three degrees.
 _DOUBT = 3.0
+# The floor of a residual's size, as a share of the mean size.
+_SMALLEST_SIZE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +50,12 @@ class Calibration:
         weights = np.minimum(rows.weights, np.quantile(rows.weights, 0.95))
         weights = weights / weights.mean()
         factors /= np.sqrt((rows.X[:, : len(factors)] * factors).var(axis=0).sum()) or 1.0
-        knots = np.unique(np.quantile(predicted, np.linspace(0, 1, _KNOTS)))
+        knots = quantile_knots(predicted, _KNOTS)
         residuals = self.observed(rows.Y)[:, output] - predicted
         X = noise_inputs(rows.X, predicted, factors, knots)
         unit = np.average(np.abs(residuals), weights=weights) or 1.0
         # The floor keeps the Poisson loss from chasing zeros, and the cap from chasing outliers.
-        sizes = np.abs(residuals[:, None]) / unit + 0.01
+        sizes = np.abs(residuals[:, None]) / unit + _SMALLEST_SIZE
         sizes = np.minimum(sizes, np.quantile(sizes, 0.99))
         small = NystromFeatures(_LANDMARKS, gamma=0.25, kernel="matern", whiten="damped")
         feature_map = small._spec(X.shape[1]).build(X[np.random.RandomState(0).permutation(len(X))])
@@ -67,7 +70,9 @@ class Calibration:
         model = Predictor.of(
             None, feature_map, coef, intercept, Poisson(), Targets(False), "float64"
         )
-        ratios = residuals / (expected := unit * Poisson().mean(left_out))
+        # A row of high leverage can get any left-out score, but no size is below the floor.
+        expected = unit * np.maximum(Poisson().mean(left_out), _SMALLEST_SIZE)
+        ratios = residuals / expected
         spreads = Multiples.of(ratios, weights), Quantiles.of(ratios, expected, weights)
         return Noise(model, factors, knots, spreads[0], bounds, (), output, spreads[1])
 

@@ -24,17 +24,34 @@ class Examples:
     is_labelled: bool
     # Each row's group or time, if those decide the split.
     keys: Array | None = None
+    # Each row's position in the table that it came from.
+    row_numbers: Array | None = None
 
     def __len__(self) -> int:
         return len(self.Y)
 
     def __getitem__(self, rows: Array | slice) -> Self:
-        keys = None if self.keys is None else self.keys[rows]
-        return replace(self, X=self.X[rows], Y=self.Y[rows], weights=self.weights[rows], keys=keys)
+        return replace(
+            self,
+            X=self.X[rows],
+            Y=self.Y[rows],
+            weights=self.weights[rows],
+            keys=None if self.keys is None else self.keys[rows],
+            row_numbers=None if self.row_numbers is None else self.row_numbers[rows],
+        )
 
     def __add__(self, other: Self) -> Self:
-        X, Y = np.vstack([self.X, other.X]), np.vstack([self.Y, other.Y])
-        return replace(self, X=X, Y=Y, weights=np.append(self.weights, other.weights), keys=None)
+        row_numbers = None
+        if self.row_numbers is not None and other.row_numbers is not None:
+            row_numbers = np.append(self.row_numbers, other.row_numbers)
+        return replace(
+            self,
+            X=np.vstack([self.X, other.X]),
+            Y=np.vstack([self.Y, other.Y]),
+            weights=np.append(self.weights, other.weights),
+            keys=None,
+            row_numbers=row_numbers,
+        )
 
     @property
     def strata(self) -> Array:

@@ -9,6 +9,7 @@ from dask_rff.encoding.columns import Levels
 from dask_rff.fit.tuning.all_rows import Evidence
 from dask_rff.fit.tuning.examples import Examples
 from dask_rff.fit.tuning.intervals import DOUBTING_ROWS, Noise
+from dask_rff.maths.microaggregation import point_between
 from dask_rff.predictor import Predictor
 from dask_rff.utils.arrays import Array
 
@@ -30,7 +31,11 @@ def with_later_level(
         sizes = [own.sizes(rows.X, outputs[:, own.output]).mean() for own in noises] / np.r_[unit]
         codes, series = np.unique(rows.X[:, column], return_inverse=True)
         shifts, excess = _departures(series, rows.Y - scores, rows.weights, sizes)
-        forecast, scores = forecast.shifted(column, codes, shifts * unit), scores + excess[series]
+        scores = scores + excess[series]
+        # The code of a series that only this one row has had would identify the row.
+        is_shared = (np.bincount(series) > 1) | np.isin(codes, _frequent_codes(predictor, column))
+        if is_shared.any():
+            forecast = forecast.shifted(column, codes[is_shared], shifts[is_shared] * unit)
     n_periods = min(1 + len(rows) // (6 * DOUBTING_ROWS), _MOST_PERIODS)
     ends = np.quantile(times, np.linspace(0, 1, n_periods + 1)[1:])
     periods = np.unique(ends.searchsorted(times), return_inverse=True)[1]
@@ -41,7 +46,17 @@ def with_later_level(
     # Of two classes, only the second has a score of its own.
     steps = np.pad(steps * unit, ((0, 0), (len(predictor.coef) - len(steps.T), 0)))
     middles = np.clip(members @ times / members.sum(axis=1), times.min(), times.max())
+    # The middle of a period of one row would be that row's time.
+    margin = np.diff(middles, prepend=forecast.times[-1]) / 32
+    is_single = np.bincount(periods) == 1
+    middles = np.where(is_single, point_between(middles - margin, middles), middles)
     return replace(predictor, forecast=forecast.corrected(middles, steps))
+
+
+def _frequent_codes(predictor: Predictor, column: int) -> tuple[float, ...]:
+    """Return the codes in this encoded column that many rows of the fit had."""
+    axes = predictor.cells.axes.axes if predictor.cells else ()
+    return next((a.knots for a in axes if a.column == column and a.kind == "ordered"), ())
 
 
 def _series_column(encoding: Any) -> int | None:

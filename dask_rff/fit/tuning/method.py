@@ -25,6 +25,7 @@ from dask_rff.fit.tuning.backtests import Backtests, Tried
 from dask_rff.fit.tuning.calibration import Calibration
 from dask_rff.fit.tuning.clock import Clock
 from dask_rff.fit.tuning.examples import Examples, Split
+from dask_rff.fit.tuning.held_out import HeldOutRows
 from dask_rff.fit.tuning.intervals import Noise
 from dask_rff.fit.tuning.kernel import Kernel, width_for
 from dask_rff.fit.tuning.posing import Posing
@@ -68,8 +69,7 @@ class Tuning:
     evidence: Evidence
     noises: tuple[Noise, ...]
     validation: dict[str, Any]
-    # Some rows that were held out: their y or the place of their class, outputs and weights.
-    held_out: tuple[Array, ...]
+    held_out: HeldOutRows
     # The numbers of the sample's rows, and a few of them as they are encoded.
     sampled: Array
     rows: Array
@@ -118,7 +118,7 @@ class SelfTuning:
             )
         [draw] = self.draws(job)
         with placing_errors(numbers := sample.numbers_of(draw)):
-            job, posing, examples = self._examples(job, sample.raw(numbers, draw.names))
+            job, posing, examples = self._examples(job, sample.raw(numbers, draw.names), numbers)
         encoding: Any = job.dataset.encoding
         unit, is_whole = float(examples.weights.mean()), draw.size >= job.dataset.X.shape[0]
         examples = (
@@ -169,7 +169,9 @@ class SelfTuning:
             tuned = replace(again, held_out=tuned.held_out, scores=tuned.scores)
         return replace(tuned, held_out=undated.lightened(tuned.held_out, -1))
 
-    def _examples(self, job: Job, raw: dict[str, Any]) -> tuple[Job, Posing, Examples]:
+    def _examples(
+        self, job: Job, raw: dict[str, Any], row_numbers: Array
+    ) -> tuple[Job, Posing, Examples]:
         """Learn the words and the codes, and return the sample's rows as they are fitted."""
         weights = checked_weights(raw.get("sample_weight", np.ones(raw["X"].shape[0])))
         require_weight(weights.sum())
@@ -187,11 +189,9 @@ class SelfTuning:
         piece = piece_of(job.targets, self.loss, Rows(X, raw["y"], weights))
         posing, keys = Posing.of(self._with_delta(job, piece), piece), self._keys(raw)
         keys = None if keys is None else keys[weights > 0]
-        return (
-            job,
-            posing,
-            Examples(piece.X, *posing.responses.whole(piece), job.targets.labels, keys),
-        )
+        responses = posing.responses.whole(piece)
+        examples = Examples(piece.X, *responses, job.targets.labels, keys, row_numbers[weights > 0])
+        return job, posing, examples
 
     def _backtests(self, tests: Backtests) -> tuple[Forecast | None, list[Tried]]:
         """Return the forecast, and the trials by which the intervals of strange rows are set."""
@@ -256,13 +256,14 @@ class SelfTuning:
         dataset, draw = replace(self.validation, encoding=job.dataset.encoding), self.draws(job)[0]
         draw = RowDraw(draw.size // 4, self.seed, EVERY_INPUT)
         sample = draw_sample(dataset, [draw], job.runner)
+        row_numbers = sample.numbers_of(draw)
         try:
-            with placing_errors(sample.numbers_of(draw)):
+            with placing_errors(row_numbers):
                 targets = replace(job.targets, classes=responses.classes)
                 piece = piece_of(targets, self.loss, sample.rows(draw))
         except ValueError as error:
             raise ValueError(f"In the validation rows: {error}") from None
-        return Examples(piece.X, *responses.whole(piece), job.targets.labels)
+        return Examples(piece.X, *responses.whole(piece), job.targets.labels, None, row_numbers)
 
 
 def _misses_a_shift(tuned: Tuned, recipe: Recipe) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from dask_rff.fit.scoring import check_class_labels
 from dask_rff.fit.tuning.examples import Examples
+from dask_rff.fit.tuning.held_out import HeldOutRows
 from dask_rff.fit.tuning.recipe import Tuned
 from dask_rff.solvers.losses import Bounded, Loss, Poisson
 from dask_rff.solvers.pieces import Piece, Responses, Survey
@@ -58,13 +59,10 @@ class Posing:
             np.pad(scores, ((0, 0), (1, 0))) if is_binary else self.observed(scores)
         )
 
-    def held_out(self, rows: Examples, scores: Array) -> tuple[Array, ...]:
+    def held_out(self, rows: Examples, scores: Array) -> HeldOutRows:
         places = rows.Y.argmax(axis=1) if rows.Y.shape[1] > 1 else rows.Y[:, 0].astype(int)
-        return (
-            self.observed(rows.Y) if self.bounds else places,
-            self.predicted(scores),
-            rows.weights,
-        )
+        y = self.observed(rows.Y) if self.bounds else places
+        return HeldOutRows(y, self.predicted(scores), rows.weights, rows.row_numbers)
 
     def validation(self, tuned: Tuned, fitted: Examples) -> dict[str, Any]:
         constant = np.broadcast_to(

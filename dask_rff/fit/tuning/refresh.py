@@ -140,7 +140,7 @@ def _with_new_levels(
         source = encoding.sources[axis.column][0]
         column = encoding.columns[source]
         # Where only the frequent levels have marks, the kernel has long had rows without one.
-        if axis.kind == "exact" and isinstance(column, Levels) and column.n_marked == column.n_seen:
+        if axis.kind == "exact" and isinstance(column, Levels) and column.marks_all_shared_levels:
             marks = [j for j, (own, _) in enumerate(encoding.plain.sources) if own == source]
             if not (is_marked := X[:, marks].any(axis=1)).all():
                 cells, firmness = with_free_grid(cells, firmness, ((number, 0, 0),))

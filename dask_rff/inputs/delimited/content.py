@@ -12,11 +12,11 @@ import io
 import json
 import lzma
 import os
-import tempfile
 import threading
 import weakref
 import zipfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ from itertools import accumulate, chain, islice
 from pathlib import PurePosixPath
 from typing import IO, Any, Self
 
-import dask
 import pyarrow as pa
 
 from dask_rff.storage.files import Snapshot
+from dask_rff.storage.scratch import reporting_full_disk, scratch_file
 
 _CELLS_AT_ONCE = 1_000_000
 
@@ -51,8 +51,25 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class Unpacked(ABC):
+    """A text that is made from a file once in each process. Subclasses are frozen dataclasses."""
+
+    file: Snapshot
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def read(self, start: int, size: int) -> bytes:
+        """Return this many bytes, or fewer at the end of the text."""
+        return _copy_of(self, os.getpid()).read(start, size)
+
+    @abstractmethod
+    def unpack(self, target: IO[bytes]) -> None:
+        """Write the whole text in UTF-8."""
+
+
 @dataclass(frozen=True)
-class Content:
+class Content(Unpacked):
     """A file's text. Without an `encoding` it is UTF-8, or what its byte-order mark says."""
 
     file: Snapshot
@@ -68,24 +85,24 @@ class Content:
         found = codecs.lookup(encoding or json.detect_encoding(plain.read(0, 4)))
         return plain if found.name in ("utf-8", "utf-8-sig") else packed
 
-    def __str__(self) -> str:
-        return str(self.file)
-
     def read(self, start: int, size: int) -> bytes:
-        """Return this many bytes, or fewer at the end of the text."""
         if not self.is_plain:
-            return _copy_of(self, os.getpid()).read(start, size)
+            return super().read(start, size)
         with self.file.open() as file:
             file.seek(start)
             return file.read(size)
 
     def unpack(self, target: IO[bytes]) -> None:
+        target.writelines(self._utf8_chunks())
+
+    def _utf8_chunks(self) -> Iterator[bytes]:
         with self.file.open(streaming=self._decompressor is not _only_member) as file:
             try:
                 source = self._decompressor(file) if self._decompressor else file
-                chunks = chain([head := source.read(2**12)], iter(partial(source.read, 2**20), b""))
+                head = source.read(2**12)
+                chunks = chain([head], iter(partial(source.read, 2**20), b""))
                 encoding = self.encoding or json.detect_encoding(head)
-                target.writelines(map(str.encode, codecs.iterdecode(chunks, encoding)))
+                yield from map(str.encode, codecs.iterdecode(chunks, encoding))
             except UnicodeDecodeError as error:
                 raise _undecodable(self.file, error) from None
             except (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
@@ -96,7 +113,7 @@ class Content:
         return DECOMPRESSORS.get(PurePosixPath(self.file.location.file_name.lower()).suffix)
 
 
-def require_utf8(text: "Content | Transposed", data: bytes) -> None:
+def require_utf8(text: Unpacked, data: bytes) -> None:
     try:
         data.decode()
     except UnicodeDecodeError as error:
@@ -112,23 +129,17 @@ def _undecodable(file: Snapshot, error: UnicodeDecodeError) -> ValueError:
 
 
 @dataclass(frozen=True)
-class Transposed:
+class Transposed(Unpacked):
     """The text of a table turned on its side, with commas between fields."""
 
     file: Snapshot
     # Yields the records of the table as it is stored, which are all equally long.
     records: Callable[[], Iterator[Sequence[str | None]]]
 
-    def __str__(self) -> str:
-        return str(self.file)
-
-    def read(self, start: int, size: int) -> bytes:
-        return _copy_of(self, os.getpid()).read(start, size)
-
     def unpack(self, target: IO[bytes]) -> None:
         """Turn a band of records at a time, and then join the pieces of each new line."""
         records, bands = self.records(), []
-        with _temporary_file() as pieces:
+        with scratch_file() as pieces:
             for first in records:
                 band = [first, *islice(records, _CELLS_AT_ONCE // len(first))]
                 lines = list(map(_line, zip(*band, strict=True)))
@@ -148,26 +159,22 @@ def _line(cells: tuple[str | None, ...]) -> bytes:
     return text.getvalue().removesuffix("\r\n").encode()
 
 
-def _temporary_file() -> IO[bytes]:
-    """Return a file without a name, which goes with its process even if that is killed."""
-    return tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))
-
-
 class _Copy:
     """A text that is unpacked when it is first read."""
 
-    def __init__(self, text: Content | Transposed) -> None:
+    def __init__(self, text: Unpacked) -> None:
         self._text, self._lock = text, threading.Lock()
         self._file: IO[bytes] | None = None
 
     def read(self, start: int, size: int) -> bytes:
         with self._lock:
             if self._file is None:
-                with ExitStack() as on_error:
-                    self._text.unpack(file := on_error.enter_context(_temporary_file()))
+                with reporting_full_disk(), ExitStack() as on_error:
+                    file = on_error.enter_context(scratch_file())
+                    self._text.unpack(file)
+                    file.flush()
                     on_error.pop_all()
                 # A buffer would move the position when it is closed, even in a forked child.
-                file.flush()
                 self._file = io.FileIO(file.fileno(), closefd=False)
                 weakref.finalize(self, file.close)
             self._file.seek(start)
@@ -175,6 +182,6 @@ class _Copy:
 
 
 @lru_cache(maxsize=8)
-def _copy_of(text: Content | Transposed, process: int) -> _Copy:
+def _copy_of(text: Unpacked, process: int) -> _Copy:
     """A forked process needs its own copy, as it shares its parent's position in an open file."""
     return _Copy(text)

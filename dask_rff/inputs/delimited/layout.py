@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from dask_rff.inputs.delimited.content import Content, Transposed, require_utf8
+from dask_rff.inputs.delimited.content import Unpacked, require_utf8
 from dask_rff.inputs.delimited.options import TextOptions
 from dask_rff.inputs.delimited.records import LONGEST_RECORD, Dialect, Quoting, Record
 from dask_rff.inputs.grammar.spelling import families_of
@@ -23,7 +23,7 @@ _UNIT = r"[(\[].*[)\]]|\D{1,5}[23]?"
 class Layout:
     """A table's text, its header, and the offset of its first row."""
 
-    text: Content | Transposed
+    text: Unpacked
     dialect: Dialect
     header: tuple[str, ...]
     start: int
@@ -32,7 +32,7 @@ class Layout:
     units: str | None = None
 
 
-def find_layout(text: Content | Transposed, options: TextOptions, quoting: Quoting) -> Layout:
+def find_layout(text: Unpacked, options: TextOptions, quoting: Quoting) -> Layout:
     """Judge the first lines of a text under each separator that they may have."""
     start, lines, is_whole = _first_lines(text, options.skip_rows or 0)
     separators = options.separator or _SEPARATORS
@@ -59,7 +59,7 @@ def find_layout(text: Content | Transposed, options: TextOptions, quoting: Quoti
     return Layout(text, head.dialect, names, start, options, units and units.text)
 
 
-def _first_lines(text: Content | Transposed, n_skipped: int) -> tuple[int, list[bytes], bool]:
+def _first_lines(text: Unpacked, n_skipped: int) -> tuple[int, list[bytes], bool]:
     """Return the offset below the skipped lines, some lines from there, and whether that is all."""
     start, size = len(codecs.BOM_UTF8) * (text.read(0, 3) == codecs.BOM_UTF8), _HEAD_BYTES
     while True:

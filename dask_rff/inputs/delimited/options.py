@@ -12,11 +12,11 @@ from dask_rff.utils.saved import saved_as
 @saved_as(
     "text_options",
     "separator decimal thousands missing date_format skip_rows skip_footer header encoding "
-    "samples_in_columns quoted",
+    "samples_in_columns quoted sheet",
 )
 @dataclass(frozen=True)
 class TextOptions:
-    """The keywords of `open_table` that are for CSV and TSV alone."""
+    """The keywords of `open_table` that are for CSV, TSV and workbooks alone."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -29,6 +29,7 @@ class TextOptions:
     encoding: str | None = None
     samples_in_columns: bool = False
     quoted: bool | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("separator", "decimal", "thousands"):

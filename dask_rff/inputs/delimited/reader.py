@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,7 +13,8 @@ from dask_rff.inputs.delimited.content import Content, Transposed
 from dask_rff.inputs.delimited.layout import Layout, find_layout
 from dask_rff.inputs.delimited.options import Reading, TextOptions
 from dask_rff.inputs.delimited.records import Quoting
-from dask_rff.inputs.delimited.scan import BadLine, Block, scan, without_empty_rows
+from dask_rff.inputs.delimited.scan import BadLine, Block, are_empty, scan, without_blank_lines
+from dask_rff.inputs.delimited.workbook import Sheet, is_workbook
 from dask_rff.inputs.grammar import dates
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.grammar.survey import Survey, Unreadable
@@ -24,7 +26,7 @@ from dask_rff.utils.warning import warn
 _KEYWORDS_NOTE = "Keywords for a text file go to open_table, whose result serves as X."
 # The keywords of a fit that a new file is given only if it cannot be opened without them.
 _SECOND_TRIES = (
-    ("separator", "skip_rows", "header", "encoding", "samples_in_columns", "quoted"),
+    ("separator", "skip_rows", "header", "encoding", "samples_in_columns", "quoted", "sheet"),
     ("skip_footer",),
 )
 
@@ -49,8 +51,8 @@ class TextReader:
                 raise error
         layout, wanted = self.layout, [self.positions[name] for name in names]
         data, width = layout.text.read(block.start, block.size), len(layout.header)
-        if block.has_empty_rows:
-            cells = without_empty_rows(layout.dialect.cells(data, width)).select(wanted)
+        if block.has_blank_lines:
+            cells = without_blank_lines(layout.dialect.cells(data, width), layout).select(wanted)
         else:
             cells = layout.dialect.cells(data, width, wanted)
         spellings, missing = self.reading.spellings, self.reading.options.missing
@@ -111,7 +113,7 @@ def _open_in_any_quoting(
 def _open(
     file: Snapshot, options: TextOptions, known: Reading, names: Collection[str], quoting: Quoting
 ) -> tuple[TextReader, list[Block]]:
-    layout = source = find_layout(Content.of(file, options.encoding), options, quoting)
+    layout = source = _stored_layout(file, options, quoting)
     if options.samples_in_columns:
         ours = TextOptions(",", skip_footer=0, header=True, quoted=True)
         layout = find_layout(Transposed(file, _Records(source)), ours, "doubled")
@@ -121,7 +123,8 @@ def _open(
     reading = Reading(options, source.dialect.separator if len(source.header) > 1 else None)
     reader, blocks, total_row = _surveyed(layout, reading, known, None)
     if options.skip_footer != 0 and ends_in_totals(reader, blocks, options.skip_footer is None):
-        reader, blocks, total_row = _surveyed(layout, reading, known, sum(map(len, blocks)) - 1)
+        n_rows = _n_rows_above_totals(reader, blocks)
+        reader, blocks, total_row = _surveyed(layout, reading, known, n_rows)
     if total_row is not None and options.skip_footer != 0:
         warn(
             f"Row {total_row + 1:,} of {file} is named like a row of totals, and is read as a "
@@ -133,6 +136,25 @@ def _open(
             "is left out. If it is a row, pass header=True."
         )
     return reader, blocks
+
+
+def _stored_layout(file: Snapshot, options: TextOptions, quoting: Quoting) -> Layout:
+    """Find the table in a text file, or in the text that is made of a workbook's sheet."""
+    if not is_workbook(file.location):
+        if options.sheet is not None:
+            raise ValueError(f"sheet is for workbooks, and {file} is not named as one.")
+        return find_layout(Content.of(file, options.encoding), options, quoting)
+    as_written = replace(options, separator=",", quoted=True)
+    return find_layout(Sheet(file, options.sheet), as_written, "doubled")
+
+
+def _n_rows_above_totals(reader: TextReader, blocks: list[Block]) -> int:
+    """Return the number of rows without the last, and without empty ones that only set it off."""
+    layout, last = reader.layout, blocks[-1]
+    cells = layout.dialect.cells(layout.text.read(last.start, last.size), len(layout.header))
+    is_filled = ~are_empty(without_blank_lines(cells, layout)[: len(last) - 1])
+    n_last = int(np.flatnonzero(is_filled).max(initial=-1)) + 1
+    return sum(map(len, blocks[:-1])) + n_last
 
 
 def _surveyed(

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.inputs.delimited.content import require_utf8
+from dask_rff.inputs.delimited.content import Transposed, require_utf8
 from dask_rff.inputs.delimited.layout import Layout
 from dask_rff.inputs.delimited.records import LONGEST_RECORD, Fault, Quoting, count_lines
+from dask_rff.utils.arrays import Array
 
 BLOCK_BYTES = 2**24
 # Each column costs a few calls in each block, so the blocks of a very wide table are longer.
@@ -27,12 +28,12 @@ _NOTE = re.compile(
 
 @dataclass(frozen=True)
 class Block:
-    """A run of whole records in the text. Its rows are the first `n_rows` that are not empty."""
+    """A run of whole records in the text. Its rows are the first `n_rows` of them."""
 
     start: int
     size: int
     n_rows: int
-    has_empty_rows: bool
+    has_blank_lines: bool
 
     def __len__(self) -> int:
         return self.n_rows
@@ -56,6 +57,8 @@ def scan(layout: Layout) -> Iterator[tuple[Block, pa.Table]]:
             data = _without_footer(data, layout)
         else:
             data = data[: 1 + max(data.rfind(b"\n", 0, step), data.rfind(b"\r", 0, step))]
+            if is_last := _only_footer_follows(layout, start + len(data)):
+                data = _without_empty_end(data, layout) + b"\n"
         require_utf8(layout.text, data)
         try:
             cells, length = layout.dialect.whole_records(data, width)
@@ -66,36 +69,79 @@ def scan(layout: Layout) -> Iterator[tuple[Block, pa.Table]]:
         except Fault as fault:
             raise _explained(fault, layout, start, data) from None
         if length or is_last:
-            rows = without_empty_rows(cells)
+            rows = without_blank_lines(cells, layout)
             yield Block(start, length, len(rows), len(rows) < len(cells)), rows
         if is_last:
             return
         start, step = start + length, size if length else 2 * step
 
 
-def without_empty_rows(cells: pa.Table) -> pa.Table:
-    def narrowed(empty: pa.Array, column: pa.Array) -> pa.Array:
-        if not pc.any(empty).as_py():
-            return empty
-        return pc.and_(empty, pc.utf8_is_space(column).fill_null(True))
+def are_empty(cells: pa.Table) -> Array:
+    """Return which rows hold nothing but spaces."""
+    is_empty = pa.repeat(True, len(cells))
+    for column in cells.columns:
+        if not pc.any(is_empty).as_py():
+            break
+        is_empty = pc.and_(is_empty, pc.utf8_is_space(column).fill_null(True))
+    return np.asarray(is_empty, bool)
 
-    empty = reduce(narrowed, cells.columns, pa.repeat(True, len(cells)))
-    return cells.filter(pc.invert(empty)) if pc.any(empty).as_py() else cells
+
+def without_blank_lines(cells: pa.Table, layout: Layout) -> pa.Table:
+    """Drop what Arrow takes for a record and is none. A record of empty fields is a row of gaps."""
+    if isinstance(layout.text, Transposed):
+        # These were columns with neither a name nor a value.
+        is_blank = are_empty(cells)
+    elif cells.num_columns == 1:
+        # A gap in a lone column is written "", which is null here.
+        is_blank = np.asarray(pc.utf8_is_space(cells[0]).fill_null(False), bool)
+    else:
+        return cells
+    return cells.filter(~is_blank) if is_blank.any() else cells
 
 
 def _without_footer(data: bytes, layout: Layout) -> bytes:
-    """Return the end of a text without the lines of `skip_footer`, or else without any notes."""
+    """Return the end of a text without its empty rows, and its `skip_footer` lines or its notes."""
     data, separator = data.rstrip(b"\r\n\x1a"), layout.dialect.separator.encode()
-    if n_lines := layout.options.skip_footer:
+    n_lines = layout.options.skip_footer
+    if n_lines == 0:
+        return data + b"\n"
+    if n_lines:
         data = b"".join(data.rstrip().splitlines(keepends=True)[:-n_lines])
+    data = _without_empty_end(data, layout)
     while n_lines is None and len(layout.header) > 1 and data:
         line = data[1 + max(data.rfind(b"\n"), data.rfind(b"\r")) :]
         cell = line.rstrip(b" " + separator)
         is_alone = re.fullmatch(rb'"[^"]*"|[^"%s]*' % re.escape(separator), cell)
-        if cell and not (is_alone and _NOTE.match(cell)):
+        if not (is_alone and _NOTE.match(cell)):
             break
-        data = data[: -len(line)].rstrip(b"\r\n")
+        data = _without_empty_end(data[: -len(line)], layout)
     return data + b"\n"
+
+
+def _without_empty_end(data: bytes, layout: Layout) -> bytes:
+    """Return the text up to the end of its last line that holds more than separators."""
+    filled = len(data.rstrip(_filler(layout)))
+    line_end = re.compile(rb"[\r\n]|\Z").search(data, filled)
+    return data[: line_end.start()] if line_end and filled else b""
+
+
+def _only_footer_follows(layout: Layout, offset: int) -> bool:
+    """Whether the table has ended here. A spreadsheet may add a million empty rows below it."""
+    if layout.options.skip_footer == 0:
+        return False
+    while True:
+        data = layout.text.read(offset, _FOOTER_BYTES)
+        rest = data.lstrip(_filler(layout))
+        offset += len(data) - len(rest)
+        if rest or len(data) < _FOOTER_BYTES:
+            break
+    # This may begin within a line, so it serves only to see whether anything is left.
+    tail = layout.text.read(offset, _FOOTER_BYTES)
+    return len(tail) < _FOOTER_BYTES and not _without_footer(tail, layout).strip()
+
+
+def _filler(layout: Layout) -> bytes:
+    return b" \r\n\x1a" + layout.dialect.separator.encode()
 
 
 def _refuse_swallowed_rows(cells: pa.Table, data: bytes, separator: str) -> None:

@@ -1,6 +1,7 @@
 """Dates, times of day and durations as people write them, in English or in figures."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -10,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dask_rff.inputs.grammar import iso_dates
 from dask_rff.utils.arrays import Array
 
 # The formats in which the order of the day and the month is open, once separators are spaces.
@@ -58,14 +60,15 @@ _DURATION = (
 )
 # Minutes and seconds, which only their fraction tells from hours and minutes.
 _LAP = r"^\d\d?:\d\d\.\d+$"
-_ISO_HOUR = r"\d{4}-\d\d-\d\d[T ]\d\d(?P<zone>Z|[-+]\d\d(:?\d\d)?)?"
+# Aug-03 may be a month of 2003, or a day without its year.
+_MONTH_AND_NUMBER = rf"(?i)^{_MONTH}-\d\d$"
 _LONGEST = 80
 
 
 def zone_of(shape: str) -> str | None:
     """Return "UTC" for a date with a time zone, "" for one without, and None for anything else."""
-    if found := re.fullmatch(_ISO_HOUR, shape):
-        return "UTC" if found["zone"] else ""
+    if (zone := iso_dates.zone_of(shape)) is not None:
+        return zone
     found = re.match(_STAMP, shape) if len(shape) <= _LONGEST else None
     day = found["day"] + (found["year"] or "") if found else ""
     if found and re.fullmatch(f"{_WHOLE_DAY}|{_PERIOD}", day, re.IGNORECASE):
@@ -94,6 +97,22 @@ def has_open_order(shape: str) -> bool:
     return bool(re.search(r"(?<![\d:])\d\d?[-/.] ?\d\d?[-/.] ?\d\d", shape))
 
 
+def lacks_year(text: str) -> bool:
+    """Whether this is a day and a month alone, such as 03-Jun."""
+    return bool(re.fullmatch(rf"(?i){_NTH}{_GAP}{_MONTH}|{_MONTH}{_GAP}{_NTH}", text))
+
+
+def is_month_and_number(shape: str) -> bool:
+    return bool(re.match(_MONTH_AND_NUMBER, shape))
+
+
+def has_number_beyond_days(values: pa.Array) -> bool:
+    """Whether a date such as Aug-99 shows that the numbers after the months are years."""
+    is_short = pc.match_substring_regex(values, _MONTH_AND_NUMBER)
+    is_no_day = pc.match_substring_regex(values, r"(00|3[2-9]|[4-9]\d)$")
+    return bool(pc.and_(is_short, is_no_day).true_count)
+
+
 def read(values: pa.Array, style: str, kind: pa.DataType) -> pa.Array:
     """Return timestamps, read in an order of `ORDERS` or else in a format of `strptime`."""
     if "%" in style:
@@ -104,13 +123,46 @@ def read(values: pa.Array, style: str, kind: pa.DataType) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             values[:16].cast(exact)
             return values.cast(exact).cast(kind, safe=False)
+    is_iso = pc.match_substring_regex(values, iso_dates.PATTERN)
+    if not is_iso.true_count:
+        return _read_written(values, style).cast(kind)
+    written = _read_written(pc.if_else(is_iso, None, values), style)
+    return pc.coalesce(_read_iso(values), written).cast(kind)
+
+
+def _read_written(values: pa.Array, order: str) -> pa.Array:
     part = _parts(values, _STAMP)
-    day = pc.binary_join_element_wise(part["day"], part["year"], "").dictionary_encode()
-    days = pa.array([_day(text, style) for text in day.dictionary.to_pylist()], pa.timestamp("us"))
+    days = pc.binary_join_element_wise(part["day"], part["year"], "")
+    seconds = _seconds(part, hours_below=24) - _zone_offsets(part)
+    return _timestamps(days, lambda text: _day(text, order), seconds)
+
+
+def _read_iso(values: pa.Array) -> pa.Array:
+    part = _parts(values, iso_dates.PATTERN)
+    hours, minutes, seconds = (_figures(part[name]) for name in ("hours", "minutes", "seconds"))
+    # A fraction is of the last unit that is given.
+    unit = np.where(_is(part["minutes"], ""), 3600, np.where(_is(part["seconds"], ""), 60, 1))
+    since_midnight = 3600 * hours + 60 * minutes + seconds + unit * _figures(part["fraction"])
+    # A day may end at 24:00, and a minute in a leap second.
+    exists = ((hours < 24) | (since_midnight == 86_400)) & (minutes < 60)
+    exists &= (seconds < 60) | ((seconds == 60) & (minutes == 59))
+    since_midnight = np.where(exists, since_midnight, np.nan)
+    return _timestamps(part["day"], iso_dates.day_of, since_midnight - _zone_offsets(part))
+
+
+def _zone_offsets(part: dict[str, pa.Array]) -> Array:
+    """Return how many seconds each clock is ahead of UTC."""
     offsets = 3600 * _figures(part["by"]) + 60 * _figures(part["and"])
-    offsets[_is(part["ahead"], "-")] *= -1
-    times = _microseconds(_seconds(part, hours_below=24) - offsets)
-    return pc.add(days.take(day.indices), times).cast(kind)
+    return np.where(_is(part["ahead"], "+"), offsets, -offsets)
+
+
+def _timestamps(
+    days: pa.Array, parse_day: Callable[[str], datetime | None], seconds: Array
+) -> pa.Array:
+    """Return each day's midnight plus its seconds. Each distinct day is parsed once."""
+    encoded = days.dictionary_encode()
+    midnights = pa.array(map(parse_day, encoded.dictionary.to_pylist()), pa.timestamp("us"))
+    return pc.add(midnights.take(encoded.indices), _microseconds(seconds))
 
 
 def read_durations(values: pa.Array) -> pa.Array:
@@ -152,7 +204,7 @@ def _day(text: str, order: str) -> datetime | None:
         with suppress(ValueError):
             day = datetime.strptime(plain, form)
             # Two fields alone, as in 4711-05, are more likely a code unless the year is near.
-            return day if len(words) > 2 or 1800 < day.year < 2200 else None
+            return day if len(words) > 2 or day.year in iso_dates.PLAUSIBLE_YEARS else None
     return None
 
 

@@ -29,8 +29,9 @@ def folded(texts: pa.Array) -> pa.Array:
 
 
 def loosened(texts: pa.Array) -> pa.Array:
-    """Fold tidied levels, and drop what files often lose: outer zeros, midnight, and the type."""
-    has_exponent = pc.match_substring_regex(texts := folded(texts), r"^-?\d(\.\d+)?e[-+]\d\d?$")
+    """Fold tidied levels, and drop what files often lose: formulas, zeros, midnight and types."""
+    texts = _replaced(folded(texts), ("^='(.*)'$", r"\1"))
+    has_exponent = pc.match_substring_regex(texts, r"^-?\d(\.\d+)?e[-+]\d\d?$")
     numbers = as_text(pc.if_else(has_exponent, texts, None).cast(pa.float64()))
     return _replaced(
         pc.coalesce(numbers, texts),

@@ -26,6 +26,15 @@ _NUMBER = re.compile(
 _SIGNS = ("#", "+#", "-#", "−#", "–#", "(#)", "#-", "#−")
 _LONGEST = 400
 
+# Accountants write zero as a dash. With a currency, as in "$ -", it can be nothing else.
+PLAIN_DASH = r"^\s*[-–—]\s*$"
+CURRENCY_DASH = (
+    rf"^\s*(?:(?:[A-Z]{{0,2}}{_SYMBOL}|{_CODES})\s*[-–—]|[-–—]\s*(?:{_SYMBOL}|{_CODES}))\s*$"
+)
+# What marks a column as amounts: a currency, a negative in brackets, grouped digits with cents, or
+# the padding that a spreadsheet's accounting format gives its dash.
+AMOUNT = rf"{_CURRENCY}|\(.*\d.*\)|\d[.,'’\s]\d{{3}}[.,]\d\d(?!\d)|^\s+[-–—]\s{{2,3}}$"
+
 
 def readings(shape: str, decimal: str | None, thousands: str | None) -> Iterator[tuple[Any, ...]]:
     """Yield the kind, the decimal mark and the unit of each way to read this as a number."""

@@ -1,7 +1,7 @@
 """The ways in which a column of text can be written, and its values once one is chosen."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
@@ -29,12 +29,13 @@ _TYPES = {
 # These marks are gaps among numbers, dates and booleans, in any letter case. Among text they are
 # levels, as NA is for Namibia.
 GAPS = (
-    *("", "\\n", "na", "n/a", "<na>", "nan", "nat", "null", "(null)", "none", "?", "-", "."),
+    *("", "\\n", "na", "n/a", "<na>", "nan", "nat", "null", "(null)", "none", "?", "."),
+    *("-", "–", "—"),
     *("#n/a", "#nv", "#div/0!", "#value!", "#null!", "#num!", "#ref!"),
 )
 
 
-@saved_as("spelling", "kind style unit")
+@saved_as("spelling", "kind style unit settled")
 @dataclass(frozen=True)
 class Spelling:
     """One way in which all the cells of a column can be read."""
@@ -45,6 +46,9 @@ class Spelling:
     style: str = ""
     # The currency or unit that every number has, or "UTC" for dates with a time zone.
     unit: str = ""
+    # How cells with two meanings are read, once a table has shown it: a plain dash among numbers
+    # as "zero" or as a "gap", and a date such as Aug-03 as "month-year".
+    settled: Literal["", "zero", "gap", "month-year"] = field(default="", compare=False)
 
     @property
     def family(self) -> str:
@@ -81,6 +85,12 @@ class Spelling:
             with suppress(pa.ArrowInvalid):
                 values[:16].cast(self.type)
                 return values.cast(self.type)
+        values = _unwrapped(values)
+        is_zero = pc.match_substring_regex(values, numbers.CURRENCY_DASH)
+        if self.settled == "zero":
+            is_zero = pc.or_(is_zero, pc.match_substring_regex(values, numbers.PLAIN_DASH))
+        if is_zero.true_count:
+            values = pc.if_else(is_zero, pa.scalar("0", values.type), values)
         return numbers.read(present(values), self.style or ".", self.unit, self.type)
 
 
@@ -126,7 +136,8 @@ def shapes_of(cells: pa.Array) -> pa.Array:
 
     A million numbers or dates have only a few shapes, so patterns are matched against those.
     """
-    cells = _with_ascii_digits(cells.fill_null("") if cells.null_count else cells).cast(TEXT)
+    cells = cells.fill_null("") if cells.null_count else cells
+    cells = _with_ascii_digits(_unwrapped(cells)).cast(TEXT)
     _, offsets, data = cells.buffers()
     bounds = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
     text, bounds = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
@@ -145,7 +156,7 @@ def unmarked(cells: pa.Array, missing: tuple[str, ...]) -> pa.Array:
 
 def present(cells: pa.Array) -> pa.Array:
     """Return numbers or dates as text without spaces around them, and with null for their gaps."""
-    values = pc.utf8_trim_whitespace(_with_ascii_digits(cells))
+    values = pc.utf8_trim_whitespace(_with_ascii_digits(_unwrapped(cells)))
     return _nulled(values, pc.ascii_lower(values), GAPS)
 
 
@@ -162,6 +173,13 @@ def _nulled(values: pa.Array, keys: pa.Array, marks: tuple[str, ...]) -> pa.Arra
 
 def is_ascii(cells: pa.Array) -> bool:
     return pc.string_is_ascii(cells).false_count == 0
+
+
+def _unwrapped(cells: pa.Array) -> pa.Array:
+    """Take values out of the formulas, such as ="1.5", in which some exports wrap them."""
+    if not pc.starts_with(cells, "=").true_count:
+        return cells
+    return pc.replace_substring_regex(cells, r'^=(?:"([^"]*)"|(-?[\d.,]+))$', r"\1\2")
 
 
 def _with_ascii_digits(cells: pa.Array) -> pa.Array:

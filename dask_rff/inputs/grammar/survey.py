@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,8 @@ from dask_rff.inputs.grammar.spelling import (
 )
 from dask_rff.utils.arrays import Array
 
-_NARROWEST_FIRST = ("integer", "whole", "number", "boolean", "date", "duration")
+_NUMBER_KINDS = ("integer", "whole", "number")
+_NARROWEST_FIRST = (*_NUMBER_KINDS, "boolean", "date", "duration")
 _DURATIONS = frozenset(Spelling("duration", style) for style in "hm")
 # A year of two digits that `strptime` puts from here on is one that spreadsheets put in the 1900s.
 _DOUBTFUL_FROM = datetime(2050, 1, 1)
@@ -47,6 +48,7 @@ _TRAITS = {
     "comma": r"\d,\d",
     "no mark": r"^\D*1\d*\D*$",
     "trailing zero": r"\.\d\d0$",
+    "amount": numbers.AMOUNT,
 }
 
 
@@ -70,7 +72,8 @@ class Survey:
     """What the blocks of one column have shown so far. A model may have `expected` a spelling."""
 
     def __init__(self, grammar: Grammar, expected: Spelling | None = None) -> None:
-        self.grammar, self.expected, self.has_gaps = grammar, expected, False
+        self.grammar, self.expected = grammar, expected
+        self._has_gap_marks = False
         self._is_known_text = bool(expected and expected.family == "text")
         # None until there has been a value.
         self._possible: frozenset[Spelling] | None = frozenset() if self._is_known_text else None
@@ -81,6 +84,8 @@ class Survey:
         self._fork: Cell | None = None
         # For each spelling, the first cell whose century it would have to guess.
         self._guesses: dict[Spelling, Cell] = {}
+        # The first date such as Aug-03.
+        self._month_and_number: Cell | None = None
         self._traits: set[str] = set()
         # For each family, the cells that look like it and their distinct values, over all blocks.
         self._n_cells: Counter[str] = Counter()
@@ -91,7 +96,13 @@ class Survey:
 
     @property
     def is_empty(self) -> bool:
-        return self._possible is None
+        return self._possible is None and "amount" not in self._traits
+
+    @property
+    def has_gaps(self) -> bool:
+        is_number = all(spelling.kind in _NUMBER_KINDS for spelling in self._possible or ())
+        is_dash_zero = is_number and self._meaning_of_dash() == "zero"
+        return self._has_gap_marks or ("dash" in self._traits and not is_dash_zero)
 
     @property
     def is_text(self) -> bool:
@@ -116,7 +127,7 @@ class Survey:
             self._n_cells[family] += len(cells) - cells.null_count
             self._n_values[family] += n_values
             self._has_many_values |= n_values > _FEW_VALUES
-        elif not self.is_empty:
+        elif self.is_text:
             self._count_looks(cells)
 
     def spelling(self, hints: Iterable[str] = (), *, trusts_points: bool = True) -> Spelling:
@@ -126,7 +137,7 @@ class Survey:
         1.234 has a decimal point if the caller `trusts_points`.
         """
         if self._possible is None or self._is_known_text:
-            return self.expected or Spelling("number")
+            return self._settled(self.expected or Spelling("number"))
         if not self._possible:
             return self._text()
         choices = {s.style: s for s in sorted(self._possible, key=_rank, reverse=True)}
@@ -139,7 +150,28 @@ class Survey:
             raise _ambiguous(self._fork, [found, *others])
         self._require_century(found)
         found = replace(found, style="") if others else found
-        return self._unless_code(found) if self.expected is None else self._like_expected(found)
+        found = self._unless_code(found) if self.expected is None else self._like_expected(found)
+        return self._settled(found)
+
+    def _settled(self, spelling: Spelling) -> Spelling:
+        """Return the spelling with what the column shows of its cells that have two meanings."""
+        if spelling.kind in _NUMBER_KINDS:
+            return replace(spelling, settled=self._meaning_of_dash())
+        cell = self._month_and_number
+        if spelling.kind != "date" or "%" in spelling.style or cell is None:
+            return spelling
+        is_known = self.expected is not None and self.expected.settled == "month-year"
+        if is_known or "year after month" in self._traits:
+            return replace(spelling, settled="month-year")
+        raise _month_or_day(cell, spelling)
+
+    def _meaning_of_dash(self) -> Literal["", "zero", "gap"]:
+        """A plain dash is zero among amounts and otherwise a gap, unless a fit has settled it."""
+        if self.expected and self.expected.settled in ("zero", "gap"):
+            return self.expected.settled
+        if "amount" in self._traits:
+            return "zero"
+        return "gap" if "dash" in self._traits else ""
 
     def _require_century(self, found: Spelling) -> None:
         if (cell := self._guesses.get(found)) and "%" not in found.style:
@@ -155,8 +187,11 @@ class Survey:
         shapes, has_open_order = shapes_of(cells).dictionary_encode(), False
         codes = shapes.indices.to_numpy()
         for code, written in enumerate(shapes.dictionary.to_pylist()):
+            if dash_traits := _dash_traits(written):
+                self._traits |= dash_traits
+                continue
             if (shape := written.strip()).lower() in GAPS:
-                self.has_gaps = True
+                self._has_gap_marks = True
                 continue
             fitting = _fitting(shape, self.grammar, self._date_format, self.expected)
             if self._possible is None:
@@ -173,6 +208,10 @@ class Survey:
             if "mark" in traits and not self._fork and _has_both_marks(self._possible):
                 self._fork = first(codes == code)
             has_open_order |= "open order" in traits
+            if "month and number" in traits and self._month_and_number is None:
+                self._month_and_number = first(codes == code)
+        if self._month_and_number and dates.has_number_beyond_days(present(cells)):
+            self._traits.add("year after month")
         self._check_length(cells)
         self._check_times(cells, has_open_order or bool(self._date_format), first)
 
@@ -217,7 +256,7 @@ class Survey:
         values, counts = pc.value_counts(cells)[:_JUDGED_VALUES].flatten()
         self._has_many_values |= len(values) > _FEW_VALUES
         for shape, count in zip(shapes_of(values).to_pylist(), counts.to_pylist(), strict=True):
-            if shape.strip().lower() not in GAPS:
+            if shape.strip().lower() not in GAPS and not _dash_traits(shape):
                 family = _family_like(shape.strip(), self._has_many_values)
                 self._n_cells[family] += count
                 self._n_values[family] += 1
@@ -282,8 +321,19 @@ def _fitting(
 def _traits_of(shape: str) -> frozenset[str]:
     found = {name for name, pattern in _TRAITS.items() if re.search(pattern, shape)}
     found |= {"open order"} if dates.has_open_order(shape) else set()
+    found |= {"month and number"} if dates.is_month_and_number(shape) else set()
     is_named = numbers.is_like_number(shape, with_words=True) and not numbers.is_like_number(shape)
     return frozenset(found | {"word"} if is_named else found)
+
+
+@lru_cache(maxsize=2**14)
+def _dash_traits(written: str) -> frozenset[str]:
+    """Return what a dash shows of its column, with the spaces around it. Other cells show none."""
+    if re.match(numbers.CURRENCY_DASH, written):
+        return frozenset(["amount"])
+    if not re.match(numbers.PLAIN_DASH, written):
+        return frozenset()
+    return frozenset(["dash", "amount"] if re.search(numbers.AMOUNT, written) else ["dash"])
 
 
 @lru_cache(maxsize=2**14)
@@ -323,6 +373,14 @@ def _ambiguous(cell: Cell, choices: list[Spelling]) -> Unreadable:
         ways = [f"decimal={s.style!r} and thousands={other[s.style]!r}" for s in choices]
     fault = f"may be {' or '.join(map(str, values))}"
     return Unreadable(family, cell, fault, f"Say which, with {', or with '.join(ways)}.")
+
+
+def _month_or_day(cell: Cell, spelling: Spelling) -> Unreadable:
+    month = spelling.read(pa.array([cell.value]))[0].as_py()
+    name = "%b" if len(cell.value) == len("Aug-03") else "%B"
+    fault = f"may be {month:%B %Y}, or {month.year % 100} {month:%B} of a year that is not given"
+    remedy = f"Say which, with date_format='{name}-%y', or with date_format='{name}-%d'."
+    return Unreadable("date", cell, fault, remedy)
 
 
 def _remedy(family: str, value: str) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from dask_rff.maps.base import FeatureMap, IdentityMap
 from dask_rff.maps.fourier import FourierMap
-from dask_rff.maps.landmarks import SMALLEST_EXPONENT, LandmarkKernel
+from dask_rff.maps.landmarks import SMALLEST_EXPONENT, SMALLEST_SHARE, LandmarkKernel
 from dask_rff.maths.simd.functions import MATERN_POLYNOMIALS
 from dask_rff.routes.pytorch.devices import Session
 from dask_rff.routes.pytorch.sizes import CPU_BAND, GPU_BAND
@@ -26,17 +26,30 @@ class TensorMap:
         self._width, self._band = feature_map.n_components, GPU_BAND if on.is_gpu else CPU_BAND
         if isinstance(feature_map, FourierMap):
             self._evaluator = _cosines(feature_map, X, dtype, on)
-        elif isinstance(feature_map, LandmarkKernel) and not feature_map.is_normalised:
+        elif isinstance(feature_map, LandmarkKernel):
             self._evaluator = _affinities(feature_map, on)
+            if feature_map.is_normalised:
+                self._evaluator = partial(self._shares, self._evaluator)
         elif isinstance(feature_map, IdentityMap):
             self._evaluator = _columns
         else:
             raise ValueError(f"{type(feature_map).__name__} has no GPU code. Use device='cpu'.")
 
     def bands(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        evaluate = self._evaluator(rows)
+        return ((band, evaluate(band)) for band in self._bands_for(rows))
+
+    def _bands_for(self, rows: torch.Tensor) -> list[slice]:
         # Each band sweeps the rows once, so wide rows need wide bands.
-        evaluate, step = self._evaluator(rows), max(self._band // len(rows), rows.shape[1] // 4, 1)
-        return ((band, evaluate(band)) for band in row_slices(self._width, step))
+        return row_slices(self._width, max(self._band // len(rows), rows.shape[1] // 4, 1))
+
+    def _shares(
+        self, affinities: _Evaluator, rows: torch.Tensor
+    ) -> Callable[[slice], torch.Tensor]:
+        """Scale each row's affinities to sum to 1. One band is held, so each is found twice."""
+        evaluate = affinities(rows)
+        totals = torch.stack([evaluate(band).sum(dim=0) for band in self._bands_for(rows)]).sum(0)
+        return lambda band: evaluate(band).div_(totals).clamp_(min=SMALLEST_SHARE)
 
 
 def _cosines(feature_map: FourierMap, X: Matrix, dtype: torch.dtype, on: Session) -> _Evaluator:

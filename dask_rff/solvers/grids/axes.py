@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from dask_rff.maths.microaggregation import point_between
 from dask_rff.maths.simd.cells import BINS
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
@@ -17,6 +18,8 @@ _FEWEST_ROWS, _MOST_LEVELS = 10, BINS - 1
 # A level's mean is drawn towards that of all rows as if by this many rows.
 _SMOOTHING = 20.0
 _MOST_ORDERS, _KNOT_ROWS = 3, 100_000
+# The saved knots around a bin of one row would pin its value down. A leaf needs as many rows.
+_MIN_ROWS_PER_BIN = 3
 
 
 @saved_as("axis", "column kind knots bins")
@@ -100,14 +103,26 @@ class Axes:
 
 
 def _ranked(column: int, some: Array, values: Array) -> Axis:
-    """Cut halfway between values, and spread the pieces over the bins by their rank."""
-    distinct, counts = np.unique(np.r_[some, values.min(), values.max()], return_counts=True)
+    """Cut between values, and spread the pieces over the bins by their rank."""
+    extremes = values.min(), values.max()
+    distinct, counts = np.unique(np.r_[some, extremes], return_counts=True)
     # A rare value gets room of its own, which it would not by its share of the rows alone.
     sizes = counts / counts.sum() + 1 / len(counts)
     bins = ((np.cumsum(sizes) - sizes / 2) * (BINS / 2)).astype(int)
-    last = np.flatnonzero(np.diff(bins))
-    knots = (distinct[last] + distinct[last + 1]) / 2
+    counts[[0, -1]] = [np.count_nonzero(values == extreme) for extreme in extremes]
+    last = _cuts_with_enough_rows(np.flatnonzero(np.diff(bins)), np.cumsum(counts))
+    knots = point_between(distinct[last], distinct[last + 1])
     return Axis(column, "ranked", tuple(knots.tolist()), tuple(bins[[*last, -1]].tolist()))
+
+
+def _cuts_with_enough_rows(cuts: Array, rows_up_to: Array) -> Array:
+    """Drop the cuts that would leave a bin too few rows. A cut is the last value to its left."""
+    kept, rows_before, last_allowed = [], 0, int(rows_up_to[-1]) - _MIN_ROWS_PER_BIN
+    for cut, rows_left in zip(cuts.tolist(), rows_up_to[cuts].tolist(), strict=True):
+        if rows_before + _MIN_ROWS_PER_BIN <= rows_left <= last_allowed:
+            kept.append(cut)
+            rows_before = rows_left
+    return np.array(kept, int)
 
 
 def _ordered(column: int, codes: Array, Y: Array, known: Array | slice) -> list[Axis]:

@@ -40,18 +40,6 @@ class Cells:
     # Cells × outputs, in float32.
     values: Array
 
-    def __post_init__(self) -> None:
-        # The compiled loops check no index, so a damaged store must not get that far.
-        used = {int(own[..., 0].max()) for own in self.forests} | {
-            t[0] for g in self.grids for t in g
-        }
-        n_leaves = sum(own[..., 0].size for own in self.forests)
-        is_whole = len(self.keys) == 1 + sum(self.sizes) == len(self.values) - n_leaves
-        is_whole &= all(own.shape[1].bit_count() == 1 and own.min() >= 0 for own in self.forests)
-        is_whole &= len(self.sizes) == len(self.grids) and self.keys.dtype == np.int64
-        if not is_whole or not used <= set(range(len(self.axes.axes))):
-            raise ValueError("The trees and grids of this model do not fit together.")
-
     __getstate__ = fields_alone
 
     @property

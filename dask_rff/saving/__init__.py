@@ -1,0 +1,1 @@
+"""`save` and `load`: objects to trees of plain values and back, with checks of what is loaded."""

@@ -1,0 +1,142 @@
+"""Checks of a loaded predictor, with its trees, grids and forecast."""
+
+import numpy as np
+
+from dask_rff.encoding.codes import Coded
+from dask_rff.encoding.table import Encoding
+from dask_rff.maths.simd.cells import BINS, BITS
+from dask_rff.predictor import Predictor
+from dask_rff.saving.checks.base import (
+    entries_of,
+    layout_of,
+    require,
+    require_array,
+    require_optional_array,
+    require_per_output,
+    require_positions,
+    require_type,
+)
+from dask_rff.saving.checks.maps import require_classes, require_input_width
+from dask_rff.solvers.forecast import Forecast
+from dask_rff.solvers.grids.axes import Axes, Axis
+from dask_rff.solvers.grids.cells import Cells
+from dask_rff.solvers.losses import Bounded, Tweedie
+
+
+@layout_of(Axis)
+def _axis(axis: Axis) -> None:
+    require(axis.kind in ("ranked", "ordered", "exact"), f"the axis {axis.kind!r} is unknown")
+    n_bins = 0 if axis.kind == "exact" else len(axis.knots) + 1
+    require(len(axis.bins) == n_bins, "the knots of an axis and its bins do not match")
+    require(axis.knots or axis.kind != "ordered", "an axis has no levels")
+    require_positions("a bin", axis.bins, BINS)
+
+
+@layout_of(Axes)
+def _axes(axes: Axes) -> None:
+    require(axes.axes, "the trees and grids have no axes")
+
+
+@layout_of(Cells)
+def _cells(cells: Cells) -> None:
+    require(len(cells.grids) == len(cells.sizes) == len(cells.gains), "the grids do not match")
+    require(min(cells.sizes, default=0) >= 0, "a grid has a negative size")
+    for grid in cells.grids:
+        require(grid, "a grid has no axes")
+        axes, shifts, dropped_bits = zip(*grid, strict=True)
+        require_positions("the axis of a grid", axes, len(cells.axes.axes))
+        require_positions("the shift of a grid", shifts, BINS)
+        require_positions("the coarseness of a grid", dropped_bits, BITS + 1)
+    n_leaves = 0
+    for forest in cells.forests:
+        n_trees, n_nodes, _ = require_array("a forest", forest, (None, None, 2), "iu")
+        require(forest.dtype == np.int32, "a forest is not of int32")
+        require(n_trees and n_nodes.bit_count() == 1, "a forest has incomplete trees")
+        n_leaves += n_trees * n_nodes
+    n_keys = 1 + sum(cells.sizes)
+    require_array("the keys of the cells", cells.keys, (n_keys,), "iu")
+    require(cells.keys.dtype == np.int64, "the keys of the cells are not of int64")
+    require_array("the values of the cells", cells.values, (n_keys + n_leaves, None))
+    require(cells.values.dtype in (np.float32, np.float64), "the cells have another precision")
+
+
+@entries_of(Cells)
+def _splits(cells: Cells) -> None:
+    for array in (*cells.forests, cells.values):
+        require(array.flags.c_contiguous, "the trees or their values are not in row order")
+    for forest in cells.forests:
+        axes = forest[..., 0]
+        require_positions("the axis of a split", [axes.min(), axes.max()], len(cells.axes.axes))
+
+
+@layout_of(Forecast)
+def _forecast(forecast: Forecast) -> None:
+    [n_times] = require_array("the times of a forecast", forecast.times, (None,))
+    require(n_times >= 2, "a forecast has no span of time")
+    require_array("the encoded times of a forecast", forecast.encoded, (n_times,))
+
+
+@layout_of(Tweedie)
+def _tweedie(loss: Tweedie) -> None:
+    require(1 < loss.power <= 2, f"the power of a Tweedie loss is {loss.power}")
+
+
+@layout_of(Predictor)
+def _predictor(predictor: Predictor) -> None:
+    feature_map, targets = predictor.feature_map, predictor.targets
+    require(feature_map.raw is feature_map, "the map of a predictor is not a raw one")
+    require(predictor.precision in ("float32", "float64"), "a predictor's precision is not real")
+    n_scores, _ = require_array("coef", predictor.coef, (None, feature_map.n_components))
+    require_array("the intercept", predictor.intercept, (n_scores,))
+    require_optional_array("the basis", predictor.basis, (None, n_scores))
+
+    n_outputs = predictor.n_outputs
+    require(n_scores and n_outputs, "a predictor has no outputs")
+    require_classes(targets.classes, n_outputs)
+    require(n_outputs == 1 or not targets.flat, "a vector y has several outputs")
+    require(targets.names is None or len(targets.names) == n_outputs, "an output lacks its name")
+    if isinstance(predictor.link, Bounded):
+        require(not isinstance(predictor.link.inner, Bounded), "a link is bounded twice")
+        require_per_output("the lower bound", predictor.link.lowest, n_outputs)
+        require_per_output("the upper bound", predictor.link.highest, n_outputs)
+
+    encoding = predictor.encoding
+    require_type("the encoding", encoding, Encoding | Coded | None)
+    require(isinstance(encoding, Coded) == (predictor.cells is not None), "codes lack their cells")
+    if isinstance(encoding, Coded):
+        _check_sparse_part(predictor, encoding)
+    elif encoding is not None:
+        require_input_width(feature_map, encoding.width)
+    if predictor.forecast is not None:
+        require(encoding is not None, "a forecast has no encoding")
+        _check_forecast(predictor.forecast, encoding.width if encoding else 0, n_outputs)
+
+
+def _check_sparse_part(predictor: Predictor, encoding: Coded) -> None:
+    assert predictor.cells is not None
+    axes, n_scores = predictor.cells.axes, len(predictor.coef)
+    require_input_width(predictor.feature_map, encoding.plain.width)
+    require(axes.n_plain == encoding.plain.width, "the axes are for another encoding")
+    require_positions("the column of an axis", [axis.column for axis in axes.axes], encoding.width)
+    # Of two classes, only the second has cells.
+    n_outputs = 1 if predictor.targets.labels and n_scores == 2 else n_scores
+    require(predictor.cells.n_outputs == n_outputs, "the cells have another number of outputs")
+
+
+def _check_forecast(forecast: Forecast, width: int, n_outputs: int) -> None:
+    require_positions("the column of a forecast", forecast.columns, width)
+    require_positions("the day of the year", [forecast.day_of_year or 0], width)
+    if np.shape(forecast.jump) != (1,):
+        require_per_output("the jump of a forecast", forecast.jump, n_outputs)
+    if forecast.corrections is not None:
+        _check_table("the corrections of a forecast", *forecast.corrections, n_outputs)
+    if forecast.offsets is not None:
+        column, codes, offsets = forecast.offsets
+        require_positions("the column of the series", [column], width)
+        _check_table("the offsets of the series", codes, offsets, n_outputs)
+
+
+def _check_table(name: str, keys: object, values: object, n_outputs: int) -> None:
+    [n_keys] = require_array(f"the keys of {name}", keys, (None,))
+    require(n_keys, f"{name} are empty")
+    require_array(name, values, (n_keys, n_outputs))

@@ -1,0 +1,153 @@
+"""Checks of what a loaded self-tuned model keeps beside its predictor."""
+
+from dataclasses import fields
+
+from dask_rff.estimators.auto_base import AutoModel
+from dask_rff.estimators.base import Classifier, Regressor
+from dask_rff.fit.tuning.all_rows import Evidence
+from dask_rff.fit.tuning.held_out import HeldOutRows, HeldOutSummary
+from dask_rff.fit.tuning.intervals import Later, Multiples, Noise, Quantiles, Unseen
+from dask_rff.predictor import Predictor
+from dask_rff.saving.checks.base import (
+    entries_of,
+    layout_of,
+    require,
+    require_array,
+    require_optional_array,
+    require_per_output,
+    require_positions,
+    require_positive,
+    require_type,
+)
+from dask_rff.saving.checks.estimators import has_fitted_fields, require_fitted
+from dask_rff.saving.checks.maps import require_input_width
+from dask_rff.solvers.losses import Huber
+from dask_rff.utils.arrays import Array
+
+
+@layout_of(Multiples)
+def _multiples(multiples: Multiples) -> None:
+    shape = require_array("the coverages of intervals", multiples.coverages, (None,))
+    require_array("the lower multiples of intervals", multiples.below, shape)
+    require_array("the upper multiples of intervals", multiples.above, shape)
+
+
+@layout_of(Quantiles)
+def _quantiles(quantiles: Quantiles) -> None:
+    [n_levels] = require_array("the levels of quantiles", quantiles.levels, (None,))
+    [n_sizes] = require_array("the sizes of quantiles", quantiles.sizes, (None,))
+    require_array("the quantiles", quantiles.ratios, (n_sizes, n_levels))
+    require(quantiles.ratios.size, "there are no quantiles")
+
+
+@layout_of(Unseen)
+def _unseen(unseen: Unseen) -> None:
+    require_array("the known levels", unseen.known, (None,))
+
+
+@entries_of(Unseen)
+def _known_levels(unseen: Unseen) -> None:
+    require(unseen.known[-1:].tolist() == [float("inf")], "the known levels lack their end mark")
+
+
+@layout_of(Later)
+def _later(later: Later) -> None:
+    require(later.growth, "intervals lack their growth with time")
+
+
+@layout_of(Noise)
+def _noise(noise: Noise) -> None:
+    [n_columns] = require_array("the factors of a noise model", noise.factors, (None,))
+    [n_knots] = require_array("the knots of a noise model", noise.knots, (None,))
+    require(n_knots, "a noise model has no knots")
+    require_input_width(noise.model.feature_map, n_columns + 1)
+    require(noise.model.encoding is None, "a noise model has an encoding")
+
+
+@layout_of(HeldOutRows)
+def _held_out_rows(rows: HeldOutRows) -> None:
+    n_rows, n_outputs = require_array("the held-out predictions", rows.predictions, (None, None))
+    require_array("the held-out weights", rows.weights, (n_rows,))
+    if rows.y.ndim == 1:
+        require_array("the held-out labels", rows.y, (n_rows,), "iu")
+    else:
+        require_array("the held-out targets", rows.y, (n_rows, n_outputs))
+
+
+@entries_of(HeldOutRows)
+def _held_out_labels(rows: HeldOutRows) -> None:
+    if rows.y.ndim == 1:
+        require_positions("a held-out label", rows.y.tolist(), rows.predictions.shape[1])
+
+
+@layout_of(HeldOutSummary)
+def _held_out_summary(summary: HeldOutSummary) -> None:
+    shape = require_array("the held-out counts", summary.n_rows, (None, None), "iu")
+    for field in fields(summary):
+        require_array(f"the held-out {field.name}", getattr(summary, field.name), shape, "fiu")
+
+
+@layout_of(AutoModel)
+def _auto_model(model: AutoModel) -> None:
+    if not has_fitted_fields(model):
+        return
+    is_classifier = hasattr(model, "predict_proba")
+    best = model.best_estimator_
+    require_fitted("best_estimator_", best, Classifier if is_classifier else Regressor)
+    predictor = best._predictor
+    require(predictor.encoding is not None, "a self-tuned model has no encoding")
+    require_array("feature_importances_", model.feature_importances_, (best.n_features_in_,))
+    for key in ("score", "constant"):
+        require_type(f"the validation's {key}", model.validation_[key], float | list[float])
+    require_type("the validation's size", model.validation_["n_rows"], int)
+    require_type("the validation's metric", model.validation_["metric"], str)
+    require_type("cut_short_", getattr(model, "cut_short_", []), list[str])
+    if not is_classifier:
+        _check_noises(model._noises, predictor)
+    # A model of format 2 has no cells, and none of the following.
+    if predictor.cells is not None:
+        _check_evidence(model._evidence, predictor)
+        _check_held_out(model, predictor)
+
+
+def _check_noises(noises: tuple[Noise, ...], predictor: Predictor) -> None:
+    require_type("the noise models", noises, tuple[Noise, ...])
+    outputs = [noise.output for noise in noises]
+    require(outputs == list(range(predictor.n_outputs)), "an output lacks its noise model")
+    assert predictor.encoding is not None
+    for noise in noises:
+        require_input_width(predictor.feature_map, len(noise.factors))
+        columns = [stranger.column for stranger in noise.strangers]
+        require_positions("a column of wider intervals", columns, predictor.encoding.width)
+
+
+def _check_evidence(evidence: Evidence, predictor: Predictor) -> None:
+    require_type("the state for partial_fit", evidence, Evidence)
+    assert predictor.cells is not None
+    cells, responses, firmness = predictor.cells, evidence.responses, evidence.firmness
+    n_outputs, n_grids = cells.n_outputs, len(cells.grids)
+    require_positive("the mean weight", evidence.unit)
+    require_positive("the total weight", evidence.weight)
+    require_array("the mean response", responses.mean, (n_outputs,))
+    require_per_output("the centre of the responses", responses.centre, n_outputs)
+    require_per_output("the unit of the responses", responses.unit, n_outputs)
+    require(responses.classes == predictor.targets.classes, "the classes do not match")
+    require((responses.classes is None) == (responses.class_weights is None), "weights are lost")
+    require_optional_array("the class weights", responses.class_weights, (predictor.n_outputs,))
+    if isinstance(evidence.loss, Huber):
+        require_per_output("Huber's delta", evidence.loss.delta, n_outputs)
+    require_array("the precision of the cells", firmness.cells, (len(cells.keys), n_outputs))
+    require_array("the prior precision of the grids", firmness.priors, (n_grids, n_outputs))
+    require_array("the counts of thin cells", firmness.n_thin, (n_grids, 2), "fiu")
+
+
+def _check_held_out(model: AutoModel, predictor: Predictor) -> None:
+    by_output: Array
+    if hasattr(model, "_held_out"):
+        require_type("held_out_", model._held_out, HeldOutRows)
+        require((model._held_out.y.ndim == 1) == predictor.targets.labels, "held_out_ is unlike y")
+        by_output = model._held_out.predictions.T
+    else:
+        require_type("held_out_summary_", model._held_out_summary, HeldOutSummary)
+        by_output = model._held_out_summary.n_rows
+    require(len(by_output) == predictor.n_outputs, "the held-out rows have other outputs")

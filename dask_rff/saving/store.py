@@ -1,0 +1,100 @@
+"""The public functions `save` and `load`."""
+
+from typing import Any
+
+from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from dask_rff.fit.summary import Gram
+from dask_rff.saving.checks.base import check_entries, check_layout
+from dask_rff.saving.checks.estimators import require_fitted
+from dask_rff.saving.objects import describe, restore
+from dask_rff.storage.archive import write_archive
+from dask_rff.storage.archive_reader import open_archive
+from dask_rff.storage.location import Location
+from dask_rff.storage.migrations import up_to_date
+from dask_rff.utils import arguments
+
+
+def save(
+    obj: Any, path: Any, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+) -> None:
+    """Store a `Gram`, a fitted feature map or a fitted estimator as a Zarr group, without pickle.
+
+    `overwrite` replaces an earlier save at `path`, which stays whole if this one fails. `path` may
+    be a URL, with `storage_options` for its fsspec file system. Reads no rows. A ridge or NMF
+    model is saved with its summary, of 4·D² bytes, so that `partial_fit` can go on. If another
+    writer starts on the same path meanwhile, this one raises FileExistsError.
+
+    The store holds no value of a single training row, except for class labels and for rows that
+    are landmarks by your choice or in a diffusion model.
+
+    Parameters
+    ----------
+    obj : Gram, fitted feature map or fitted estimator
+    path : path or URL
+        A folder, or if it ends in .zip, one file.
+    overwrite : bool
+    storage_options : dict, optional
+        For the URL's fsspec file system.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from dask_rff import KernelRidge, load, save
+    >>> model = KernelRidge().fit([[0.0], [1.0], [2.0]], [0.0, 1.0, 4.0])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(model, f"{folder}/model.zarr")
+    ...     load(f"{folder}/model.zarr").predict([[1.5]]) == model.predict([[1.5]])
+    array([ True])
+    """
+    if not isinstance(obj, Gram | BaseEstimator):
+        raise TypeError(
+            f"save takes a Gram, a feature map or an estimator, got {type(obj).__name__}. "
+            "Arrays need write_array()."
+        )
+    if not isinstance(obj, Gram):
+        check_is_fitted(obj)
+    location, overwrite = Location.of(path, storage_options), arguments.flag("overwrite", overwrite)
+    tree = describe(obj)
+    if tree is obj:
+        raise TypeError(f"A {type(obj).__name__} cannot be saved: it is not of this library.")
+    # A setting that has been spoilt since the fit must fail now, and not when it is loaded.
+    restore(tree, check_layout)
+    write_archive(tree, location, overwrite=overwrite)
+
+
+def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
+    """What `save` stored, after its checksums are verified. Loading never runs code.
+
+    A store that is damaged, malformed, incomplete or from a newer release raises a ValueError that
+    names it. The whole object is read into memory.
+
+    Parameters
+    ----------
+    path : path or URL
+    storage_options : dict, optional
+        For the URL's fsspec file system.
+
+    Returns
+    -------
+    Gram, feature map or estimator
+        Of the class that was saved.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from dask_rff import gram, load, save
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(gram([[0.0], [1.0]], ["a", "b"], None), f"{folder}/summary.zarr")
+    ...     load(f"{folder}/summary.zarr").n_samples
+    2
+    """
+    with open_archive(Location.of(path, storage_options)) as archive:
+        # The layout is checked first, so that a misshapen store takes no memory for its arrays.
+        outline = restore(up_to_date(archive.outline(), archive.version), check_layout)
+        if not isinstance(outline, Gram):
+            fitted = outline.estimator if isinstance(outline, FrozenEstimator) else outline
+            require_fitted("its content", fitted, BaseEstimator)
+        return restore(up_to_date(archive.tree(), archive.version), check_entries)
