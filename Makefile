@@ -4,13 +4,17 @@ BIN := .venv/bin
 # Many tests start Python again, which is quicker from cached bytecode.
 PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n2 --dist loadfile
 
-.PHONY: test quick lint wheel docs demo bench
+.PHONY: test quick wine lint wheel docs demo bench
 
 test: lint wheel docs
 	$(PYTEST)
 
 quick: lint
 	$(PYTEST) -m "not slow"
+
+wine:
+	tests/wine.sh -n2 --dist loadfile -m "not slow"
+	tests/wine.sh "tests/test_docs.py::test_page[README.md]"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,38 @@
+#!/bin/sh
+# Runs pytest, with these arguments, on Windows' Python under Wine. `make wine` calls it.
+# It needs uv, micromamba, and Debian's wine, wine64 and binutils-mingw-w64-x86-64.
+set -eu
+
+folder="$PWD/build/wine"
+packages="$folder/python/Lib/site-packages"
+export WINEPREFIX="$folder/prefix" WINEDEBUG=-all
+# NumPy needs functions that Wine's own C runtime lacks, and conda-forge's Python brings Microsoft's.
+export WINEDLLOVERRIDES="ucrtbase=n,b"
+
+install() {
+    uv pip install --quiet --target "$packages" --python-version 3.11 \
+        --python-platform x86_64-pc-windows-msvc "$@"
+}
+
+# Wheels that are built with Rust import ProcessPrng from a library that Wine 8 lacks.
+add_process_prng() {
+    printf 'LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$folder/prng.def"
+    x86_64-w64-mingw32-as /dev/null -o "$folder/empty.o"
+    x86_64-w64-mingw32-ld --shared -e 0 "$folder/empty.o" "$folder/prng.def" \
+        -o "$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll"
+}
+
+if [ ! "$folder/.ready" -nt pyproject.toml ]; then
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    micromamba create --quiet --yes --prefix "$folder/python" --platform win-64 -c conda-forge python=3.11
+    install --only-binary :all: -r pyproject.toml --extra dev
+    wineboot --init
+    add_process_prng
+    touch "$folder/.ready"
+fi
+install --no-deps --reinstall .
+
+# PyTorch's OpenMP asks for a processor topology that Wine does not give.
+export KMP_AFFINITY=disabled OPENBLAS_NUM_THREADS=1
+exec wine "$folder/python/python.exe" -m pytest "$@" </dev/null
