@@ -14,8 +14,8 @@ from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from dask_rff import KernelRidge
-from dask_rff.maths import lapack
-from dask_rff.maths.simd.compiler import has_avx512
+from dask_rff.numerics import lapack
+from dask_rff.numerics.simd.compiler import has_avx512
 
 
 def hardware():

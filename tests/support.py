@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from dask_rff.estimators.ridge import KernelRidge
-from dask_rff.maps.fourier import RandomFourierFeatures
-from dask_rff.maps.nystrom import NystromFeatures
+from dask_rff.features.fourier import RandomFourierFeatures
+from dask_rff.features.nystrom import NystromFeatures
+from dask_rff.linear.ridge.estimators import KernelRidge
 
 
 def reference(name):

@@ -29,7 +29,7 @@ from dask_rff import (
     load,
     save,
 )
-from dask_rff.maps.thinning import thinned
+from dask_rff.diffusion.rarefaction import thinned
 from tests.support import assert_close, explicit
 
 _rng = np.random.default_rng(0)

@@ -9,12 +9,12 @@ from sklearn.linear_model import GammaRegressor, Ridge
 
 import dask_rff as rff
 from dask_rff.engine.sampling import RowDraw
-from dask_rff.estimators.gram_model import GramRegressor
-from dask_rff.maps.base import FeatureMap
-from dask_rff.maps.features import Features, MapSpec
-from dask_rff.maths.trials import ridge_trial
-from dask_rff.solvers.losses import Poisson
-from dask_rff.solvers.system import Solved
+from dask_rff.features.base import FeatureMap
+from dask_rff.features.transformer import Features, MapSpec
+from dask_rff.fit.losses import Poisson
+from dask_rff.linear.gram.estimator import GramRegressor
+from dask_rff.linear.gram.system import Solved
+from dask_rff.numerics.trials import ridge_trial
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import dense
 from dask_rff.utils.saved import saved_as

@@ -54,14 +54,14 @@ def summary(checkpoint):
 
 def self_tuning(checkpoint):
     # A small sample leaves nearly all rows to the workers.
-    with mock.patch("dask_rff.fit.tuning.method._SAMPLE_ROWS", 20_000):
+    with mock.patch("dask_rff.tabular.method._SAMPLE_ROWS", 20_000):
         model = AutoKernelRegressor().fit(TABLE, "y", checkpoint=checkpoint)
     return [model.predict(tuning.generated(5000, 99))]
 
 
 def poisson_nmf(checkpoint):
     model = KernelNMF(NystromFeatures(100, whiten="shares"), rank=3, loss="poisson", max_iter=12)
-    with mock.patch("dask_rff.fit.factors._SAMPLE_ROWS", (2000, 2000)):
+    with mock.patch("dask_rff.factors.from_rows.method._SAMPLE_ROWS", (2000, 2000)):
         model.fit(PLACES, COUNTS, checkpoint=checkpoint)
     return model.basis_, model.coef_, model.objective_history_
 

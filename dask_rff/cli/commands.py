@@ -13,10 +13,10 @@ from dask_rff.engine.checkpoints.folder import check_place
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted
 from dask_rff.engine.runner import Runner
-from dask_rff.estimators.importance import named_importance
 from dask_rff.inputs.frames import is_frame
 from dask_rff.inputs.opening import Input, open_input
 from dask_rff.inputs.selection import Selection
+from dask_rff.inspection.importance import named_importance
 from dask_rff.storage.archive import check_archive_target
 from dask_rff.storage.location import Location
 from dask_rff.storage.tables import check_table_target, is_table_name

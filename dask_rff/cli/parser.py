@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from dask_rff.cli import commands, models, results
-from dask_rff.maps.bandwidth import RULES
-from dask_rff.maps.spectra import KERNELS
-from dask_rff.routes.options import METHODS, PRECISIONS
-from dask_rff.solvers.head import HEADS
+from dask_rff.diffusion.head import HEADS
+from dask_rff.features.bandwidth import RULES
+from dask_rff.features.routes.options import METHODS, PRECISIONS
+from dask_rff.features.spectra import KERNELS
 
 _EXAMPLES = {
     "fit": [

@@ -14,7 +14,7 @@ from dask_rff.encoding import cells
 from dask_rff.inputs.grammar import levels as level_names
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT
-from dask_rff.maths.microaggregation import quantile_knots
+from dask_rff.numerics.microaggregation import quantile_knots
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone

@@ -20,7 +20,7 @@ from dask_rff.inputs.columns import Wanted, open_rows
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.opening import Input, open_targets
 from dask_rff.inputs.schema import Reusable, reused
-from dask_rff.maths.targets import Targets
+from dask_rff.numerics.targets import Targets
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as

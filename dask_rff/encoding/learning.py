@@ -17,7 +17,7 @@ from dask_rff.inputs.frames import count_text_columns
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.opening import Input, holds_text
 from dask_rff.inputs.raw import RawRows
-from dask_rff.maths.targets import Targets
+from dask_rff.numerics.targets import Targets
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Matrix, Names, column_name
 

@@ -17,9 +17,9 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.encoding.columns import softened
-from dask_rff.maths.draws import scramble
-from dask_rff.maths.flaws import are_copies, clipped
-from dask_rff.maths.targets import Classes, Targets
+from dask_rff.numerics.draws import scramble
+from dask_rff.numerics.flaws import are_copies, clipped
+from dask_rff.numerics.targets import Classes, Targets
 from dask_rff.utils.arrays import Array, Matrix, Names, column_name, dense
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn

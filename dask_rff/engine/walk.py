@@ -16,7 +16,7 @@ from dask_rff.engine.passes import counted, merge_tree
 from dask_rff.engine.rows import UnknownRowNumbers, checked_weights, missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.inputs.opening import is_lazy, join
-from dask_rff.maths.draws import draw_limits, draw_rows
+from dask_rff.numerics.draws import draw_limits, draw_rows
 from dask_rff.utils.arrays import Array, Matrix, RowError, dense, on_host
 from dask_rff.utils.keys import task_name
 

@@ -1,1 +1,1 @@
-"""The pipeline of every fit, which is in `pipeline.py`, and the methods that plug into it."""
+"""What every model shares: the pipeline, the job, the losses, the predictor and the base class."""

@@ -14,17 +14,17 @@ from dask_rff.engine.rows import missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample
 from dask_rff.engine.spans import TaskSize
+from dask_rff.features.base import FeatureMap
+from dask_rff.features.routes.base import Route, Workload
+from dask_rff.features.routes.options import Options
+from dask_rff.features.transformer import MapSpec, map_of, own_copy
 from dask_rff.fit.plan import Plan
 from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Input, Source, is_lazy
 from dask_rff.inputs.raw import RawRows
 from dask_rff.inputs.totals import warn_of_sampled_totals
-from dask_rff.maps.base import FeatureMap
-from dask_rff.maps.features import MapSpec, map_of, own_copy
-from dask_rff.maths.targets import MOST_FOUND_CLASSES, Targets
-from dask_rff.maths.trials import Trial, ridge_trial
-from dask_rff.routes.base import Route, Workload
-from dask_rff.routes.options import Options
+from dask_rff.numerics.targets import MOST_FOUND_CLASSES, Targets
+from dask_rff.numerics.trials import Trial, ridge_trial
 from dask_rff.utils.arrays import Data, Precision, dense
 from dask_rff.utils.caching import cached_property
 

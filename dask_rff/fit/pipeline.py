@@ -11,9 +11,9 @@ from dask_rff.engine.checkpoints.folder import check_place
 from dask_rff.engine.rows import UncountedMissingTargets
 from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
 from dask_rff.engine.threads import one_blas_thread
+from dask_rff.features.transformer import Features
 from dask_rff.fit.job import COUNTING_DRAW, Job
-from dask_rff.maps.features import Features
-from dask_rff.predictor import Predictor
+from dask_rff.fit.predictor import Predictor
 
 Choice = TypeVar("Choice")
 Result_co = TypeVar("Result_co", covariant=True)

@@ -14,14 +14,15 @@ from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
+from dask_rff.fit.predictor import Predictor
 from dask_rff.inputs.columns import output_order
 from dask_rff.inputs.grammar.levels import look_alikes
 from dask_rff.inputs.grammar.spelling import GAPS
 from dask_rff.inputs.opening import Input, Source, holds_text, is_lazy
 from dask_rff.inputs.text_numbers import parse_numbers
-from dask_rff.maths.moments import require_weight
-from dask_rff.maths.residuals import Residuals
-from dask_rff.maths.targets import (
+from dask_rff.numerics.moments import require_weight
+from dask_rff.numerics.residuals import Residuals
+from dask_rff.numerics.targets import (
     Classes,
     Targets,
     check_classes,
@@ -29,7 +30,6 @@ from dask_rff.maths.targets import (
     number_labels,
     positions_in,
 )
-from dask_rff.predictor import Predictor
 from dask_rff.utils.arrays import Array, Matrix, dense
 from dask_rff.utils.warning import warn
 

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from dask_rff.encoding import cells
-from dask_rff.estimators.contributions import named_contributions
-from dask_rff.estimators.importance import View, named_importance
 from dask_rff.inputs.grammar.levels import tidied
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import RawRows
+from dask_rff.inspection.contributions import named_contributions
+from dask_rff.inspection.importance import View, named_importance
 from dask_rff.plot import canvas
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names, dense

@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.engine.threads import driver_threads
-from dask_rff.estimators.diffusion import DiffusionMap
-from dask_rff.estimators.factors import Factors
-from dask_rff.estimators.importance import fitted_model
-from dask_rff.estimators.plain_nmf import NMF
+from dask_rff.factors.estimators.base import Factors
+from dask_rff.factors.estimators.nmf import NMF
+from dask_rff.factors.from_gram.rank import Spectrum
+from dask_rff.factors.from_gram.solver import spectrum_of
+from dask_rff.inspection.importance import fitted_model
+from dask_rff.linear.gram.system import System
 from dask_rff.plot import canvas
-from dask_rff.solvers.nmf.rank import Spectrum
-from dask_rff.solvers.nmf.solver import spectrum_of
-from dask_rff.solvers.system import System
 from dask_rff.utils.arrays import Array
 
 if TYPE_CHECKING:

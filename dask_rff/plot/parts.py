@@ -6,8 +6,8 @@ from typing import Any
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, draw_sample
-from dask_rff.estimators.nmf import SignedNMF
-from dask_rff.estimators.plain_nmf import NMF
+from dask_rff.factors.estimators.nmf import NMF
+from dask_rff.factors.estimators.signed_nmf import SignedNMF
 from dask_rff.inputs.annotated import covariates_of
 from dask_rff.inputs.opening import Input, open_input, open_targets
 from dask_rff.plot import canvas

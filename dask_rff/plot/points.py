@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.engine.sampling import placing_errors
-from dask_rff.estimators.diffusion import DiffusionMap
-from dask_rff.estimators.importance import View, fitted_model, table_for
 from dask_rff.inputs.columns import split_columns
 from dask_rff.inputs.opening import open_targets
-from dask_rff.maths.targets import encode
+from dask_rff.inspection.importance import View, fitted_model, table_for
+from dask_rff.numerics.targets import encode
 from dask_rff.plot import canvas
 from dask_rff.plot.factors import factors
 from dask_rff.utils import arguments

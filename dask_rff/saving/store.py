@@ -6,7 +6,7 @@ from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.fit.summary import Gram
+from dask_rff.linear.gram.summary import Gram
 from dask_rff.saving.checks.base import check_entries, check_layout
 from dask_rff.saving.checks.estimators import require_fitted
 from dask_rff.saving.objects import describe, restore

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import dask_rff as rff
-from tests.estimators.test_counts import X as PLACES
-from tests.estimators.test_counts import Y as COUNTS
+from tests.factors.test_counts import X as PLACES
+from tests.factors.test_counts import Y as COUNTS
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)

@@ -19,7 +19,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from dask_rff import IdentityFeatures, TableEncoder
 from dask_rff.inputs.raw import RawRows
-from dask_rff.maths.microaggregation import GROUP_SIZE
+from dask_rff.numerics.microaggregation import GROUP_SIZE
 from tests.encoding.tables import mixed
 
 

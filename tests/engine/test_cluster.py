@@ -37,7 +37,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
-from dask_rff.routes.blas import BlasAccumulator
+from dask_rff.features.routes.blas import BlasAccumulator
 from tests.faults import fullest_worker, is_empty, until, with_fault
 from tests.platforms import needs_signals
 from tests.support import regression, unknown_lengths
@@ -149,7 +149,7 @@ def test_passes_over_kept_rows_change_no_bit(calm, monkeypatch, killed_at):
             kill(calm)
         return run_pass(plan)
 
-    monkeypatch.setattr("dask_rff.fit.many_passes.run_pass", run_after_a_fault)
+    monkeypatch.setattr("dask_rff.linear.glm.method.run_pass", run_after_a_fault)
     np.testing.assert_array_equal(model.fit(ROWS, labels).coef_, expected)
     assert names[:4] == ["Cache"] * 4
     until(lambda: is_empty(calm))

@@ -12,7 +12,7 @@ from dask_rff import KernelRidge, RandomFourierFeatures, TableEncoder, open_tabl
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, draw_sample
-from dask_rff.maths.draws import draw_rows
+from dask_rff.numerics.draws import draw_rows
 from tests.support import chunkings, unknown_lengths
 
 ROWS = np.arange(60.0)[:, None]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import dask_rff as rff
-from dask_rff.encoding.codes import _hashed
-from dask_rff.maths.microaggregation import central_mean, point_between, quantile_knots
-from dask_rff.solvers.grids.axes import Axes
+from dask_rff.numerics.microaggregation import central_mean, point_between, quantile_knots
+from dask_rff.tabular.cells.axes import Axes
+from dask_rff.tabular.columns.codes import _hashed
 from tests.saving.samples import RELEASED
 from tests.saving.stores import Store
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dask_rff.encoding.codes import Coded, possible_parts
 from dask_rff.encoding.columns import Dates, Levels, Numbers, Scale
 from dask_rff.encoding.means import N_FOLDS, TargetMeans
 from dask_rff.encoding.table import Encoding
@@ -17,6 +16,7 @@ from dask_rff.saving.checks.base import (
     require_positions,
     require_positive,
 )
+from dask_rff.tabular.columns.codes import Coded, possible_parts
 
 
 @layout_of(Spelling)

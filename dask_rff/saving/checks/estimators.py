@@ -6,27 +6,28 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.encoding.codes import Coded
+from dask_rff.diffusion.classifier import DiffusionClassifier
+from dask_rff.diffusion.geometry import Geometry
+from dask_rff.diffusion.head import Head
+from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.runner import checked_progress
-from dask_rff.estimators.base import Model
-from dask_rff.estimators.diffusion import DiffusionMap
-from dask_rff.estimators.diffusion_classifier import DiffusionClassifier
-from dask_rff.estimators.factors import FactorClassifier, Factors
-from dask_rff.estimators.gram_model import GramModel
-from dask_rff.estimators.parts import LOSSES
-from dask_rff.estimators.plain_nmf import NMF
-from dask_rff.estimators.ridge import KernelRidge
-from dask_rff.estimators.search import GramSearchCV
-from dask_rff.fit.summary import Gram
+from dask_rff.factors.estimators.base import FactorClassifier, Factors
+from dask_rff.factors.estimators.nmf import NMF
+from dask_rff.factors.estimators.parts import LOSSES
+from dask_rff.features.base import FeatureMap
+from dask_rff.features.transformer import Features
+from dask_rff.fit.estimator import Model
+from dask_rff.fit.predictor import Predictor
 from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.schema import Estimator
-from dask_rff.maps.base import FeatureMap
-from dask_rff.maps.diffusion import Geometry
-from dask_rff.maps.features import Features
-from dask_rff.maths.precision import ROUNDINGS
-from dask_rff.predictor import Predictor
+from dask_rff.linear.gram.estimator import GramModel
+from dask_rff.linear.gram.summary import Gram
+from dask_rff.linear.ridge.estimators import KernelRidge
+from dask_rff.linear.ridge.solver import RidgeSolver
+from dask_rff.linear.search.estimator import GramSearchCV
+from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.saving.checks.base import (
     layout_of,
     require,
@@ -36,8 +37,7 @@ from dask_rff.saving.checks.base import (
     require_type,
 )
 from dask_rff.saving.checks.maps import require_classes, require_input_width
-from dask_rff.solvers.head import Head
-from dask_rff.solvers.ridge import RidgeSolver
+from dask_rff.tabular.columns.codes import Coded
 from dask_rff.utils.saved import saved_fields
 
 # An unfitted estimator may have these saved attributes too.

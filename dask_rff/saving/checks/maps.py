@@ -1,14 +1,14 @@
 """Checks of loaded feature maps, of the diffusion geometry, and of summaries."""
 
-from dask_rff.maps.base import FeatureMap, IdentityMap
-from dask_rff.maps.diffusion import DiffusionSettings, Geometry
-from dask_rff.maps.fourier import FourierMap
-from dask_rff.maps.landmarks import LandmarkKernel
-from dask_rff.maps.nystrom import NystromMap
-from dask_rff.maps.spectra import KERNELS
-from dask_rff.maths.moments import Moments
-from dask_rff.maths.packed import packed_size
-from dask_rff.maths.targets import Classes, Targets, check_classes
+from dask_rff.diffusion.geometry import DiffusionSettings, Geometry
+from dask_rff.features.base import FeatureMap, IdentityMap
+from dask_rff.features.fourier import FourierMap
+from dask_rff.features.landmarks import LandmarkKernel
+from dask_rff.features.nystrom import NystromMap
+from dask_rff.features.spectra import KERNELS
+from dask_rff.numerics.moments import Moments
+from dask_rff.numerics.packed import packed_size
+from dask_rff.numerics.targets import Classes, Targets, check_classes
 from dask_rff.saving.checks.base import (
     layout_of,
     require,

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from dask_rff.encoding.codes import Coded
 from dask_rff.encoding.table import Encoding
-from dask_rff.maths.simd.cells import BINS, BITS
-from dask_rff.predictor import Predictor
+from dask_rff.fit.losses import Bounded, Tweedie
+from dask_rff.fit.predictor import Predictor
 from dask_rff.saving.checks.base import (
     entries_of,
     layout_of,
@@ -17,10 +16,11 @@ from dask_rff.saving.checks.base import (
     require_type,
 )
 from dask_rff.saving.checks.maps import require_classes, require_input_width
-from dask_rff.solvers.forecast import Forecast
-from dask_rff.solvers.grids.axes import Axes, Axis
-from dask_rff.solvers.grids.cells import Cells
-from dask_rff.solvers.losses import Bounded, Tweedie
+from dask_rff.tabular.cells.axes import Axes, Axis
+from dask_rff.tabular.cells.compiled import BINS, BITS
+from dask_rff.tabular.cells.predictor import Cells
+from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.forecasts.predictor import Forecast
 
 
 @layout_of(Axis)

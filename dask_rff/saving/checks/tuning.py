@@ -2,12 +2,9 @@
 
 from dataclasses import fields
 
-from dask_rff.estimators.auto_base import AutoModel
-from dask_rff.estimators.base import Classifier, Regressor
-from dask_rff.fit.tuning.all_rows import Evidence
-from dask_rff.fit.tuning.held_out import HeldOutRows, HeldOutSummary
-from dask_rff.fit.tuning.intervals import Later, Multiples, Noise, Quantiles, Unseen
-from dask_rff.predictor import Predictor
+from dask_rff.fit.estimator import Classifier, Regressor
+from dask_rff.fit.losses import Huber
+from dask_rff.fit.predictor import Predictor
 from dask_rff.saving.checks.base import (
     entries_of,
     layout_of,
@@ -21,7 +18,10 @@ from dask_rff.saving.checks.base import (
 )
 from dask_rff.saving.checks.estimators import has_fitted_fields, require_fitted
 from dask_rff.saving.checks.maps import require_input_width
-from dask_rff.solvers.losses import Huber
+from dask_rff.tabular.base import AutoModel
+from dask_rff.tabular.held_out import HeldOutRows, HeldOutSummary
+from dask_rff.tabular.intervals.predictor import Later, Multiples, Noise, Quantiles, Unseen
+from dask_rff.tabular.remaining_rows import Evidence
 from dask_rff.utils.arrays import Array
 
 

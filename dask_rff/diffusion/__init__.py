@@ -1,0 +1,1 @@
+"""The Nyström diffusion map and its classifier."""

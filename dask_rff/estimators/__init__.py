@@ -1,1 +1,0 @@
-"""What users call. Each estimator checks its arguments, runs the pipeline and keeps the result."""

@@ -1,0 +1,1 @@
+"""NMF with covariates and the squared loss, solved from a `Gram` alone."""

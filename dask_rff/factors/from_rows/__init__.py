@@ -1,0 +1,1 @@
+"""NMF that needs the rows themselves: the Poisson loss, or no covariates."""

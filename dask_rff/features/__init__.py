@@ -1,0 +1,1 @@
+"""Feature maps, and the routes that compute their sums over rows."""

@@ -1,0 +1,1 @@
+"""Penalised generalised linear models, fitted by L-BFGS with one pass for each gradient."""

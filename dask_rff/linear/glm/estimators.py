@@ -1,0 +1,236 @@
+"""The classifier and the regressor that are fitted by passes."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from dask_rff.engine.runner import Progress
+from dask_rff.fit.estimator import Classifier, Model, Regressor, flattened
+from dask_rff.fit.job import Job
+from dask_rff.fit.losses import LogLoss, Loss, Tweedie, loss_named
+from dask_rff.fit.pipeline import Fitted, Method
+from dask_rff.linear.glm.method import cheapest_method
+from dask_rff.linear.glm.objective import Problem
+from dask_rff.linear.ridge.solver import USUAL_PENALTY
+from dask_rff.utils import arguments
+from dask_rff.utils.arrays import Data
+from dask_rff.utils.saved import saved_as
+
+LOSSES = ("squared", "poisson", "huber", "tweedie")
+
+
+@saved_as(None, "n_iter_ n_passes_ alpha_ delta_")
+class IterativeModel(Model):
+    """A subclass gives its loss."""
+
+    alpha: float | str
+    fit_intercept: bool
+    tol: float
+    max_iter: int
+
+    @abstractmethod
+    def _loss(self) -> Loss: ...
+
+    def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
+        alpha = arguments.number_or_auto("alpha", self.alpha)
+        problem = Problem(
+            self._loss(),
+            USUAL_PENALTY if alpha is None else alpha,
+            arguments.flag("fit_intercept", self.fit_intercept),
+            arguments.number("tol", self.tol),
+            arguments.integer("max_iter", self.max_iter),
+            finds_penalty=alpha is None,
+        )
+        return cheapest_method(job, problem)
+
+    def _assign(self, fitted: Fitted) -> Self:
+        # A fit that took one pass leaves its summary behind.
+        shown = {"n_iter_": 1, "n_passes_": 1} | fitted.attributes
+        shown.pop("gram_", None)
+        return super()._assign(flattened(replace(fitted, attributes=shown)))
+
+
+@saved_as("KernelRegressor")
+class KernelRegressor(Regressor, IterativeModel):
+    """Minimises Σ w ℓ(y, z(x) A + c) + (alpha/2) ‖A‖², for a squared or another loss ℓ.
+
+    Each pass costs O(N·D·(p + P)), where a `Gram` costs O(N·D²), and the driver holds one D×D
+    factor. For the squared loss this is `KernelRidge`, and takes its one pass if that costs less.
+
+    Parameters
+    ----------
+    features : feature map, optional
+        By default `RandomFourierFeatures()`.
+    loss : "squared", "poisson", "huber" or "tweedie"
+        (y - f)²/2; exp(f) - y·f for counts and rates, whose prediction is exp(f); the squared
+        loss up to a residual of `delta` and a straight line beyond, which resists outliers; or for
+        costs, half the Tweedie deviance of the prediction exp(f).
+    power : float
+        For the Tweedie loss, above 1 and at most 2, which is the gamma loss.
+    alpha : "auto" or float
+        The penalty. "auto" takes the one with the least held-out loss on a sample, or for a fit in
+        one pass that of `KernelRidge`. scikit-learn's `PoissonRegressor` takes alpha / Σw.
+    delta : "auto" or float
+        The residual, in the units of y, at which the Huber loss turns linear. "auto" is 1.345
+        robust deviations of the held-out residuals.
+    fit_intercept : bool
+        Whether to fit c, which is not penalised.
+    tol : float
+        Stop once the scores f are estimated to be within this root mean square of the best. It is
+        a share of the deviation of y, or of `delta` if that is less; for counts, of the prediction.
+    max_iter : int
+        The most gradient passes.
+    block_size, precision, method, device, progress
+        As for `KernelRidge`. Integers and "nufft" serve the squared loss alone.
+
+    Attributes
+    ----------
+    coef_ : array of P×D, or of D for a vector y
+    intercept_ : array of P, or a float for a vector y
+    features_ : the fitted map
+    precision_ : "float64", "float32", "int16" or "int8"
+    alpha_, delta_ : float
+        The penalty, and for the Huber loss the delta, that were used.
+    n_iter_ : int
+        Evaluations of the gradient.
+    n_passes_ : int
+        Passes over the rows in this call, be they read or kept in memory, apart from sampling.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_rff import KernelRegressor, RandomFourierFeatures
+    >>> X = np.linspace(0, 3, 2000)[:, None]
+    >>> counts = np.random.default_rng(0).poisson(np.exp(X[:, 0]))
+    >>> model = KernelRegressor(RandomFourierFeatures(100), loss="poisson").fit(X, counts)
+    >>> model.predict([[0.7], [2.3]]).round()
+    array([ 2., 10.])
+    """
+
+    def __init__(
+        self,
+        features: Any = None,
+        *,
+        loss: str = "squared",
+        power: float = 1.5,
+        alpha: float | str = "auto",
+        delta: float | str = "auto",
+        fit_intercept: bool = True,
+        tol: float = 1e-4,
+        max_iter: int = 500,
+        block_size: int | None = None,
+        precision: str = "auto",
+        method: str = "auto",
+        device: str = "cpu",
+        progress: Progress = "auto",
+    ) -> None:
+        self.features = features
+        self.loss = loss
+        self.power = power
+        self.alpha = alpha
+        self.delta = delta
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss in ("poisson", "tweedie")
+        return tags
+
+    def _loss(self) -> Loss:
+        delta = arguments.number_or_auto("delta", self.delta, positive=True)
+        if isinstance(self.loss, Loss):
+            return self.loss
+        if arguments.choice("loss", self.loss, LOSSES) != "tweedie":
+            return loss_named(self.loss, delta)
+        if not 1 < (power := arguments.number("power", self.power)) <= 2:
+            raise ValueError(
+                f"power must be above 1 and at most 2; got {power}. 1 is loss='poisson'."
+            )
+        return Tweedie(power)
+
+
+@saved_as("KernelClassifier")
+class KernelClassifier(Classifier, IterativeModel):
+    """Logistic regression on kernel features, which gives probabilities for any number of classes.
+
+    It minimises Σ w · log loss + (alpha/2) ‖A‖², as scikit-learn's `LogisticRegression` with
+    C = 1/alpha does on features z. Its costs are those of `KernelRegressor`.
+
+    Parameters
+    ----------
+    features : feature map, optional
+        By default `RandomFourierFeatures()`.
+    alpha : "auto" or float
+        The penalty, as for `KernelRegressor`. Classes that can be separated need one above 0.
+    class_weight : None, "balanced" or a dict from labels to weights
+        Multiplies each row's weight. "balanced" gives every class the same total, and so moves
+        the probabilities away from the classes' real shares.
+    fit_intercept, tol, max_iter, block_size, precision, method, device, progress
+        As for `KernelRegressor`, with `tol` in log odds.
+
+    Attributes
+    ----------
+    classes_ : array of P labels
+    coef_ : array of P×D, or 1×D for two classes
+    intercept_ : array of P, or of 1 for two classes
+    alpha_, features_, precision_, n_iter_, n_passes_
+        As for `KernelRegressor`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from dask_rff import KernelClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> KernelClassifier().fit(X, y).predict_proba(X[:1]).round(1)
+    array([[1., 0., 0.]])
+    """
+
+    def __init__(
+        self,
+        features: Any = None,
+        *,
+        alpha: float | str = "auto",
+        class_weight: Any = None,
+        fit_intercept: bool = True,
+        tol: float = 1e-4,
+        max_iter: int = 500,
+        block_size: int | None = None,
+        precision: str = "auto",
+        method: str = "auto",
+        device: str = "cpu",
+        progress: Progress = "auto",
+    ) -> None:
+        self.features = features
+        self.alpha = alpha
+        self.class_weight = class_weight
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress
+
+    def predict_proba(self, X: Data) -> Any:
+        """Return the probability of each class (N×P); lazy for Dask or Zarr input."""
+        return self._map_rows(self._open(X), self._routed().outputs, (len(self.classes_),))
+
+    def _loss(self) -> Loss:
+        return LogLoss(checked_class_weight(self.class_weight))
+
+
+def checked_class_weight(class_weight: Any) -> Any:
+    if not isinstance(class_weight, Mapping):
+        return arguments.choice("class_weight, unless a dict,", class_weight, (None, "balanced"))
+    for label, weight in class_weight.items():
+        arguments.number(f"class_weight[{label!r}]", weight)
+    return class_weight

@@ -1,1 +1,0 @@
-"""Coefficients from a summary or from passes, on arrays in memory."""

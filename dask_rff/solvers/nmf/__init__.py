@@ -1,1 +1,0 @@
-"""Matrix factorisation with covariates: a non-negative basis, and coefficients of either kind."""

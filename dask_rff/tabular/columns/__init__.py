@@ -1,0 +1,1 @@
+"""What a self-tuning model adds to the encoding: exact codes, identifiers and free text."""

@@ -1,0 +1,1 @@
+"""Predictions for dates after the last training date."""

@@ -1,0 +1,1 @@
+"""Normalised split-conformal prediction intervals."""

@@ -1,0 +1,1 @@
+"""The smooth term of a self-tuning model: a GLM on Matérn Nyström features."""
