@@ -96,10 +96,10 @@ class GammaLoss(Poisson):
     def value(self, Y, f):
         return f + Y * np.exp(-f)
 
-    def slope(self, Y, f):
+    def gradient(self, Y, f):
         return 1 - Y * np.exp(-f)
 
-    def curvature(self, Y, f):
+    def hessian(self, Y, f):
         return Y * np.exp(-f)
 
 

@@ -69,7 +69,7 @@ class Landmarks:
     def draws(self, job: Job) -> list[RowDraw]:
         return [self.draw]
 
-    def choose(self, job: Job, sample: Sample) -> Frozen:
+    def fit_sample(self, job: Job, sample: Sample) -> Frozen:
         indices = sample.numbers_of(self.draw) if self.draw.given is not None else sample.numbers
         if (n_rows := job.dataset.X.shape[0]) < 2:
             raise ValueError(f"A diffusion map needs at least 2 rows, got n_samples={n_rows}.")
@@ -90,7 +90,7 @@ class Landmarks:
             )
         return Frozen(job, indices, geometry)
 
-    def solve(self, frozen: Frozen) -> Any:
+    def fit_all_rows(self, frozen: Frozen) -> Any:
         return frozen
 
 
@@ -103,7 +103,7 @@ class LandmarksAndHead(Landmarks):
     # Checks the classes, and puts the case last.
     ordered: Callable[[Classes], Classes]
 
-    def solve(self, frozen: Frozen) -> tuple[Frozen, Head, Classes]:
+    def fit_all_rows(self, frozen: Frozen) -> tuple[Frozen, Head, Classes]:
         dataset, geometry, alpha = frozen.job.dataset, frozen.geometry, self.alpha
         embed = partial(_embed, for_tasks(geometry.extension(), dataset.names))
         k, size, eps = len(geometry.eigenvalues), task_size_for(geometry), geometry.settings.eps

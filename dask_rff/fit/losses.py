@@ -34,10 +34,10 @@ class Loss(ABC):
         """Return terms whose sum over the outputs is each row's loss."""
 
     @abstractmethod
-    def slope(self, Y: Array, f: Array) -> Array: ...
+    def gradient(self, Y: Array, f: Array) -> Array: ...
 
     @abstractmethod
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         """Return the second derivative, or a stand-in. It steers the steps, but not their goal."""
 
     def constant(self, Y: Array, weights: Array) -> Array:
@@ -46,7 +46,7 @@ class Loss(ABC):
 
     def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
         """Return the slope, and a curvature with which a whole Newton step is safe."""
-        return self.slope(Y, f), self.curvature(Y, f)
+        return self.gradient(Y, f), self.hessian(Y, f)
 
     def dispersion(self, slopes: Array, curvatures: Array) -> float:
         """Return the variance of y over that which the loss implies, from weighted derivatives."""
@@ -99,10 +99,10 @@ class Squared(Loss):
     def value(self, Y: Array, f: Array) -> Array:
         return np.square(f - Y) / 2
 
-    def slope(self, Y: Array, f: Array) -> Array:
+    def gradient(self, Y: Array, f: Array) -> Array:
         return f - Y
 
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         return np.ones_like(f)
 
     def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
@@ -118,13 +118,13 @@ class Huber(Loss):
     delta: Any
 
     def value(self, Y: Array, f: Array) -> Array:
-        slope = self.slope(Y, f)
+        slope = self.gradient(Y, f)
         return slope * (f - Y - slope / 2)
 
-    def slope(self, Y: Array, f: Array) -> Array:
+    def gradient(self, Y: Array, f: Array) -> Array:
         return np.clip(f - Y, -self.delta, self.delta)
 
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         # The true one is zero beyond delta, where all rows may be. This fades instead.
         return np.square(self.delta / np.maximum(np.abs(f - Y), self.delta))
 
@@ -132,7 +132,7 @@ class Huber(Loss):
         return central_mean(Y)
 
     def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
-        return self.slope(Y, f), self.delta / np.maximum(np.abs(f - Y), self.delta)
+        return self.gradient(Y, f), self.delta / np.maximum(np.abs(f - Y), self.delta)
 
     def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
         super().posed(survey, centred)
@@ -150,10 +150,10 @@ class Poisson(Loss):
     def value(self, Y: Array, f: Array) -> Array:
         return self.mean(f) - Y + Y * (np.log(np.where(Y > 0, Y, 1)) - f)
 
-    def slope(self, Y: Array, f: Array) -> Array:
+    def gradient(self, Y: Array, f: Array) -> Array:
         return self.mean(f) - Y
 
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         return self.mean(f)
 
     def check(self, y: Array, weights: Array) -> None:
@@ -191,17 +191,17 @@ class Tweedie(Poisson):
         least = Y ** (2 - p) / ((1 - p) * (2 - p))
         return self.mean((2 - p) * f) / (2 - p) - Y * self.mean((1 - p) * f) / (1 - p) + least
 
-    def slope(self, Y: Array, f: Array) -> Array:
+    def gradient(self, Y: Array, f: Array) -> Array:
         return self.mean((2 - self.power) * f) - Y * self.mean((1 - self.power) * f)
 
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         p = self.power
         return (2 - p) * self.mean((2 - p) * f) + (p - 1) * Y * self.mean((1 - p) * f)
 
     def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
         # The curvature of a small y is far below what it will be a step later.
         expected = self.mean((2 - self.power) * f)
-        return self.slope(Y, f), np.maximum(self.curvature(Y, f), expected / 2)
+        return self.gradient(Y, f), np.maximum(self.hessian(Y, f), expected / 2)
 
     def check(self, y: Array, weights: Array) -> None:
         is_gamma, least = self.power == 2, y.min(axis=1)
@@ -230,11 +230,11 @@ class Logistic(Loss):
     def value(self, Y: Array, f: Array) -> Array:
         return np.logaddexp(0, f * (1 - 2 * Y))
 
-    def slope(self, Y: Array, f: Array) -> Array:
+    def gradient(self, Y: Array, f: Array) -> Array:
         sign = 1 - 2 * Y
         return sign * expit(sign * f)
 
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         return expit(f) * expit(-f)
 
     def link(self, mean: Array) -> Array:
@@ -258,10 +258,10 @@ class Softmax(Loss):
         f = _below_largest(f)
         return Y * (np.log(np.einsum("ij->i", np.exp(f)))[:, None] - f)
 
-    def slope(self, Y: Array, f: Array) -> Array:
+    def gradient(self, Y: Array, f: Array) -> Array:
         return self.mean(f) - Y
 
-    def curvature(self, Y: Array, f: Array) -> Array:
+    def hessian(self, Y: Array, f: Array) -> Array:
         probabilities = self.mean(f)
         return probabilities * (1 - probabilities)
 

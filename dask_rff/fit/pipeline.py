@@ -28,10 +28,10 @@ class Method(Protocol[Choice, Result_co]):
     def draws(self, job: Job) -> list[RowDraw]:
         """Return the rows that `choose` needs."""
 
-    def choose(self, job: Job, sample: Sample) -> Choice:
+    def fit_sample(self, job: Job, sample: Sample) -> Choice:
         """Settle, from the sample alone, all that must be frozen before a pass."""
 
-    def solve(self, choice: Choice, /) -> Result_co:
+    def fit_all_rows(self, choice: Choice, /) -> Result_co:
         """Pass over the rows and solve, as often as the solver needs."""
 
 
@@ -59,7 +59,7 @@ def _run_steps(job: Job, method: Method[Choice, Result_co], draws: list[RowDraw]
     with one_blas_thread:
         sample = draw_sample(job.dataset, draws, job.runner)
         job, sample = job.encoded(sample)
-        choice = method.choose(job, sample)
+        choice = method.fit_sample(job, sample)
         # The sample may be the largest thing in memory, and no pass needs it.
         del sample
-        return method.solve(choice)
+        return method.fit_all_rows(choice)

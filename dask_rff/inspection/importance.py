@@ -93,7 +93,9 @@ def named_importance(
     if max_rows is not None:
         # The sample's scores stand in for y, so that they are not found, or warned of, twice.
         dataset = Dataset({"X": sample, "y": before})
-    kind = _DiffusionPermutationSums if isinstance(view.scores, Extension) else PermutationSums
+    kind: type[PermutationSums] = (
+        _DiffusionPermutationSums if isinstance(view.scores, Extension) else PermutationSums
+    )
     swaps = kind(view.scores, sample, view.inputs, view.rows.values.shape[1], seed)
     totals = run_pass(Pass("importance", dataset, swaps, add, _TASK_SIZE, view.runner))
     places, names = in_columns_of(X, given, view.rows.names, len(totals))

@@ -248,7 +248,7 @@ def _best_shares(table: Table, rows: Array, scores: Array) -> Array:
 
     def loss(shares: Array) -> tuple[float, Array]:
         blend = np.tensordot(shares, scores, 1)
-        slopes = weights[:, None] * table.loss.slope(Y, blend)
+        slopes = weights[:, None] * table.loss.gradient(Y, blend)
         return table.mean_loss(blend, rows) / unit, np.tensordot(scores, slopes, 2) / unit
 
     whole = scipy.optimize.LinearConstraint(np.ones(n), 1, 1)

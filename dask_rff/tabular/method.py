@@ -110,7 +110,7 @@ class SelfTuning:
             RowDraw(size, self.seed, (*EVERY_INPUT, "folds"), purpose="tuning", per_class=per_class)
         ]
 
-    def choose(self, job: Job, sample: Sample) -> Tuning:
+    def fit_sample(self, job: Job, sample: Sample) -> Tuning:
         if self.clock.left <= 0:
             raise ValueError(
                 f"time_limit={self.clock.limit:g} is too short for one pass over the rows, which "
@@ -149,7 +149,7 @@ class SelfTuning:
         held_out = posing.held_out(tuned.held_out[kept], tuned.scores[kept])
         return Tuning(job, fitted, evidence, noises, validation, held_out, np.sort(numbers), few)
 
-    def solve(self, tuning: Tuning) -> Tuning:
+    def fit_all_rows(self, tuning: Tuning) -> Tuning:
         if len(tuning.sampled) < self.draws(tuning.job)[0].size:
             return tuning
         predictor, evidence, n_passes = all_rows.updated(
@@ -269,7 +269,7 @@ class SelfTuning:
 def _misses_a_shift(tuned: Tuned, recipe: Recipe) -> bool:
     """Whether the model is off to one side, beyond chance, on the rows that were held out."""
     rows = tuned.held_out[:: 1 + len(tuned.held_out) // _KEPT_ROWS]
-    slopes = rows.weights[:, None] * recipe.loss.slope(rows.Y, tuned(rows.X))
+    slopes = rows.weights[:, None] * recipe.loss.gradient(rows.Y, tuned(rows.X))
     return bool((np.abs(slopes.sum(axis=0)) > _SURE * np.linalg.norm(slopes, axis=0)).any())
 
 

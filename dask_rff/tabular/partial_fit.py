@@ -50,7 +50,7 @@ class Refresh:
         size = min(_MOST_FEATURES // self.predictor.coef.shape[1], 2**25 // job.dataset.width)
         return [RowDraw(size, 0, ("X", "y", "sample_weight"))]
 
-    def choose(self, job: Job, sample: Sample) -> tuple[Job, "Refresh"]:
+    def fit_sample(self, job: Job, sample: Sample) -> tuple[Job, "Refresh"]:
         """Move the kernel, on a sample that stands for all the new rows."""
         [draw], old, evidence = self.draws(job), self.predictor, self.evidence
         job = replace(job, dataset=replace(job.dataset, encoding=old.encoding))
@@ -85,7 +85,7 @@ class Refresh:
         evidence = replace(evidence, weight=evidence.weight + float(weights.sum()))
         return job, Refresh(predictor, features, evidence, noises)
 
-    def solve(self, choice: tuple[Job, "Refresh"]) -> tuple["Refresh", Fitted]:
+    def fit_all_rows(self, choice: tuple[Job, "Refresh"]) -> tuple["Refresh", Fitted]:
         job, own = choice
         predictor, evidence, n_passes = all_rows.updated(
             job, own.predictor, own.evidence, np.empty(0, int), Clock()

@@ -67,7 +67,7 @@ class FactorPasses:
         size = int(np.clip(_SAMPLE_ENTRIES // (job.n_outputs or 1), *_SAMPLE_ROWS))
         return [RowDraw(size, self.factoring.seed, EVERY_INPUT, purpose="factors"), *job.spec.draws]
 
-    def choose(self, job: Job, sample: Sample) -> Choice:
+    def fit_sample(self, job: Job, sample: Sample) -> Choice:
         draw = sample.largest("factors")
         assert draw is not None
         rows, prior, Z = sample.rows(draw), 0.0, None
@@ -88,7 +88,7 @@ class FactorPasses:
             factored = factoring.fitted(factoring.weighted(Y, rows.weights_or_ones()), Z, rank)
         return Choice(job, factored, prior, len(Y) < draw.size or len(Y) == job.dataset.n_rows)
 
-    def solve(self, choice: Choice) -> Choice:
+    def fit_all_rows(self, choice: Choice) -> Choice:
         if choice.is_whole:
             return choice
         job, (A, W) = choice.job, choice.factored.point

@@ -70,7 +70,7 @@ class GradientTask:
                 kept = piece.kept_strips(number, self.precision)
                 scores = self._add_gradient(gradient, piece.X[rows], kept, Y, weights)
                 value += float((weights @ self.loss.value(Y, scores)).sum())
-                second = weights[:, None] * self.loss.curvature(Y, scores)
+                second = weights[:, None] * self.loss.hessian(Y, scores)
                 curvature += second.sum(axis=0)
                 by_row[rows] = second.mean(axis=1, keepdims=True) if self.is_shared else second
             size = self.sample_size
@@ -85,7 +85,9 @@ class GradientTask:
 
         def slope(rows: slice, products: Array) -> Array:
             np.add(products, self.intercept, out=scores[rows])
-            return np.multiply(self.loss.slope(Y[rows], scores[rows]), shares[rows], slopes[rows])
+            return np.multiply(
+                self.loss.gradient(Y[rows], scores[rows]), shares[rows], slopes[rows]
+            )
 
         if kept is None:
             total[:, :-1] += heaviest * self.back_project(X, self.coef, slope)

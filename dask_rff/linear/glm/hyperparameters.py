@@ -85,7 +85,7 @@ class _Folds:
     def best_penalty(self, most_steps: int) -> float:
         """Walk from the usual penalty for as long as the held-out loss falls."""
         sample, start = self._sample, self._loss.link(self._responses.mean)[None]
-        curvature = self._loss.curvature(self._responses.mean[None], start).mean()
+        curvature = self._loss.hessian(self._responses.mean[None], start).mean()
         size = np.square(sample.X - sample.X.mean(axis=0)).sum(axis=1).mean() or 1.0
         # Log odds vary about as much however rare a class is.
         curvature = curvature if sample.classes is None else 0.25

@@ -90,7 +90,7 @@ class ManyPasses:
         )
         return job.spec.draws + [own] * is_open
 
-    def choose(self, job: Job, sample: Sample) -> tuple[Problem, Costs]:
+    def fit_sample(self, job: Job, sample: Sample) -> tuple[Problem, Costs]:
         job, problem = (
             replace(job.mapped(sample), dataset=counted(job.dataset, job.runner)),
             self.problem,
@@ -102,7 +102,7 @@ class ManyPasses:
             problem = with_settings(problem, job.feature_map, piece, job.dataset.X.shape[0])
         return problem, replace(self, problem=problem)._costs(job)
 
-    def solve(self, choice: tuple[Problem, Costs]) -> Fitted:
+    def fit_all_rows(self, choice: tuple[Problem, Costs]) -> Fitted:
         (problem, costs), job = choice, choice[1].job
         with _passes_over(costs, problem.loss) as passes:
             loss, responses = passes.pose(problem)

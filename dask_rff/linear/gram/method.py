@@ -37,13 +37,13 @@ class Summarise:
     def draws(self, job: Job) -> list[RowDraw]:
         return job.spec.draws
 
-    def choose(self, job: Job, sample: Sample) -> Job:
+    def fit_sample(self, job: Job, sample: Sample) -> Job:
         if job.dataset.encoding is not None and not any(draw.census for draw in sample.draws):
             # Rows that are added to others must not lose what those others did not have.
             job = replace(job, dataset=replace(job.dataset, encoding=job.dataset.encoding.strict()))
         return replace(job.mapped(sample), precision=job.options.precision)
 
-    def solve(self, job: Job) -> Gram:
+    def fit_all_rows(self, job: Job) -> Gram:
         return Summing(job).run()[0]
 
 
@@ -63,12 +63,12 @@ class OnePass:
     def draws(self, job: Job) -> list[RowDraw]:
         return [*job.spec.draws, *precision.pilot_draws(job)]
 
-    def choose(self, job: Job, sample: Sample) -> Job:
+    def fit_sample(self, job: Job, sample: Sample) -> Job:
         job = replace(job.mapped(sample, self.solver.trial), penalty=self.solver.penalty)
         pilot, watches = precision.pilot_rows(job, sample), self.solver.reports_residuals
         return precision.chosen(job, pilot, self.solver, watches_residuals=watches)
 
-    def solve(self, job: Job) -> Fitted:
+    def fit_all_rows(self, job: Job) -> Fitted:
         [outcome] = precision.repeat_if_inexact([job], self._attempt)
         return self._fitted(outcome.g, outcome.result)
 

@@ -69,14 +69,14 @@ class Search:
         jobs = self._jobs_on(job)
         return [d for own in jobs for d in (*own.spec.draws, *precision.pilot_draws(own))]
 
-    def choose(self, job: Job, sample: Sample) -> list[Job]:
+    def fit_sample(self, job: Job, sample: Sample) -> list[Job]:
         # The maps are fitted a batch at a time, since all of them might not fit in memory.
         self._sample = sample
         if self._folds.seed is not None:
             job = replace(job, dataset=counted(job.dataset, job.runner))
         return self._jobs_on(job)
 
-    def solve(self, jobs: list[Job]) -> Best:
+    def fit_all_rows(self, jobs: list[Job]) -> Best:
         outcomes = precision.repeat_if_inexact(jobs, self._attempt)
         if self._row_score is not None:
             outcomes = self._rescored(list(outcomes), self._row_score)

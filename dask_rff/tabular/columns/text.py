@@ -69,7 +69,7 @@ def _learnt(texts: Array, Y: Array, weights: Array) -> tuple[Words, Array] | Non
     terms, w = words.weighted(counts)[codes], weights[:n_rows] / weights[:n_rows].mean()
     Y, loss = Y[:n_rows], Logistic() if np.isin(Y, (0, 1)).all() else Squared()
     constant = loss.constant(Y, w)
-    usual = loss.curvature(Y[:1], constant[None]).mean()
+    usual = loss.hessian(Y[:1], constant[None]).mean()
 
     def error(rows: Any, scores: Any) -> float:
         return float(w[rows] @ loss.value(Y[rows], constant + scores).sum(axis=1))
@@ -79,7 +79,7 @@ def _learnt(texts: Array, Y: Array, weights: Array) -> tuple[Words, Array] | Non
 
         def objective(flat: Array) -> tuple[float, Array]:
             scores, pull = own @ flat.reshape(shape), usual * penalty * flat
-            slopes = w[rows, None] * loss.slope(Y[rows], constant + scores)
+            slopes = w[rows, None] * loss.gradient(Y[rows], constant + scores)
             return error(rows, scores) + pull @ flat / 2, (own.T @ slopes).ravel() + pull
 
         options = {

@@ -137,7 +137,7 @@ def moved_smooth(
         )
 
     for _ in range(1 if loss.is_quadratic else _MOST_STEPS):
-        slopes = weights[:, None] * loss.slope(Y, scores + _times(moves, Z.T).T)
+        slopes = weights[:, None] * loss.gradient(Y, scores + _times(moves, Z.T).T)
         gradient = _times(slopes.T, Z) + strengths[:, None] * moves @ held + penalty * moves
         step = -np.array([root.T @ (root @ own) for root, own in zip(roots, gradient, strict=True)])
         moves = min((moves + size * step for size in (1, 0.3, 0.05, 0)), key=objective)
