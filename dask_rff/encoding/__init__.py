@@ -1,1 +1,6 @@
-"""Making numbers of a table's text, dates and gaps."""
+"""`TableEncoder`: turning a table with text, dates and missing values into a numeric matrix.
+
+`estimator.py` is the public class. It fits an `Encoding` (`table.py`), which holds one frozen
+encoder for each input column (`columns.py`, `words.py`) and, optionally, a target encoding
+(`means.py`).
+"""

@@ -1,9 +1,14 @@
-"""Reading an Arrow column as numbers, dates or levels, whichever type it came in."""
+"""Reading one Arrow column as numbers, dates or categories, whatever its Arrow type.
+
+The same values can arrive as a typed column or as text, such as "1,200.50" or "2024-01-31". A
+`Spelling` says what kind of value a column holds and how its text is formatted. The column
+encoders, the self-tuning models and the plots all read raw columns through this module. In every
+function, `label` is the name by which error messages refer to the column.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,108 +18,156 @@ from dask_rff.inputs.grammar.survey import Survey, Unreadable, read_like
 from dask_rff.inputs.raw import TEXT, as_text
 from dask_rff.utils.arrays import Array, RowError
 
+# Messages quote at most this many characters of a cell, which is about one line.
+MAX_QUOTED_CHARACTERS = 80
+# The units in which Arrow counts durations and times.
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_MOST_REMEMBERED = 10_000
+# Bounds the memory of each `CategoryLookup`'s cache. A heuristic.
+_MAX_CACHED_VALUES = 10_000
 
 
 def spelling_of(column: pa.Array, label: str, in_file: Spelling | None) -> Spelling:
-    """Judge a column by its type, and text by the grammar. `in_file` is how a file wrote it."""
-    kind, types = column.type, pa.types
-    if types.is_nested(kind):
-        raise TypeError(f"Column {label} of X holds {kind}. Flatten it into columns, or drop it.")
-    if kind == TEXT:
-        with _placed(label):
-            (survey := Survey(Grammar())).add(column)
-            found = survey.spelling()
-    elif types.is_boolean(kind) or types.is_dictionary(kind):
-        found = Spelling("text")
+    """Infer whether a column holds numbers, dates, durations or categories ("text").
+
+    A text column is judged by its contents, and any other by its Arrow type. Booleans count as
+    categories. `in_file` is the format in which a text file wrote the column before it was parsed,
+    if it came from one. It is kept, so that text in later rows is parsed in the same way.
+    """
+    arrow_type = column.type
+    if pa.types.is_nested(arrow_type):
+        raise TypeError(
+            f"Column {label} of X holds {arrow_type}. Flatten it into columns, or drop it."
+        )
+    if pa.types.is_boolean(arrow_type) or pa.types.is_dictionary(arrow_type):
+        return Spelling("text")
+
+    if arrow_type == TEXT:
+        with _reporting_unreadable_cells(label):
+            survey = Survey(Grammar())
+            survey.add(column)
+            spelling = survey.spelling()
     else:
-        is_date = types.is_timestamp(kind) or types.is_date(kind)
-        found = Spelling("date" if is_date else "duration" if types.is_temporal(kind) else "number")
-        found = in_file if in_file and in_file.family == found.family else found
-    return Spelling("text") if found.kind == "boolean" else found
+        spelling = _spelling_of_type(column)
+        if in_file is not None and in_file.family == spelling.family:
+            spelling = in_file
+    return Spelling("text") if spelling.kind == "boolean" else spelling
+
+
+def _spelling_of_type(column: pa.Array) -> Spelling:
+    if _is_date(column):
+        return Spelling("date")
+    if pa.types.is_temporal(column.type):
+        return Spelling("duration")
+    return Spelling("number")
 
 
 def read_numbers(column: pa.Array, label: str, spelling: Spelling) -> Array:
-    """Return float64 with NaN for gaps. Durations and times of day count in seconds."""
-    types = pa.types
-    if types.is_decimal(column.type):
-        # By way of text, each becomes the float that is nearest to it.
+    """Return the column as float64, with NaN for missing values. Infinity is an error.
+
+    Durations and times of day are in seconds.
+    """
+    if pa.types.is_decimal(column.type):
+        # Going through text rounds each decimal to the nearest float.
         column = as_text(column).cast(pa.float64())
-    elif not types.is_primitive(column.type) or _is_date(column):
-        column = _from_text(column, label, spelling)
-    if types.is_duration(kind := column.type) or types.is_time(kind):
-        ticks = column.view(pa.int32() if kind.bit_width == 32 else pa.int64())
-        return _floats(ticks) / _TICKS_PER_SECOND[kind.unit]
-    if (infinite := np.isinf(values := _floats(column))).any():
-        row = int(infinite.argmax())
+    elif not pa.types.is_primitive(column.type) or _is_date(column):
+        column = _parse_text(column, label, spelling)
+
+    arrow_type = column.type
+    if pa.types.is_duration(arrow_type) or pa.types.is_time(arrow_type):
+        ticks = column.view(pa.int32() if arrow_type.bit_width == 32 else pa.int64())
+        return _to_float64(ticks) / _TICKS_PER_SECOND[arrow_type.unit]
+
+    values = _to_float64(column)
+    is_infinite = np.isinf(values)
+    if is_infinite.any():
+        row = int(is_infinite.argmax())
         problem = f"X contains infinity ({values[row]}) at column {label}"
         raise RowError(problem, row, "Replace it by a number, or by NaN for a missing value.")
     return values
 
 
 def read_dates(column: pa.Array, label: str, spelling: Spelling) -> tuple[Array, bool]:
-    """Return the seconds since 1970, with NaN for gaps, and whether they are in a time zone."""
-    column = column if _is_date(column) else _from_text(column, label, spelling)
-    zone = getattr(column.type, "tz", None)
-    seconds = _floats(column.cast(pa.timestamp("us", zone), safe=False).view(pa.int64())) / 1e6
-    return seconds, zone is not None
+    """Return the seconds since 1970 (NaN if missing), and whether the dates have a time zone.
+
+    Dates with a time zone are counted in UTC.
+    """
+    if not _is_date(column):
+        column = _parse_text(column, label, spelling)
+    time_zone = getattr(column.type, "tz", None)
+    microseconds = column.cast(pa.timestamp("us", time_zone), safe=False).view(pa.int64())
+    seconds = _to_float64(microseconds) / _TICKS_PER_SECOND["us"]
+    return seconds, time_zone is not None
 
 
 def read_levels(column: pa.Array) -> tuple[pa.Array, Array]:
-    """Return the distinct values as text, with "" for a gap, and each row's position among them."""
+    """Dictionary-encode a column: return its distinct values as text, and each row's index there.
+
+    The last text is always "", and the rows with a missing value point to it.
+    """
     if not pa.types.is_dictionary(column.type):
-        is_plain = pa.types.is_integer(column.type) or column.type in (pa.bool_(), pa.float64())
-        column = (column if is_plain else as_text(column)).dictionary_encode()
+        # These types are encoded first, so that only their distinct values are turned into text.
+        is_simple = pa.types.is_integer(column.type) or column.type in (pa.bool_(), pa.float64())
+        if not is_simple:
+            column = as_text(column)
+        column = column.dictionary_encode()
     texts = pa.concat_arrays([as_text(column.dictionary), pa.array([""], TEXT)]).fill_null("")
     return texts, column.indices.fill_null(len(texts) - 1).to_numpy()
 
 
 @dataclass(eq=False)
 class ByLevel:
-    """Gives each row a whole number for its level. `convert` does so for distinct texts.
+    """Maps each row of a column to an integer code, by applying `convert` to its distinct texts.
 
-    Arrow compiles each regular expression anew, which would be most of the time of predicting one
-    row. So the results for single rows are remembered.
+    Results for columns of a single row are cached. `convert` runs regular expressions, which Arrow
+    compiles on every call, and that would be most of the time of predicting one row.
     """
 
     convert: Callable[[pa.Array], Array]
-    _known: dict[Any, Array] = field(default_factory=dict)
+    _cache: dict[tuple[pa.DataType, str], Array] = field(default_factory=dict)
 
     def __call__(self, column: pa.Array) -> Array:
-        key = (column.type, repr(column[0].as_py())) if len(column) == 1 else None
-        if (found := self._known.get(key)) is None:
-            texts, positions = read_levels(column)
-            found = self.convert(texts)[positions]
-            if key is not None and len(self._known) < _MOST_REMEMBERED:
-                self._known[key] = found
-        return found
+        if len(column) != 1:
+            return self._look_up(column)
+        key = (column.type, repr(column[0].as_py()))
+        codes = self._cache.get(key)
+        if codes is None:
+            codes = self._look_up(column)
+            if len(self._cache) < _MAX_CACHED_VALUES:
+                self._cache[key] = codes
+        return codes
+
+    def _look_up(self, column: pa.Array) -> Array:
+        texts, text_of_row = read_levels(column)
+        return self.convert(texts)[text_of_row]
 
 
 def _is_date(column: pa.Array) -> bool:
     return pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
 
 
-def _from_text(column: pa.Array, label: str, spelling: Spelling) -> pa.Array:
-    with _placed(label):
+def _parse_text(column: pa.Array, label: str, spelling: Spelling) -> pa.Array:
+    """Parse the column's text as the kind of value that `spelling` describes."""
+    with _reporting_unreadable_cells(label):
         return read_like(spelling, as_text(column))
 
 
 @contextmanager
-def _placed(label: str) -> Iterator[None]:
-    """Report a cell that cannot be read as a fault in its row."""
+def _reporting_unreadable_cells(label: str) -> Iterator[None]:
+    """Turn a parser's error into a `RowError` with the cell's value, column and row."""
     try:
         yield
     except Unreadable as error:
         row, value = error.cell
         raise RowError(
-            f"X contains {value[:80]!r}, which {error.fault}, at column {label}",
+            f"X contains {value[:MAX_QUOTED_CHARACTERS]!r}, which {error.fault}, at column {label}",
             row,
             f"{error.remedy} Keywords go to open_table; in a frame, convert the column with "
             "pandas. If its values are categories, name it in TableEncoder(categorical=[...]).",
         ) from None
 
 
-def _floats(column: pa.Array) -> Array:
-    wide = column if column.type == pa.float64() else column.cast(pa.float64(), safe=False)
-    return wide.to_numpy(zero_copy_only=False)
+def _to_float64(column: pa.Array) -> Array:
+    """Return a numeric column as a NumPy array, with NaN for Arrow's nulls."""
+    if column.type != pa.float64():
+        column = column.cast(pa.float64(), safe=False)
+    return column.to_numpy(zero_copy_only=False)

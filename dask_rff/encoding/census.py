@@ -1,4 +1,9 @@
-"""The rare values of each column, which a sample would miss, from a glance at every row."""
+"""A census of the distinct values of low-cardinality columns, taken over all rows.
+
+The encoder is fitted on a random sample, which can miss a rare flag or a rare category. So the
+read that draws the sample also takes a `Census` of each chunk, and adds them up. The values that
+the sample missed are then appended to it before each column's encoder is fitted.
+"""
 
 from dataclasses import dataclass
 
@@ -9,56 +14,76 @@ import pyarrow.compute as pc
 from dask_rff.inputs.raw import RawRows, decoded
 from dask_rff.utils.arrays import Matrix
 
-# A column with more distinct values than this is no flag, and has no room for its rare levels.
-_MOST_VALUES = 32
+# Columns with more distinct values than this get no census. It is a heuristic, just above the
+# default `max_categories` of 30, beyond which a rare category gets no indicator anyway.
+_MAX_DISTINCT_VALUES = 32
+# Most other columns exceed that limit in their first rows, which saves counting the rest.
+_N_PROBE_ROWS = 1024
+# The encoder asks only whether a value occurs once or several times.
+_MAX_COUNT = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Census:
-    """Each column's distinct values, gaps included. A column of many has none here.
+    """The distinct values of each column, including the missing value.
 
-    A value is listed twice if several rows have it, and once if only one row does.
+    A value is listed once if one row has it, and twice if several do. A column has None if it has
+    too many distinct values, or a type that Arrow cannot count.
     """
 
     values: tuple[pa.Array | None, ...]
 
     @classmethod
     def of(cls, X: Matrix) -> "Census":
-        # The first rows show most columns to have many values.
-        columns = RawRows.of(X).columns
-        return cls(tuple(None if _few(c[:1024]) is None else _few(c) for c in columns))
+        """Take the census of one chunk of rows."""
+        values = []
+        for column in RawRows.of(X).columns:
+            may_have_few_values = _list_values(column[:_N_PROBE_ROWS]) is not None
+            values.append(_list_values(column) if may_have_few_values else None)
+        return cls(tuple(values))
 
     def __add__(self, other: "Census") -> "Census":
-        pairs = zip(self.values, other.values, strict=True)
-        return Census(
-            tuple(None if a is None or b is None else _few(_both(a, b)) for a, b in pairs)
-        )
+        """Return the census of both sets of rows together."""
+        merged: list[pa.Array | None] = []
+        for left, right in zip(self.values, other.values, strict=True):
+            if left is None or right is None:
+                merged.append(None)
+            else:
+                merged.append(_list_values(_concatenate(left, right)))
+        return Census(tuple(merged))
 
-    def completed(self, position: int, sampled: pa.Array) -> pa.Array:
-        """Return a column of the sample, followed by the values that it holds too seldom."""
+    def extend_sample(self, position: int, sampled: pa.Array) -> pa.Array:
+        """Append values to a sampled column until it has each as often as the census lists it."""
         listed = self.values[position]
-        if listed is None or pa.types.is_null(sampled.type):
-            return sampled if listed is None else _both(sampled, listed)
-        both = decoded(_both(sampled, listed))
-        distinct, n_listed = pc.value_counts(both[len(sampled) :]).flatten()
-        positions = pc.index_in(both[: len(sampled)], distinct).drop_null().to_numpy()
-        n_sampled = np.bincount(positions, minlength=len(distinct))
-        n_lacking = np.maximum(n_listed.to_numpy() - n_sampled, 0)
-        lacking = distinct.take(np.repeat(np.arange(len(distinct)), n_lacking))
-        return _both(sampled, lacking) if len(lacking) else sampled
+        if listed is None:
+            return sampled
+        if pa.types.is_null(sampled.type):
+            return _concatenate(sampled, listed)
+
+        # Concatenating brings both to a common type, in which they can be compared.
+        combined = decoded(_concatenate(sampled, listed))
+        distinct, n_listed = pc.value_counts(combined[len(sampled) :]).flatten()
+        sampled_indices = pc.index_in(combined[: len(sampled)], distinct).drop_null().to_numpy()
+        n_sampled = np.bincount(sampled_indices, minlength=len(distinct))
+        n_to_add = np.maximum(n_listed.to_numpy() - n_sampled, 0)
+        additions = distinct.take(np.repeat(np.arange(len(distinct)), n_to_add))
+        return _concatenate(sampled, additions) if len(additions) else sampled
 
 
-def _few(column: pa.Array | None) -> pa.Array | None:
-    if column is None or pa.types.is_nested(column.type) or column.type == pa.float16():
+def _list_values(column: pa.Array) -> pa.Array | None:
+    """Return one column's entry in a `Census`."""
+    if pa.types.is_nested(column.type) or column.type == pa.float16():
         return None
     distinct, counts = pc.value_counts(column).flatten()
-    if len(distinct) > _MOST_VALUES:
+    if len(distinct) > _MAX_DISTINCT_VALUES:
         return None
-    repeats = np.minimum(counts.to_numpy(), 2)
-    return decoded(distinct).take(np.repeat(np.arange(len(distinct)), repeats))
+    capped_counts = np.minimum(counts.to_numpy(), _MAX_COUNT)
+    return decoded(distinct).take(np.repeat(np.arange(len(distinct)), capped_counts))
 
 
-def _both(first: pa.Array, second: pa.Array) -> pa.Array:
+def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
+    """Join two columns whose types may differ. The result is categorical if the first one is."""
     if pa.types.is_dictionary(first.type):
-        return _both(decoded(first), second).dictionary_encode()
-    return RawRows.joined([RawRows((own,), len(own)) for own in (first, second)]).columns[0]
+        return _concatenate(decoded(first), second).dictionary_encode()
+    tables = [RawRows((column,), len(column)) for column in (first, second)]
+    return RawRows.joined(tables).columns[0]

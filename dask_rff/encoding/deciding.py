@@ -1,4 +1,8 @@
-"""Deciding from a sample which encoding one column gets."""
+"""Choosing and fitting the encoder of one column, from a sample of its values.
+
+`fitting.py` calls `fit_column` for every column of a table. This module also warns of columns that
+were probably meant to be read in another way.
+"""
 
 import re
 from collections import Counter
@@ -6,118 +10,189 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding import cells
+from dask_rff.encoding.cells import MAX_QUOTED_CHARACTERS, read_dates, read_levels, read_numbers
 from dask_rff.encoding.columns import Column, Dates, Dropped, Levels, Numbers
-from dask_rff.inputs.grammar import levels as level_names
 from dask_rff.inputs.grammar.dates import lacks_year
+from dask_rff.inputs.grammar.levels import look_alikes, may_be_codes, tidied
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.warning import warn
 
-# Text with more levels than this, and than this share of its cells, names rows and not groups.
-_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE = 10, 0.9
+# Text is dropped as row identifiers if its distinct values exceed this share of its non-missing
+# values. A heuristic.
+_MAX_DISTINCT_SHARE = 0.9
+# Up to this many distinct values are never taken for identifiers, as in a tiny table. A heuristic.
+_MAX_CATEGORIES_WITHOUT_ID_CHECK = 10
+# The number of a dropped column's values that are checked for unparsed numbers. A heuristic.
+_N_VALUES_TO_INSPECT = 100
+# A short prefix such as a currency, digits, then a decimal part, a date or a time, and a short
+# suffix. Ruling out "@" keeps e-mail addresses from matching.
+_NUMBER_OR_DATE_PATTERN = r"\D{0,4}\d[\d ]*([.,:]\d|-\d\d-\d\d\b|T\d{4})[^@]{0,24}"
+
+_DATE_NAME_PATTERN = "date|day|time|stamp|datum|fecha"
+# Spreadsheets store a date as a serial number, the days since 1900. These are some in those years.
+_SERIAL_DATE_1970 = 25_569
+_SERIAL_DATE_2000 = 36_526
+_SERIAL_DATE_2036 = 50_000
+# The range in which an integer may be a date written as YYYYMMDD.
+_MIN_YYYYMMDD = 1900_01_01
+_MAX_YYYYMMDD = 2100_12_31
 
 
 def learn_column(
     column: pa.Array, label: str, spelling: Spelling | None, *, most_levels: int, grouped: bool
 ) -> Column:
-    """Decide what to make of a column from a sample of it. `grouped` prepares for target means.
+    """Return a fitted encoder for a sample of one column.
 
-    A column that was declared categorical has no `spelling`.
+    `label` names the column in messages. `spelling` is its kind and text format, or None if it was
+    declared categorical. A categorical column gets at most `most_levels` indicators. `grouped`
+    keeps the repeated values and rarer categories that target means need.
     """
     if spelling is None or spelling.family == "text":
-        return _learn_levels(column, label, most_levels, keep=spelling is None, grouped=grouped)
-    learnt: Numbers | Dates
-    if spelling.family == "date":
-        values, zoned = cells.read_dates(column, label, spelling)
-        learnt = Dates.of(values, zoned, spelling, grouped=grouped)
-    else:
-        learnt = Numbers.of(
-            values := cells.read_numbers(column, label, spelling), spelling, grouped=grouped
+        return _fit_categorical(
+            column,
+            label,
+            max_categories=most_levels,
+            is_declared=spelling is None,
+            with_groups=grouped,
         )
-        _warn_of_serial_dates(values[~np.isnan(values)], label)
+
+    encoder: Numbers | Dates
+    if spelling.family == "date":
+        values, has_time_zone = read_dates(column, label, spelling)
+        encoder = Dates.fit(values, spelling, has_time_zone=has_time_zone, with_groups=grouped)
+    else:
+        values = read_numbers(column, label, spelling)
+        encoder = Numbers.fit(values, spelling, with_groups=grouped)
+        _warn_of_numeric_dates(values[~np.isnan(values)], label)
+
     if np.isnan(values).all():
         return Dropped("no values")
-    return learnt if learnt.suffixes else Dropped("constant", _first_level(column))
+    if not encoder.suffixes:
+        first_texts, _ = read_levels(column[:1])
+        return Dropped("constant", tidied(first_texts)[0].as_py())
+    return encoder
 
 
-def _learn_levels(
-    column: pa.Array, label: str, most_levels: int, *, keep: bool, grouped: bool
+def _fit_categorical(
+    column: pa.Array, label: str, *, max_categories: int, is_declared: bool, with_groups: bool
 ) -> Column:
-    texts, codes = cells.read_levels(column)
+    """Fit a one-hot encoder, or drop a column that is constant or holds row identifiers.
+
+    A column that `is_declared` categorical skips the check for identifiers, and keeps apart the
+    categories that differ only in case or spacing.
+    """
+    counts = _count_categories(column)
+    n_present = len(column) - counts[""]
+    if not is_declared:
+        if len(counts) > max(_MAX_CATEGORIES_WITHOUT_ID_CHECK, _MAX_DISTINCT_SHARE * n_present):
+            texts = [category for category in counts if category]
+            _warn_of_unparsed_values(texts[:_N_VALUES_TO_INSPECT], label)
+            return Dropped("nearly all distinct")
+        _merge_typing_variants(counts, label)
+
+    categories = _sort_by_frequency(counts)
+    if categories == [""]:
+        return Dropped("no values")
+    if len(categories) == 1:
+        return Dropped("constant", categories[0])
+
+    # In a saved model, a category of one row would identify that row. A missing value would not.
+    storable = [category for category in categories if counts[category] > 1 or category == ""]
+    if not storable:
+        return Dropped("nearly all distinct")
+    n_indicators = min(len(storable), max_categories)
+    stored = storable if with_groups else storable[:n_indicators]
+    n_covered = sum(counts[category] for category in stored if category != "")
+    return Levels(
+        tuple(stored),
+        n_indicators,
+        n_seen=len(categories),
+        coverage=n_covered / n_present,
+        n_singletons=len(categories) - len(storable),
+    )
+
+
+def _count_categories(column: pa.Array) -> Counter[str]:
+    """Count the rows of each category that occurs, by its normalised text. "" is missing."""
+    texts, text_of_row = read_levels(column)
+    text_counts = np.bincount(text_of_row, minlength=len(texts)).tolist()
     counts: Counter[str] = Counter()
-    tallies = np.bincount(codes, minlength=len(texts)).tolist()
-    for level, count in zip(level_names.tidied(texts).to_pylist(), tallies, strict=True):
-        counts[level] += count
-    n_present = len(codes) - counts[""]
-    if not keep and len(+counts) > max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * n_present):
-        _warn_of_unread_values([level for level in counts if level][:100], label)
-        return Dropped("nearly all distinct")
-    seen = _by_frequency(counts if keep else _joined(counts, label))
-    if len(seen) == 1:
-        return Dropped("constant", seen[0]) if seen[0] else Dropped("no values")
-    # The level of a single row would name that row in a saved model. A gap names no one.
-    shared = [level for level in seen if counts[level] > 1 or not level]
-    if not shared:
-        return Dropped("nearly all distinct")
-    n_marked = min(len(shared), most_levels)
-    kept = shared if grouped else shared[:n_marked]
-    coverage = sum(counts[level] for level in kept if level) / n_present
-    return Levels(tuple(kept), n_marked, len(seen), coverage, len(seen) - len(shared))
+    for category, count in zip(tidied(texts).to_pylist(), text_counts, strict=True):
+        counts[category] += count
+    # Unary plus drops the zero counts, such as those of a categorical type's unused categories.
+    return +counts
 
 
-def _first_level(column: pa.Array) -> str:
-    return level_names.tidied(cells.read_levels(column[:1])[0])[0].as_py()
+def _sort_by_frequency(counts: Counter[str]) -> list[str]:
+    """Return the categories, most frequent first. Ties go by text, and not by the order of rows."""
+    return sorted(counts, key=lambda category: (-counts[category], category))
 
 
-def _by_frequency(counts: Counter[str]) -> list[str]:
-    return sorted(+counts, key=lambda level: (-counts[level], level))
+def _merge_typing_variants(counts: Counter[str], label: str) -> None:
+    """Merge variants such as "ely" into the more frequent "Ely", in place and with a warning.
 
-
-def _joined(counts: Counter[str], label: str) -> Counter[str]:
-    """Add each level that is a more frequent one typed in another way to that one, in place."""
-    if not (alike := level_names.look_alikes(_by_frequency(counts))):
-        return counts
-    other, first = next(iter(alike.items()))
-    if level_names.may_be_codes(counts, alike):
-        verdict = (
-            "which may be codes, and count as two levels. If they are one, spell them alike. If not"
+    They stay apart if letter case seems to carry meaning, as in the genotypes "Aa" and "AA".
+    """
+    main_form_of = look_alikes(_sort_by_frequency(counts))
+    if not main_form_of:
+        return
+    if may_be_codes(counts, main_form_of):
+        outcome = (
+            "which may be codes, and count as two categories. If they are one, spell them alike. "
+            "If not"
         )
     else:
-        verdict = "which count as one level. If they are two"
-        for level, same in alike.items():
-            counts[same] += counts.pop(level)
+        outcome = "which count as one category. If they are two"
+        for variant, main_form in main_form_of.items():
+            counts[main_form] += counts.pop(variant)
+
+    variant, main_form = next(iter(main_form_of.items()))
     warn(
-        f"Column {label} of X has both {first[:80]!r} and {other[:80]!r}, {verdict}, name the "
-        "column in TableEncoder(categorical=[...])."
+        f"Column {label} of X has both {main_form[:MAX_QUOTED_CHARACTERS]!r} and "
+        f"{variant[:MAX_QUOTED_CHARACTERS]!r}, {outcome}, name the column in "
+        "TableEncoder(categorical=[...])."
     )
-    return counts
 
 
-def _warn_of_unread_values(levels: list[str], label: str) -> None:
-    """Amounts and times in a spelling that the grammar lacks must not be dropped as ids."""
-    valued = r"\D{0,4}\d[\d ]*([.,:]\d|-\d\d-\d\d\b|T\d{4})[^@]{0,24}"
-    n_valued = sum(bool(re.fullmatch(valued, level)) or lacks_year(level) for level in levels)
-    if 2 * n_valued > len(levels):
+def _warn_of_unparsed_values(texts: list[str], label: str) -> None:
+    """Warn if most of these supposed identifiers are numbers or dates in an unsupported format."""
+    n_matching = sum(
+        bool(re.fullmatch(_NUMBER_OR_DATE_PATTERN, text)) or lacks_year(text) for text in texts
+    )
+    if n_matching > len(texts) / 2:
         warn(
-            f"Column {label} of X is dropped as names of rows, but {levels[0]!r} and the rest look "
-            "like numbers or dates. If they are, write them as in -1234.5 or 2024-01-31 18:30."
+            f"Column {label} of X is dropped as row identifiers, but {texts[0]!r} and the rest "
+            "look like numbers or dates. If they are, write them as in -1234.5 or 2024-01-31 18:30."
         )
 
 
-def _warn_of_serial_dates(values: Array, label: str) -> None:
-    """A spreadsheet's dates can come as days since 1900. These bounds are 1970, 2000 and 2036."""
-    is_named = re.search("date|day|time|stamp|datum|fecha", label, re.IGNORECASE)
-    is_varied = len(values) > 1 and np.ptp(values) > 0
-    if is_varied and values.min() >= (25_569 if is_named else 36_526) and values.max() < 50_000:
+def _warn_of_numeric_dates(values: Array, label: str) -> None:
+    """Warn if these numbers, none of them NaN, look like serial dates or like YYYYMMDD."""
+    if len(values) < 2 or np.ptp(values) == 0:
+        return
+    if _look_like_serial_dates(values, label):
         warn(
             f"Column {label} of X is taken as numbers, but {values[0]:g} and the rest look like a "
             "spreadsheet's serial dates. If they are, save them as dates, to use their weekdays."
         )
-    if is_varied and values.min() >= 1900_01_01 and values.max() <= 2100_12_31:
-        months, days = np.divmod(values % 10_000, 100)
-        if min(months.min(), days.min()) >= 1 and months.max() <= 12 and days.max() <= 31:
-            warn(
-                f"Column {label} of X is taken as numbers, but {values[0]:.0f} and the rest look "
-                "like dates. If they are, convert them, or open a file with date_format='%Y%m%d'."
-            )
+    if _look_like_yyyymmdd(values):
+        warn(
+            f"Column {label} of X is taken as numbers, but {values[0]:.0f} and the rest look "
+            "like dates. If they are, convert them, or open a file with date_format='%Y%m%d'."
+        )
+
+
+def _look_like_serial_dates(values: Array, label: str) -> bool:
+    """Whether all lie in a recent range of serial dates. A name such as "date" widens the range."""
+    has_date_name = re.search(_DATE_NAME_PATTERN, label, re.IGNORECASE)
+    earliest = _SERIAL_DATE_1970 if has_date_name else _SERIAL_DATE_2000
+    return values.min() >= earliest and values.max() < _SERIAL_DATE_2036
+
+
+def _look_like_yyyymmdd(values: Array) -> bool:
+    """Whether all are eight digits, of which the last four can be a month and a day."""
+    if values.min() < _MIN_YYYYMMDD or values.max() > _MAX_YYYYMMDD:
+        return False
+    months, days = np.divmod(values % 10_000, 100)
+    return months.min() >= 1 and months.max() <= 12 and days.min() >= 1 and days.max() <= 31

@@ -1,4 +1,9 @@
-"""`TableEncoder`, and the step of a fit in which the sample settles the encoding."""
+"""`TableEncoder`, and `EncoderSpec`, through which a larger fit runs one.
+
+An encoder is usually the `encoder=` of a feature map. It is then fitted on the same sampling read
+as the map: the fit asks `encoder_spec` for an `EncoderSpec`, reads the rows that its `draws` name,
+and hands them to its `fit`. `TableEncoder.fit` takes the same three steps by itself.
+"""
 
 import copy
 from dataclasses import dataclass, replace
@@ -7,9 +12,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin, clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.encoding.learning import Settings
+from dask_rff.encoding.learning import EncoderSettings
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
@@ -29,31 +35,31 @@ from dask_rff.utils.warning import warn
 
 @saved_as("TableEncoder", encoding="_fitted_encoding")
 class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
-    """Makes numbers of a table with text, dates and gaps, on a scale that suits a kernel.
+    """Encodes a table with text, dates and missing values as numbers, scaled to suit a kernel.
 
     Use it by itself, or as the `encoder=` of a feature map, with which it is then fitted, run and
     saved. Fitting is one sampling read. Later tables are matched by column name, in any order, and
     their other columns are ignored.
 
-    A number becomes the mean of its standard score, softened to stay below 3, and its standardised
-    rank. A gap becomes 0, and a 0/1 column marks it if the sample had any. Text, categoricals and
-    booleans get a 0/1 column for each frequent level; rare and unseen levels are all zeros, as is
-    any that only one row has. A date gives its time, weekday and hour. Text that mostly looks like
-    numbers or dates is parsed, or refused at the first cell that cannot be. Constant columns, and
-    text that is nearly all distinct, are dropped.
+    A number becomes the average of its z-score, soft-clipped to ±3, and its standardised rank. A
+    missing value becomes 0, with an indicator column if the sample had any. Text, categoricals and
+    booleans are one-hot encoded for their frequent categories. Rare and unseen categories are all
+    zeros, as is any that only one row has. A date gives its time, weekday and time of day. Text
+    that mostly looks like numbers or dates is parsed, or refused at the first cell that cannot be.
+    Constant columns, and text that is nearly all distinct, are dropped.
 
     Parameters
     ----------
     categorical : list of column names or positions, optional
-        Columns whose values are levels whatever they look like, such as postcodes.
+        Columns that are categorical whatever their values look like, such as postcodes.
     max_categories : int
-        The most 0/1 columns that one input column gets.
+        The largest number of one-hot columns for one input column.
     target_means : bool
-        Add the smoothed mean of y for each level, and for each value of a number column or day of
-        a date column with many repeats. For labels, add the shares of up to 8 classes; outside a
-        model, y counts as labels if it is text. Rows that are being fitted, in a model's `fit` or
-        in `fit_transform`, get means from which their own y is left out. In a model's `fit` the
-        means follow `sample_weight`.
+        Add a target encoding: the smoothed mean of y for each category, and for each value of a
+        numeric column or day of a date column with many repeats. For labels, add the shares of up
+        to 8 classes; outside a model, y counts as labels if it is text. Training rows, in a model's
+        `fit` or in `fit_transform`, get out-of-fold means, which leave out their own y. In a
+        model's `fit` the means are weighted by `sample_weight`.
     sample_size : int
         The number of rows from which everything is learnt.
     random_state : int
@@ -128,13 +134,15 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
         return self._transform(self._open(X))
 
     def fit_transform(self, X: Data, y: Data = None) -> Any:
-        """Fit and return the encoded rows, in which no target mean holds the row's own y."""
-        return self._transform(self._fit(X, y))
+        """Fit, and return the encoded rows. Their target means are out of fold."""
+        training_rows = self._fit(X, y)
+        return self._transform(training_rows)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the encoded columns, such as "age", "age:missing" or "town=Ely"."""
-        inputs = super().get_feature_names_out(input_features)
-        return np.array([f"{inputs[i]}{suffix}" for i, suffix in self._encoding.sources], object)
+        input_names = super().get_feature_names_out(input_features)
+        names = [f"{input_names[position]}{suffix}" for position, suffix in self._encoding.sources]
+        return np.array(names, dtype=object)
 
     @property
     def input_columns_(self) -> Array:
@@ -142,122 +150,169 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
 
     @property
     def report_(self) -> pd.DataFrame:
-        columns, means = self._encoding.columns, self._encoding.means
-        details = [column.describe() for column in columns]
-        for position in means.inputs if means else ():
-            details[position] += f", target means for {columns[position].n_groups:,}"
-        facts = {
-            "kind": [column.kind for column in columns],
-            "width": np.bincount(self.input_columns_, minlength=len(columns)),
+        encoders = self._encoding.columns
+        details = [encoder.describe() for encoder in encoders]
+        means = self._encoding.means
+        if means is not None:
+            for position in means.input_positions:
+                details[position] += f", target means for {encoders[position].n_groups:,}"
+        report = {
+            "kind": [encoder.kind for encoder in encoders],
+            "width": np.bincount(self.input_columns_, minlength=len(encoders)),
             "detail": details,
         }
-        return pd.DataFrame(facts, index=self._names)
+        return pd.DataFrame(report, index=self._names)
 
     @property
     def _encoding(self) -> Encoding:
+        """The fitted function. Raises scikit-learn's `NotFittedError` before a fit."""
         check_is_fitted(self)
         return self._fitted_encoding
 
+    def _set_encoding(self, encoding: Encoding) -> None:
+        """Store the result of a fit, and note that it belongs to the present parameters."""
+        self._fitted_encoding = encoding
+        self._is_current = True
+
     @atomic
     def _fit(self, X: Data, y: Data) -> Input:
-        """Return X with the encoding for the rows that were fitted."""
-        opened, y, _ = open_rows(X, y, wanted_by(unfitted := clone(self)))
-        spec = encoder_spec(unfitted, opened)
-        sample = draw_sample(spec.dataset(opened, y), spec.draws, Runner())
+        """Fit, and return X with the encoding for training rows attached."""
+        # A clone is unfitted, so that an earlier fit is not reused.
+        unfitted = clone(self)
+        table, y, _ = open_rows(X, y, wanted_by(unfitted))
+        spec = encoder_spec(unfitted, table)
+        sample = draw_sample(spec.dataset(table, y), spec.draws, Runner())
         fitted, sample = spec.learn(sample, None)
-        self._fitted_encoding, self._is_current = fitted._encoding, True
-        self._check_schema(opened, record=True)
-        return fitted_rows(opened, sample.dataset, fitted)
+        assert fitted is not None
+        self._set_encoding(fitted._encoding)
+        self._check_schema(table, record=True)
+        return fitted_rows(table, sample.dataset, fitted)
 
     def _transform(self, rows: Input) -> Any:
+        """Return the encoded rows, as a NumPy array or, for lazy input, as a Dask array."""
+        # This raises if `set_output` asks for a container that the input cannot give.
         self._output_kind(rows)
         width = self._encoding.width
+        # The engine applies the encoding that `rows` carries, so nothing is left to do for a block.
         return map_rows(rows, np.asarray, (width,), float, TaskSize.of(width), "encode")
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted_encoding")
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = True
+        tags.input_tags.string = True
         tags.target_tags.required = self.target_means is True
         return tags
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderSpec:
-    """How a job encodes X: with no encoder, with a fitted one, or with one that it is to fit."""
+    """How one fit encodes X. There are three cases.
 
-    # The number of columns that the map will see. It is a guess while there are `settings`.
+    With no `encoder`, X is numeric already. With an `encoder` but no `settings`, it was fitted
+    beforehand and is used as it is. With both, it is still to be fitted on this fit's sample.
+    """
+
+    # The number of columns that the feature map will see: an estimate until the encoder is fitted.
     width: int
+    # A `TableEncoder`, or None.
     encoder: Any = None
-    settings: Settings | None = None
+    settings: EncoderSettings | None = None
 
     @property
     def draws(self) -> list[RowDraw]:
-        return [self.settings.draw] if self.settings else []
+        """The rows that must be sampled to fit the encoder."""
+        return [] if self.settings is None else [self.settings.draw]
 
     @property
     def encoding(self) -> Encoding | None:
-        """What encodes the rows that are being fitted, if the encoder was fitted beforehand."""
-        is_fitted = self.encoder is not None and self.settings is None
-        return self.encoder._encoding.out_of_fold() if is_fitted else None
+        """The encoding for the training rows, if the encoder is fitted already."""
+        if self.encoder is None or self.settings is not None:
+            return None
+        return self.encoder._encoding.out_of_fold()
 
     @property
     def has_target_means(self) -> bool:
-        if self.settings:
+        if self.settings is not None:
             return self.settings.target_means
-        return self.encoding is not None and self.encoding.means is not None
+        return self.encoder is not None and self.encoder._encoding.means is not None
 
-    def dataset(self, X: Input, y: Data, is_y_welcome: bool = False) -> Dataset:
-        """Return the rows for a transformer's fit, with y if that can be of use."""
-        needs_y = (self.settings and self.has_target_means) or (is_y_welcome and y is not None)
-        others = {"y": open_targets(y)} if needs_y else {}
-        return Dataset.of(replace(X, encoding=self.encoding), None, **others)
+    def dataset(self, X: Input, y: Data, map_can_use_y: bool = False) -> Dataset:
+        """Return the rows on which a transformer is fitted.
 
-    def learn(self, sample: Sample, targets: Targets | None) -> tuple[Any, Sample]:
-        """Return the fitted encoder, if any, and the sample, whose rows it now encodes."""
+        They include y if target means are to be fitted, or if it is given and the map can use it.
+        """
+        encoder_needs_y = self.settings is not None and self.settings.target_means
+        other_inputs = {}
+        if encoder_needs_y or (map_can_use_y and y is not None):
+            other_inputs["y"] = open_targets(y)
+        return Dataset.of(replace(X, encoding=self.encoding), None, **other_inputs)
+
+    def learn(self, sample: Sample, targets: Targets | None) -> tuple[TableEncoder | None, Sample]:
+        """Fit a copy of the encoder on the sample, unless there is none or it is fitted already.
+
+        Return the fitted encoder, and the sample with the encoding for training rows attached.
+        """
         if self.settings is None:
             if self.has_target_means and self.encoder._encoding.means.needs_row_numbers:
                 warn(
-                    "The encoder's target means were fitted earlier, on rows of which many are "
-                    "alike. It cannot tell which of those it now meets, so it must withhold their "
-                    "means from this fit. Fit in one call with an unfitted encoder, or set "
+                    "The encoder's target means were fitted earlier, on rows of which many have "
+                    "identical X. It cannot tell which fold those rows were in, so they get no "
+                    "target mean in this fit. Fit in one call with an unfitted encoder, or set "
                     "target_means=False."
                 )
             return self.encoder, sample
-        fitted, (kept, fitting) = copy.copy(self.encoder), self.settings.learn(sample, targets)
-        fitted._fitted_encoding, fitted._is_current = kept, True
-        return fitted, replace(sample, dataset=replace(sample.dataset, encoding=fitting))
+
+        encodings = self.settings.fit(sample, targets)
+        fitted = copy.copy(self.encoder)
+        fitted._set_encoding(encodings.reusable)
+        dataset = replace(sample.dataset, encoding=encodings.for_training)
+        return fitted, replace(sample, dataset=dataset)
 
 
-def encoder_spec(encoder: Any, X: Input) -> EncoderSpec:
-    """Check what was given as `encoder=` against the columns of X. No row is read."""
+def encoder_spec(encoder: object, X: Input) -> EncoderSpec:
+    """Validate what was given as `encoder=` against the columns of X. No row is read.
+
+    The result holds a copy, so the user's encoder is never changed.
+    """
     if encoder is None:
         return EncoderSpec(X.values.shape[1])
     encoder, is_fitted = reused(encoder)
     if not isinstance(encoder, TableEncoder):
         raise TypeError(f"encoder must be None or a TableEncoder(), got {encoder!r}.")
-    own = copy.copy(encoder) if is_fitted else clone(encoder)
-    own._check_schema(X, record=not is_fitted)
+
     if is_fitted:
-        return EncoderSpec(own._encoding.width, own)
-    settings = Settings.checked(encoder, X)
-    return EncoderSpec(settings.likely_width, own, settings)
+        fitted = copy.copy(encoder)
+        fitted._check_schema(X, record=False)
+        return EncoderSpec(fitted._encoding.width, fitted)
+
+    unfitted = clone(encoder)
+    unfitted._check_schema(X, record=True)
+    settings = EncoderSettings.validate(encoder, X)
+    return EncoderSpec(settings.estimated_width, unfitted, settings)
 
 
 def wanted_by(encoder: Any) -> Wanted:
-    """Return what the `encoder=` of a map asks of a table, whether or not it is fitted."""
+    """Return how a table is to be opened for this `encoder=`, which has not been validated yet.
+
+    Any encoder takes the raw columns. A fitted one also fixes their names and formats. For an
+    unfitted one, a file's `categorical` columns are read as text, so that "007" keeps its zeros.
+    """
     encoder, is_fitted = reused(encoder)
     if is_fitted:
         return replace(encoder._wanted, raw=True)
-    listed: Any = getattr(encoder, "categorical", None)
-    return Wanted(encoder is not None, Reading.with_text(listed if np.ndim(listed) == 1 else ()))
+    categorical: Any = getattr(encoder, "categorical", None)
+    text_columns = categorical if np.ndim(categorical) == 1 else ()
+    return Wanted(raw=encoder is not None, reading=Reading.with_text(text_columns))
 
 
 def fitted_rows(X: Input, dataset: Dataset, encoder: TableEncoder | None) -> Input:
-    """Return X as `fit_transform` maps it, given the dataset on which it has just been fitted."""
-    if encoder is None or encoder._encoding.means is None:
-        return replace(X, encoding=encoder and encoder._encoding)
-    # Folds may go by the numbers of the rows, which only the dataset has counted.
+    """Return X with the encoding that `fit_transform` applies, just after a fit on `dataset`."""
+    if encoder is None:
+        return replace(X, encoding=None)
+    if encoder._encoding.means is None:
+        return replace(X, encoding=encoder._encoding)
+    # The folds of target means may depend on row numbers, and only the dataset has counted those.
     return replace(X, values=dataset.X, encoding=dataset.encoding)

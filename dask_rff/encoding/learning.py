@@ -1,15 +1,19 @@
-"""Fitting an encoding to a sample of a table's rows."""
+"""Fitting an `Encoding` to a random sample of a table's rows.
+
+`EncoderSettings` holds the validated arguments of a `TableEncoder`. It says which rows it needs
+(`draw`), and fits the encoding once the engine has read them (`fit`). `estimator.py` calls both.
+"""
 
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from dask_rff.encoding.cells import spelling_of
 from dask_rff.encoding.census import Census
 from dask_rff.encoding.deciding import learn_column
-from dask_rff.encoding.means import TargetMeans, responses
+from dask_rff.encoding.means import Grouping, TargetMeans, columns_to_average
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
@@ -21,10 +25,34 @@ from dask_rff.numerics.targets import Targets
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Matrix, Names, column_name
 
+# The number of column names that an error message lists, to keep it readable.
+_MAX_NAMES_LISTED = 30
+# The same for columns that are listed with the reason why they were dropped.
+_MAX_REASONS_LISTED = 10
+
+
+class EncoderArguments(Protocol):
+    """The constructor arguments of a `TableEncoder`, as the user gave them."""
+
+    categorical: Any
+    max_categories: int
+    target_means: bool
+    sample_size: int
+    random_state: Any
+
+
+class FittedEncodings(NamedTuple):
+    """The two results of one fit. They are the same unless there are target means."""
+
+    # What the encoder keeps, for predictions and for later fits.
+    reusable: Encoding
+    # For the table that was sampled, in its present order. Its target means are out of fold.
+    for_training: Encoding
+
 
 @dataclass(frozen=True)
-class Settings:
-    """The arguments of a `TableEncoder`, checked against the columns of X."""
+class EncoderSettings:
+    """The arguments of a `TableEncoder`, validated against the columns of X."""
 
     names: Names
     # The positions of the columns that were declared categorical.
@@ -33,111 +61,163 @@ class Settings:
     target_means: bool
     sample_size: int
     seed: int
-    # A generous guess at the number of encoded columns, for planning before any row is read.
-    likely_width: int
-    # How the file wrote each column, by its position, if X comes from a file.
-    in_file: dict[int, Spelling]
-    # Whether free text may yet be learnt, so that a table of nothing else is no error.
+    # A generous estimate of the number of encoded columns, to plan memory before any row is read.
+    estimated_width: int
+    # If X comes from a text file, the format in which it wrote each column, by position.
+    file_spellings: dict[int, Spelling]
+    # Whether all columns may be dropped, since the caller may yet encode some of them as free text.
     awaits_words: bool = False
 
     @classmethod
-    def checked(cls, encoder: Any, X: Input) -> Self:
-        n_columns, most = (
-            X.values.shape[1],
-            arguments.integer("max_categories", encoder.max_categories),
-        )
-        categorical = _positions(encoder.categorical, X.names, n_columns)
+    def validate(cls, encoder: EncoderArguments, X: Input) -> Self:
+        """Check the arguments against the names and types of X's columns. No row is read."""
+        n_columns = X.values.shape[1]
+        max_categories = arguments.integer("max_categories", encoder.max_categories)
+        categorical = _categorical_positions(encoder.categorical, X.names, n_columns)
         target_means = arguments.flag("target_means", encoder.target_means)
-        n_text = min(count_text_columns(X.values) + len(categorical), n_columns)
-        read = X.reading.spellings if X.reading else {}
+
+        n_categorical = min(count_text_columns(X.values) + len(categorical), n_columns)
+        estimated_width = n_columns + n_categorical * (max_categories - 1)
+        if target_means:
+            estimated_width += n_columns
+
+        spellings_by_name = X.reading.spellings if X.reading else {}
+        file_spellings = {
+            position: spellings_by_name[name]
+            for position, name in enumerate(X.names or ())
+            if name in spellings_by_name
+        }
         return cls(
-            X.names,
-            categorical,
-            most,
-            target_means,
-            arguments.integer("sample_size", encoder.sample_size),
-            arguments.seed(encoder.random_state),
-            n_columns * (1 + target_means) + n_text * (most - 1),
-            {i: read[name] for i, name in enumerate(X.names or ()) if name in read},
+            names=X.names,
+            categorical=categorical,
+            max_categories=max_categories,
+            target_means=target_means,
+            sample_size=arguments.integer("sample_size", encoder.sample_size),
+            seed=arguments.seed(encoder.random_state),
+            estimated_width=estimated_width,
+            file_spellings=file_spellings,
         )
 
     @property
     def draw(self) -> RowDraw:
-        names = EVERY_INPUT if self.target_means else ("X",)
-        return RowDraw(self.sample_size, self.seed, names, census=Census.of)
+        """The random rows that `fit` needs. Only target means need their y and weights."""
+        input_names = EVERY_INPUT if self.target_means else ("X",)
+        return RowDraw(self.sample_size, self.seed, input_names, census=Census.of)
 
-    def learn(self, sample: Sample, targets: Targets | None) -> tuple[Encoding, Encoding]:
-        """Return the encoding to keep, and that for fitting the rows that the sample came from."""
-        # In order, so that an error names the first cell at fault.
-        numbers = np.sort(sample.numbers_of(self.draw))
-        taken = sample.raw(numbers, self.draw.names)
-        with placing_errors(numbers):
-            encoding = self._without_means(taken["X"], sample.census)
+    def fit(self, sample: Sample, targets: Targets | None) -> FittedEncodings:
+        """Fit to a sample that includes the rows of `draw`.
+
+        `targets` says whether y holds labels or numbers. If it is None, text counts as labels.
+        """
+        # Sorted, so that an error names the first bad cell of the sample.
+        row_numbers = np.sort(sample.numbers_of(self.draw))
+        inputs = sample.raw(row_numbers, self.draw.names)
+        with placing_errors(row_numbers):
+            encoding = self._fit_columns(inputs["X"], sample.census)
             if not self.target_means:
-                return encoding, encoding
-            targets = targets or Targets(labels=holds_text(taken["y"]))
-            weights = checked_weights(taken.get("sample_weight", np.ones(len(numbers))))
-            rows, named = Rows(taken["X"], taken["y"], weights), sample.dataset.outputs
-            return self._with_means(encoding, rows, numbers, replace(targets, names=named))
+                return FittedEncodings(encoding, encoding)
 
-    def _without_means(self, X: Matrix, census: Census | None) -> Encoding:
+            if targets is None:
+                targets = Targets(labels=holds_text(inputs["y"]))
+            targets = replace(targets, names=sample.dataset.outputs)
+            weights = checked_weights(inputs.get("sample_weight", np.ones(len(row_numbers))))
+            rows = Rows(inputs["X"], inputs["y"], weights)
+            return self._add_target_means(encoding, rows, row_numbers, targets)
+
+    def _fit_columns(self, X: Matrix, census: Census | None) -> Encoding:
+        """Fit an encoder to each sampled column, plus any rare values that the census adds."""
         rows = RawRows.of(X)
-        whole = (census.completed(i, c) if census else c for i, c in enumerate(rows.columns))
-        columns = tuple(
-            learn_column(
-                values,
-                label := column_name(i, self.names),
-                None if i in self.categorical else spelling_of(values, label, self.in_file.get(i)),
-                most_levels=self.max_categories,
-                grouped=self.target_means,
+        encoders = []
+        for position, values in enumerate(rows.columns):
+            if census is not None:
+                values = census.extend_sample(position, values)
+            label = column_name(position, self.names)
+            spelling = None
+            if position not in self.categorical:
+                spelling = spelling_of(values, label, self.file_spellings.get(position))
+            encoder = learn_column(
+                values, label, spelling, most_levels=self.max_categories, grouped=self.target_means
             )
-            for i, values in enumerate(whole)
-        )
-        encoding = Encoding(columns, self.names)
+            encoders.append(encoder)
+
+        encoding = Encoding(tuple(encoders), self.names)
         if not self.awaits_words:
             require_columns(encoding, rows.n_rows)
         return encoding
 
-    def _with_means(
-        self, encoding: Encoding, sample: Rows, row_numbers: Array, targets: Targets
-    ) -> tuple[Encoding, Encoding]:
-        encoded, codes = encoding.without_means(sample.X)
-        groups = {i: (own, encoding.columns[i].n_groups) for i, own in codes.items()}
-        if not groups:
-            return encoding, encoding
-        outputs, weights = responses(sample.y, targets), sample.weights_or_ones()
-        rank_of = dict(zip((i for i, _ in encoding.sources), encoding.ranks, strict=True))
-        salts = (*encoding.ranks, *(encoding.width + rank_of[i] for i in groups))
-        kept, own = TargetMeans.learn(
-            groups, encoded, salts, row_numbers, outputs, weights, self.seed, self.names
+    def _add_target_means(
+        self, encoding: Encoding, rows: Rows, row_numbers: Array, targets: Targets
+    ) -> FittedEncodings:
+        """Fit target means for each column that has groups: categories, or values that repeat."""
+        encoded, groups_by_input = encoding.encode_without_means(rows.X)
+        if not groups_by_input:
+            return FittedEncodings(encoding, encoding)
+        groupings = {
+            position: Grouping(group_of_row, encoding.columns[position].n_groups)
+            for position, group_of_row in groups_by_input.items()
+        }
+        Y, output_names = columns_to_average(rows.y, targets)
+        reusable_means, training_means = TargetMeans.fit(
+            groupings,
+            encoded,
+            Y,
+            weights=rows.weights_or_ones(),
+            row_numbers=row_numbers,
+            salts=_hash_salts(encoding, list(groupings)),
+            seed=self.seed,
+            input_names=self.names,
+            output_names=output_names,
         )
-        return replace(encoding, means=kept), replace(encoding, means=own)
+        return FittedEncodings(
+            reusable=replace(encoding, means=reusable_means),
+            for_training=replace(encoding, means=training_means),
+        )
 
 
-def _positions(categorical: Any, names: Names, n_columns: int) -> frozenset[int]:
-    """Return where the columns stand that are listed by name or by position."""
+def _hash_salts(encoding: Encoding, grouped_inputs: list[int]) -> tuple[int, ...]:
+    """Return a distinct integer for each encoded column, and then for each input with groups.
+
+    Rows are hashed into folds with them. They follow the canonical order of the columns, so that
+    reordering a table's columns does not change the folds.
+    """
+    rank_of_input = {
+        position: rank for (position, _), rank in zip(encoding.sources, encoding.ranks, strict=True)
+    }
+    group_salts = [encoding.width + rank_of_input[position] for position in grouped_inputs]
+    return (*encoding.ranks, *group_salts)
+
+
+def _categorical_positions(categorical: Any, names: Names, n_columns: int) -> frozenset[int]:
+    """Return the positions of the columns that the user listed. A name wins over a position."""
     if categorical is None:
         return frozenset()
     if np.ndim(categorical) != 1:
         raise TypeError(f"categorical must be a list of column names, got {categorical!r}.")
     positions = set()
     for column in categorical:
-        is_position = isinstance(column, Integral) and not isinstance(column, bool)
+        is_integer = isinstance(column, Integral) and not isinstance(column, bool)
         if names is not None and str(column) in names:
             positions.add(names.index(str(column)))
-        elif is_position and 0 <= column < n_columns:
+        elif is_integer and 0 <= column < n_columns:
             positions.add(int(column))
         else:
-            own = f"numbered 0 to {n_columns - 1}" if names is None else list(names[:30])
-            raise ValueError(f"categorical names {column!r}, but the columns of X are {own}.")
+            if names is None:
+                available = f"numbered 0 to {n_columns - 1}"
+            else:
+                available = str(list(names[:_MAX_NAMES_LISTED]))
+            raise ValueError(f"categorical names {column!r}, but the columns of X are {available}.")
     return frozenset(positions)
 
 
 def require_columns(encoding: Encoding, n_rows: int) -> None:
-    if encoding.width == 0:
-        first = enumerate(encoding.columns[:10])
-        reasons = "; ".join(f"{column_name(i, encoding.names)}: {c.describe()}" for i, c in first)
-        raise ValueError(
-            f"No column of X can be used, judging by n_samples={n_rows:,} rows ({reasons}). Give "
-            "more rows, or other columns."
-        )
+    """Raise if every column was dropped, with the reasons. `n_rows` is the size of the sample."""
+    if encoding.width > 0:
+        return
+    reasons = "; ".join(
+        f"{column_name(position, encoding.names)}: {encoder.describe()}"
+        for position, encoder in enumerate(encoding.columns[:_MAX_REASONS_LISTED])
+    )
+    raise ValueError(
+        f"No column of X can be used, judging by n_samples={n_rows:,} rows ({reasons}). Give "
+        "more rows, or other columns."
+    )

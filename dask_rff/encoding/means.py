@@ -1,179 +1,291 @@
-"""Smoothed means of the target for each level, and the folds that keep a row from its own.
+"""Cross-fitted target encoding: a smoothed mean of y for each group of rows.
 
-A row that is being fitted gets the means of the folds that it is not in. Its fold follows from
-its X, never from its y, and so is the same in any chunking or order.
+A group is one category, one repeated number or one calendar day of an input column. Its mean is
+shrunk towards the overall mean (Micci-Barreca 2001). `fitting.py` fits the means on a sample, and
+`Encoding` appends them to the other encoded columns.
 
-That alone would put all rows with one X into one fold, and in a table of a single column, leave
-every level without a mean. While the encoder is being fitted the rows have numbers too, and these
-deal such rows among the folds. Later the numbers say nothing, as the rows may have been reordered.
-Copies of whole rows, y included, stay in one fold.
+A training row must not be given a mean that includes its own y. So the rows are split into folds,
+and a training row gets the means of the other folds. Predictions use the means of all folds.
+
+A row's fold comes from its key, a hash of its encoded X. It never depends on y, on the chunking or
+on the order of the rows. But then rows with identical X share a fold, and in a table of a single
+column no group would have any rows outside it. So in the fit that creates the encoder, rows whose
+key repeats get their folds from their row numbers instead. Later fits cannot do that, since the
+rows may have been reordered. Duplicates of whole rows, y included, always stay in one fold.
 """
 
 from dataclasses import dataclass, replace
-from itertools import compress
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.sparse
 
-from dask_rff.encoding.columns import softened
+from dask_rff.encoding.scaling import soft_clip
 from dask_rff.numerics.draws import scramble
 from dask_rff.numerics.flaws import are_copies, clipped
+from dask_rff.numerics.splitter import Splitter
 from dask_rff.numerics.targets import Classes, Targets
 from dask_rff.utils.arrays import Array, Matrix, Names, column_name, dense
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
+# The usual choice. Saved models hold a table for each fold, so it is part of the saved format.
 N_FOLDS = 5
-MOST_OUTPUTS = 8
-# Each level's mean is drawn towards the overall mean as if by this many rows of average weight.
-_SMOOTHING = 10.0
-# Folds by X alone serve badly if they leave this share of the rows without a mean.
-_MOST_STRANDED = 0.25
-# A column's means are all zero if even the best folds leave this share of the rows without one.
-_ALL_STRANDED = 0.95
+# The largest number of outputs or classes that get a mean, which bounds the width. A heuristic.
+_MAX_OUTPUTS = 8
+# The weight of the overall mean in each group's mean, in rows of average weight. A heuristic.
+_PRIOR_STRENGTH = 10.0
+# Outliers of y are judged against the range between this quantile and its complement. Quartiles
+# would not do: one weekday with a mean of its own is a seventh of the rows, and no outlier.
+_OUTLIER_QUANTILE = 0.1
+# Group means that vary less than this, with y scaled to [-1, 1], are only rounding error.
+_MIN_STD_OF_MEANS = 1e-12
+# A row is isolated if its whole group lies in its own fold, so that it gets no mean in training.
+# Reusing the encoder causes a warning if that isolates this much more of the rows. A heuristic.
+_MAX_EXTRA_ISOLATED_SHARE = 0.25
+# A column's means are all zero if even the first fit isolates this share of the rows. A heuristic.
+_MAX_ISOLATED_SHARE = 0.95
 
 
-@saved_as("target_means", "inputs outputs tables seed needs_row_numbers salts")
+class Grouping(NamedTuple):
+    """The groups into which one input column divides the n rows of the sample."""
+
+    # n integers. The value `n_groups` stands for a row that belongs to no group.
+    group_of_row: Array
+    n_groups: int
+
+
+@saved_as(
+    "target_means",
+    inputs="input_positions",
+    outputs="output_names",
+    tables="tables",
+    seed="seed",
+    needs_row_numbers="needs_row_numbers",
+    salts="salts",
+)
 @dataclass(frozen=True, eq=False)
 class TargetMeans:
-    # The positions of the input columns that have means, and a name for each mean.
-    inputs: tuple[int, ...]
-    outputs: tuple[str, ...]
-    # For each such column, (folds + 1) × (groups + 1) × outputs. The last fold is all rows, and
-    # the last group is the rows of no known level.
+    """A fitted target encoding: lookup tables of standardised means, by fold and group."""
+
+    # The positions of the input columns that have means.
+    input_positions: tuple[int, ...]
+    # A name for each column of y that is averaged, such as "mean" or "share_cat".
+    output_names: tuple[str, ...]
+    # For each input, an array of (N_FOLDS + 1) × (groups + 1) × outputs. Entry f leaves out fold f,
+    # and the last entry uses all rows. The last group, for values without a group, is zero.
     tables: tuple[Array, ...]
+    # Seeds the folds.
     seed: int
-    # Whether many rows have no mean unless they are dealt by number.
+    # Whether many training rows get no mean unless their folds come from their row numbers.
     needs_row_numbers: bool
-    # What each encoded column, and then each input's group, is hashed with. None is their position.
+    # The salts of `_row_keys`. None, in models saved before format 3, stands for 0, 1, 2, ...
     salts: tuple[int, ...] | None
-    # The keys of the rows that are dealt by number. None for predictions, which take all folds.
-    repeated: Array | None = None
+    # None for predictions, which use all folds. For training rows, the sorted keys of the rows
+    # whose folds come from their row numbers, of which there may be none. It is not saved.
+    repeated_keys: Array | None = None
 
     @classmethod
-    def learn(
+    def fit(
         cls,
-        groups: dict[int, tuple[Array, int]],
+        groupings: dict[int, Grouping],
         encoded: Array,
-        salts: tuple[int, ...],
-        row_numbers: Array,
-        responses: tuple[Array, tuple[str, ...]],
+        Y: Array,
+        *,
         weights: Array,
+        row_numbers: Array,
+        salts: tuple[int, ...],
         seed: int,
-        names: Names,
+        input_names: Names,
+        output_names: tuple[str, ...],
     ) -> tuple[Self, Self]:
-        """Return the means to keep, and those for the very rows from which the sample came.
+        """Return the means to keep, and the means for the training rows of the current fit.
 
-        `groups` has, by input column, the group of each row of the sample and the number of groups.
+        The first have folds that depend on X alone. The second also use row numbers, and so hold
+        only for the table from which the sample was drawn, in its present order.
+
+        `groupings` is indexed by the position of the input column. `encoded` holds the n sampled
+        rows after encoding, `Y` is n × outputs, and `row_numbers` are their numbers in the table.
         """
-        Y, outputs = responses
-        keys = _keys(encoded, [codes for codes, _ in groups.values()], salts)
-        distinct, counts = np.unique_counts(keys)
-        # A copy's y is a row's own, so copies are not dealt by number.
-        repeated = np.sort(distinct[(counts > 1) & (not are_copies(keys, Y))])
-        by_x, by_number = (_folds(keys, row_numbers, r, seed) for r in (repeated[:0], repeated))
-        stranded_by_x, stranded_by_number = (
-            np.array([_stranded(codes, folds) for codes, _ in groups.values()])
-            for folds in (by_x, by_number)
-        )
-        # A fit that never meets a column's means must not meet them in its predictions either.
-        usable, weights = stranded_by_number < _ALL_STRANDED, weights / weights.mean()
-        for position in compress(groups, ~usable):
-            warn(
-                f"The rows of each level of {column_name(position, names)} look like copies of one "
-                "row, so the column gets no target means, which would give each row its own y. If "
-                "new rows will have these same levels, look their y up directly."
-            )
-        kept, own = (
-            tuple(
-                _table(*group, folds, Y, weights) * is_usable
-                for group, is_usable in zip(groups.values(), usable, strict=True)
-            )
-            for folds in (by_x, by_number)
-        )
-        lost = (stranded_by_x - stranded_by_number).max()
-        means = cls(tuple(groups), outputs, kept, seed, bool(lost > _MOST_STRANDED), salts)
-        return means, replace(means, tables=own, repeated=repeated)
+        keys = _row_keys(encoded, [grouping.group_of_row for grouping in groupings.values()], salts)
+        repeated_keys = _keys_to_split(keys, Y)
+        folds_by_key = Splitter(N_FOLDS, seed).by_hash(keys)
+        folds_by_number = _assign_folds(keys, row_numbers, repeated_keys, seed)
+        weights = weights / weights.mean()
 
-    @property
-    def width(self) -> int:
-        return len(self.inputs) * len(self.outputs)
+        tables_by_key = []
+        tables_by_number = []
+        needs_row_numbers = False
+        for position, grouping in groupings.items():
+            isolated_by_key = _isolated_share(grouping, folds_by_key)
+            isolated_by_number = _isolated_share(grouping, folds_by_number)
+            if isolated_by_key - isolated_by_number > _MAX_EXTRA_ISOLATED_SHARE:
+                needs_row_numbers = True
+            if isolated_by_number < _MAX_ISOLATED_SHARE:
+                tables_by_key.append(_table_of_means(grouping, folds_by_key, Y, weights))
+                tables_by_number.append(_table_of_means(grouping, folds_by_number, Y, weights))
+            else:
+                # A model that sees only zeros in training must see zeros in prediction too.
+                _warn_of_duplicates(column_name(position, input_names))
+                zeros = np.zeros((N_FOLDS + 1, grouping.n_groups + 1, Y.shape[1]))
+                tables_by_key.append(zeros)
+                tables_by_number.append(zeros)
+
+        means = cls(
+            input_positions=tuple(groupings),
+            output_names=output_names,
+            tables=tuple(tables_by_key),
+            seed=seed,
+            needs_row_numbers=needs_row_numbers,
+            salts=salts,
+        )
+        return means, replace(means, tables=tuple(tables_by_number), repeated_keys=repeated_keys)
 
     def out_of_fold(self) -> Self:
-        """Return the means for fitting any rows, which may or may not be those of the sample."""
-        return replace(self, repeated=np.empty(0, np.uint64))
+        """Return the means for the training rows of a later fit, whose folds depend on X alone."""
+        return replace(self, repeated_keys=np.empty(0, np.uint64))
 
     def __call__(self, groups: list[Array], encoded: Array, row_numbers: Array | None) -> Array:
+        """Return n × (inputs × outputs) means, given each row's group in each input column.
+
+        Training rows find their folds from `encoded`, their other encoded columns, and from their
+        `row_numbers`.
+        """
+        # The entry after the last fold leaves out no rows.
         folds: Array | int = N_FOLDS
-        if self.repeated is not None:
-            folds = _folds(
-                _keys(encoded, groups, self.salts), row_numbers, self.repeated, self.seed
-            )
-        return np.hstack([t[folds, codes] for t, codes in zip(self.tables, groups, strict=True)])
+        if self.repeated_keys is not None:
+            keys = _row_keys(encoded, groups, self.salts)
+            folds = _assign_folds(keys, row_numbers, self.repeated_keys, self.seed)
+        pairs = zip(self.tables, groups, strict=True)
+        return np.hstack([table[folds, group_of_row] for table, group_of_row in pairs])
 
 
-def responses(y: Matrix, targets: Targets) -> tuple[Array, tuple[str, ...]]:
-    """Return the columns to average, with a name for each: outputs, or the commonest classes."""
+def columns_to_average(y: Matrix, targets: Targets) -> tuple[Array, tuple[str, ...]]:
+    """Return the n × k matrix whose group means are taken, and a name for each of its columns.
+
+    It holds the first few outputs of a numeric y, or indicators of the most frequent classes.
+    """
     Y, classes = targets.responses(y)
     if classes is not None:
-        return _class_columns(Y, classes)
-    Y = Y[:, :MOST_OUTPUTS]
-    own = targets.names or map(str, range(Y.shape[1]))
-    return Y, ("mean",) if Y.shape[1] == 1 else tuple(f"mean_{n}" for n in own)[:MOST_OUTPUTS]
+        return _class_indicators(Y, classes)
+    Y = Y[:, :_MAX_OUTPUTS]
+    if Y.shape[1] == 1:
+        return Y, ("mean",)
+    names = targets.names or range(Y.shape[1])
+    return Y, tuple(f"mean_{name}" for name in names[:_MAX_OUTPUTS])
 
 
-def _class_columns(Y: scipy.sparse.csr_array, classes: Classes) -> tuple[Array, tuple[str, ...]]:
-    commonest = np.argsort(-Y.sum(axis=0), kind="stable")[:MOST_OUTPUTS]
-    # The shares of two classes add up to 1, so one is enough.
-    kept = np.sort(commonest)[len(classes) == 2 :]
-    return dense(Y[:, kept]), tuple(f"share_{classes[position]}" for position in kept)
+def _class_indicators(Y: scipy.sparse.csr_array, classes: Classes) -> tuple[Array, tuple[str, ...]]:
+    """Return the columns of a one-hot Y for the most frequent classes, and their names."""
+    most_frequent = np.argsort(-Y.sum(axis=0), kind="stable")[:_MAX_OUTPUTS]
+    chosen = np.sort(most_frequent)
+    if len(classes) == 2:
+        # The two shares add up to 1, so the second is enough.
+        chosen = chosen[1:]
+    return dense(Y[:, chosen]), tuple(f"share_{classes[position]}" for position in chosen)
 
 
-def _keys(encoded: Array, groups: list[Array], salts: tuple[int, ...] | None) -> Array:
-    """Hash each row. Rounding to float32 hides last bits that depend on the file or machine."""
+def _row_keys(encoded: Array, groups: list[Array], salts: tuple[int, ...] | None) -> Array:
+    """Return a 64-bit hash of each row's encoded values and groups.
+
+    The hash is the sum of value × multiplier modulo 2⁶⁴. There is a salt for each encoded column,
+    and then for each array of groups, and it determines that term's odd pseudo-random multiplier.
+    """
+    # Rounding to float32 hides last bits that depend on the file or the machine. Adding zero turns
+    # -0.0 into 0.0.
     bits = (encoded.astype(np.float32) + np.float32(0)).view(np.uint32)
-    factors = scramble(np.array(salts or range(bits.shape[1] + len(groups))), 0) | np.uint64(1)
-    keys = np.einsum("ij,j->i", bits, factors[: bits.shape[1]], dtype=np.uint64)
-    for codes, factor in zip(groups, factors[bits.shape[1] :], strict=True):
-        keys += codes.astype(np.uint64) * factor
+    n_columns = bits.shape[1]
+    salt_array = np.array(salts or range(n_columns + len(groups)))
+    multipliers = scramble(salt_array, 0) | np.uint64(1)
+    keys = np.einsum("ij,j->i", bits, multipliers[:n_columns], dtype=np.uint64)
+    for group_of_row, multiplier in zip(groups, multipliers[n_columns:], strict=True):
+        keys += group_of_row.astype(np.uint64) * multiplier
     return keys
 
 
-def _folds(keys: Array, row_numbers: Array | None, repeated: Array, seed: int) -> Array:
-    if len(repeated):
+def _keys_to_split(keys: Array, Y: Array) -> Array:
+    """Return the sorted keys whose rows are to be spread over the folds by their row numbers.
+
+    These are the keys that repeat, unless their rows are duplicates in y too. A duplicate in
+    another fold would leak a row's own y.
+    """
+    if are_copies(keys, Y):
+        return np.empty(0, keys.dtype)
+    distinct, counts = np.unique_counts(keys)
+    return np.sort(distinct[counts > 1])
+
+
+def _assign_folds(keys: Array, row_numbers: Array | None, repeated_keys: Array, seed: int) -> Array:
+    """Return each row's fold: by its row number if its key is in `repeated_keys`, else by key."""
+    if len(repeated_keys):
         assert row_numbers is not None
-        is_repeated = repeated[np.searchsorted(repeated[:-1], keys)] == keys
+        # Leaving out the last key keeps every index in range.
+        is_repeated = repeated_keys[np.searchsorted(repeated_keys[:-1], keys)] == keys
         keys = np.where(is_repeated, row_numbers.astype(np.uint64), keys)
-    return (scramble(keys, seed) % np.uint64(N_FOLDS)).astype(np.intp)
+    return Splitter(N_FOLDS, seed).by_hash(keys)
 
 
-def _table(codes: Array, n_groups: int, folds: Array, Y: Array, weights: Array) -> Array:
-    """The overall mean and the spread leave out the fold too, so nothing of its y remains."""
-    others = [folds != fold for fold in range(N_FOLDS + 1)]
-    return np.array([_standardised_means(codes[r], n_groups, Y[r], weights[r]) for r in others])
+def _isolated_share(grouping: Grouping, folds: Array) -> float:
+    """Return the share of the rows whose group lies wholly in their own fold."""
+    groups = grouping.group_of_row
+    group_and_fold = groups * N_FOLDS + folds
+    n_in_group = np.bincount(groups)[groups]
+    n_in_group_and_fold = np.bincount(group_and_fold)[group_and_fold]
+    return float(np.mean(n_in_group_and_fold == n_in_group))
 
 
-def _standardised_means(codes: Array, n_groups: int, Y: Array, weights: Array) -> Array:
+def _warn_of_duplicates(label: str) -> None:
+    warn(
+        f"The rows of each level of {label} look like copies of one row, so the column gets no "
+        "target means, which would give each row its own y. If new rows will have these same "
+        "categories, look their y up directly."
+    )
+
+
+def _table_of_means(grouping: Grouping, folds: Array, Y: Array, weights: Array) -> Array:
+    """Return one input's entry of `TargetMeans.tables`.
+
+    Clipping, centring and scaling are repeated for each fold, so nothing of its y leaks in.
+    """
+    table = []
+    # No row is in the fold numbered N_FOLDS, so the last entry uses them all.
+    for left_out_fold in range(N_FOLDS + 1):
+        is_used = folds != left_out_fold
+        groups = grouping.group_of_row[is_used]
+        table.append(_standardised_means(groups, grouping.n_groups, Y[is_used], weights[is_used]))
+    return np.array(table)
+
+
+def _standardised_means(groups: Array, n_groups: int, Y: Array, weights: Array) -> Array:
+    """Return soft_clip(m_g / s), as (n_groups + 1) × outputs.
+
+    m_g = Σ w (y - ȳ) / (Σ w + _PRIOR_STRENGTH), summed over the rows of group g, and s is the
+    weighted root mean square of m over all rows.
+    """
     if not weights.any():
         return np.zeros((n_groups + 1, Y.shape[1]))
-    # A weekday with a level of its own is a seventh of the rows, and no outlier.
-    moved = clipped(Y, tail=0.1)
-    # Measured from one of the rows, a constant target leaves no rounding error to be scaled up.
-    moved -= moved[0].copy()
-    moved /= np.maximum(np.abs(moved).max(axis=0), np.finfo(float).tiny)
-    moved -= np.average(moved, axis=0, weights=weights)
-    totals = np.bincount(codes, weights, n_groups + 1)
-    sums = np.transpose([np.bincount(codes, weights * own, n_groups + 1) for own in moved.T])
-    means = sums / (totals[:, None] + _SMOOTHING)
+    deviations = _centre_targets(Y, weights)
+    group_weights = np.bincount(groups, weights, minlength=n_groups + 1)
+    group_sums = np.transpose(
+        [np.bincount(groups, weights * output, minlength=n_groups + 1) for output in deviations.T]
+    )
+    means = group_sums / (group_weights[:, None] + _PRIOR_STRENGTH)
+    # Values without a group get the overall mean, which is 0.
     means[-1] = 0
-    # The mean of a single row would give its y away.
-    means[np.bincount(codes, minlength=n_groups + 1) == 1] = 0
-    spread = np.sqrt(totals @ np.square(means) / weights.sum())
-    return softened(means / np.where(spread > 1e-12, spread, np.inf))
+    # The mean of a single row would reveal its y in a saved model.
+    group_sizes = np.bincount(groups, minlength=n_groups + 1)
+    means[group_sizes == 1] = 0
+
+    std = np.sqrt(group_weights @ np.square(means) / weights.sum())
+    return soft_clip(means / np.where(std > _MIN_STD_OF_MEANS, std, np.inf))
 
 
-def _stranded(codes: Array, folds: Array) -> float:
-    """The share of the rows whose group lies wholly in their own fold."""
-    cells = codes * N_FOLDS + folds
-    return float(np.mean(np.bincount(cells)[cells] == np.bincount(codes)[codes]))
+def _centre_targets(Y: Array, weights: Array) -> Array:
+    """Return Y with its outliers clipped, each column rescaled, and its weighted mean removed."""
+    centred = clipped(Y, tail=_OUTLIER_QUANTILE)
+    # Subtracting one of the rows makes a constant target exactly zero. Subtracting its mean would
+    # leave rounding error, which the next step would scale up.
+    centred -= centred[0].copy()
+    centred /= np.maximum(np.abs(centred).max(axis=0), np.finfo(float).tiny)
+    centred -= np.average(centred, axis=0, weights=weights)
+    return centred

@@ -1,13 +1,19 @@
-"""The frozen function from the rows of a table to numbers, which tasks apply."""
+"""`Encoding`: the fitted function from the raw rows of a table to a float64 matrix.
+
+It is what a fitted `TableEncoder` holds, what is saved, and what each task applies to its rows. It
+implements the `Encode` protocol of `utils/arrays.py`. A group is a set of rows, such as those of
+one category, that share a target mean.
+"""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from dask_rff.encoding.cells import MAX_QUOTED_CHARACTERS
 from dask_rff.encoding.columns import Column
 from dask_rff.encoding.means import TargetMeans
 from dask_rff.engine.cluster import warn_from_task
@@ -22,104 +28,149 @@ from dask_rff.utils.warning import CallSite
 @saved_as("table_encoding", "columns names means")
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """The encoded columns stand in the order of their inputs, with any target means last."""
+    """Encodes each column of a table, in the order of the inputs, and appends any target means."""
 
+    # One fitted encoder for each input column.
     columns: tuple[Column, ...]
-    # What errors call the columns, if not by their numbers.
+    # The names of the input columns. Without them, messages give their positions.
     names: Names
     means: TargetMeans | None = None
-    # For new rows, the user's line at which to warn of a column that matches nothing.
-    caller: CallSite | None = None
+    # The user's line of code to which warnings point, or None for no warnings. See `for_new_rows`.
+    call_site: CallSite | None = None
+    # See `strict`.
     is_strict: bool = False
 
     @cached_property
     def sources(self) -> list[tuple[int, str]]:
-        """For each encoded column, the position of its input and what its name adds to that's."""
-        own = [(i, suffix) for i, column in enumerate(self.columns) for suffix in column.suffixes]
-        if self.means is None:
-            return own
-        return own + [(i, f":{name}") for i in self.means.inputs for name in self.means.outputs]
+        """For each encoded column, the position of its input column and the suffix of its name."""
+        sources = []
+        for position, encoder in enumerate(self.columns):
+            sources += [(position, suffix) for suffix in encoder.suffixes]
+        if self.means is not None:
+            for position in self.means.input_positions:
+                sources += [(position, f":{name}") for name in self.means.output_names]
+        return sources
 
     @property
     def width(self) -> int:
+        """The number of encoded columns."""
         return len(self.sources)
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
-        """Each encoded column's place in an order that stays the same if the table's is changed.
+        """Each encoded column's position in a canonical order, by distribution and then by name.
 
-        Whatever is drawn at random for each column goes by this order.
+        Random draws for the columns follow this order, so that reordering the columns of a table
+        does not change a model.
         """
 
-        def key(position: int) -> tuple[Any, ...]:
-            source = self.sources[position][0]
-            name = self.names[source].casefold() if self.names else ""
-            return self.columns[source].outline, name, position
+        def sort_key(encoded_position: int) -> tuple[tuple[float, ...], str, int]:
+            input_position, _ = self.sources[encoded_position]
+            name = self.names[input_position].casefold() if self.names else ""
+            return self.columns[input_position].sort_key, name, encoded_position
 
-        return tuple(np.argsort(sorted(range(self.width), key=key)).tolist())
+        canonical_order = sorted(range(self.width), key=sort_key)
+        return tuple(np.argsort(canonical_order).tolist())
 
     @property
     def spellings(self) -> tuple[Spelling, ...]:
-        return tuple(column.spelling for column in self.columns)
+        """For each input column, the format in which its text is parsed."""
+        return tuple(encoder.spelling for encoder in self.columns)
 
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
-        out, groups = self.without_means(X)
+        """Return the n × width encoded rows. Only target means in training need `row_numbers`."""
+        encoded, groups_by_input = self.encode_without_means(X)
         if self.means is not None:
-            n_own, own_groups = self._starts[-1], [groups[i] for i in self.means.inputs]
-            out[:, n_own:] = self.means(own_groups, out[:, :n_own], row_numbers)
-        return out
+            means_start = self._offsets[-1]
+            groups = [groups_by_input[position] for position in self.means.input_positions]
+            encoded[:, means_start:] = self.means(groups, encoded[:, :means_start], row_numbers)
+        return encoded
 
-    def without_means(self, X: Matrix) -> tuple[Array, dict[int, Array]]:
-        """Return the rows with any target means left at zero, and their groups by input column."""
-        rows, starts, groups = RawRows.of(X), self._starts, {}
-        out = np.zeros((rows.n_rows, self.width))
-        for i, (column, values) in enumerate(zip(self.columns, rows.columns, strict=True)):
-            label = column_name(i, self.names)
-            codes = column.fill(values, label, out[:, starts[i] : starts[i + 1]])
-            if self.is_strict and (row := column.first_lost(values, codes)) is not None:
-                raise RowError(
-                    f"X contains {str(values[row])[:80]!r}, which its fitted encoder has no place "
-                    f"for, at column {label}",
-                    row,
-                    "Fit one map on rows that have each level twice, and use it for all parts.",
-                )
-            if self.caller and (doubt := column.doubt(values, codes)):
-                warn_from_task(self.caller, f"Column {label} of X {doubt}")
-            if codes is not None and column.n_groups:
-                groups[i] = codes
-        return out, groups
+    def encode_without_means(self, X: Matrix) -> tuple[Array, dict[int, Array]]:
+        """Return the n × width encoded rows, with any columns of target means left at zero.
+
+        Also return the rows' groups in each input column that has any, by its position.
+        """
+        rows = RawRows.of(X)
+        offsets = self._offsets
+        encoded = np.zeros((rows.n_rows, self.width))
+        groups_by_input = {}
+        for position, (encoder, values) in enumerate(zip(self.columns, rows.columns, strict=True)):
+            label = column_name(position, self.names)
+            out = encoded[:, offsets[position] : offsets[position + 1]]
+            groups = encoder.encode_into(values, label, out)
+            if self.is_strict:
+                _require_represented(encoder, values, groups, label)
+            if self.call_site:
+                mismatch = encoder.describe_mismatch(values, groups)
+                if mismatch:
+                    warn_from_task(self.call_site, f"Column {label} of X {mismatch}")
+            if groups is not None and encoder.n_groups:
+                groups_by_input[position] = groups
+        return encoded, groups_by_input
 
     def for_new_rows(self) -> "Encoding":
-        watched = copy.copy(self)
-        vars(watched).update(sources=self.sources, _starts=self._starts)
-        object.__setattr__(watched, "caller", CallSite.current())
-        return watched
+        """Return a copy that warns of columns which are unlike those of the training rows."""
+        # This runs for every prediction, so the copy shares the cached properties. `replace` would
+        # compute them again.
+        encoding = copy.copy(self)
+        vars(encoding).update(sources=self.sources, _offsets=self._offsets)
+        object.__setattr__(encoding, "call_site", CallSite.current())
+        return encoding
 
     def strict(self) -> "Encoding":
+        """Return a copy that raises on a value which it loses, but a refitted encoder would not."""
         return replace(self, is_strict=True)
 
     def out_of_fold(self) -> "Encoding":
-        """Return the encoding for rows that are being fitted, in whatever order they come."""
-        return self if self.means is None else replace(self, means=self.means.out_of_fold())
+        """Return the encoding for training rows, in any order: no target mean holds a row's y."""
+        if self.means is None:
+            return self
+        return replace(self, means=self.means.out_of_fold())
 
-    def definition(self) -> tuple[Any, ...]:
-        return tuple(_flattened((self.columns, self.means)))
+    def definition(self) -> tuple[Array | str | int, ...]:
+        """Return a flat list of the values that determine the function, to compare or to hash."""
+        return tuple(_flatten((self.columns, self.means)))
 
     def same_as(self, other: "Encoding") -> bool:
-        mine, theirs = self.definition(), other.definition()
-        return len(mine) == len(theirs) and all(map(np.array_equal, mine, theirs))
+        """Whether both have the same `definition`."""
+        values = self.definition()
+        other_values = other.definition()
+        return len(values) == len(other_values) and all(map(np.array_equal, values, other_values))
 
     @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(len(column.suffixes) for column in self.columns)]
+    def _offsets(self) -> list[int]:
+        """Where each input's encoded columns start, followed by where the target means start."""
+        return [0, *accumulate(len(encoder.suffixes) for encoder in self.columns)]
 
 
-def _flattened(value: Any) -> Iterator[Any]:
+def _require_represented(
+    encoder: Column, values: pa.Array, groups: Array | None, label: str
+) -> None:
+    """Raise at the first value that the encoder loses, but a refitted one would keep."""
+    row = encoder.first_unrepresented_row(values, groups)
+    if row is not None:
+        text = str(values[row])[:MAX_QUOTED_CHARACTERS]
+        raise RowError(
+            f"X contains {text!r}, which its fitted encoder has no place for, at column {label}",
+            row,
+            "Fit one feature map on rows that have each category twice, and use it for all parts.",
+        )
+
+
+def _flatten(value: object) -> Iterator[Array | str | int]:
+    """Yield the leaves of nested dataclasses and tuples: arrays as they are, others as their repr.
+
+    The length of each tuple comes before its items, so that different nestings stay different. A
+    tuple of only text or floats, which may be long, counts as one leaf.
+    """
     if is_dataclass(value):
         value = tuple(getattr(value, field.name) for field in fields(value) if field.compare)
     if isinstance(value, tuple) and not all(isinstance(item, str | float) for item in value):
         yield len(value)
         for item in value:
-            yield from _flattened(item)
+            yield from _flatten(item)
+    elif isinstance(value, np.ndarray):
+        yield value
     else:
-        yield value if isinstance(value, np.ndarray) else repr(value)
+        yield repr(value)

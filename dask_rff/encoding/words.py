@@ -1,4 +1,9 @@
-"""A column of free text, encoded as what a sparse linear model of its hashed words makes of y."""
+"""Encoding a column of free text as the scores of a linear model on its hashed TF-IDF terms.
+
+A term is a word or a pair of consecutive words. It is identified by its hash alone (feature
+hashing, Weinberger et al. 2009). The self-tuning models fit the coefficients, in
+`tabular/columns/text.py`. `TableEncoder` by itself never chooses this encoder.
+"""
 
 from dataclasses import dataclass
 
@@ -15,45 +20,62 @@ from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
+# The number of hash buckets. A heuristic, on which saved models depend.
 N_HASHES = 2**22
-# A word counts by its first six letters, which joins its forms. One with a digit counts whole.
-_TOKEN = r"\b[^\W\d]*\d\w*|\b\w{1,6}|[!?]"
-# Thai, Japanese and Chinese put no spaces between words, so each of their characters counts as one.
-_UNSPACED = r"[\p{Thai}\p{Hiragana}\p{Katakana}\p{Han}]"
+# A token is a whole word that has a digit, the first six letters of any other word, "!" or "?".
+# Truncation is a crude stemmer, which works in any language.
+_TOKEN_PATTERN = r"\b[^\W\d]*\d\w*|\b\w{1,6}|[!?]"
+# Thai, Japanese and Chinese put no spaces between words, so each of their characters is a token.
+_UNSPACED_CHARACTER_PATTERN = r"[\p{Thai}\p{Hiragana}\p{Katakana}\p{Han}]"
+# Added to a row's norm, so that a text without known terms is not divided by zero.
+_NORM_EPSILON = 1e-30
 
 
-@saved_as("word_column", "hashes rarities coef")
+@saved_as("word_column", "hashes", rarities="idf", coef="coef")
 @dataclass(frozen=True, eq=False)
 class Words(Column):
-    """Words and pairs of words that are in several rows, each with its weight for each output."""
+    """A free-text column, encoded as tfidf(text) @ coef, with one score for each output."""
 
+    # The sorted hashes of the vocabulary: terms that several training rows had.
     hashes: Array
-    # The inverse document frequencies.
-    rarities: Array
-    # Terms × outputs, for scores that are standardised.
+    # Each term's inverse document frequency.
+    idf: Array
+    # Terms × outputs, scaled so that the scores have about unit variance.
     coef: Array
     kind = "text"
 
     @property
     def suffixes(self) -> list[str]:
-        return [f":words{number or ''}" for number in range(self.coef.shape[1])]
+        n_outputs = self.coef.shape[1]
+        return [":words" if output == 0 else f":words{output}" for output in range(n_outputs)]
 
-    def fill(self, column: pa.Array, label: str, out: Array) -> None:
-        out[...] = self.weighted(counts_of(texts_of(column))) @ self.coef
+    def encode_into(self, column: pa.Array, label: str, out: Array) -> None:
+        term_counts = counts_of(texts_of(column))
+        out[...] = self.weighted(term_counts) @ self.coef
 
     def weighted(self, counts: Matrix) -> Matrix:
-        """Return the TF-IDF rows, of unit length."""
-        places = self._padded.searchsorted(counts.indices)
-        is_known = self._padded[places] == counts.indices
-        values = (1 + np.log(counts.data)) * self.rarities.take(places, mode="clip") * is_known
-        shape = counts.shape[0], len(self.hashes)
-        terms = scipy.sparse.csr_array((values, places * is_known, counts.indptr), shape, copy=True)
-        terms.eliminate_zeros()
-        lengths = np.sqrt(terms.power(2).sum(axis=1)) + 1e-30
-        return scipy.sparse.diags_array(1 / lengths) @ terms
+        """Turn n × N_HASHES term counts into the sparse n × terms TF-IDF matrix.
+
+        An entry is (1 + log count) × idf, and each row is then scaled to unit Euclidean norm.
+        Terms outside the vocabulary are dropped.
+        """
+        term_indices = self._hashes_with_sentinel.searchsorted(counts.indices)
+        is_known = self._hashes_with_sentinel[term_indices] == counts.indices
+        # Unknown terms become zeros in column 0, and are then removed.
+        values = (1 + np.log(counts.data)) * self.idf.take(term_indices, mode="clip") * is_known
+        term_indices[~is_known] = 0
+        tfidf = scipy.sparse.csr_array(
+            (values, term_indices, counts.indptr),
+            shape=(counts.shape[0], len(self.hashes)),
+            copy=True,
+        )
+        tfidf.eliminate_zeros()
+        norms = np.sqrt(tfidf.power(2).sum(axis=1)) + _NORM_EPSILON
+        return scipy.sparse.diags_array(1 / norms) @ tfidf
 
     @cached_property
-    def _padded(self) -> Array:
+    def _hashes_with_sentinel(self) -> Array:
+        """The hashes and one above all possible ones, so that any search ends at a valid index."""
         return np.append(self.hashes, N_HASHES)
 
     def describe(self) -> str:
@@ -61,12 +83,22 @@ class Words(Column):
 
 
 def texts_of(column: pa.Array) -> Array:
+    """Return a column as an object array of strings ready to tokenise, with "" if missing."""
     texts = as_text(decoded(column)).fill_null("")
-    texts = texts if is_ascii(texts) else pc.replace_substring_regex(texts, _UNSPACED, r" \0 ")
+    if not is_ascii(texts):
+        texts = pc.replace_substring_regex(texts, _UNSPACED_CHARACTER_PATTERN, r" \0 ")
     return texts.to_numpy(zero_copy_only=False)
 
 
 def counts_of(texts: Array) -> Matrix:
-    options = {"n_features": N_HASHES, "alternate_sign": False, "norm": None}
-    tokeniser = HashingVectorizer(ngram_range=(1, 2), token_pattern=_TOKEN, **options)
-    return tokeniser.transform(texts) if len(texts) else scipy.sparse.csr_array((0, N_HASHES))
+    """Return the sparse n × N_HASHES counts of each text's words and pairs of words."""
+    if len(texts) == 0:
+        return scipy.sparse.csr_array((0, N_HASHES))
+    vectorizer = HashingVectorizer(
+        ngram_range=(1, 2),
+        token_pattern=_TOKEN_PATTERN,
+        n_features=N_HASHES,
+        alternate_sign=False,
+        norm=None,
+    )
+    return vectorizer.transform(texts)

@@ -364,3 +364,10 @@ def test_levels_that_look_alike_are_joined_with_a_warning(other):
 def test_codes_that_differ_in_case_stay_apart_with_a_warning():
     with pytest.warns(UserWarning, match="may be codes"):
         assert list(encoded(["AA", "Aa", "aa"])) == ["c=AA", "c=Aa", "c=aa"]
+
+
+def test_an_unused_category_does_not_change_which_categories_are_merged():
+    genotypes = pd.Categorical(["AA", "Aa", "aa"] * 10, ["AA", "Aa", "aa", "not typed"])
+    with pytest.warns(UserWarning, match="may be codes"):
+        encoder = TableEncoder().fit(pd.DataFrame({"gene": genotypes}))
+    assert encoder.get_feature_names_out().tolist() == ["gene=AA", "gene=Aa", "gene=aa"]

@@ -117,6 +117,8 @@ def test_means_that_no_fitted_row_could_be_given_are_not_used_in_predictions():
     with pytest.warns(UserWarning, match="'shop' look like copies"):
         assert not (fitted := encoder()).fit_transform(table, effect)[:, -1].any()
     assert not fitted.transform(table)[:, -1].any()
+    # A negative zero would show that a category's y is below the average.
+    assert not np.signbit(fitted.transform(table)[:, -1]).any()
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])

@@ -1,9 +1,14 @@
-"""Checks of a loaded encoding, and of how a table was read."""
+"""Load-time checks of a table's encoding, and of the text formats in which its columns are parsed.
+
+Each function is registered for a class (see `base.py`), and raises ValueError unless an object that
+was read from a file satisfies the invariants on which that class relies.
+"""
 
 import numpy as np
 
-from dask_rff.encoding.columns import Dates, Levels, Numbers, Scale
+from dask_rff.encoding.columns import Dates, Levels, Numbers
 from dask_rff.encoding.means import N_FOLDS, TargetMeans
+from dask_rff.encoding.scaling import NumericScaler
 from dask_rff.encoding.table import Encoding
 from dask_rff.encoding.words import N_HASHES, Words
 from dask_rff.inputs.grammar.dates import ORDERS
@@ -20,88 +25,106 @@ from dask_rff.tabular.columns.codes import Coded, possible_parts
 
 
 @layout_of(Spelling)
-def _spelling(spelling: Spelling) -> None:
+def _check_spelling(spelling: Spelling) -> None:
+    """A date's style is an order such as "dmy" or a strptime format. Others have one character."""
     style = spelling.style
     if spelling.kind == "date":
-        is_known = style in ("", *ORDERS) or "%" in style
-        require(is_known and spelling.unit in ("", "UTC"), f"{spelling} is no form of dates")
+        is_known_style = style in ("", *ORDERS) or "%" in style
+        is_known_zone = spelling.unit in ("", "UTC")
+        require(is_known_style and is_known_zone, f"{spelling} is not a known date format")
     else:
         require(len(style) <= 1, f"{spelling} has an unknown style")
 
 
-@layout_of(Scale)
-def _scale(scale: Scale) -> None:
-    require_positive("the deviation of a column", scale.deviation)
-    values, ranks = scale.knots
-    require(len(values) == len(ranks) > 0, "the knots of a column and their ranks do not match")
-    require(np.isfinite([scale.mean, *values, *ranks]).all(), "a column's scale is not finite")
+@layout_of(NumericScaler)
+def _check_scaler(scaler: NumericScaler) -> None:
+    """Require finite parameters, and one rank for each knot."""
+    require_positive("the standard deviation of a column", scaler.std)
+    knots, ranks = scaler.knots
+    require(len(knots) == len(ranks) > 0, "the knots of a column and their ranks do not match")
+    require(np.isfinite([scaler.mean, *knots, *ranks]).all(), "a column's scale is not finite")
 
 
 @layout_of(Numbers)
-def _numbers(column: Numbers) -> None:
-    require(column.spelling.family == "number", "a column of numbers is spelt as another type")
-    if column.repeated is not None:
-        [n_values] = require_array("the repeated values", column.repeated, (None,))
-        require(n_values, "a column has no repeated values")
+def _check_numeric_column(column: Numbers) -> None:
+    """Require a numeric format and, if values have target means, at least one such value."""
+    require(column.spelling.family == "number", "a numeric column has another type's format")
+    if column.group_values is not None:
+        [n_values] = require_array("the repeated values", column.group_values, (None,))
+        require(n_values > 0, "a column has no repeated values")
 
 
 @layout_of(Dates)
-def _dates(column: Dates) -> None:
-    require(column.spelling.family == "date", "a column of dates is spelt as another type")
-    require(column.suffixes, "a column of dates gives no features")
-    if column.days is not None:
-        [n_days] = require_array("the repeated days", column.days, (None,))
-        require(n_days, "a column has no repeated days")
+def _check_date_column(column: Dates) -> None:
+    """Require a date format, some feature and, if days have target means, at least one such day."""
+    require(column.spelling.family == "date", "a date column has another type's format")
+    require(column.suffixes, "a date column gives no features")
+    if column.group_days is not None:
+        [n_days] = require_array("the repeated days", column.group_days, (None,))
+        require(n_days > 0, "a column has no repeated days")
 
 
 @layout_of(Levels)
-def _levels(column: Levels) -> None:
-    is_counted = 1 <= column.n_marked <= len(column.levels) <= column.n_seen - column.n_singletons
-    require(is_counted and column.n_singletons >= 0, "the counts of a column's levels disagree")
-    require(0 <= column.coverage <= 1, "the coverage of a column's levels is no share")
+def _check_categorical_column(column: Levels) -> None:
+    """Categories with indicators are among the stored ones, and those among the non-singletons."""
+    n_storable = column.n_seen - column.n_singletons
+    are_nested = 1 <= column.n_indicators <= len(column.levels) <= n_storable
+    require(are_nested and column.n_singletons >= 0, "a column's counts of categories disagree")
+    require(0 <= column.coverage <= 1, "the coverage of a column's categories is not in [0, 1]")
 
 
 @layout_of(Words)
-def _words(column: Words) -> None:
-    [n_terms] = require_array("the hashes of words", column.hashes, (None,), "iu")
-    require_array("the inverse document frequencies", column.rarities, (n_terms,))
+def _check_text_column(column: Words) -> None:
+    """Require a hash, an inverse document frequency and a row of coefficients for each term."""
+    [n_terms] = require_array("the hashes of words", column.hashes, (None,), kinds="iu")
+    require_array("the inverse document frequencies", column.idf, (n_terms,))
     require_array("the coefficients of words", column.coef, (n_terms, None))
-    require(column.coef.size, "a column of text has no words")
+    require(column.coef.size > 0, "a text column has no words")
 
 
 @entries_of(Words)
-def _word_hashes(column: Words) -> None:
+def _check_word_hashes(column: Words) -> None:
+    """Terms are found by binary search, so the hashes must be increasing and in range."""
     hashes = column.hashes
-    is_sorted = (hashes[1:] > hashes[:-1]).all()
-    require(is_sorted and 0 <= hashes[0] <= hashes[-1] < N_HASHES, "word hashes are out of order")
+    is_increasing = (hashes[1:] > hashes[:-1]).all()
+    is_in_range = 0 <= hashes[0] <= hashes[-1] < N_HASHES
+    require(is_increasing and is_in_range, "word hashes are out of order or out of range")
 
 
 @layout_of(TargetMeans)
-def _target_means(means: TargetMeans) -> None:
-    require(len(means.inputs) == len(means.tables) > 0, "target means lack a table")
-    require(means.outputs, "target means have no outputs")
-    require(min((means.seed, *(means.salts or ()))) >= 0, "a seed is negative")
+def _check_target_means(means: TargetMeans) -> None:
+    """Check what needs no knowledge of the columns. `_check_encoding` checks the tables' shapes."""
+    require(len(means.input_positions) == len(means.tables) > 0, "target means lack a table")
+    require(means.output_names, "target means have no outputs")
+    require(means.seed >= 0, "a seed is negative")
+    require(all(salt >= 0 for salt in means.salts or ()), "a hash salt is negative")
 
 
 @layout_of(Encoding)
-def _encoding(encoding: Encoding) -> None:
-    columns, means = encoding.columns, encoding.means
+def _check_encoding(encoding: Encoding) -> None:
+    """Require some feature, and names and target means that match the columns."""
+    columns = encoding.columns
     if encoding.names is not None:
         require(len(encoding.names) == len(columns), "the columns and their names do not match")
+    n_features = sum(len(column.suffixes) for column in columns)
+
+    means = encoding.means
     if means is not None:
-        require_positions("a column with target means", means.inputs, len(columns))
-        for position, table in zip(means.inputs, means.tables, strict=True):
+        require_positions("a column with target means", means.input_positions, len(columns))
+        for position, table in zip(means.input_positions, means.tables, strict=True):
             n_groups = columns[position].n_groups
-            require(n_groups, "a column without groups has target means")
-            shape = N_FOLDS + 1, n_groups + 1, len(means.outputs)
+            require(n_groups > 0, "a column without groups has target means")
+            shape = (N_FOLDS + 1, n_groups + 1, len(means.output_names))
             require_array("a table of target means", table, shape)
-        n_hashed = sum(len(column.suffixes) for column in columns) + len(means.inputs)
-        require(means.salts is None or len(means.salts) == n_hashed, "a column lacks its salt")
-    require(any(column.suffixes for column in columns), "an encoding gives no features")
+        if means.salts is not None:
+            n_salts = n_features + len(means.input_positions)
+            require(len(means.salts) == n_salts, "the hash salts do not match the columns")
+    require(n_features > 0, "an encoding gives no features")
 
 
 @layout_of(Coded)
-def _coded(encoding: Coded) -> None:
+def _check_coded_encoding(encoding: Coded) -> None:
+    """Each code is a distinct (input column, part) that suits the column, sorted by column."""
     positions = [position for position, _ in encoding.codes]
     require_positions("a coded column", positions, len(encoding.columns))
     for position, part in encoding.codes:
