@@ -1,1 +1,5 @@
-"""`save` and `load`: objects to trees of plain values and back, with checks of what is loaded."""
+"""`save` and `load`, which store models and summaries without pickle.
+
+`store.py` has the two public functions. `objects.py` converts an object to a tree of plain values
+and arrays, and back. `checks/` validates what is loaded. `storage/archive.py` writes the files.
+"""

@@ -1,4 +1,9 @@
-"""The public functions `save` and `load`."""
+"""The public functions `save` and `load`. docs/format.md describes what they store.
+
+Saving turns an object into a tree of plain values and arrays (`objects.py`), and writes that as a
+Zarr group (`storage/archive.py`). Loading reverses this, upgrades the trees of earlier formats
+(`storage/migrations.py`), and validates every object that it builds (`checks/`).
+"""
 
 from typing import Any
 
@@ -9,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.saving.checks.base import check_entries, check_layout
 from dask_rff.saving.checks.estimators import require_fitted
-from dask_rff.saving.objects import describe, restore
+from dask_rff.saving.objects import from_tree, to_tree
 from dask_rff.storage.archive import write_archive
 from dask_rff.storage.archive_reader import open_archive
 from dask_rff.storage.location import Location
@@ -18,13 +23,17 @@ from dask_rff.utils import arguments
 
 
 def save(
-    obj: Any, path: Any, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+    obj: Gram | BaseEstimator,
+    path: Any,
+    *,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> None:
     """Store a `Gram`, a fitted feature map or a fitted estimator as a Zarr group, without pickle.
 
     `overwrite` replaces an earlier save at `path`, which stays whole if this one fails. `path` may
     be a URL, with `storage_options` for its fsspec file system. Reads no rows. A ridge or NMF
-    model is saved with its summary, of 4·D² bytes, so that `partial_fit` can go on. If another
+    model is saved with its summary, of 4·D² bytes, so that `partial_fit` can continue. If another
     writer starts on the same path meanwhile, this one raises FileExistsError.
 
     The store holds no value of a single training row, except for class labels and for rows that
@@ -36,6 +45,7 @@ def save(
     path : path or URL
         A folder, or if it ends in .zip, one file.
     overwrite : bool
+        Whether to replace an earlier save at `path`.
     storage_options : dict, optional
         For the URL's fsspec file system.
 
@@ -56,17 +66,19 @@ def save(
         )
     if not isinstance(obj, Gram):
         check_is_fitted(obj)
-    location, overwrite = Location.of(path, storage_options), arguments.flag("overwrite", overwrite)
-    tree = describe(obj)
+    location = Location.of(path, storage_options)
+    overwrite = arguments.flag("overwrite", overwrite)
+
+    tree = to_tree(obj)
     if tree is obj:
         raise TypeError(f"A {type(obj).__name__} cannot be saved: it is not of this library.")
-    # A setting that has been spoilt since the fit must fail now, and not when it is loaded.
-    restore(tree, check_layout)
+    # A trial load, so that a parameter that was made invalid after the fit fails now and not later.
+    from_tree(tree, check_layout)
     write_archive(tree, location, overwrite=overwrite)
 
 
 def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
-    """What `save` stored, after its checksums are verified. Loading never runs code.
+    """Return what `save` stored, after verifying its checksums. Loading never runs code.
 
     A store that is damaged, malformed, incomplete or from a newer release raises a ValueError that
     names it. The whole object is read into memory.
@@ -91,10 +103,20 @@ def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
     ...     load(f"{folder}/summary.zarr").n_samples
     2
     """
-    with open_archive(Location.of(path, storage_options)) as archive:
-        # The layout is checked first, so that a misshapen store takes no memory for its arrays.
-        outline = restore(up_to_date(archive.outline(), archive.version), check_layout)
-        if not isinstance(outline, Gram):
-            fitted = outline.estimator if isinstance(outline, FrozenEstimator) else outline
-            require_fitted("its content", fitted, BaseEstimator)
-        return restore(up_to_date(archive.tree(), archive.version), check_entries)
+    location = Location.of(path, storage_options)
+    with open_archive(location) as archive:
+        # The object is first built with placeholders for its arrays. Checking their shapes there
+        # means that a malformed store is refused before it takes any memory.
+        skeleton_tree = up_to_date(archive.read_skeleton(), archive.version)
+        _require_saveable(from_tree(skeleton_tree, check_layout))
+
+        tree = up_to_date(archive.read_tree(), archive.version)
+        return from_tree(tree, check_entries)
+
+
+def _require_saveable(obj: object) -> None:
+    """Raise ValueError unless this is something that `save` takes: a summary or a fitted model."""
+    if isinstance(obj, Gram):
+        return
+    estimator = obj.estimator if isinstance(obj, FrozenEstimator) else obj
+    require_fitted("its content", estimator, BaseEstimator)

@@ -1,7 +1,10 @@
-"""Listing, moving and removing files, on a disk or an object store.
+"""Listing, reading, moving and removing files, on a local disk or an object store.
 
-fsspec's `rm`, `copy`, `mv` and `cat` take `[`, `*` and `?` for patterns, and so does Zarr when it
-deletes. Only the calls that act on one file are used here, so every path is literal.
+Writers, checkpoints and the readers of tables use these in place of fsspec's `rm`, `copy`, `mv` and
+`cat`. Those treat `[`, `*` and `?` as glob patterns, and so does Zarr when it deletes. This module
+uses only the calls that act on one file, so every path is literal.
+
+A work file is a lock, a draft or the like, whose name begins with `WORK_PREFIX`.
 """
 
 import os
@@ -15,68 +18,93 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 from uuid import uuid4
 
 from dask_rff.storage.location import WORK_PREFIX, Location
 
-_REQUESTS_AT_ONCE = 16
-# Windows cannot rename over a file while a reader or a virus scanner has it open.
-_RENAME_PATIENCE_SECONDS = 10.0 if sys.platform == "win32" else 0.0
+# The number of files that are copied or removed at a time, to hide a store's latency. A heuristic.
+_N_CONCURRENT_REQUESTS = 16
+# Windows cannot rename over a file while a reader or a virus scanner has it open, so a rename is
+# retried there for this long, and at this interval. Both are heuristics.
+_RENAME_TIMEOUT_SECONDS = 10.0 if sys.platform == "win32" else 0.0
+_RENAME_RETRY_SECONDS = 0.01
+# The entries of fsspec's file details that change when a file is rewritten.
+_VERSION_KEYS = ("size", "mtime", "ETag", "etag", "Last-Modified")
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A file as it was when it was first opened. It compares equal to others of that state."""
+    """A reference to one version of a file, which refuses to open any later version.
+
+    The tasks that read parts of a table share one, so they cannot mix rows of two versions. Two
+    snapshots are equal if they have the same address and version.
+    """
 
     location: Location = field(compare=False)
     address: str
-    version: tuple[Any, ...]
+    # The file's size, modification time, ETag and so on, as far as its file system reports them.
+    version: tuple[object, ...]
 
     @classmethod
     def of(cls, location: Location) -> Self:
-        files, path = location.files()
+        """Record the present version of a file. None of its content is read."""
+        filesystem, path = location.files()
         try:
             with location.reaching():
-                info = files.info(path)
+                details = filesystem.info(path)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"There is no file at {location}. On a cluster, every worker must be able to reach "
                 "it by that name."
             ) from None
-        marks = ("size", "mtime", "ETag", "etag", "Last-Modified")
-        # A file in fsspec's memory has no other sign of being written again than its creation.
-        version = (*map(info.get, marks), None if "mtime" in info else info.get("created"))
-        return cls(location, location.address, version)
+        version = [details.get(key) for key in _VERSION_KEYS]
+        # In fsspec's memory file system, only the creation time shows that a file was rewritten.
+        created = None if "mtime" in details else details.get("created")
+        return cls(location, location.address, (*version, created))
 
     def __str__(self) -> str:
         return self.address
 
     def open(self, *, streaming: bool = False) -> IO[bytes]:
-        """Open the file to read, unless it has changed. `streaming` suits any web server."""
+        """Open the file for reading, or raise if it has changed.
+
+        By default it is opened for random access, without read-ahead. `streaming` is for reading
+        from start to end, and also works on a web server that does not serve byte ranges.
+        """
         if self.of(self.location) != self:
             raise ValueError(f"{self} has changed since it was opened. Open it again.")
-        files, path = self.location.files()
-        if streaming and self.location.is_on_web:
-            return files.open(path, block_size=0)
-        return files.open(path) if streaming else files.open(path, cache_type="none")
+        filesystem, path = self.location.files()
+        if not streaming:
+            return filesystem.open(path, cache_type="none")
+        if self.location.is_on_web:
+            return filesystem.open(path, block_size=0)
+        return filesystem.open(path)
+
+
+def is_file(location: Location) -> bool:
+    filesystem, path = location.files()
+    with location.reaching():
+        return filesystem.isfile(path)
 
 
 def children(folder: Location) -> list[str]:
-    """The names directly inside a folder, including those of work files."""
-    files, path = folder.files()
+    """Return the sorted names directly inside a folder, work files included. It may be absent."""
+    filesystem, path = folder.files()
     try:
-        found = {entry.rstrip("/") for entry in files.ls(path, detail=False)}
+        entries = {entry.rstrip("/") for entry in filesystem.ls(path, detail=False)}
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(posixpath.basename(entry) for entry in found - {path})
+    # A file lists itself, and so does a folder that has a marker key on an object store.
+    entries.discard(path)
+    return sorted(posixpath.basename(entry) for entry in entries)
 
 
 def contents(location: Location) -> list[str]:
-    """The names that must move for all the content to move. A single file has the name "".
+    """Return the relative names to give `move` or `remove` for everything at this location.
 
-    On a disk these are the folder's children, and on an object store all the keys below it. Work
-    files are not content, and neither are the keys that only mark a folder.
+    On a disk these are the folder's children, and on an object store all the keys below it. A
+    single file has the name "". Work files are left out, and so are keys that only mark a folder.
     """
     if is_file(location):
         return [""]
@@ -86,42 +114,96 @@ def contents(location: Location) -> list[str]:
 
 
 def get(location: Location) -> bytes:
-    files, path = location.files()
+    """Read a whole file."""
+    filesystem, path = location.files()
     with location.reaching():
-        return files.cat_file(path)
+        return filesystem.cat_file(path)
 
 
 def put(location: Location, content: bytes) -> None:
-    """Write a file, which readers see whole or not at all."""
+    """Write a file atomically: readers see all of it or none."""
     if not location.is_local:
-        files, path = location.files()
+        # An object store's writes are atomic already.
+        filesystem, path = location.files()
         with location.reaching():
-            files.pipe_file(path, content)
+            filesystem.pipe_file(path, content)
         return
-    unfinished = Path(location.parent.address, f"{WORK_PREFIX}{uuid4().hex}.unfinished")
-    unfinished.parent.mkdir(parents=True, exist_ok=True)
+
+    temporary = Path(location.parent.address, f"{WORK_PREFIX}{uuid4().hex}.unfinished")
+    temporary.parent.mkdir(parents=True, exist_ok=True)
     try:
-        unfinished.write_bytes(content)
-        _rename(unfinished, Path(location.address))
+        temporary.write_bytes(content)
+        _rename(temporary, Path(location.address))
     finally:
-        unfinished.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def move(source: Location, target: Location, names: list[str]) -> None:
-    """Move some of the `contents` of one place to another."""
+    """Move these of the `contents` of `source` to the same names under `target`.
+
+    On a disk each is renamed. On an object store all are copied, and then all are removed.
+    """
     if source.is_local:
         for name in names:
-            (path := Path(target.address, name)).parent.mkdir(parents=True, exist_ok=True)
-            _rename(Path(source.address, name), path)
+            destination = Path(target.address, name)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            _rename(Path(source.address, name), destination)
         return
-    files, _ = source.files()
-    _each(lambda name: files.cp_file((source / name).files()[1], (target / name).files()[1]), names)
+
+    filesystem, _ = source.files()
+
+    def copy_file(name: str) -> None:
+        _, source_path = (source / name).files()
+        _, target_path = (target / name).files()
+        filesystem.cp_file(source_path, target_path)
+
+    _run_concurrently(copy_file, names)
     remove(source, names)
 
 
+def remove(location: Location, names: list[str]) -> None:
+    """Remove these of the `contents` of a location. Any that are gone already are skipped."""
+
+    def remove_entry(name: str) -> None:
+        filesystem, path = (location / name).files()
+        with suppress(FileNotFoundError):
+            if location.is_local and Path(path).is_dir() and not Path(path).is_symlink():
+                shutil.rmtree(path)
+            else:
+                filesystem.rm_file(path)
+
+    _run_concurrently(remove_entry, names)
+
+
+def discard(folder: Location) -> None:
+    """Remove a whole folder as far as possible. A stray task may still be writing in it."""
+    if folder.is_local:
+        shutil.rmtree(folder.address, ignore_errors=True)
+    else:
+        remove(folder, list(folder.listing()))
+
+
+def copy_permissions(source: Location, target: Location) -> None:
+    """Give a local file the mode of another, and its group and owner as far as this user may."""
+    status = Path(source.address).stat()
+    if sys.platform != "win32":
+        # The group comes first, since an ordinary user may change that but not the owner.
+        with suppress(OSError):
+            os.chown(target.address, -1, status.st_gid)
+            os.chown(target.address, status.st_uid, -1)
+    shutil.copymode(source.address, target.address)
+
+
+def restrict_folder_like(file: Location, folder: Location) -> None:
+    """Make a local folder private to its owner, unless `file` is readable by everyone."""
+    is_world_readable = Path(file.address).stat().st_mode & stat.S_IROTH
+    if not is_world_readable:
+        Path(folder.address).chmod(stat.S_IRWXU)
+
+
 def _rename(source: Path, target: Path) -> None:
-    """Put the source in the target's place in one step."""
-    deadline = time.monotonic() + _RENAME_PATIENCE_SECONDS
+    """Replace the target by the source atomically. On Windows, wait for its readers to close it."""
+    deadline = time.monotonic() + _RENAME_TIMEOUT_SECONDS
     while True:
         try:
             source.replace(target)
@@ -129,53 +211,10 @@ def _rename(source: Path, target: Path) -> None:
         except PermissionError:
             if time.monotonic() >= deadline:
                 raise
-        time.sleep(0.01)
+        time.sleep(_RENAME_RETRY_SECONDS)
 
 
-def is_file(location: Location) -> bool:
-    files, path = location.files()
-    with location.reaching():
-        return files.isfile(path)
-
-
-def copy_permissions(source: Location, target: Location) -> None:
-    """Give a local file the mode of another, and its group and owner as far as this user may."""
-    status = Path(source.address).stat()
-    if sys.platform != "win32":
-        with suppress(OSError):
-            os.chown(target.address, -1, status.st_gid)
-            os.chown(target.address, status.st_uid, -1)
-    shutil.copymode(source.address, target.address)
-
-
-def hide_like(file: Location, folder: Location) -> None:
-    """Close a local folder to all but its owner, unless everyone may read the file."""
-    if not Path(file.address).stat().st_mode & stat.S_IROTH:
-        Path(folder.address).chmod(stat.S_IRWXU)
-
-
-def remove(location: Location, names: list[str]) -> None:
-    """Remove some of the `contents` of a place. Those that are gone already are passed over."""
-
-    def remove_one(name: str) -> None:
-        files, path = (location / name).files()
-        with suppress(FileNotFoundError):
-            if location.is_local and Path(path).is_dir() and not Path(path).is_symlink():
-                shutil.rmtree(path)
-            else:
-                files.rm_file(path)
-
-    _each(remove_one, names)
-
-
-def discard(folder: Location) -> None:
-    """Remove a folder that is of no more use, though a stray task may still be writing in it."""
-    if folder.is_local:
-        shutil.rmtree(folder.address, ignore_errors=True)
-    else:
-        remove(folder, list(folder.listing()))
-
-
-def _each(request: Callable[[str], object], names: Iterable[str]) -> None:
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+def _run_concurrently(request: Callable[[str], None], names: Iterable[str]) -> None:
+    """Call `request` for each name in threads, and raise the first error."""
+    with ThreadPoolExecutor(_N_CONCURRENT_REQUESTS) as pool:
         list(pool.map(request, names))

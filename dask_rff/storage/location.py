@@ -1,4 +1,8 @@
-"""Where a Zarr array or group is, in a form that any worker can open again."""
+"""`Location`: the address of a file, a folder or a Zarr node, in a form that any worker can reopen.
+
+Every path or URL that a user gives becomes a `Location`. It holds no open file, so it can travel in
+a Dask graph. A Zarr node is an array or a group.
+"""
 
 import json
 import os
@@ -6,23 +10,28 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 from urllib.parse import unquote
 
 import fsspec
 import zarr
-from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.implementations.zip import ZipFileSystem
+from zarr.abc.store import Store
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, ZipStore
 
-# The names of locks, drafts and other work files begin with this. They never count as content.
+from dask_rff.storage.zipped import open_local_zip, open_remote_zip
+
+ZarrArray: TypeAlias = "zarr.Array[Any]"
+ZarrNode: TypeAlias = "ZarrArray | zarr.Group"
+
+# Work files (locks, drafts and the like) have names that begin with this. They are never content.
 WORK_PREFIX = ".dask-rff-"
 
+# The remedy in the error about a file of an unknown format.
 READABLE_FORMATS = (
     "The formats that are read are Zarr, Parquet, Delta, CSV and TSV (.csv, .tsv, .tab, .txt), "
     "Feather and Arrow (.feather, .arrow), JSON Lines (.jsonl, .ndjson), Excel and OpenDocument "
@@ -30,174 +39,231 @@ READABLE_FORMATS = (
     "it to one of these, or end its name as its format asks."
 )
 
-_WEB = ("http://", "https://")
+_WEB_SCHEMES = ("http://", "https://")
 _LOCAL_SCHEMES = ("file:/", "local://")
-_OTHER_FORMATS = (".zip", ".parquet", ".csv", ".h5ad", ".npy")
-
-
-# Each task reads only the archive's directory and its own chunks, so it should not read far ahead.
-_READ_AHEAD = 2**16
+# A Zarr folder is never written under a name with one of these endings.
+_OTHER_FORMAT_SUFFIXES = (".zip", ".parquet", ".csv", ".h5ad", ".npy")
+# The packages behind s3fs and HTTP, whose errors do not say which path they concern.
+_CLIENT_PACKAGES = ("botocore", "aiobotocore", "aiohttp")
+# The entries of fsspec's file details that change when a file is rewritten.
+_VERSION_KEYS = ("size", "mtime", "ETag", "etag")
 
 
 @dataclass(frozen=True, eq=False)
 class Location:
-    """An absolute path or a URL; or else a store that is already open, and a path inside it.
+    """An absolute local path, a URL, or a path inside a Zarr store that the user opened.
 
-    A local `address` is spelt as the operating system spells it. fsspec has forward slashes on
-    every system, so the names that it lists must be compared with the path from `files`.
+    A local `address` has the operating system's separators. fsspec uses forward slashes on every
+    system, so compare the names that it lists with the path from `to_fsspec`, not with `address`.
     """
 
     address: str
+    # For a URL, the `storage_options` of its fsspec file system.
     options: dict[str, Any] | None = None
-    store: Any = None
+    # The user's open store, if no path can stand for it. `address` is then relative to it.
+    store: Store | None = None
 
     @classmethod
     def of(cls, where: Any, options: dict[str, Any] | None = None) -> Self:
+        """Return the location of a user's path, URL, or open Zarr array or group."""
         if isinstance(where, cls):
             return where
         if isinstance(where, zarr.Array | zarr.Group):
-            store: Any = where.store
-            # A subclass or wrapper may change what is read, so only plain stores are replaced.
-            if type(store) is LocalStore:
-                return cls.of(store.root / where.path)
-            if type(store) is ZipStore:
-                return cls.of(store.path / where.path)
-            if type(store) is FsspecStore and "file" in store.fs.protocol:
-                return cls.of(Path(store.path) / where.path)
-            return cls(where.path, store=store)
+            return cls._of_node(where)
+
         text = os.fspath(where)
-        text = _path_in_uri(text) if text.startswith(_LOCAL_SCHEMES) else text
+        if text.startswith(_LOCAL_SCHEMES):
+            text = _local_path_of_uri(text)
         if "://" in text:
             return cls(text.rstrip("/"), options or None)
         if options:
             raise ValueError(f"storage_options are for URLs, but {text} is a local path.")
         return cls(str(Path(text).expanduser().resolve()))
 
+    @classmethod
+    def _of_node(cls, node: ZarrNode) -> Self:
+        """Return the local path of an open node if it has one, or else keep its store."""
+        store = node.store
+        # A subclass or a wrapper may change what is read, so only these exact types are replaced.
+        if type(store) is LocalStore:
+            return cls.of(store.root / node.path)
+        if type(store) is ZipStore:
+            return cls.of(store.path / node.path)
+        if type(store) is FsspecStore and "file" in store.fs.protocol:
+            return cls.of(Path(store.path) / node.path)
+        return cls(node.path, store=store)
+
     def __str__(self) -> str:
         return self.address if self.store is None else f"{self.store}/{self.address}"
+
+    # Path arithmetic.
 
     @property
     def is_local(self) -> bool:
         return self.store is None and "://" not in self.address
 
     @property
+    def is_on_web(self) -> bool:
+        return self.address.startswith(_WEB_SCHEMES)
+
+    @property
     def name(self) -> str:
         return Path(self.address).name
 
     @property
-    def is_on_web(self) -> bool:
-        return self.address.startswith(_WEB)
-
-    @property
     def file_name(self) -> str:
-        """The name that shows a file's format, without a web address's query or a chain's rest."""
-        path = self.address if self.is_local else self.address.partition("::")[0]
-        return posixpath.basename(path.partition("?")[0] if self.is_on_web else path)
+        """The name whose ending shows a file's format.
+
+        It leaves out a web address's query, and all but the first link of a chained fsspec URL
+        such as "zip://a.csv::s3://bucket/data.zip".
+        """
+        path = self.address
+        if not self.is_local:
+            path = path.partition("::")[0]
+        if self.is_on_web:
+            path = path.partition("?")[0]
+        return posixpath.basename(path)
 
     @property
     def parent(self) -> Self:
-        """The folder above. A bucket is its own parent, like the root of a disk."""
-        address = Path(self.address).parent if self.is_local else posixpath.dirname(self.address)
-        is_root = "://" in self.address and "://" not in str(address)
-        return self if is_root else replace(self, address=str(address))
+        """The enclosing folder. A bucket is its own parent, like the root of a disk."""
+        if self.is_local:
+            return replace(self, address=str(Path(self.address).parent))
+        parent_address = posixpath.dirname(self.address)
+        is_bucket = "://" in self.address and "://" not in parent_address
+        return self if is_bucket else replace(self, address=parent_address)
 
     def __truediv__(self, name: str) -> Self:
-        """Return the place of a relative name, whose parts are joined by forward slashes."""
+        """Append a relative name, whose parts are separated by forward slashes. "" adds nothing."""
         if not name:
             return self
-        address = Path(self.address, name) if self.is_local else posixpath.join(self.address, name)
-        return replace(self, address=str(address))
+        if self.is_local:
+            return replace(self, address=str(Path(self.address, name)))
+        return replace(self, address=posixpath.join(self.address, name))
 
     def relative_to(self, folder: "Location") -> str:
-        """Return the name that `/` joins to a folder above this place, or "" for the same place."""
-        own_path, folder_path = (Path(place.address).as_posix() for place in (self, folder))
-        return own_path.removeprefix(folder_path).strip("/")
+        """Return the name for which `folder / name` is this location. `folder` must contain it."""
+        path = Path(self.address).as_posix()
+        folder_path = Path(folder.address).as_posix()
+        return path.removeprefix(folder_path).strip("/")
 
     def overlaps(self, other: "Location") -> bool:
-        """Whether one is the other, or lies inside it."""
-        return self.store is other.store and (self._lies_in(other) or other._lies_in(self))
+        """Whether the two are the same, or one lies inside the other."""
+        return self.store is other.store and (self._is_within(other) or other._is_within(self))
 
-    def _lies_in(self, other: "Location") -> bool:
-        path, folder = Path(self.address), Path(other.address)
+    def _is_within(self, other: "Location") -> bool:
+        """Whether this is `other`, or lies inside it."""
+        path = Path(self.address)
+        folder = Path(other.address)
         if self.is_local and other.is_local and folder.exists():
             # Windows and macOS ignore letter case, so only the file system can tell.
             return any(part.exists() and part.samefile(folder) for part in (path, *path.parents))
         return path.is_relative_to(folder)
 
-    def files(self) -> tuple[Any, str]:
-        """An fsspec file system, and this location's path in it."""
+    # Access as files, through fsspec.
+
+    def files(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        """Return an fsspec file system, and this location's path in it."""
         if self.is_local:
             return LocalFileSystem(auto_mkdir=True), LocalFileSystem._strip_protocol(self.address)
         return fsspec.url_to_fs(self.address, **self._uncached_options())
 
+    def _uncached_options(self) -> dict[str, Any]:
+        # Other processes write to the same folders, so a file system must not cache its listings.
+        return {**(self.options or {}), "use_listings_cache": False}
+
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """Add this path to the errors of a store's client, which say no more than "Forbidden"."""
+        """Add this URL and a remedy to a remote client's errors, which may say only "Forbidden"."""
         try:
             yield
         except Exception as error:
-            is_clients = type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
-            is_refusal = isinstance(error, PermissionError) and "://" not in str(error)
-            if self.is_local or not (is_clients or is_refusal):
+            is_client_error = type(error).__module__.startswith(_CLIENT_PACKAGES)
+            is_bare_refusal = isinstance(error, PermissionError) and "://" not in str(error)
+            if self.is_local or not (is_client_error or is_bare_refusal):
                 raise
-            kind = ConnectionError if is_clients else PermissionError
-            raise kind(
-                f"{self} cannot be reached: {str(error).rstrip('.') or repr(error)}. Check the "
-                "credentials and the endpoint in storage_options."
+            error_type = ConnectionError if is_client_error else PermissionError
+            reason = str(error).rstrip(".") or repr(error)
+            raise error_type(
+                f"{self} cannot be reached: {reason}. Check the credentials and the endpoint in "
+                "storage_options."
             ) from None
 
     def listing(self) -> dict[str, dict[str, Any]]:
-        """What is known of each file here or below, by its relative name. Folders are left out."""
+        """Return fsspec's details of each file here or below, sorted by relative name.
+
+        Folders are left out, and so are the keys by which an object store marks one.
+        """
         try:
             if self.store is None:
-                files, path = self.files()
-                found = files.find(path, detail=True)
+                filesystem, path = self.files()
+                details = filesystem.find(path, detail=True)
             else:
+                assert isinstance(self.store, FsspecStore)
                 path = posixpath.join(self.store.path, self.address).rstrip("/")
-                found = sync(self.store.fs._find(path, detail=True))
+                # A store's file system is asynchronous, and belongs to Zarr's event loop.
+                details = sync(self.store.fs._find(path, detail=True))
         except FileNotFoundError:
             return {}
         return {
-            name.removeprefix(path).removeprefix("/"): found[name]
-            for name in sorted(found)
-            if found[name]["type"] != "directory" and not name.endswith("/")
+            name.removeprefix(path).removeprefix("/"): details[name]
+            for name in sorted(details)
+            if details[name]["type"] != "directory" and not name.endswith("/")
         }
 
-    def check_writable(self) -> None:
-        if self.name.lower().endswith(_OTHER_FORMATS):
-            raise ValueError(f"Results are written as Zarr folders, so {self.name} would mislead.")
-        self.check_access()
+    def versions(self) -> list[list[object]]:
+        """Return the size, time and ETag of each file here, by which checkpoints detect a change.
 
-    def check_access(self) -> None:
-        """Raise unless files can be made here. For a URL, the only way to know is to make one."""
-        if self.is_local:
-            own = Path(self.address)
-            folder = own if own.is_dir() else next(part for part in own.parents if part.exists())
-            if not folder.is_dir() or not os.access(folder, os.W_OK):
-                raise PermissionError(f"{self} cannot be written: {folder} is no writable folder.")
-            return
-        files, probe = (self / f"{WORK_PREFIX}probe").files()
-        with self.reaching():
-            try:
-                files.pipe_file(probe, b"")
-            except (FileNotFoundError, PermissionError) as error:
-                raise type(error)(f"{self} cannot be written: {error}.") from error
-        with suppress(FileNotFoundError):
-            files.rm_file(probe)
-
-    def versions(self) -> list[Any]:
-        """What changes when any of the files here is written again, or [] if that is not known."""
-        if not (self.store is None or type(self.store) is FsspecStore):
+        The list is empty if they are unknown, as on the web or in a custom store.
+        """
+        if self.store is None:
+            root = self.address
+        elif type(self.store) is FsspecStore:
+            root = self.store.path
+        else:
             return []
-        if (self.address if self.store is None else self.store.path).startswith(_WEB):
+        if root.startswith(_WEB_SCHEMES):
             return []
+        container = self.zip_file() or self
         return [
-            [info.get(mark) for mark in ("size", "mtime", "ETag", "etag")]
-            for name, info in (self.zip_file() or self).listing().items()
+            [details.get(key) for key in _VERSION_KEYS]
+            for name, details in container.listing().items()
             if not name.startswith(WORK_PREFIX)
         ]
 
+    def check_zarr_target(self) -> None:
+        """Raise unless a Zarr folder can be written here, under a name that does not mislead."""
+        if self.name.lower().endswith(_OTHER_FORMAT_SUFFIXES):
+            raise ValueError(
+                f"Results are written as Zarr folders, so {self.name} would mislead. End the name "
+                "in .zarr."
+            )
+        self.check_access()
+
+    def check_access(self) -> None:
+        """Raise unless files can be created here. For a URL, this writes and removes a probe."""
+        if self.is_local:
+            folder = Path(self.address)
+            if not folder.is_dir():
+                folder = next(ancestor for ancestor in folder.parents if ancestor.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise PermissionError(f"{self} cannot be written: {folder} is no writable folder.")
+            return
+
+        filesystem, probe_path = (self / f"{WORK_PREFIX}probe").files()
+        with self.reaching():
+            try:
+                filesystem.pipe_file(probe_path, b"")
+            except (FileNotFoundError, PermissionError) as error:
+                raise type(error)(f"{self} cannot be written: {error}.") from error
+        # Another writer's check may have removed the same probe.
+        with suppress(FileNotFoundError):
+            filesystem.rm_file(probe_path)
+
+    # Access as a Zarr node.
+
     def zarr_arguments(self) -> dict[str, Any]:
+        """Return the keywords that point `zarr.open` or `zarr.create_array` at this location."""
         if self.store is not None:
             return {"store": self.store, "path": self.address}
         if self.is_local:
@@ -205,59 +271,53 @@ class Location:
         return {"store": self.address, "storage_options": self._uncached_options()}
 
     @contextmanager
-    def open(self, mode: Literal["r", "r+"] = "r") -> Iterator[Any]:
-        """The array or group. Each task opens its own, since a lost store reads as zeros."""
-        archive = self.zip_file()
-        if archive is None:
+    def open(self, mode: Literal["r", "r+"] = "r") -> Iterator[ZarrNode]:
+        """Open the Zarr array or group, which may lie in a zip file.
+
+        Every task opens it again. An open array whose folder has gone would read as fill values.
+        """
+        zip_file = self.zip_file()
+        if zip_file is None:
             with self.reaching():
-                yield self._node(mode, **self.zarr_arguments())
+                yield self._open_node(mode, **self.zarr_arguments())
             return
-        inner = self.relative_to(archive)
+
+        inner_path = self.relative_to(zip_file)
         try:
-            with (
-                self.reaching(),
-                (
-                    _zip_on_disk(archive.address, inner)
-                    if self.is_local
-                    else _zip_behind_url(*archive.files(), inner)
-                ) as arguments,
-            ):
-                yield self._node(mode, **arguments)
+            with self.reaching():
+                if self.is_local:
+                    zip_store = open_local_zip(zip_file.address, inner_path)
+                else:
+                    filesystem, zip_path = zip_file.files()
+                    zip_store = open_remote_zip(filesystem, zip_path, inner_path)
+                with zip_store as (store, path):
+                    yield self._open_node(mode, store=store, path=path)
         except zipfile.BadZipFile as error:
-            if not archive.name.lower().endswith(".zip"):
-                raise ValueError(f"{archive} is in no known format. {READABLE_FORMATS}") from None
-            raise ValueError(f"{archive} is damaged, or is no zip archive: {error}.") from error
+            if not zip_file.name.lower().endswith(".zip"):
+                raise ValueError(f"{zip_file} is in no known format. {READABLE_FORMATS}") from None
+            raise ValueError(f"{zip_file} is damaged, or is no zip archive: {error}.") from error
 
-    def attributes(self) -> dict[str, Any] | None:
-        """The attributes, or None if there is no array or group to be read here."""
+    def _open_node(self, mode: Literal["r", "r+"], **zarr_arguments: Any) -> ZarrNode:
+        """Call `zarr.open`, and turn its errors into ones that name this location."""
+        node: ZarrNode | None
         try:
-            with self.open() as node:
-                return dict(node.attrs)
-        except (FileNotFoundError, PermissionError):
-            return None
-
-    def _uncached_options(self) -> dict[str, Any]:
-        # Other processes write behind a file system object's back, so it must not keep listings.
-        return {**(self.options or {}), "use_listings_cache": False}
-
-    def _node(self, mode: Literal["r", "r+"], **arguments: Any) -> Any:
-        try:
-            node = zarr.open(mode=mode, **arguments)
+            node = zarr.open(mode=mode, **zarr_arguments)
             if isinstance(node, zarr.Group):
                 # Consolidated metadata is a copy, and may be out of date.
-                node = zarr.open_group(mode=mode, use_consolidated=False, **arguments)
+                node = zarr.open_group(mode=mode, use_consolidated=False, **zarr_arguments)
         except json.JSONDecodeError as error:
             raise ValueError(f"{self} is damaged: its metadata is not valid JSON.") from error
         except (FileNotFoundError, zarr.errors.NodeNotFoundError):
             node = None
         except zarr.errors.ContainsArrayError:
-            # A writer has just moved its array into the place of the group.
-            return self._node(mode, **arguments)
+            # Between the two calls above, a writer replaced its placeholder group by the array.
+            return self._open_node(mode, **zarr_arguments)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"The metadata of {self} cannot be read: {error!r}.") from error
+
         if node is None:
-            # Zarr's error cannot be unpickled. Chained to ours, it would reach a cluster's client
-            # as a bare Exception.
+            # This is raised outside the handler because Zarr's error cannot be unpickled. With
+            # that error as its context, ours would reach a cluster's client as a bare Exception.
             raise FileNotFoundError(
                 f"There is no Zarr array or group at {self}. On a cluster, every worker must be "
                 "able to reach it by that name."
@@ -265,66 +325,56 @@ class Location:
         refuse_pickle(node)
         return node
 
+    def attributes(self) -> dict[str, Any] | None:
+        """Return the node's attributes, or None if there is no readable array or group here."""
+        try:
+            with self.open() as node:
+                return dict(node.attrs)
+        except (FileNotFoundError, PermissionError):
+            return None
+
     def zip_file(self) -> Self | None:
-        """The zip file that this is, or lies in."""
-        if not self.is_local:
-            # A chained URL, such as zip://X::s3://bucket/data.zip, is fsspec's to open.
-            plain = self.store is None and "::" not in self.address
-            ends = re.finditer(r"\.zip(?=/|$)", self.address if plain else "", re.IGNORECASE)
-            places = (replace(self, address=self.address[: end.end()]) for end in ends)
-            return next((p for p in places if p.files()[0].isfile(p.files()[1])), None)
-        path = Path(self.address)
-        file = next((part for part in (path, *path.parents) if part.is_file()), None)
-        return None if file is None else replace(self, address=str(file))
+        """Return the zip file that this location is or lies in, or None.
+
+        On a disk, any file along the path is taken for one. In a URL its name must end in ".zip".
+        """
+        if self.is_local:
+            path = Path(self.address)
+            for candidate_path in (path, *path.parents):
+                if candidate_path.is_file():
+                    return replace(self, address=str(candidate_path))
+            return None
+
+        # fsspec itself opens a chained URL, such as zip://X::s3://bucket/data.zip.
+        if self.store is not None or "::" in self.address:
+            return None
+        for suffix in re.finditer(r"\.zip(?=/|$)", self.address, re.IGNORECASE):
+            candidate = replace(self, address=self.address[: suffix.end()])
+            filesystem, remote_path = candidate.files()
+            if filesystem.isfile(remote_path):
+                return candidate
+        return None
 
 
-def refuse_pickle(node: Any) -> None:
-    if isinstance(node, zarr.Array):
-        described = node.metadata.to_dict()
-        if "pickle" in repr([described.get(key) for key in ("codecs", "filters", "compressor")]):
-            raise ValueError(f"{node.store_path} uses the pickle codec, which can run code.")
+def refuse_pickle(node: ZarrNode) -> None:
+    """Raise if this is an array whose chunks would be unpickled."""
+    if not isinstance(node, zarr.Array):
+        return
+    metadata = node.metadata.to_dict()
+    # Format 3 has "codecs", and format 2 the other two keys.
+    codecs = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
+    if "pickle" in repr(codecs):
+        raise ValueError(f"{node.store_path} uses the pickle codec, which can run code.")
 
 
-def _path_in_uri(uri: str) -> str:
-    """Escapes such as %20 are decoded, unless a file or folder has them in its very name."""
+def _local_path_of_uri(uri: str) -> str:
+    """Return the path in a file:// URI.
+
+    Escapes such as %20 are decoded, unless a file or folder exists that has them in its name.
+    """
     uri = re.sub("^file://localhost/", "file:///", uri)
-    path = LocalFileSystem._strip_protocol(uri)
-    escaped = re.match(".*%[^/]*", path)
-    if escaped and Path(escaped[0]).exists():
-        return path
+    literal_path = LocalFileSystem._strip_protocol(uri)
+    through_last_escape = re.match(".*%[^/]*", literal_path)
+    if through_last_escape and Path(through_last_escape[0]).exists():
+        return literal_path
     return LocalFileSystem._strip_protocol(unquote(uri))
-
-
-@contextmanager
-def _zip_on_disk(archive: str, inner: str) -> Iterator[dict[str, Any]]:
-    """Zarr's arguments for the path `inner` of the archive."""
-    with zipfile.ZipFile(archive) as opened:
-        path = path_in_zip(opened, inner)
-    with ZipStore(Path(archive), mode="r") as store:
-        yield {"store": store, "path": path}
-
-
-@contextmanager
-def _zip_behind_url(files: Any, archive: str, inner: str) -> Iterator[dict[str, Any]]:
-    """The same for an archive in an fsspec file system, since ZipStore takes only local paths."""
-    with (
-        files.open(archive, block_size=_READ_AHEAD) as file,
-        closing(ZipFileSystem(file, skip_instance_cache=True)) as members,
-    ):
-        wrapped = AsyncFileSystemWrapper(members, asynchronous=True, skip_instance_cache=True)
-        absent = (FileNotFoundError, KeyError)
-        store = FsspecStore(wrapped, read_only=True, path="", allowed_exceptions=absent)
-        yield {"store": store, "path": path_in_zip(members.zip, inner)}
-
-
-def path_in_zip(archive: zipfile.ZipFile, inner: str) -> str:
-    """Return where `inner` stands in the archive. Zipping a folder puts its path in front."""
-    names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-    if not inner:
-        folders = {posixpath.dirname(name.lstrip("/")) for name in names if name[-1:] != "/"}
-        return posixpath.commonpath(list(folders or {""}))
-    tops = {name.partition("/")[0] for name in names}
-    has_one_folder = len(tops) == 1 and all("/" in name for name in names)
-    if has_one_folder and inner.partition("/")[0] not in tops:
-        return posixpath.join(*tops, inner)
-    return inner

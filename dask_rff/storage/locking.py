@@ -1,4 +1,8 @@
-"""A lock between threads, processes and machines, which does not outlive its holder."""
+"""Mutual exclusion between threads, processes and machines, for writers and checkpoints.
+
+On a disk this is the operating system's file lock. An object store has no locks, so there it is a
+lease: a key that its holder keeps rewriting. Neither outlives a holder that is killed.
+"""
 
 import random
 import threading
@@ -13,17 +17,22 @@ from filelock import FileLock
 from dask_rff.storage import files
 from dask_rff.storage.location import Location
 
-# A lease that has not been renewed for this many seconds belongs to a process that has died.
+# A lease that has not been renewed for this long is taken to belong to a dead process. A heuristic.
 LEASE_SECONDS = 15.0
+# The holder renews this often within that time, so that a few renewals may fail. A heuristic.
+_N_RENEWALS_PER_LEASE = 5
+# A waiter tries at least this often within that time. A heuristic.
+_MIN_ATTEMPTS_PER_LEASE = 15
 
 
 def locked(lock: Location) -> AbstractContextManager[None]:
-    """Wait for the lock of this name and hold it. It leaves no file behind."""
+    """Wait for the lock at this location, and hold it during the block. No file is left behind."""
     return _file_lock(lock) if lock.is_local else _lease(lock)
 
 
 @contextmanager
 def _file_lock(lock: Location) -> Iterator[None]:
+    """Hold the operating system's lock on a local file, and delete the file on release."""
     with FileLock(lock.address):
         try:
             yield
@@ -36,37 +45,55 @@ def _file_lock(lock: Location) -> Iterator[None]:
 
 @contextmanager
 def _lease(folder: Location) -> Iterator[None]:
-    """An object store has no locks, so the holder keeps rewriting a key of its own."""
-    name, released = uuid4().hex, threading.Event()
+    """Hold the only key in `folder`, which a background thread rewrites to show that it is live."""
+    key = uuid4().hex
+    released = threading.Event()
 
-    def renew() -> None:
-        while not released.wait(LEASE_SECONDS / 5):
+    def renew_until_released() -> None:
+        while not released.wait(LEASE_SECONDS / _N_RENEWALS_PER_LEASE):
             with suppress(OSError):
-                files.put(folder / name, uuid4().bytes)
+                _write_key(folder, key)
 
-    renewer = threading.Thread(target=renew, daemon=True)
+    renewer = threading.Thread(target=renew_until_released, daemon=True)
     try:
-        _wait_until_alone(folder, name)
+        _acquire_lease(folder, key)
         renewer.start()
         yield
     finally:
         released.set()
         if renewer.is_alive():
             renewer.join()
-        files.remove(folder, [name])
+        files.remove(folder, [key])
 
 
-def _wait_until_alone(folder: Location, name: str) -> None:
-    """Each contender writes its key and then lists, so of any two at least one sees the other."""
-    first_seen: dict[str, float] = {}
+def _acquire_lease(folder: Location, key: str) -> None:
+    """Return once `key` is the only one in the folder.
+
+    Each contender writes its key and then lists the folder, so of any two at least one sees the
+    other. One that sees a rival removes its key, and tries again after a random delay.
+    """
+    # When each version of each rival's key was first seen. Only this machine's clock is used, since
+    # another's may be wrong.
+    first_seen: dict[tuple[str, str], float] = {}
     while True:
-        files.put(folder / name, uuid4().bytes)
-        rivals = {key: repr(info) for key, info in folder.listing().items() if key != name}
+        _write_key(folder, key)
+        rivals = folder.listing()
+        rivals.pop(key, None)
         if not rivals:
             return
-        files.remove(folder, [name])
-        # Only this machine's clock is used, since another's may be wrong.
+        files.remove(folder, [key])
+
         now = time.monotonic()
-        ages = {key: now - first_seen.setdefault(key + info, now) for key, info in rivals.items()}
-        files.remove(folder, [key for key, age in ages.items() if age > LEASE_SECONDS])
-        time.sleep(random.SystemRandom().uniform(0, LEASE_SECONDS / 15))
+        expired_keys = []
+        for rival_key, details in rivals.items():
+            unchanged_since = first_seen.setdefault((rival_key, repr(details)), now)
+            if now - unchanged_since > LEASE_SECONDS:
+                expired_keys.append(rival_key)
+        files.remove(folder, expired_keys)
+        # SystemRandom, so that processes that share a seed do not retry in step.
+        time.sleep(random.SystemRandom().uniform(0, LEASE_SECONDS / _MIN_ATTEMPTS_PER_LEASE))
+
+
+def _write_key(folder: Location, key: str) -> None:
+    # New content changes the key's ETag, which is how rivals see a renewal.
+    files.put(folder / key, uuid4().bytes)

@@ -1,9 +1,13 @@
-"""Stored arrays as lazy Dask arrays whose chunks hold whole rows."""
+"""Opening Zarr arrays as lazy Dask arrays whose chunks hold whole rows.
+
+`open_array` is the public function, and every argument that takes the path of an array goes through
+it. It also reads what xarray and AnnData store (see `conventions.py`). The other functions find the
+stores behind a lazy array, for checkpoints and for writers that must not overwrite their input.
+"""
 
 import math
 import os
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -11,93 +15,45 @@ import numpy as np
 import scipy.sparse
 import zarr
 from dask.highlevelgraph import MaterializedLayer
+from zarr.abc.buffer import Buffer, BufferPrototype
+from zarr.abc.store import ByteRequest, Store
 from zarr.storage import StorePath, WrapperStore
 
 from dask_rff.storage import conventions, files
 from dask_rff.storage.absent_chunks import check_chunks
-from dask_rff.storage.location import READABLE_FORMATS, Location, refuse_pickle
+from dask_rff.storage.location import (
+    READABLE_FORMATS,
+    Location,
+    ZarrArray,
+    ZarrNode,
+    refuse_pickle,
+)
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Matrix, Shape
 
-# The attribute under which this library describes what it has written.
+# The Zarr attribute in which this library keeps its header on whatever it writes.
 OWN_KEY = "dask_rff"
 
-# One task reads several small stored chunks, and only a part of a very large shard.
-_SMALLEST_READ = 2**22
-_LARGEST_READ = 2**28
-
-
-@dataclass(frozen=True)
-class _Reader:
-    """What Dask slices."""
-
-    location: Location
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    sparse: bool = False
-    # What `write_array` noted on the array, which includes an id that is new with every write.
-    own: dict[str, Any] | None = None
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def __getitem__(self, index: Any) -> Matrix:
-        with self.location.open() as node:
-            self._require_unchanged(node)
-            try:
-                values, problem = self._read(node, index), None
-            except (ImportError, MemoryError, OSError):
-                raise
-            except Exception as error:
-                # Each codec has errors of its own, and not all of them can be sent by a worker.
-                values, problem = None, str(error) or repr(error)
-        if self.own:
-            # A writer changes the attributes before it changes any chunk.
-            with self.location.open() as node:
-                self._require_unchanged(node)
-        if problem:
-            raise ValueError(f"{self.location} is damaged: a chunk cannot be read ({problem}).")
-        return values
-
-    def _read(self, node: Any, index: Any) -> Matrix:
-        if self.sparse:
-            return conventions.sparse_rows(node, index)
-        if self.own:
-            place = StorePath(_WithEveryChunk(node.store), node.path)
-            node = zarr.Array(zarr.AsyncArray(node.metadata, place))
-        return np.asarray(node[index], dtype=self.dtype)
-
-    def _require_unchanged(self, node: Any) -> None:
-        if self.sparse:
-            return
-        if isinstance(node, zarr.Array) and node.shape != self.shape:
-            raise ValueError(f"{self.location} has changed shape since it was opened.")
-        if not isinstance(node, zarr.Array) or node.attrs.get(OWN_KEY) != self.own:
-            raise ValueError(f"{self.location} has been replaced since it was opened.")
-
-
-class _WithEveryChunk(WrapperStore[Any]):
-    """A store in which an absent chunk is an error. Zarr would give the fill value for it."""
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        if (chunk := await super().get(key, prototype, byte_range)) is None:
-            raise ValueError(f"{key} is gone")
-        return chunk
-
-
-def is_stored(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike | Location | zarr.Array | zarr.Group)
+# One task reads several small stored chunks, up to about this many bytes. A heuristic.
+_TARGET_READ_BYTES = 2**22
+# One task reads only a part of a shard that has more bytes than this. A heuristic.
+_MAX_READ_BYTES = 2**28
+# A read of a sparse matrix aims at this multiple of `_TARGET_READ_BYTES`. A heuristic.
+_SPARSE_READ_FACTOR = 8
+# A float64 value and its int32 column index.
+_BYTES_PER_NONZERO = 12
+# The number of a group's arrays that an error message lists, to keep it readable.
+_MAX_PATHS_LISTED = 50
 
 
 def open_array(
     path: Any, *, storage_options: dict[str, Any] | None = None, fill_absent_chunks: bool = False
 ) -> da.Array:
-    """A stored array as a lazy Dask array of its decoded values.
+    """Open a stored array as a lazy Dask array of its decoded values.
 
     Every argument that takes a path opens it this way. No rows are read, unless chunks are absent.
-    Those are an error if a few written chunks show that the fill value is no ordinary value, and
-    otherwise give a warning. An unfinished `write_array` is an error.
+    Those are an error if a few written chunks show that the fill value is not an ordinary value,
+    and otherwise give a warning. An unfinished `write_array` is an error.
 
     Parameters
     ----------
@@ -130,118 +86,256 @@ def open_array(
     try:
         return _open(location, fill_absent=fill_absent)
     except FileNotFoundError:
-        if location.store is not None or location.is_on_web or not files.contents(location):
+        can_be_listed = location.store is None and not location.is_on_web
+        if not (can_be_listed and files.contents(location)):
             raise
+    # Something is there, so the problem is its format and not its path.
     raise ValueError(f"There is no Zarr array or group at {location}. {READABLE_FORMATS}")
 
 
-def locations_read_by(array: da.Array) -> list[Location]:
-    """The stores behind a lazy array, of those opened by `open_array` or `da.from_zarr`."""
-    return [place for place in map(location_of, _held_by(array)) if place is not None]
-
-
-def check_chunks_behind(array: da.Array) -> None:
-    """Check the stores behind an array from `da.from_zarr` as `open_array` checks its own."""
-    for stored in _held_by(array):
-        if isinstance(stored, zarr.Array):
-            check_chunks(Location.of(stored), stored, all_were_written=OWN_KEY in stored.attrs)
-
-
-def _held_by(array: da.Array) -> list[Any]:
-    layers = (layer for layer in array.dask.layers.values() if isinstance(layer, MaterializedLayer))
-    held = (value for layer in layers if len(layer) == 1 for value in layer.values())
-    return [getattr(value, "value", value) for value in held]
-
-
-def location_of(value: Any) -> Location | None:
-    """The store, if this value in a Dask graph is one that tasks slice."""
-    if isinstance(value, _Reader):
-        return value.location
-    return Location.of(value) if isinstance(value, zarr.Array) else None
-
-
 def open_transposed(location: Location) -> da.Array:
-    """An array that is stored with a column for each sample, read a few columns at a time."""
+    """Open the transpose of an array that is stored with one column for each sample."""
     return _open(location, by_columns=True).T
 
 
+def is_stored(data: object) -> bool:
+    """Whether this argument refers to stored data: a path, a URL or an open Zarr node."""
+    return isinstance(data, str | os.PathLike | Location | zarr.Array | zarr.Group)
+
+
 def stored_names(path: Any, axis: int = 1) -> list[Any] | None:
-    """The names that `write_array`, AnnData or xarray keeps for this axis of a matrix."""
+    """Return the names that `write_array`, AnnData or xarray stored for an axis of a matrix."""
     location = Location.of(path)
     with location.open() as node:
         if OWN_KEY in node.attrs:
-            return node.attrs[OWN_KEY].get("columns") if axis == 1 else None
-        place = conventions.place_of_names(location, node, axis)
-    if place is None or conventions.holds_times(place.attributes() or {}):
+            return _header_of(node).get("columns") if axis == 1 else None
+        names_location = conventions.locate_axis_names(location, node, axis)
+    if names_location is None or conventions.holds_times(names_location.attributes() or {}):
         return None
-    names = _open(place).compute(scheduler="synchronous").tolist()
+    names = _open(names_location).compute(scheduler="synchronous").tolist()
     return [name.decode() if isinstance(name, bytes) else name for name in names]
 
 
+# Finding the stores behind a lazy array.
+
+
+def locations_read_by(array: da.Array) -> list[Location]:
+    """Return the stores that a lazy array reads through `open_array` or `da.from_zarr`."""
+    locations = map(location_of, _graph_sources(array))
+    return [location for location in locations if location is not None]
+
+
+def location_of(value: object) -> Location | None:
+    """Return the location of a value in a Dask graph if it is a stored array, or else None."""
+    if isinstance(value, _Reader):
+        return value.location
+    if isinstance(value, zarr.Array):
+        return Location.of(value)
+    return None
+
+
+def check_chunks_behind(array: da.Array) -> None:
+    """Check for absent chunks behind an array from `da.from_zarr`, as `open_array` would have."""
+    for source in _graph_sources(array):
+        if isinstance(source, zarr.Array):
+            check_chunks(Location.of(source), source, all_were_written=OWN_KEY in source.attrs)
+
+
+def _graph_sources(array: da.Array) -> list[object]:
+    """Return the values of the one-key layers of a graph, where `da.from_array` puts its source."""
+    sources = []
+    for layer in array.dask.layers.values():
+        if isinstance(layer, MaterializedLayer) and len(layer) == 1:
+            [entry] = layer.values()
+            # Dask may wrap the source in a DataNode, which holds it as `value`.
+            sources.append(getattr(entry, "value", entry))
+    return sources
+
+
+# Opening.
+
+
+def _header_of(node: ZarrNode) -> dict[str, Any]:
+    """Return this library's attribute of a node, which is empty if another program wrote it."""
+    header: Any = node.attrs.get(OWN_KEY, {})
+    return header
+
+
 def _open(location: Location, *, by_columns: bool = False, fill_absent: bool = False) -> da.Array:
-    open_member = partial(_open, fill_absent=fill_absent)
+    """Open an array, or a group that stands for one. `by_columns` makes chunks of whole columns."""
     with location.open() as node:
-        own = node.attrs.get(OWN_KEY, {})
-        if own.get("complete") is False:
+        header = _header_of(node)
+        if header.get("complete") is False:
             raise ValueError(
                 f"{location} is incomplete: writing it was interrupted or is still under way. "
                 "Write it again, with overwrite=True."
             )
-        if isinstance(node, zarr.Array):
-            if own or not fill_absent:
-                check_chunks(location, node, all_were_written=bool(own))
-            return conventions.unpacked(_dense(location, node, by_columns), node)
-        kind = node.attrs.get("encoding-type", "")
-        if kind in ("csr_matrix", "csc_matrix"):
-            return _sparse(location, node, fill_absent)
-        if kind == "categorical":
-            categories = open_member(location / "categories").compute(scheduler="synchronous")
-            return conventions.categorical(open_member(location / "codes"), categories)
-        if kind.startswith("nullable-"):
-            values, mask = open_member(location / "values"), open_member(location / "mask")
-            return conventions.nullable(values, mask)
-        if own:
-            raise ValueError(f"{location} is a saved model or summary, not an array. Use load().")
-        raise ValueError(
-            f"{location} is a Zarr group, not an array. Pass one of those in it: "
-            f"{sorted(conventions.arrays_in(node))[:50]}."
-        )
+        if isinstance(node, zarr.Group):
+            return _open_group(location, node, fill_absent=fill_absent)
+        # `write_array` stores every chunk, so in its arrays an absent one is always an error.
+        if header or not fill_absent:
+            check_chunks(location, node, all_were_written=bool(header))
+        raw = _open_dense(location, node, by_columns=by_columns)
+        return conventions.decode_cf(raw, node)
 
 
-def _dense(location: Location, array: Any, by_columns: bool) -> da.Array:
+def _open_group(location: Location, group: zarr.Group, *, fill_absent: bool) -> da.Array:
+    """Open AnnData's sparse matrix, categorical column or nullable column. Refuse other groups."""
+    encoding_type = str(group.attrs.get("encoding-type", ""))
+    if encoding_type in ("csr_matrix", "csc_matrix"):
+        return _open_sparse(location, group, fill_absent=fill_absent)
+    if encoding_type == "categorical":
+        lazy_categories = _open(location / "categories", fill_absent=fill_absent)
+        categories = lazy_categories.compute(scheduler="synchronous")
+        codes = _open(location / "codes", fill_absent=fill_absent)
+        return conventions.decode_categorical(codes, categories)
+    if encoding_type.startswith("nullable-"):
+        values = _open(location / "values", fill_absent=fill_absent)
+        mask = _open(location / "mask", fill_absent=fill_absent)
+        return conventions.decode_nullable(values, mask)
+
+    if _header_of(group):
+        raise ValueError(f"{location} is a saved model or summary, not an array. Use load().")
+    paths = sorted(conventions.array_paths(group))[:_MAX_PATHS_LISTED]
+    raise ValueError(f"{location} is a Zarr group, not an array. Pass one of those in it: {paths}.")
+
+
+def _open_dense(location: Location, array: ZarrArray, *, by_columns: bool) -> da.Array:
+    """Return the stored values, in chunks of whole rows or, `by_columns`, of whole columns."""
+    # Variable-length strings are read as objects, and numbers in this machine's byte order.
     dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype.newbyteorder("=")
-    order = slice(None, None, -1 if by_columns else 1)
-    shape, shards = array.shape[order], (array.shards or array.chunks)[order]
-    rows = _rows_per_read(shape, shards, array.chunks[order], dtype.itemsize) if shape else 0
-    chunks = (rows, *shape[1:])[order] if shape else ()
-    reader = _Reader(location, array.shape, dtype, own=array.attrs.get(OWN_KEY))
-    return _lazy(reader, chunks, np.empty((0,) * array.ndim, dtype))
+
+    chunks: Shape = ()
+    if array.ndim > 0:
+        # Whole columns are the whole rows of the array with its axes reversed.
+        axes = slice(None, None, -1) if by_columns else slice(None)
+        shape = array.shape[axes]
+        n_rows = _rows_per_read(
+            shape,
+            shard_shape=(array.shards or array.chunks)[axes],
+            chunk_shape=array.chunks[axes],
+            itemsize=dtype.itemsize,
+        )
+        chunks = (n_rows, *shape[1:])[axes]
+
+    reader = _Reader(location, array.shape, dtype, header=_header_of(array))
+    return _to_dask(reader, chunks, meta=np.empty((0,) * array.ndim, dtype))
 
 
-def _sparse(location: Location, group: Any, fill_absent: bool) -> da.Array:
+def _rows_per_read(shape: Shape, *, shard_shape: Shape, chunk_shape: Shape, itemsize: int) -> int:
+    """Return the number of rows in a Dask chunk: whole shards if they fit, or else whole chunks."""
+    row_bytes = max(1, itemsize * math.prod(shape[1:]))
+    for stored_height in (shard_shape[0], chunk_shape[0]):
+        stored_bytes = stored_height * row_bytes
+        if 0 < stored_bytes <= _MAX_READ_BYTES:
+            return stored_height * max(1, _TARGET_READ_BYTES // stored_bytes)
+    if chunk_shape[1:] >= shape[1:]:
+        # One chunk spans all columns. It must be decoded whole, so a smaller read saves nothing.
+        return max(1, chunk_shape[0])
+    # Tall, narrow chunks are decoded more than once, rather than all held together.
+    return max(1, _MAX_READ_BYTES // row_bytes)
+
+
+def _open_sparse(location: Location, group: zarr.Group, *, fill_absent: bool) -> da.Array:
+    """Return an AnnData CSR or CSC matrix as a Dask array of CSR chunks of whole rows."""
+    members = {}
     for name in ("data", "indices", "indptr"):
-        refuse_pickle(group[name])
+        member = group[name]
+        if not isinstance(member, zarr.Array):
+            raise ValueError(f"{location} is damaged: its {name} is a group, not an array.")
+        refuse_pickle(member)
         if not fill_absent:
-            check_chunks(location / name, group[name], all_were_written=False)
-    shape, data = tuple(group.attrs["shape"]), group["data"]
-    # Finding any rows of a CSC matrix means reading all of it.
-    by_rows = group.attrs["encoding-type"] == "csr_matrix"
-    rows = 8 * _SMALLEST_READ * shape[0] // (12 * data.size + 1) if by_rows else shape[0]
-    reader = _Reader(location, shape, data.dtype, sparse=True)
-    return _lazy(reader, (max(1, rows), shape[1]), scipy.sparse.csr_array((0, 0), dtype=data.dtype))
+            check_chunks(location / name, member, all_were_written=False)
+        members[name] = member
+
+    attributes: dict[str, Any] = dict(group.attrs)
+    n_rows, n_columns = attributes["shape"]
+    nonzeros = members["data"]
+    if attributes["encoding-type"] == "csr_matrix":
+        read_bytes = _SPARSE_READ_FACTOR * _TARGET_READ_BYTES
+        rows_per_read = read_bytes * n_rows // (_BYTES_PER_NONZERO * nonzeros.size + 1)
+    else:
+        # Finding any rows of a CSC matrix means reading all of it.
+        rows_per_read = n_rows
+
+    reader = _Reader(location, (n_rows, n_columns), nonzeros.dtype, header={}, is_sparse=True)
+    meta = scipy.sparse.csr_array((0, 0), dtype=nonzeros.dtype)
+    return _to_dask(reader, (max(1, rows_per_read), n_columns), meta=meta)
 
 
-def _lazy(reader: _Reader, chunks: tuple[int, ...], meta: Matrix) -> da.Array:
-    # Dask would otherwise name the array by its path, and serve old chunks of a rewritten store.
+def _to_dask(reader: "_Reader", chunks: Shape, *, meta: Matrix) -> da.Array:
+    # name=False gives a random name. A name from the path would make a cluster serve the old chunks
+    # of a store that has been rewritten.
     return da.from_array(reader, chunks=chunks, name=False, meta=meta, asarray=False, fancy=False)
 
 
-def _rows_per_read(shape: Shape, shards: Shape, chunks: Shape, itemsize: int) -> int:
-    row_bytes = max(1, itemsize * math.prod(shape[1:]))
-    for stored in (shards, chunks):
-        if 0 < stored[0] * row_bytes <= _LARGEST_READ:
-            return stored[0] * max(1, _SMALLEST_READ // (stored[0] * row_bytes))
-    if chunks[1:] >= shape[1:]:
-        return max(1, chunks[0])
-    # Tall, narrow chunks are decoded more than once, rather than all held together.
-    return max(1, _LARGEST_READ // row_bytes)
+@dataclass(frozen=True)
+class _Reader:
+    """The array-like object that Dask slices. Each slice reopens the store, and checks it."""
+
+    location: Location
+    shape: Shape
+    dtype: np.dtype[Any]
+    # The header that `write_array` gave the array, with an id that is new for every write. It is
+    # empty if another program wrote the array.
+    header: dict[str, Any]
+    is_sparse: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Matrix:
+        decoding_error = None
+        with self.location.open() as node:
+            self._require_unchanged(node)
+            try:
+                values = self._read(node, index)
+            except (ImportError, MemoryError, OSError):
+                raise
+            except Exception as error:
+                # Only the text is kept. Each codec has error types of its own, and a worker cannot
+                # pickle them all.
+                decoding_error = str(error) or repr(error)
+
+        if self.header:
+            # A writer changes the header before it changes any chunk. So an unchanged header after
+            # the read shows that no chunk came from another write.
+            with self.location.open() as node:
+                self._require_unchanged(node)
+        if decoding_error is not None:
+            raise ValueError(
+                f"{self.location} is damaged: a chunk cannot be read ({decoding_error})."
+            )
+        return values
+
+    def _read(self, node: ZarrNode, index: slice | tuple[slice, ...]) -> Matrix:
+        """Read and decode one slice. In an array from `write_array`, every chunk must exist."""
+        if self.is_sparse:
+            return conventions.sparse_rows(node, index)
+        assert isinstance(node, zarr.Array)
+        if self.header:
+            store_path = StorePath(_StoreRequiringChunks(node.store), node.path)
+            node = zarr.Array(zarr.AsyncArray(node.metadata, store_path))
+        return np.asarray(node[index], dtype=self.dtype)
+
+    def _require_unchanged(self, node: ZarrNode) -> None:
+        """Raise if a dense array's shape or header differs from when it was first opened."""
+        if self.is_sparse:
+            return
+        if isinstance(node, zarr.Array) and node.shape != self.shape:
+            raise ValueError(f"{self.location} has changed shape since it was opened.")
+        if not isinstance(node, zarr.Array) or _header_of(node) != self.header:
+            raise ValueError(f"{self.location} has been replaced since it was opened.")
+
+
+class _StoreRequiringChunks(WrapperStore[Store]):
+    """A store in which an absent chunk is an error. Zarr would read it as the fill value."""
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer:
+        chunk = await super().get(key, prototype, byte_range)
+        if chunk is None:
+            raise ValueError(f"{key} is gone")
+        return chunk

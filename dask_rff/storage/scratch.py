@@ -1,9 +1,11 @@
-"""Temporary files for rows that do not fit in memory.
+"""Temporary files for data that does not fit in memory, such as the rows that a fit caches.
 
-The files have no name, so the operating system frees them even if the process is killed.
+The engine's cache and the reader of delimited text use them. The files have no name, so the
+operating system frees them even if the process is killed.
 """
 
 import errno
+import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -17,9 +19,9 @@ import numpy as np
 from dask_rff.utils.arrays import Array, Shape
 
 # A full disk, an exhausted quota, and a limit on the size of a file.
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Arrays start on a cache line, as the compiled loops and BLAS prefer.
-_ALIGNMENT = 64
+_OUT_OF_SPACE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The size of a cache line. The compiled loops and BLAS prefer arrays that start on one.
+_ALIGNMENT_BYTES = 64
 _REMEDY = (
     "Choose another folder with dask.config.set({'temporary-directory': folder}), or with the "
     "environment variable DASK_TEMPORARY_DIRECTORY."
@@ -32,10 +34,11 @@ class ScratchError(OSError):
 
 def scratch_file() -> IO[bytes]:
     """Return an empty file in Dask's temporary folder. Write it inside `reporting_full_disk`."""
+    folder = _temporary_folder()
     try:
-        return tempfile.TemporaryFile(dir=_folder(), prefix="dask-rff-")
+        return tempfile.TemporaryFile(dir=folder, prefix="dask-rff-")
     except OSError as error:
-        message = f"No temporary file can be made in {_folder()}: {error.strerror}. {_REMEDY}"
+        message = f"No temporary file can be made in {folder}: {error.strerror}. {_REMEDY}"
         raise ScratchError(error.errno, message) from None
 
 
@@ -45,13 +48,14 @@ def reporting_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM or isinstance(error, ScratchError):
+        if error.errno not in _OUT_OF_SPACE_ERRNOS or isinstance(error, ScratchError):
             raise
-        message = f"The temporary folder {_folder()} has no room: {error.strerror}. {_REMEDY}"
+        folder = _temporary_folder()
+        message = f"The temporary folder {folder} has no room: {error.strerror}. {_REMEDY}"
         raise ScratchError(error.errno, message) from None
 
 
-def _folder() -> str:
+def _temporary_folder() -> str:
     return str(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
 
 
@@ -64,28 +68,35 @@ class SpillFile:
         self._lock = threading.Lock()
 
     def write(self, array: Array) -> "SpilledArray":
-        """Append a numeric array that is not empty."""
+        """Append a non-empty numeric array, and return the handle by which to read it back."""
         order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
         with self._lock, reporting_full_disk():
-            end = self._file.seek(0, 2)
-            offset = end + self._file.write(bytes(-end % _ALIGNMENT))
+            end = self._file.seek(0, os.SEEK_END)
+            n_padding_bytes = -end % _ALIGNMENT_BYTES
+            self._file.write(bytes(n_padding_bytes))
             self._file.write(array.ravel(order).data)
             self._file.flush()
-        return SpilledArray(self, offset, array.shape, array.dtype, order)
+        return SpilledArray(self, end + n_padding_bytes, array.shape, array.dtype, order)
 
     def read(self, spilled: "SpilledArray") -> Array:
-        """Map the array into memory, read-only, for as long as the result is referred to."""
+        """Return a read-only memory map of the array, which lasts as long as it is referenced."""
         with self._lock:
             return np.memmap(
-                self._file, spilled.dtype, "r", spilled.offset, spilled.shape, spilled.order
+                self._file,
+                dtype=spilled.dtype,
+                mode="r",
+                offset=spilled.offset,
+                shape=spilled.shape,
+                order=spilled.order,
             )
 
 
 @dataclass(frozen=True, eq=False)
 class SpilledArray:
-    """The place and the layout of one array in a `SpillFile`."""
+    """The position and the layout of one array in a `SpillFile`."""
 
     file: SpillFile
+    # In bytes from the start of the file.
     offset: int
     shape: Shape
     dtype: np.dtype[np.generic]

@@ -1,7 +1,15 @@
-"""Results that are written out of sight and then put in place, all together or not at all.
+"""Replacing results on a disk or an object store, all of them together or none.
 
-A writer starts by taking a ticket, which cancels that of any earlier writer, dead or alive. It
-writes in a folder of its own, and commits only if it still has the ticket. Both steps hold a lock.
+Arrays, tables and saved models are all written in these steps:
+
+1. Start, holding a lock. The writer creates a work folder with an empty file, its ticket. It
+   removes the tickets and drafts of all earlier writers of the same location, dead or alive.
+2. Write the result in that folder, as a draft. This may take long, and holds no lock.
+3. Commit, holding the lock. If the writer still has its ticket, the old result is moved aside, and
+   the draft takes its place. If that fails, the old result is moved back.
+
+So of two writers, the one that started later wins. While a Zarr store is absent or half moved, a
+placeholder group at its location tells readers that it is incomplete.
 """
 
 import json
@@ -9,7 +17,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from uuid import uuid4
 
 from dask_rff.storage import files
@@ -17,124 +25,160 @@ from dask_rff.storage.location import WORK_PREFIX, Location
 from dask_rff.storage.locking import locked
 from dask_rff.storage.reading import OWN_KEY
 
-# The file that tells readers whether a Zarr store is complete. It is always moved last.
-METADATA = "zarr.json"
+# The metadata file of Zarr format 3. It tells readers whether a store is complete, so it is always
+# moved in last.
+ZARR_METADATA = "zarr.json"
 
 _TICKET = "ticket"
+# The relative name by which `files.move` takes a location itself, and not something inside it.
+_ITSELF = ""
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """One result of one writer.
-
-    `check` raises if the result may not go to `location`. A Zarr store gives `unfinished`, the
-    attributes that stand at `location` while no whole store does, and keeps its work files inside
-    its own folder. Any other file or folder keeps them beside itself.
-    """
+    """One result of one writer: where it goes, and where its draft is written."""
 
     location: Location
+    # Raises if the result may not be written to `location`.
     check: Callable[[], None]
-    unfinished: dict[str, Any] | None = None
+    # For a Zarr store, the attributes of its placeholder group. None for any other file or folder.
+    placeholder_attributes: dict[str, Any] | None = None
+    # Tells this writer's work folders from those of others.
     token: str = field(default_factory=lambda: uuid4().hex)
 
     @property
     def draft(self) -> Location:
         """Where the result is to be written."""
-        return self._work(f"new-{self.token}") / "draft"
+        return self._draft_folder / "draft"
 
     def has_ticket(self) -> bool:
-        return _TICKET in files.children(self.draft.parent)
+        """Whether this writer has started, and no other has started on its location since."""
+        return _TICKET in files.children(self._draft_folder)
 
     @property
-    def _previous(self) -> Location:
-        return self._work(f"old-{self.token}") / "previous"
+    def _is_zarr(self) -> bool:
+        return self.placeholder_attributes is not None
 
-    def _work(self, name: str) -> Location:
-        if self.unfinished is None:
-            return self.location.parent / f"{WORK_PREFIX}{self.location.name}-{name}"
-        return self.location / f"{WORK_PREFIX}{name}"
+    @property
+    def _draft_folder(self) -> Location:
+        return self._work_location(f"new-{self.token}")
 
-    def _folders(self, kind: str) -> list[Location]:
-        """The work folders of every writer that hold "new" results, or else "old" ones."""
-        stem = self._work(f"{kind}-")
-        pattern = re.compile(re.escape(stem.name) + "[0-9a-f]{32}")
-        return [stem.parent / n for n in files.children(stem.parent) if pattern.fullmatch(n)]
+    @property
+    def _backup(self) -> Location:
+        """Where the old result is kept during a commit."""
+        return self._work_location(f"old-{self.token}") / "previous"
+
+    def _work_location(self, name: str) -> Location:
+        """Return the location of a work file: inside a Zarr store, and beside any other result."""
+        if self._is_zarr:
+            return self.location / f"{WORK_PREFIX}{name}"
+        return self.location.parent / f"{WORK_PREFIX}{self.location.name}-{name}"
+
+    def _list_work_folders(self, kind: Literal["new", "old"]) -> list[Location]:
+        """Return every writer's folders of drafts ("new") or of backups ("old") for this result."""
+        prefix = self._work_location(f"{kind}-")
+        pattern = re.compile(re.escape(prefix.name) + "[0-9a-f]{32}")
+        names = files.children(prefix.parent)
+        return [prefix.parent / name for name in names if pattern.fullmatch(name)]
 
     def _start(self) -> None:
-        for folder in self._folders("new"):
+        """Cancel all earlier writers, and create this one's ticket. The caller holds the lock."""
+        for folder in self._list_work_folders("new"):
+            # The ticket is removed by itself, since `discard` ignores errors.
             files.remove(folder, [_TICKET])
             files.discard(folder)
-        if is_free(self.location):
-            self._mark_unfinished()
-        files.put(self.draft.parent / _TICKET, b"")
+        if is_vacant(self.location):
+            self._write_placeholder()
+        files.put(self._draft_folder / _TICKET, b"")
         if self._replaces_local_file():
-            files.hide_like(self.location, self.draft.parent)
+            # The draft of a private file must not be readable by others either.
+            files.restrict_folder_like(self.location, self._draft_folder)
 
     def _replaces_local_file(self) -> bool:
         return self.location.is_local and files.is_file(self.location)
 
-    def _mark_unfinished(self) -> None:
-        if self.unfinished is not None:
-            group = {"zarr_format": 3, "node_type": "group", "attributes": self.unfinished}
-            files.put(self.location / METADATA, json.dumps(group).encode())
+    def _write_placeholder(self) -> None:
+        """For a Zarr store, make readers refuse whatever is at its location as incomplete."""
+        if self._is_zarr:
+            attributes = self.placeholder_attributes
+            metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+            files.put(self.location / ZARR_METADATA, json.dumps(metadata).encode())
 
-    def _withdraw(self) -> list[str]:
-        """Stop readers from accepting what is here, and return the names that remain to go."""
-        self._mark_unfinished()
-        return [n for n in self._names(self.location) if n != METADATA or not self.unfinished]
+    def _invalidate(self) -> list[str]:
+        """Write any placeholder, and return the names of everything else at the location."""
+        self._write_placeholder()
+        names = self._names_to_move(self.location)
+        if self._is_zarr:
+            return [name for name in names if name != ZARR_METADATA]
+        return names
 
-    def _set_aside(self) -> None:
-        if self.unfinished and METADATA in files.children(self.location):
-            files.put(self._previous / METADATA, files.get(self.location / METADATA))
-        files.move(self.location, self._previous, self._withdraw())
+    def _move_to_backup(self) -> None:
+        """Move the old result aside."""
+        # The metadata is copied and not moved, since the placeholder overwrites it.
+        if self._is_zarr and ZARR_METADATA in files.children(self.location):
+            metadata = files.get(self.location / ZARR_METADATA)
+            files.put(self._backup / ZARR_METADATA, metadata)
+        names = self._invalidate()
+        files.move(self.location, self._backup, names)
 
     def _move_in(self, source: Location) -> None:
-        names = self._names(source)
-        files.move(source, self.location, [name for name in names if name != METADATA])
-        files.move(source, self.location, [name for name in names if name == METADATA])
+        """Move a draft or a backup to the result's location, with any Zarr metadata last."""
+        names = self._names_to_move(source)
+        files.move(source, self.location, [name for name in names if name != ZARR_METADATA])
+        files.move(source, self.location, [name for name in names if name == ZARR_METADATA])
 
-    def _names(self, place: Location) -> list[str]:
-        names = files.contents(place)
-        # With the work files outside it, a folder on a disk is renamed in one step.
-        return [""] if names and place.is_local and not self.unfinished else names
+    def _names_to_move(self, source: Location) -> list[str]:
+        """Return the relative names that make up the result at `source`."""
+        names = files.contents(source)
+        # A local folder that holds no work files can be renamed as a whole, in one step.
+        if names and source.is_local and not self._is_zarr:
+            return [_ITSELF]
+        return names
 
 
-def is_free(location: Location) -> bool:
-    """Whether writing here replaces nothing, as after a first write that never finished."""
-    if (names := files.contents(location)) != [METADATA]:
+def is_vacant(location: Location) -> bool:
+    """Whether writing here replaces nothing: it is empty, or a first write never finished."""
+    names = files.contents(location)
+    if names != [ZARR_METADATA]:
         return not names
-    unfinished = (location.attributes() or {}).get(OWN_KEY, {}).get("complete") is False
-    return unfinished and not any(
-        name.startswith(f"{WORK_PREFIX}old-") for name in files.children(location)
-    )
+    header = (location.attributes() or {}).get(OWN_KEY, {})
+    if header.get("complete") is not False:
+        return False
+    # A placeholder with a backup beside it means that a commit was killed, and an old result waits.
+    return not any(name.startswith(f"{WORK_PREFIX}old-") for name in files.children(location))
 
 
 def check_file_target(location: Location, overwrite: bool) -> None:
-    system, path = location.files()
-    if system.isdir(path):
+    """Raise unless a single file may be written at this location."""
+    filesystem, path = location.files()
+    if filesystem.isdir(path):
         raise FileExistsError(f"{location} is a folder, so it is not overwritten with a file.")
-    if system.exists(path) and not overwrite:
+    if filesystem.exists(path) and not overwrite:
         raise FileExistsError(f"{location} exists. Pass overwrite=True to replace it.")
-    (location if location.is_local else location.parent).check_access()
+    if location.is_local:
+        location.check_access()
+    else:
+        # The probe goes beside the file, since a key below it would make its name a folder.
+        location.parent.check_access()
 
 
 @contextmanager
 def replacing(outputs: Sequence[Output]) -> Iterator[None]:
-    """The block writes each output's `draft`. If it succeeds, they replace what was there."""
+    """Run all three steps. The block writes each output's `draft`, and success commits them all."""
     with drafting(outputs):
         yield
         with committing(outputs):
-            _swap(outputs)
+            _install_drafts(outputs)
 
 
 @contextmanager
 def drafting(outputs: Sequence[Output]) -> Iterator[None]:
-    """Take the tickets, and remove the drafts at the end."""
-    # The first check keeps even a lock file out of a place that is refused.
+    """Check the outputs and take their tickets. Remove the drafts when the block ends."""
+    # Checking before locking keeps even a lock file out of a location that is refused.
     for output in outputs:
         output.check()
     try:
-        with _locked(outputs):
+        with _locking_all(outputs):
             for output in outputs:
                 output.check()
             for output in outputs:
@@ -142,70 +186,79 @@ def drafting(outputs: Sequence[Output]) -> Iterator[None]:
         try:
             yield
         except Exception:
-            # A writer whose draft was removed fails in many ways, and this is the reason for all.
+            # If another writer removed the draft, that is the real cause of whatever failed.
             _require_tickets(outputs)
             raise
     finally:
         for output in outputs:
-            files.discard(output.draft.parent)
+            files.discard(output._draft_folder)
 
 
 @contextmanager
 def committing(outputs: Sequence[Output]) -> Iterator[None]:
-    """Keep all other writers out during the block. A writer that was overtaken is refused."""
-    with _locked(outputs):
+    """Hold the locks during the block. Raise FileExistsError if a later writer has started."""
+    with _locking_all(outputs):
         _require_tickets(outputs)
         yield
-        # A lease can run out while its holder is suspended.
+        # On an object store, the lock can expire while its holder is suspended.
         _require_tickets(outputs)
 
 
-def _swap(outputs: Sequence[Output]) -> None:
-    """Put the drafts in place.
-
-    A lone file takes its place in one step. Otherwise every old result goes before any new one
-    comes, so that a kill never leaves one of each.
-    """
+def _install_drafts(outputs: Sequence[Output]) -> None:
+    """Replace the old results by the drafts, and remove all backups, even a killed writer's."""
     for output in outputs:
         if output._replaces_local_file():
             files.copy_permissions(output.location, output.draft)
+
     if len(outputs) == 1 and files.is_file(outputs[0].draft):
-        files.move(outputs[0].draft, outputs[0].location, [""])
+        # Moving a single file is atomic, so it needs no backup.
+        files.move(outputs[0].draft, outputs[0].location, [_ITSELF])
     else:
-        _swap_in_two_steps(outputs)
+        _install_with_backups(outputs)
+
     for output in outputs:
-        for folder in output._folders("old"):
+        for folder in output._list_work_folders("old"):
             files.discard(folder)
 
 
-def _swap_in_two_steps(outputs: Sequence[Output]) -> None:
-    reached: list[Output] = []
-    # The mark would hide an array of format 2, which has no such file, after it is put back.
-    unmarked = [o for o in outputs if o.unfinished and METADATA not in files.children(o.location)]
+def _install_with_backups(outputs: Sequence[Output]) -> None:
+    """Move every old result aside before any draft moves in. On any error, move them back.
+
+    In this order, a writer that is killed never leaves an old result next to a new one.
+    """
+    # An array of Zarr format 2 has no zarr.json. After a rollback the placeholder would hide it.
+    without_metadata = [
+        output
+        for output in outputs
+        if output._is_zarr and ZARR_METADATA not in files.children(output.location)
+    ]
+    partly_installed: list[Output] = []
     try:
         for output in outputs:
-            output._set_aside()
+            output._move_to_backup()
         for output in outputs:
-            reached.append(output)
+            partly_installed.append(output)
             output._move_in(output.draft)
     except BaseException:
+        # If another writer has taken over, the locations are no longer this one's to restore.
         _require_tickets(outputs)
-        for output in reached:
-            files.remove(output.location, output._withdraw())
+        for output in partly_installed:
+            new_names = output._invalidate()
+            files.remove(output.location, new_names)
         for output in outputs:
-            output._move_in(output._previous)
-            files.discard(output._previous.parent)
-        for output in unmarked:
-            files.remove(output.location, [METADATA])
+            output._move_in(output._backup)
+            files.discard(output._backup.parent)
+        for output in without_metadata:
+            files.remove(output.location, [ZARR_METADATA])
         raise
 
 
 @contextmanager
-def _locked(outputs: Sequence[Output]) -> Iterator[None]:
+def _locking_all(outputs: Sequence[Output]) -> Iterator[None]:
+    """Hold every output's lock. All writers take them in the same order, so none can deadlock."""
     with ExitStack() as stack:
-        # With one order for all writers, no two wait for each other.
         for output in sorted(outputs, key=lambda output: output.location.address):
-            stack.enter_context(locked(output._work("lock")))
+            stack.enter_context(locked(output._work_location("lock")))
         yield
 
 

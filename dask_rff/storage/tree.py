@@ -1,4 +1,9 @@
-"""A tree of plain values and arrays as JSON, in which each array is only described."""
+"""Converting a tree of plain values and arrays to JSON and back, for the saved format.
+
+A tree is any nesting of lists, tuples and dictionaries, whose leaves are None, booleans, numbers,
+text, bytes and numeric arrays. In the JSON an array is only described. `archive.py` stores its
+entries separately, in a subgroup that is new for every save, and `archive_reader.py` reads them.
+"""
 
 import hashlib
 import json
@@ -12,47 +17,63 @@ import numpy as np
 
 from dask_rff.utils.arrays import Array, Shape
 
-# The subgroup of one save's arrays.
-GENERATION = "arrays-[0-9a-f]{32}"
-_NUMERIC_DTYPE = r"[<|][biuf]\d\d?"
+# The name of the subgroup that holds the arrays of one save.
+ARRAY_GROUP_PATTERN = "arrays-[0-9a-f]{32}"
+# NumPy's codes, such as "<f8", for booleans and little-endian integers and floats.
+_NUMERIC_DTYPE_PATTERN = r"[<|][biuf]\d\d?"
+# Messages quote at most this many characters of malformed JSON, which may be of any length.
+_MAX_QUOTED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
 class ArrayDescription:
     """Where an array is stored, flat and little-endian, and how it gets its shape back."""
 
+    # Relative to the saved group.
     path: str
     shape: Shape
     order: Literal["C", "F"]
     dtype: str
+    # The checksum of the flat array's bytes.
     sha256: str
 
     @classmethod
     def parse(cls, entries: dict[str, Any]) -> Self:
+        """Validate untrusted JSON. The path must stay inside the store, and the type be numeric."""
         description = cls(**{**entries, "shape": tuple(entries["shape"])})
         is_valid = (
-            re.fullmatch(rf"{GENERATION}/\d+", description.path)
-            and all(type(size) is int and size >= 0 for size in description.shape)
+            re.fullmatch(rf"{ARRAY_GROUP_PATTERN}/\d+", description.path)
+            and all(type(length) is int and length >= 0 for length in description.shape)
             and description.order in ("C", "F")
-            and re.fullmatch(_NUMERIC_DTYPE, description.dtype)
+            and re.fullmatch(_NUMERIC_DTYPE_PATTERN, description.dtype)
         )
         if not is_valid:
-            raise ValueError(f"{str(entries)[:200]} does not describe an array of numbers")
+            quoted = str(entries)[:_MAX_QUOTED_CHARACTERS]
+            raise ValueError(f"{quoted} does not describe an array of numbers")
         return description
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
     def placeholder(self) -> Array:
-        """Return zeros of this shape and type, which take no memory."""
+        """Return read-only zeros of this shape and type, which take no memory."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
 
-def encode(value: Any, arrays: dict[str, Array], generation: str) -> Any:
-    """Return JSON for a tree, and add its flattened arrays to `arrays` by their paths.
+def tree_to_json(value: object, arrays: dict[str, Array], array_group: str) -> object:
+    """Return a tree as JSON values, and add its flattened arrays to `arrays` under their paths.
 
-    Whatever JSON lacks becomes an object with one key, which names its type.
+    A type that JSON lacks becomes an object whose single key names it, as in {"tuple": [1, 2]}. A
+    dictionary becomes {"map": ...}, so that it cannot be mistaken for one of those.
     """
     if isinstance(value, np.generic):
         value = value.item()
@@ -61,47 +82,56 @@ def encode(value: Any, arrays: dict[str, Array], generation: str) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": str(value)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        # BLAS may round differently for another order in memory.
-        order: Literal["C", "F"] = "F" if np.isfortran(value) else "C"
-        flat = value.ravel(order).astype(value.dtype.newbyteorder("<"), copy=False)
-        path = f"{generation}/{len(arrays)}"
-        arrays[path] = flat
-        checksum = hashlib.sha256(flat.data).hexdigest()
-        description = ArrayDescription(path, value.shape, order, flat.dtype.str, checksum)
-        return {"array": asdict(description)}
+        return {"array": asdict(_add_array(value, arrays, array_group))}
     if isinstance(value, list):
-        return [encode(item, arrays, generation) for item in value]
+        return [tree_to_json(item, arrays, array_group) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": encode(list(value), arrays, generation)}
+        return {"tuple": tree_to_json(list(value), arrays, array_group)}
     if isinstance(value, dict):
-        return {"map": {key: encode(item, arrays, generation) for key, item in value.items()}}
+        entries = {key: tree_to_json(item, arrays, array_group) for key, item in value.items()}
+        return {"map": entries}
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     raise TypeError(f"A value of type {type(value).__name__} cannot be saved: {value!r}.")
 
 
-def decode(value: Any, read_array: Callable[[ArrayDescription], Array]) -> Any:
-    """Return the tree that `encode` was given."""
+def _add_array(array: Array, arrays: dict[str, Array], array_group: str) -> ArrayDescription:
+    """Add the flattened array to `arrays` under the next free path, and return its description."""
+    # The memory order is kept, since BLAS may round differently for the other one.
+    order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
+    flat = array.ravel(order).astype(array.dtype.newbyteorder("<"), copy=False)
+    path = f"{array_group}/{len(arrays)}"
+    arrays[path] = flat
+    checksum = hashlib.sha256(flat.data).hexdigest()
+    return ArrayDescription(path, array.shape, order, flat.dtype.str, checksum)
+
+
+def tree_from_json(value: object, read_array: Callable[[ArrayDescription], Array]) -> Any:
+    """Invert `tree_to_json`. `read_array` supplies each array from its description."""
     if isinstance(value, list):
-        # Most lists hold only numbers, for which a call each would be most of a load.
-        return [decode(v, read_array) if isinstance(v, list | dict) else v for v in value]
+        # Most lists hold only numbers. A recursive call for each would be most of a load's time.
+        return [
+            tree_from_json(item, read_array) if isinstance(item, list | dict) else item
+            for item in value
+        ]
     match value:
         case {"array": dict(entries)}:
             return read_array(ArrayDescription.parse(entries))
         case {"tuple": list(items)}:
-            return tuple(decode(items, read_array))
+            return tuple(tree_from_json(items, read_array))
         case {"map": dict(entries)}:
-            return {key: decode(item, read_array) for key, item in entries.items()}
+            return {key: tree_from_json(item, read_array) for key, item in entries.items()}
         case {"bytes": str(digits)}:
             return bytes.fromhex(digits)
         case {"float": str(text)}:
             return float(text)
         case dict():
-            raise ValueError(f"{str(value)[:80]} is no value of the saved format")
+            quoted = str(value)[:_MAX_QUOTED_CHARACTERS]
+            raise ValueError(f"{quoted} is not a value of the saved format")
     return value
 
 
-def digest(content: Any) -> str:
-    """Return the checksum of an encoded tree."""
+def json_checksum(content: object) -> str:
+    """Return the SHA-256 of JSON values, whatever the order of their keys and their spacing."""
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

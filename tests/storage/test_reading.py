@@ -132,7 +132,7 @@ def test_decoding_names_its_extra(tmp_path, monkeypatch):
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 @pytest.mark.filterwarnings("ignore:X has a specimen")
 def test_anndata(tmp_path, monkeypatch, version, form):
-    monkeypatch.setattr(reading, "_SMALLEST_READ", 100)
+    monkeypatch.setattr(reading, "_TARGET_READ_BYTES", 100)
     gaps = np.arange(100) == 57
     obs = pd.DataFrame({"kind": pd.Categorical(LABELS), "age": pd.array(range(100), "Int64")})
     obs = obs.assign(partial=obs["kind"].mask(gaps), gap=obs["age"].mask(gaps)).rename(index=str)
@@ -162,7 +162,7 @@ def test_anndata(tmp_path, monkeypatch, version, form):
 
 @pytest.mark.parametrize(("stored", "names"), [([7, 9], [7, 9]), ([b"p", b"q"], ["p", "q"])])
 def test_samples_in_columns_are_read_a_few_at_a_time(tmp_path, monkeypatch, stored, names):
-    monkeypatch.setattr(reading, "_SMALLEST_READ", 1)
+    monkeypatch.setattr(reading, "_TARGET_READ_BYTES", 1)
     data = xr.Dataset({"X": (("gene", "sample"), X.T[:2])}, {"gene": stored})
     data.to_zarr(tmp_path, zarr_format=2, encoding={"X": {"chunks": (2, 40)}})
     lazy = reading.open_transposed(reading.Location.of(tmp_path / "X"))

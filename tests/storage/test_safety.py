@@ -177,8 +177,8 @@ def test_a_model_replaced_while_it_loads_is_an_error(tmp_path, monkeypatch):
         return read_tree(*arguments)
 
     save(MODEL, tmp_path)
-    read_tree = Archive.tree
-    monkeypatch.setattr(Archive, "tree", decode_late)
+    read_tree = Archive.read_tree
+    monkeypatch.setattr(Archive, "read_tree", decode_late)
     with pytest.raises(ValueError, match=f"{tmp_path} was replaced while it was being loaded"):
         load(tmp_path)
 

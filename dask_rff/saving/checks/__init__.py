@@ -1,7 +1,7 @@
-"""What a loaded object must satisfy. A checksum shows only that its file is whole.
+"""Validation of loaded objects. A checksum shows only that a file is whole, not that it is sound.
 
-Compiled loops and LAPACK check no index, so every shape and index is checked here first.
-Importing this package registers the checks of each kind.
+The compiled loops and LAPACK do no bounds checking, so every shape and index is checked here first.
+`base.py` has the registry. Importing this package registers the checks in the other modules.
 """
 
 from dask_rff.saving.checks import encodings, estimators, maps, predictors, tuning

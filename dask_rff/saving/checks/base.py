@@ -1,10 +1,20 @@
-"""The registry of checks, and the assertions that they are written in. Each raises ValueError."""
+"""The registry of load-time checks, and the assertions in which they are written.
+
+`load` builds an object twice, and checks every part of it each time:
+
+1. Layout checks see placeholders of zeros in place of the arrays. They check types, shapes and
+   scalars, before any memory is spent on the arrays.
+2. Entry checks see the real arrays. They check values such as indices.
+
+Every failure is a ValueError whose text continues "<path> is damaged: ...". In the assertions,
+`name` is the phrase by which that text refers to the value.
+"""
 
 import dataclasses
 import types
 import typing
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -14,39 +24,73 @@ from dask_rff.utils.arrays import Shape
 from dask_rff.utils.saved import saved_fields
 
 Check: TypeAlias = Callable[[Any], None]
-C = TypeVar("C", bound=Check)
+CheckT = TypeVar("CheckT", bound=Check)
 # None stands for an axis of any length.
 ExpectedShape: TypeAlias = tuple[int | None, ...]
 
 _LAYOUT_CHECKS: dict[type, list[Check]] = defaultdict(list)
 _ENTRY_CHECKS: dict[type, list[Check]] = defaultdict(list)
+# How messages name sets of NumPy's type codes (`dtype.kind`).
 _KIND_NAMES = {"f": "floats", "iu": "integers", "b": "booleans"}
+# Integers beyond int64 would overflow on their way into NumPy, except that seeds are uint64.
+_MIN_INTEGER = -(2**63)
+_MAX_INTEGER = 2**64 - 1
 
 
-def layout_of(cls: type) -> Callable[[C], C]:
-    """Register a check of all but the entries of arrays, for a class and its subclasses.
+def layout_of(cls: type) -> Callable[[CheckT], CheckT]:
+    """Return a decorator that registers a layout check for a class and its subclasses.
 
-    It runs before any array is read, when each is still a placeholder of zeros.
+    The check runs before any array is read, so it must not look at the entries of arrays.
     """
-    return _register(_LAYOUT_CHECKS[cls])
+    return _registering_in(_LAYOUT_CHECKS[cls])
 
 
-def entries_of(cls: type) -> Callable[[C], C]:
-    """Register a check of the entries of arrays, which runs once they have been read."""
-    return _register(_ENTRY_CHECKS[cls])
+def entries_of(cls: type) -> Callable[[CheckT], CheckT]:
+    """Return a decorator that registers an entry check, which runs once the arrays are read."""
+    return _registering_in(_ENTRY_CHECKS[cls])
 
 
-def check_layout(obj: Any) -> None:
-    """Check the types of a dataclass's fields by their annotations, and then its own layout."""
+def _registering_in(checks: list[Check]) -> Callable[[CheckT], CheckT]:
+    def register(check: CheckT) -> CheckT:
+        checks.append(check)
+        return check
+
+    return register
+
+
+def check_layout(obj: object) -> None:
+    """Check a dataclass's stored fields against their annotations. Then run the layout checks."""
     cls: type = type(obj)
-    for attribute, annotation in _field_annotations(cls).items():
+    for attribute, annotation in _stored_field_annotations(cls).items():
         if not has_type(getattr(obj, attribute), annotation):
-            raise ValueError(f"the {attribute} of a {type(obj).__name__} has the wrong type")
-    _run(_LAYOUT_CHECKS, obj)
+            raise ValueError(f"the {attribute} of a {cls.__name__} has the wrong type")
+    _run_checks(_LAYOUT_CHECKS, obj)
 
 
-def check_entries(obj: Any) -> None:
-    _run(_ENTRY_CHECKS, obj)
+def check_entries(obj: object) -> None:
+    """Run the entry checks on an object whose layout has been checked already."""
+    _run_checks(_ENTRY_CHECKS, obj)
+
+
+def _run_checks(registry: dict[type, list[Check]], obj: object) -> None:
+    """Run the checks of the object's classes. Those of base classes come first."""
+    for cls in reversed(type(obj).__mro__):
+        for check in registry.get(cls, ()):
+            check(obj)
+
+
+@cache
+def _stored_field_annotations(cls: type) -> dict[str, object]:
+    """Return the annotation of each field that a dataclass stores, and none for another class."""
+    if not dataclasses.is_dataclass(cls):
+        return {}
+    annotations = typing.get_type_hints(cls)
+    # The stored fields come first. Any later ones keep their defaults.
+    stored_fields = dataclasses.fields(cls)[: len(saved_fields(cls))]
+    return {field.name: annotations[field.name] for field in stored_fields}
+
+
+# Assertions.
 
 
 def require(condition: object, problem: str) -> None:
@@ -54,95 +98,101 @@ def require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def require_type(name: str, value: Any, annotation: Any) -> None:
+def require_type(name: str, value: object, annotation: object) -> None:
     require(has_type(value, annotation), f"{name} has the wrong type")
 
 
-def require_array(name: str, value: Any, shape: ExpectedShape, kinds: str = "f") -> Shape:
-    """Return the shape of an array, which must have this one and one of these NumPy kinds."""
-    is_array = type(value) is np.ndarray and value.dtype.kind in kinds
-    require(is_array, f"{name} is no array of {_KIND_NAMES.get(kinds, 'the right type')}")
-    fits = value.ndim == len(shape) and all(
+def require_array(name: str, value: object, shape: ExpectedShape, kinds: str = "f") -> Shape:
+    """Require a plain array of this shape whose `dtype.kind` is in `kinds`. Return its shape."""
+    if type(value) is not np.ndarray or value.dtype.kind not in kinds:
+        raise ValueError(f"{name} is no array of {_KIND_NAMES.get(kinds, 'the right type')}")
+    has_shape = value.ndim == len(shape) and all(
         expected in (None, actual) for expected, actual in zip(shape, value.shape, strict=True)
     )
-    require(fits, f"{name} has the shape {value.shape}, and not {shape}".replace("None", "any"))
+    if not has_shape:
+        expected_shape = str(shape).replace("None", "any")
+        raise ValueError(f"{name} has the shape {value.shape}, and not {expected_shape}")
     return value.shape
 
 
-def require_optional_array(name: str, value: Any, shape: ExpectedShape, kinds: str = "f") -> None:
+def require_optional_array(
+    name: str, value: object, shape: ExpectedShape, kinds: str = "f"
+) -> None:
+    """Like `require_array`, but None passes too."""
     if value is not None:
         require_array(name, value, shape, kinds)
 
 
-def require_per_output(name: str, value: Any, n_outputs: int) -> None:
+def require_per_output(name: str, value: object, n_outputs: int) -> None:
     """Require one number for all outputs, or an array with one for each."""
-    if not has_type(value, float):
-        require_array(name, value, (n_outputs,) * min(np.ndim(value), 1))
+    if has_type(value, float):
+        return
+    is_scalar_array = isinstance(value, np.ndarray) and value.ndim == 0
+    require_array(name, value, () if is_scalar_array else (n_outputs,))
 
 
 def require_positive(name: str, value: float) -> None:
+    """Require a finite number above zero."""
     require(0 < value < np.inf, f"{name} is {value}, and not a positive number")
 
 
 def require_positions(name: str, positions: Sequence[int], length: int) -> None:
+    """Require valid, non-negative indices into a sequence of this length."""
     require(all(0 <= position < length for position in positions), f"{name} is out of range")
 
 
-def has_type(value: Any, annotation: Any) -> bool:
-    """Whether a value fits an annotation. A form of annotation that is unknown here fits all."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+# Checking values against type annotations.
+
+
+def has_type(value: object, annotation: object) -> bool:
+    """Whether a value fits a type annotation, including the items of tuples, lists and dicts.
+
+    NumPy's scalars count as Python's, and an int as a float. `Any`, a protocol, and any form of
+    annotation that is unknown here accept every value.
+    """
     if annotation is float:
         return isinstance(value, float | np.floating) or has_type(value, int)
     if annotation is int:
-        # A larger one would overflow on its way into NumPy. Only seeds are unsigned.
-        is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
-        return is_integer and -(2**63) <= value < 2**64
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
+            return False
+        return _MIN_INTEGER <= int(value) <= _MAX_INTEGER
     if annotation is bool:
         return isinstance(value, bool | np.bool_)
+
+    # For example, tuple[int, ...] has the origin `tuple` and the arguments (int, ...).
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is Literal:
         return isinstance(value, str) and value in arguments
     if origin in (types.UnionType, typing.Union):
         return any(has_type(value, option) for option in arguments)
-    if origin is tuple and arguments[-1] is not Ellipsis:
-        is_as_long = isinstance(value, tuple) and len(value) == len(arguments)
-        return is_as_long and all(map(has_type, value, arguments))
-    if origin in (tuple, list):
-        return isinstance(value, origin) and _all_have_type(value, arguments[0])
+    if origin is tuple:
+        return isinstance(value, tuple) and _tuple_has_types(value, arguments)
+    if origin is list:
+        return isinstance(value, list) and _all_have_type(value, arguments[0])
     if origin is dict:
-        return isinstance(value, dict) and all(
-            map(_all_have_type, (value.keys(), value.values()), arguments)
+        key_type, value_type = arguments
+        return (
+            isinstance(value, dict)
+            and _all_have_type(value.keys(), key_type)
+            and _all_have_type(value.values(), value_type)
         )
+
     cls = origin or annotation
     if not isinstance(cls, type) or cls is Any or getattr(cls, "_is_protocol", False):
         return True
     return isinstance(value, cls)
 
 
-def _all_have_type(values: Any, annotation: Any) -> bool:
-    # A wide table has millions of knots, which a call for each would take seconds over.
+def _tuple_has_types(items: tuple[object, ...], arguments: tuple[object, ...]) -> bool:
+    """Whether a tuple fits `tuple[*arguments]`, which may be of fixed or of variable length."""
+    if arguments[-1] is Ellipsis:
+        return _all_have_type(items, arguments[0])
+    return len(items) == len(arguments) and all(map(has_type, items, arguments))
+
+
+def _all_have_type(values: Collection[object], annotation: object) -> bool:
+    # A shortcut. A wide table's encoder has millions of floats, and a call for each takes seconds.
     if annotation in (float, str) and set(map(type, values)) <= {annotation}:
         return True
     return all(has_type(value, annotation) for value in values)
-
-
-@cache
-def _field_annotations(cls: type) -> dict[str, Any]:
-    if not dataclasses.is_dataclass(cls):
-        return {}
-    annotations = typing.get_type_hints(cls)
-    stored = dataclasses.fields(cls)[: len(saved_fields(cls))]
-    return {field.name: annotations[field.name] for field in stored}
-
-
-def _register(checks: list[Check]) -> Callable[[C], C]:
-    def register(check: C) -> C:
-        checks.append(check)
-        return check
-
-    return register
-
-
-def _run(registry: dict[type, list[Check]], obj: Any) -> None:
-    for cls in reversed(type(obj).__mro__):
-        for check in registry.get(cls, ()):
-            check(obj)

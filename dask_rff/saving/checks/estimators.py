@@ -1,4 +1,9 @@
-"""Checks of loaded transformers, summaries and models. One that is only an argument is unfitted."""
+"""Load-time checks of transformers, summaries (`Gram`) and models.
+
+Each check is registered for a class (see `base.py`), and raises ValueError unless an estimator's
+fitted attributes have the right types and agree with one another. An estimator that is only a
+parameter of another, such as a model's `features`, may be unfitted, and then passes.
+"""
 
 from typing import Any
 
@@ -40,182 +45,247 @@ from dask_rff.saving.checks.maps import require_classes, require_input_width
 from dask_rff.tabular.columns.codes import Coded
 from dask_rff.utils.saved import saved_fields
 
-# An unfitted estimator may have these saved attributes too.
-_NOT_FITTED = {"_reading", "_encoder", "_sklearn_output_config"}
+# Saved attributes that an unfitted estimator may have too.
+_NOT_FITTED_ATTRIBUTES = {"_reading", "_encoder", "_sklearn_output_config"}
 
 
 def has_fitted_fields(estimator: object) -> bool:
-    """Whether any result of a fit was stored. All the others are then needed too."""
-    attributes = set(saved_fields(type(estimator)).values()) - _NOT_FITTED
-    return not attributes.isdisjoint(vars(estimator))
+    """Whether any fitted attribute was stored. The checks then require all the others too."""
+    fitted_attributes = set(saved_fields(type(estimator)).values()) - _NOT_FITTED_ATTRIBUTES
+    return not fitted_attributes.isdisjoint(vars(estimator))
 
 
-def require_fitted(name: str, estimator: object, cls: Any) -> None:
+def require_fitted(name: str, estimator: object, cls: object) -> None:
+    """Require a fitted estimator of the class `cls`."""
     require_type(name, estimator, cls)
     require(has_fitted_fields(estimator), f"{name} is not fitted")
     check_is_fitted(estimator)
 
 
 @layout_of(Estimator)
-def _schema(estimator: Estimator) -> None:
+def _check_input_schema(estimator: Estimator) -> None:
+    """Check what every estimator records of its input: the reading options and the columns."""
     require_type("how the table was read", estimator._reading, Reading | None)
-    output = getattr(estimator, "_sklearn_output_config", {})
-    require_type("the choice of set_output", output, dict[str, str])
+    output_config = getattr(estimator, "_sklearn_output_config", {})
+    require_type("the choice of set_output", output_config, dict[str, str])
     if not has_fitted_fields(estimator):
         return
     require_type("n_features_in_", estimator.n_features_in_, int)
     require_positive("n_features_in_", estimator.n_features_in_)
     if hasattr(estimator, "feature_names_in_"):
         names = estimator.feature_names_in_
-        require_array("feature_names_in_", names, (estimator.n_features_in_,), "O")
+        require_array("feature_names_in_", names, (estimator.n_features_in_,), kinds="O")
         require_type("feature_names_in_", names.tolist(), list[str])
 
 
 @layout_of(TableEncoder)
-def _encoder(encoder: TableEncoder) -> None:
+def _check_table_encoder(encoder: TableEncoder) -> None:
     if has_fitted_fields(encoder):
         require_type("the encoding", encoder._fitted_encoding, Encoding)
-        _require_columns(encoder._fitted_encoding, encoder)
+        _require_encoding_fits(encoder._fitted_encoding, encoder)
 
 
 @layout_of(Features)
-def _features(features: Features) -> None:
+def _check_feature_transformer(features: Features) -> None:
+    """Require a feature map that takes the transformer's columns, after any encoding."""
     if not has_fitted_fields(features):
         return
     require_type("the feature map", features._map, FeatureMap)
     if features._encoder is not None:
         require_fitted("the encoder", features._encoder, TableEncoder)
-    _require_inputs(features._map, features._encoding, features)
+    _require_map_fits(features._map, features._encoding, features)
 
 
 @layout_of(Gram)
-def _gram(gram: Gram) -> None:
+def _check_summary(gram: Gram) -> None:
+    """Require that a summary's moments match its feature map and its description of y."""
     require_fitted("the map of a summary", gram.features, Features)
-    require(gram.n_components == gram.features._map.n_components, "a summary has another map")
+    require(
+        gram.n_components == gram.features._map.n_components,
+        "a summary and its map have different numbers of features",
+    )
     require_positive("block_size", gram.block_size)
     n_outputs = len(gram._moments.y_mean)
-    require(n_outputs == 1 or not gram._flat, "a vector y has several outputs")
+    if gram._flat:
+        require(n_outputs == 1, "a one-dimensional y has several outputs")
     if gram.output_names is not None and gram._moments.classes is None:
-        require(len(gram.output_names) == n_outputs, "an output lacks its name")
+        require(len(gram.output_names) == n_outputs, "the outputs and their names do not match")
 
 
 @layout_of(Model)
-def _model(model: Model) -> None:
+def _check_model(model: Model) -> None:
+    """Check what all models on a feature map share.
+
+    The predictor is the frozen function that makes the predictions. The public attributes, such as
+    `features_` and `coef_`, describe the same model, and must agree with it.
+    """
     if not has_fitted_fields(model):
         return
-    # These settings are read again for every prediction.
+    # This validates the parameters that every prediction reads again.
     model._options()
-    predictor, features = model._predictor, model.features_
-    require_type("the predictor", predictor, Predictor)
-    require_fitted("features_", features, Features)
+    require_type("the predictor", model._predictor, Predictor)
+    require_fitted("features_", model.features_, Features)
     require(model.precision_ in ROUNDINGS, "precision_ is unknown")
-    require(predictor.targets.labels or not is_classifier(model), "a classifier has no classes")
+    if is_classifier(model):
+        require(model._predictor.targets.labels, "a classifier has no classes")
+    _check_model_inputs(model)
+    _check_model_coefficients(model)
 
+
+def _check_model_inputs(model: Model) -> None:
+    """Require that the predictor's map and `features_` take the same columns, and are as wide."""
+    predictor = model._predictor
+    features = model.features_
+    # A self-tuning model appends integer codes for its trees, which the feature map does not see.
     encoding = predictor.encoding
-    plain = encoding.plain if isinstance(encoding, Coded) else encoding
-    assert isinstance(plain, Encoding | None)
-    _require_inputs(predictor.feature_map, plain, model)
-    _require_inputs(features._map, plain, features)
-    require(features.n_features_in_ == model.n_features_in_, "the map has other columns")
-    n_raw = features._map.raw.n_components
-    require(predictor.feature_map.n_components == n_raw, "the predictor has another map")
+    map_encoding = encoding.plain if isinstance(encoding, Coded) else encoding
+    assert isinstance(map_encoding, Encoding | None)
 
-    leading = (None,) if np.ndim(model.coef_) == 2 else ()
-    shape = require_array("coef_", model.coef_, (*leading, features._map.n_components))
-    n_rows = shape[0] if leading else 1
-    if isinstance(model, Factors):
-        require_array("basis_", model.basis_, (predictor.n_outputs, *shape[:-1]))
-        require(leading and n_rows, "a factorisation has no parts")
+    _require_map_fits(predictor.feature_map, map_encoding, model)
+    _require_map_fits(features._map, map_encoding, features)
+    require(
+        features.n_features_in_ == model.n_features_in_,
+        "a model and its map have different numbers of columns",
+    )
+    # The predictor holds only the raw map. Any final linear step is folded into its coefficients.
+    require(
+        predictor.feature_map.n_components == features._map.raw.n_components,
+        "the predictor and features_ have different numbers of features",
+    )
+
+
+def _check_model_coefficients(model: Model) -> None:
+    """Require that `coef_`, and `basis_` or `intercept_`, match the features and the outputs."""
+    n_features = model.features_._map.n_components
+    n_outputs = model._predictor.n_outputs
+    is_matrix = np.ndim(model.coef_) == 2
+    if is_matrix:
+        n_coef_rows, _ = require_array("coef_", model.coef_, (None, n_features))
     else:
-        # Two classes may share one score.
-        is_shared = predictor.targets.labels and (n_rows, predictor.n_outputs) == (1, 2)
-        require(n_rows == predictor.n_outputs or is_shared, "coef_ has other outputs")
-        require_per_output("intercept_", model.intercept_, n_rows)
+        require_array("coef_", model.coef_, (n_features,))
+        n_coef_rows = 1
+
+    if isinstance(model, Factors):
+        # A factorisation has a row of coefficients for each part, and a basis of outputs × parts.
+        require(is_matrix and n_coef_rows > 0, "a factorisation has no parts")
+        require_array("basis_", model.basis_, (n_outputs, n_coef_rows))
+        return
+    # A binary classifier may have a single row for both its classes.
+    is_binary = model._predictor.targets.labels and n_outputs == 2
+    require(
+        n_coef_rows == n_outputs or (is_binary and n_coef_rows == 1),
+        "coef_ has the wrong number of outputs",
+    )
+    require_per_output("intercept_", model.intercept_, n_coef_rows)
 
 
 @layout_of(GramModel)
-def _gram_model(model: GramModel) -> None:
+def _check_gram_model(model: GramModel) -> None:
+    """Require that the summary which a model keeps for `partial_fit` has the model's dimensions."""
     if not has_fitted_fields(model):
         return
     # A factorisation of counts keeps no summary.
     if hasattr(model, "prior_counts_"):
         require_type("prior_counts_", model.prior_counts_, float)
         return
-    require_type("gram_", model.gram_, Gram)
-    shape = len(model.gram_._moments.y_mean), model.gram_.n_components
-    expected = model._predictor.n_outputs, model.coef_.shape[-1]
-    require(shape == expected, "gram_ is of another model")
-    require(model.gram_.features.n_features_in_ == model.n_features_in_, "gram_ has other columns")
+    summary = model.gram_
+    require_type("gram_", summary, Gram)
+    require(
+        len(summary._moments.y_mean) == model._predictor.n_outputs,
+        "gram_ has the wrong number of outputs",
+    )
+    require(summary.n_components == model.coef_.shape[-1], "gram_ has the wrong number of features")
+    require(
+        summary.features.n_features_in_ == model.n_features_in_,
+        "gram_ has the wrong number of columns",
+    )
 
 
 @layout_of(KernelRidge)
-def _ridge(model: KernelRidge) -> None:
+def _check_ridge(model: KernelRidge) -> None:
     if has_fitted_fields(model):
         require_type("the settings of the solve", model._solved_by, RidgeSolver)
         require(0 <= model._solved_by.penalty < np.inf, "the penalty is out of range")
 
 
 @layout_of(FactorClassifier)
-def _factor_classifier(model: FactorClassifier) -> None:
+def _check_factor_classifier(model: FactorClassifier) -> None:
     if has_fitted_fields(model):
+        # This validates the parameter that every prediction reads again.
         model._clips()
 
 
 @layout_of(NMF)
-def _nmf(model: NMF) -> None:
+def _check_nmf(model: NMF) -> None:
+    """Require a basis of columns × parts, with at least one part, and a known loss."""
     if has_fitted_fields(model):
         require_array("basis_", model.basis_, (model.n_features_in_, None))
-        require(model.rank_, "a factorisation has no parts")
+        require(model.rank_ > 0, "a factorisation has no parts")
         require(model.loss_ in LOSSES, "loss_ is unknown")
 
 
 @layout_of(DiffusionMap)
-def _diffusion_map(model: DiffusionMap) -> None:
+def _check_diffusion_map(model: DiffusionMap) -> None:
+    """Require a geometry, with a row of the input's width for each landmark."""
     if not has_fitted_fields(model):
         return
+    # Every transform reads this parameter again.
     checked_progress(model.progress)
     require_type("the geometry", model._geometry, Geometry)
-    [n_landmarks] = require_array("landmark_indices_", model.landmark_indices_, (None,), "iu")
+    [n_landmarks] = require_array("landmark_indices_", model.landmark_indices_, (None,), kinds="iu")
     require_array("landmarks_", model.landmarks_, (n_landmarks, model.n_features_in_))
 
 
 @layout_of(DiffusionClassifier)
-def _diffusion_classifier(model: DiffusionClassifier) -> None:
+def _check_diffusion_classifier(model: DiffusionClassifier) -> None:
+    """Require two or more classes, and a head that maps the diffusion coordinates to them."""
     if not has_fitted_fields(model):
         return
+    # This validates the parameters that every prediction reads again.
     model._panel_settings()
-    [n_classes] = require_array("classes_", model.classes_, (None,), "biufOSU")
+    [n_classes] = require_array("classes_", model.classes_, (None,), kinds="biufOSU")
     require(n_classes >= 2, "a classifier has fewer than two classes")
+    # Numeric labels are still placeholders here, so only the others can be compared.
     if model.classes_.dtype.kind in "OSU":
         require_classes(tuple(model.classes_.tolist()), n_classes)
-    head, n_modes = model.head_, len(model.eigenvalues_)
+
+    # The head is the linear classifier on top. For two classes it has a single score.
+    head = model.head_
     require_type("head_", head, Head)
-    # Two classes share one score.
-    scores = () if n_classes == 2 else (n_classes,)
-    require_array("the head's coef", head.coef, (*scores, n_modes))
-    require(np.shape(head.intercept) == scores, "the head's intercept has other classes")
-    require_array("the head's centre", head.center, (n_modes,))
-    require_array("the head's scale", head.scale, (n_modes,))
+    n_coordinates = len(model.eigenvalues_)
+    score_shape = () if n_classes == 2 else (n_classes,)
+    require_array("the head's coef", head.coef, (*score_shape, n_coordinates))
+    require(np.shape(head.intercept) == score_shape, "the head's intercept has the wrong shape")
+    require_array("the head's centre", head.center, (n_coordinates,))
+    require_array("the head's scale", head.scale, (n_coordinates,))
 
 
 @layout_of(GramSearchCV)
-def _search(search: GramSearchCV) -> None:
-    if has_fitted_fields(search):
-        require_type("the estimator of a search", search.estimator, GramModel)
-        require_fitted("best_estimator_", search.best_estimator_, type(search.estimator))
-        require_type("cv_results_", search.cv_results_, dict[str, Any])
-        require_type("best_params_", search.best_params_, dict[str, Any])
-        require_type("best_score_", search.best_score_, float)
+def _check_search(search: GramSearchCV) -> None:
+    """Require a fitted best estimator of the searched class, and results of the right types."""
+    if not has_fitted_fields(search):
+        return
+    require_type("the estimator of a search", search.estimator, GramModel)
+    require_fitted("best_estimator_", search.best_estimator_, type(search.estimator))
+    require_type("cv_results_", search.cv_results_, dict[str, Any])
+    require_type("best_params_", search.best_params_, dict[str, Any])
+    require_type("best_score_", search.best_score_, float)
 
 
-def _require_columns(encoding: Encoding, estimator: Estimator) -> None:
-    require(len(encoding.columns) == estimator.n_features_in_, "an encoding has other columns")
+def _require_encoding_fits(encoding: Encoding, estimator: Estimator) -> None:
+    """Require that the encoding takes as many columns as the estimator does."""
+    require(
+        len(encoding.columns) == estimator.n_features_in_,
+        "an encoding has the wrong number of columns",
+    )
 
 
-def _require_inputs(
+def _require_map_fits(
     feature_map: FeatureMap, encoding: Encoding | None, estimator: Estimator
 ) -> None:
-    """Require that the estimator's columns, once encoded, are what the map takes."""
-    if encoding is not None:
-        _require_columns(encoding, estimator)
-    require_input_width(feature_map, encoding.width if encoding else estimator.n_features_in_)
+    """Require that the estimator's columns, after any encoding, are as many as the map takes."""
+    if encoding is None:
+        require_input_width(feature_map, estimator.n_features_in_)
+    else:
+        _require_encoding_fits(encoding, estimator)
+        require_input_width(feature_map, encoding.width)

@@ -1,4 +1,8 @@
-"""Checks of loaded feature maps, of the diffusion geometry, and of summaries."""
+"""Load-time checks of feature maps, of the diffusion geometry, and of the moments in a summary.
+
+A feature map is a fitted function from a row to its features z. Each check is registered for a
+class (see `base.py`), and raises ValueError unless the shapes of an object's arrays agree.
+"""
 
 from dask_rff.diffusion.geometry import DiffusionSettings, Geometry
 from dask_rff.features.base import FeatureMap, IdentityMap
@@ -20,35 +24,46 @@ from dask_rff.saving.checks.base import (
 
 
 def require_input_width(feature_map: FeatureMap, n_inputs: int) -> None:
-    """Require a map for rows of this width. A map from outside the library is taken on trust."""
-    raw = feature_map.raw
-    if isinstance(raw, FourierMap):
-        width = raw.source.shape[0]
-    elif isinstance(raw, LandmarkKernel):
-        width = raw.landmarks.shape[1]
+    """Require that the map takes rows of `n_inputs` columns. A user's own map is not checked."""
+    # The raw map is the part that sees the rows, before any final linear step.
+    raw_map = feature_map.raw
+    if isinstance(raw_map, FourierMap):
+        width = raw_map.source.shape[0]
+    elif isinstance(raw_map, LandmarkKernel):
+        width = raw_map.landmarks.shape[1]
+    elif isinstance(raw_map, IdentityMap):
+        width = raw_map.n_inputs
     else:
-        width = raw.n_inputs if isinstance(raw, IdentityMap) else n_inputs
+        return
     require(width == n_inputs, f"a map of {width} inputs is given {n_inputs} columns")
 
 
+def require_classes(classes: Classes | None, n_outputs: int) -> None:
+    """Require distinct labels, one for each output. None stands for numeric outputs, and passes."""
+    if classes is not None:
+        require(len(check_classes(classes)) == n_outputs, "the classes do not match the outputs")
+
+
 @layout_of(IdentityMap)
-def _identity(feature_map: IdentityMap) -> None:
+def _check_identity_map(feature_map: IdentityMap) -> None:
     require_positive("the number of inputs", feature_map.n_inputs)
 
 
 @layout_of(FourierMap)
-def _fourier(feature_map: FourierMap) -> None:
+def _check_fourier_map(feature_map: FourierMap) -> None:
+    """The frequencies are inputs × frequencies, and the other arrays match one of those axes."""
     n_inputs, n_frequencies = require_array("the frequencies", feature_map.source, (None, None))
-    require(n_inputs and n_frequencies, "a map has no frequencies")
+    require(n_inputs > 0 and n_frequencies > 0, "a map has no frequencies")
     require_optional_array("the phases", feature_map.phases, (n_frequencies,))
     require_optional_array("the mean of the columns", feature_map.mean, (n_inputs,))
     require_optional_array("the scale of the columns", feature_map.scale, (n_inputs,))
 
 
 @layout_of(LandmarkKernel)
-def _landmark_kernel(kernel: LandmarkKernel) -> None:
+def _check_landmark_kernel(kernel: LandmarkKernel) -> None:
+    """The landmarks are landmarks × inputs, and the kernel is a known one with valid parameters."""
     n_landmarks, n_inputs = require_array("the landmarks", kernel.landmarks, (None, None))
-    require(n_landmarks and n_inputs, "a map has no landmarks")
+    require(n_landmarks > 0 and n_inputs > 0, "a map has no landmarks")
     require_optional_array("the scale of the columns", kernel.scale, (n_inputs,))
     require(kernel.family in KERNELS, f"the kernel {kernel.family!r} is unknown")
     require_positive("gamma", kernel.gamma)
@@ -56,50 +71,54 @@ def _landmark_kernel(kernel: LandmarkKernel) -> None:
 
 
 @layout_of(NystromMap)
-def _nystrom(feature_map: NystromMap) -> None:
+def _check_nystrom_map(feature_map: NystromMap) -> None:
+    """The inverse square root of the landmarks' kernel matrix is landmarks × at most as many."""
     n_landmarks = feature_map.kernel.n_components
     require_optional_array("the inverse root", feature_map.root, (n_landmarks, None))
-    require(1 <= feature_map.n_components <= n_landmarks, "a map has the wrong number of modes")
+    require(
+        1 <= feature_map.n_components <= n_landmarks, "a map has the wrong number of components"
+    )
 
 
 @layout_of(DiffusionSettings)
-def _diffusion_settings(settings: DiffusionSettings) -> None:
+def _check_diffusion_settings(settings: DiffusionSettings) -> None:
     require_positive("n_components", settings.n_components)
     require_positive("eps", settings.eps)
 
 
 @layout_of(Geometry)
-def _geometry(geometry: Geometry) -> None:
+def _check_geometry(geometry: Geometry) -> None:
+    """Require consistent numbers of landmarks, input columns and eigenvectors."""
     n_landmarks, n_inputs = require_array("the landmarks", geometry.landmarks, (None, None))
-    require(n_landmarks and n_inputs, "a diffusion map has no landmarks")
-    require_array("the landmarks' presence", geometry.positive, (n_landmarks, n_inputs), "b")
-    [n_modes] = require_array("the eigenvalues", geometry.eigenvalues, (None,))
-    require_array("the eigenvectors", geometry.modes, (n_landmarks, n_modes))
-    require_optional_array("the features in use", geometry.used, (n_inputs,), "b")
+    require(n_landmarks > 0 and n_inputs > 0, "a diffusion map has no landmarks")
+    require_array("the landmarks' presence", geometry.positive, (n_landmarks, n_inputs), kinds="b")
+    [n_eigenvalues] = require_array("the eigenvalues", geometry.eigenvalues, (None,))
+    require_array("the eigenvectors", geometry.modes, (n_landmarks, n_eigenvalues))
+    require_optional_array("the features in use", geometry.used, (n_inputs,), kinds="b")
     require_optional_array("the mean reads", geometry.reads, (n_inputs,))
     require_positive("gamma", geometry.gamma)
 
 
-def require_classes(classes: Classes | None, n_outputs: int) -> None:
-    """Require distinct labels, one for each output, unless the outputs are numbers."""
-    if classes is not None:
-        require(len(check_classes(classes)) == n_outputs, "the classes do not match the outputs")
-
-
 @layout_of(Targets)
-def _targets(targets: Targets) -> None:
-    require(targets.labels == (targets.classes is not None), "labels and classes do not match")
+def _check_targets(targets: Targets) -> None:
+    """There are classes exactly if y holds labels."""
+    has_classes = targets.classes is not None
+    require(targets.labels == has_classes, "labels and classes do not match")
 
 
 @layout_of(Moments)
-def _moments(moments: Moments) -> None:
+def _check_moments(moments: Moments) -> None:
+    """Require that every mean and sum of products is for the same features and outputs."""
     [n_features] = require_array("the mean of the features", moments.z_mean, (None,))
     [n_outputs] = require_array("the mean of y", moments.y_mean, (None,))
-    require(n_features and n_outputs, "a summary has no features or no outputs")
+    require(n_features > 0 and n_outputs > 0, "a summary has no features or no outputs")
+
+    # Z'Z is stored as one packed triangle, which LAPACK reads as float64 through a raw pointer.
     require_array("Z'Z", moments.zz, (packed_size(n_features),))
     require(moments.zz.dtype == "float64", "Z'Z is not of float64")
     require_array("Y'Z", moments.yz, (n_outputs, n_features))
-    require_array("the squares of y", moments.yy, (n_outputs,))
+    require_array("the sums of squares of y", moments.yy, (n_outputs,))
+
     require_array("the rounding error", moments.noise, (n_features,))
     require_per_output("the cancelled squares of z", moments.z_cancelled, n_features)
     require_per_output("the cancelled squares of y", moments.y_cancelled, n_outputs)
