@@ -1,4 +1,10 @@
-"""Permutation importance on encoded rows: how far the scores move when a column is permuted."""
+"""The inner loop of permutation importance: how far the scores move when a column is permuted.
+
+It works on *encoded* rows, in which an input column may have become several numeric columns, such
+as the one-hot columns of a category. These are permuted together. A *score* is a model's output
+before any inverse link. `inspection/importance.py` runs this in each task of a pass over the rows,
+and the self-tuning models run it on their sample for `feature_importances_`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +30,9 @@ class PermutationSums:
     the row number, so the result does not depend on the chunking.
     """
 
+    # Takes n encoded rows to their n or n×P scores.
     scores: Callable[[Matrix], Array]
+    # A random sample of encoded rows, from which the replacement values are drawn.
     donors: Matrix
     # For each encoded column, the position of the input column that it comes from.
     input_of_column: Array
@@ -33,25 +41,26 @@ class PermutationSums:
 
     def __call__(self, rows: Rows) -> Array:
         """Return the `n_inputs` sums. If `rows.y` is given, it holds the unpermuted scores."""
-        row_numbers = (rows.start or 0) + np.arange(rows.X.shape[0])
-        donor_numbers = scramble(row_numbers, self.seed) % np.uint64(self.donors.shape[0])
         original_scores = self.scores(rows.X) if rows.y is None else rows.y
         X = self.preprocessed(rows.X.astype(np.float64))
-        donors = _by_columns(self.preprocessed(self.donors[donor_numbers]))
+        donors = _for_column_access(self.preprocessed(self._donors_for(rows)))
         rescore = self.rescorer(X)
-        X = _by_columns(X)
+        X = _for_column_access(X)
 
         totals = np.zeros(self.n_inputs)
         for position in np.unique(self.input_of_column):
             columns = np.flatnonzero(self.input_of_column == position)
-            old = dense(X[:, columns])
-            new = dense(donors[:, columns]).astype(np.float64)
-            # In a table of counts, most swaps put a zero for a zero.
-            changed = np.flatnonzero((old != new).any(axis=1))
+            old_values = dense(X[:, columns])
+            new_values = dense(donors[:, columns]).astype(np.float64)
+            # In a table of counts, most swaps replace a zero with a zero, and need no scoring.
+            changed = np.flatnonzero((old_values != new_values).any(axis=1))
             if len(changed) == 0:
                 continue
-            moves = rescore(changed, columns, old[changed], new[changed]) - original_scores[changed]
-            totals[position] = np.linalg.norm(moves.reshape(len(changed), -1), axis=1).sum()
+            changes = (
+                rescore(changed, columns, old_values[changed], new_values[changed])
+                - original_scores[changed]
+            )
+            totals[position] = np.linalg.norm(changes.reshape(len(changed), -1), axis=1).sum()
         return totals
 
     def preprocessed(self, X: Matrix) -> Matrix:
@@ -62,8 +71,14 @@ class PermutationSums:
         """Return the function that scores edited rows of X. A subclass may have a quicker one."""
         return partial(_rescore, self.scores, X)
 
+    def _donors_for(self, rows: Rows) -> Matrix:
+        """Return a donor for each row, drawn with replacement. It serves all the row's columns."""
+        row_numbers = (rows.start or 0) + np.arange(rows.X.shape[0])
+        donor_numbers = scramble(row_numbers, self.seed) % np.uint64(self.donors.shape[0])
+        return self.donors[donor_numbers]
 
-def _by_columns(X: Matrix) -> Matrix:
+
+def _for_column_access(X: Matrix) -> Matrix:
     return X.tocsc() if scipy.sparse.issparse(X) else X
 
 
@@ -72,15 +87,20 @@ def _rescore(
     X: Matrix,
     rows: Array,
     columns: Array,
-    old: Array,
-    new: Array,
+    old_values: Array,
+    new_values: Array,
 ) -> Array:
-    """Return the scores of these rows, if these columns held `new` in place of `old`."""
-    X = X[rows]
-    if scipy.sparse.issparse(X):
-        change = new - old
-        row, column = np.nonzero(change)
-        entries = change[row, column], (row, columns[column])
-        return scores(X + scipy.sparse.csr_array(entries, X.shape))
-    X[:, columns] = new
-    return scores(X)
+    """Return the scores of these rows of X, if these columns held the new values."""
+    # Indexing with an array copies, so X stays as it is.
+    edited = X[rows]
+    if not scipy.sparse.issparse(edited):
+        edited[:, columns] = new_values
+        return scores(edited)
+    # Assigning into a sparse matrix is slow, so the differences are added instead.
+    differences = new_values - old_values
+    entry_rows, entry_columns = np.nonzero(differences)
+    update = scipy.sparse.csr_array(
+        (differences[entry_rows, entry_columns], (entry_rows, columns[entry_columns])),
+        shape=edited.shape,
+    )
+    return scores(edited + update)

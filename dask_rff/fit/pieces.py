@@ -1,8 +1,20 @@
-"""The pieces of the rows that a fit by passes works on, and what it first learns of their y."""
+"""Training rows and their targets, in the form that the iterative solvers take.
+
+A *span* is the run of consecutive rows that one task handles, and a *pass* is one visit to every
+span. The fits in `linear/glm/` and `tabular/` use this module in three steps:
+
+1. Each span becomes a `TrainingRows`.
+2. A first pass adds up the `TargetSummary` of every span.
+3. From that summary, `Loss.prepare` makes the `ResponseEncoder`, which in each later pass turns a
+   span's targets y into the responses Y that the loss compares with the scores.
+
+Within a span, rows are processed in *batches*, to bound the memory of their scores. The features
+of a batch are computed in still smaller *strips* of rows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -13,114 +25,162 @@ from dask_rff.numerics.targets import Classes, positions_in, unite
 from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
 from dask_rff.utils.saved import saved_as
 
-# A task holds the scores of about this many rows times outputs at once, and of no more rows.
-_BATCH_SCORES, _BATCH_ROWS = 2**16, 4096
+# A batch has about this many scores (rows times outputs), which take 512 KiB. A heuristic.
+_N_SCORES_PER_BATCH = 2**16
+# With many outputs, fewer rows than this would make the matrix products slow. A heuristic.
+_MIN_BATCH_ROWS = 64
+# With few outputs, this bounds the arrays that grow with the rows of a batch. A heuristic.
+_MAX_BATCH_ROWS = 4096
+
+# The features of one batch: each strip's rows within the batch, and their features.
+Strips: TypeAlias = list[tuple[slice, Array]]
 
 
 class Piece(NamedTuple):
-    """A span's rows of weight above zero, as every pass takes them."""
+    """The n rows of one span, with their targets and sample weights."""
 
+    # The number of the span's first row in the whole input.
     start: int
     X: Matrix
-    # Numbers (n×P), or each row's position among `classes`, which are this span's own.
+    # Numeric targets (n×P), or each row's position in `classes` (n).
     y: Array
+    # The labels that this span knows, or None for numeric targets. Other spans may know others.
     classes: Classes | None
     weights: Array
-    # The strips of features of each batch of rows, if they are kept.
-    strips: list[list[tuple[slice, Array]]] | None = None
+    # The features of each batch, if they are cached between passes.
+    strips: list[Strips] | None = None
 
     def weighted(self) -> "Piece":
-        """Return the piece without its rows of weight zero."""
-        return self if self.weights.all() else self.rows(np.flatnonzero(self.weights))
+        """Return the same span without its rows of weight zero."""
+        if self.weights.all():
+            return self
+        return self.rows(np.flatnonzero(self.weights))
 
     def rows(self, which: Array | slice) -> "Piece":
+        """Return a subset of the rows. Take it before any features are cached."""
         return self._replace(X=self.X[which], y=self.y[which], weights=self.weights[which])
 
-    def kept_strips(self, batch: int, precision: Precision) -> list[tuple[slice, Array]] | None:
-        """Return a batch's features, if they were kept in this precision."""
-        strips = self.strips[batch] if self.strips else None
-        return strips if strips and strips[0][1].dtype == precision else None
+    def kept_strips(self, batch: int, precision: Precision) -> Strips | None:
+        """Return the cached features of this batch, or None if there are none in this precision."""
+        if not self.strips or not self.strips[batch]:
+            return None
+        _, first_features = self.strips[batch][0]
+        return self.strips[batch] if first_features.dtype == precision else None
 
 
 def with_features(feature_map: FeatureMap, precision: Precision, piece: Piece) -> Piece:
-    strips = [
-        [(rows, Z.copy()) for rows, Z in feature_map.strips(piece.X[batch], precision)]
-        for batch in _batches(piece)
-    ]
-    return piece._replace(strips=strips)
+    """Return the rows with their features cached, so that later passes need not compute them."""
+    cached = []
+    for batch in _batch_slices(piece):
+        strips = feature_map.strips(piece.X[batch], precision)
+        # The map writes every strip into the same buffer.
+        cached.append([(rows, features.copy()) for rows, features in strips])
+    return piece._replace(strips=cached)
 
 
-def _batches(piece: Piece) -> list[slice]:
-    P = piece.y.shape[1] if piece.classes is None else len(piece.classes)
-    return row_slices(len(piece.y), min(max(64, _BATCH_SCORES // max(P, 1)), _BATCH_ROWS))
+def _batch_slices(piece: Piece) -> list[slice]:
+    """Split the rows into batches, which are the same in every pass."""
+    n_outputs = piece.y.shape[1] if piece.classes is None else len(piece.classes)
+    batch_rows = _N_SCORES_PER_BATCH // max(n_outputs, 1)
+    batch_rows = min(max(batch_rows, _MIN_BATCH_ROWS), _MAX_BATCH_ROWS)
+    return row_slices(len(piece.y), batch_rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """The weight of each class, or the moments of numbers; and a digest of the rows, if asked."""
+    """Summary statistics of the targets of some rows. Those of two sets of rows merge with `+`."""
 
+    # For labels: the total weight of each class.
     classes: dict[Any, float] | None
+    # For numeric targets: their total weight, and in row 0 their `means` and centred `squares`.
     numbers: Residuals | None
+    # The sum of the spans' hashes, by which a checkpoint recognises its data. Otherwise 0.
     rows: int
-    # For numbers, the microaggregated median of each span that has rows.
+    # For numeric targets: a median (P) from each span that has rows. It is the mean of a few
+    # central values, so that a saved model holds no target of a single row.
     medians: tuple[Array, ...] = ()
 
     @classmethod
     def of(cls, piece: Piece, rows: int = 0) -> Self:
+        """Summarise the targets of one span. The second argument is the span's hash, if any."""
         if piece.classes is None:
+            moments = Residuals.of(piece.y, piece.y, piece.weights)
             medians = (central_mean(piece.y),) if len(piece.y) else ()
-            return cls(None, Residuals.of(piece.y, piece.y, piece.weights), rows, medians)
-        totals = np.bincount(piece.y, piece.weights, len(piece.classes))
-        return cls(dict(zip(piece.classes, totals.tolist(), strict=True)), None, rows)
+            return cls(classes=None, numbers=moments, rows=rows, medians=medians)
+        totals = np.bincount(piece.y, piece.weights, minlength=len(piece.classes))
+        class_totals = dict(zip(piece.classes, totals.tolist(), strict=True))
+        return cls(classes=class_totals, numbers=None, rows=rows)
 
     def __add__(self, other: "Survey") -> "Survey":
+        digest = self.rows + other.rows
         if self.classes is None or other.classes is None:
             assert self.numbers is not None
             assert other.numbers is not None
+            moments = self.numbers + other.numbers
             medians = self.medians + other.medians
-            return Survey(None, self.numbers + other.numbers, self.rows + other.rows, medians)
-        labels = unite(tuple(self.classes), tuple(other.classes))
-        totals = {c: self.classes.get(c, 0.0) + other.classes.get(c, 0.0) for c in labels}
-        return Survey(totals, None, self.rows + other.rows)
+            return Survey(classes=None, numbers=moments, rows=digest, medians=medians)
+        class_totals = {
+            label: self.classes.get(label, 0.0) + other.classes.get(label, 0.0)
+            for label in unite(tuple(self.classes), tuple(other.classes))
+        }
+        return Survey(classes=class_totals, numbers=None, rows=digest)
+
+
+class ResponseBatch(NamedTuple):
+    """A batch's rows within its span, their responses (n×P) and their weights (n)."""
+
+    rows: slice
+    Y: Array
+    weights: Array
 
 
 @saved_as("responses", "mean weight centre unit classes class_weights")
 @dataclass(frozen=True, eq=False)
 class Responses:
-    """How a piece's y becomes the Y of the loss: standardised numbers, or one-hot labels."""
+    """Turns the user's targets y into the responses Y (n×P) on which a loss is evaluated.
 
-    # The weighted mean of Y, or for the Huber loss its median, and the weight of all rows.
+    Numeric targets become (y - centre) / unit. Labels become one-hot rows; of two classes only the
+    second has a column, so that P is 1.
+    """
+
+    # The weighted mean of Y (P), or for the Huber loss its median. A fit starts from its link.
     mean: Array
+    # The total weight of the training rows, after any class weights.
     weight: float
     centre: Array | float = 0.0
     unit: Array | float = 1.0
+    # For labels: all the classes, and the factor on the sample weights of each.
     classes: Classes | None = None
     class_weights: Array | None = None
 
     def weighted_classes(self, survey: Survey) -> Classes:
-        """Return the classes that have some weight."""
+        """Return the classes whose total weight is above zero, once class weights are applied."""
         assert survey.classes is not None
         assert self.class_weights is not None
         pairs = zip(survey.classes.items(), self.class_weights, strict=True)
-        return tuple(label for (label, total), factor in pairs if total * factor)
+        return tuple(label for (label, total), factor in pairs if total * factor > 0)
 
     def whole(self, piece: Piece) -> tuple[Array, Array]:
-        """Return the Y and the weights of all the rows of a piece."""
-        parts = [own[1:] for own in self.batches(piece)] or [
-            (np.empty((0, len(self.mean))), piece.weights)
-        ]
-        return np.vstack([Y for Y, _ in parts]), np.concatenate([weights for _, weights in parts])
+        """Return the responses (n×P) and the weights (n) of all the rows of a span at once."""
+        batches = list(self.batches(piece))
+        if not batches:
+            return np.empty((0, len(self.mean))), piece.weights
+        Y = np.vstack([batch.Y for batch in batches])
+        weights = np.concatenate([batch.weights for batch in batches])
+        return Y, weights
 
-    def batches(self, piece: Piece) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield some rows at a time, with their Y and their weights."""
-        P = len(self.mean)
+    def batches(self, piece: Piece) -> Iterator[ResponseBatch]:
+        """Yield the responses and the weights of a span, one batch at a time."""
         if self.classes is None or self.class_weights is None:
-            for rows in _batches(piece):
-                yield rows, (piece.y[rows] - self.centre) / self.unit, piece.weights[rows]
+            for rows in _batch_slices(piece):
+                Y = (piece.y[rows] - self.centre) / self.unit
+                yield ResponseBatch(rows, Y, piece.weights[rows])
             return
-        codes = positions_in(self.classes, piece.classes or ())[piece.y]
-        # Of two classes, only the second has a score.
-        scored = np.arange(len(self.classes))[-P:]
-        for rows in _batches(piece):
-            Y = (codes[rows, None] == scored).astype(float)
-            yield rows, Y, piece.weights[rows] * self.class_weights[codes[rows]]
+        # From positions among the span's classes to positions among all classes.
+        class_codes = positions_in(self.classes, piece.classes or ())[piece.y]
+        n_outputs = len(self.mean)
+        scored_codes = np.arange(len(self.classes))[-n_outputs:]
+        for rows in _batch_slices(piece):
+            Y = (class_codes[rows, None] == scored_codes).astype(float)
+            weights = piece.weights[rows] * self.class_weights[class_codes[rows]]
+            yield ResponseBatch(rows, Y, weights)

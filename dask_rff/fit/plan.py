@@ -1,4 +1,11 @@
-"""What a fit will cost, and the tables of facts by which plans and summaries show themselves."""
+"""`Plan`, the predicted cost of a fit, and the two-column tables in which it is displayed.
+
+Every fitting method makes a `Plan` before it reads a row. A *pass* is one visit to every row, a
+*span* is the run of consecutive rows that one task handles, and a *block* is the part of a span
+whose features are in memory at once. The *driver* is the process that calls `fit`.
+
+`Gram` and the self-tuning models display themselves in notebooks with the same HTML table.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,17 +20,24 @@ from dask_rff.utils.arrays import Precision
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The cost of a summary and one solve. Made by `plan`, or by a model's `plan` method.
+    """The predicted cost of a fit: its tasks, passes and memory. Making one reads no rows.
+
+    It is returned by `plan`, and by a model's `plan` method.
 
     Attributes
     ----------
-    n_samples, n_blocks : int, or None while the lengths of the chunks are unknown
-    n_components, block_size : int
+    n_samples, n_blocks : int or None
+        The numbers of rows and of blocks. None while the lengths of the chunks are unknown.
+    n_components : int
+        The number of features.
+    block_size : int
+        The most rows whose features a task holds at once.
     precision : "float64", "float32", "int16" or "int8"
         That of the call that was planned: `gram`, or a model's `fit`. Where "auto" is planned as
-        int16 or float32, a fit takes a finer one if its pilot finds that too coarse.
+        int16 or float32, a fit takes a finer one if a trial on its sample finds that too coarse.
     method : "blas" or "nufft"
-        With method="auto", rows that range too far for "nufft" still go through BLAS.
+        Matrix products, or the non-uniform fast Fourier transform. With method="auto", rows that
+        span too wide a range for "nufft" still go through BLAS.
     n_tasks : int
         Tasks that summarise or merge; those that read the input come on top.
     n_passes : int
@@ -31,8 +45,8 @@ class Plan:
     n_workers : int
         The cluster's workers now; 0 without one.
     n_threads : int
-        Tasks that run at once in one process, which memory may hold below its threads. On a
-        cluster, this and `worker_memory` describe the worker that runs fewest.
+        Tasks that run at once in one process, which may be fewer than its threads if memory is
+        short. On a cluster, this and `worker_memory` describe the worker that runs fewest.
     worker_memory, driver_memory : int
         Bytes that the pass adds to one worker, and that the solve adds to the driver.
     peak_memory : int
@@ -65,37 +79,51 @@ class Plan:
         n_passes: int,
         kept: int = 0,
     ) -> Self:
-        """Return the plan of passes over these rows, between which so many bytes are `kept`."""
-        spans, block = dataset.spans(size), size.block_size
-        blocks = [-((span.start - span.stop) // block) for span in spans if isinstance(span, slice)]
+        """Return the plan of `n_passes` over the dataset, each of which needs this `memory`.
+
+        The last argument is the number of bytes that stay cached between passes. They are shared
+        evenly among a cluster's workers, or else held by the driver.
+        """
+        spans = dataset.spans(size)
+        # A span is a slice only if the lengths of the chunks are known.
+        n_blocks = sum(
+            len(range(span.start, span.stop, size.block_size))
+            for span in spans
+            if isinstance(span, slice)
+        )
+        cached_per_worker = kept // max(memory.workers, 1)
+        cached_on_driver = 0 if memory.workers else kept
         return cls(
             n_samples=dataset.n_rows,
             n_components=n_components,
             precision=precision,
             method=method,
-            block_size=block,
-            n_blocks=sum(blocks) or None,
+            block_size=size.block_size,
+            n_blocks=n_blocks or None,
+            # A task for each span, and the inner nodes of a binary tree of merges.
             n_tasks=2 * len(spans) - 1,
             n_passes=n_passes,
             n_workers=memory.workers,
             n_threads=memory.threads,
-            worker_memory=memory.worker + kept // max(memory.workers, 1),
+            worker_memory=memory.worker + cached_per_worker,
             driver_memory=memory.driver,
-            peak_memory=memory.peak + (0 if memory.workers else kept),
+            peak_memory=memory.peak + cached_on_driver,
         )
 
     def __repr__(self) -> str:
-        return _as_text("Plan", self._facts())
+        lines = [f"  {label:<15}{text}" for label, text in self._table_rows().items()]
+        return "\n".join(["Plan", *lines])
 
     def _repr_html_(self) -> str:
-        return as_html("Plan", self._facts())
+        return as_html("Plan", self._table_rows())
 
-    def _facts(self) -> dict[str, str]:
+    def _table_rows(self) -> dict[str, str]:
+        """Return the label and the text of each line of the displayed table."""
         place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
         return {
-            "rows": _count(self.n_samples),
+            "rows": _format_count(self.n_samples),
             "features": f"{self.n_components:,}, {route_text(self.method, self.precision)}",
-            "blocks": f"{_count(self.n_blocks)}, of up to {self.block_size:,} rows",
+            "blocks": f"{_format_count(self.n_blocks)}, of up to {self.block_size:,} rows",
             "tasks": f"{self.n_tasks:,}, {self.n_threads} at once {place}",
             "passes": str(self.n_passes),
             "worker memory": format_bytes(self.worker_memory),
@@ -104,28 +132,30 @@ class Plan:
         }
 
 
-def _count(value: int | None) -> str:
-    return "unknown" if value is None else f"{value:,}"
+def _format_count(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
 
 
 def route_text(method: str, precision: str) -> str:
-    products = f"products in {precision}"
-    return {"blas": products, "nufft": "by NUFFT"}.get(method, f"by NUFFT and {products}")
-
-
-def _as_text(title: str, facts: Mapping[str, str]) -> str:
-    return "\n".join([title, *(f"  {name:<15}{value}" for name, value in facts.items())])
+    """Describe how the features are summed. Any method but "blas" or "nufft" is a mix of both."""
+    if method == "blas":
+        return f"products in {precision}"
+    if method == "nufft":
+        return "by NUFFT"
+    return f"by NUFFT and products in {precision}"
 
 
 def as_html(title: str, facts: Mapping[str, str]) -> str:
-    left = 'style="text-align: left"'
+    """Return an HTML table with a row for each label and its text. Only `title` is not escaped."""
+    style = 'style="text-align: left"'
+    header = f'<thead><tr><th colspan="2" {style}>{title}</th></tr></thead>'
     rows = "".join(
-        f"<tr><th {left}>{escape(name)}</th><td {left}>{_literal(value)}</td></tr>"
-        for name, value in facts.items()
+        f"<tr><th {style}>{escape(label)}</th><td {style}>{_escape_for_notebook(text)}</td></tr>"
+        for label, text in facts.items()
     )
-    return f'<table><thead><tr><th colspan="2" {left}>{title}</th></tr></thead>{rows}</table>'
+    return f"<table>{header}{rows}</table>"
 
 
-def _literal(text: str) -> str:
-    # Notebooks typeset what lies between two dollar signs of one element.
+def _escape_for_notebook(text: str) -> str:
+    # Notebooks typeset as mathematics whatever lies between two dollar signs of one element.
     return escape(text).replace("$", "<span>$</span>")

@@ -1,4 +1,9 @@
-"""How y is read, and the passes that compare predictions with it."""
+"""Checks of the targets y, and the passes that compare a fitted model's predictions with them.
+
+Estimators call the first group of functions when they open y, to decide whether it holds numbers
+or class labels. Their `score` methods call the second. Each score takes one *pass* over the rows:
+a task reduces each run of consecutive rows to a few sums, so no predictions are gathered.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,7 +15,7 @@ import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
@@ -33,34 +38,45 @@ from dask_rff.numerics.targets import (
 from dask_rff.utils.arrays import Array, Matrix, dense
 from dask_rff.utils.warning import warn
 
+# Markers of missing values that are suspicious as labels. Those left out often name real classes.
+_SUSPICIOUS_LABELS = frozenset(GAPS) - {"none", "-", "–", "—", "nat"}
+
 
 def choose_targets(y: Source, classes: Any) -> Targets:
-    """Take y as labels if it is text or `classes` is given, and as numbers otherwise."""
+    """Treat y as class labels if it holds text or `classes` is given, and as numbers otherwise.
+
+    `classes` is the user's argument: None, a list of labels, or "auto" to find them in y.
+    """
     if classes is None and not holds_text(y):
         return Targets(labels=False)
     if y.shape[1:] not in ((), (1,)):
         raise ValueError(f"Labels must be one column: y should be a 1d array, got shape {y.shape}.")
-    found = classes is None or (isinstance(classes, str) and classes == "auto")
-    return Targets(labels=True, classes=None if found else check_classes(classes))
+    if classes is None or (isinstance(classes, str) and classes == "auto"):
+        return Targets(labels=True, classes=None)
+    return Targets(labels=True, classes=check_classes(classes))
 
 
 def numeric_targets(y: Source, model_name: str) -> Targets:
+    """Treat a regressor's y as numbers, and refuse text."""
     # Only reading a lazy array of objects shows whether they are numbers.
     if holds_text(y) and not (is_lazy(y) and y.dtype == object):
-        raise ValueError(f"y holds text, {_needs_numbers(model_name)}")
+        raise ValueError(f"y holds text, {_classifier_advice(model_name)}")
     return Targets(labels=False)
 
 
 def parsed_numeric_targets(y: Input, model_name: str) -> Input:
     """Return y with text such as "$2,104.50" as numbers, or refuse text that is labels."""
-    return parse_numbers(y, "y", _needs_numbers(model_name))
+    return parse_numbers(y, "y", _classifier_advice(model_name))
 
 
-def _needs_numbers(model_name: str) -> str:
-    return f"but {model_name} needs numbers. Use {model_name.removesuffix('Regressor')}Classifier."
+def _classifier_advice(regressor_name: str) -> str:
+    """Return the end of the error for a regressor that was given labels."""
+    classifier_name = regressor_name.removesuffix("Regressor") + "Classifier"
+    return f"but {regressor_name} needs numbers. Use {classifier_name}."
 
 
 def label_targets(y: Source, classes: Any) -> Targets:
+    """Treat a classifier's y as labels. A column vector gets the warning of scikit-learn."""
     targets = choose_targets(y, classes or "auto")
     if y.ndim == 2:
         message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
@@ -69,50 +85,73 @@ def label_targets(y: Source, classes: Any) -> Targets:
 
 
 def check_class_labels(classes: Classes, remedy: str = "") -> None:
+    """Refuse a single class, and warn of labels that look like typos or like missing values.
+
+    `remedy` is appended to the error.
+    """
     if len(classes) < 2:
         raise ValueError(f"y holds one class, {classes[0]!r}, but a classifier needs two.{remedy}")
-    words = [label for label in classes if isinstance(label, str)]
-    for other, first in list(look_alikes(words).items())[:1]:
+    text_labels = [label for label in classes if isinstance(label, str)]
+
+    first_spelling_of = look_alikes(text_labels)
+    if first_spelling_of:
+        variant, first_spelling = next(iter(first_spelling_of.items()))
         warn(
-            f"y has both {first!r} and {other!r}, which count as two classes. If they are one, "
-            "spell them alike."
+            f"y has both {first_spelling!r} and {variant!r}, which count as two classes. If they "
+            "are one, spell them alike."
         )
-    # The marks that are left out here are often the names of real classes.
-    marks = {*GAPS} - {"none", "-", "–", "—", "nat"}
-    for mark in sorted(word for word in words if word.lower() in marks)[:1]:
+
+    missing_markers = [label for label in text_labels if label.lower() in _SUSPICIOUS_LABELS]
+    if missing_markers:
+        marker = min(missing_markers)
         warn(
-            f"y has {mark!r}, which counts as a class. If it marks a gap, leave out its rows; "
-            f"a file can be read with missing={[mark]}."
+            f"y has {marker!r}, which counts as a class. If it marks a missing value, leave out "
+            f"its rows; a file can be read with missing={[marker]}."
         )
 
 
 def residuals(dataset: Dataset, predictor: Predictor, size: TaskSize, runner: Runner) -> Residuals:
-    """Compare the outputs with y, which is one-hot for a model of labels, in one pass."""
-    y, targets, P = dataset.sources["y"], predictor.targets, predictor.n_outputs
+    """Return the weighted sums from which R² and the RMSE follow, in one pass.
+
+    For a model of labels, the outputs are compared with one-hot labels. Named columns of y are
+    matched with the model's outputs by name.
+    """
+    y = dataset.sources["y"]
+    targets = predictor.targets
     if targets.labels:
         targets = choose_targets(y, targets.classes)
-    elif math.prod(y.shape[1:]) != P:
-        raise ValueError(f"y has shape {y.shape}, but the model has {P} outputs.")
-    elif (order := output_order(targets.names, dataset.outputs)) is not None:
-        predictor = predictor.reordered(np.argsort(order))
-    compare = partial(_residuals, predictor, targets)
-    sums = run_pass(Pass("score", dataset, compare, add, size, runner.quieter()))
+    else:
+        if math.prod(y.shape[1:]) != predictor.n_outputs:
+            raise ValueError(
+                f"y has shape {y.shape}, but the model has {predictor.n_outputs} outputs."
+            )
+        order = output_order(targets.names, dataset.outputs)
+        if order is not None:
+            predictor = predictor.reordered(np.argsort(order))
+
+    reduction: DaskReduction[Rows] = DaskReduction(dataset, size, runner.quieter())
+    sums = reduction.reduce("score", partial(_compare_with_targets, predictor, targets), add)
     require_weight(np.max(sums.weight))
     return sums
 
 
-def _residuals(predictor: Predictor, targets: Targets, rows: Rows) -> Residuals:
-    Y, weights = targets.responses(rows.y)[0], rows.weights_or_ones()
-    steps, outputs = predictor.steps(rows.X), predictor.outputs
-    gaps = checked_entries(rows.y, nonnegative=False)[1] if targets.is_lenient else None
+def _compare_with_targets(predictor: Predictor, targets: Targets, rows: Rows) -> Residuals:
+    """Compare one task's rows with their predictions, leaving out any missing entries of y."""
+    Y, _ = targets.responses(rows.y)
+    weights = rows.weights_or_ones()
+    # A sparse matrix that marks the missing entries, for a model that allows them.
+    missing = checked_entries(rows.y, nonnegative=False)[1] if targets.is_lenient else None
 
-    def of_step(own: slice) -> Residuals:
-        both = dense(Y[own]), outputs(rows.X[own])
-        if gaps is None or not gaps[own].nnz:
-            return Residuals.of(*both, weights[own])
-        return Residuals.of_present(*both, weights[own, None] * (1 - dense(gaps[own])))
+    def sum_batch(batch: slice) -> Residuals:
+        observed = dense(Y[batch])
+        predicted = predictor.outputs(rows.X[batch])
+        if missing is None or missing[batch].nnz == 0:
+            return Residuals.of(observed, predicted, weights[batch])
+        entry_weights = weights[batch, None] * (1 - dense(missing[batch]))
+        return Residuals.of_present(observed, predicted, entry_weights)
 
-    return reduce(add, map(of_step, steps))
+    # Batches keep the dense outputs small, however many columns y has.
+    return reduce(add, map(sum_batch, predictor.steps(rows.X)))
 
 
 def accuracy(
@@ -122,22 +161,29 @@ def accuracy(
     task_size: TaskSize,
     runner: Runner,
 ) -> float:
-    """The weighted share of rows whose label is at the position in `classes` that is chosen."""
+    """Return the weighted fraction of rows that are classified correctly, in one pass.
+
+    `choose` takes rows of X to the positions of their predicted labels in `classes`.
+    """
+    # This refuses a y of several columns.
     choose_targets(dataset.sources["y"], "auto")
-    hits = partial(_hits, choose, tuple(classes.tolist()))
-    right, total = run_pass(Pass("score", dataset, hits, add, task_size, runner.quieter()))
-    require_weight(total)
-    return float(right / total)
+    reduction: DaskReduction[Rows] = DaskReduction(dataset, task_size, runner.quieter())
+    count_correct = partial(_count_correct, choose, tuple(classes.tolist()))
+    correct_weight, total_weight = reduction.reduce("score", count_correct, add)
+    require_weight(total_weight)
+    return float(correct_weight / total_weight)
 
 
-def _hits(choose: Callable[[Matrix], Array], classes: Classes, rows: Rows) -> Array:
-    found, codes = number_labels(dense(rows.y).ravel())
-    if found and {isinstance(label, str) for label in found} != {isinstance(classes[0], str)}:
+def _count_correct(predict_codes: Callable[[Matrix], Array], classes: Classes, rows: Rows) -> Array:
+    """Return the weight of one task's correctly classified rows, and that of all its rows."""
+    labels, label_codes = number_labels(dense(rows.y).ravel())
+    classes_are_text = isinstance(classes[0], str)
+    if any(isinstance(label, str) != classes_are_text for label in labels):
         raise ValueError(
-            f"y has labels such as {found[0]!r}, but the classes are of another type, such as "
+            f"y has labels such as {labels[0]!r}, but the classes are of another type, such as "
             f"{classes[0]!r}. Convert them to one type."
         )
+    true_codes = positions_in(classes, labels)[label_codes]
+    is_correct = true_codes == predict_codes(rows.X)
     weights = rows.weights_or_ones()
-    return np.array(
-        [weights @ (positions_in(classes, found)[codes] == choose(rows.X)), weights.sum()]
-    )
+    return np.array([weights @ is_correct, weights.sum()])
