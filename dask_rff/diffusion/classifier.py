@@ -1,14 +1,25 @@
-"""A linear head on the diffusion map."""
+"""`DiffusionClassifier`: a linear classifier, called the *head*, on diffusion coordinates.
 
+A row's coordinates are a weighted mean of values at the *landmarks*, the training rows that the
+model stores, and its score is an affine function of those. So the head is applied once to the
+landmarks' values, and scoring a row takes one weighted mean.
+
+Of two classes, the *case* has the higher scores and the *control* the lower. A *panel* is a subset
+of the features, as a cheaper assay would measure.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 
-from dask_rff.diffusion import head as heads
-from dask_rff.diffusion.geometry import Extension
-from dask_rff.diffusion.method import LandmarksAndHead, task_size_for
+from dask_rff.diffusion.extension import Extension
+from dask_rff.diffusion.head import HEADS, class_probabilities
+from dask_rff.diffusion.method import DiffusionClassifierMethod, task_size_for
 from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Progress
@@ -22,12 +33,22 @@ from dask_rff.utils.arrays import Array, Data, Matrix, dense
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
+# The heads that refuse more than two classes. "unpenalized" falls back on the penalised one.
 _TWO_CLASS_HEADS = ("glm", "lda")
+# How many of the classes a message names.
+_N_CLASSES_IN_MESSAGE = 5
+
+
+class _PanelSettings(NamedTuple):
+    """The checked arguments that decide how rows with missing features are scored."""
+
+    min_features: int
+    missing_features: str
 
 
 @saved_as("DiffusionClassifier", "head_ classes_")
 class DiffusionClassifier(ClassifierMixin, DiffusionMap):
-    """A linear head on `DiffusionMap` coordinates, for any number of classes.
+    """A linear classifier, the head, on `DiffusionMap` coordinates, for any number of classes.
 
     A row scores the same alone or among others, and can be scored on fewer features than the
     model was fitted on. Fitting reads the landmarks, then X once. The head's steps reuse the
@@ -44,7 +65,8 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     head : "auto", "penalized", "glm", "lda" or "unpenalized"
         "auto" is "penalized": logistic regression with a penalty, for any number of classes. For
         two classes there are also unpenalised logistic regression and diagonal LDA. "unpenalized"
-        is the rule of R's OmicSelector: "glm", or "lda" with a warning where that fit is unsafe.
+        is the reference method of R's OmicSelector: "glm", or "lda" with a warning where that fit
+        is unsafe, as it is for separable classes.
     alpha : float
         The penalised head minimises Σ w·log loss + (alpha/2) ‖coef‖² on standardised coordinates,
         as `LogisticRegression(C=1/alpha)` does.
@@ -60,7 +82,8 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
     ----------
     head_ : has `kind`, `reason`, `coef`, `intercept`, `center` and `scale`
     depth_ : float or None
-        If the classes differ in depth, the reads to which preprocess="auto" thins every row.
+        If the classes differ in sequencing depth, the number of reads to which preprocess="auto"
+        rarefies every row.
     classes_ : array of K labels
         The control and then the case; more than two are sorted.
     landmarks_, landmark_indices_, gamma_, eigenvalues_, eigenvectors_, degrees_
@@ -82,7 +105,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         n_components: int = 10,
         *,
         n_landmarks: int = 200,
-        landmark_indices: Any = None,
+        landmark_indices: ArrayLike | None = None,
         gamma: float | None = None,
         diffusion_time: float = 1,
         eig_floor: float = 1e-6,
@@ -92,7 +115,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         min_features: int = 3,
         head: str = "auto",
         alpha: float = 1.0,
-        positive_class: Any = None,
+        positive_class: Hashable | None = None,
         missing_features: str = "align",
         progress: Progress = "auto",
     ) -> None:
@@ -116,9 +139,14 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     @atomic
     def fit(
-        self, X: Data, y: Data = None, sample_weight: Data = None, *, feature_names: Any = None
+        self,
+        X: Data,
+        y: Data = None,
+        sample_weight: Data = None,
+        *,
+        feature_names: ArrayLike | None = None,
     ) -> Self:
-        """Freeze the landmarks, and fit the head on the coordinates of all rows.
+        """Fit the diffusion map on the landmarks, and the head on the coordinates of all rows.
 
         Parameters
         ----------
@@ -134,36 +162,47 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         -------
         self
         """
-        arguments.choice("head", self.head, heads.HEADS)
-        alpha, fewest = (
-            arguments.number("alpha", self.alpha, positive=True),
-            self._panel_settings()[0],
-        )
+        arguments.choice("head", self.head, HEADS)
+        alpha = arguments.number("alpha", self.alpha, positive=True)
+        min_features = self._panel_settings().min_features
+
         X, y, sample_weight = split_table(X, y, sample_weight)
-        rows = self._open_training(X, feature_names)
+        rows = self._open_training_rows(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
-        label_targets(labels := dataset.sources["y"], None)
+        labels = dataset.sources["y"]
+        # This checks the shape of y.
+        label_targets(labels, None)
         if not is_lazy(labels) and sample_weight is None:
             # Labels in memory can be refused before X is read.
-            self._ordered(encode(dense(labels).ravel(), None)[0])
-        if (width := rows.values.shape[1]) < fewest:
+            classes, _ = encode(dense(labels).ravel(), None)
+            self._order_classes(classes)
+        n_features = rows.values.shape[1]
+        if n_features < min_features:
             raise ValueError(
-                f"X has too few features: n_features={width}, below min_features={fewest}."
+                f"X has too few features: n_features={n_features}, below "
+                f"min_features={min_features}."
             )
-        landmarks = self._landmarks(job := self._job(dataset))
-        method = LandmarksAndHead(
-            **vars(landmarks), head=self.head, alpha=alpha, ordered=self._ordered
+
+        job = self._make_job(dataset)
+        method = DiffusionClassifierMethod(
+            map_method=self._map_method(job),
+            head_choice=self.head,
+            alpha=alpha,
+            order_classes=self._order_classes,
         )
-        frozen, self.head_, classes = run(job, method)
-        self.classes_ = class_array(classes)
-        return self._assign(frozen, rows)
+        fitted = run(job, method)
+        self.head_ = fitted.head
+        self.classes_ = class_array(fitted.classes)
+        self._store_landmarks(fitted.landmarks, rows)
+        return self
 
     @property
     def depth_(self) -> float | None:
-        return None if (reads := self._geometry.reads) is None else float(reads.sum())
+        target_reads = self._geometry.reads
+        return None if target_reads is None else float(target_reads.sum())
 
-    def decision_function(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The case's score, or each of more than two classes'. Logistic heads give log-odds.
+    def decision_function(self, X: Data, *, feature_names: ArrayLike | None = None) -> Data:
+        """Return the case's score, or one for each of more classes. Logistic heads give log-odds.
 
         Parameters
         ----------
@@ -176,11 +215,11 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         array of N, or N×K for more than two classes
             Lazy for Dask or Zarr input.
         """
-        rows, scorer = self._scorer(X, feature_names)
-        return self._map_rows(rows, scorer.scores, self.head_.coef.shape[:-1])
+        rows, scorer = self._open_with_scorer(X, feature_names)
+        return self._map_rows(rows, scorer.scores, row_shape=self.head_.coef.shape[:-1])
 
-    def predict_proba(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The probability of each of `classes_`, from the scores.
+    def predict_proba(self, X: Data, *, feature_names: ArrayLike | None = None) -> Data:
+        """Return the probability of each of `classes_`: the logistic or softmax of the scores.
 
         Parameters
         ----------
@@ -193,11 +232,11 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         array of N×K
             Lazy for Dask or Zarr input.
         """
-        rows, scorer = self._scorer(X, feature_names)
-        return self._map_rows(rows, scorer.probabilities, (len(self.classes_),))
+        rows, scorer = self._open_with_scorer(X, feature_names)
+        return self._map_rows(rows, scorer.probabilities, row_shape=(len(self.classes_),))
 
-    def predict(self, X: Data, *, feature_names: Any = None) -> Any:
-        """The likeliest class; of two, the case where the score is above 0.
+    def predict(self, X: Data, *, feature_names: ArrayLike | None = None) -> Data:
+        """Return the most probable class. Of two, that is the case where the score is above 0.
 
         Parameters
         ----------
@@ -210,13 +249,18 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         array of N labels
             Lazy for Dask or Zarr input.
         """
-        rows, scorer = self._scorer(X, feature_names)
-        return self._map_rows(rows, scorer.labels, (), self.classes_.dtype)
+        rows, scorer = self._open_with_scorer(X, feature_names)
+        return self._map_rows(rows, scorer.labels, row_shape=(), dtype=self.classes_.dtype)
 
     def score(
-        self, X: Data, y: Data, sample_weight: Data = None, *, feature_names: Any = None
+        self,
+        X: Data,
+        y: Data,
+        sample_weight: Data = None,
+        *,
+        feature_names: ArrayLike | None = None,
     ) -> float:
-        """Accuracy, in one pass that gathers no rows.
+        """Return the weighted accuracy, in one pass that gathers no rows.
 
         Parameters
         ----------
@@ -228,70 +272,89 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         float
         """
         X, y, sample_weight = split_table(X, y, sample_weight, self._wanted)
-        rows, scorer = self._scorer(X, feature_names)
+        rows, scorer = self._open_with_scorer(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         task_size = task_size_for(self._geometry)
-        return accuracy(dataset, scorer.choices, self.classes_, task_size, self._runner())
+        return accuracy(dataset, scorer.class_codes, self.classes_, task_size, self._runner())
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_class = self.head not in _TWO_CLASS_HEADS
         # scikit-learn's benchmark has two columns, of which rCLR leaves only their ratio.
         tags.classifier_tags.poor_score = self.preprocess is not None
         return tags
 
-    def _panel_settings(self) -> tuple[int, str]:
+    def _panel_settings(self) -> _PanelSettings:
+        """Check these arguments anew at each use, since they may be changed after a fit."""
         mode = arguments.choice("missing_features", self.missing_features, ("align", "rederive"))
-        return arguments.integer("min_features", self.min_features), mode
+        min_features = arguments.integer("min_features", self.min_features)
+        return _PanelSettings(min_features=min_features, missing_features=mode)
 
-    def _ordered(self, classes: Classes) -> Classes:
-        """Return the classes with the case last, once they are known to suit the settings."""
+    def _order_classes(self, classes: Classes) -> Classes:
+        """Check that the sorted classes suit the settings, and return them with the case last."""
         check_class_labels(classes)
-        listed, case = list(classes[:5]), self.positive_class
+        examples = list(classes[:_N_CLASSES_IN_MESSAGE])
         if len(classes) > 2 and self.head in _TWO_CLASS_HEADS:
             raise ValueError(
                 f"Only binary classification is supported by head={self.head!r}. y has more than "
-                f"two classes, among them {listed}. Pass head='penalized'."
+                f"two classes, among them {examples}. Pass head='penalized'."
             )
+        case = self.positive_class
         if case is None:
             return classes
         if len(classes) > 2 or case not in classes:
             raise ValueError(
                 f"positive_class={case!r} must be one of exactly two classes, but y has "
-                f"{len(classes)}, such as {listed}. Name one of two, or leave it as None."
+                f"{len(classes)}, such as {examples}. Name one of two, or leave it as None."
             )
         return classes if case == classes[1] else classes[::-1]
 
-    def _partial(self, present: Array) -> Extension:
-        fewest, mode = self._panel_settings()
-        if (n_used := self._geometry.n_used(present)) < fewest and mode == "align":
+    def _panel_extension(self, columns: Array) -> Extension:
+        """Return the coordinates from only the features at these positions, with a warning.
+
+        Too few features are an error under "align". Under "rederive", as in R, they give every row
+        the mean coordinates of the training rows.
+        """
+        min_features, mode = self._panel_settings()
+        n_used = self._geometry.count_used(columns)
+        if mode == "align" and n_used < min_features:
             raise ValueError(
-                f"X has {n_used} of the features that the model uses, and min_features={fewest}. "
-                f"It lacks {self.n_features_in_ - len(present)}, {self._missing(present)}. Give "
-                "its columns the names that they had in the fit."
+                f"X has {n_used} of the features that the model uses, and "
+                f"min_features={min_features}. It lacks {self.n_features_in_ - len(columns)}, such "
+                f"as {self._missing_names(columns)}. Give its columns the names that they had in "
+                "the fit."
             )
-        if len(present) < fewest:
-            self._warn_of_missing(
-                present, f"Fewer than min_features={fewest} are left, so every score is 0."
+        if len(columns) < min_features:
+            self._warn_of_missing_features(
+                columns, f"Fewer than min_features={min_features} are left, so every score is 0."
             )
-            return self._geometry.constant(present, self.head_.center)
-        self._warn_of_missing(
-            present, f"Scores use the other {len(present)}, by missing_features={mode!r}."
+            return self._geometry.constant_extension(columns, self.head_.center)
+        self._warn_of_missing_features(
+            columns, f"Scores use the other {len(columns)}, by missing_features={mode!r}."
         )
         if mode == "align":
-            return self._geometry.aligned(present)
-        return self._geometry.rederived(present, self.head_.center)
+            return self._geometry.aligned_extension(columns)
+        return self._geometry.rederived_extension(columns, fallback=self.head_.center)
 
-    def _scorer(self, X: Data, feature_names: Any) -> tuple[Input, "_Scorer"]:
-        rows, extension = self._match(X, feature_names)
-        scores = self.head_.scores(extension.values).reshape(len(extension.values), -1)
-        neutral = rows.values.shape[1] < min(self._panel_settings()[0], self.n_features_in_)
-        values = np.zeros_like(scores) if neutral else scores
-        return rows, _Scorer(replace(extension, values=values), self.classes_)
+    def _open_with_scorer(
+        self, X: Data, feature_names: ArrayLike | None
+    ) -> tuple[Input, "_Scorer"]:
+        """Open the columns of X that the model knows. Return them, and what scores their rows."""
+        rows, extension = self._open_with_extension(X, feature_names)
+        n_landmarks = len(extension.values)
+        landmark_scores = self.head_.scores(extension.values).reshape(n_landmarks, -1)
+        # A full set of features is always enough, even if min_features was raised after the fit.
+        min_features = min(self._panel_settings().min_features, self.n_features_in_)
+        if rows.values.shape[1] < min_features:
+            landmark_scores = np.zeros_like(landmark_scores)
+        return rows, _Scorer(replace(extension, values=landmark_scores), self.classes_)
 
 
 @dataclass(frozen=True, eq=False)
 class _Scorer:
+    """The frozen classifier that tasks apply to n raw rows."""
+
+    # Gives the scores: n×1 for two classes, and n×K for more.
     extension: Extension
     classes: Array
 
@@ -300,11 +363,14 @@ class _Scorer:
         return scores[:, 0] if len(self.classes) == 2 else scores
 
     def probabilities(self, X: Matrix) -> Array:
-        return heads.probabilities(self.scores(X))
+        return class_probabilities(self.scores(X))
 
-    def choices(self, X: Matrix) -> Array:
+    def class_codes(self, X: Matrix) -> Array:
+        """Return the position in `classes` of each row's most probable class."""
         scores = self.scores(X)
-        return (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
+        if scores.ndim == 1:
+            return (scores > 0).astype(np.intp)
+        return scores.argmax(axis=1)
 
     def labels(self, X: Matrix) -> Array:
-        return self.classes[self.choices(X)]
+        return self.classes[self.class_codes(X)]

@@ -1,21 +1,33 @@
-"""The methods of the diffusion models: landmarks from the sample, and a head from passes."""
+"""The steps that fit the diffusion models, in the form that `fit/pipeline.py` runs.
 
-from collections.abc import Callable
+The pipeline calls a *method*'s `plan`, reads the rows that its `draws` name, and then calls
+`fit_sample` and `fit_all_rows`. Here the sample is the *landmarks*: the m rows on which the
+diffusion map is computed. `DiffusionMap` needs nothing more.
+
+`DiffusionClassifier` then reads X once, and caches every row's k coordinates. Its *head*, a linear
+classifier on those, is fitted by *passes* over that cache. In a pass, each task reduces one *span*
+of consecutive rows to a few sums. The *driver* is the process that calls `fit`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import add, itemgetter
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_rff.diffusion import head as heads
-from dask_rff.diffusion.geometry import DiffusionSettings, Extension, Geometry, require_abundances
-from dask_rff.diffusion.head import ClassSums, Head, NewtonSums
-from dask_rff.diffusion.rarefaction import common_reads
+from dask_rff.diffusion.abundances import require_abundances
+from dask_rff.diffusion.extension import Extension
+from dask_rff.diffusion.geometry import DiffusionSettings, Geometry
+from dask_rff.diffusion.head import ClassMoments, Head, HeadFit, LabelledCoordinates, constant_head
+from dask_rff.diffusion.penalized_head import fit_penalized_head
+from dask_rff.diffusion.rarefaction import rarefaction_target
+from dask_rff.diffusion.reference_head import fit_reference_head
 from dask_rff.engine.cache import cached
 from dask_rff.engine.cluster import warn_from_task
 from dask_rff.engine.memory import MemoryNeeds, budget, require_driver_memory
-from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
 from dask_rff.engine.spans import TaskSize
@@ -26,150 +38,248 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.plan import Plan
 from dask_rff.numerics import packed
 from dask_rff.numerics.moments import Moments, merge, require_weight
+from dask_rff.numerics.reduction import Reduction
 from dask_rff.numerics.targets import Classes, Targets, encode, positions_in
 from dask_rff.utils.arrays import Array, Names, dense
 from dask_rff.utils.warning import CallSite, warn
 
-# m×m float64 matrices on the driver while the geometry is solved.
-_GEOMETRY_MATRICES = 5
-# A task has no large partial to pay for, so its span can be short.
+_FLOAT64_BYTES = 8
+# The m×m float64 matrices on the driver during the eigendecomposition, with LAPACK's workspace.
+_N_GEOMETRY_MATRICES = 5
+# The rows whose affinities a task is planned to hold at once, from which its span follows. A task
+# has no large result to amortise, so its span can be short. A heuristic.
 _BLOCK_ROWS = 256
-# Each eigenvalue this close to 1 is one more part of the graph that a walk never leaves.
-_LEAST_SPECTRAL_GAP = 1e-9
+# The rows whose coordinates are summed into moments at once. A heuristic.
+_MOMENTS_BLOCK_ROWS = 8192
+# Each eigenvalue this close to 1 marks one more component of the graph, which a walk never leaves.
+_MIN_SPECTRAL_GAP = 1e-9
 
 
-@dataclass(frozen=True, eq=False)
-class Frozen:
-    """The landmarks' row numbers and geometry, with the job that they came from."""
+class FittedLandmarks(NamedTuple):
+    """The diffusion map of the landmarks, with their row numbers and the job they came from."""
 
     job: Job
-    indices: Array
+    row_numbers: Array
     geometry: Geometry
 
 
+class FittedClassifier(NamedTuple):
+    """A diffusion map with its head. Of two `classes`, the second has the higher scores."""
+
+    landmarks: FittedLandmarks
+    head: Head
+    classes: Classes
+
+
 @dataclass(frozen=True, eq=False)
-class Landmarks:
-    """The method of `DiffusionMap`, which needs no pass."""
+class DiffusionMapMethod:
+    """Fits `DiffusionMap` from the landmarks alone, without a pass."""
 
     settings: DiffusionSettings
+    # None chooses it by the median heuristic.
     gamma: float | None
-    filters: bool
-    draw: RowDraw
+    # Whether to guard against unequal sequencing depth, by filtering features and by rarefying.
+    corrects_depth: bool
+    landmark_draw: RowDraw
 
     def plan(self, job: Job) -> Plan:
-        dataset, order = job.dataset, min(self.draw.size, job.dataset.n_rows or self.draw.size)
-        require_driver_memory("n_landmarks", order, _GEOMETRY_MATRICES)
-        size, held = TaskSize.of(order, _BLOCK_ROWS), 9 * order * dataset.width
-        driver = 8 * _GEOMETRY_MATRICES * order**2 + held
-        buffers = 8 * _BLOCK_ROWS * (order + dataset.width)
-        memory = budget(dataset, size, MemoryNeeds(buffers=buffers, driver=driver, shared=held))
-        n_modes, n_passes = self.settings.n_components, 1 + ("y" in dataset.sources)
-        return Plan.of(dataset, size, memory, n_modes, "float64", "blas", n_passes)
+        """Return the cost of the fit, or raise a `MemoryError` if the landmarks are too many."""
+        dataset = job.dataset
+        n_landmarks = self.landmark_draw.size
+        if dataset.n_rows:
+            n_landmarks = min(n_landmarks, dataset.n_rows)
+        require_driver_memory("n_landmarks", n_landmarks, _N_GEOMETRY_MATRICES)
+
+        # Each entry of a landmark is a float64, and a boolean that says if it was above zero.
+        landmark_bytes = (_FLOAT64_BYTES + 1) * n_landmarks * dataset.width
+        needs = MemoryNeeds(
+            buffers=_FLOAT64_BYTES * _BLOCK_ROWS * (n_landmarks + dataset.width),
+            driver=_FLOAT64_BYTES * _N_GEOMETRY_MATRICES * n_landmarks**2 + landmark_bytes,
+            shared=landmark_bytes,
+        )
+        task_size = TaskSize.of(n_landmarks, _BLOCK_ROWS)
+        return Plan.of(
+            dataset,
+            task_size,
+            budget(dataset, task_size, needs),
+            n_components=self.settings.n_components,
+            precision="float64",
+            method="blas",
+            # One read gathers the landmarks, and a classifier needs another for the coordinates.
+            n_passes=2 if "y" in dataset.sources else 1,
+        )
 
     def draws(self, job: Job) -> list[RowDraw]:
-        return [self.draw]
+        return [self.landmark_draw]
 
-    def fit_sample(self, job: Job, sample: Sample) -> Frozen:
-        indices = sample.numbers_of(self.draw) if self.draw.given is not None else sample.numbers
-        if (n_rows := job.dataset.X.shape[0]) < 2:
-            raise ValueError(f"A diffusion map needs at least 2 rows, got n_samples={n_rows}.")
-        if len(indices) < 2:
-            raise ValueError("Only 1 sample has a weight above zero, but each class needs one.")
-        landmarks = dense((rows := sample.rows(replace(self.draw, given=indices))).X)
-        with placing_errors(indices):
-            if self.settings.rclr:
+    def fit_sample(self, job: Job, sample: Sample) -> FittedLandmarks:
+        """Check the landmarks, decide on any rarefaction, and compute their diffusion map."""
+        row_numbers = self._landmark_row_numbers(job, sample)
+        rows = sample.rows(replace(self.landmark_draw, given=row_numbers))
+        landmarks = dense(rows.X)
+        if self.settings.rclr:
+            with placing_errors(row_numbers):
                 require_abundances(landmarks, job.dataset.names, warn)
-        is_judged = self.filters and rows.y is not None
-        reads = common_reads(landmarks, dense(rows.y).ravel()) if is_judged else None
-        with driver_threads(len(indices)):
-            geometry = Geometry.of(landmarks, self.gamma, self.settings, self.filters, reads)
-        if repeats := np.count_nonzero(geometry.eigenvalues > 1 - _LEAST_SPECTRAL_GAP):
-            warn(
-                f"The landmarks' graph is disconnected, in {repeats + 1} or more parts, so the "
-                "first coordinates only tell the parts apart. Lower gamma, or drop outliers."
-            )
-        return Frozen(job, indices, geometry)
 
-    def fit_all_rows(self, frozen: Frozen) -> Any:
-        return frozen
+        target_reads = None
+        if self.corrects_depth and rows.y is not None:
+            target_reads = rarefaction_target(landmarks, dense(rows.y).ravel())
+        with driver_threads(len(row_numbers)):
+            geometry = Geometry.fit(
+                landmarks,
+                self.settings,
+                gamma=self.gamma,
+                filters_features=self.corrects_depth,
+                target_reads=target_reads,
+            )
+        _warn_if_disconnected(geometry)
+        return FittedLandmarks(job, row_numbers, geometry)
+
+    def fit_all_rows(self, landmarks: FittedLandmarks) -> FittedLandmarks:
+        return landmarks
+
+    def _landmark_row_numbers(self, job: Job, sample: Sample) -> Array:
+        """Return the user's landmarks in the user's order, or else the sampled rows."""
+        n_rows = job.dataset.X.shape[0]
+        if n_rows < 2:
+            raise ValueError(f"A diffusion map needs at least 2 rows, got n_samples={n_rows}.")
+        if self.landmark_draw.given is None:
+            row_numbers = sample.numbers
+        else:
+            row_numbers = sample.numbers_of(self.landmark_draw)
+        if len(row_numbers) < 2:
+            raise ValueError("Only 1 sample has a weight above zero, but each class needs one.")
+        return row_numbers
+
+
+def _warn_if_disconnected(geometry: Geometry) -> None:
+    # The trivial eigenvalue 1, which the geometry leaves out, stands for the first component.
+    n_components = 1 + np.count_nonzero(geometry.eigenvalues > 1 - _MIN_SPECTRAL_GAP)
+    if n_components > 1:
+        warn(
+            f"The landmarks' graph is disconnected, in {n_components} or more parts, so the "
+            "first coordinates only tell the parts apart. Lower gamma, or drop outliers."
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class LandmarksAndHead(Landmarks):
-    """The method of `DiffusionClassifier`. It reads X once, and keeps the coordinates."""
+class DiffusionClassifierMethod:
+    """Fits `DiffusionClassifier`: the diffusion map, and then a head on the cached coordinates."""
 
-    head: str
+    map_method: DiffusionMapMethod
+    # The user's argument `head`.
+    head_choice: str
     alpha: float
-    # Checks the classes, and puts the case last.
-    ordered: Callable[[Classes], Classes]
+    # Checks that the classes suit the settings, and puts the positive class last.
+    order_classes: Callable[[Classes], Classes]
 
-    def fit_all_rows(self, frozen: Frozen) -> tuple[Frozen, Head, Classes]:
-        dataset, geometry, alpha = frozen.job.dataset, frozen.geometry, self.alpha
-        embed = partial(_embed, for_tasks(geometry.extension(), dataset.names))
-        k, size, eps = len(geometry.eigenvalues), task_size_for(geometry), geometry.settings.eps
-        row_bytes = 8 * (k + 1 + ("sample_weight" in dataset.sources))
-        with cached(dataset, embed, row_bytes, size, frozen.job.runner, "embed") as cache:
-            moments = run_pass(Pass("moments", cache, itemgetter(2), merge, size))
+    def plan(self, job: Job) -> Plan:
+        return self.map_method.plan(job)
+
+    def draws(self, job: Job) -> list[RowDraw]:
+        return self.map_method.draws(job)
+
+    def fit_sample(self, job: Job, sample: Sample) -> FittedLandmarks:
+        return self.map_method.fit_sample(job, sample)
+
+    def fit_all_rows(self, landmarks: FittedLandmarks) -> FittedClassifier:
+        """Read X once to cache the coordinates, find the classes, and fit the head."""
+        dataset = landmarks.job.dataset
+        geometry = landmarks.geometry
+        task_size = task_size_for(geometry)
+        embed = partial(_embed_span, for_tasks(geometry.extension(), dataset.names))
+        # A cached row has its coordinates, its class and any weight.
+        n_other_columns = 2 if "sample_weight" in dataset.sources else 1
+        row_bytes = _FLOAT64_BYTES * (len(geometry.eigenvalues) + n_other_columns)
+
+        with cached(dataset, embed, row_bytes, task_size, landmarks.job.runner, "embed") as cache:
+            spans = DaskReduction(cache, task_size, to_block=_EmbeddedSpan._make)
+            moments = spans.reduce("moments", attrgetter("moments"), merge)
             require_weight(moments.weight)
-            weighted = zip(moments.classes or (), moments.y_mean > 0, strict=True)
-            classes = self.ordered(tuple(label for label, present in weighted if present))
-            sums = _class_sums(moments, classes)
-
-            def summed(function: Callable[..., Any], head: Head) -> Any:
-                part = partial(_of_span, partial(function, head), classes)
-                return run_pass(Pass("head", cache, part, add, size))
-
-            if k == 0:
-                head, notable = heads.constant_head(sums, eps), True
-            elif self.head in ("auto", "penalized") or len(classes) > 2:
-                losses = partial(summed, heads.log_loss)
-                head, notable = heads.fit_penalized(sums, eps, alpha, losses)
-            else:
-                newton = partial(summed, NewtonSums.of)
-                head, notable = heads.fit_unpenalized(self.head, sums, eps, newton)
-        if notable:
+            classes = self.order_classes(_classes_with_weight(moments))
+            rows = DaskReduction(cache, task_size, to_block=partial(_labelled_coordinates, classes))
+            class_moments = _class_moments(moments, classes)
+            head, needs_warning = self._fit_head(rows, class_moments, geometry.settings.eps)
+        if needs_warning:
             warn(head.reason)
-        return frozen, head, classes
+        return FittedClassifier(landmarks, head, classes)
+
+    def _fit_head(
+        self, rows: Reduction[LabelledCoordinates], moments: ClassMoments, eps: float
+    ) -> HeadFit:
+        """Fit the chosen head. The reference heads exist only for two classes."""
+        n_classes, n_coordinates = moments.class_offsets.shape
+        if n_coordinates == 0:
+            return constant_head(moments, eps)
+        if self.head_choice in ("auto", "penalized") or n_classes > 2:
+            return fit_penalized_head(rows, moments, alpha=self.alpha, eps=eps)
+        return fit_reference_head(rows, moments, choice=self.head_choice, eps=eps)
 
 
-def for_tasks(extension: Extension, names: Names) -> Extension:
-    """Return the extension with its errors naming these columns, and its warnings this call."""
-    return replace(extension, names=names, warn=partial(warn_from_task, CallSite.current()))
+def for_tasks(extension: Extension, column_names: Names) -> Extension:
+    """Return an extension whose errors name these columns, and whose warnings reach this caller."""
+    warn_caller = partial(warn_from_task, CallSite.current())
+    return replace(extension, column_names=column_names, warn=warn_caller)
 
 
 def task_size_for(geometry: Geometry) -> TaskSize:
+    """Return how many rows a task takes when it computes coordinates or scores."""
     return TaskSize.of(len(geometry.landmarks), _BLOCK_ROWS)
 
 
-def _embed(extension: Extension, rows: Rows) -> tuple[Array, Array | None, Moments]:
-    """Return the span's rows whose weight is above zero, those weights, and their moments.
+class _EmbeddedSpan(NamedTuple):
+    """What is cached of one span: its n rows of weight above zero."""
 
-    A row is its coordinates, and then its position among the span's own classes.
-    """
-    classes, codes = encode(dense(rows.y).ravel(), None)
-    kept, weights = np.column_stack([extension(rows.X), codes]), rows.weights
-    numbers = Targets(labels=True, classes=tuple(range(len(classes))))
-    summarise = BlasAccumulator(IdentityMap(kept.shape[1]), numbers, "float64", 8192)
-    moments = replace(summarise(kept, codes, weights), classes=classes)
-    if weights is not None:
-        kept, weights = kept[weights > 0], weights[weights > 0]
-    return kept, weights, moments
+    # n×(k + 1): each row's coordinates, and then its position in `moments.classes`.
+    table: Array
+    weights: Array | None
+    # The moments of the table's columns against one-hot labels of the span's own classes.
+    moments: Moments
 
 
-def _of_span(
-    function: Callable[[Array, Array, Array], Any],
-    classes: Classes,
-    embedded: tuple[Array, Array | None, Moments],
-) -> Any:
-    """Call the function on the span's coordinates, positions in `classes` and weights."""
-    kept, weights, moments = embedded
-    codes = positions_in(classes, moments.classes or ())[kept[:, -1].astype(np.intp)]
-    return function(kept[:, :-1], codes, np.ones(len(kept)) if weights is None else weights)
+def _embed_span(extension: Extension, rows: Rows) -> _EmbeddedSpan:
+    """Compute the coordinates of one span's rows, and their moments."""
+    span_classes, class_codes = encode(dense(rows.y).ravel(), None)
+    table = np.column_stack([extension(rows.X), class_codes])
+
+    coded_targets = Targets(labels=True, classes=tuple(range(len(span_classes))))
+    identity = IdentityMap(table.shape[1])
+    accumulate = BlasAccumulator(identity, coded_targets, "float64", _MOMENTS_BLOCK_ROWS)
+    moments = replace(accumulate(table, class_codes, rows.weights), classes=span_classes)
+    if rows.weights is None:
+        return _EmbeddedSpan(table, None, moments)
+    has_weight = rows.weights > 0
+    return _EmbeddedSpan(table[has_weight], rows.weights[has_weight], moments)
 
 
-def _class_sums(moments: Moments, classes: Classes) -> ClassSums:
-    order, k = positions_in(moments.classes or (), classes), len(moments.z_mean) - 1
-    counts = moments.weight * moments.y_mean[order]
-    squares = np.maximum(packed.diagonal(moments.zz, k + 1)[:k], 0)
-    shifts, n = moments.yz[order, :k] / counts[:, None], max(moments.weight, moments.n_weighted)
-    return ClassSums(moments.z_mean[:k], squares, counts, shifts, n)
+def _labelled_coordinates(classes: Classes, cached_fields: Sequence[Any]) -> LabelledCoordinates:
+    """Unpack a cached span, and renumber its labels by their positions among all `classes`."""
+    span = _EmbeddedSpan._make(cached_fields)
+    span_codes = span.table[:, -1].astype(np.intp)
+    return LabelledCoordinates(
+        coordinates=span.table[:, :-1],
+        class_codes=positions_in(classes, span.moments.classes or ())[span_codes],
+        weights=np.ones(len(span.table)) if span.weights is None else span.weights,
+    )
+
+
+def _classes_with_weight(moments: Moments) -> Classes:
+    """Return the sorted labels, without any that occur only in rows of weight zero."""
+    priors = zip(moments.classes or (), moments.y_mean, strict=True)
+    return tuple(label for label, prior in priors if prior > 0)
+
+
+def _class_moments(moments: Moments, classes: Classes) -> ClassMoments:
+    """Extract the moments of the coordinates, with the classes in this order."""
+    # The last column of the cached table is the class code, whose moments are not wanted.
+    n_columns = len(moments.z_mean)
+    class_order = positions_in(moments.classes or (), classes)
+    class_weights = moments.weight * moments.y_mean[class_order]
+    return ClassMoments(
+        mean=moments.z_mean[:-1],
+        sum_of_squares=np.maximum(packed.diagonal(moments.zz, n_columns)[:-1], 0),
+        class_weights=class_weights,
+        # A one-hot label's cross product with z is its class's weight times (class mean - mean).
+        class_offsets=moments.yz[class_order, :-1] / class_weights[:, None],
+        n_observations=max(moments.weight, moments.n_weighted),
+    )

@@ -1,14 +1,25 @@
-"""The diffusion map on frozen landmarks."""
+"""`DiffusionMap`, the scikit-learn transformer that gives diffusion coordinates.
 
+It checks its arguments, runs `DiffusionMapMethod` through the fitting pipeline, and matches the
+columns of later inputs with those of the fit. *Landmarks* are the training rows that it stores.
+A *panel* is a subset of the features, as a cheaper assay would measure. An `Extension` is the
+frozen function from rows to coordinates, which is sent to the tasks that transform them.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.diffusion.geometry import DiffusionSettings, Extension, require_abundances
-from dask_rff.diffusion.method import Frozen, Landmarks, for_tasks, task_size_for
+from dask_rff.diffusion.abundances import require_abundances
+from dask_rff.diffusion.extension import Extension
+from dask_rff.diffusion.geometry import DiffusionSettings
+from dask_rff.diffusion.method import DiffusionMapMethod, FittedLandmarks, for_tasks, task_size_for
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
@@ -24,18 +35,24 @@ from dask_rff.inputs.opening import Input, is_lazy, open_targets, require_distin
 from dask_rff.inputs.schema import Estimator
 from dask_rff.numerics.targets import Targets
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Data, Shape, finite_numbers
+from dask_rff.utils.arrays import Array, Data, Matrix, Shape, finite_numbers
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
 
+# How many of the missing features a message names.
+_N_NAMES_IN_MESSAGE = 3
+
 
 @saved_as("DiffusionMap", "landmark_indices_", geometry="_geometry")
 class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    """Ψ_k(x) = λ_k^(t-1) Σ_j p_j(x) ψ_jk: diffusion coordinates from m frozen landmarks.
+    """Ψ_k(x) = λ_k^(t-1) Σ_j p_j(x) ψ_jk: diffusion coordinates from m landmark rows.
 
-    p(x) is the row's Gaussian affinities to the landmarks, scaled to sum to 1, and (λ, ψ) are the
-    modes of the landmarks' own diffusion. A row's coordinates do not depend on the other rows.
+    This is the diffusion map of Coifman and Lafon (2006), with the Nyström extension of Bengio et
+    al. (2004). p(x) is the row's Gaussian affinities to the landmarks, scaled to sum to 1. The
+    modes (λ, ψ) are the eigenpairs of the landmarks' Markov matrix, after the trivial one. A row's
+    coordinates do not depend on the other rows.
+
     Fitting reads only the chunks that hold landmarks, and takes O(m³ + m²p) time and
     40·m² + 9·m·p bytes on the driver. Transforming is one pass, a block of rows at a time.
 
@@ -46,11 +63,11 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     Parameters
     ----------
     n_components : int
-        The most modes to keep.
+        The maximum number of modes, and so of coordinates.
     n_landmarks : int
-        m: rows drawn uniformly, or all if there are fewer.
+        m, the number of rows that are drawn uniformly. If X has fewer, all are used.
     landmark_indices : array of row numbers, optional
-        The landmarks, in place of a draw.
+        The rows to use as landmarks, in place of a random draw.
     gamma : float, optional
         The affinity is exp(-gamma d²). By default 1 / (2 · median d² between landmarks).
     diffusion_time : float
@@ -60,9 +77,10 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     eps : float
         The floor for the median d², the degrees and standard deviations.
     preprocess : "auto", "rclr" or None
-        "rclr" takes non-negative abundances to logs, centred over each row's positive entries,
-        so that a row's total does not matter. Sparse input stays sparse. "auto" is "rclr", which
-        for deep counts takes only the features with at least 10 reads in most landmarks.
+        "rclr" is the robust centred log-ratio transform. It takes non-negative abundances to logs,
+        centred over each row's positive entries, so that a row's total does not matter. Sparse
+        input stays sparse. "auto" is "rclr", but of deeply sequenced counts it uses only the
+        features with at least 10 reads in most landmarks.
     random_state : int
         Seeds the landmarks, which are the same for any chunking.
     progress : "auto" or bool
@@ -96,7 +114,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         n_components: int = 10,
         *,
         n_landmarks: int = 200,
-        landmark_indices: Any = None,
+        landmark_indices: ArrayLike | None = None,
         gamma: float | None = None,
         diffusion_time: float = 1,
         eig_floor: float = 1e-6,
@@ -117,8 +135,8 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         self.progress = progress
 
     @atomic
-    def fit(self, X: Data, y: Data = None, *, feature_names: Any = None) -> Self:
-        """Draw and freeze the landmarks.
+    def fit(self, X: Data, y: Data = None, *, feature_names: ArrayLike | None = None) -> Self:
+        """Draw the landmarks, and compute their diffusion modes.
 
         Parameters
         ----------
@@ -131,26 +149,29 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         -------
         self
         """
-        rows = self._open_training(X, feature_names)
-        frozen = run(job := self._job(Dataset.of(rows)), self._landmarks(job))
+        rows = self._open_training_rows(X, feature_names)
+        job = self._make_job(Dataset.of(rows))
+        landmarks = run(job, self._map_method(job))
+        # The fit has seen only the landmarks. Rows in memory are cheap enough to check in full.
         if not is_lazy(rows.values):
             finite_numbers(rows.values, "X", rows.names)
-            if frozen.geometry.settings.rclr:
+            if landmarks.geometry.settings.rclr:
                 require_abundances(rows.values, rows.names, warn)
-        if len(frozen.geometry.eigenvalues) == 0:
-            message = "No diffusion mode is above eig_floor, so there are no coordinates."
-            warn(message)
-        return self._assign(frozen, rows)
+        if len(landmarks.geometry.eigenvalues) == 0:
+            warn("No diffusion mode is above eig_floor, so there are no coordinates.")
+        self._store_landmarks(landmarks, rows)
+        return self
 
     def plan(self, X: Data, y: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows."""
         X, y, _ = split_table(X, y, None)
-        others = {"y": open_targets(y)} if is_classifier(self) else {}
-        job = self._job(Dataset.of(self._open_training(X, None), None, **others))
-        return self._landmarks(job).plan(job)
+        labels = {"y": open_targets(y)} if is_classifier(self) else {}
+        rows = self._open_training_rows(X, feature_names=None)
+        job = self._make_job(Dataset.of(rows, None, **labels))
+        return self._map_method(job).plan(job)
 
-    def transform(self, X: Data, *, feature_names: Any = None) -> Any:
-        """Each row's diffusion coordinates, Ψ.
+    def transform(self, X: Data, *, feature_names: ArrayLike | None = None) -> Data:
+        """Return each row's diffusion coordinates, Ψ.
 
         Parameters
         ----------
@@ -163,17 +184,21 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         array of N×k
             Lazy for Dask or Zarr input.
         """
-        rows, extension = self._match(X, feature_names)
-        kind = self._output_kind(rows)
-        result = self._map_rows(rows, extension, (len(self.eigenvalues_),))
-        if kind == "pandas" and hasattr(X, "iloc") and X.ndim == 1:
+        rows, extension = self._open_with_extension(X, feature_names)
+        output_kind = self._output_kind(rows)
+        coordinates = self._map_rows(rows, extension, row_shape=(len(self.eigenvalues_),))
+        if output_kind == "pandas" and _is_series(X):
             # scikit-learn would take the index of one specimen, its features, for that of rows.
-            return type(X.to_frame())(result, index=[X.name])
-        return result
+            frame_type = type(X.to_frame())
+            return frame_type(coordinates, index=[X.name])
+        return coordinates
 
-    def fit_transform(self, X: Data, y: Data = None, *, feature_names: Any = None) -> Any:
+    def fit_transform(
+        self, X: Data, y: Data = None, *, feature_names: ArrayLike | None = None
+    ) -> Data:
         """`fit`, then `transform` of the same rows."""
-        return self.fit(X, y, feature_names=feature_names).transform(X, feature_names=feature_names)
+        self.fit(X, y, feature_names=feature_names)
+        return self.transform(X, feature_names=feature_names)
 
     @property
     def landmarks_(self) -> Array:
@@ -181,8 +206,8 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
 
     @property
     def features_used_(self) -> Array:
-        used = self._geometry.used
-        return np.ones(self.n_features_in_, bool) if used is None else used
+        feature_mask = self._geometry.used
+        return np.ones(self.n_features_in_, bool) if feature_mask is None else feature_mask
 
     @property
     def gamma_(self) -> float:
@@ -204,7 +229,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     def _n_features_out(self) -> int:
         return len(self.eigenvalues_)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = self.preprocess is not None
         return tags
@@ -212,93 +237,141 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     def _runner(self) -> Runner:
         return Runner(checked_progress(self.progress))
 
-    def _open_training(self, X: Data, given: Any) -> Input:
-        require_distinct((rows := open_named(X, given)).names or ())
+    def _open_training_rows(self, X: Data, feature_names: ArrayLike | None) -> Input:
+        """Open X, and refuse duplicate names, which later inputs could not be matched with."""
+        rows = open_named(X, feature_names)
+        require_distinct(rows.names or ())
         return rows
 
-    def _job(self, dataset: Dataset) -> Job:
+    def _make_job(self, dataset: Dataset) -> Job:
+        """Return the pipeline's description of a fit on these rows, which are not encoded."""
         options = Options(progress=checked_progress(self.progress))
         if self.landmark_indices is not None:
+            # The indices are checked against the number of rows.
             dataset = counted(dataset, self._runner())
         return Job(dataset, Targets(labels=True), options, EncoderSpec(dataset.width))
 
-    def _landmarks(self, job: Job) -> Landmarks:
+    def _map_method(self, job: Job) -> DiffusionMapMethod:
+        """Check the constructor's arguments, and return the method that fits the map."""
+        preprocess = arguments.choice("preprocess", self.preprocess, ("auto", "rclr", None))
         settings = DiffusionSettings(
             n_components=arguments.integer("n_components", self.n_components),
             diffusion_time=arguments.number("diffusion_time", self.diffusion_time),
             eig_floor=arguments.number("eig_floor", self.eig_floor),
             eps=arguments.number("eps", self.eps, positive=True),
-            rclr=arguments.choice("preprocess", self.preprocess, ("auto", "rclr", None))
-            is not None,
+            rclr=preprocess is not None,
         )
         gamma = None if self.gamma is None else arguments.number("gamma", self.gamma, positive=True)
-        return Landmarks(
-            settings, gamma, self.preprocess == "auto", self._draw(job.dataset.X.shape[0])
+        return DiffusionMapMethod(
+            settings=settings,
+            gamma=gamma,
+            corrects_depth=preprocess == "auto",
+            landmark_draw=self._landmark_draw(n_rows=job.dataset.X.shape[0]),
         )
 
-    def _draw(self, n_rows: int) -> RowDraw:
+    def _landmark_draw(self, n_rows: int) -> RowDraw:
+        """Return which rows to read as landmarks. Any labels come too, to compare their depths."""
+        sources = ("X", "y")
         if self.landmark_indices is None:
-            size = arguments.integer("n_landmarks", self.n_landmarks, minimum=2)
-            return RowDraw(size, arguments.seed(self.random_state), ("X", "y"))
+            n_landmarks = arguments.integer("n_landmarks", self.n_landmarks, minimum=2)
+            return RowDraw(n_landmarks, arguments.seed(self.random_state), sources)
         indices = np.array(self.landmark_indices)
-        listed = indices.ndim == 1 and indices.dtype.kind in "iu"
-        distinct = listed and 2 <= len(indices) == len(np.unique(indices))
-        if not distinct or indices.min() < 0 or indices.max() >= n_rows:
+        is_integer_list = indices.ndim == 1 and indices.dtype.kind in "iu"
+        is_valid = (
+            is_integer_list
+            and len(indices) >= 2
+            and len(np.unique(indices)) == len(indices)
+            and indices.min() >= 0
+        )
+        if not is_valid or indices.max() >= n_rows:
             raise ValueError(
                 f"landmark_indices must be at least 2 distinct integers from 0 to {n_rows - 1}, "
                 f"got {indices}."
             )
-        return RowDraw(len(indices), 0, ("X", "y"), given=indices.astype(np.int64))
+        return RowDraw(len(indices), names=sources, given=indices.astype(np.int64))
 
-    def _assign(self, frozen: Frozen, rows: Input) -> Self:
-        self._geometry, self.landmark_indices_ = frozen.geometry, frozen.indices
-        self._set_schema(frozen.geometry.landmarks.shape[1], rows.names, rows.reading)
-        return self
+    def _store_landmarks(self, landmarks: FittedLandmarks, rows: Input) -> None:
+        """Set the fitted attributes, with the number and the names of the columns."""
+        self._geometry = landmarks.geometry
+        self.landmark_indices_ = landmarks.row_numbers
+        self._set_schema(landmarks.geometry.landmarks.shape[1], rows.names, rows.reading)
 
-    def _match(self, X: Data, given: Any) -> tuple[Input, Extension]:
-        """The columns of X that the model knows, and the coordinates as a function of those."""
+    def _open_with_extension(
+        self, X: Data, feature_names: ArrayLike | None
+    ) -> tuple[Input, Extension]:
+        """Open the columns of X that the model knows. Return them, and Ψ as a function of them.
+
+        Columns are matched by name if both the fit and X have names, and otherwise by position.
+        """
         check_is_fitted(self)
+        position_of_name = {name: position for position, name in enumerate(self._names or ())}
+        rows = open_named(
+            self._as_table(X), feature_names, position_of_name or None, self._wanted.reading
+        )
+        if rows.columns is None or not position_of_name:
+            self._require_fitted_width(rows.values.shape[1])
+            return rows, self._with_checks(self._geometry.extension(), rows, slice(None))
+
+        require_distinct(rows.columns)
+        columns = np.array([position_of_name[name] for name in rows.columns], dtype=int)
+        if len(columns) == len(position_of_name):
+            extension = self._geometry.extension(columns)
+        else:
+            extension = self._panel_extension(columns)
+        return rows, self._with_checks(extension, rows, columns)
+
+    def _as_table(self, X: Data) -> Data:
+        """Return a single specimen, given as a Series or a 1-d DataArray, as a table of one row."""
         if hasattr(X, "dims") and len(X.dims) == 1:
             X = X.to_series()
-        if hasattr(X, "iloc") and X.ndim == 1 and hasattr(self, "feature_names_in_"):
-            # One specimen, as a Series over the features.
-            X = X.to_frame().T
-        known = {name: index for index, name in enumerate(self._names or ())}
-        rows = open_named(X, given, known or None, self._wanted.reading)
-        if rows.columns is None or not known:
-            if (width := rows.values.shape[1]) != self.n_features_in_:
-                raise ValueError(
-                    f"X has {width} features, but {type(self).__name__} is expecting "
-                    f"{self.n_features_in_} features as input. To use another panel, name the "
-                    "features both when fitting and here."
-                )
-            return rows, self._watched(self._geometry.extension(), rows, slice(None))
-        require_distinct(rows.columns)
-        order = np.array([known[name] for name in rows.columns], dtype=int)
-        full = len(order) == len(known)
-        extension = self._geometry.extension(order) if full else self._partial(order)
-        return rows, self._watched(extension, rows, order)
+        if _is_series(X) and hasattr(self, "feature_names_in_"):
+            return X.to_frame().T
+        return X
 
-    def _watched(self, extension: Extension, rows: Input, columns: Array | slice) -> Extension:
-        """Return the extension for tasks, which compare abundances with the landmarks' depth."""
-        detected = self._geometry.positive[:, columns].sum(axis=1) if extension.rclr else None
-        return replace(for_tasks(extension, rows.names), detected=detected)
+    def _require_fitted_width(self, width: int) -> None:
+        if width != self.n_features_in_:
+            raise ValueError(
+                f"X has {width} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. To use another panel, name the "
+                "features both when fitting and here."
+            )
 
-    def _partial(self, present: Array) -> Extension:
-        """The coordinates where only these features are present."""
-        if self._geometry.n_used(present) == 0:
-            raise ValueError(f"X has none of the model's features, {self._missing(present)}.")
-        self._warn_of_missing(present, "The coordinates are aligned to the training ones.")
-        return self._geometry.aligned(present)
+    def _with_checks(self, extension: Extension, rows: Input, columns: Array | slice) -> Extension:
+        """Return the extension as tasks run it: it names bad columns, and warns of shallow rows."""
+        extension = for_tasks(extension, rows.names)
+        if not extension.uses_rclr:
+            return extension
+        landmark_richness = self._geometry.positive[:, columns].sum(axis=1)
+        return replace(extension, landmark_richness=landmark_richness)
 
-    def _missing(self, present: Array) -> str:
-        return f"such as {np.delete(self.feature_names_in_, present)[:3].tolist()}"
+    def _panel_extension(self, columns: Array) -> Extension:
+        """Return the coordinates from only the features at these positions, with a warning."""
+        if self._geometry.count_used(columns) == 0:
+            examples = self._missing_names(columns)
+            raise ValueError(f"X has none of the model's features, such as {examples}.")
+        self._warn_of_missing_features(columns, "The coordinates are aligned to the training ones.")
+        return self._geometry.aligned_extension(columns)
 
-    def _warn_of_missing(self, present: Array, consequence: str) -> None:
+    def _missing_names(self, columns: Array) -> list[str]:
+        """Return the first few names of the features that are not at these positions."""
+        return np.delete(self.feature_names_in_, columns)[:_N_NAMES_IN_MESSAGE].tolist()
+
+    def _warn_of_missing_features(self, columns: Array, consequence: str) -> None:
         warn(
-            f"{self.n_features_in_ - len(present)} of the model's {self.n_features_in_} features "
-            f"are missing from X, {self._missing(present)}. {consequence}"
+            f"{self.n_features_in_ - len(columns)} of the model's {self.n_features_in_} features "
+            f"are missing from X, such as {self._missing_names(columns)}. {consequence}"
         )
 
-    def _map_rows(self, rows: Input, function: Any, row: Shape, dtype: Any = float) -> Any:
-        return map_rows(rows, function, row, dtype, task_size_for(self._geometry), "embed")
+    def _map_rows(
+        self,
+        rows: Input,
+        function: Callable[[Matrix], Array],
+        row_shape: Shape,
+        dtype: DTypeLike = float,
+    ) -> Data:
+        """Apply a function to all rows, lazily if they are lazy. It gives `row_shape` for each."""
+        return map_rows(rows, function, row_shape, dtype, task_size_for(self._geometry), "embed")
+
+
+def _is_series(X: Data) -> bool:
+    return hasattr(X, "iloc") and X.ndim == 1

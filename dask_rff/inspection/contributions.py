@@ -1,33 +1,46 @@
-"""Each input column's share of a row's score."""
+"""Additive explanations: approximate Shapley values of the input columns for each row's score.
+
+A *score* is a model's output before any inverse link. Starting from one *reference* row, the input
+columns take the explained row's values one after another, and each is credited with the change of
+the score. The credits are averaged over a few orders of the columns, each with its reverse, which
+is antithetic permutation sampling. An input column that an encoder turns into several *encoded*
+columns changes them all at once.
+
+`plot.contributions` calls `named_contributions`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
-from dask_rff.diffusion.geometry import Extension
+from dask_rff.diffusion.extension import Extension
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.passes import counted
 from dask_rff.engine.sampling import take_rows
 from dask_rff.engine.spans import TaskSize
-from dask_rff.inspection.importance import View, fitted_model, in_columns_of, table_for
-from dask_rff.utils.arrays import Array, Data, Matrix, Names, dense, row_slices
+from dask_rff.inspection.model_view import ModelView, fitted_model, open_table
+from dask_rff.utils.arrays import Array, Data, Matrix, Names, Shape, dense, row_slices
 
-# A row is scored several times for each column, so even a few rows are worth a task.
+# A row is scored several times for each column, so even a few rows are worth a task. A heuristic.
 _TASK_SIZE = TaskSize(block_size=64, shortest=256, longest=4096)
-_N_ORDERS, _NUMBERS_AT_ONCE = 2, 2**21
+# The random orders of the columns, not counting their reverses. Each costs two scores a column.
+_N_ORDERS = 2
+# The intermediate rows of a batch have about this many entries, or 16 MiB. A heuristic.
+_N_ENTRIES_PER_BATCH = 2**21
 
 
-def contributions(model: Any, X: Data) -> Any:
-    """Share out each row's score among the columns of X.
+def contributions(model: BaseEstimator, X: Data) -> Data:
+    """Decompose each row's score into a contribution from each column of X.
 
-    The scores are a model's outputs before any link: log odds for two classes, and logarithms
-    for the Poisson and Tweedie losses. A row's shares sum to its score less that of one reference
-    row, which lies at the centre of the fit and has no known level. They are Shapley values along
-    two orders of the columns and their reverses, which is exact for effects of one or two columns.
-    That costs four predictions of a row for each column.
+    The scores are a model's outputs before any inverse link: log-odds for two classes, and
+    logarithms for the Poisson and Tweedie losses. A row's contributions sum to its score less that
+    of one reference row, which lies at the centre of the training rows and has no known category.
+
+    They are Shapley values, estimated from two orders of the columns and their reverses. That is
+    exact for main effects and pairwise interactions, and costs four predictions for each column.
 
     Parameters
     ----------
@@ -48,60 +61,94 @@ def contributions(model: Any, X: Data) -> Any:
     >>> contributions(model, [[1.0, 3.0]]).round(6).tolist()
     [[2.0, -3.0]]
     """
-    return named_contributions(model, X)[0]
+    values, _ = named_contributions(model, X)
+    return values
 
 
-def named_contributions(model: Any, X: Data, row: int | None = None) -> tuple[Any, Names]:
-    """Return the contributions of all rows or of one, and any names of the columns."""
-    view = View.of(model, X := table_for(fitted_model(model), X))
-    reference, rows = _reference(view), view.rows
-    places, names = in_columns_of(X, None, rows.names, rows.values.shape[1])
-    outputs = view.scores(reference[None]).shape[1:]
-    shares = _Shares(view.scores, reference, view.inputs, places, outputs * (outputs != (1,)))
-    if row is not None:
-        dataset = counted(Dataset.of(rows), view.runner)
-        if row >= dataset.X.shape[0]:
-            raise ValueError(f"row={row} is beyond the {dataset.X.shape[0]:,} rows of X.")
-        return shares(take_rows(dataset, np.array([row]), view.runner).X), names
-    return map_rows(
-        rows, shares, (len(places), *shares.outputs), float, _TASK_SIZE, "contributions"
-    ), names
+def named_contributions(
+    model: BaseEstimator, X: Data, row: int | None = None
+) -> tuple[Data, Names]:
+    """Return the `contributions` of all rows, or of the one at position `row`, and X's names."""
+    X = open_table(fitted_model(model), X)
+    view = ModelView.of(model, X)
+    reference = _reference_row(view)
+    positions, names = view.match_columns(X)
+    score_shape = view.scores(reference[None]).shape[1:]
+    if score_shape == (1,):
+        score_shape = ()
+    explain = _ShapleyValues(view.scores, reference, view.input_of_column, positions, score_shape)
+
+    if row is None:
+        row_shape = (len(positions), *score_shape)
+        return map_rows(view.rows, explain, row_shape, float, _TASK_SIZE, "contributions"), names
+    dataset = counted(Dataset.of(view.rows), view.runner)
+    n_rows = dataset.X.shape[0]
+    if row >= n_rows:
+        raise ValueError(f"row={row} is beyond the {n_rows:,} rows of X.")
+    one_row = take_rows(dataset, np.array([row]), view.runner).X
+    return explain(one_row), names
 
 
-def _reference(view: View) -> Array:
-    """Return the encoded row against which all others are measured."""
+def _reference_row(view: ModelView) -> Array:
+    """Return the encoded row with which all others are compared: the best centre the model has."""
     if isinstance(view.scores, Extension):
-        centre = view.scores.kernel.landmarks.mean(axis=0)
-        return np.exp(centre) if view.scores.rclr else centre
-    predictor, centre = view.model._predictor, np.zeros(len(view.inputs))
+        mean_landmark = view.scores.kernel.landmarks.mean(axis=0)
+        # The landmarks are centred logs, and the scores take abundances.
+        return np.exp(mean_landmark) if view.scores.uses_rclr else mean_landmark
+
+    predictor = view.model._predictor
+    n_columns = len(view.input_of_column)
     if predictor.cells is not None:
-        return predictor.cells.axes.centre(len(centre))
-    if hasattr(own := predictor.feature_map, "landmarks") and predictor.encoding is None:
-        return own.landmarks.mean(axis=0)
-    return centre if getattr(own, "mean", None) is None else own.mean
+        # The rows of a self-tuned model end in category codes, where 0 is no centre.
+        return predictor.cells.axes.centre(n_columns)
+    feature_map = predictor.feature_map
+    if hasattr(feature_map, "landmarks") and predictor.encoding is None:
+        return feature_map.landmarks.mean(axis=0)
+    # A map that standardises its input knows the mean. An encoder's columns are centred already.
+    mean = getattr(feature_map, "mean", None)
+    return np.zeros(n_columns) if mean is None else mean
 
 
 @dataclass(frozen=True, eq=False)
-class _Shares:
+class _ShapleyValues:
+    """The function from n encoded rows to their contributions, which each task applies."""
+
     scores: Callable[[Matrix], Array]
     reference: Array
-    # The input of each encoded column, and that of each column of the result, or -1 for none.
-    inputs: Array
-    places: Array
-    outputs: tuple[int, ...]
+    # For each encoded column, the position of the input column that it comes from.
+    input_of_column: Array
+    # For each column of the result, the position of its input column, or -1 if it is unused.
+    result_positions: Array
+    # The shape of one row's scores: () or (P,).
+    score_shape: Shape
 
     def __call__(self, X: Matrix) -> Array:
-        used, inputs = np.unique(self.inputs, return_inverse=True)
-        shares = np.zeros((X.shape[0], max(used.max(), self.places.max()) + 2, *self.outputs))
-        orders = [np.random.RandomState(seed).permutation(len(used)) for seed in range(_N_ORDERS)]
-        step = max(1, _NUMBERS_AT_ONCE // (len(used) * len(inputs)))
-        for order in (*orders, *(own[::-1] for own in orders)):
-            # At each stage, one more column has the row's own value.
-            is_own = order.argsort()[inputs] < np.arange(len(used) + 1)[:, None]
-            for rows in row_slices(len(shares), step):
-                stages = np.where(is_own, dense(X[rows])[:, None], self.reference)
-                found = self.scores(stages.reshape(-1, len(inputs)))
-                shares[rows, used[order]] += np.diff(
-                    found.reshape(*stages.shape[:2], *self.outputs), axis=1
-                )
-        return shares[:, self.places] / (2 * _N_ORDERS)
+        # The players, in Shapley's sense, are the inputs that have an encoded column.
+        players, player_of_column = np.unique(self.input_of_column, return_inverse=True)
+        n_rows = X.shape[0]
+        n_players = len(players)
+        n_inputs = max(players.max(), self.result_positions.max()) + 1
+        # The extra column stays zero, and is what the position -1 picks.
+        totals = np.zeros((n_rows, n_inputs + 1, *self.score_shape))
+
+        orders = [np.random.RandomState(seed).permutation(n_players) for seed in range(_N_ORDERS)]
+        orders += [order[::-1] for order in orders]
+        batch_size = max(1, _N_ENTRIES_PER_BATCH // (n_players * len(player_of_column)))
+        stages = np.arange(n_players + 1)
+        for order in orders:
+            # At stage s, the first s players of the order have the row's own values.
+            turn_of_column = order.argsort()[player_of_column]
+            is_from_row = turn_of_column < stages[:, None]
+            for batch in row_slices(n_rows, batch_size):
+                totals[batch, players[order]] += self._score_changes(dense(X[batch]), is_from_row)
+        return totals[:, self.result_positions] / len(orders)
+
+    def _score_changes(self, X: Array, is_from_row: Array) -> Array:
+        """Return the change of each row's scores from each stage to the next.
+
+        `is_from_row` (stages × encoded columns) marks the entries that are not the reference's.
+        """
+        n_stages, n_columns = is_from_row.shape
+        mixed_rows = np.where(is_from_row, X[:, None], self.reference)
+        scores = self.scores(mixed_rows.reshape(-1, n_columns))
+        return np.diff(scores.reshape(len(X), n_stages, *self.score_shape), axis=1)

@@ -1,11 +1,12 @@
-"""Pictures of fitted models and searches. Needs the extra `plot`.
+"""Plots of fitted models and searches. Needs the extra `plot`.
 
 Each function draws on `ax`, or on a new figure, and returns the axes. Those that take X read only
 a sample of its rows.
 """
 
-from dask_rff.plot.columns import contributions, effect, importances
+from dask_rff.plot.bars import contributions, importances
 from dask_rff.plot.factors import basis, coefficients, convergence, spectrum
+from dask_rff.plot.partial_dependence import effect
 from dask_rff.plot.parts import parts
 from dask_rff.plot.points import embedding
 from dask_rff.plot.search import validation_curve

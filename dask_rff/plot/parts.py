@@ -1,24 +1,48 @@
-"""Each part of a factorisation over two coordinates, such as those of a tissue slide."""
+"""`plot.parts`: a map of each part of a factorisation, over two coordinates such as a slide's.
+
+A *part* is one component of a non-negative matrix factorisation (NMF) of Y, such as a cell type in
+counts of genes. Its *amount* in a row is that row's entry in the model's `transform`.
+"""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
+from sklearn.base import BaseEstimator
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, draw_sample
+from dask_rff.factors.estimators.base import Factors
 from dask_rff.factors.estimators.nmf import NMF
 from dask_rff.factors.estimators.signed_nmf import SignedNMF
 from dask_rff.inputs.annotated import covariates_of
 from dask_rff.inputs.opening import Input, open_input, open_targets
 from dask_rff.plot import canvas
-from dask_rff.plot.factors import factors
+from dask_rff.plot.factors import require_any_nmf
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Data, dense
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.arrays import Array, Data, dense
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# More panels start a new row of the figure.
+_MAX_PANELS_PER_ROW = 3
+# The size of a panel with its colour bar, in inches.
+_PANEL_WIDTH = 3.6
+_PANEL_HEIGHT = 3
+# The markers of a panel share this area, in square points, which is about that of the panel.
+_TOTAL_MARKER_AREA = 4e4
+# No marker is larger than Matplotlib's default, in square points.
+_MAX_MARKER_AREA = 36
+# How many of a part's top features its title names.
+_N_FEATURES_IN_TITLE = 3
 
 
-def parts(model: Any, X: Data, Y: Data = None, *, max_points: int = 20_000) -> Any:
-    """A panel for each part, with its amount in random rows over the first two columns of X.
+def parts(
+    model: BaseEstimator, X: Data, Y: Data = None, *, max_points: int = 20_000
+) -> "list[Axes]":
+    """Draw a panel for each part: random rows at X's first two columns, coloured by its amount.
 
     Parameters
     ----------
@@ -27,34 +51,55 @@ def parts(model: Any, X: Data, Y: Data = None, *, max_points: int = 20_000) -> A
     Y : array of N×P or AnnData, optional
         `NMF` needs it, and `KernelNMF` uses it as `transform(X, Y)` does.
     max_points : int
+        The maximum number of rows that are drawn.
 
     Returns
     -------
     list of matplotlib.axes.Axes
         Each is titled with its part's top features.
     """
-    model = model if isinstance(model, NMF) else factors(model)
+    model = require_any_nmf(model)
     if Y is None and isinstance(model, NMF):
         raise TypeError("An NMF finds its amounts from Y, so pass that too.")
-    if (rows := open_input(covariates_of(X, Y))).values.shape[1] < 2:
-        raise ValueError("X has one column, but the plot needs two coordinates.")
-    others = {} if Y is None or isinstance(model, SignedNMF) else {"y": open_targets(Y)}
-    draw = RowDraw(arguments.integer("max_points", max_points), 0, ("X", "y"))
-    drawn = draw_sample(Dataset.of(rows, None, **others), [draw], Runner()).rows(draw)
-    given = [Input(drawn.X, rows.columns), *(Input(drawn.y, y.columns) for y in others.values())]
-    amounts = model.transform(*given[isinstance(model, NMF) :])
-    amounts, points, top = (
-        getattr(amounts, "values", amounts),
-        dense(drawn.X[:, :2]),
-        model.top_features(3),
+    points, amounts = _sample_amounts(model, X, Y, max_points)
+    top_features = model.top_features(_N_FEATURES_IN_TITLE)
+
+    n_columns = min(model.rank_, _MAX_PANELS_PER_ROW)
+    n_rows = math.ceil(model.rank_ / n_columns)
+    figure = canvas.import_matplotlib("matplotlib.pyplot").figure(
+        figsize=(_PANEL_WIDTH * n_columns, _PANEL_HEIGHT * n_rows), layout="constrained"
     )
-    pyplot, across = import_extra("matplotlib.pyplot", "plot", "Plotting"), min(model.rank_, 3)
-    down = math.ceil(model.rank_ / across)
-    size, style = (3.6 * across, 3 * down), {"s": min(36, 4e4 / len(points)), "linewidths": 0}
-    figure = pyplot.figure(figsize=size, layout="constrained")
-    for part, values in enumerate(amounts.T):
-        ax = figure.add_subplot(down, across, part + 1, xticks=[], yticks=[])
-        figure.colorbar(ax.scatter(*points.T, c=values, **style), ax=ax)
-        names = canvas.shortened(", ".join(map(str, top[part])))
-        ax.set_title(f"{part}: {names}", parse_math=False, fontsize="small")
-    return figure.axes[::2]
+    marker_area = min(_MAX_MARKER_AREA, _TOTAL_MARKER_AREA / len(points))
+    panels = []
+    for part, part_amounts in enumerate(amounts.T):
+        ax = figure.add_subplot(n_rows, n_columns, part + 1, xticks=[], yticks=[])
+        markers = ax.scatter(
+            points[:, 0], points[:, 1], c=part_amounts, s=marker_area, linewidths=0
+        )
+        figure.colorbar(markers, ax=ax)
+        feature_names = canvas.shorten(", ".join(map(str, top_features[part])))
+        ax.set_title(f"{part}: {feature_names}", parse_math=False, fontsize="small")
+        panels.append(ax)
+    return panels
+
+
+def _sample_amounts(model: NMF | Factors, X: Data, Y: Data, max_points: int) -> tuple[Array, Array]:
+    """Return the two coordinates (n×2) and the amounts (n×rank) of up to `max_points` rows."""
+    covariates = open_input(covariates_of(X, Y))
+    if covariates.values.shape[1] < 2:
+        raise ValueError("X has one column, but the plot needs two coordinates.")
+    # The amounts of a `SignedNMF` follow from X alone.
+    uses_y = Y is not None and not isinstance(model, SignedNMF)
+    targets = {"y": open_targets(Y)} if uses_y else {}
+    draw = RowDraw(arguments.integer("max_points", max_points), seed=0, names=("X", "y"))
+    rows = draw_sample(Dataset.of(covariates, None, **targets), [draw], Runner()).rows(draw)
+
+    sampled_x = Input(rows.X, covariates.columns)
+    if not uses_y:
+        amounts = model.transform(sampled_x)
+    elif isinstance(model, NMF):
+        amounts = model.transform(Input(rows.y, targets["y"].columns))
+    else:
+        amounts = model.transform(sampled_x, Input(rows.y, targets["y"].columns))
+    # Under `set_output`, the amounts are a frame.
+    return dense(rows.X[:, :2]), np.asarray(amounts)

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score
 
 from dask_rff import DiffusionClassifier, DiffusionMap
-from dask_rff.diffusion import geometry as diffusion
+from dask_rff.diffusion import geometry
 from dask_rff.engine import cache
 from dask_rff.storage.scratch import SpillFile
 from tests.support import CountingSource, assert_close, chunkings, unknown_lengths
@@ -262,8 +262,8 @@ def test_numbered_features_are_names_too():
 
 
 def test_alignment_equals_a_dense_calculation_and_is_derived_once(monkeypatch):
-    present, calls, spectrum = [9, 0, 3, 4, 6, 7, 11], [], diffusion._spectrum
-    monkeypatch.setattr(diffusion, "_spectrum", lambda *a: calls.append(a) or spectrum(*a))
+    present, calls, spectrum = [9, 0, 3, 4, 6, 7, 11], [], geometry._leading_modes
+    monkeypatch.setattr(geometry, "_leading_modes", lambda *a: calls.append(a) or spectrum(*a))
     lazy, names = da.from_array(X[:, present], chunks=50), FRAME.columns[present]
     with pytest.warns(UserWarning, match="5 of the model's 12 features are missing") as caught:
         scores = MODEL.decision_function(lazy, feature_names=names).compute()

@@ -6,13 +6,14 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from scipy.spatial.distance import cdist
+from scipy.special import expit
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dask_rff import DiffusionClassifier, DiffusionMap, load, save
-from dask_rff.diffusion import head
+from dask_rff.diffusion import penalized_head
 from dask_rff.engine import cache
 from tests.support import assert_close
 
@@ -43,6 +44,25 @@ def test_the_penalised_head_is_scikit_learns(y, weights):
     assert_close(ours.predict_proba(X), theirs.predict_proba(standard), 1e-6)
     assert (ours.predict(X) == theirs.predict(standard)).all()
     assert ours.score(X, y) == theirs.score(standard, y)
+
+
+@pytest.mark.parametrize(("y", "max_passes"), [(PAIR, 10), (LABELS, 18)])
+@pytest.mark.parametrize("alpha", [1e-6, 1, 1e6])
+def test_the_penalised_head_takes_few_passes(monkeypatch, y, max_passes, alpha):
+    monkeypatch.setattr(penalized_head, "_MAX_PASSES", max_passes)
+    monkeypatch.setattr(penalized_head, "_MAX_UNREPORTED_ERROR", penalized_head._TOLERANCE)
+    assert model(alpha=alpha).fit(X, y).head_.reason.endswith("converged.")
+
+
+@pytest.mark.parametrize("alpha", [1e-3, 1e-9])
+def test_separable_classes_reach_the_minimum_of_a_tiny_penalty(alpha):
+    is_case = model().fit(X, PAIR).decision_function(X) > 0
+    fitted = model(alpha=alpha).fit(X, is_case)
+    standard = (fitted.transform(X) - fitted.head_.center) / fitted.head_.scale
+    signs = np.where(is_case, 1, -1)
+    residuals = signs * expit(-signs * fitted.decision_function(X))
+    # At the minimum, the gradient of the loss balances that of the penalty.
+    assert_close(residuals @ standard / alpha, fitted.head_.coef, 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["glm", "lda", "penalized"])
@@ -118,7 +138,7 @@ def test_many_classes_without_modes_are_equally_likely():
 
 
 def test_a_penalised_fit_that_stops_short_warns(monkeypatch):
-    monkeypatch.setattr(head, "_MOST_PENALIZED_STEPS", 2)
+    monkeypatch.setattr(penalized_head, "_MAX_PASSES", 2)
     with pytest.warns(UserWarning, match="did not converge in 2 steps"):
         model().fit(X, LABELS)
 

@@ -30,7 +30,7 @@ from dask_rff import (
     TableEncoder,
     importance,
 )
-from dask_rff.diffusion.geometry import EditedRows
+from dask_rff.diffusion.extension import EditedRows
 from tests.support import CountingSource, assert_close, chunkings, unknown_lengths
 
 RNG = np.random.default_rng(0)
