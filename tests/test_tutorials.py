@@ -120,7 +120,7 @@ def test_slide():
     plt.close("all")
     model, (with_place, alone) = page["model"], np.reshape(numbers(outputs[2]), (2, 3))
     leaders = [
-        {name.rstrip("0123456789") for name in own} for own in model.top_features(3).T.values
+        {name.rstrip("0123456789") for name in genes} for genes in model.top_features(3).T.values
     ]
     assert leaders == [{"follicle"}, {"layer"}, {"other"}]
     assert model.stability_.min() > 0.95
