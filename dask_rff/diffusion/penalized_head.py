@@ -134,7 +134,7 @@ def _sum_log_loss(
 
 @dataclass(frozen=True, eq=False)
 class _PenalizedLogLoss:
-    """The objective in the form that `descend` takes."""
+    """The penalised loss as an `Objective` of the L-BFGS solver."""
 
     rows: Reduction[LabelledCoordinates]
     loss: Loss
@@ -166,6 +166,7 @@ class _PenalizedLogLoss:
 
     def inverse(self, at: Evaluation) -> Inverse:
         """Return the function that multiplies a gradient by the inverses of the Hessian blocks."""
+        # The solver hands back as `sample` whatever `evaluate` stored there.
         blocks = at.sample + np.diag(self._penalties)
         # The intercepts have no penalty, so only their floored Hessians keep these entries above 0.
         blocks[:, -1, -1] = at.curvature

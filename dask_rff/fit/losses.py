@@ -142,22 +142,22 @@ class Loss(ABC):
         """
         return self.gradient(Y, f), self.hessian(Y, f)
 
-    def dispersion(self, slopes: Array, curvatures: Array) -> float:
+    def dispersion(self, gradients: Array, hessians: Array) -> float:
         """Estimate the dispersion: the variance of y over the variance that the loss implies.
 
         The arguments are the weighted gradients g and Hessians h of some rows, and the estimate
         is Σ g² / Σ h. For the squared loss without weights, that is the mean squared residual.
         """
-        return float(np.square(slopes).sum() / max(curvatures.sum(), _MIN_TOTAL_HESSIAN))
+        return float(np.square(gradients).sum() / max(hessians.sum(), _MIN_TOTAL_HESSIAN))
 
-    def posed(self, survey: Survey, centred: bool) -> tuple["Loss", Responses]:
+    def posed(self, summary: Survey, centred: bool) -> tuple["Loss", Responses]:
         """Return the loss that the solver is to minimise, and the encoder from y to its Y.
 
-        `survey` summarises the training targets, and `centred` says whether the model has an
+        `summary` describes the training targets, and `centred` says whether the model has an
         intercept. By default the loss is this one and Y is y. A subclass may standardise y, and
         return a loss whose parameters are in the new units.
         """
-        return self, _unscaled_responses(survey)
+        return self, _unscaled_responses(summary)
 
     @property
     def kept(self) -> "Loss | None":
@@ -170,16 +170,16 @@ class Loss(ABC):
         return coef
 
 
-def _unscaled_responses(survey: Survey) -> Responses:
+def _unscaled_responses(summary: Survey) -> Responses:
     """Return the encoder that leaves numeric targets as they are. Refuse a total weight of 0."""
-    moments = survey.numbers
+    moments = summary.moments
     assert moments is not None
     require_weight(moments.weight)
     return Responses(mean=moments.means[0], weight=moments.weight)
 
 
 def _standardised_responses(
-    survey: Survey, location: Array, centred: bool, max_unit: Array | float
+    summary: Survey, location: Array, centred: bool, max_unit: Array | float
 ) -> Responses:
     """Return the encoder Y = (y - centre) / unit, for a loss that is equivariant to y's scale.
 
@@ -187,7 +187,7 @@ def _standardised_responses(
     the model has an intercept; otherwise the centre is 0. The unit is the root mean square of y
     about the centre, up to `max_unit`.
     """
-    moments = survey.numbers
+    moments = summary.moments
     assert moments is not None
     centre = location if centred else 0.0 * location
     variance = moments.squares[0] / moments.weight
@@ -216,9 +216,9 @@ class Squared(Loss):
     def hessian(self, Y: Array, f: Array) -> Array:
         return np.ones_like(f)
 
-    def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
-        mean_target = _unscaled_responses(survey).mean
-        return self, _standardised_responses(survey, mean_target, centred, max_unit=np.inf)
+    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+        mean_target = _unscaled_responses(summary).mean
+        return self, _standardised_responses(summary, mean_target, centred, max_unit=np.inf)
 
 
 @saved_as("huber_loss", "delta")
@@ -250,12 +250,12 @@ class Huber(Loss):
     def constant(self, Y: Array, weights: Array) -> Array:
         return central_mean(Y)
 
-    def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
-        assert survey.numbers is not None
-        require_weight(survey.numbers.weight)
+    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+        assert summary.moments is not None
+        require_weight(summary.moments.weight)
         # One outlier could put the mean too far from all other rows for the descent to start.
-        median = np.median(survey.medians, axis=0)
-        responses = _standardised_responses(survey, median, centred, max_unit=self.delta)
+        median = np.median(summary.medians, axis=0)
+        responses = _standardised_responses(summary, median, centred, max_unit=self.delta)
         return Huber(self.delta / responses.unit), responses
 
 
@@ -294,8 +294,8 @@ class Poisson(Loss):
             remedy = "The Poisson loss needs counts or rates, which are at least 0."
             raise RowError(f"y contains the negative value {y[row].min()}", row, remedy)
 
-    def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
-        responses = _unscaled_responses(survey)
+    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+        responses = _unscaled_responses(summary)
         if not responses.mean.all():
             raise ValueError(
                 f"y is zero in every row, so the {type(self).__name__} loss has no minimum."
@@ -387,7 +387,7 @@ class Logistic(Loss):
         probabilities = 1 / (1 + np.exp(-f.clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)))
         return probabilities - Y, probabilities * (1 - probabilities)
 
-    def dispersion(self, slopes: Array, curvatures: Array) -> float:
+    def dispersion(self, gradients: Array, hessians: Array) -> float:
         return 1.0
 
 
@@ -426,7 +426,7 @@ class Softmax(Loss):
         probabilities = self.mean(f)
         return probabilities - Y, probabilities * (1 - probabilities)
 
-    def dispersion(self, slopes: Array, curvatures: Array) -> float:
+    def dispersion(self, gradients: Array, hessians: Array) -> float:
         return 1.0
 
     def normalised(self, coef: Array) -> Array:
@@ -459,10 +459,10 @@ class LogLoss(Softmax):
 
     class_weight: ClassWeight = None
 
-    def posed(self, survey: Survey, centred: bool) -> tuple[Loss, Responses]:
-        assert survey.classes is not None
-        classes = tuple(survey.classes)
-        class_totals = np.array(list(survey.classes.values()))
+    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+        assert summary.class_totals is not None
+        classes = tuple(summary.class_totals)
+        class_totals = np.array(list(summary.class_totals.values()))
         require_weight(class_totals.sum())
         factors = _class_weight_factors(self.class_weight, classes, class_totals)
         total_weight = float(class_totals @ factors)

@@ -56,9 +56,11 @@ class Piece(NamedTuple):
             return self
         return self.rows(np.flatnonzero(self.weights))
 
-    def rows(self, which: Array | slice) -> "Piece":
+    def rows(self, selection: Array | slice) -> "Piece":
         """Return a subset of the rows. Take it before any features are cached."""
-        return self._replace(X=self.X[which], y=self.y[which], weights=self.weights[which])
+        return self._replace(
+            X=self.X[selection], y=self.y[selection], weights=self.weights[selection]
+        )
 
     def kept_strips(self, batch: int, precision: Precision) -> Strips | None:
         """Return the cached features of this batch, or None if there are none in this precision."""
@@ -68,22 +70,22 @@ class Piece(NamedTuple):
         return self.strips[batch] if first_features.dtype == precision else None
 
 
-def with_features(feature_map: FeatureMap, precision: Precision, piece: Piece) -> Piece:
+def with_features(feature_map: FeatureMap, precision: Precision, span: Piece) -> Piece:
     """Return the rows with their features cached, so that later passes need not compute them."""
     cached = []
-    for batch in _batch_slices(piece):
-        strips = feature_map.strips(piece.X[batch], precision)
+    for batch in _batch_slices(span):
+        strips = feature_map.strips(span.X[batch], precision)
         # The map writes every strip into the same buffer.
         cached.append([(rows, features.copy()) for rows, features in strips])
-    return piece._replace(strips=cached)
+    return span._replace(strips=cached)
 
 
-def _batch_slices(piece: Piece) -> list[slice]:
+def _batch_slices(span: Piece) -> list[slice]:
     """Split the rows into batches, which are the same in every pass."""
-    n_outputs = piece.y.shape[1] if piece.classes is None else len(piece.classes)
+    n_outputs = span.y.shape[1] if span.classes is None else len(span.classes)
     batch_rows = _N_SCORES_PER_BATCH // max(n_outputs, 1)
     batch_rows = min(max(batch_rows, _MIN_BATCH_ROWS), _MAX_BATCH_ROWS)
-    return row_slices(len(piece.y), batch_rows)
+    return row_slices(len(span.y), batch_rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +93,9 @@ class Survey:
     """Summary statistics of the targets of some rows. Those of two sets of rows merge with `+`."""
 
     # For labels: the total weight of each class.
-    classes: dict[Any, float] | None
+    class_totals: dict[Any, float] | None
     # For numeric targets: their total weight, and in row 0 their `means` and centred `squares`.
-    numbers: Residuals | None
+    moments: Residuals | None
     # The sum of the spans' hashes, by which a checkpoint recognises its data. Otherwise 0.
     rows: int
     # For numeric targets: a median (P) from each span that has rows. It is the mean of a few
@@ -101,29 +103,29 @@ class Survey:
     medians: tuple[Array, ...] = ()
 
     @classmethod
-    def of(cls, piece: Piece, rows: int = 0) -> Self:
-        """Summarise the targets of one span. The second argument is the span's hash, if any."""
-        if piece.classes is None:
-            moments = Residuals.of(piece.y, piece.y, piece.weights)
-            medians = (central_mean(piece.y),) if len(piece.y) else ()
-            return cls(classes=None, numbers=moments, rows=rows, medians=medians)
-        totals = np.bincount(piece.y, piece.weights, minlength=len(piece.classes))
-        class_totals = dict(zip(piece.classes, totals.tolist(), strict=True))
-        return cls(classes=class_totals, numbers=None, rows=rows)
+    def of(cls, span: Piece, digest: int = 0) -> Self:
+        """Summarise the targets of one span. `digest` is the hash of its rows, if needed."""
+        if span.classes is None:
+            moments = Residuals.of(span.y, span.y, span.weights)
+            medians = (central_mean(span.y),) if len(span.y) else ()
+            return cls(class_totals=None, moments=moments, rows=digest, medians=medians)
+        totals = np.bincount(span.y, span.weights, minlength=len(span.classes))
+        class_totals = dict(zip(span.classes, totals.tolist(), strict=True))
+        return cls(class_totals=class_totals, moments=None, rows=digest)
 
     def __add__(self, other: "Survey") -> "Survey":
         digest = self.rows + other.rows
-        if self.classes is None or other.classes is None:
-            assert self.numbers is not None
-            assert other.numbers is not None
-            moments = self.numbers + other.numbers
+        if self.class_totals is None or other.class_totals is None:
+            assert self.moments is not None
+            assert other.moments is not None
+            moments = self.moments + other.moments
             medians = self.medians + other.medians
-            return Survey(classes=None, numbers=moments, rows=digest, medians=medians)
+            return Survey(class_totals=None, moments=moments, rows=digest, medians=medians)
         class_totals = {
-            label: self.classes.get(label, 0.0) + other.classes.get(label, 0.0)
-            for label in unite(tuple(self.classes), tuple(other.classes))
+            label: self.class_totals.get(label, 0.0) + other.class_totals.get(label, 0.0)
+            for label in unite(tuple(self.class_totals), tuple(other.class_totals))
         }
-        return Survey(classes=class_totals, numbers=None, rows=digest)
+        return Survey(class_totals=class_totals, moments=None, rows=digest)
 
 
 class ResponseBatch(NamedTuple):
@@ -153,34 +155,34 @@ class Responses:
     classes: Classes | None = None
     class_weights: Array | None = None
 
-    def weighted_classes(self, survey: Survey) -> Classes:
+    def weighted_classes(self, summary: Survey) -> Classes:
         """Return the classes whose total weight is above zero, once class weights are applied."""
-        assert survey.classes is not None
+        assert summary.class_totals is not None
         assert self.class_weights is not None
-        pairs = zip(survey.classes.items(), self.class_weights, strict=True)
+        pairs = zip(summary.class_totals.items(), self.class_weights, strict=True)
         return tuple(label for (label, total), factor in pairs if total * factor > 0)
 
-    def whole(self, piece: Piece) -> tuple[Array, Array]:
+    def whole(self, span: Piece) -> tuple[Array, Array]:
         """Return the responses (n×P) and the weights (n) of all the rows of a span at once."""
-        batches = list(self.batches(piece))
+        batches = list(self.batches(span))
         if not batches:
-            return np.empty((0, len(self.mean))), piece.weights
+            return np.empty((0, len(self.mean))), span.weights
         Y = np.vstack([batch.Y for batch in batches])
         weights = np.concatenate([batch.weights for batch in batches])
         return Y, weights
 
-    def batches(self, piece: Piece) -> Iterator[ResponseBatch]:
+    def batches(self, span: Piece) -> Iterator[ResponseBatch]:
         """Yield the responses and the weights of a span, one batch at a time."""
         if self.classes is None or self.class_weights is None:
-            for rows in _batch_slices(piece):
-                Y = (piece.y[rows] - self.centre) / self.unit
-                yield ResponseBatch(rows, Y, piece.weights[rows])
+            for rows in _batch_slices(span):
+                Y = (span.y[rows] - self.centre) / self.unit
+                yield ResponseBatch(rows, Y, span.weights[rows])
             return
         # From positions among the span's classes to positions among all classes.
-        class_codes = positions_in(self.classes, piece.classes or ())[piece.y]
+        class_codes = positions_in(self.classes, span.classes or ())[span.y]
         n_outputs = len(self.mean)
         scored_codes = np.arange(len(self.classes))[-n_outputs:]
-        for rows in _batch_slices(piece):
+        for rows in _batch_slices(span):
             Y = (class_codes[rows, None] == scored_codes).astype(float)
-            weights = piece.weights[rows] * self.class_weights[class_codes[rows]]
+            weights = span.weights[rows] * self.class_weights[class_codes[rows]]
             yield ResponseBatch(rows, Y, weights)

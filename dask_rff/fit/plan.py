@@ -77,12 +77,12 @@ class Plan:
         precision: Precision,
         method: str,
         n_passes: int,
-        kept: int = 0,
+        cached_bytes: int = 0,
     ) -> Self:
         """Return the plan of `n_passes` over the dataset, each of which needs this `memory`.
 
-        The last argument is the number of bytes that stay cached between passes. They are shared
-        evenly among a cluster's workers, or else held by the driver.
+        `cached_bytes` stay in memory between the passes. They are shared evenly among
+        a cluster's workers, or else held by the driver.
         """
         spans = dataset.spans(size)
         # A span is a slice only if the lengths of the chunks are known.
@@ -91,8 +91,8 @@ class Plan:
             for span in spans
             if isinstance(span, slice)
         )
-        cached_per_worker = kept // max(memory.workers, 1)
-        cached_on_driver = 0 if memory.workers else kept
+        cached_per_worker = cached_bytes // max(memory.workers, 1)
+        cached_on_driver = 0 if memory.workers else cached_bytes
         return cls(
             n_samples=dataset.n_rows,
             n_components=n_components,

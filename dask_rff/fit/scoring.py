@@ -156,19 +156,19 @@ def _compare_with_targets(predictor: Predictor, targets: Targets, rows: Rows) ->
 
 def accuracy(
     dataset: Dataset,
-    choose: Callable[[Matrix], Array],
+    predict_codes: Callable[[Matrix], Array],
     classes: Array,
     task_size: TaskSize,
     runner: Runner,
 ) -> float:
     """Return the weighted fraction of rows that are classified correctly, in one pass.
 
-    `choose` takes rows of X to the positions of their predicted labels in `classes`.
+    `predict_codes` takes rows of X to the positions of their predicted labels in `classes`.
     """
     # This refuses a y of several columns.
     choose_targets(dataset.sources["y"], "auto")
     reduction: DaskReduction[Rows] = DaskReduction(dataset, task_size, runner.quieter())
-    count_correct = partial(_count_correct, choose, tuple(classes.tolist()))
+    count_correct = partial(_count_correct, predict_codes, tuple(classes.tolist()))
     correct_weight, total_weight = reduction.reduce("score", count_correct, add)
     require_weight(total_weight)
     return float(correct_weight / total_weight)
