@@ -1,83 +1,122 @@
-"""A large graph cut into batches, so that workers start on the first while the rest are built.
+"""Splitting a large task graph into batches, which `cluster.py` submits one after another.
 
-A scheduler runs no task of a graph until it has taken in all of it, at about four thousand tasks
-a second. Batches hold the same tasks as the whole graph, so they change no bit of the result.
+A `distributed` scheduler runs no task of a graph until it has ingested all of it, at about four
+thousand tasks a second. With batches, the workers start on the first while the rest are built.
+The batches hold the same tasks as the whole graph, so the result is bit-for-bit the same.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import dask.array as da
 from dask.blockwise import optimize_blockwise
 from dask.core import istask
 from dask.highlevelgraph import HighLevelGraph
+from dask.typing import Key
 
-from dask_rff.engine.graph import Graph
+from dask_rff.engine.graph import Graph, Node, NodesByKey
 
-# The size of a batch, in tasks and their dependencies. A scheduler takes it in within a second.
+# The size of a batch, counting its tasks and their dependencies. A scheduler ingests this many
+# within a second.
 _BATCH_SIZE = 2048
-# Picking a batch's reads takes a sweep over all of them, so very large graphs get larger batches.
-_MOST_BATCHES = 64
+# Selecting one batch's reads takes a sweep over all reads, so a very large graph gets larger
+# batches rather than more of them. A heuristic.
+_MAX_BATCHES = 64
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Some tasks of a graph, together with the reads that no earlier batch has."""
+    """Consecutive tasks of a graph, with those of their reads that no earlier batch has."""
 
-    tasks: dict[Any, Any]
+    tasks: NodesByKey
     # The keys, of this batch or an earlier one, on which later batches depend.
-    needed_later: set[Any]
+    needed_later: set[Key]
 
 
 def in_batches(graph: Graph) -> Iterator[Batch] | None:
     """Return the batches, each built when it is asked for, or None if the graph must stay whole.
 
-    It stays whole if it is small, or if distant rows share work, as they do after a shuffle or
-    the subtraction of a mean. Each batch would do that work again.
+    A graph stays whole if it is small, or if distant rows share work, as they do after a shuffle or
+    the subtraction of a mean. Each batch would repeat that work.
     """
-    groups = _groups(graph.tasks)
+    groups = _split_tasks(graph.tasks)
     if len(groups) == 1:
         return None
-    own = {task.key for task in graph.tasks}
-    inputs = graph.inputs or HighLevelGraph({}, {})
-    reads = [[task.dependencies - own for task in group] for group in groups]
-    inputs = optimize_blockwise(inputs, keys=[key for r in reads for keys in r for key in keys])
-    probes = (first for group in reads if (first := next(filter(None, group), None)))
-    if any(not a.isdisjoint(b) for a, b in pairwise(_work(inputs, keys) for keys in probes)):
+
+    task_keys = {task.key for task in graph.tasks}
+    chunk_keys = [key for task in graph.tasks for key in task.dependencies - task_keys]
+    # Fusing the reads here saves fusing them again for every batch.
+    inputs = optimize_blockwise(graph.inputs or HighLevelGraph({}, {}), keys=chunk_keys)
+    if _groups_share_work(groups, inputs, task_keys):
         return None
-    return _built(groups, inputs, own)
+    return _build_batches(groups, inputs, task_keys)
 
 
-def _groups(tasks: Sequence[Any]) -> list[list[Any]]:
-    """Cut the tasks into consecutive runs of about equal size."""
+def _split_tasks(tasks: Sequence[Node]) -> list[list[Node]]:
+    """Split the tasks into consecutive groups of about equal size."""
     sizes = [1 + len(task.dependencies) for task in tasks]
-    most = max(_BATCH_SIZE, sum(sizes) // _MOST_BATCHES)
-    groups: list[list[Any]] = [[]]
-    filled = 0
+    target_size = max(_BATCH_SIZE, sum(sizes) // _MAX_BATCHES)
+    groups: list[list[Node]] = [[]]
+    group_size = 0
     for task, size in zip(tasks, sizes, strict=True):
-        if filled >= most:
+        if group_size >= target_size:
             groups.append([])
-            filled = 0
+            group_size = 0
         groups[-1].append(task)
-        filled += size
+        group_size += size
     return groups
 
 
-def _work(inputs: HighLevelGraph, keys: Collection[Any]) -> set[Any]:
-    """Return the keys of all that must be computed for these chunks, leaving out plain values."""
-    return {key for key, node in inputs.cull(keys).to_dict().items() if istask(node)}
+def _groups_share_work(
+    groups: list[list[Node]], inputs: HighLevelGraph, task_keys: set[Key]
+) -> bool:
+    """Whether neighbouring groups depend on a common task of the inputs.
+
+    Each group is represented by its first task that reads any chunk. Those tasks are a whole batch
+    apart, so whatever they have in common is shared by distant rows.
+    """
+    first_reads = []
+    for group in groups:
+        for task in group:
+            chunk_keys = task.dependencies - task_keys
+            if chunk_keys:
+                first_reads.append(chunk_keys)
+                break
+    upstream_tasks = (_upstream_task_keys(inputs, chunk_keys) for chunk_keys in first_reads)
+    return any(not earlier.isdisjoint(later) for earlier, later in pairwise(upstream_tasks))
 
 
-def _built(groups: list[list[Any]], inputs: HighLevelGraph, own: set[Any]) -> Iterator[Batch]:
-    """Build each batch in turn. A chunk that two batches need is read by the first."""
-    last_use = {key: n for n, group in enumerate(groups) for t in group for key in t.dependencies}
-    needed_later: set[Any] = set()
-    for number, group in enumerate(groups):
-        reads = list({key for task in group for key in task.dependencies} - own - needed_later)
-        tasks = {task.key: task for task in group}
-        if culled := reads and inputs.cull(reads).to_dict():
-            tasks = {**da.optimize(culled, reads), **tasks}
-        needed_later = {key for key in (*needed_later, *tasks) if last_use.get(key, 0) > number}
+def _upstream_task_keys(inputs: HighLevelGraph, chunk_keys: Collection[Key]) -> set[Key]:
+    """Return the keys of everything that must be computed for these chunks, without constants."""
+    upstream = inputs.cull(chunk_keys).to_dict()
+    return {key for key, node in upstream.items() if istask(node)}
+
+
+def _build_batches(
+    groups: list[list[Node]], inputs: HighLevelGraph, task_keys: set[Key]
+) -> Iterator[Batch]:
+    """Yield a batch for each group. A chunk that two batches need is read by the first."""
+    last_batch_to_use: dict[Key, int] = {}
+    for batch_index, group in enumerate(groups):
+        for task in group:
+            last_batch_to_use.update(dict.fromkeys(task.dependencies, batch_index))
+
+    needed_later: set[Key] = set()
+    for batch_index, group in enumerate(groups):
+        dependencies = {key for task in group for key in task.dependencies}
+        new_chunk_keys = list(dependencies - task_keys - needed_later)
+        tasks = _optimised_reads(inputs, new_chunk_keys)
+        tasks.update((task.key, task) for task in group)
+
+        available = (*needed_later, *tasks)
+        needed_later = {key for key in available if last_batch_to_use.get(key, 0) > batch_index}
         yield Batch(tasks, needed_later)
+
+
+def _optimised_reads(inputs: HighLevelGraph, chunk_keys: list[Key]) -> NodesByKey:
+    """Return the tasks that compute these chunks, fused as Dask would for an array."""
+    if not chunk_keys:
+        return {}
+    reads = inputs.cull(chunk_keys).to_dict()
+    return dict(da.optimize(reads, chunk_keys)) if reads else {}

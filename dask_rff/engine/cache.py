@@ -1,91 +1,127 @@
-"""What one pass derives from each span, kept for further passes that do not read X again."""
+"""Caching what one pass derives from the rows, so that later passes need not read X again.
+
+A *pass* visits every row once, with a task for each *span* of consecutive rows. Iterative solvers
+make many passes, and use `cached` to keep each span's encoded rows or features between them.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import dask
 import dask.multiprocessing
 import numpy as np
 from dask.base import get_scheduler
 from dask.task_spec import DataNode, List, Task, TaskRef
+from distributed import Client, Future
 
 from dask_rff.engine.cluster import active_client, submitted, wait
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.graph import Graph, Steps
-from dask_rff.engine.passes import with_one_thread
+from dask_rff.engine.graph import Graph, SpanTasks
 from dask_rff.engine.rows import Rows, call_shared
-from dask_rff.engine.runner import Runner, bar
+from dask_rff.engine.runner import Runner, progress_bar
 from dask_rff.engine.spans import TaskSize
+from dask_rff.engine.threads import call_with_one_blas_thread
 from dask_rff.storage.scratch import SpilledArray, SpillFile, scratch_file
 from dask_rff.utils.keys import task_name
 
 T = TypeVar("T")
+# What is cached for one span: a tuple of arrays, and of any other values that go with them.
+Entry: TypeAlias = tuple[object, ...]
 
-# Without a cluster, more than this goes to a temporary file.
+# Without a cluster, a cache larger than this (256 MiB) goes to a temporary file. A heuristic.
 MOST_BYTES_IN_MEMORY = 2**28
 
 
 @dataclass(frozen=True)
 class Cache:
-    """A tuple for each span: in memory, with its arrays in a file, or as a future on a worker."""
+    """The cached entry of each span, in row order. A pass takes it in place of a `Dataset`."""
 
-    pieces: list[Any]
-    can_be_walked = True
+    # On a cluster, futures of the entries. Otherwise the entries themselves, whose arrays may have
+    # been spilled to a file.
+    entries: list[DataNode] | list[Future[Entry]]
 
-    def leaves(
-        self, function: Callable[[Any], Any], size: TaskSize, step: str
-    ) -> tuple[Graph, list[Task], Steps]:
-        """Return a task that calls the function on each tuple, as `Dataset.leaves` does."""
-        name, shared = task_name(step), DataNode(task_name("map"), partial(_call, function))
+    def span_tasks(
+        self, function: Callable[[Any], object], task_size: TaskSize, step: str
+    ) -> SpanTasks:
+        """Return a task for each entry, which calls the function on a list of the entry's items.
+
+        This mirrors `Dataset.span_tasks`. `task_size` has no effect, as the spans are fixed.
+        """
+        name = task_name(step)
+        shared_function = DataNode(task_name("map"), partial(_call_on_entry, function))
         tasks = [
-            Task((name, index), call_shared, TaskRef(shared.key), piece)
-            for index, piece in enumerate(self.pieces)
+            Task((name, index), call_shared, TaskRef(shared_function.key), entry)
+            for index, entry in enumerate(self.entries)
         ]
-        return Graph([shared]), tasks, {task.key: None for task in tasks}
+        return SpanTasks(Graph([shared_function]), tasks, steps={task.key: None for task in tasks})
 
 
 @contextmanager
 def cached(
     dataset: Dataset,
-    derive: Callable[[Rows], tuple[Any, ...]],
+    derive: Callable[[Rows], Entry],
     row_bytes: int,
     size: TaskSize,
     runner: Runner,
     step: str,
 ) -> Iterator[Cache]:
-    """Read a counted dataset once. On leaving, any file is freed and workers are released."""
+    """Read the dataset once, and yield a cache of `derive(rows)` for each span.
+
+    The lengths of the dataset's chunks must be known. `row_bytes` is the size of what `derive`
+    returns for one row, and `step` names the pass in progress bars and on the dashboard. On exit,
+    the temporary file or the workers' memory is freed.
+    """
     client = active_client()
+    if client is not None:
+        span_tasks = dataset.span_tasks(derive, size, step)
+        with _cached_on_workers(client, span_tasks, runner, step) as cache:
+            yield cache
+        return
+
     with ExitStack() as stack:
-        if client is None and dataset.X.shape[0] * row_bytes > MOST_BYTES_IN_MEMORY:
+        if dataset.X.shape[0] * row_bytes > MOST_BYTES_IN_MEMORY:
             spill_file = SpillFile(stack.enter_context(scratch_file()))
-            derive = partial(_spilled, derive, spill_file)
+            derive = partial(_derive_and_spill, derive, spill_file)
             if get_scheduler() is dask.multiprocessing.get:
-                # Other processes cannot open a file that has no name.
+                # The file has no name, so other processes cannot open it.
                 stack.enter_context(dask.config.set(scheduler="threads"))
-        graph, leaves, steps = dataset.leaves(derive, size, step)
-        if client is None:
-            last = Task(task_name("keep"), list, List(*(leaf.ref() for leaf in leaves)))
-            pieces = runner.run(graph.with_tasks([*leaves, last]), last.key, step.title(), steps)
-            yield Cache([DataNode(None, piece) for piece in pieces])
-            return
-        with submitted(client, graph.with_tasks(leaves), list(steps), step, steps) as futures:
-            with bar(runner.progress, step.title(), steps) as done:
-                wait(client, futures, done, release=False)
-            yield Cache(futures)
+        yield _cache_locally(dataset.span_tasks(derive, size, step), runner, step)
 
 
-def _spilled(
-    derive: Callable[[Rows], tuple[Any, ...]], spill_file: SpillFile, rows: Rows
-) -> tuple[Any, ...]:
+@contextmanager
+def _cached_on_workers(
+    client: Client, span_tasks: SpanTasks, runner: Runner, step: str
+) -> Iterator[Cache]:
+    """Run the tasks on the cluster, and hold their results there until exit."""
+    graph = span_tasks.graph.with_tasks(span_tasks.tasks)
+    steps = span_tasks.steps
+    with submitted(client, graph, keys=list(steps), label=step, steps=steps) as futures:
+        with progress_bar(runner.progress, step.title(), steps) as on_finished:
+            wait(client, futures, on_finished, release=False)
+        yield Cache(futures)
+
+
+def _cache_locally(span_tasks: SpanTasks, runner: Runner, step: str) -> Cache:
+    """Run the tasks, and collect their results in this process."""
+    results = List(*(task.ref() for task in span_tasks.tasks))
+    collect = Task(task_name("keep"), list, results)
+    graph = span_tasks.graph.with_tasks([*span_tasks.tasks, collect])
+    entries = runner.run(graph, collect.key, step.title(), span_tasks.steps)
+    return Cache([DataNode(None, entry) for entry in entries])
+
+
+def _derive_and_spill(derive: Callable[[Rows], Entry], spill_file: SpillFile, rows: Rows) -> Entry:
+    """Return `derive(rows)` with each non-empty array replaced by its place in the file."""
     return tuple(
         spill_file.write(item) if isinstance(item, np.ndarray) and item.size else item
         for item in derive(rows)
     )
 
 
-def _call(function: Callable[[Any], T], piece: tuple[Any, ...]) -> T:
-    items = [item.read() if isinstance(item, SpilledArray) else item for item in piece]
-    return with_one_thread(function, items)
+def _call_on_entry(function: Callable[[list[object]], T], entry: Entry) -> T:
+    """Call the function on an entry's items, after mapping any spilled arrays into memory."""
+    items = [item.read() if isinstance(item, SpilledArray) else item for item in entry]
+    return call_with_one_blas_thread(function, items)

@@ -1,80 +1,83 @@
-"""X and the inputs that go with it, lined up row by row whatever their chunks."""
+"""X, y and any other per-row inputs of a job, aligned by position whatever their chunks.
+
+Every pass, sample and prediction starts from a `Dataset`, which divides the rows into *spans* (the
+consecutive rows that one task processes) and creates the tasks that read them.
+
+A *source* is the values of one input, in memory or as a Dask array. A dataset is *counted* if the
+length of every chunk is known, which is not so for most Dask dataframes until they have been read.
+"""
 
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, combinations, islice
-from typing import Any, Self, TypeAlias
+from itertools import combinations
+from typing import Self
 
 import dask.array as da
+import pandas as pd
 import scipy.sparse
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
+from dask.typing import Key
 
-from dask_rff.engine.graph import Graph, Steps
-from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, of_each_row
-from dask_rff.engine.spans import Span, TaskSize
+from dask_rff.engine.chunks import ChunkedRead, ChunkLayout, assemble_span
+from dask_rff.engine.graph import Graph, Node, SpanTasks
+from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, encode_and_apply
+from dask_rff.engine.spans import Span, TaskSize, span_length
 from dask_rff.inputs.frames import FrameArray, stored_lengths, together
-from dask_rff.inputs.opening import Input, Source, as_matrix, is_lazy, join, open_any, open_vector
+from dask_rff.inputs.opening import Input, Source, is_lazy, open_any, open_vector
 from dask_rff.inputs.text_numbers import parse_numbers
-from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Names
+from dask_rff.utils.arrays import FLOAT64_BYTES, Array, Data, Encode, Matrix, Names
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.keys import task_name
 from dask_rff.utils.warning import warn
 
-# A chunk's number, the start and stop of the rows taken from it, and its declared length.
-_Window: TypeAlias = tuple[int, int, int | None, float]
-
-# Dask does not know how full a sparse chunk is.
+# The fraction of non-zero entries assumed for a sparse Dask array, as Dask does not know it.
+# A heuristic.
 _ASSUMED_DENSITY = 0.1
+# A stored entry of a CSR matrix has a float64 value and an int32 column index.
+_CSR_ENTRY_BYTES = 12
+# A row of a CSR matrix has one offset, of at most 64 bits.
+_CSR_ROW_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Inputs by the names that errors call them. The chunks of the largest decide the spans."""
+    """The inputs of a job, which have one row for each sample. No row is read on construction."""
 
+    # Each input by the name that errors call it: "X", "y", "sample_weight" or "folds".
     sources: Mapping[str, Source]
-    # What errors call the columns of X, if not by their numbers.
+    # The names of the columns of X. Without them, errors give column numbers.
     names: Names = None
+    # Whether a dataset with no rows is allowed.
     may_be_empty: bool = False
     # The names of the columns of y, if it has any.
     outputs: Names = None
-    # These same rows before the lengths of their chunks were counted, if they had to be.
+    # If the chunks had to be counted, the dataset as it was before that.
     uncounted: "Dataset | None" = None
-    # What makes numbers of a raw X as it is read.
+    # If X is a raw table, the function that turns its rows into numbers as they are read.
     encoding: Encode | None = None
-    # Whether rows without a y are to be left out, and whether the sampling read found any.
+    # Whether rows with a missing target are to be left out, rather than refused.
     may_lack_y: bool = False
-    lacks_y: bool = False
+    # Whether the sampling read found any such rows.
+    has_missing_y: bool = False
 
     @classmethod
     def of(cls, X: Input, sample_weight: Data = None, **others: Input) -> Self:
-        """Line X up with its weights and with other inputs that are open, such as y."""
+        """Align X with the user's `sample_weight`, and with other opened inputs such as `y`."""
         inputs = {"X": X, **others}
         if sample_weight is not None:
             inputs["sample_weight"] = _open_weights(sample_weight)
-        _check_indexes({name: one.index for name, one in inputs.items() if one.index is not None})
-        sources = {name: one.values for name, one in inputs.items()}
-        outputs = others["y"].names if "y" in others else None
-        return cls(sources, X.names, outputs=outputs, encoding=X.encoding)
+        indexes = {name: item.index for name, item in inputs.items() if item.index is not None}
+        _check_indexes(indexes)
+        sources = {name: item.values for name, item in inputs.items()}
+        target_names = others["y"].names if "y" in others else None
+        return cls(sources, X.names, outputs=target_names, encoding=X.encoding)
 
     def __post_init__(self) -> None:
-        frames = {name: s for name, s in self.sources.items() if isinstance(s, FrameArray)}
-        if len(frames) > 1:
-            arrays = together([s.frame for s in frames.values()], [s.raw for s in frames.values()])
-            joint = dict(zip(frames, arrays, strict=True))
-            object.__setattr__(self, "sources", {**self.sources, **joint})
-        known = {name: s.shape[0] for name, s in self.sources.items() if _has_lengths(s)}
-        if len(set(known.values())) > 1:
-            lengths = ", ".join(f"{name} has {length:,}" for name, length in known.items())
-            raise ValueError(
-                f"The inputs have inconsistent numbers of samples: {lengths}. They need the same "
-                "length, with one row for each sample."
-            )
-        if 0 in known.values() and not self.may_be_empty:
-            raise ValueError("X has no rows (0 samples); at least 1 is needed.")
+        self._convert_frames_jointly()
+        self._check_row_counts()
 
     @property
     def X(self) -> Source:
@@ -82,180 +85,223 @@ class Dataset:
 
     @property
     def width(self) -> int:
-        """The number of columns of the X that tasks get."""
+        """The number of columns of X as tasks get it, which is after any encoding."""
         return self.X.shape[1] if self.encoding is None else self.encoding.width
 
     @property
     def n_rows(self) -> int | None:
-        return next((s.shape[0] for s in self.sources.values() if _has_lengths(s)), None)
+        """The number of rows, or None if no source knows its length."""
+        for source in self.sources.values():
+            if has_known_length(source):
+                return source.shape[0]
+        return None
 
     @property
     def is_counted(self) -> bool:
-        """Whether the length of every chunk is known."""
-        return all(map(_has_lengths, self.sources.values()))
+        """Whether the length of every chunk of every source is known."""
+        return all(map(has_known_length, self.sources.values()))
 
     @property
     def can_be_walked(self) -> bool:
-        """Whether rows can be lined up without counting: by number, or chunk beside chunk.
+        """Whether a pass can start without first reading the rows to count them.
 
-        Raw rows need counting all the same, since a whole chunk may be too large once encoded.
+        It can if the lengths are known already. It can also try if every source has the same number
+        of chunks, by pairing them chunk by chunk. But a raw X always needs counting, as a whole
+        chunk may be too large once it is encoded.
         """
-        layouts = {s.numblocks[0] if is_lazy(s) else None for s in self.sources.values()}
-        return self.is_counted or (len(layouts) == 1 and self.encoding is None)
+        if self.is_counted:
+            return True
+        chunk_counts = {
+            source.numblocks[0] if is_lazy(source) else None for source in self.sources.values()
+        }
+        return len(chunk_counts) == 1 and self.encoding is None
 
     @property
     def row_bytes(self) -> float:
-        encoded = 0 if self.encoding is None else 8 * self.encoding.width
-        return max(1, encoded + sum(map(row_bytes, self.sources.values())))
+        """The bytes of one row of all sources, including the encoded copy of a raw X."""
+        encoded_bytes = 0 if self.encoding is None else FLOAT64_BYTES * self.encoding.width
+        return max(1, encoded_bytes + sum(map(row_bytes, self.sources.values())))
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        """The rows in each chunk of the first source, or of a lazy one whose rows are larger."""
+        """The chunk lengths that the spans follow. They are NaN where they are unknown.
+
+        They are those of the first source, unless the dataset is counted and a Dask array among the
+        others has larger rows. A source in memory counts as one chunk.
+        """
         first, *others = self.sources.values()
-        lead = max([first, *filter(is_lazy, others * self.is_counted)], key=row_bytes)
-        return lead.chunks[0] if is_lazy(lead) else (lead.shape[0],)
+        candidates = [first]
+        if self.is_counted:
+            candidates.extend(filter(is_lazy, others))
+        largest = max(candidates, key=row_bytes)
+        return largest.chunks[0] if is_lazy(largest) else (largest.shape[0],)
 
     def with_lengths(self, lengths: Mapping[str, Sequence[int]]) -> "Dataset":
-        """Return the same rows, in which the chunks of these sources have these lengths."""
+        """Return the same dataset, with these chunk lengths declared for the named sources."""
         sources = dict(self.sources)
-        for name, own in lengths.items():
-            old = sources[name]
-            sources[name] = da.Array(old.dask, old.name, (tuple(own), *old.chunks[1:]), meta=old)
+        for name, chunk_lengths in lengths.items():
+            array = sources[name]
+            chunks = (tuple(chunk_lengths), *array.chunks[1:])
+            sources[name] = da.Array(array.dask, array.name, chunks, meta=array)
         return replace(self, sources=sources, uncounted=self.uncounted or self)
 
     def with_stored_lengths(self) -> "Dataset":
-        """Return the same rows, counted if their frames know their lengths, as from footers."""
-        frames = {name: s for name, s in self.sources.items() if isinstance(s, FrameArray)}
-        lengths = {name: stored_lengths(source) for name, source in frames.items()}
-        return self.with_lengths(lengths) if lengths and all(lengths.values()) else self
+        """Return the dataset with the chunk lengths that its dataframes know without reading rows.
+
+        Parquet footers hold them, for example. Unless every dataframe knows its own, the dataset is
+        returned as it is.
+        """
+        lengths = {name: stored_lengths(source) for name, source in self._frame_sources().items()}
+        if lengths and all(lengths.values()):
+            return self.with_lengths(lengths)
+        return self
 
     def spans(self, task_size: TaskSize) -> Sequence[Span]:
+        """Return the span of each task: slices of rows if counted, and otherwise chunk indices."""
         if self.is_counted:
             return task_size.cut(self.lengths, self.row_bytes)
         return list(range(len(self.lengths)))
 
     def read(self, span: Span) -> Task:
-        """A part of a task that gives each source's rows of the span."""
-        parts, keys = [], []
+        """Return a keyless task, to nest in another, that lists each source's rows of the span."""
+        reads: list[ChunkedRead | Matrix] = []
+        chunk_keys: list[Key] = []
         for name, source in self.sources.items():
-            if (layout := self._layouts.get(name)) is None:
-                parts.append(source[span])
-                continue
-            windows = layout.windows(span)
-            parts.append((name, layout.row_shape, len(layout.across), windows))
-            keys += [(layout.name, window[0], *j) for window in windows for j in layout.across]
-        return Task(None, _assemble_all, parts, *map(TaskRef, keys))
+            if name in self._layouts:
+                chunked_read, keys = self._layouts[name].plan_read(span)
+                reads.append(chunked_read)
+                chunk_keys.extend(keys)
+            else:
+                reads.append(source[span])
+        return Task(None, assemble_span, reads, *map(TaskRef, chunk_keys))
 
-    def leaves(
-        self, function: Callable[[Rows], Any], size: TaskSize, step: str
-    ) -> tuple[Graph, list[Task], Steps]:
-        """Return a task that calls the function on each span, and the graph that these need."""
-        name, spans = task_name(step), self.spans(size)
-        checked = RowFunction(
+    def span_tasks(
+        self, function: Callable[[Rows], object], task_size: TaskSize, step: str
+    ) -> SpanTasks:
+        """Return a task for each span, which calls the function on its encoded and checked rows.
+
+        The dashboard shows these tasks as `rff-<step>`.
+        """
+        row_function = RowFunction(
             function,
-            tuple(self.sources),
-            self.names,
-            size.on_gpu,
-            self.encoding,
-            self.may_lack_y,
-            self.lacks_y,
+            input_names=tuple(self.sources),
+            column_names=self.names,
+            on_gpu=task_size.on_gpu,
+            encoding=self.encoding,
+            expects_complete_y=self.may_lack_y and not self.has_missing_y,
+            has_missing_y=self.has_missing_y,
         )
-        shared = DataNode(task_name("map"), checked)
+        shared_function = DataNode(task_name("map"), row_function)
+        name = task_name(step)
+        spans = self.spans(task_size)
         tasks = [
-            Task((name, index), call_shared, TaskRef(shared.key), span, self.read(span))
+            Task((name, index), call_shared, TaskRef(shared_function.key), span, self.read(span))
             for index, span in enumerate(spans)
         ]
-        rows = [span.stop - span.start if isinstance(span, slice) else None for span in spans]
-        return self.graph([shared]), tasks, {t.key: n for t, n in zip(tasks, rows, strict=True)}
+        steps = {task.key: span_length(span) for task, span in zip(tasks, spans, strict=True)}
+        return SpanTasks(self.graph([shared_function]), tasks, steps)
 
-    def mapper(self, function: Callable[[Matrix], Array], size: TaskSize) -> RowMapper:
+    def row_mapper(self, function: Callable[[Matrix], Array], task_size: TaskSize) -> RowMapper:
         """Return what a task calls on its span of X, for a function with a result for each row."""
-        apply = partial(of_each_row, function, self.encoding)
-        return RowMapper(apply, ("X",), self.names, size.on_gpu, self.encoding)
+        return RowMapper(
+            partial(encode_and_apply, function, self.encoding),
+            input_names=("X",),
+            column_names=self.names,
+            on_gpu=task_size.on_gpu,
+            encoding=self.encoding,
+        )
 
-    def graph(self, tasks: Sequence[Any]) -> Graph:
-        """The tasks and all that they read."""
-        lazy = [source.dask for source in self.sources.values() if is_lazy(source)]
-        return Graph(tasks, HighLevelGraph.merge(*lazy))
+    def graph(self, tasks: Sequence[Node]) -> Graph:
+        """Return the graph of these tasks, with this dataset's Dask arrays as its inputs."""
+        input_graphs = [source.dask for source in self.sources.values() if is_lazy(source)]
+        return Graph(tasks, HighLevelGraph.merge(*input_graphs))
 
     @cached_property
-    def _layouts(self) -> dict[str, "_Layout"]:
-        return {name: _Layout(source) for name, source in self.sources.items() if is_lazy(source)}
+    def _layouts(self) -> dict[str, ChunkLayout]:
+        """The chunk layout of each source that is a Dask array."""
+        return {
+            name: ChunkLayout(name, source)
+            for name, source in self.sources.items()
+            if is_lazy(source)
+        }
+
+    def _frame_sources(self) -> dict[str, FrameArray]:
+        """Return the sources that are Dask dataframes seen as arrays."""
+        return {
+            name: source for name, source in self.sources.items() if isinstance(source, FrameArray)
+        }
+
+    def _convert_frames_jointly(self) -> None:
+        """Convert all Dask dataframes among the sources to arrays on one graph.
+
+        Converted separately, each would run its own copy of any shuffle, and could end up with its
+        rows in a different order.
+        """
+        frame_sources = self._frame_sources()
+        if len(frame_sources) < 2:
+            return
+        frames = [source.frame for source in frame_sources.values()]
+        is_raw = [source.raw for source in frame_sources.values()]
+        converted = dict(zip(frame_sources, together(frames, is_raw), strict=True))
+        # The dataclass is frozen, so plain assignment would raise.
+        object.__setattr__(self, "sources", {**self.sources, **converted})
+
+    def _check_row_counts(self) -> None:
+        """Raise if the sources of known length differ in it, or have no rows."""
+        row_counts = {
+            name: source.shape[0]
+            for name, source in self.sources.items()
+            if has_known_length(source)
+        }
+        if len(set(row_counts.values())) > 1:
+            listed = ", ".join(f"{name} has {n_rows:,}" for name, n_rows in row_counts.items())
+            raise ValueError(
+                f"The inputs have inconsistent numbers of samples: {listed}. They need the same "
+                "length, with one row for each sample."
+            )
+        if 0 in row_counts.values() and not self.may_be_empty:
+            raise ValueError("X has no rows (0 samples); at least 1 is needed.")
 
 
-class _Layout:
-    """Where the rows of a Dask array are."""
+def row_bytes(source: Source) -> float:
+    """Return the mean size of one row in bytes. For a sparse Dask array it is only an estimate."""
+    n_columns = math.prod(source.shape[1:])
+    if scipy.sparse.issparse(source):
+        return _CSR_ENTRY_BYTES * source.nnz / source.shape[0] + _CSR_ROW_BYTES
+    if is_lazy(source) and scipy.sparse.issparse(da.utils.meta_from_array(source)):
+        return _CSR_ENTRY_BYTES * n_columns * _ASSUMED_DENSITY + _CSR_ROW_BYTES
+    return n_columns * max(source.dtype.itemsize, 1)
 
-    def __init__(self, source: da.Array) -> None:
-        self.name, self.row_shape, self._lengths = source.name, source.shape[1:], source.chunks[0]
-        self.across = [(j,) for j in range(source.numblocks[1])] if source.ndim == 2 else [()]
-        self._starts = [0, *accumulate(self._lengths)]
 
-    def windows(self, span: Span) -> list[_Window]:
-        starts, lengths = self._starts, self._lengths
-        if isinstance(span, int):
-            return [(span, 0, None, lengths[span])]
-        touched = range(bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop))
-        return [
-            (i, max(span.start - starts[i], 0), span.stop - starts[i], lengths[i]) for i in touched
-        ]
+def has_known_length(source: Source) -> bool:
+    """Whether a source knows its number of rows. Dask gives NaN for an unknown one."""
+    return not math.isnan(source.shape[0])
 
 
 def _open_weights(weights: Data) -> Input:
+    """Open the user's `sample_weight` as a vector, parsing any numbers that are written as text."""
     name = "sample_weight"
     parsed = parse_numbers(open_any(weights, name), name, "but weights must be numbers.")
     return open_vector(parsed, name)
 
 
-def _check_indexes(indexes: dict[str, Any]) -> None:
-    """Rows are paired by position, which is doubtful if their labels differ."""
-    for (first, index), (name, other) in combinations(indexes.items(), 2):
-        if len(index) == len(other) and not index.equals(other):
-            remedy = f"Reorder with {name}.loc[{first}.index], or pass {name}.to_numpy()"
-            # Either of them may have been shuffled, or renumbered afterwards.
-            if index.isin(other).all() and other.isin(index).all():
-                raise ValueError(
-                    f"The pandas indexes of {first} and {name} hold the same labels in another "
-                    f"order. {remedy} to pair the rows by position."
-                )
-            warn(
-                f"{first} and {name} have different pandas indexes, and their rows are paired by "
-                f"position. {remedy}."
-            )
-            return
-
-
-def row_bytes(source: Source) -> float:
-    width = math.prod(source.shape[1:])
-    if scipy.sparse.issparse(source):
-        return 12 * source.nnz / source.shape[0] + 8
-    if is_lazy(source) and scipy.sparse.issparse(da.utils.meta_from_array(source)):
-        return 12 * width * _ASSUMED_DENSITY + 8
-    return width * max(source.dtype.itemsize, 1)
-
-
-def _has_lengths(source: Source) -> bool:
-    return not math.isnan(source.shape[0])
-
-
-def _assemble_all(parts: list[Any], *chunks: Any) -> list[Matrix]:
-    remaining = iter(chunks)
-    return [_assemble(remaining, *part) if isinstance(part, tuple) else part for part in parts]
-
-
-def _assemble(
-    chunks: Iterator[Any], name: str, row: tuple[int, ...], across: int, windows: list[_Window]
-) -> Matrix:
-    pieces = []
-    for number, start, stop, length in windows:
-        parts = [as_matrix(part) for part in islice(chunks, across)]
-        piece = join([part[start:stop] for part in parts], axis=1)
-        found = (parts[0].shape[0], *piece.shape[1:])
-        if found[1:] != row or (found[0] != length and not math.isnan(length)):
+def _check_indexes(indexes: dict[str, pd.Index]) -> None:
+    """Raise or warn if two inputs have different pandas indexes, since rows pair by position."""
+    for (first_name, first), (second_name, second) in combinations(indexes.items(), 2):
+        if len(first) != len(second) or first.equals(second):
+            continue
+        remedy = (
+            f"Reorder with {second_name}.loc[{first_name}.index], or pass {second_name}.to_numpy()"
+        )
+        if first.isin(second).all() and second.isin(first).all():
+            # One input may have been shuffled, or renumbered after a shuffle of both. The two cases
+            # need opposite treatments, and cannot be told apart.
             raise ValueError(
-                f"Chunk {number} of {name} has shape {found}, but its Dask array declares "
-                f"{(length, *row)}. Correct the chunks= given to map_blocks or from_delayed."
+                f"The pandas indexes of {first_name} and {second_name} hold the same labels in "
+                f"another order. {remedy} to pair the rows by position."
             )
-        pieces.append(piece)
-    # An empty chunk may have lost its type.
-    return join([piece for piece in pieces if piece.shape[0]] or pieces[:1])
+        warn(
+            f"{first_name} and {second_name} have different pandas indexes, and their rows are "
+            f"paired by position. {remedy}."
+        )
+        return

@@ -1,85 +1,128 @@
-"""Our tasks and the arrays that they read, joined only where the graph is to run."""
+"""The engine's task graphs, and the transformations that are applied to them before they run.
+
+A `Graph` keeps the engine's tasks apart from the Dask graph of the arrays that they read. The
+second has a task for each chunk and can be very large, so the two are joined as late as possible:
+by `runner.py` for local threads, and by `cluster.py` or the scheduler itself for a cluster.
+
+A *step* is a task that does the main work on one span of consecutive rows, as opposed to a task
+that reads a chunk or merges two results. Progress bars count steps, and memory limits apply to
+them.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, Layer
-from dask.task_spec import Alias, Task
+from dask.task_spec import Alias, DataNode, Task
+from dask.typing import Key
 
 from dask_rff.utils.caching import cached_property
 
-# The keys of the tasks that a progress bar follows, each with its number of rows if that is known.
-Steps: TypeAlias = Mapping[Any, int | None]
-# A step takes in no longer a chain of tasks than this.
-_DEEPEST = 6
+# An entry of a Dask graph: a call, a constant, or another name for a key.
+Node: TypeAlias = Task | DataNode | Alias
+# A graph in the form that a Dask scheduler runs.
+NodesByKey: TypeAlias = dict[Key, Node]
+# The key of each step, with its number of rows, or None if that is unknown.
+Steps: TypeAlias = Mapping[Key, int | None]
+
+# The longest chain of dependencies that is inlined into a step. A heuristic.
+_MAX_INLINE_DEPTH = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Our own tasks, each listed after those it depends on, and the graph of their inputs."""
+    """The engine's tasks, and the graph of the Dask arrays that they read."""
 
-    tasks: Sequence[Any]
+    # In topological order: each task is listed after those that it depends on.
+    tasks: Sequence[Node]
     inputs: HighLevelGraph | None = None
 
-    def with_tasks(self, more: Sequence[Any]) -> "Graph":
-        return replace(self, tasks=[*self.tasks, *more])
+    def with_tasks(self, new_tasks: Sequence[Node]) -> "Graph":
+        """Return a graph with these tasks appended."""
+        return replace(self, tasks=[*self.tasks, *new_tasks])
 
-    def build(self) -> dict[Any, Any]:
-        """Return our tasks and the reads that they need, fused as Dask would for an array."""
-        own = {task.key: task for task in self.tasks}
-        read = {key for task in self.tasks for key in task.dependencies if key not in own}
-        if self.inputs is None or not read:
-            return own
-        # Optimised one by one, as by dask.optimize, two slices of an array would each read it.
-        return {**da.optimize(self.inputs, list(read)), **own}
+    def build(self) -> NodesByKey:
+        """Return the tasks together with the reads that they need, culled and fused by Dask."""
+        nodes = {task.key: task for task in self.tasks}
+        chunk_keys = {key for task in self.tasks for key in task.dependencies if key not in nodes}
+        if self.inputs is None or not chunk_keys:
+            return nodes
+        # All inputs are optimised together. `dask.optimize` would take them one by one, and two
+        # slices of one array would then each read it.
+        reads = da.optimize(self.inputs, list(chunk_keys))
+        return {**reads, **nodes}
 
 
-def with_reads_inside(graph: dict[Any, Any], steps: Set[Any], kept: Set[Any]) -> dict[Any, Any]:
-    """Return the graph in which each step itself computes the chunks that nothing else needs.
+class SpanTasks(NamedTuple):
+    """One task for each span, in row order, before any merges are added."""
 
-    A scheduler then has a task for each span in place of each chunk, and no chunk changes workers.
+    # What the tasks depend on. The tasks themselves are not in it, so a caller can leave some out.
+    graph: Graph
+    tasks: list[Task]
+    steps: Steps
+
+
+def inline_reads(nodes: NodesByKey, step_keys: Set[Key], protected_keys: Set[Key]) -> NodesByKey:
+    """Return the graph in which each step itself computes the chunks that no other task needs.
+
+    The scheduler then has one task for each span instead of one for each chunk, and no chunk moves
+    between workers. The `protected_keys` stay in the graph as tasks of their own.
     """
-    n_uses = Counter(key for node in graph.values() for key in node.dependencies)
-    graph, kinds = dict(graph), (Task, Alias)
+    n_dependents = Counter(key for node in nodes.values() for key in node.dependencies)
+    nodes = dict(nodes)
 
-    def filled(node: Any, depth: int) -> Any:
-        own = (k for k in node.dependencies if n_uses[k] == 1 and depth < _DEEPEST)
-        inner = [k for k in own if k not in steps and k not in kept and type(graph.get(k)) in kinds]
-        return node.substitute({key: filled(graph.pop(key), depth + 1) for key in inner}, node.key)
+    def can_inline(key: Key) -> bool:
+        if n_dependents[key] != 1 or key in step_keys or key in protected_keys:
+            return False
+        return type(nodes.get(key)) in (Task, Alias)
 
-    for step in graph.keys() & steps:
-        graph[step] = filled(graph[step], 0)
-    return graph
+    def inline_dependencies(node: Node, depth: int) -> Node:
+        """Return the node with its private dependencies nested in it, and remove their keys."""
+        keys = list(filter(can_inline, node.dependencies)) if depth < _MAX_INLINE_DEPTH else []
+        # Dask annotates `substitute` with a private base class of the three kinds of node.
+        nested: dict[Key, Any] = {
+            key: inline_dependencies(nodes.pop(key), depth + 1) for key in keys
+        }
+        return cast(Node, node.substitute(nested, node.key))
+
+    for step_key in nodes.keys() & step_keys:
+        nodes[step_key] = inline_dependencies(nodes[step_key], depth=0)
+    return nodes
 
 
-def deferred(build: Callable[[], dict[Any, Any]]) -> HighLevelGraph:
-    """Return a graph that the scheduler builds, so that the client does not send the reads."""
-    return HighLevelGraph({"rff": _Deferred(build)}, {"rff": set()})
+def deferred_graph(build: Callable[[], NodesByKey]) -> HighLevelGraph:
+    """Return a graph whose tasks are created by calling `build` on the scheduler.
+
+    The client then neither holds nor sends a task for each chunk.
+    """
+    return HighLevelGraph(layers={"rff": _DeferredLayer(build)}, dependencies={"rff": set()})
 
 
-class _Deferred(Layer):
-    def __init__(self, build: Callable[[], dict[Any, Any]]) -> None:
+class _DeferredLayer(Layer):
+    """A Dask layer that builds its tasks the first time that they are looked at."""
+
+    def __init__(self, build: Callable[[], NodesByKey]) -> None:
         super().__init__()
         self._build = build
 
     @cached_property
-    def _tasks(self) -> dict[Any, Any]:
+    def _nodes(self) -> NodesByKey:
         return self._build()
 
     def is_materialized(self) -> bool:
         return False
 
-    def get_output_keys(self) -> Set[Any]:
-        return self._tasks.keys()
+    def get_output_keys(self) -> Set[Key]:
+        return self._nodes.keys()
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._tasks[key]
+    def __getitem__(self, key: Key) -> Node:
+        return self._nodes[key]
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._tasks)
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._nodes)
 
     def __len__(self) -> int:
-        return len(self._tasks)
+        return len(self._nodes)

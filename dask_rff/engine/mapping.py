@@ -1,4 +1,8 @@
-"""The one row mapper: NumPy out for rows in memory, a lazy Dask array otherwise."""
+"""Applying a function to every row, as `predict` and `transform` do.
+
+Inputs in memory give a NumPy array, and Dask inputs give a lazy Dask array. Either way, one task
+processes each *span* of consecutive rows, and its result is one chunk of the output.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,84 +12,124 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
+from dask.typing import Key
+from numpy.typing import DTypeLike
 
 from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.graph import NodesByKey
 from dask_rff.engine.passes import counted
 from dask_rff.engine.rows import RowFunction, Rows, call_shared
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import Span, TaskSize
 from dask_rff.inputs.opening import Input, is_lazy
-from dask_rff.utils.arrays import Array, Matrix, row_slices
+from dask_rff.utils.arrays import FLOAT64_BYTES, Array, Matrix, Shape, chunk_slices, row_slices
 from dask_rff.utils.keys import task_name
 
-_LARGEST_CHUNK_BYTES = 2**27
-# For so few rows, setting up a task would take longer than its work.
-_FEW_ROWS = 32
+# The largest chunk of a result, 128 MiB. This is Dask's default chunk size.
+_MAX_CHUNK_BYTES = 2**27
+# The input's chunks are kept for the result if they are at most this many times as long as the
+# longest usual span. A heuristic.
+_MAX_SPANS_PER_CHUNK = 4
+# For this many rows or fewer, setting up a task would take longer than its work. A heuristic.
+_MAX_DIRECT_ROWS = 32
 
 
 def needs_no_task(given: Input) -> bool:
-    """Whether these are a few finite numbers, to which a function can be applied as they are."""
+    """Whether X is a few rows of finite floats, on which a function can be called directly."""
     X = given.values
-    is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and given.encoding is None
-    return is_plain and 0 < len(X) <= _FEW_ROWS and bool(np.isfinite(X).all())
+    is_float_array = type(X) is np.ndarray and X.dtype.kind == "f" and given.encoding is None
+    return is_float_array and 0 < len(X) <= _MAX_DIRECT_ROWS and bool(np.isfinite(X).all())
 
 
 def map_rows(
     given: Input,
     function: Callable[[Matrix], Array],
-    row_shape: tuple[int, ...],
-    dtype: Any,
+    row_shape: Shape,
+    dtype: DTypeLike,
     task_size: TaskSize,
     step: str,
 ) -> Any:
-    """`function` of every row of X, where a row of the result has `row_shape` and `dtype`."""
+    """Apply a function to the N rows of X, after encoding and checking them.
+
+    `function` takes any n rows, and returns an array of shape `(n, *row_shape)` and this `dtype`.
+    `step` names the tasks on the dashboard. The result has shape `(N, *row_shape)`, and is a Dask
+    array if X is one, and otherwise a NumPy array.
+    """
     X = given.values
     if needs_no_task(given):
         return function(X)
-    meta = np.empty((0, *row_shape), dtype=dtype)
+    empty_result = np.empty((0, *row_shape), dtype=dtype)
     if X.shape[0] == 0:
-        return da.from_array(meta)
+        return da.from_array(empty_result)
+
     dataset = Dataset.of(given)
-    checked = dataset.mapper(function, task_size)
-    most_rows = _LARGEST_CHUNK_BYTES // max(1, meta.itemsize * math.prod(row_shape))
-    spans = _spans(dataset, task_size, max(1, min(most_rows, 4 * task_size.longest)))
-    return _mapped(dataset, checked, spans, meta, step)
+    result_row_bytes = max(1, empty_result.itemsize * math.prod(row_shape))
+    spans = _result_spans(dataset, task_size, result_row_bytes)
+    return _map_spans(dataset, dataset.row_mapper(function, task_size), spans, empty_result, step)
 
 
 def map_dataset(
     dataset: Dataset, function: Callable[[Rows], Array], width: int, size: TaskSize
 ) -> Any:
-    """As `map_rows`, for a function of several inputs whose rows have `width` numbers."""
+    """Like `map_rows`, for a function of several inputs that gives `width` floats for each row."""
     dataset = counted(dataset, Runner())
-    checked = RowFunction(function, tuple(dataset.sources), dataset.names, False, dataset.encoding)
-    most_rows = max(1, min(_LARGEST_CHUNK_BYTES // (8 * width), size.longest))
-    spans = row_slices(dataset.n_rows or 0, most_rows)
-    return _mapped(dataset, checked, spans, np.empty((0, width)), "transform")
+    row_function = RowFunction(
+        function,
+        input_names=tuple(dataset.sources),
+        column_names=dataset.names,
+        encoding=dataset.encoding,
+    )
+    rows_that_fit = _MAX_CHUNK_BYTES // (FLOAT64_BYTES * width)
+    rows_per_span = max(1, min(rows_that_fit, size.longest))
+    spans = row_slices(dataset.n_rows or 0, rows_per_span)
+    return _map_spans(dataset, row_function, spans, np.empty((0, width)), step="transform")
 
 
-def _mapped(dataset: Dataset, checked: Any, spans: Sequence[Span], meta: Array, step: str) -> Any:
-    lazy, row_shape = list(filter(is_lazy, dataset.sources.values())), meta.shape[1:]
-    if not lazy and len(spans) == 1:
-        return checked(spans[0], list(dataset.sources.values()))
-    name, shared, rest = task_name(step), DataNode(task_name("map"), checked), (0,) * len(row_shape)
-    tasks = [
-        Task((name, index, *rest), call_shared, TaskRef(shared.key), span, dataset.read(span))
-        for index, span in enumerate(spans)
-    ]
-    lengths = tuple(s.stop - s.start if isinstance(s, slice) else math.nan for s in spans)
-    chunks = (lengths, *((size,) for size in row_shape))
-    # Left unfused, X can share its reads with whatever else the user computes from it.
-    layer: dict[Any, Any] = {task.key: task for task in (shared, *tasks)}
-    graph = HighLevelGraph.from_collections(name, layer, lazy)
-    result = da.Array(graph, name, chunks, meta=meta)
-    return result if lazy else result.compute()
+def _result_spans(dataset: Dataset, task_size: TaskSize, result_row_bytes: int) -> Sequence[Span]:
+    """Return the spans, which become the chunks of the result.
 
-
-def _spans(dataset: Dataset, task_size: TaskSize, most_rows: int) -> Sequence[Span]:
-    """The chunks of a lazy X, unless they are too long; then equal ones, which Zarr can store."""
+    A Dask array with known lengths keeps its own chunks, unless they are too long. They are then
+    replaced by chunks of equal length, which Zarr can store.
+    """
     if not (is_lazy(dataset.X) and dataset.is_counted):
         return dataset.spans(task_size)
-    if max(dataset.lengths) > most_rows:
-        return row_slices(dataset.X.shape[0], min(most_rows, task_size.longest))
-    stops = np.cumsum(dataset.lengths).tolist()
-    return [slice(stop - n, stop) for stop, n in zip(stops, dataset.lengths, strict=True) if n]
+    rows_that_fit = _MAX_CHUNK_BYTES // result_row_bytes
+    max_chunk_rows = max(1, min(rows_that_fit, _MAX_SPANS_PER_CHUNK * task_size.longest))
+    if max(dataset.lengths) > max_chunk_rows:
+        return row_slices(dataset.X.shape[0], min(max_chunk_rows, task_size.longest))
+    return [rows for rows in chunk_slices(dataset.lengths) if rows.stop > rows.start]
+
+
+def _map_spans(
+    dataset: Dataset,
+    row_function: RowFunction[Array],
+    spans: Sequence[Span],
+    empty_result: Array,
+    step: str,
+) -> Array | da.Array:
+    """Return the results of all spans as one array, which is lazy if any source is.
+
+    `empty_result` has no rows, but the dtype and the other dimensions of the result.
+    """
+    lazy_sources = list(filter(is_lazy, dataset.sources.values()))
+    if not lazy_sources and len(spans) == 1:
+        return row_function(spans[0], list(dataset.sources.values()))
+
+    name = task_name(step)
+    row_shape = empty_result.shape[1:]
+    shared_function = DataNode(task_name("map"), row_function)
+    layer: NodesByKey = {shared_function.key: shared_function}
+    # The result has a single chunk along every axis but the first.
+    other_indices = (0,) * len(row_shape)
+    for index, span in enumerate(spans):
+        key: Key = (name, index, *other_indices)
+        layer[key] = Task(key, call_shared, TaskRef(shared_function.key), span, dataset.read(span))
+
+    lengths = tuple(
+        span.stop - span.start if isinstance(span, slice) else math.nan for span in spans
+    )
+    chunks = (lengths, *((size,) for size in row_shape))
+    # The graph is left unfused, so that X can share its reads with whatever else the user computes.
+    graph = HighLevelGraph.from_collections(name, layer, lazy_sources)
+    result = da.Array(graph, name, chunks, meta=empty_result)
+    return result if lazy_sources else result.compute()

@@ -1,4 +1,8 @@
-"""Writing an array to Zarr, a task for each stored chunk."""
+"""Writing arrays to Zarr, with one task for each stored chunk.
+
+An array is first written as a *draft* beside its destination, and is moved there only when it is
+complete (see `storage/staging.py`). Users call `write_array`, and the command line `write_arrays`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,17 +14,22 @@ from dask.task_spec import Task
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted, merge_tree
 from dask_rff.engine.runner import Progress, Runner, checked_progress
-from dask_rff.inputs.opening import Input, Source, is_lazy, open_any
+from dask_rff.engine.spans import span_length
+from dask_rff.inputs.opening import Input, is_lazy, open_any
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import locations_read_by
 from dask_rff.storage.staging import Output, replacing
 from dask_rff.storage.writing import ArrayWriter, array_output, new_array
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Data, Matrix, Names, dense, on_host, row_slices
+from dask_rff.utils.arrays import Data, Matrix, dense, on_host, row_slices
 from dask_rff.utils.keys import task_name
 
-_LARGEST_CHUNK_BYTES = 2**25
-_SMALLEST_CHUNK_BYTES = 2**16
+# The largest stored chunk, 32 MiB, which is also what one task holds. A heuristic.
+_MAX_CHUNK_BYTES = 2**25
+# Smaller input chunks are joined up to this size, 64 KiB, to avoid many tiny files. A heuristic.
+_MIN_CHUNK_BYTES = 2**16
+# The most input chunks that are joined into one stored chunk. A heuristic.
+_MAX_JOINED_CHUNKS = 16
 
 
 def write_array(
@@ -33,10 +42,10 @@ def write_array(
 ) -> None:
     """Compute a vector or matrix of numbers or labels and store it as a Zarr array, in parallel.
 
-    One pass, in which a task holds up to 32 MiB of the result. Any chunks will do; those of unknown
-    length cost one more pass to count them. The array appears at `path` once its last chunk is
-    in. Column names are kept, and each chunk has a checksum. If another writer starts on the same
-    path meanwhile, this one raises FileExistsError.
+    This takes one pass over the rows, in which each task holds up to 32 MiB of the result. Any
+    chunking works, but chunks of unknown length cost one more pass to count them. The array appears
+    at `path` only once its last chunk is written. Column names are kept, and each chunk has a
+    checksum. If another writer starts on the same path meanwhile, this one raises FileExistsError.
 
     Parameters
     ----------
@@ -45,8 +54,8 @@ def write_array(
     path : path or URL
         It must not be a store that `array` reads.
     overwrite : bool
-        Replace a Zarr array at `path`. That one stays whole until the new one is written, so
-        there must be room for both.
+        Replace a Zarr array at `path`. The old array stays intact until the new one is complete,
+        so there must be room for both.
     storage_options : dict, optional
         For the URL's fsspec file system.
     progress : "auto" or bool
@@ -62,47 +71,75 @@ def write_array(
     ...     open_array(f"{folder}/ids.zarr").compute()
     array([0, 1, 2, 3, 4])
     """
-    write_arrays([(array, Location.of(path, storage_options))], overwrite, progress)
+    location = Location.of(path, storage_options)
+    write_arrays([(array, location)], overwrite, progress)
 
 
 def write_arrays(
     results: Sequence[tuple[Data, Location]], overwrite: bool, progress: Progress = "auto"
 ) -> None:
-    """Write each array to its location, so that either all are replaced or none is."""
-    runner, overwrite = Runner(checked_progress(progress)), arguments.flag("overwrite", overwrite)
+    """Write each array to its location, so that either all locations are replaced or none is."""
+    runner = Runner(checked_progress(progress))
+    overwrite = arguments.flag("overwrite", overwrite)
     outputs = [array_output(location, overwrite) for _, location in results]
-    opened = [_opened(array, outputs) for array, _ in results]
+    arrays = [_open_and_check(array, outputs) for array, _ in results]
     with replacing(outputs):
-        for output, array in zip(outputs, opened, strict=True):
-            _write_draft(output, array.values, array.names, runner)
+        for output, array in zip(outputs, arrays, strict=True):
+            _write_draft(output, array, runner)
 
 
-def _opened(array: Data, outputs: list[Output]) -> Input:
-    values = (opened := open_any(array, "array")).values
+def _open_and_check(array: Data, outputs: list[Output]) -> Input:
+    """Open an array, and raise unless it is a vector or matrix that reads none of the outputs."""
+    opened = open_any(array, "array")
+    values = opened.values
     if values.ndim not in (1, 2):
         raise ValueError(f"array must be a vector or a matrix, got shape {values.shape}.")
-    for source in locations_read_by(values) if is_lazy(values) else ():
-        if any(source.overlaps(output.location) for output in outputs):
-            raise ValueError(f"The array is computed from {source}. Write it somewhere else.")
+    if is_lazy(values):
+        for source in locations_read_by(values):
+            if any(source.overlaps(output.location) for output in outputs):
+                raise ValueError(f"The array is computed from {source}. Write it somewhere else.")
     return opened
 
 
-def _write_draft(output: Output, values: Source, names: Names, runner: Runner) -> None:
-    dataset = counted(Dataset({"array": values}, may_be_empty=True), runner)
+def _write_draft(output: Output, array: Input, runner: Runner) -> None:
+    """Create the draft of a Zarr array, and fill its chunks in parallel."""
+    dataset = counted(Dataset({"array": array.values}, may_be_empty=True), runner)
     shape = dataset.sources["array"].shape
-    row_bytes = max(1, values.dtype.itemsize * math.prod(shape[1:]))
-    # The chunks of the input where they are of a fair size, so that each task reads just one.
-    step = min(max(dataset.lengths), _LARGEST_CHUNK_BYTES // row_bytes) or 1
-    step = min(step * max(1, min(_SMALLEST_CHUNK_BYTES // (step * row_bytes), 16)), shape[0]) or 1
-    writer = new_array(output, shape, values.dtype, step, names)
-    name, spans = task_name("write"), row_slices(shape[0], step)
-    tasks = [Task((name, i), _write, writer, s, dataset.read(s)) for i, s in enumerate(spans)]
-    steps = {task.key: span.stop - span.start for task, span in zip(tasks, spans, strict=True)}
-    if tasks:
-        tree = merge_tree(tasks, add)
-        runner.run(dataset.graph(tree), tree[-1].key, "Writing", steps)
+    dtype = array.values.dtype
+    rows_per_chunk = _rows_per_stored_chunk(
+        n_rows=shape[0],
+        row_bytes=max(1, dtype.itemsize * math.prod(shape[1:])),
+        longest_input_chunk=max(dataset.lengths),
+    )
+    writer = new_array(output, shape, dtype, rows_per_chunk, array.names)
+    spans = row_slices(shape[0], rows_per_chunk)
+    if not spans:
+        return
+
+    name = task_name("write")
+    writes = [
+        Task((name, index), _write_chunk, writer, span, dataset.read(span))
+        for index, span in enumerate(spans)
+    ]
+    steps = {task.key: span_length(span) for task, span in zip(writes, spans, strict=True)}
+    # The sum of the rows written is not used. It gives the graph one key that needs every write.
+    tasks = merge_tree(writes, add)
+    runner.run(dataset.graph(tasks), tasks[-1].key, "Writing", steps)
 
 
-def _write(writer: ArrayWriter, rows: slice, values: list[Matrix]) -> int:
-    writer.write(rows, dense(on_host(values[0])))
+def _rows_per_stored_chunk(n_rows: int, row_bytes: int, longest_input_chunk: int) -> int:
+    """Return the length of the stored chunks, which is at least 1.
+
+    It is that of the input's chunks if they are of a reasonable size, so that each task reads just
+    one. Larger ones are split, and tiny ones are joined.
+    """
+    length = max(1, min(longest_input_chunk, _MAX_CHUNK_BYTES // row_bytes))
+    n_joined = max(1, min(_MIN_CHUNK_BYTES // (length * row_bytes), _MAX_JOINED_CHUNKS))
+    return max(1, min(length * n_joined, n_rows))
+
+
+def _write_chunk(writer: ArrayWriter, rows: slice, inputs: list[Matrix]) -> int:
+    """Store these rows of the dataset's only input, and return how many they are."""
+    (values,) = inputs
+    writer.write(rows, dense(on_host(values)))
     return rows.stop - rows.start

@@ -1,15 +1,16 @@
-"""The one owner of threads. BLAS gets one in all that a fit does, except in a large solve.
+"""Control of BLAS's threads and the driver's, which no other module changes.
 
-Dask runs a task on every core. On small matrices BLAS's threads gain nothing, and on a busy machine
-they spin while they wait for each other.
+BLAS gets one thread in everything that a fit does, except in a large factorisation on the driver
+(the process that calls `fit`). Dask already runs a task on every core. On small matrices BLAS's
+threads gain nothing, and on a busy machine they spin while they wait for each other.
 """
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import dask
 import dask.threaded
@@ -21,129 +22,188 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 from dask_rff.utils.caching import cached_property
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
-# Threads for work on the driver that is bound by memory, and gains nothing from more.
+# The threads for work on the driver that is bound by memory bandwidth, and gains nothing from more.
+# A heuristic.
 FEW_THREADS = min(CPU_COUNT, 4)
-# From this order on, a factorisation takes long enough to gain from BLAS's threads.
-_LARGE_ORDER = 1024
-
-# A local cluster sets OMP_NUM_THREADS=1 and its kin in its parent process too. A BLAS that is
-# loaded after the cluster has started then has one thread, although the user set no limit.
-_LIMITS = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}
-_LIMITED_BY_CLUSTER = bool(Nanny._instances) and not _LIMITS & psutil.Process().environ().keys()
-
-_work = threading.local()
+# The order of matrix from which a factorisation gains from BLAS's threads. A heuristic.
+_MIN_ORDER_FOR_BLAS_THREADS = 1024
+# The environment variables that limit the threads of BLAS.
+_THREAD_LIMIT_VARIABLES = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}
 
 
-class _OneThread:
-    """OpenBLAS has one limit for the whole process, so the last thread to leave restores it."""
+def _is_limited_by_local_cluster() -> bool:
+    """Whether a local cluster, rather than the user, may have limited this process's BLAS.
+
+    A local cluster sets the limit variables to 1 in its parent process too. A BLAS that is loaded
+    after the cluster has started then has one thread, although the user set no limit. psutil gives
+    the environment with which the process started, so it shows only the user's limits.
+    """
+    if not Nanny._instances:
+        return False
+    return _THREAD_LIMIT_VARIABLES.isdisjoint(psutil.Process().environ())
+
+
+# Decided on import, because a cluster that starts later cannot limit a BLAS that is already loaded.
+_LIMITED_BY_CLUSTER = _is_limited_by_local_cluster()
+
+
+class _ThreadLimit(Protocol):
+    """What `ThreadpoolController.limit` returns."""
+
+    def restore_original_limits(self) -> None: ...
+
+
+class _OneBlasThread:
+    """A re-entrant context manager, shared by all threads, that limits BLAS to one thread.
+
+    OpenBLAS has a single limit for the whole process. So the first thread to enter remembers the
+    original limit, and the last thread to leave restores it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # How many times each thread has entered and not yet left.
+        # For each thread that is inside, how many times it has entered and not yet left.
         self._depths: dict[int, int] = {}
-        self._original: Any = None
+        # The limit that the first thread set, which remembers the user's own.
+        self._first_limit: _ThreadLimit | None = None
 
     def __enter__(self) -> None:
-        self._move(1)
+        self._change_depth(1)
 
     def __exit__(self, *exception: object) -> None:
-        self._move(-1)
+        self._change_depth(-1)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """Give up this thread's part in the limit for a while."""
-        self._move(-(depth := self._depths.get(threading.get_ident(), 0)))
+        """Leave the limit for a while. BLAS gets its threads back if no other thread is inside."""
+        depth = self._depths.get(threading.get_ident(), 0)
+        self._change_depth(-depth)
         try:
             yield
         finally:
-            self._move(depth)
+            self._change_depth(depth)
 
     def forget_other_threads(self) -> None:
+        """Reset the state in a forked child, where only the current thread exists."""
         self._lock = threading.Lock()
-        self._depths = {k: n for k, n in self._depths.items() if k == threading.get_ident()}
-        self._move(0)
+        current = threading.get_ident()
+        self._depths = {
+            thread: depth for thread, depth in self._depths.items() if thread == current
+        }
+        self._change_depth(0)
 
     @cached_property
-    def _libraries(self) -> Any:
+    def _blas_libraries(self) -> ThreadpoolController:
         return ThreadpoolController().select(user_api="blas")
 
-    def _move(self, levels: int) -> None:
+    def _change_depth(self, change: int) -> None:
+        """Add `change` to this thread's depth, and set or restore the limit if that is due."""
         with self._lock:
             # threadpoolctl ignores every thread but the first that set a limit, until that one is
             # cleared. Tasks come and go on any thread, and the user's own must work afterwards.
             OpenBLASController.clear_controlling_thread(force=True)
-            if depth := self._depths.pop(thread := threading.get_ident(), 0) + levels:
-                self._depths[thread] = depth
-            if depth and depth == levels:
-                # Every thread sets the limit, as some libraries keep one for each.
-                limit = self._libraries.limit(limits=1)
-                self._original = self._original or limit
-            elif self._original and not self._depths:
-                self._original.restore_original_limits()
-                self._original = None
+
+            thread = threading.get_ident()
+            old_depth = self._depths.pop(thread, 0)
+            new_depth = old_depth + change
+            if new_depth:
+                self._depths[thread] = new_depth
+
+            if new_depth and not old_depth:
+                # Every thread sets the limit as it enters, since some libraries keep one for each.
+                limit = self._blas_libraries.limit(limits=1)
+                if self._first_limit is None:
+                    self._first_limit = limit
+            elif self._first_limit is not None and not self._depths:
+                self._first_limit.restore_original_limits()
+                self._first_limit = None
+
             OpenBLASController.clear_controlling_thread()
 
 
-one_blas_thread = _OneThread()
+one_blas_thread = _OneBlasThread()
 _settings_lock = threading.RLock()
+# In a thread of `map_in_threads`, its attribute `interrupted` is an event that Ctrl-C sets.
+_pool_thread = threading.local()
+
+
+def call_with_one_blas_thread(function: Callable[..., T], *arguments: object) -> T:
+    """Call the function with BLAS limited to one thread, as it is in every task."""
+    with one_blas_thread:
+        return function(*arguments)
 
 
 @contextmanager
 def driver_threads(order: int) -> Iterator[None]:
-    """Give work on the driver the threads that suit matrices of this order."""
-    if order < _LARGE_ORDER:
+    """Give BLAS the number of threads that suits work on `order`×`order` matrices on the driver.
+
+    That is one thread for small matrices, and for large ones as many as the user allows.
+    """
+    if order < _MIN_ORDER_FOR_BLAS_THREADS:
         with one_blas_thread:
             yield
-        return
-    with one_blas_thread.lifted():
-        if not _LIMITED_BY_CLUSTER:
+    elif _LIMITED_BY_CLUSTER:
+        with (
+            one_blas_thread.lifted(),
+            ThreadpoolController().select(user_api="blas").limit(limits=CPU_COUNT),
+        ):
             yield
-            return
-        with ThreadpoolController().select(user_api="blas").limit(limits=CPU_COUNT):
+    else:
+        with one_blas_thread.lifted():
             yield
 
 
-def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """Return the function of each item, worked out side by side on the driver."""
+def in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """Return `[function(item) for item in items]`, computed by a few threads of this process.
 
-    unwanted = getattr(_work, "unwanted", None) or threading.Event()
+    Each call has one BLAS thread. Python delivers Ctrl-C only to the main thread, so a function
+    that runs for long should call `raise_if_interrupted` now and then.
+    """
+    # A nested call shares the event of the outermost one, which is the one that sees the interrupt.
+    interrupted = getattr(_pool_thread, "interrupted", None) or threading.Event()
 
-    def limited(item: Any) -> T:
-        _work.unwanted = unwanted
+    def run_item(item: Item) -> T:
+        _pool_thread.interrupted = interrupted
         stop_if_unwanted()
         with one_blas_thread:
             return function(item)
 
     with ThreadPoolExecutor(FEW_THREADS) as pool:
         try:
-            return list(pool.map(limited, items))
+            return list(pool.map(run_item, items))
         except KeyboardInterrupt:
-            unwanted.set()
+            interrupted.set()
             raise
 
 
 def stop_if_unwanted() -> None:
-    """Raise in a thread of `in_threads` whose caller was interrupted. Long loops call this."""
-    if hasattr(_work, "unwanted") and _work.unwanted.is_set():
+    """Raise KeyboardInterrupt in a thread of `map_in_threads` whose caller was interrupted."""
+    if hasattr(_pool_thread, "interrupted") and _pool_thread.interrupted.is_set():
         raise KeyboardInterrupt
 
 
 @contextmanager
-def dask_settings(settings: dict[str, Any]) -> Iterator[None]:
-    """Change Dask's global settings for a while. Two threads at once would restore each other's."""
+def dask_settings(settings: Mapping[str, object]) -> Iterator[None]:
+    """Change Dask's global configuration until exit.
+
+    Only one thread does so at a time, since two would each restore the other's temporary values.
+    """
     with _settings_lock, dask.config.set(settings):
         yield
 
 
-def _after_fork() -> None:
-    """A forked child has none of its parent's threads, and would wait for them for ever."""
+def _reset_after_fork() -> None:
+    """Drop the parent's thread pools and locks, on which a forked child would wait for ever."""
     global _settings_lock
-    dask.threaded.default_pool, dask.threaded.pools_lock = None, threading.Lock()
+    dask.threaded.default_pool = None
+    dask.threaded.pools_lock = threading.Lock()
     dask.threaded.pools.clear()
     one_blas_thread.forget_other_threads()
     _settings_lock = threading.RLock()
 
 
+# Windows cannot fork.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_reset_after_fork)

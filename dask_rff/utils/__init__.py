@@ -1,1 +1,1 @@
-"""Argument checks, array helpers, warnings and saved names, which every other package uses."""
+"""The lowest layer: argument checks, array helpers, warnings and the names of saved fields."""

@@ -1,10 +1,15 @@
-"""Optional dependencies, imported on use."""
+"""Importing optional dependencies, at the moment when a feature needs them."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
-def import_extra(module: str, extra: str, user: str) -> Any:
+def import_extra(module: str, extra: str, user: str) -> ModuleType:
+    """Import a module, or raise an ImportError that says how to install it.
+
+    `extra` is the extra of dask-rff that provides it. `user` names the feature that needs it, and
+    starts the message, as "Plotting" does.
+    """
     try:
         return import_module(module)
     except ImportError as error:
@@ -12,6 +17,7 @@ def import_extra(module: str, extra: str, user: str) -> Any:
 
 
 def is_installed(module: str) -> bool:
+    """Whether a module can be imported. This imports it to find out."""
     try:
         import_module(module)
     except ImportError:

@@ -1,8 +1,11 @@
-"""The names of tasks."""
+"""Names for the Dask tasks that the library creates."""
 
 from uuid import uuid4
 
 
 def task_name(step: str) -> str:
-    """Return a name that the dashboard shows as rff-<step>, and that no other graph shares."""
+    """Return a name that the dashboard shows as `rff-<step>`.
+
+    Dask treats tasks with equal keys as the same task, so a random suffix makes the name unique.
+    """
     return f"rff-{step}-{uuid4().hex}"

@@ -1,9 +1,12 @@
-"""What a dataclass sends to other processes."""
+"""Pickling dataclasses without their cached properties, to keep what is sent to workers small."""
 
 from dataclasses import fields
 from typing import Any
 
 
 def fields_alone(instance: Any) -> dict[str, Any]:
-    """A `__getstate__` that leaves out cached values, which each worker derives once."""
+    """Return the declared fields of a dataclass instance, for use as its `__getstate__`.
+
+    Cached values in the instance's `__dict__` are left out. Each worker derives them again, once.
+    """
     return {field.name: getattr(instance, field.name) for field in fields(instance)}

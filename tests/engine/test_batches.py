@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from dask_rff.engine import batches
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.graph import with_reads_inside
+from dask_rff.engine.graph import inline_reads
 from dask_rff.engine.passes import merge_tree
 from dask_rff.engine.spans import TaskSize
 from tests.support import CountingSource, chunkings, regression
@@ -24,7 +24,7 @@ X, Y = regression(320)
 def cut(rows, y, size=12):
     """Return the batches of a pass that lists the rows of X and y, and the key of its result."""
     dataset = Dataset({"X": rows, "y": y})
-    graph, leaves, _ = dataset.leaves(lambda r: np.c_[r.X, r.y], TaskSize(5, 5, 5), "list")
+    graph, leaves, _ = dataset.span_tasks(lambda r: np.c_[r.X, r.y], TaskSize(5, 5, 5), "list")
     tasks = merge_tree(leaves, lambda first, second: np.r_[first, second])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(batches, "_BATCH_SIZE", size)
@@ -42,7 +42,7 @@ def run_in_turn(found, root):
 
 def with_own_reads(batch):
     steps = {key for key in batch.tasks if key_split(key) == "rff-list"}
-    return replace(batch, tasks=with_reads_inside(batch.tasks, steps, batch.needed_later))
+    return replace(batch, tasks=inline_reads(batch.tasks, steps, batch.needed_later))
 
 
 @given(lengths=st.tuples(st.integers(1, 9), st.integers(1, 9)), size=st.integers(60, 200))
