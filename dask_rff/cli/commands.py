@@ -1,14 +1,23 @@
-"""What each command does. Each returns the facts to print."""
+"""What each subcommand does. Each takes the parsed arguments, and returns the report to print.
+
+A *summary* is a `Gram`: the sums of products of a feature map's features and the targets, from
+which a ridge or NMF model can be fitted without the rows.
+"""
 
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+from sklearn.base import BaseEstimator
 
 import dask_rff as rff
 from dask_rff.cli import maps, models, results
-from dask_rff.cli.flags import given, location_in, refuse
-from dask_rff.cli.reports import Report, report
-from dask_rff.cli.sources import has_named_columns, is_saved, open_arguments
+from dask_rff.cli.flags import given_flags, reject_flags, resolve_path
+from dask_rff.cli.reports import Report, describe
+from dask_rff.cli.sources import has_named_columns, is_saved_object, open_inputs
+from dask_rff.cli.writing import check_distinct_names, write_results
 from dask_rff.engine.checkpoints.folder import check_place
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import counted
@@ -22,173 +31,244 @@ from dask_rff.storage.location import Location
 from dask_rff.storage.tables import check_table_target, is_table_name
 from dask_rff.storage.writing import check_array_target
 
-_REMEDIES = {
-    "interval": " Fit numbers with --auto.",
-    "quantiles": " Fit numbers with --auto.",
-    "predict_proba": " Fit with --auto or --loss log, and add --labels if the classes are numbers.",
+# For some choices of --write, how to fit a model that offers it.
+_REMEDY_FOR_RESULT = {
+    "interval": "Fit numbers with --auto.",
+    "quantiles": "Fit numbers with --auto.",
+    "predict_proba": "Fit with --auto or --loss log, and add --labels if the classes are numbers.",
 }
 
 
+class _LoadedModel(NamedTuple):
+    """What the argument MODEL holds."""
+
+    # The object as it was saved.
+    saved: BaseEstimator
+    # The model that it chose, if it is a search or a self-tuning model. Otherwise the same object.
+    model: BaseEstimator
+
+
 def fit(args: Namespace) -> Report:
-    """Fit a model on rows, or on a saved summary given in place of X."""
-    output = _checked_output(args, check_archive_target)
-    if is_saved(location := location_in(args, args.X)):
-        return _save(models.fit_summary(args, lambda: _summary(location)), output, args)
-    if args.y is None and not args.obsm and args.model != "plain-nmf":
+    """Fit and save a model: on rows, or on a saved summary that is given in place of X."""
+    output = _checked_output(args, args.output, check_archive_target)
+    location = resolve_path(args, args.X)
+    if is_saved_object(location):
+        model = models.fit_on_summary(args, partial(_load_summary, location))
+        return _save(model, output, args)
+
+    needs_y = not args.obsm and args.model != "plain-nmf"
+    if needs_y and args.y is None:
         raise ValueError("Give y, what to predict, after X.")
-    return _save(models.fit_rows(args), output, args)
+    return _save(models.fit_on_rows(args), output, args)
 
 
 def update(args: Namespace) -> Report:
-    """Add rows to a self-tuned, ridge or NMF model, which keeps its settings."""
-    output, (saved, model) = _checked_output(args, check_archive_target), _loaded_model(args)
+    """Add rows to a saved model with `partial_fit`, and save the result."""
+    output = _checked_output(args, args.output, check_archive_target)
+    saved, model = _load_model(args)
     if not hasattr(saved, "partial_fit"):
         raise ValueError(f"The {type(saved).__name__} in {args.model} cannot take more rows.")
-    data = open_arguments(args, model)
-    return _save(saved.partial_fit(data.X, data.y, sample_weight=data.weights), output, args)
+    data = open_inputs(args, model)
+    updated = saved.partial_fit(data.X, data.y, sample_weight=data.weights)
+    return _save(updated, output, args)
 
 
 def gram(args: Namespace) -> Report:
-    """Summarise rows, to merge or to fit later."""
-    output = _checked_output(args, check_archive_target)
-    return _save(rff.gram(**_job(args), checkpoint=models.checkpoint(args)), output, args)
+    """Compute and save the summary of some rows."""
+    output = _checked_output(args, args.output, check_archive_target)
+    summary = rff.gram(**_gram_arguments(args), checkpoint=models.checkpoint_location(args))
+    return _save(summary, output, args)
 
 
 def merge(args: Namespace) -> Report:
-    """Pool summaries that share a map (see gram --map-from)."""
-    output, places = (
-        _checked_output(args, check_archive_target),
-        [location_in(args, p) for p in args.summaries],
-    )
-    if len({place.address for place in places}) < len(places):
+    """Add up saved summaries that share a feature map, and save their sum."""
+    output = _checked_output(args, args.output, check_archive_target)
+    locations = [resolve_path(args, path) for path in args.summaries]
+    if len({location.address for location in locations}) < len(locations):
         raise ValueError("A summary is listed twice, which would count its rows twice.")
-    return _save(sum(_summary(place) for place in places), output, args)
+    pooled = sum(_load_summary(location) for location in locations)
+    return _save(pooled, output, args)
 
 
 def predict(args: Namespace) -> Report:
-    """Write a model's predictions for every row."""
+    """Write a model's predictions, or whatever else --write chooses, for every row."""
     if args.write != "interval":
-        refuse(args, "coverage", "without --write interval")
+        reject_flags(args, "coverage", context="without --write interval")
     if args.write != "quantiles":
-        refuse(args, "quantiles", "without --write quantiles")
-    return _apply(args, results.PREDICTIONS[args.write])
+        reject_flags(args, "quantiles", context="without --write quantiles")
+    return _apply_model(args, results.PREDICTIONS[args.write])
 
 
 def transform(args: Namespace) -> Report:
-    """Write B for an NMF, the coordinates for a diffusion model, or Z for a map."""
-    return _apply(args, results.TRANSFORMS[args.write])
+    """Write a model's or a feature map's `transform`, or whatever else --write chooses."""
+    return _apply_model(args, results.TRANSFORMS[args.write])
 
 
 def importance(args: Namespace) -> Report:
-    """Print how far a model's scores move with each column, the most important first."""
-    _, model = _loaded_model(args)
-    X, rows = open_arguments(args, model).X, None if args.all_rows else args.max_rows
-    values, names = named_importance(model, X, rows, args.seed)
-    ranked = sorted(zip(names or range(len(values)), values, strict=True), key=lambda p: -p[1])
-    return {str(name): float(value) for name, value in ranked}
+    """Report the permutation importance of each column, the most important first."""
+    model = _load_model(args).model
+    X = open_inputs(args, model).X
+    max_rows = None if args.all_rows else args.max_rows
+    importances, names = named_importance(model, X, max_rows, args.seed)
+
+    columns = names or range(len(importances))
+    ranked = sorted(zip(columns, importances, strict=True), key=lambda pair: -pair[1])
+    return {str(column): float(value) for column, value in ranked}
 
 
 def errors(args: Namespace) -> Report:
-    """Print an NMF's coefficients, with their standard errors and 95% intervals."""
-    data = open_arguments(args, model := _loaded_model(args)[1])
+    """Report an NMF's coefficients, with their standard errors and confidence intervals."""
+    model = _load_model(args).model
+    data = open_inputs(args, model)
     table = rff.coefficient_table(model, data.X, data.y, data.weights).dropna()
     return {f"part {part}, {name}": row.to_dict() for (part, name), row in table.iterrows()}
 
 
 def info(args: Namespace) -> Report:
-    """Describe an array or a saved object; with y, plan the job without reading rows."""
-    if is_saved(location_in(args, args.X)):
-        return report(rff.load(location_in(args, args.X)))
+    """Describe a saved object, an array or a table. With y, report the plan of `gram` instead."""
+    location = resolve_path(args, args.X)
+    if is_saved_object(location):
+        return describe(rff.load(location))
     if args.y is not None:
-        return asdict(rff.plan(**_job(args)))
-    refuse(args, f"{maps.MAP_FLAGS} {models.ROUTE_FLAGS} map_from", "without y")
-    data = open_arguments(args)
-    if not is_frame(X := data.X):
-        return report(X.values)
-    types = {name: str(kind) for name, kind in X.dtypes.items()}
-    return {"type": "table", "shape": [data.n_rows or len(X), len(types)], "columns": types}
+        return asdict(rff.plan(**_gram_arguments(args)))
+
+    reject_flags(args, *maps.MAP_FLAGS, *models.ROUTE_FLAGS, "map_from", context="without y")
+    data = open_inputs(args)
+    if not is_frame(data.X):
+        return describe(data.X.values)
+    column_types = {name: str(dtype) for name, dtype in data.X.dtypes.items()}
+    n_rows = data.n_rows or len(data.X)
+    return {"type": "table", "shape": [n_rows, len(column_types)], "columns": column_types}
 
 
-def _job(args: Namespace) -> dict[str, Any]:
-    features, data = models.map_and_rows(args)
+def _gram_arguments(args: Namespace) -> dict[str, Any]:
+    """Return the keyword arguments that the library's `gram` and `plan` have in common."""
+    features, data = models.open_map_and_inputs(args)
     return {
         "X": data.X,
         "y": data.y,
         "features": features,
-        "classes": "auto" if models.has_labels(args, data) else None,
+        "classes": "auto" if models.has_class_labels(args, data) else None,
         "sample_weight": data.weights,
-        **given(args, models.ROUTE_FLAGS),
+        **given_flags(args, *models.ROUTE_FLAGS),
     }
 
 
-def _summary(location: Location) -> rff.Gram:
+def _apply_model(args: Namespace, result: results.Result) -> Report:
+    """Compute a result for every row of X, write it, and describe what was written."""
+    writes_table = is_table_name(resolve_path(args, args.output))
+    if not writes_table:
+        reject_flags(args, "keep", context="unless the output ends in .parquet, .csv or .tsv")
+    check_target = check_table_target if writes_table else check_array_target
+    output = _checked_output(args, args.output, check_target)
+    loaded = _load_model(args)
+    ids_output = _checked_ids_output(args, output)
+    estimator = _estimator_that_offers(result, loaded, args)
+
+    data = open_inputs(args, loaded.model)
+    options = given_flags(args, "coverage", "quantiles")
+    if args.obsm and args.write == "transform" and isinstance(estimator, rff.KernelNMF):
+        # With --obsm the file's matrix is at hand, so the transform can use it as well as X.
+        options["Y"] = data.y
+    X = _open_and_count_rows(loaded.model, data)
+    values = result.compute(estimator, X, options)
+
+    result_names = result.column_names(loaded.model, X, values.shape, options)
+    kept_names = list(dict.fromkeys(args.keep or ()))
+    all_names = [*kept_names, *result_names]
+    check_distinct_names(all_names)
+    write_results(values, result_names, data, output, ids_output, overwrite=args.overwrite)
+
+    if not writes_table:
+        return {"output": str(output), **describe(rff.open_array(output))}
+    shape = [values.shape[0], len(all_names)]
+    return {"output": str(output), "type": "table", "shape": shape, "columns": all_names}
+
+
+def _estimator_that_offers(
+    result: results.Result, loaded: _LoadedModel, args: Namespace
+) -> BaseEstimator:
+    """Return the chosen model if it can compute the result, or else the saved object, or raise."""
+    for estimator in (loaded.model, loaded.saved):
+        if result.is_offered_by(estimator):
+            return estimator
+    message = f"The {describe(loaded.saved)['type']} in {args.model} has no {args.write}."
+    if args.write in _REMEDY_FOR_RESULT:
+        message += f" {_REMEDY_FOR_RESULT[args.write]}"
+    raise ValueError(message)
+
+
+def _open_and_count_rows(model: BaseEstimator, data: Selection) -> Input:
+    """Open X for a model, with the length of every chunk known.
+
+    The writer needs those lengths, and counting the rows of X costs far less than computing the
+    results once more to count theirs.
+    """
+    X = open_input(data.X, raw=hasattr(model, "_wanted") and model._wanted.raw)
+    has_numbers_for_names = X.names == tuple(map(str, range(X.values.shape[1])))
+    if has_numbers_for_names and not hasattr(model, "feature_names_in_"):
+        # "0", "1" and so on are only positions, and the model was fitted without names.
+        X = replace(X, columns=None)
+    dataset = counted(Dataset.of(X), Runner(progress="auto"))
+    return replace(X, values=dataset.X)
+
+
+def _load_summary(location: Location) -> rff.Gram:
+    """Load a summary, or raise if something else was saved there."""
     saved = rff.load(location)
     if not isinstance(saved, rff.Gram):
         raise ValueError(f"{location} holds a {type(saved).__name__}, not a summary from gram.")
     return saved
 
 
-def _apply(args: Namespace, result: results.Result) -> Report:
-    as_table = is_table_name(location_in(args, args.output))
-    if not as_table:
-        refuse(args, "keep", "unless the output ends in .parquet, .csv or .tsv")
-    output = _checked_output(args, check_table_target if as_table else check_array_target)
-    saved, model = _loaded_model(args)
-    ids = _checked_output(args, check_array_target, args.ids[1]) if args.ids else None
-    if ids and ids.overlaps(output):
-        raise ValueError(f"--ids and --output both name {output}.")
-    if (owner := next(filter(result.is_offered_by, (model, saved)), None)) is None:
-        name, remedy = report(saved)["type"], _REMEDIES.get(args.write, "")
-        raise ValueError(f"The {name} in {args.model} has no {args.write}.{remedy}")
-    data = open_arguments(args, model)
-    options = given(args, "coverage quantiles")
-    if args.obsm and args.write == "transform" and isinstance(owner, rff.KernelNMF):
-        options["Y"] = data.y
-    values = result.compute(owner, X := _counted_rows(model, data), **options)
-    names = result.names(model, values.shape, **options, columns=X.names)
-    results.require_distinct([*set(args.keep or ()), *names])
-    results.write(values, names, data, output, ids, args.overwrite)
-    if not as_table:
-        return {"output": str(output), **report(rff.open_array(output))}
-    names = [*dict.fromkeys(args.keep or ()), *names]
-    shape = [values.shape[0], len(names)]
-    return {"output": str(output), "type": "table", "shape": shape, "columns": names}
-
-
-def _counted_rows(model: Any, data: Selection) -> Input:
-    """Counting the rows of a table costs far less than counting those of its predictions."""
-    X = open_input(data.X, raw=hasattr(model, "_wanted") and model._wanted.raw)
-    is_numbered = X.names == tuple(map(str, range(X.values.shape[1])))
-    if is_numbered and not hasattr(model, "feature_names_in_"):
-        X = replace(X, columns=None)
-    return replace(X, values=counted(Dataset.of(X), Runner("auto")).X)
-
-
-def _loaded_model(args: Namespace) -> tuple[Any, Any]:
-    """Return what was saved, and the model that it chose if it was a search or tuned itself."""
-    saved = rff.load(location_in(args, args.model))
+def _load_model(args: Namespace) -> _LoadedModel:
+    """Load the argument MODEL, and set it to compute on --device and to return plain arrays."""
+    saved = rff.load(resolve_path(args, args.model))
     model = getattr(saved, "best_estimator_", saved)
     if hasattr(model, "device"):
         model.set_params(device=args.device or "cpu")
     else:
-        refuse(args, "device", f"with a {type(model).__name__}")
+        reject_flags(args, "device", context=f"with a {type(model).__name__}")
     if hasattr(model, "set_output"):
         model.set_output(transform="default")
-    return saved, model
+    return _LoadedModel(saved, model)
 
 
-def _checked_output(args: Namespace, check: Any, path: str | None = None) -> Location:
-    """The output, once it is known that a long job will not end by being refused it."""
-    output = location_in(args, path or args.output)
-    tabular = hasattr(args, "X") and has_named_columns(location_in(args, args.X))
-    for name in ("X", "checkpoint") if tabular else ("X", "checkpoint", "y", "weights"):
-        if (read := getattr(args, name, None)) and output.overlaps(location_in(args, read)):
-            raise ValueError(f"The output {output} overlaps {read}. Write it somewhere else.")
-    check(output, args.overwrite)
-    check_place(models.checkpoint(args))
+def _checked_output(
+    args: Namespace, path: str, check_target: Callable[[Location, bool], None]
+) -> Location:
+    """Return the location of an output, after checking that it and any checkpoint can be written.
+
+    This comes first, so that a long job does not end by being refused its output. `check_target`
+    takes the location and --overwrite, and raises if that kind of output cannot be written there.
+    """
+    output = resolve_path(args, path)
+    path_arguments = ["X", "checkpoint"]
+    y_is_column = hasattr(args, "X") and has_named_columns(resolve_path(args, args.X))
+    if not y_is_column:
+        path_arguments += ["y", "weights"]
+    for input_path in given_flags(args, *path_arguments).values():
+        if input_path and output.overlaps(resolve_path(args, input_path)):
+            raise ValueError(f"The output {output} overlaps {input_path}. Write it somewhere else.")
+
+    check_target(output, args.overwrite)
+    check_place(models.checkpoint_location(args))
     return output
 
 
-def _save(obj: Any, output: Location, args: Namespace) -> Report:
-    rff.save(obj, output, overwrite=args.overwrite)
-    return {"output": str(output), **report(obj)}
+def _checked_ids_output(args: Namespace, output: Location) -> Location | None:
+    """Return the location of the array that --ids writes, or None if that flag was not given."""
+    if not args.ids:
+        return None
+    _, path = args.ids
+    # An empty path would mean the current folder. It is taken as the output, and refused below.
+    ids_output = _checked_output(args, path or args.output, check_array_target)
+    if ids_output.overlaps(output):
+        raise ValueError(f"--ids and --output both name {output}.")
+    return ids_output
+
+
+def _save(fitted: BaseEstimator | rff.Gram, output: Location, args: Namespace) -> Report:
+    """Save a model or a summary, and describe it."""
+    rff.save(fitted, output, overwrite=args.overwrite)
+    return {"output": str(output), **describe(fitted)}

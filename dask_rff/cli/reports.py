@@ -1,60 +1,120 @@
-"""The facts that a command prints about an array, a summary or a model."""
+"""The facts that a command prints about an array, a summary (`Gram`), a feature map or a model.
+
+A report on an object starts from the report on what it contains, such as its feature map, and then
+adds or overrides entries. Scripts read these keys from --json, so they must not change.
+"""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask.array as da
+from sklearn.base import BaseEstimator
 
 import dask_rff as rff
 
-Report = dict[str, Any]
+# Values that JSON can hold, by name, in the order in which they are printed.
+Report: TypeAlias = dict[str, Any]
 
-_FITTED = (
-    "n_features_in_ feature_names_in_ n_components_ gamma_ classes_ eigenvalues_ rank_ objective_ "
-    "delta_ n_iter_ n_passes_ converged_ stability_"
+# The fitted attributes that are reported if an estimator has them, without their last underscore.
+_REPORTED_ATTRIBUTES = (
+    "n_features_in_",
+    "feature_names_in_",
+    "n_components_",
+    "gamma_",
+    "classes_",
+    "eigenvalues_",
+    "rank_",
+    "objective_",
+    "delta_",
+    "n_iter_",
+    "n_passes_",
+    "converged_",
+    "stability_",
 )
+# How many of a self-tuning model's grids are listed. A heuristic.
+_N_LISTED_GRIDS = 5
+# How many top features are listed for each part of a factorisation. A heuristic.
+_N_LISTED_FEATURES = 5
 
 
-def report(obj: Any) -> Report:
-    if isinstance(obj, da.Array):
-        shape = [None if math.isnan(size) else size for size in obj.shape]
-        return {"type": "array", "shape": shape, "dtype": str(obj.dtype)}
-    if isinstance(obj, rff.GramSearchCV):
-        best = {"best_params": obj.best_params_, "best_score": obj.best_score_}
-        return report(obj.best_estimator_) | best
-    facts: Report = {"type": type(obj).__name__}
-    if isinstance(obj, rff.AutoKernelRegressor | rff.AutoKernelClassifier):
-        facts["model"] = type(obj.best_estimator_).__name__
-        facts |= {"cut_short": obj.cut_short_} if getattr(obj, "cut_short_", None) else {}
-        facts["grids"] = obj.grids_["columns"][:5].tolist() or "none"
-        return report(obj.best_estimator_) | facts | {"validation": obj.validation_}
-    if isinstance(obj, rff.Gram):
-        return _of_map(obj.features, facts) | _of_summary(obj)
-    if hasattr(obj, "gram_"):
-        facts = report(obj.gram_) | facts | {"alpha": getattr(obj, "alpha_", obj.alpha)}
-    elif hasattr(obj, "features_"):
-        facts = _of_map(obj.features_, facts) | {"alpha": getattr(obj, "alpha_", obj.alpha)}
-    if hasattr(obj, "loss"):
-        facts["loss"] = obj.loss
-    if hasattr(obj, "basis_"):
-        facts["parts"] = {str(q): " ".join(map(str, own)) for q, own in obj.top_features(5).items()}
-    if hasattr(obj, "head_"):
-        facts |= {"head": obj.head_.kind, "reason": obj.head_.reason}
-    for name in _FITTED.split():
-        if (value := getattr(obj, name, None)) is not None:
-            facts[name.rstrip("_")] = value.tolist() if hasattr(value, "tolist") else value
-    if (encoder := getattr(obj, "encoder_", None)) is not None:
-        columns = encoder.report_.itertuples()
-        facts["encoding"] = {str(c.Index): f"{c.kind} ({c.detail})" for c in columns}
-    return facts
+def describe(subject: da.Array | rff.Gram | BaseEstimator) -> Report:
+    """Return the report on an array, or on anything that `save` can write."""
+    if isinstance(subject, da.Array):
+        shape = [None if math.isnan(size) else size for size in subject.shape]
+        return {"type": "array", "shape": shape, "dtype": str(subject.dtype)}
+    if isinstance(subject, rff.GramSearchCV):
+        report = describe(subject.best_estimator_)
+        report["best_params"] = subject.best_params_
+        report["best_score"] = subject.best_score_
+        return report
+    if isinstance(subject, rff.AutoKernelRegressor | rff.AutoKernelClassifier):
+        return _describe_self_tuning(subject)
+    if isinstance(subject, rff.Gram):
+        return _describe_summary(subject)
+    return _describe_estimator(subject)
 
 
-def _of_map(features: Any, facts: Report) -> Report:
-    return report(features) | facts | {"features": type(features).__name__}
+def _describe_self_tuning(model: rff.AutoKernelRegressor | rff.AutoKernelClassifier) -> Report:
+    """Return the report on the model that was chosen, with its grids and its held-out scores."""
+    report = describe(model.best_estimator_)
+    report["type"] = type(model).__name__
+    report["model"] = type(model.best_estimator_).__name__
+    if getattr(model, "cut_short_", None):
+        report["cut_short"] = model.cut_short_
+    report["grids"] = model.grids_["columns"][:_N_LISTED_GRIDS].tolist() or "none"
+    report["validation"] = model.validation_
+    return report
 
 
-def _of_summary(g: rff.Gram) -> Report:
-    facts = {"n_samples": g.n_samples, "precision": g.precision, "method": g.method}
-    return facts | (
-        {"n_outputs": len(g.G0)} if g.classes is None else {"classes": g.classes.tolist()}
-    )
+def _describe_summary(summary: rff.Gram) -> Report:
+    """Return the report on a summary's feature map, with what was summed and how."""
+    report = _describe_feature_map(summary.features)
+    report["type"] = type(summary).__name__
+    report["n_samples"] = summary.n_samples
+    report["precision"] = summary.precision
+    report["method"] = summary.method
+    if summary.classes is None:
+        report["n_outputs"] = len(summary.G0)
+    else:
+        report["classes"] = summary.classes.tolist()
+    return report
+
+
+def _describe_feature_map(features: BaseEstimator) -> Report:
+    return describe(features) | {"features": type(features).__name__}
+
+
+def _describe_estimator(estimator: BaseEstimator) -> Report:
+    """Return the report on any other model or feature map, from the attributes that it has."""
+    report: Report = {}
+    if hasattr(estimator, "gram_"):
+        report = describe(estimator.gram_)
+    elif hasattr(estimator, "features_"):
+        report = _describe_feature_map(estimator.features_)
+    report["type"] = type(estimator).__name__
+
+    if hasattr(estimator, "gram_") or hasattr(estimator, "features_"):
+        report["alpha"] = getattr(estimator, "alpha_", estimator.alpha)
+    if hasattr(estimator, "loss"):
+        report["loss"] = estimator.loss
+    if hasattr(estimator, "basis_"):
+        top_features = estimator.top_features(_N_LISTED_FEATURES)
+        report["parts"] = {
+            str(part): " ".join(map(str, names)) for part, names in top_features.items()
+        }
+    if hasattr(estimator, "head_"):
+        report["head"] = estimator.head_.kind
+        report["reason"] = estimator.head_.reason
+
+    for attribute in _REPORTED_ATTRIBUTES:
+        value = getattr(estimator, attribute, None)
+        if value is not None:
+            report[attribute.rstrip("_")] = value.tolist() if hasattr(value, "tolist") else value
+
+    encoder = getattr(estimator, "encoder_", None)
+    if encoder is not None:
+        report["encoding"] = {
+            str(column.Index): f"{column.kind} ({column.detail})"
+            for column in encoder.report_.itertuples()
+        }
+    return report

@@ -1,162 +1,160 @@
-"""What predict and transform compute, what its columns are called, and writing it."""
+"""The choices of --write in `predict` and `transform`: what each computes, and its column names.
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+Each result is a vector, or a matrix with one row for each row of X. It is a Dask array if X is one.
+`writing.py` stores it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import dask.array as da
 import numpy as np
-import pyarrow as pa
+from sklearn.base import BaseEstimator
 
 import dask_rff as rff
-from dask_rff.engine.output import write_arrays
-from dask_rff.inputs.selection import Selection
-from dask_rff.storage.location import Location
-from dask_rff.storage.staging import replacing
-from dask_rff.storage.tables import is_table_name, is_text_name, table_output, write_draft
-from dask_rff.storage.writing import array_output
-from dask_rff.utils.arrays import row_slices
+from dask_rff.inputs.opening import Input
+from dask_rff.utils.arrays import Array, Shape
 
-_VALUES_AT_ONCE = 2**22
-_USUAL_QUANTILES = (0.05, 0.5, 0.95)
+Values: TypeAlias = Array | da.Array
+# The keyword arguments for a result, from flags such as --coverage.
+Options: TypeAlias = Mapping[str, Any]
+# The names of a model's outputs or its classes, or None if it has none.
+Labels: TypeAlias = Sequence[object] | None
+
+# The default of --quantiles: the median, and the ends of the central 90% interval.
+_DEFAULT_QUANTILES = (0.05, 0.5, 0.95)
 
 
-def _outputs(model: Any) -> Sequence[Any] | None:
+def _no_labels(model: BaseEstimator) -> Labels:
+    return None
+
+
+def _output_names(model: BaseEstimator) -> Labels:
+    """Return the names of the columns of y. A plain NMF reconstructs X, so it has those of X."""
     return model._predictor.targets.names if hasattr(model, "_predictor") else model._names
 
 
-def _classes(model: Any) -> Sequence[Any] | None:
+def _class_labels(model: BaseEstimator) -> Labels:
     return getattr(model, "classes_", None)
 
 
 @dataclass(frozen=True)
 class Result:
-    """One thing that a model can compute for each row."""
+    """One thing that a model can compute for each row. By default it is one method's result."""
 
+    # The name of the method that a model must have.
     method: str
-    # The name of its column. Several are told apart by the model's `labels`, or else by number.
-    stem: str
-    labels: Callable[[Any], Sequence[Any] | None] = lambda model: None
+    # The name of the result's column or, if there are several, the start of each name.
+    column_prefix: str
+    # Gives the labels that tell several columns apart. Without labels they are numbered.
+    get_labels: Callable[[BaseEstimator], Labels] = _no_labels
 
-    def is_offered_by(self, model: Any) -> bool:
+    def is_offered_by(self, model: BaseEstimator) -> bool:
         return hasattr(model, self.method)
 
-    def compute(self, model: Any, X: Any, **options: Any) -> Any:
+    def compute(self, model: BaseEstimator, X: Input, options: Options) -> Values:
         return getattr(model, self.method)(X, **options)
 
-    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
+    def column_names(
+        self, model: BaseEstimator, X: Input, shape: Shape, options: Options
+    ) -> list[str]:
+        """Return a name for each column of a result that has this shape."""
         if len(shape) == 1:
-            return [self.stem]
-        labels = self.labels(model)
-        fitting = labels if labels is not None and len(labels) == shape[1] else range(shape[1])
-        return [f"{self.stem}_{label}" for label in fitting]
+            return [self.column_prefix]
+        labels = self.get_labels(model)
+        if labels is None or len(labels) != shape[1]:
+            labels = range(shape[1])
+        return [f"{self.column_prefix}_{label}" for label in labels]
 
 
-class _Deviation(Result):
-    def is_offered_by(self, model: Any) -> bool:
+class _StandardDeviation(Result):
+    """The posterior standard deviation of each prediction, which only kernel ridge gives."""
+
+    def is_offered_by(self, model: BaseEstimator) -> bool:
         return isinstance(model, rff.KernelRidge)
 
-    def compute(self, model: Any, X: Any, **options: Any) -> Any:
-        return model.predict(X, return_std=True)[1]
+    def compute(self, model: BaseEstimator, X: Input, options: Options) -> Values:
+        _, standard_deviation = model.predict(X, return_std=True)
+        return standard_deviation
 
 
 class _Interval(Result):
-    def compute(self, model: Any, X: Any, **options: Any) -> Any:
-        bounds = model.predict_interval(X, **options)
-        return _flat(np.concatenate([model.predict(X)[..., None], bounds], axis=-1))
+    """For each output, the prediction and the lower and upper bounds of its interval."""
 
-    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
-        return _for_each_output(model, ["prediction", "lower", "upper"], shape[1])
+    def compute(self, model: BaseEstimator, X: Input, options: Options) -> Values:
+        bounds = model.predict_interval(X, **options)
+        prediction = model.predict(X)[..., None]
+        return _flatten_rows(np.concatenate([prediction, bounds], axis=-1))
+
+    def column_names(
+        self, model: BaseEstimator, X: Input, shape: Shape, options: Options
+    ) -> list[str]:
+        return _repeat_for_outputs(model, ["prediction", "lower", "upper"], n_columns=shape[1])
 
 
 class _Quantiles(Result):
-    def compute(self, model: Any, X: Any, **options: Any) -> Any:
-        return _flat(model.predict_quantiles(X, options.get("quantiles", _USUAL_QUANTILES)))
+    """For each output, the predictive quantiles that --quantiles lists."""
 
-    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
-        stems = [f"quantile_{level:g}" for level in options.get("quantiles", _USUAL_QUANTILES)]
-        return _for_each_output(model, stems, shape[1])
+    def compute(self, model: BaseEstimator, X: Input, options: Options) -> Values:
+        probabilities = options.get("quantiles", _DEFAULT_QUANTILES)
+        return _flatten_rows(model.predict_quantiles(X, probabilities))
+
+    def column_names(
+        self, model: BaseEstimator, X: Input, shape: Shape, options: Options
+    ) -> list[str]:
+        probabilities = options.get("quantiles", _DEFAULT_QUANTILES)
+        names = [f"quantile_{probability:g}" for probability in probabilities]
+        return _repeat_for_outputs(model, names, n_columns=shape[1])
 
 
 class _Contributions(Result):
-    def compute(self, model: Any, X: Any, **options: Any) -> Any:
-        shares = rff.contributions(model, X)
-        return _flat(shares if shares.ndim == 2 else shares.transpose(0, 2, 1))
+    """For each output, the contribution of each column of X to the prediction."""
 
-    def names(self, model: Any, shape: tuple[int, ...], **options: Any) -> list[str]:
-        columns = options["columns"] or range(model.n_features_in_)
-        return _for_each_output(model, [f"contribution_{name}" for name in columns], shape[1])
+    def compute(self, model: BaseEstimator, X: Input, options: Options) -> Values:
+        contributions = rff.contributions(model, X)
+        if contributions.ndim != 2:
+            # From (rows, columns, outputs), so that the columns of one output stay together.
+            contributions = contributions.transpose(0, 2, 1)
+        return _flatten_rows(contributions)
+
+    def column_names(
+        self, model: BaseEstimator, X: Input, shape: Shape, options: Options
+    ) -> list[str]:
+        input_columns = X.names or range(model.n_features_in_)
+        names = [f"contribution_{column}" for column in input_columns]
+        return _repeat_for_outputs(model, names, n_columns=shape[1])
 
 
-def _flat(values: Any) -> Any:
+def _flatten_rows(values: Values) -> Values:
     return values.reshape(values.shape[0], -1)
 
 
-def _for_each_output(model: Any, stems: list[str], width: int) -> list[str]:
-    if width == len(stems):
-        return stems
-    labels = _outputs(model) if _classes(model) is None else _classes(model)
-    labels = range(width // len(stems)) if labels is None else labels
-    return [f"{stem}_{label}" for label in labels for stem in stems]
+def _repeat_for_outputs(model: BaseEstimator, names: list[str], n_columns: int) -> list[str]:
+    """Return one output's column names or, for several, those names with each output's label."""
+    if n_columns == len(names):
+        return names
+    labels = _class_labels(model)
+    if labels is None:
+        labels = _output_names(model)
+    if labels is None:
+        labels = range(n_columns // len(names))
+    return [f"{name}_{label}" for label in labels for name in names]
 
 
-# The choices of --write, of which the first is the default.
+# The choices of --write for `predict`. The first is the default.
 PREDICTIONS = {
-    "predict": Result("predict", "prediction", _outputs),
-    "predict_proba": Result("predict_proba", "probability", _classes),
-    "decision_function": Result("decision_function", "score", _classes),
-    "std": _Deviation("predict", "std", _outputs),
+    "predict": Result("predict", "prediction", _output_names),
+    "predict_proba": Result("predict_proba", "probability", _class_labels),
+    "decision_function": Result("decision_function", "score", _class_labels),
+    "std": _StandardDeviation("predict", "std", _output_names),
     "interval": _Interval("predict_interval", "interval"),
     "quantiles": _Quantiles("predict_quantiles", "quantile"),
     "contributions": _Contributions("predict", "contribution"),
 }
+# The choices of --write for `transform`. The first is the default.
 TRANSFORMS = {
     "transform": Result("transform", "component"),
     "memberships": Result("memberships", "membership"),
     "clusters": Result("clusters", "cluster"),
 }
-
-
-def write(
-    values: Any,
-    names: list[str],
-    data: Selection,
-    output: Location,
-    ids: Location | None,
-    overwrite: bool,
-) -> None:
-    """Write the results and any ids, so that either both are replaced or neither is."""
-    if not is_table_name(output):
-        write_arrays([*([(data.ids, ids)] if ids else []), (values, output)], overwrite)
-        return
-    table, arrays = table_output(output, overwrite), [array_output(ids, overwrite)] if ids else []
-    with replacing([table, *arrays]):
-        # The workers store the results side by side, and the driver then copies them in order.
-        scratch = table.draft.parent / "results"
-        write_arrays([*((data.ids, array.draft) for array in arrays), (values, scratch)], False)
-        kept = data.kept(is_text_name(output)) if data.kept else None
-        with scratch.open() as stored:
-            write_draft(table, _batches(stored, names, kept))
-
-
-def require_distinct(names: Iterable[str]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"{repeated} would name both a result and a kept column. Rename that one.")
-
-
-def _batches(stored: Any, names: list[str], kept: Iterable[pa.Table] | None) -> Iterator[pa.Table]:
-    """Yield the stored results a few rows at a time, after the columns that are kept."""
-    step, start = max(1, _VALUES_AT_ONCE // max(len(names), 16)), 0
-    for carried in kept or [pa.table({"": pa.nulls(stored.shape[0])}).select([])]:
-        for rows in row_slices(len(carried), step) or [slice(0, 0)]:
-            values = stored[start + rows.start : start + rows.stop].reshape(-1, len(names))
-            columns = [_column(column) for column in np.ascontiguousarray(values.T)]
-            part = carried.slice(rows.start, len(values))
-            yield pa.table([*part.columns, *columns], names=[*part.column_names, *names])
-        start += len(carried)
-    if start != stored.shape[0]:
-        raise ValueError(f"There are {stored.shape[0]:,} results for {start:,} rows that are kept.")
-
-
-def _column(values: Any) -> pa.Array:
-    return pa.array(values.tolist(), pa.string()) if values.dtype.kind == "T" else pa.array(values)

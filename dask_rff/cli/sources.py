@@ -1,93 +1,140 @@
-"""The inputs that a command's arguments name."""
+"""Opening the inputs that a command's arguments name: X, y, the weights and any columns to copy.
+
+X is one of three things. For a table file or an AnnData file, the other arguments name its columns.
+For a Zarr array, they are the paths of further arrays.
+"""
 
 from argparse import Namespace
 from dataclasses import fields, replace
-from typing import Any
 
-from dask_rff.cli.flags import given, location_in, refuse
+from sklearn.base import BaseEstimator
+
+from dask_rff.cli.flags import given_flags, reject_flags, resolve_path
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.columns import Wanted
 from dask_rff.inputs.delimited.options import Reading, TextOptions
-from dask_rff.inputs.opening import open_input, open_stored
+from dask_rff.inputs.opening import Input, open_input, open_stored
 from dask_rff.inputs.selection import Choice, Selection, from_annotated, from_table
 from dask_rff.inputs.tables import Table, is_table, is_text_file, read_table
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import OWN_KEY
 from dask_rff.utils.warning import warn
 
-_TEXT_OPTIONS = [field.name for field in fields(TextOptions)]
-_TEXT_FLAGS = " ".join(name for name in _TEXT_OPTIONS if name != "samples_in_columns")
-_TABLE_FLAGS = f"columns drop dropna dropna_y text {_TEXT_FLAGS}"
-INPUT_FLAGS = f"{_TABLE_FLAGS} samples_in_columns"
+# Each option for reading a text file has a flag of the same name.
+_TEXT_OPTIONS = tuple(field.name for field in fields(TextOptions))
+# The flags that only a text file takes. --samples-in-columns applies to Zarr arrays as well.
+_TEXT_FLAGS = tuple(name for name in _TEXT_OPTIONS if name != "samples_in_columns")
+# The flags that only a table takes.
+_TABLE_FLAGS = ("columns", "drop", "dropna", "dropna_y", "text", *_TEXT_FLAGS)
+# Every flag that says how to read X.
+INPUT_FLAGS = (*_TABLE_FLAGS, "samples_in_columns")
 
 
 def has_named_columns(location: Location) -> bool:
-    """Whether y and the weights are columns of this input, and not arrays of their own."""
+    """Whether y and the weights are columns of this input, rather than arrays of their own."""
     return is_annotated(location) or is_table(location)
 
 
-def is_saved(location: Location) -> bool:
+def is_saved_object(location: Location) -> bool:
+    """Whether this holds a model, a feature map or a summary that `save` wrote, and not data."""
     if has_named_columns(location):
         return False
-    return "format" in (location.attributes() or {}).get(OWN_KEY, {})
+    attributes = location.attributes() or {}
+    return "format" in attributes.get(OWN_KEY, {})
 
 
-def open_arguments(args: Namespace, model: Any = None) -> Selection:
-    """Open X and all that goes with it. A fitted model or map chooses the columns of a table."""
-    location, choice = location_in(args, args.X), _choice(args, model)
+def open_inputs(args: Namespace, model: BaseEstimator | None = None) -> Selection:
+    """Open X and everything that goes with it, and reject the flags that do not apply to it.
+
+    A fitted `model` or feature map decides which columns of a table are used, and how it is parsed.
+    """
+    location = resolve_path(args, args.X)
+    choice = _column_choice(args, model)
     if is_annotated(location):
-        refuse(args, INPUT_FLAGS, "with an .h5ad file or a 10x folder")
-        data = from_annotated(open_annotated(location), choice)
-        if args.obsm and choice.y:
-            raise ValueError("With --obsm, y is the matrix of the file. Give no other.")
-        return (
-            replace(data, X=open_input(covariates_of(args.obsm, location)), y=data.X)
-            if args.obsm
-            else data
-        )
-    refuse(args, "obsm", "without an .h5ad file")
+        return _open_anndata(args, location, choice)
+    reject_flags(args, "obsm", context="without an .h5ad file")
     if is_table(location):
-        return _from_table(args, _table(args, location, model), choice)
-    refuse(args, f"{_TABLE_FLAGS} ids keep", "with Zarr input, which is no table")
-    places = [path and location_in(args, path) for path in (args.X, choice.y, choice.weights)]
-    X, y, weights = (place and open_stored(place, args.samples_in_columns) for place in places)
-    return Selection(X, y, weights)
+        return _select_from_table(args, _open_table(args, location, model), choice)
+    return _open_zarr_arrays(args, choice)
 
 
-def _choice(args: Namespace, model: Any) -> Choice:
-    names = given(args, "y weights keep columns drop dropna dropna_y")
-    ids, known = getattr(args, "ids", None), getattr(model, "feature_names_in_", None)
-    return Choice(**names, ids=ids and ids[0], known=None if known is None else list(known))
+def _column_choice(args: Namespace, model: BaseEstimator | None) -> Choice:
+    """Return the role that the arguments, and any fitted model, give to each named column."""
+    roles = given_flags(args, "y", "weights", "keep", "columns", "drop", "dropna", "dropna_y")
+    # --ids has two values: the column, and the array to write it to.
+    ids = getattr(args, "ids", None)
+    fitted_names = getattr(model, "feature_names_in_", None)
+    return Choice(
+        **roles,
+        ids=ids[0] if ids else None,
+        known=None if fitted_names is None else list(fitted_names),
+    )
 
 
-def _table(args: Namespace, location: Location, model: Any) -> Table:
+def _open_anndata(args: Namespace, location: Location, choice: Choice) -> Selection:
+    """Open an AnnData. Its matrix is X or, with --obsm, y, and X is then that entry of `obsm`."""
+    reject_flags(args, *INPUT_FLAGS, context="with an .h5ad file or a 10x folder")
+    data = from_annotated(open_annotated(location), choice)
+    if not args.obsm:
+        return data
+    if choice.y:
+        raise ValueError("With --obsm, y is the matrix of the file. Give no other.")
+    covariates = open_input(covariates_of(args.obsm, location))
+    return replace(data, X=covariates, y=data.X)
+
+
+def _open_zarr_arrays(args: Namespace, choice: Choice) -> Selection:
+    """Open X, and any y and weights, as separate Zarr arrays."""
+    reject_flags(args, *_TABLE_FLAGS, "ids", "keep", context="with Zarr input, which is no table")
+
+    def open_if_given(path: str | None) -> Input | None:
+        if path is None:
+            return None
+        return open_stored(resolve_path(args, path), args.samples_in_columns)
+
+    return Selection(open_if_given(args.X), open_if_given(choice.y), open_if_given(choice.weights))
+
+
+def _open_table(args: Namespace, location: Location, model: BaseEstimator | None) -> Table:
+    """Open a table file. Where the flags leave its format open, a fitted model's own is used."""
     if not is_text_file(location):
-        refuse(args, f"{_TEXT_FLAGS} samples_in_columns", "with a table that records its own types")
-    options = given(args, " ".join(_TEXT_OPTIONS))
-    options["missing"] = tuple(args.missing or ())
-    levels = Reading.with_text(getattr(args, "categorical", None) or ())
-    wanted = getattr(model, "_wanted", Wanted(reading=levels))
-    names, text = wanted.names or (), args.text or ()
-    return read_table(location, TextOptions(**options), wanted.reading, names, text)
+        context = "with a table that records its own types"
+        reject_flags(args, *_TEXT_FLAGS, "samples_in_columns", context=context)
+    text_options = given_flags(args, *_TEXT_OPTIONS)
+    text_options["missing"] = tuple(args.missing or ())
+
+    # Without a model, the columns of --categorical are read as text, since they hold no quantities.
+    default_reading = Reading.with_text(getattr(args, "categorical", None) or ())
+    wanted = getattr(model, "_wanted", Wanted(reading=default_reading))
+    fitted_names = wanted.names or ()
+    text_columns = args.text or ()
+    return read_table(
+        location, TextOptions(**text_options), wanted.reading, fitted_names, text_columns
+    )
 
 
-def _from_table(args: Namespace, table: Table, choice: Choice) -> Selection:
-    if "ids" in args and not (args.ids or args.keep):
-        _require_plain_order(args, table)
-    if not (args.samples_in_columns and choice.y and _is_array(args, table, choice.y)):
-        return from_table(table, choice)
-    refuse(args, "dropna dropna_y", "when y is an array of its own")
-    y = open_stored(location_in(args, choice.y), samples_in_columns=True)
-    return replace(from_table(table, replace(choice, y=None)), y=y)
+def _select_from_table(args: Namespace, table: Table, choice: Choice) -> Selection:
+    """Select the columns of a table. A transposed table may take its y from a Zarr array."""
+    # Only the commands that write a result for each row have --ids.
+    writes_rows = "ids" in args
+    if writes_rows and not (args.ids or args.keep):
+        _check_rows_match_by_position(args, table)
+
+    if args.samples_in_columns and choice.y and _is_zarr_array(args, table, choice.y):
+        reject_flags(args, "dropna", "dropna_y", context="when y is an array of its own")
+        y = open_stored(resolve_path(args, choice.y), samples_in_columns=True)
+        data = from_table(table, replace(choice, y=None))
+        return replace(data, y=y)
+    return from_table(table, choice)
 
 
-def _is_array(args: Namespace, table: Table, name: str) -> bool:
-    """Whether this names a Zarr array, as it may for a matrix that has no row of labels."""
-    return name not in table.names and location_in(args, name).attributes() is not None
+def _is_zarr_array(args: Namespace, table: Table, name: str) -> bool:
+    """Whether this names a Zarr array and not a column, as for a matrix with no row of labels."""
+    return name not in table.names and resolve_path(args, name).attributes() is not None
 
 
-def _require_plain_order(args: Namespace, table: Table) -> None:
-    """Without ids, results can be matched to their rows only by position."""
+def _check_rows_match_by_position(args: Namespace, table: Table) -> None:
+    """Raise or warn if results without --ids or --keep could be matched to the wrong input rows."""
     if args.dropna:
         raise ValueError("--dropna leaves rows out of the result, so it needs --ids or --keep.")
     if table.files != sorted(table.files):

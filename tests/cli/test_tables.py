@@ -1,5 +1,6 @@
 """Tables into the commands, and tables out of them."""
 
+import ast
 import datetime
 import re
 import shlex
@@ -17,8 +18,7 @@ import pytest
 import scipy.sparse
 
 import dask_rff as rff
-from dask_rff.cli import results
-from dask_rff.cli.flags import in_flags
+from dask_rff.cli import flags, writing
 from dask_rff.cli.main import main
 from dask_rff.inputs import parquet
 from tests.support import assert_close, labelled, regression
@@ -88,7 +88,7 @@ def test_classes_name_their_columns(run):
 
 def test_kept_rows_stay_beside_their_results(run, model, monkeypatch):
     monkeypatch.setattr(parquet, "PART_BYTES", 1)
-    monkeypatch.setattr(results, "_VALUES_AT_ONCE", 16 * 4)
+    monkeypatch.setattr(writing, "_VALUES_PER_BATCH", 16 * 4)
     gaps = TABLE.assign(a=TABLE["a"].mask((TABLE["id"] % 7 == 0) | (TABLE["id"] < 11)))
     gaps.to_parquet("t.parquet", row_group_size=11)
     run("predict model t.parquet --dropna --keep id,a -o out.parquet --ids id ids")
@@ -253,4 +253,12 @@ def test_errors_name_the_flag(fail, line, message):
 )
 def test_keywords_become_flags(message, expected):
     args = Namespace(overwrite=None, skip_rows=None, missing=None)
-    assert in_flags(message, args) == (expected or message)
+    assert flags.keywords_to_flags(message, args) == (expected or message)
+
+
+def test_every_phrase_that_becomes_a_flag_is_still_in_a_message():
+    """Rewording a message of the library would otherwise leave Python's remedy in the command's."""
+    paths = [path for path in Path(rff.__file__).parent.rglob("*.py") if path.parent.name != "cli"]
+    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_bytes())))
+    literals = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert [phrase for phrase in flags._REPLACEMENT_PHRASES if phrase not in literals] == []
