@@ -149,7 +149,7 @@ def test_passes_over_kept_rows_change_no_bit(calm, monkeypatch, killed_at):
             kill(calm)
         return run_pass(plan)
 
-    monkeypatch.setattr("dask_rff.linear.glm.method.run_pass", run_after_a_fault)
+    monkeypatch.setattr("dask_rff.engine.reduction.run_pass", run_after_a_fault)
     np.testing.assert_array_equal(model.fit(ROWS, labels).coef_, expected)
     assert names[:4] == ["Cache"] * 4
     until(lambda: is_empty(calm))

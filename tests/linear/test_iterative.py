@@ -20,9 +20,9 @@ from dask_rff import (
     KernelRidge,
     TableEncoder,
 )
-from dask_rff.linear.glm.costs import Costs
-from dask_rff.linear.glm.preconditioner import RowSample
-from dask_rff.linear.glm.schedule import Tactics
+from dask_rff.linear.glm.cost_model import CostModel
+from dask_rff.linear.glm.preconditioner import PrioritySample
+from dask_rff.linear.glm.resources import CachePlan, Resources
 from tests.support import FixedFourier, FixedNystrom
 
 MAPS = [
@@ -40,8 +40,8 @@ NEWTON = {"solver": "newton-cholesky", "tol": 1e-13, "max_iter": 500}
 @pytest.fixture(autouse=True)
 def _small_samples(monkeypatch):
     """Make small jobs go the way of large ones: by passes, preconditioned by a sample."""
-    monkeypatch.setattr(Tactics, "favour_summary", lambda *_: False)
-    monkeypatch.setattr(Tactics, "sample_size", 200)
+    monkeypatch.setattr(CostModel, "is_summary_cheaper", lambda *_, **__: False)
+    monkeypatch.setattr(CostModel, "sample_size", 200)
 
 
 def case(seed, n_rows=900):
@@ -132,12 +132,12 @@ def test_float32_stays_within_a_thousandth(features):
 
 
 def test_auto_goes_on_in_float64_where_float32_is_too_coarse(monkeypatch):
-    monkeypatch.setattr("dask_rff.linear.gram.precision._LARGE_PASS", 0)
+    monkeypatch.setattr("dask_rff.linear.glm.resources.MIN_FLOPS_FOR_FLOAT32", 0)
     _, X, signal, _, _ = case(0)
     assert KernelRegressor(MAPS[0]).fit(X, signal).precision_ == "float32"
     model = KernelRegressor(FixedFourier(60, gamma=1e-3), alpha=1e-10)
     assert model.plan(X, signal).precision == "float64"
-    monkeypatch.setattr("dask_rff.linear.gram.precision.float32_gradient_suffices", lambda *_: True)
+    monkeypatch.setattr("dask_rff.linear.glm.resources.float32_gradient_suffices", lambda *_: True)
     with pytest.warns(Warning, match="go on in float64"):
         model.set_params(max_iter=2000).fit(X, signal)
     Z = model.features_.transform(X)
@@ -170,7 +170,7 @@ def test_neither_workers_nor_what_is_kept_change_a_bit(monkeypatch):
     model = KernelClassifier(FixedFourier(40, gamma=0.2), alpha=0.1, block_size=64)
     y, found = np.digitize(signal, [-1, 1]), []
     for workers, kept in enumerate(["features", "rows", None], 1):
-        monkeypatch.setattr(Costs, "kept", (kept, 0))
+        monkeypatch.setattr(Resources, "cache_plan", CachePlan(kept, 0))
         with dask.config.set(num_workers=workers):
             found.append(model.fit(counting(X, reads := []), y, weights).coef_)
         assert sum(reads) == len(X) * (1 if kept else model.n_passes_)
@@ -277,10 +277,12 @@ def test_progress_shows_the_pass_and_the_loss(capsys):
 
 def test_a_sample_estimates_the_curvature_without_bias_however_it_is_merged():
     curvatures, X = np.random.default_rng(0).lognormal(0, 2, (20_000, 2)), np.zeros((20_000, 1))
-    whole = RowSample.of(X, curvatures, 0, 2000)
-    parts = (RowSample.of(X[a:b], curvatures[a:b], a, 2000) for a, b in ((0, 9), (9, 20_000)))
+    whole = PrioritySample.draw(X, curvatures, 0, 2000)
+    parts = (
+        PrioritySample.draw(X[a:b], curvatures[a:b], a, 2000) for a, b in ((0, 9), (9, 20_000))
+    )
     weights = whole.weights[:, 1]
-    np.testing.assert_array_equal(next(parts).merged(next(parts), 2000).weights[:, 1], weights)
+    np.testing.assert_array_equal(next(parts).merge(next(parts), 2000).weights[:, 1], weights)
     assert weights.sum() == pytest.approx(curvatures[:, 1].sum(), rel=0.03)
 
 

@@ -20,7 +20,7 @@ from dask_rff import (
 )
 from dask_rff.engine import memory
 from dask_rff.linear.search import scoring
-from dask_rff.linear.search.folds import deal
+from dask_rff.numerics.splitter import Splitter
 from tests.support import (
     CountingSource,
     FixedFourier,
@@ -120,16 +120,16 @@ def test_results_follow_scikit_learn():
 def test_seeded_folds_do_not_depend_on_chunks(x_chunks, y_chunks):
     search = GramSearchCV(clone(RIDGE).set_params(block_size=2), {"alpha": [0.1]}, cv=3)
     search.fit(unknown_lengths(X, x_chunks), da.from_array(Y, chunks=(y_chunks, 3)))
-    expected = brute_force(search, Y, deal(np.arange(240), 3, 0), np.ones(240))
+    expected = brute_force(search, Y, Splitter(3, 0).by_row(np.arange(240)), np.ones(240))
     np.testing.assert_allclose(split_scores(search), expected, rtol=1e-7)
 
 
 def test_seeded_folds_are_even_and_break_periods():
     rows = np.arange(70_003)
-    folds = deal(rows, 7, seed=0)
+    folds = Splitter(7, seed=0).by_row(rows)
     assert np.ptp(np.bincount(folds)) == 1
     assert np.ptp(np.bincount(folds[::7])) < 200
-    assert 0.13 < np.mean(folds == deal(rows, 7, seed=1)) < 0.16
+    assert 0.13 < np.mean(folds == Splitter(7, seed=1).by_row(rows)) < 0.16
 
 
 def test_one_read_serves_the_grid_and_the_refit():
@@ -322,7 +322,7 @@ def test_a_squared_loss_for_each_row_gives_the_summaries_scores():
     ("name", "message"),
     [
         ("accuracy", "scoring must be one of"),
-        ("r2", "no mean over rows"),
+        ("r2", "not a mean over rows"),
         (make_scorer(mean_absolute_error), "returns the loss of each row"),
         (mean_absolute_error, "Leave out the mean"),
         (lambda y, predicted: np.where(y > 0, np.nan, 0), "no finite loss for y="),

@@ -1,28 +1,36 @@
-"""The classifier and the regressor that are fitted by passes."""
+"""The public estimators `KernelRegressor` and `KernelClassifier`: penalised GLMs on features.
+
+This file validates their parameters and states the `Problem`. `glm/method.py` solves it by L-BFGS,
+with one *pass* over all rows for each gradient. Prediction and scoring come from the base classes.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags
+
 from dask_rff.engine.runner import Progress
+from dask_rff.features.transformer import Features
 from dask_rff.fit.estimator import Classifier, Model, Regressor, flattened
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import LogLoss, Loss, Tweedie, loss_named
 from dask_rff.fit.pipeline import Fitted, Method
-from dask_rff.linear.glm.method import cheapest_method
+from dask_rff.linear.glm.method import choose_method
 from dask_rff.linear.glm.objective import Problem
-from dask_rff.linear.ridge.solver import USUAL_PENALTY
+from dask_rff.linear.ridge.solver import TYPICAL_PENALTY
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
 from dask_rff.utils.saved import saved_as
 
-LOSSES = ("squared", "poisson", "huber", "tweedie")
+_REGRESSION_LOSSES = ("squared", "poisson", "huber", "tweedie")
 
 
 @saved_as(None, "n_iter_ n_passes_ alpha_ delta_")
-class IterativeModel(Model):
-    """A subclass gives its loss."""
+class GLMModel(Model):
+    """What the regressor and the classifier share. A subclass supplies the loss."""
 
     alpha: float | str
     fit_intercept: bool
@@ -30,29 +38,33 @@ class IterativeModel(Model):
     max_iter: int
 
     @abstractmethod
-    def _loss(self) -> Loss: ...
+    def _loss(self) -> Loss:
+        """Validate the parameters that describe the loss, and return it."""
 
     def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
+        # None stands for "auto".
         alpha = arguments.number_or_auto("alpha", self.alpha)
         problem = Problem(
-            self._loss(),
-            USUAL_PENALTY if alpha is None else alpha,
-            arguments.flag("fit_intercept", self.fit_intercept),
-            arguments.number("tol", self.tol),
-            arguments.integer("max_iter", self.max_iter),
+            loss=self._loss(),
+            penalty=TYPICAL_PENALTY if alpha is None else alpha,
+            centred=arguments.flag("fit_intercept", self.fit_intercept),
+            tol=arguments.number("tol", self.tol),
+            max_iter=arguments.integer("max_iter", self.max_iter),
             finds_penalty=alpha is None,
         )
-        return cheapest_method(job, problem)
+        return choose_method(job, problem)
 
     def _assign(self, fitted: Fitted) -> Self:
-        # A fit that took one pass leaves its summary behind.
-        shown = {"n_iter_": 1, "n_passes_": 1} | fitted.attributes
-        shown.pop("gram_", None)
-        return super()._assign(flattened(replace(fitted, attributes=shown)))
+        """Adopt a fit, with the same attributes whichever method made it."""
+        # A squared loss may have been solved from a summary. That counts as one iteration, and
+        # the summary is not kept.
+        attributes = {"n_iter_": 1, "n_passes_": 1} | fitted.attributes
+        attributes.pop("gram_", None)
+        return super()._assign(flattened(replace(fitted, attributes=attributes)))
 
 
 @saved_as("KernelRegressor")
-class KernelRegressor(Regressor, IterativeModel):
+class KernelRegressor(Regressor, GLMModel):
     """Minimises Σ w ℓ(y, z(x) A + c) + (alpha/2) ‖A‖², for a squared or another loss ℓ.
 
     Each pass costs O(N·D·(p + P)), where a `Gram` costs O(N·D²), and the driver holds one D×D
@@ -63,24 +75,26 @@ class KernelRegressor(Regressor, IterativeModel):
     features : feature map, optional
         By default `RandomFourierFeatures()`.
     loss : "squared", "poisson", "huber" or "tweedie"
-        (y - f)²/2; exp(f) - y·f for counts and rates, whose prediction is exp(f); the squared
-        loss up to a residual of `delta` and a straight line beyond, which resists outliers; or for
-        costs, half the Tweedie deviance of the prediction exp(f).
+        Of y and the score f = z(x) A + c. "squared" is (y - f)²/2. "poisson" is exp(f) - y·f, for
+        counts and rates. "huber" is squared up to a residual of `delta` and linear beyond, which
+        resists outliers. "tweedie" is half the Tweedie deviance, for costs. The Poisson and
+        Tweedie losses predict exp(f).
     power : float
         For the Tweedie loss, above 1 and at most 2, which is the gamma loss.
     alpha : "auto" or float
-        The penalty. "auto" takes the one with the least held-out loss on a sample, or for a fit in
-        one pass that of `KernelRidge`. scikit-learn's `PoissonRegressor` takes alpha / Σw.
+        The penalty. "auto" takes the one with the least validation loss on a sample, or for a fit
+        in one pass that of `KernelRidge`. scikit-learn's `PoissonRegressor` takes alpha / Σw.
     delta : "auto" or float
         The residual, in the units of y, at which the Huber loss turns linear. "auto" is 1.345
-        robust deviations of the held-out residuals.
+        robust standard deviations of the validation residuals on a sample.
     fit_intercept : bool
         Whether to fit c, which is not penalised.
     tol : float
-        Stop once the scores f are estimated to be within this root mean square of the best. It is
-        a share of the deviation of y, or of `delta` if that is less; for counts, of the prediction.
+        Stop once the root mean square error of the scores f, against the optimal ones, is
+        estimated to be below this. It is relative to the standard deviation of y, or to `delta` if
+        that is less; for counts, to the prediction.
     max_iter : int
-        The most gradient passes.
+        The limit on gradient passes.
     block_size, precision, method, device, progress
         As for `KernelRidge`. Integers and "nufft" serve the squared loss alone.
 
@@ -110,9 +124,9 @@ class KernelRegressor(Regressor, IterativeModel):
 
     def __init__(
         self,
-        features: Any = None,
+        features: Features | FrozenEstimator | None = None,
         *,
-        loss: str = "squared",
+        loss: str | Loss = "squared",
         power: float = 1.5,
         alpha: float | str = "auto",
         delta: float | str = "auto",
@@ -139,7 +153,7 @@ class KernelRegressor(Regressor, IterativeModel):
         self.device = device
         self.progress = progress
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.loss in ("poisson", "tweedie")
         return tags
@@ -148,9 +162,11 @@ class KernelRegressor(Regressor, IterativeModel):
         delta = arguments.number_or_auto("delta", self.delta, positive=True)
         if isinstance(self.loss, Loss):
             return self.loss
-        if arguments.choice("loss", self.loss, LOSSES) != "tweedie":
-            return loss_named(self.loss, delta)
-        if not 1 < (power := arguments.number("power", self.power)) <= 2:
+        name = arguments.choice("loss", self.loss, _REGRESSION_LOSSES)
+        if name != "tweedie":
+            return loss_named(name, delta)
+        power = arguments.number("power", self.power)
+        if not 1 < power <= 2:
             raise ValueError(
                 f"power must be above 1 and at most 2; got {power}. 1 is loss='poisson'."
             )
@@ -158,7 +174,7 @@ class KernelRegressor(Regressor, IterativeModel):
 
 
 @saved_as("KernelClassifier")
-class KernelClassifier(Classifier, IterativeModel):
+class KernelClassifier(Classifier, GLMModel):
     """Logistic regression on kernel features, which gives probabilities for any number of classes.
 
     It minimises Σ w · log loss + (alpha/2) ‖A‖², as scikit-learn's `LogisticRegression` with
@@ -169,7 +185,7 @@ class KernelClassifier(Classifier, IterativeModel):
     features : feature map, optional
         By default `RandomFourierFeatures()`.
     alpha : "auto" or float
-        The penalty, as for `KernelRegressor`. Classes that can be separated need one above 0.
+        The penalty, as for `KernelRegressor`. Separable classes need one above 0.
     class_weight : None, "balanced" or a dict from labels to weights
         Multiplies each row's weight. "balanced" gives every class the same total, and so moves
         the probabilities away from the classes' real shares.
@@ -195,10 +211,10 @@ class KernelClassifier(Classifier, IterativeModel):
 
     def __init__(
         self,
-        features: Any = None,
+        features: Features | FrozenEstimator | None = None,
         *,
         alpha: float | str = "auto",
-        class_weight: Any = None,
+        class_weight: str | Mapping[Any, float] | None = None,
         fit_intercept: bool = True,
         tol: float = 1e-4,
         max_iter: int = 500,
@@ -222,15 +238,14 @@ class KernelClassifier(Classifier, IterativeModel):
 
     def predict_proba(self, X: Data) -> Any:
         """Return the probability of each class (N×P); lazy for Dask or Zarr input."""
-        return self._map_rows(self._open(X), self._routed().outputs, (len(self.classes_),))
+        rows = self._open(X)
+        row_shape = (len(self.classes_),)
+        return self._map_rows(rows, self._routed().outputs, row_shape)
 
     def _loss(self) -> Loss:
-        return LogLoss(checked_class_weight(self.class_weight))
-
-
-def checked_class_weight(class_weight: Any) -> Any:
-    if not isinstance(class_weight, Mapping):
-        return arguments.choice("class_weight, unless a dict,", class_weight, (None, "balanced"))
-    for label, weight in class_weight.items():
-        arguments.number(f"class_weight[{label!r}]", weight)
-    return class_weight
+        if isinstance(self.class_weight, Mapping):
+            for label, weight in self.class_weight.items():
+                arguments.number(f"class_weight[{label!r}]", weight)
+        else:
+            arguments.choice("class_weight, unless a dict,", self.class_weight, (None, "balanced"))
+        return LogLoss(self.class_weight)

@@ -1,126 +1,233 @@
-"""alpha="auto" and delta="auto" for a fit by passes, by the held-out loss of a sample."""
+"""Chooses alpha="auto" and Huber's delta="auto" by cross-validation on a sample of the rows.
+
+Trying each penalty on all rows would cost many passes over them. So the candidates are fitted in
+memory, on a few thousand rows and a random projection of their features. The loss is a sum over
+rows, not a mean, so the penalty that suits the sample is used as it is for all rows.
+`glm/method.py` and the self-tuning models call `with_settings`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_rff.features.base import FeatureMap, IdentityMap
 from dask_rff.fit.losses import Huber, LogLoss, Loss, Squared
 from dask_rff.fit.pieces import Piece, Survey
-from dask_rff.linear.glm.objective import Minimum, Objective, Passes, Problem
-from dask_rff.linear.glm.schedule import Tactics
-from dask_rff.linear.ridge.solver import USUAL_PENALTY
+from dask_rff.linear.glm.cost_model import CostModel
+from dask_rff.linear.glm.objective import GLMFit, GLMObjective, Problem
+from dask_rff.linear.ridge.solver import TYPICAL_PENALTY
 from dask_rff.numerics.draws import Stream, generator
 from dask_rff.numerics.flaws import clipped, originals
-from dask_rff.utils.arrays import Array, default_block_size
+from dask_rff.numerics.reduction import InMemoryReduction
+from dask_rff.numerics.splitter import Splitter
+from dask_rff.utils.arrays import Array, Matrix, default_block_size
 
-SAMPLE_ROWS, _MOST_COMPONENTS, _N_FOLDS = 3000, 256, 4
-# The penalty moves from the usual one by this factor, so many times at most. Classes that can be
-# separated would take it ever lower, for a small gain and many more passes.
-_STEP, _MOST_STEPS, _MOST_STEPS_DOWN = 4.0, 6, 4
-# The Huber loss keeps 95% of the squared loss's efficiency at 1.345 deviations of normal noise,
-# which is this many median absolute residuals.
-_HUBER_MEDIANS = 2.0
+# The Huber loss keeps 95% of the efficiency of least squares at a delta of 1.345 standard
+# deviations of normal noise. That is 1.345 / 0.6745 median absolute residuals.
+_DELTA_PER_MEDIAN_RESIDUAL = 2.0
+# The second derivative of the logistic loss at a probability of one half.
+_LOGISTIC_CURVATURE = 0.25
+
+# The constants below are heuristics.
+
+# The rows that are sampled for the choice.
+N_SAMPLE_ROWS = 3000
+# More features than this are projected down to this many.
+_MAX_COMPONENTS = 256
+_N_FOLDS = 4
+# With fewer rows than two for each fold, the default penalty is kept.
+_MIN_ROWS = 2 * _N_FOLDS
+
+# The penalties that are tried are the default times a whole power of this.
+_PENALTY_FACTOR = 4.0
+_MAX_STEPS_UP = 6
+# Separable classes would take the penalty ever lower, for a small gain and many more passes.
+_MAX_STEPS_DOWN = 4
+# A step is taken only if it lowers the validation loss to this share of what it was.
+_MAX_LOSS_RATIO = 0.999
+
+# The fits are rough. A penalty that is too small to converge in time scores badly, which is all
+# that need be known of it.
+_FIT_TOLERANCE = 1e-2
+_FIT_MAX_ITER = 30
+# For a y without noise, a floor on the typical residual, relative to the spread of y.
+_MIN_RELATIVE_RESIDUAL = 1e-6
 
 
 def with_settings(problem: Problem, feature_map: FeatureMap, sample: Piece, n_rows: int) -> Problem:
-    """Return the problem with a number for its penalty, and for any delta of its loss."""
-    # A held-out copy of a fitted row would reward too small a penalty.
+    """Return the problem with its automatic penalty, and any automatic Huber delta, chosen.
+
+    `sample` is a random sample of the `n_rows` rows that will be fitted. If its y is constant, the
+    placeholder penalty is left as it is.
+    """
+    # A validation row that is a copy of a training row would reward too small a penalty.
     sample = sample.rows(originals(sample.X, sample.y.reshape(len(sample.y), -1)))
-    sample, loss = sample._replace(X=_sketch(feature_map, sample.X)), problem.loss
-    if sample.classes is not None and isinstance(
-        given := getattr(loss, "class_weight", 0), Mapping
-    ):
-        # The sample may lack a rare class. The fit checks the labels against all rows.
-        loss = LogLoss(dict.fromkeys(sample.classes, 1.0) | dict(given))
-    if isinstance(loss, Huber):
-        # One wild value would outweigh the held-out loss of all other rows.
+    sample = sample._replace(X=_sketch_features(feature_map, sample.X))
+
+    if isinstance(problem.loss, Huber):
+        # One outlier would outweigh the validation loss of all other rows.
         sample = sample._replace(y=clipped(sample.y))
-    if isinstance(loss, Huber) and loss.delta is None:
-        rough = _Folds(sample, Squared(), problem.centred)
-        typical = np.median(np.abs(rough.residuals(rough.best_penalty(_MOST_STEPS))), axis=0)
-        spread = np.maximum(1e-6 * np.abs(sample.y - np.median(sample.y, axis=0)).mean(0), typical)
-        problem = replace(
-            problem, loss=(loss := Huber(_HUBER_MEDIANS * np.where(spread > 0, spread, 1)))
-        )
-    if not (problem.finds_penalty and _varies(sample, loss)):
+        if problem.loss.delta is None:
+            problem = replace(problem, loss=Huber(_choose_delta(sample, problem.centred)))
+
+    loss = _loss_for_sample(problem.loss, sample)
+    if not (problem.finds_penalty and _has_varying_targets(sample, loss)):
         return problem
-    # A signal that is too weak for the sample may well show in all the rows.
-    most = _MOST_STEPS if n_rows <= SAMPLE_ROWS else _MOST_STEPS // 2
-    penalty = _Folds(sample, loss, problem.centred).best_penalty(most)
+    # A signal that is too weak to show in the sample may well show in all rows, so the penalty is
+    # not raised as far if there are more.
+    max_steps_up = _MAX_STEPS_UP if n_rows <= N_SAMPLE_ROWS else _MAX_STEPS_UP // 2
+    penalty = _CrossValidation(sample, loss, problem.centred).choose_penalty(max_steps_up)
     return replace(problem, penalty=penalty, finds_penalty=False)
 
 
-def _varies(sample: Piece, loss: Loss) -> bool:
-    """A sample that shows one class or no count says nothing, although all rows may."""
+def _sketch_features(feature_map: FeatureMap, X: Matrix) -> Array:
+    """Return Z or, if that is wide, a Gaussian random projection with about the same Z Z'."""
+    n_components = feature_map.n_components
+    if n_components <= _MAX_COMPONENTS:
+        return feature_map.transform(X)
+    gaussian = generator(0, Stream.STARTS).standard_normal((_MAX_COMPONENTS, n_components))
+    projection = feature_map.raw_coefficients(gaussian / np.sqrt(_MAX_COMPONENTS))
+    return feature_map.raw.project(X, projection, "float64", default_block_size(n_components))
+
+
+def _choose_delta(sample: Piece, centred: bool) -> Array:
+    """Return Huber's delta for each output, from the validation residuals of a ridge fit."""
+    ridge = _CrossValidation(sample, Squared(), centred)
+    residuals = ridge.validation_residuals(ridge.choose_penalty(_MAX_STEPS_UP))
+    median_residual = np.median(np.abs(residuals), axis=0)
+    y_spread = np.abs(sample.y - np.median(sample.y, axis=0)).mean(axis=0)
+    scale = np.maximum(_MIN_RELATIVE_RESIDUAL * y_spread, median_residual)
+    # For a constant output any delta will do.
+    return _DELTA_PER_MEDIAN_RESIDUAL * np.where(scale > 0, scale, 1)
+
+
+def _loss_for_sample(loss: Loss, sample: Piece) -> Loss:
+    """Return the loss with an explicit weight for each class of the sample, if some have one.
+
+    The sample may lack a rare class that `class_weight` names, and the loss would take that label
+    for a typing error. The fit itself checks the labels against all rows.
+    """
+    if sample.classes is None or not isinstance(loss, LogLoss):
+        return loss
+    if not isinstance(loss.class_weight, Mapping):
+        return loss
+    return LogLoss(dict.fromkeys(sample.classes, 1.0) | dict(loss.class_weight))
+
+
+def _has_varying_targets(sample: Piece, loss: Loss) -> bool:
+    """Whether every output varies in the sample, or for labels, whether two classes have weight."""
     if sample.classes is None:
         return bool(np.ptp(sample.y, axis=0).all())
     survey = Survey.of(sample)
-    return len(loss.posed(survey, True)[1].weighted_classes(survey)) > 1
+    _, responses = loss.posed(survey, True)
+    return len(responses.weighted_classes(survey)) > 1
 
 
-def _sketch(feature_map: FeatureMap, X: Array) -> Array:
-    """Return the features, or fewer random mixtures of them that have about the same products."""
-    if (D := feature_map.n_components) <= _MOST_COMPONENTS:
-        return feature_map.transform(X)
-    mixtures = generator(0, Stream.STARTS).standard_normal((_MOST_COMPONENTS, D))
-    coef = feature_map.raw_coefficients(mixtures / np.sqrt(_MOST_COMPONENTS))
-    return feature_map.raw.project(X, coef, "float64", default_block_size(D))
+class _Split(NamedTuple):
+    training: Piece
+    validation: Piece
 
 
-class _Folds:
-    """Fits of one loss to a sample of features, each without a fold and from its last result."""
+def _split_sample(sample: Piece) -> list[_Split]:
+    """Return the splits to validate on: every fold of a small sample, and one of a full one."""
+    n_rows = len(sample.y)
+    folds = Splitter(_N_FOLDS).by_row(np.arange(n_rows))
+    n_splits = max(1, 2 * N_SAMPLE_ROWS // n_rows - 1)
+    return [
+        _Split(training=sample.rows(folds != fold), validation=sample.rows(folds == fold))
+        for fold in np.unique(folds)[:n_splits]
+    ]
+
+
+class _CrossValidation:
+    """Fits of one loss, at any penalty, to the splits of a sample whose X is already features."""
 
     def __init__(self, sample: Piece, loss: Loss, centred: bool) -> None:
+        self._sample = sample
+        self._centred = centred
+        # The responses convert y to the Y of the loss: standardised numbers, or one-hot labels.
         self._loss, self._responses = loss.posed(Survey.of(sample), centred)
-        self._sample, self._centred, n_rows = sample, centred, len(sample.y)
-        folds = np.arange(n_rows) % _N_FOLDS
-        # Half of a full sample is enough to hold out.
-        held_out = range(min(_N_FOLDS, n_rows, max(1, 2 * SAMPLE_ROWS // n_rows - 1)))
-        self._pairs = [(sample.rows(folds != k), sample.rows(folds == k)) for k in held_out]
-        self._last: list[Minimum | None] = [None] * len(self._pairs)
+        self._splits = _split_sample(sample)
+        # Each split's latest fit, from which its next one starts.
+        self._warm_starts: list[GLMFit | None] = [None] * len(self._splits)
 
-    def best_penalty(self, most_steps: int) -> float:
-        """Walk from the usual penalty for as long as the held-out loss falls."""
-        sample, start = self._sample, self._loss.link(self._responses.mean)[None]
-        curvature = self._loss.hessian(self._responses.mean[None], start).mean()
-        size = np.square(sample.X - sample.X.mean(axis=0)).sum(axis=1).mean() or 1.0
-        # Log odds vary about as much however rare a class is.
-        curvature = curvature if sample.classes is None else 0.25
-        usual = USUAL_PENALTY * curvature * size * self._responses.whole(sample)[1].mean()
-        if len(sample.y) < 2 * _N_FOLDS:
-            return float(usual)
-        loss_at = cache(lambda step: self._held_out_loss(usual * _STEP**step))
-        step, direction = 0, -1 if loss_at(0) > loss_at(-1) else 1
-        while -_MOST_STEPS_DOWN < step < most_steps and loss_at(step + direction) < 0.999 * loss_at(
-            step
-        ):
+    def choose_penalty(self, max_steps_up: int) -> float:
+        """Step up or down from the default penalty for as long as the validation loss falls."""
+        default = self._default_penalty()
+        if len(self._sample.y) < _MIN_ROWS:
+            return default
+
+        @cache
+        def loss_at(step: int) -> float:
+            return self._validation_loss(default * _PENALTY_FACTOR**step)
+
+        direction = -1 if loss_at(0) > loss_at(-1) else 1
+        step = 0
+        while -_MAX_STEPS_DOWN < step < max_steps_up:
+            improves = loss_at(step + direction) < _MAX_LOSS_RATIO * loss_at(step)
+            if not improves:
+                break
             step += direction
-        return float(usual * _STEP**step)
+        return default * _PENALTY_FACTOR**step
 
-    def residuals(self, penalty: float) -> Array:
-        pairs = zip(self._pairs, self._fits(penalty), strict=True)
-        return np.vstack([own.y - own.X @ fit.coef.T - fit.intercept for (_, own), fit in pairs])
+    def validation_residuals(self, penalty: float) -> Array:
+        """Return y less its prediction (rows × P), for the validation rows of all splits."""
+        residuals = [
+            split.validation.y - split.validation.X @ fit.coef.T - fit.intercept
+            for split, fit in zip(self._splits, self._fit_splits(penalty), strict=True)
+        ]
+        return np.vstack(residuals)
 
-    def _held_out_loss(self, penalty: float) -> float:
+    def _default_penalty(self) -> float:
+        """Return ridge's typical penalty, scaled by the trace of a typical row's Hessian."""
+        sample = self._sample
+        if sample.classes is None:
+            mean = self._responses.mean
+            curvature = self._loss.hessian(mean[None], self._loss.link(mean)[None]).mean()
+        else:
+            # Log odds vary about as much however rare a class is, so its frequency is ignored.
+            curvature = _LOGISTIC_CURVATURE
+        squared_norm = np.square(sample.X - sample.X.mean(axis=0)).sum(axis=1).mean() or 1.0
+        # These weights include any class weights.
+        _, weights = self._responses.whole(sample)
+        return float(TYPICAL_PENALTY * curvature * squared_norm * weights.mean())
+
+    def _validation_loss(self, penalty: float) -> float:
+        """Return the weighted loss, summed over the validation rows of all splits."""
         total = 0.0
-        for (_, own), fit in zip(self._pairs, self._fits(penalty), strict=True):
-            point = fit.descent.point
-            for rows, Y, weights in self._responses.batches(own):
-                scores = own.X[rows] @ point[:, :-1].T + point[:, -1]
+        for split, fit in zip(self._splits, self._fit_splits(penalty), strict=True):
+            # The solver's point predicts the Y of the loss, where `fit.coef` predicts y.
+            coef = fit.lbfgs.point[:, :-1]
+            intercept = fit.lbfgs.point[:, -1]
+            for rows, Y, weights in self._responses.batches(split.validation):
+                scores = split.validation.X[rows] @ coef.T + intercept
                 total += float((weights @ self._loss.value(Y, scores)).sum())
         return total
 
-    def _fits(self, penalty: float) -> list[Minimum]:
-        (n_rows, D), responses = self._sample.X.shape, self._responses
-        tactics = Tactics(n_rows, D, D, len(responses.mean), False, "float64", penalty, n_rows)
-        # A penalty that is too small to fit well scores badly, which is all that need be known.
-        problem = Problem(self._loss, penalty, self._centred, tol=1e-2, max_iter=30)
-        fits = [
-            Objective(Passes([training]), IdentityMap(D), problem, responses, tactics).minimum(last)
-            for (training, _), last in zip(self._pairs, self._last, strict=True)
-        ]
-        self._last = [*fits]
+    def _fit_splits(self, penalty: float) -> list[GLMFit]:
+        """Fit the training rows of each split, and keep the results as the next warm starts."""
+        n_rows, n_components = self._sample.X.shape
+        cost_model = CostModel(
+            n_rows=n_rows,
+            n_inputs=n_components,
+            n_components=n_components,
+            n_scores=len(self._responses.mean),
+            has_mixing=False,
+            precision="float64",
+            penalty=penalty,
+            total_weight=n_rows,
+        )
+        problem = Problem(
+            self._loss, penalty, self._centred, tol=_FIT_TOLERANCE, max_iter=_FIT_MAX_ITER
+        )
+        identity = IdentityMap(n_components)
+        fits = []
+        for split, warm_start in zip(self._splits, self._warm_starts, strict=True):
+            rows = InMemoryReduction([split.training])
+            objective = GLMObjective(rows, identity, problem, self._responses, cost_model)
+            fits.append(objective.minimise(warm_start))
+        self._warm_starts = list(fits)
         return fits

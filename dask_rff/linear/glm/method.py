@@ -1,20 +1,29 @@
-"""The method that minimises any loss by passes: survey y, keep what fits in memory, and descend."""
+"""The method that fits `KernelRegressor` and `KernelClassifier` on all rows, by gradient passes.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+A *method* supplies the steps that `fit/pipeline.py` takes in order. Here they are:
+
+1. `plan` checks the memory, and `draws` asks for sample rows.
+2. `fit_sample` fits the feature map, and chooses any automatic penalty or Huber delta.
+3. `fit_all_rows` caches the rows or their features if they fit, surveys y in one pass, and runs
+   L-BFGS with one more pass for each gradient.
+
+A *pass* has a task for each *span* of consecutive rows, which it takes in the form of a `Piece`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
-from typing import Any
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
 from dask_rff.engine.cache import cached
-from dask_rff.engine.checkpoints.journal import Journal
 from dask_rff.engine.checkpoints.provenance import digest
-from dask_rff.engine.passes import Pass, counted, run_pass
+from dask_rff.engine.passes import counted
+from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner, counter
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
@@ -28,216 +37,287 @@ from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
 from dask_rff.fit.scoring import check_class_labels
 from dask_rff.inputs.opening import is_lazy
-from dask_rff.linear.glm.costs import Costs
-from dask_rff.linear.glm.gradient import Sums
-from dask_rff.linear.glm.hyperparameters import SAMPLE_ROWS, with_settings
-from dask_rff.linear.glm.objective import Minimum, Objective, Passes, Problem
-from dask_rff.linear.gram import precision
-from dask_rff.linear.gram.method import OnePass
+from dask_rff.linear.glm.hyperparameters import N_SAMPLE_ROWS, with_settings
+from dask_rff.linear.glm.lbfgs import Descent
+from dask_rff.linear.glm.objective import GLMFit, GLMObjective, Problem
+from dask_rff.linear.glm.resources import Resources, choose_gradient_precision
+from dask_rff.linear.gram.method import OnePassMethod
 from dask_rff.linear.ridge.solver import RidgeSolver
 from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.numerics.targets import Targets
-from dask_rff.utils.arrays import Array, Precision, on_host
+from dask_rff.utils.arrays import Precision, on_host
 from dask_rff.utils.warning import warn
 
-# Reading a lazy row's number takes as long as this many operations.
-_READING = 2000
-_SETTINGS = "settings"
+# The name by which the choice of hyperparameters finds its rows in the sample.
+_HYPERPARAMETER_PURPOSE = "hyperparameters"
+# Precisions in which a summary can be computed, but not a gradient.
+_INTEGER_PRECISIONS = ("int16", "int8")
+# A smaller `tol` needs float64, as in `float32_gradient_suffices`.
+_MIN_TOL_FOR_ROUNDING = 1e-5
+# The hexadecimal digits that are kept of each piece's hash, which make 128 bits.
+_DIGEST_LENGTH = 32
 
 
-def cheapest_method(job: Job, problem: Problem) -> tuple[Job, "OnePass | ManyPasses"]:
-    """Return passes, unless the loss is the squared one and a summary fits and costs less."""
+def choose_method(job: Job, problem: Problem) -> tuple[Job, "OnePassMethod | GradientMethod"]:
+    """Return the cheaper method for this problem, and the job as that method should run it.
+
+    The squared loss is ridge regression, which one pass can solve through the summary Z'Z. That is
+    chosen if it fits in memory, and either costs less or is what the job's options call for.
+    """
     job = replace(job, penalty=problem.penalty)
-    tactics = Costs(job, "float32").tactics
-    reading = tactics.N * tactics.p * _READING * is_lazy(job.dataset.X)
-    only_sums = job.route.name == "nufft" or job.options.precision in ("int16", "int8")
-    if problem.loss.is_quadratic and (only_sums or tactics.favour_summary(reading)):
-        exact = job.options.precision or ("float64" if problem.tol < 1e-5 else None)
-        summed = replace(job, options=replace(job.options, precision=exact))
-        method = OnePass(
-            RidgeSolver(
-                None if problem.finds_penalty else problem.penalty,
-                problem.centred,
-                reports_residuals=True,
-            )
-        )
-        with suppress(MemoryError):
-            method.plan(summed)
-            return summed, method
-    return job, ManyPasses(problem)
+    if not (problem.loss.is_quadratic and _prefers_summary(job)):
+        return job, GradientMethod(problem)
+
+    ridge_job = job
+    if job.options.precision is None and problem.tol < _MIN_TOL_FOR_ROUNDING:
+        ridge_job = replace(job, options=replace(job.options, precision="float64"))
+    alpha = None if problem.finds_penalty else problem.penalty
+    ridge_method = OnePassMethod(RidgeSolver(alpha, problem.centred, reports_residuals=True))
+    try:
+        ridge_method.plan(ridge_job)
+    except MemoryError:
+        return job, GradientMethod(problem)
+    return ridge_job, ridge_method
+
+
+def _prefers_summary(job: Job) -> bool:
+    """Whether a summary costs less than gradient passes, or is all that the job's options allow."""
+    if job.route.name == "nufft" or job.options.precision in _INTEGER_PRECISIONS:
+        return True
+    cost_model = Resources(job, "float32").cost_model
+    return cost_model.is_summary_cheaper(is_lazy=is_lazy(job.dataset.X))
 
 
 @dataclass(frozen=True)
-class ManyPasses:
-    """Only the driver holds a D×D matrix, which preconditions."""
+class GradientMethod:
+    """Minimises any convex loss. No task holds a D×D matrix: only the preconditioner is one."""
 
     problem: Problem
 
     def plan(self, job: Job) -> Plan:
-        costs = self._costs(job)
-        kept, size = costs.kept
-        reads = (1 if kept else 1 + self.problem.max_iter) + (
-            not (job.dataset.is_counted or self.draws(job) or job.encoder.draws)
-            and job.dataset.can_be_walked
+        """Return the costs. Without a cache, the number of reads is an upper bound."""
+        resources = self._resources(job)
+        cache_plan = resources.cache_plan
+        draws = self.draws(job)
+
+        # One read fills the cache. Without one, the survey and each gradient read the input.
+        n_reads = 1 if cache_plan.contents else 1 + self.problem.max_iter
+        # The rows must be counted first. `Job.plan` includes that read if it samples them too, or
+        # if no pass could do without it.
+        is_sampled = bool(draws or job.encoder.draws)
+        if not (job.dataset.is_counted or is_sampled) and job.dataset.can_be_walked:
+            n_reads += 1
+        return resources.job.plan(
+            resources.budget, resources.precision, draws, n_reads, cache_plan.n_bytes
         )
-        return costs.job.plan(costs.budget, costs.precision, self.draws(job), reads, size)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        is_open = self.problem.finds_penalty or getattr(self.problem.loss, "delta", 0) is None
-        own = RowDraw(
-            SAMPLE_ROWS, job.spec.draw.seed if job.spec.draw else 0, EVERY_INPUT, purpose=_SETTINGS
-        )
-        return job.spec.draws + [own] * is_open
+        """Return the rows that the feature map needs, and those for any automatic setting."""
+        loss = self.problem.loss
+        chooses_delta = isinstance(loss, Huber) and loss.delta is None
+        if not (self.problem.finds_penalty or chooses_delta):
+            return job.spec.draws
+        # With one seed, a smaller draw is the start of a larger, so the map's rows are reused.
+        seed = job.spec.draw.seed if job.spec.draw else 0
+        draw = RowDraw(N_SAMPLE_ROWS, seed, EVERY_INPUT, purpose=_HYPERPARAMETER_PURPOSE)
+        return [*job.spec.draws, draw]
 
-    def fit_sample(self, job: Job, sample: Sample) -> tuple[Problem, Costs]:
-        job, problem = (
-            replace(job.mapped(sample), dataset=counted(job.dataset, job.runner)),
-            self.problem,
-        )
-        if draw := sample.largest(_SETTINGS):
+    def fit_sample(self, job: Job, sample: Sample) -> tuple[Problem, Resources]:
+        """Return the problem with its settings chosen, and the resources of the fitted job."""
+        job = job.mapped(sample)
+        # The preconditioner samples rows by their numbers, which needs the lengths of the chunks.
+        job = replace(job, dataset=counted(job.dataset, job.runner))
+
+        problem = self.problem
+        draw = sample.largest(_HYPERPARAMETER_PURPOSE)
+        if draw is not None:
             with placing_errors(sample.numbers_of(draw)):
                 piece = piece_of(job.targets, problem.loss, sample.rows(draw))
             require_weight(piece.weights.sum())
-            problem = with_settings(problem, job.feature_map, piece, job.dataset.X.shape[0])
-        return problem, replace(self, problem=problem)._costs(job)
+            problem = with_settings(problem, job.feature_map, piece, n_rows=job.dataset.X.shape[0])
+        # The chosen penalty may allow another precision than its placeholder did.
+        return problem, GradientMethod(problem)._resources(job)
 
-    def fit_all_rows(self, choice: tuple[Problem, Costs]) -> Fitted:
-        (problem, costs), job = choice, choice[1].job
-        with _passes_over(costs, problem.loss) as passes:
-            loss, responses = passes.pose(problem)
-            posed = replace(problem, loss=loss)
-            objective = Objective(passes, job.feature_map, posed, responses, costs.tactics)
-            found, used = objective.minimum(), costs.precision
-            n_iter, fallback = found.descent.n_evaluations, ROUNDINGS[used].fallback
-            if fallback and not job.options.precision and objective.is_inexact(found.descent):
-                warn(
-                    f"{used} turned out too coarse for this fit, so the passes go on in "
-                    f"{fallback}. Pass precision='float64' to take it from the start.",
-                    LinAlgWarning,
-                )
-                found, used = objective.in_precision(fallback).minimum(found), fallback
-                n_iter += found.descent.n_evaluations
-        self._warn_if_unconverged(found, used)
-        targets = replace(job.fitted_targets, classes=responses.classes)
-        parts = job.features._encoding, job.feature_map, found.coef, found.intercept
-        shown: dict[str, Any] = {
-            "coef_": found.coef,
-            "intercept_": found.intercept,
-            "precision_": used,
+    def fit_all_rows(self, choice: tuple[Problem, Resources]) -> Fitted:
+        """Run the passes, and return the predictor with its fitted attributes."""
+        problem, resources = choice
+        job = resources.job
+        with (
+            counter(job.options.progress, "Passes") as report,
+            _open_reduction(resources, problem.loss) as rows,
+        ):
+            standardised_problem, responses = _survey_targets(rows, problem, resources)
+            objective = GLMObjective(
+                rows,
+                job.feature_map,
+                standardised_problem,
+                responses,
+                resources.cost_model,
+                make_kernel=job.route.back_projector,
+                factorisation_threads=driver_threads,
+                on_evaluation=lambda mean_loss: report(f"loss {mean_loss:.6g}"),
+            )
+            solution = _minimise(objective, may_change_precision=job.options.precision is None)
+        _warn_if_unconverged(problem, solution.fit.lbfgs, solution.precision)
+
+        predictor = Predictor.of(
+            job.features._encoding,
+            job.feature_map,
+            solution.fit.coef,
+            solution.fit.intercept,
+            link=problem.loss.kept,
+            targets=replace(job.fitted_targets, classes=responses.classes),
+            precision=solution.precision,
+        )
+        attributes: dict[str, object] = {
+            "coef_": solution.fit.coef,
+            "intercept_": solution.fit.intercept,
+            "precision_": solution.precision,
+            "n_iter_": solution.n_evaluations,
+            "n_passes_": rows.n_passes,
+            "alpha_": problem.penalty,
         }
-        shown |= {"n_iter_": n_iter, "n_passes_": passes.count, "alpha_": problem.penalty}
         if isinstance(problem.loss, Huber):
-            shown["delta_"] = np.squeeze(problem.loss.delta)[()]
-        return Fitted(Predictor.of(*parts, problem.loss.kept, targets, used), job.features, shown)
+            # A scalar for a single output.
+            attributes["delta_"] = np.squeeze(problem.loss.delta)[()]
+        return Fitted(predictor, job.features, attributes)
 
-    def _costs(self, job: Job) -> Costs:
-        if job.options.precision in ("int16", "int8") or job.options.method == "nufft":
+    def _resources(self, job: Job) -> Resources:
+        """Refuse options that cannot give a gradient, and choose the precision of the passes."""
+        if job.options.precision in _INTEGER_PRECISIONS or job.options.method == "nufft":
             raise ValueError(
                 "Integer precisions and method='nufft' only make a Gram, which serves the squared "
                 "loss where it fits in memory. Use precision='auto' and method='auto'."
             )
-        job = replace(
-            job, options=replace(job.options, method="blas"), penalty=self.problem.penalty
-        )
-        return Costs(job, precision.for_passes(job, self.problem.tol))
-
-    def _warn_if_unconverged(self, found: Minimum, used: Precision) -> None:
-        problem, descent = self.problem, found.descent
-        if descent.error <= problem.tol:
-            return
-        if descent.n_evaluations >= problem.max_iter:
-            cause = f"in max_iter={problem.max_iter} passes"
-            remedy = "Raise max_iter, or alpha, which makes the problem easier"
-        else:
-            cause = f"before the rounding error of {used} stopped it"
-            remedy = "Raise tol or alpha" + ", or pass precision='float64'" * (used != "float64")
-        warn(
-            f"The fit did not converge {cause}: the scores may be off by about "
-            f"{descent.error:.1g}, and tol is {problem.tol:g}. {remedy}.",
-            ConvergenceWarning,
-        )
-
-
-@dataclass(eq=False)
-class _EnginePasses(Passes):
-    """Runs a function on the piece of every span, be that kept or read again."""
-
-    rows: Any
-    to_piece: Callable[[Any], Piece]
-    costs: Costs
-    remark: Callable[[str], None]
-    journal: Journal = field(default_factory=Journal)
-    count: int = 0
-
-    def pose(self, problem: Problem) -> tuple[Loss, Responses]:
-        """Survey y in one pass, pose the loss for it, and open any checkpoint."""
-        job = self.costs.job
-        survey = self.run("survey", partial(_surveyed, job.checkpoint is not None), add)
-        loss, responses = problem.loss.posed(survey, problem.centred)
-        if responses.classes is not None:
-            check_class_labels(responses.weighted_classes(survey))
-        if job.checkpoint is not None:
-            # This is all that decides the passes, since `tol` and `max_iter` only end them.
-            own = [type(loss).__name__, digest(*vars(loss).values(), responses.class_weights)]
-            description = {
-                "data, chunks or block_size": survey.rows,
-                "features": digest(*job.feature_map.definition()),
-                "loss, alpha or class_weight": [*own, problem.centred, problem.penalty],
-                "precision": self.costs.precision,
-            }
-            self.journal = Journal.open(job.checkpoint, description)
-        return loss, responses
-
-    def run(self, name: str, function: Callable[[Piece], Any], merge: Any) -> Any:
-        self.count, job = self.count + 1, self.costs.job
-        # The passes share one bar, so each shows its own only if it is long.
-        runner = Runner(job.options.progress, self.costs.budget).quieter()
-        task = partial(_chained, self.to_piece, function)
-        return run_pass(Pass(name, self.rows, task, merge, job.task_size, runner))
-
-    def back_projector(self, feature_map: FeatureMap, precision: Precision) -> Any:
-        return self.costs.job.route.back_projector(feature_map, precision)
-
-    def recorded(self, point: Array, run: Callable[[], Sums]) -> tuple[Array, Sums]:
-        # A stored point differs from this one in its last bits, if other cores found it.
-        stored = self.journal.recorded(lambda: {"point": point, **run().to_arrays()})
-        return stored["point"], Sums.from_arrays(stored)
-
-    def on_driver(self, order: int) -> AbstractContextManager[Any]:
-        return driver_threads(order)
-
-    def report(self, loss: float) -> None:
-        self.remark(f"loss {loss:.6g}")
-
-
-@contextmanager
-def _passes_over(costs: Costs, loss: Loss) -> Iterator[_EnginePasses]:
-    job, (kept, _) = costs.job, costs.kept
-    to_piece: Any = partial(piece_of, job.targets, loss)
-    with counter(job.options.progress, "Passes") as remark:
-        if kept is None:
-            yield _EnginePasses(job.dataset, to_piece, costs, remark)
-            return
-        if kept == "features":
-            keep = partial(with_features, job.feature_map.raw, costs.precision)
-            to_piece = partial(_chained, to_piece, keep)
-        runner = Runner(job.options.progress, costs.budget).quieter()
-        # Only what fits in memory is kept, so no bytes are declared that might send it to files.
-        with cached(job.dataset, to_piece, 0, job.task_size, runner, "keep") as cache:
-            yield _EnginePasses(cache, Piece._make, costs, remark)
+        options = replace(job.options, method="blas")
+        job = replace(job, options=options, penalty=self.problem.penalty)
+        return Resources(job, choose_gradient_precision(job, self.problem.tol))
 
 
 def piece_of(targets: Targets, loss: Loss, rows: Rows) -> Piece:
-    (Y, classes), weights = targets.responses(rows.y), rows.weights_or_ones()
-    loss.check(y := Y if classes is None else Y.indices, weights)
+    """Return these rows as a gradient pass takes them: checked, and without those of weight zero.
+
+    A numeric y becomes n×P, and a label becomes the number of its class. Raises `RowError` for a
+    y that the loss cannot take, such as a negative count.
+    """
+    Y, classes = targets.responses(rows.y)
+    # For labels Y is a one-hot CSR matrix, so its column indices are the classes' numbers.
+    y = Y if classes is None else Y.indices
+    weights = rows.weights_or_ones()
+    loss.check(y, weights)
     return Piece(rows.start or 0, rows.X, y, classes, weights).weighted()
 
 
-def _surveyed(digests: bool, piece: Piece) -> Survey:
-    parts = piece.start, on_host(piece.X), piece.y, repr(piece.classes), piece.weights
-    return Survey.of(piece, int(digest(*parts)[:32], 16) if digests else 0)
+def _piece_with_features(
+    targets: Targets, loss: Loss, raw_map: FeatureMap, precision: Precision, rows: Rows
+) -> Piece:
+    """Return what `piece_of` does, with the rows' features attached for caching."""
+    return with_features(raw_map, precision, piece_of(targets, loss, rows))
 
 
-def _chained(first: Callable[[Any], Any], second: Callable[[Any], Any], value: Any) -> Any:
-    return second(first(value))
+@contextmanager
+def _open_reduction(resources: Resources, loss: Loss) -> Iterator[DaskReduction[Piece]]:
+    """Yield the reduction over the job's rows. Any cache is filled first, and freed on leaving."""
+    job = resources.job
+    # The passes share one progress bar, so each shows its own only if it is long.
+    runner = Runner(job.options.progress, resources.budget).quieter()
+    cache_contents = resources.cache_plan.contents
+    if cache_contents == "features":
+        to_piece = partial(
+            _piece_with_features, job.targets, loss, job.feature_map.raw, resources.precision
+        )
+    else:
+        to_piece = partial(piece_of, job.targets, loss)
+
+    if cache_contents is None:
+        yield DaskReduction(job.dataset, job.task_size, runner, to_block=to_piece)
+        return
+    # The plan caches only what fits in memory. A row size of 0 keeps it from going to a file.
+    row_bytes = 0
+    with cached(job.dataset, to_piece, row_bytes, job.task_size, runner, "keep") as cache:
+        # The cache hands each piece back as a plain sequence of its fields.
+        yield DaskReduction(cache, job.task_size, runner, to_block=Piece._make)
+
+
+def _survey_targets(
+    rows: DaskReduction[Piece], problem: Problem, resources: Resources
+) -> tuple[Problem, Responses]:
+    """Find the classes or the moments of y in one pass, and then open any checkpoint.
+
+    Returns the problem with the loss that the solver minimises, and the conversion of y to the Y
+    of that loss: standardised numbers, or one-hot labels.
+    """
+    job = resources.job
+    has_checkpoint = job.checkpoint is not None
+    survey = rows.reduce("survey", partial(_survey_piece, with_digest=has_checkpoint), add)
+    loss, responses = problem.loss.posed(survey, problem.centred)
+    if responses.classes is not None:
+        check_class_labels(responses.weighted_classes(survey))
+
+    if has_checkpoint:
+        loss_digest = digest(*vars(loss).values(), responses.class_weights)
+        loss_settings = [type(loss).__name__, loss_digest, problem.centred, problem.penalty]
+        # This is all that determines the passes, since `tol` and `max_iter` only end them. A key
+        # appears in the error for a checkpoint that differs in it.
+        description = {
+            "data, chunks or block_size": survey.rows,
+            "features": digest(*job.feature_map.definition()),
+            "loss, alpha or class_weight": loss_settings,
+            "precision": resources.precision,
+        }
+        rows.open_checkpoint(job.checkpoint, description)
+    return replace(problem, loss=loss), responses
+
+
+def _survey_piece(piece: Piece, *, with_digest: bool) -> Survey:
+    """Summarise one piece's y. `with_digest` adds a hash of its rows, which merging sums up."""
+    if not with_digest:
+        return Survey.of(piece)
+    hexadecimal = digest(piece.start, on_host(piece.X), piece.y, repr(piece.classes), piece.weights)
+    return Survey.of(piece, int(hexadecimal[:_DIGEST_LENGTH], base=16))
+
+
+@dataclass(frozen=True, eq=False)
+class _Solution:
+    """The final fit, the precision in which it ended, and the gradients in all precisions."""
+
+    fit: GLMFit
+    precision: Precision
+    n_evaluations: int
+
+
+def _minimise(objective: GLMObjective, *, may_change_precision: bool) -> _Solution:
+    """Run L-BFGS, and continue from its result in float64 if float32 proves too coarse."""
+    precision = objective.cost_model.precision
+    fit = objective.minimise()
+    fallback = ROUNDINGS[precision].fallback if may_change_precision else None
+    if fallback is None or not objective.is_inexact(fit.lbfgs):
+        return _Solution(fit, precision, fit.lbfgs.n_evaluations)
+
+    warn(
+        f"{precision} turned out too coarse for this fit, so the passes go on in {fallback}. "
+        "Pass precision='float64' to take it from the start.",
+        LinAlgWarning,
+    )
+    refined = objective.with_precision(fallback).minimise(warm_start=fit)
+    return _Solution(refined, fallback, fit.lbfgs.n_evaluations + refined.lbfgs.n_evaluations)
+
+
+def _warn_if_unconverged(problem: Problem, result: Descent, precision: Precision) -> None:
+    """Warn if the solver stopped short of `tol`, with the cause and its remedy."""
+    if result.error <= problem.tol:
+        return
+    if result.n_evaluations >= problem.max_iter:
+        cause = f"in max_iter={problem.max_iter} passes"
+        remedy = "Raise max_iter, or alpha, which makes the problem easier"
+    else:
+        cause = f"before the rounding error of {precision} stopped it"
+        remedy = "Raise tol or alpha"
+        if precision != "float64":
+            remedy += ", or pass precision='float64'"
+    warn(
+        f"The fit did not converge {cause}: the scores may be off by about "
+        f"{result.error:.1g}, and tol is {problem.tol:g}. {remedy}.",
+        ConvergenceWarning,
+    )

@@ -1,10 +1,16 @@
-"""The estimators that are solved from a `Gram`."""
+"""The base classes of the estimators that are solved from a `Gram`: the ridge and NMF models.
+
+A `Gram` is the summary of the rows, S = Z'Z and G0 = Y'Z for the features Z. A subclass of
+`GramRegressor` or `GramClassifier` supplies only a `Solver`, and inherits `fit`, `fit_gram`,
+`partial_fit`, `plan`, prediction and scoring.
+"""
 
 import copy
 from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.frozen import FrozenEstimator
@@ -16,26 +22,40 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.scoring import check_class_labels
 from dask_rff.inputs.columns import require_no_other_columns
-from dask_rff.linear.gram.method import OnePass, Summarise
+from dask_rff.linear.gram.method import OnePassMethod, SummaryMethod
 from dask_rff.linear.gram.summary import Gram
-from dask_rff.linear.gram.system import Solved, Solver
-from dask_rff.linear.search.scoring import fold_errors
+from dask_rff.linear.gram.system import Solved, Solver, sum_squared_errors
+from dask_rff.numerics.moments import Moments
 from dask_rff.numerics.targets import check_classes
-from dask_rff.utils.arrays import Data
+from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
 
 @saved_as(None, "gram_")
 class GramModel(Model):
-    """A subclass gives its `Solver`. Only this kind of model holds matrices of D×D."""
+    """A model that is solved from a summary. It keeps that D×D summary as `gram_`."""
 
     gram_: Gram
-    # The parameters that change only the solve, so that a search can vary them at no cost.
+    # The parameters that `GramSearchCV` may vary. They must affect only `Solver.solve`, and
+    # neither the summary nor `Solver.centred`, since all their values share one `System`.
     _tunable: tuple[str, ...] = ("alpha",)
 
     @abstractmethod
-    def _solver(self) -> Solver: ...
+    def _solver(self) -> Solver:
+        """Validate the estimator's parameters, and return the `Solver` that they describe.
+
+        This is called before any row is read, and may be called several times for one fit. A
+        search calls it on an unfitted copy for each candidate. So it should be cheap, read only
+        the constructor's parameters, and raise ValueError or TypeError for a bad one.
+        """
+
+    def _check_summary(self, g: Gram) -> None:
+        """Raise ValueError if the model cannot be fitted on this summary. By default any will do.
+
+        This runs before the solve, both in `fit` and on a summary that the user passes to
+        `fit_gram`. An override should also call the method of its base class.
+        """
 
     @atomic
     def fit_gram(self, g: Gram) -> Self:
@@ -52,56 +72,87 @@ class GramModel(Model):
         """
         if not isinstance(g, Gram):
             raise TypeError(f"fit_gram takes the result of gram(), got {type(g).__name__}.")
-        return self._assign(self._one_pass().solve_summary(g))
+        return self._assign(self._one_pass_method().fit_summary(g))
 
     def score_gram(self, g: Gram) -> float:
         """Return R² on the rows of a summary of this model's map, reading none of them.
 
-        For a classifier it is the R² of the one-hot labels, since a summary cannot give accuracy.
+        It is averaged over the outputs. For a classifier it is the R² of the one-hot labels, since
+        a summary cannot give accuracy.
         """
         check_is_fitted(self)
-        held_out, own = self.gram_._aligned(g), self.gram_._moments
-        if own.classes is not None:
-            if unknown := set(held_out.classes or ()) - set(own.classes):
-                raise ValueError(
-                    f"The summary has the classes {sorted(unknown)}, which the model lacks."
-                )
-            held_out = held_out.over(own.classes)
+        moments = self._moments_to_score(g)
+        # An NMF model stores its P×D coefficients as the product of two factors.
         coef = self.basis_ @ self.coef_ if hasattr(self, "basis_") else np.atleast_2d(self.coef_)
-        [errors] = fold_errors(held_out, [Solved(coef, self._predictor.intercept)])
-        lost = np.divide(errors, held_out.yy, out=(errors > 0).astype(float), where=held_out.yy > 0)
-        return float(1 - lost.mean())
+        [errors] = sum_squared_errors(moments, [Solved(coef, self._predictor.intercept)])
+        # As in scikit-learn, a constant output scores 1 if it is predicted exactly, and else 0.
+        unexplained = (errors > 0).astype(float)
+        np.divide(errors, moments.yy, out=unexplained, where=moments.yy > 0)
+        return float(1 - unexplained.mean())
 
-    def _with(self, params: dict[str, Any]) -> Self:
-        """An unfitted copy with these parameters. Unlike a clone, it keeps a fitted map."""
-        own = self.get_params(deep=False) | {"features": copy.copy(self.features)}
-        return type(self)(**own).set_params(**params)
+    def _moments_to_score(self, summary: Gram) -> Moments:
+        """Return a summary's moments with the outputs or classes of this model, in its order."""
+        moments = self.gram_._aligned_moments(summary)
+        classes = self.gram_._moments.classes
+        if classes is None:
+            return moments
+        unknown_classes = set(moments.classes or ()) - set(classes)
+        if unknown_classes:
+            raise ValueError(
+                f"The summary has the classes {sorted(unknown_classes)}, which the model lacks."
+            )
+        return moments.over(classes)
 
-    def _method(self, job: Job) -> tuple[Job, OnePass]:
-        return job, self._one_pass()
+    def _copy_with_params(self, params: Mapping[str, object]) -> Self:
+        """Return an unfitted copy with these parameters. Unlike a clone, it keeps a fitted map."""
+        current_params = self.get_params(deep=False) | {"features": copy.copy(self.features)}
+        return type(self)(**current_params).set_params(**params)
 
-    def _one_pass(self) -> OnePass:
-        return OnePass(self._solver(), self._check_summary, self._options().progress)
+    def _method(self, job: Job) -> tuple[Job, OnePassMethod]:
+        return job, self._one_pass_method()
 
-    def _check_summary(self, g: Gram) -> None:
-        """Refuse a summary that does not suit the model."""
+    def _one_pass_method(self) -> OnePassMethod:
+        return OnePassMethod(self._solver(), self._check_summary, self._options().progress)
 
     @atomic
-    def _add_rows(self, X: Data, y: Data, weights: Data, classes: Any) -> Self:
-        if not self.__sklearn_is_fitted__():
-            job = self._job(*open_for(self.features, X, y, weights), classes)
-            return self._assign(run(*self._method(job)))
+    def _add_rows(self, X: Data, y: Data, weights: Data, classes: Sequence[object] | None) -> Self:
+        """Implement `partial_fit`: fit on a first batch, or add a later one to the summary."""
+        if self.__sklearn_is_fitted__():
+            batch_summary = self._summarise_batch(X, y, weights, classes)
+            return self.fit_gram(self.gram_._add_allowing_overlap(batch_summary))
+        X, y, weights = open_for(self.features, X, y, weights)
+        job, method = self._method(self._job(X, y, weights, classes))
+        return self._assign(run(job, method))
+
+    def _summarise_batch(
+        self, X: Data, y: Data, weights: Data, classes: Sequence[object] | None
+    ) -> Gram:
+        """Return the summary of new rows, with the feature map and the precision of the fit."""
         X = self._wanted.frame(X, y, weights)
         require_no_other_columns(self._wanted, X, y, weights)
         X, y, weights = self._open_with_targets(X, y, weights)
-        read = partial(self._read_targets, classes=classes)
+        read_targets = partial(self._read_targets, classes=classes)
         options = replace(self._options(), precision=self.precision_)
-        job = Job.open(X, y, weights, read, FrozenEstimator(self.features_), options)
+        job = Job.open(X, y, weights, read_targets, FrozenEstimator(self.features_), options)
         job = replace(job, penalty=self._solver().penalty)
-        return self.fit_gram(self.gram_._plus(run(job, Summarise())))
+        return run(job, SummaryMethod())
 
 
 class GramRegressor(Regressor, GramModel):
+    """The base class of a regressor that is solved from a `Gram`, as `KernelRidge` is.
+
+    A subclass needs three things:
+
+    - A constructor that only stores its arguments. These must include `features`, `block_size`,
+      `precision`, `method`, `device` and `progress`, with the meanings that `KernelRidge` gives.
+    - `_solver`, which validates the other arguments and returns a `Solver`.
+    - `_tunable`, the names of those arguments that `GramSearchCV` may vary, unless that is
+      `("alpha",)`.
+
+    It may override `_check_summary` to refuse some summaries. Declare it with `@saved_as` if it is
+    to be saved.
+    """
+
     def partial_fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
         """Add rows to the summary and solve again: exactly the fit on all rows so far.
 
@@ -116,12 +167,22 @@ class GramRegressor(Regressor, GramModel):
         -------
         self
         """
-        return self._add_rows(X, y, sample_weight, None)
+        return self._add_rows(X, y, sample_weight, classes=None)
 
 
 class GramClassifier(Classifier, GramModel):
+    """The base class of a classifier that is solved from a `Gram`, as `KernelRidgeClassifier` is.
+
+    A subclass is written as for `GramRegressor`. Its solver sees the labels as a one-hot Y, with a
+    column for each class even if there are two. The class with the largest output is predicted.
+    """
+
     def partial_fit(
-        self, X: Data, y: Data, classes: Any = None, sample_weight: Data = None
+        self,
+        X: Data,
+        y: Data,
+        classes: Sequence[object] | Array | None = None,
+        sample_weight: Data = None,
     ) -> Self:
         """Add rows to the summary and solve again: exactly the fit on all rows so far.
 
@@ -138,12 +199,14 @@ class GramClassifier(Classifier, GramModel):
         -------
         self
         """
-        listed = None if classes is None else sorted(check_classes(classes))
-        return self._add_rows(X, y, sample_weight, listed)
+        sorted_classes = None if classes is None else sorted(check_classes(classes))
+        return self._add_rows(X, y, sample_weight, sorted_classes)
 
     def _check_summary(self, g: Gram) -> None:
+        """Refuse a summary of a numeric y, or of fewer than two classes."""
         super()._check_summary(g)
-        if (classes := g._moments.classes) is None:
+        classes = g._moments.classes
+        if classes is None:
             raise ValueError(
                 "This summary took y as numbers, but a classifier needs labels. Make it with "
                 "gram(..., classes='auto')."

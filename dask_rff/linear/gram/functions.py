@@ -1,37 +1,45 @@
-"""The public functions `gram` and `plan`."""
+"""The public functions `gram`, which summarises rows in one pass, and `plan`, which gives its cost.
 
+Both open the inputs as a `Job` (the rows and the settings of one fit) and hand it to
+`SummaryMethod`. Neither fits a model: that is left to a model's `fit_gram`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from os import PathLike
+
+from sklearn.frozen import FrozenEstimator
 
 from dask_rff.engine.runner import Progress
 from dask_rff.features.fourier import or_default
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import open_for, wanted_for
+from dask_rff.features.transformer import Features, open_for, wanted_for
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.plan import Plan
 from dask_rff.fit.scoring import choose_targets
 from dask_rff.inputs.columns import require_no_other_columns
-from dask_rff.linear.gram.method import Summarise
-from dask_rff.linear.gram.precision import of_input
+from dask_rff.linear.gram.method import SummaryMethod
+from dask_rff.linear.gram.precision import precision_from_input
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.numerics.moments import require_weight
-from dask_rff.utils.arrays import Data
+from dask_rff.storage.location import Location
+from dask_rff.utils.arrays import Array, Data
 
 
 def gram(
     X: Data,
     y: Data,
-    features: Any,
+    features: Features | FrozenEstimator | None,
     *,
-    classes: Any = None,
+    classes: str | Sequence[object] | Array | None = None,
     sample_weight: Data = None,
     block_size: int | None = None,
     precision: str = "auto",
     method: str = "auto",
     device: str = "cpu",
-    checkpoint: Any = None,
+    checkpoint: str | PathLike[str] | Location | None = None,
     progress: Progress = "auto",
 ) -> Gram:
     """Summarise the rows as S = Z'Z and G0 = Y'Z, where Z = features(X), without holding Z.
@@ -43,7 +51,8 @@ def gram(
     ----------
     X : N×p
         An array of NumPy, Dask, Zarr, SciPy or xarray; a table of pandas, Polars, Arrow or Dask;
-        AnnData; or the path or URL of a store or table. Text, dates and gaps need an encoder.
+        AnnData; or the path or URL of a store or table. Text, dates and missing values need an
+        encoder.
     y : N or N×P, or the name of a column of X
         Numbers, or labels, for which Y is one-hot. Its chunks need not match those of X.
     features : feature map
@@ -57,7 +66,7 @@ def gram(
     precision : "auto", "float64", "float32", "int16" or "int8"
         The type of the per-block products; totals are float64. "auto" is float64 for float64 X,
         for Nyström features and on a GPU where it is no slower, and float32 otherwise. The
-        integer types round the features to about 12 and 7 bits.
+        integer types quantise the features to about 12 and 7 bits.
     method : "auto", "blas" or "nufft"
         "nufft" sums Fourier features of 1 to 3 inputs in O(N + D²), and needs the extra `nufft`.
         "auto" takes it where it is installed and should be faster.
@@ -81,17 +90,18 @@ def gram(
     ((64, 64), (2, 64), ['a', 'b'])
     """
     options = Options.checked(block_size, precision, method, device, progress)
-    g = run(_job(X, y, features, classes, sample_weight, options, checkpoint), Summarise())
-    require_weight(g.total_weight)
-    return g
+    job = _open_job(X, y, features, classes, sample_weight, options, checkpoint)
+    summary = run(job, SummaryMethod())
+    require_weight(summary.total_weight)
+    return summary
 
 
 def plan(
     X: Data,
     y: Data,
-    features: Any,
+    features: Features | FrozenEstimator | None,
     *,
-    classes: Any = None,
+    classes: str | Sequence[object] | Array | None = None,
     sample_weight: Data = None,
     block_size: int | None = None,
     precision: str = "auto",
@@ -99,7 +109,7 @@ def plan(
     device: str = "cpu",
     progress: Progress = "auto",
 ) -> Plan:
-    """What `gram` with these arguments, and one solve, will cost. Reads no rows.
+    """Return the cost of `gram` with these arguments, and of one solve. Reads no rows.
 
     Raises MemoryError, as `gram` would, for a job that cannot fit. A model's own `plan` method
     gives the cost of its `fit`.
@@ -124,16 +134,26 @@ def plan(
     (2, True)
     """
     options = Options.checked(block_size, precision, method, device, progress)
-    return Summarise().plan(_job(X, y, features, classes, sample_weight, options, None))
+    job = _open_job(X, y, features, classes, sample_weight, options, checkpoint=None)
+    return SummaryMethod().plan(job)
 
 
-def _job(
-    X: Data, y: Data, features: Any, classes: Any, weights: Data, options: Options, checkpoint: Any
+def _open_job(
+    X: Data,
+    y: Data,
+    features: Features | FrozenEstimator | None,
+    classes: str | Sequence[object] | Array | None,
+    weights: Data,
+    options: Options,
+    checkpoint: str | PathLike[str] | Location | None,
 ) -> Job:
-    wanted = wanted_for(features)
-    X = wanted.frame(X, y, weights)
-    require_no_other_columns(wanted, X, y, weights)
+    """Open and align the inputs, and resolve precision="auto". Reads no rows."""
+    wanted_columns = wanted_for(features)
+    X = wanted_columns.frame(X, y, weights)
+    # An encoder that is already fitted would silently ignore a column that it does not know.
+    require_no_other_columns(wanted_columns, X, y, weights)
     X, y, weights = open_for(features, X, y, weights)
-    read = partial(choose_targets, classes=classes)
-    job = Job.open(X, y, weights, read, or_default(features), options, checkpoint)
-    return replace(job, options=replace(job.options, precision=of_input(job)))
+    read_targets = partial(choose_targets, classes=classes)
+    job = Job.open(X, y, weights, read_targets, or_default(features), options, checkpoint)
+    resolved_options = replace(job.options, precision=precision_from_input(job))
+    return replace(job, options=resolved_options)

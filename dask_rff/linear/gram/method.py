@@ -1,4 +1,10 @@
-"""The methods that read the rows once: for a summary alone, and for a model solved from one."""
+"""The two fitting methods that summarise the rows in one pass.
+
+A *method* supplies the steps that `fit/pipeline.py` takes in order: `plan` checks the memory,
+`draws` asks for sample rows, `fit_sample` fits the feature map and chooses the precision, and
+`fit_all_rows` reads every row. `SummaryMethod` ends with the summary, a `Gram`, and `OnePassMethod`
+goes on to solve a model from it.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -15,115 +21,157 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
-from dask_rff.linear.gram import missing_targets as gaps
-from dask_rff.linear.gram import precision
-from dask_rff.linear.gram.precision import Outcome
+from dask_rff.linear.gram import missing_targets, precision
+from dask_rff.linear.gram.precision import Attempt
 from dask_rff.linear.gram.summary import Gram
-from dask_rff.linear.gram.summing import Summing
+from dask_rff.linear.gram.summing import GramPass
 from dask_rff.linear.gram.system import CHOLESKY_MATRICES, Solved, Solver, System
 from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.precision import ROUNDINGS, safe_penalty, warn_if_cancelled
 from dask_rff.utils.warning import warn
 
 
-class Summarise:
-    """The method of `gram`. With no model in view, its job comes with a precision."""
+class SummaryMethod:
+    """The method of `gram`, and of the later batches of `partial_fit`.
 
-    def plan(self, job: Job, matrices: float = CHOLESKY_MATRICES) -> Plan:
-        expected = precision.expected(job)
-        memory = Summing(replace(job, precision=expected)).budget(matrices)
-        return job.plan(memory, expected, job.spec.draws, reads=1)
+    There is no model by which to judge a precision, so the job's options must give one.
+    """
+
+    def plan(self, job: Job, n_matrices: float = CHOLESKY_MATRICES) -> Plan:
+        """Return the cost of the pass, and of a solve that holds `n_matrices` of D×D."""
+        expected = precision.expected_precision(job)
+        budget = GramPass(replace(job, precision=expected)).budget(n_matrices)
+        return job.plan(budget, expected, job.spec.draws, reads=1)
 
     def draws(self, job: Job) -> list[RowDraw]:
         return job.spec.draws
 
     def fit_sample(self, job: Job, sample: Sample) -> Job:
-        if job.dataset.encoding is not None and not any(draw.census for draw in sample.draws):
-            # Rows that are added to others must not lose what those others did not have.
-            job = replace(job, dataset=replace(job.dataset, encoding=job.dataset.encoding.strict()))
+        """Return the job with its feature map fitted."""
+        encoding = job.dataset.encoding
+        # Fitting an encoder takes a census of the rows, so without one it was fitted on others.
+        was_fitted_here = any(draw.census for draw in sample.draws)
+        if encoding is not None and not was_fitted_here:
+            # Refuse a new category, say, whose information the encoder would silently lose.
+            job = replace(job, dataset=replace(job.dataset, encoding=encoding.strict()))
         return replace(job.mapped(sample), precision=job.options.precision)
 
     def fit_all_rows(self, job: Job) -> Gram:
-        return Summing(job).run()[0]
+        summary, _ = GramPass(job).run()
+        return summary
 
 
 @dataclass(frozen=True)
-class OnePass:
-    """The method of the ridge and NMF models."""
+class OnePassMethod:
+    """The method of the ridge and NMF models: summarise the rows, and solve from the summary.
+
+    It takes further passes only if y has missing values, or if precision="auto" proves too coarse.
+    """
 
     solver: Solver
-    # Refuses a summary that does not suit the model.
-    check: Callable[[Gram], None] = lambda g: None
+    # Raises ValueError for a summary that does not suit the model.
+    check_summary: Callable[[Gram], None] = lambda summary: None
+    # Whether a slow solve shows a progress bar.
     progress: Progress = False
 
     def plan(self, job: Job) -> Plan:
-        matrices = self.solver.matrices(job.n_outputs, job.n_fitted)
-        return Summarise().plan(replace(job, penalty=self.solver.penalty), matrices)
+        n_matrices = self.solver.matrices(job.n_outputs, job.n_fitted)
+        return SummaryMethod().plan(replace(job, penalty=self.solver.penalty), n_matrices)
 
     def draws(self, job: Job) -> list[RowDraw]:
         return [*job.spec.draws, *precision.pilot_draws(job)]
 
     def fit_sample(self, job: Job, sample: Sample) -> Job:
-        job = replace(job.mapped(sample, self.solver.trial), penalty=self.solver.penalty)
-        pilot, watches = precision.pilot_rows(job, sample), self.solver.reports_residuals
-        return precision.chosen(job, pilot, self.solver, watches_residuals=watches)
+        """Return the job with its feature map fitted and its precision chosen."""
+        job = job.mapped(sample, self.solver.trial)
+        job = replace(job, penalty=self.solver.penalty)
+        chosen = precision.choose_precision(
+            job, sample, self.solver, needs_residuals=self.solver.reports_residuals
+        )
+        return replace(job, precision=chosen)
 
     def fit_all_rows(self, job: Job) -> Fitted:
-        [outcome] = precision.repeat_if_inexact([job], self._attempt)
-        return self._fitted(outcome.g, outcome.result)
+        [attempt] = precision.repeat_if_inexact([job], self._attempt_fits)
+        return self._build_fitted(attempt.summary, attempt.result)
 
-    def solve_summary(self, g: Gram) -> Fitted:
-        """Take the last two steps alone, for rows that have been summed already."""
-        return self._fitted(g, self._solved(g))
+    def fit_summary(self, summary: Gram) -> Fitted:
+        """Fit on rows that have been summarised already."""
+        return self._build_fitted(summary, self._solve(summary))
 
-    def _attempt(self, jobs: list[Job]) -> Iterator[Outcome[Solved]]:
-        g, has_gaps = Summing(jobs[0]).run()
-        if has_gaps and not g._moments.response_squares().any():
-            raise ValueError("y has nothing to fit: its entries are all NaN or zero.")
-        solved = self._solved(g)
-        for _ in range(gaps.MOST_PASSES * has_gaps):
-            own = Predictor.of(
-                None,
-                jobs[0].feature_map,
-                solved.coef,
-                solved.intercept,
-                None,
-                g._targets,
-                "float64",
-            )
-            g = gaps.refilled(jobs[0], g, own)
-            last, solved = solved, self._solved(g, solved)
-            if gaps.has_settled(g, last.coef, solved.coef):
+    def _attempt_fits(self, jobs: list[Job]) -> Iterator[Attempt[Solved]]:
+        """Summarise and solve each job, in the precision that it has."""
+        for job in jobs:
+            summary, has_missing_targets = GramPass(job).run()
+            if has_missing_targets and not summary._moments.response_squares().any():
+                raise ValueError("y has nothing to fit: its entries are all NaN or zero.")
+            solved = self._solve(summary)
+            if has_missing_targets:
+                summary, solved = self._refine_by_em(job, summary, solved)
+            is_inexact = solved.inexact_coef or solved.inexact_residuals
+            yield Attempt(job, summary, is_inexact, solved)
+
+    def _refine_by_em(self, job: Job, summary: Gram, solved: Solved) -> tuple[Gram, Solved]:
+        """Impute the missing values of y and solve again, until the fit stops changing."""
+        for _ in range(missing_targets.MAX_EM_PASSES):
+            previous_coef = solved.coef
+            summary = missing_targets.impute(job, summary, previous_coef)
+            solved = self._solve(summary, warm_start=solved)
+            if missing_targets.has_converged(summary, previous_coef, solved.coef):
                 break
-        yield Outcome(jobs[0], g, solved.inexact_coef or solved.inexact_residuals, solved)
+        return summary, solved
 
-    def _solved(self, g: Gram, start: Solved | None = None) -> Solved:
-        warn_if_cancelled(g._moments, g.precision, self.solver.penalty)
-        require_weight(g.total_weight)
-        self.check(g)
-        system = System.of(g._moments, g.precision, centred=self.solver.centred)
-        with driver_threads(g.n_components), counter(self.progress and "auto", "Solving") as report:
-            return self.solver.solve(replace(system, start=start, report=report))
+    def _solve(self, summary: Gram, warm_start: Solved | None = None) -> Solved:
+        """Check the summary, and run the solver on its normal equations."""
+        warn_if_cancelled(summary._moments, summary.precision, self.solver.penalty)
+        require_weight(summary.total_weight)
+        self.check_summary(summary)
+        system = System.of(summary._moments, summary.precision, centred=self.solver.centred)
+        # Most solves are quick, so even progress=True shows a bar only after a delay.
+        progress: Progress = "auto" if self.progress else False
+        with driver_threads(summary.n_components), counter(progress, "Solving") as report:
+            return self.solver.solve(replace(system, start=warm_start, report=report))
 
-    def _fitted(self, g: Gram, solved: Solved) -> Fitted:
+    def _build_fitted(self, summary: Gram, solved: Solved) -> Fitted:
+        """Warn of any problem with the final solve. Return its predictor and fitted attributes."""
         if solved.inexact_coef:
-            self._warn_of_rounding(g)
+            self._warn_of_rounding(summary)
         if solved.unconverged:
             warn(solved.unconverged, ConvergenceWarning)
-        g = replace(g, features=copy.copy(g.features), _source=None)
-        parts = g.features._encoding, map_of(g.features), solved.coef, solved.intercept
-        shown = {"coef_": solved.coef, "intercept_": solved.intercept, "precision_": g.precision}
-        predictor = Predictor.of(*parts, None, g._targets, g.precision)
-        return Fitted(predictor, g.features, shown | {"gram_": g} | solved.attributes)
 
-    def _warn_of_rounding(self, g: Gram) -> None:
-        exact = "Rescale X" if g.method == "blas" else "Pass method='blas'"
-        remedy = exact if g.precision == "float64" else "Pass precision='float64'"
-        safe = safe_penalty(g._moments, g.precision)
-        enough = f" to {safe:.1g} or more" if safe > self.solver.penalty else ""
+        # The model must not change if the user refits the summary's map, nor keep X alive.
+        features = copy.copy(summary.features)
+        summary = replace(summary, features=features, _source=None)
+        predictor = Predictor.of(
+            features._encoding,
+            map_of(features),
+            solved.coef,
+            solved.intercept,
+            link=None,
+            targets=summary._targets,
+            precision=summary.precision,
+        )
+        attributes = {
+            "coef_": solved.coef,
+            "intercept_": solved.intercept,
+            "precision_": summary.precision,
+            "gram_": summary,
+            **solved.attributes,
+        }
+        return Fitted(predictor, features, attributes)
+
+    def _warn_of_rounding(self, summary: Gram) -> None:
+        """Warn that the summary is too coarse for the penalty, with the remedy that applies."""
+        if summary.precision != "float64":
+            remedy = "Pass precision='float64'"
+        elif summary.method != "blas":
+            remedy = "Pass method='blas'"
+        else:
+            remedy = "Rescale X"
+        safe_alpha = safe_penalty(summary._moments, summary.precision)
+        how_far = f" to {safe_alpha:.1g} or more" if safe_alpha > self.solver.penalty else ""
+        tolerance = ROUNDINGS[summary.precision].tolerance
         warn(
-            f"The {g.precision} summary is too coarse for so small an alpha: rounding error may "
-            f"change predictions by more than {ROUNDINGS[g.precision].tolerance}. {remedy}, or "
-            f"raise alpha{enough}.",
+            f"The {summary.precision} summary is too coarse for so small an alpha: rounding error "
+            f"may change predictions by more than {tolerance}. {remedy}, or raise alpha{how_far}.",
             LinAlgWarning,
         )

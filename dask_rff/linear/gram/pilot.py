@@ -1,4 +1,14 @@
-"""A trial on a few rows, which predicts whether a precision will pass the check of all rows."""
+"""The pilot: a trial on a sample that predicts whether float32 or int16 will be accurate enough.
+
+Summing S = Z'Z in a lower precision is faster, but perturbs S. The size of the perturbation is
+modelled as a diagonal matrix, the *rounding noise*. It is harmless if it is small beside
+S + penalty·I in every direction. `numerics/precision.py` checks that on the finished summary,
+when a failure costs a second pass over the rows. The pilot makes the same checks beforehand, on
+estimates from the sample. `gram/precision.py` calls it.
+
+A feature map is its `raw` map times an optional `mixing` matrix, such as the whitening of Nyström
+features. It is the raw features that are rounded, and the mixing can amplify their error.
+"""
 
 from dataclasses import dataclass
 
@@ -20,108 +30,191 @@ from dask_rff.numerics.simd import integers
 from dask_rff.utils.arrays import Array, Precision
 from dask_rff.utils.caching import cached_property
 
-# The pilot is a little stricter than the final check, so that a pass is rarely repeated.
-_MARGIN = 1.1
-# A sum of squared errors is a difference of sums. Below this share of y's, rounding may lose it.
-_SMALLEST_ERROR = 1e-4
-_FEW_ROWS = 1024
-# Rows enough to see that a mixed map is hopeless, before much is spent on it.
-_GLANCED_ROWS = 256
+# The relative error of predictions that precision="auto" promises not to exceed.
+_PREDICTION_TOLERANCE = 1e-3
+
+# The constants below are heuristics.
+
+# The pilot overstates the noise by this factor, so that the final check rarely fails.
+_NOISE_SAFETY_FACTOR = 1.1
+# The rows from which the noise is estimated, and on which the validation fits are made.
+_N_SUBSAMPLE_ROWS = 1024
+# The rows of a cheap first test, which can rule out a map with a mixing before S is computed.
+_N_SCREENING_ROWS = 256
+# The share of the subsample that trains a validation fit.
+_TRAINING_FRACTION = 0.75
+# A residual sum of squares is a difference of large sums. Below this share of the sum of squares
+# of y, rounding may lose it.
+_MIN_RELATIVE_RESIDUAL = 1e-4
+# The penalty of a fit that nearly interpolates, relative to the mean diagonal of the kernel matrix.
+_INTERPOLATING_PENALTY = 1e-6
+# The same, for a fit that smooths out the noise of y.
+_SMOOTHING_PENALTY = 0.3
+# A validation fit that leaves this share of the variance of y unexplained has found no signal.
+_NO_SIGNAL_ERROR_RATIO = 0.98
+# Without signal, the fit on all rows is assumed to spend this many degrees of freedom on noise.
+_NO_SIGNAL_DEGREES_OF_FREEDOM = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Pilot:
-    """Rows with a `start` are consecutive ones, whose spread may be far below that of all."""
+    """Predicts from a sample which precisions suit the summary of all rows."""
 
     feature_map: FeatureMap
+    # The sample, with a numeric y (n×P). It has a `start` if it is a run of consecutive rows.
     rows: Rows
-    # The total weight of all rows, and the least penalty that will be solved for.
-    weight: float
+    # The weight of all rows, to which sums over the sample are scaled up.
+    total_weight: float
+    # The smallest ridge penalty that will be solved for.
     penalty: float
 
-    def may_round(self, *, watches_residuals: bool) -> bool:
-        """Whether the features can be computed in float32, and any residuals would survive that."""
+    def allows_rounding(self, *, needs_residuals: bool) -> bool:
+        """Whether the features can be computed in float32, as every lower precision requires.
+
+        With `needs_residuals`, the residual sum of squares must also survive the rounding.
+        """
         if not self.feature_map.raw.suits_float32(self.rows.X):
             return False
-        return not (watches_residuals and self._fits_closely())
+        return not (needs_residuals and self._fits_almost_exactly())
 
     def suits_float32(self) -> bool:
-        return self._is_above(self._noise("float32"))
+        """Whether the rounding noise of float32 products is negligible."""
+        return self._is_negligible(self._estimate_noise("float32"))
 
     def suits_int16(self, n_rows: int, chooses_penalty: bool) -> bool:
-        """Rounded features also correlate with the residuals, which matters for a noisy y."""
-        if not self._is_above(noise := self._noise("int16")):
+        """Whether quantising the features of `n_rows` rows to int16 keeps predictions accurate.
+
+        Besides perturbing S, quantisation errors correlate by chance with the residuals. That
+        perturbs G0 = Y'Z, the more so for a noisy y.
+        """
+        noise = self._estimate_noise("int16")
+        if not self._is_negligible(noise):
             return False
-        # A penalty that is chosen grows with the noise of y, and so makes up for it.
-        ratio = 1.0 if chooses_penalty else self._noise_over_signal(n_rows)
-        pushes, room = chance_pushes(noise, ratio / n_rows), (1e-3 / INTEGER_MARGIN) ** 2 / 2
-        if np.square(pushes).sum() <= 4 * self.penalty * room:
-            return True
-        equations = Equations(self._S, pushes, pushes, noise)
-        if self.rows.start is None:
-            return moves_little(equations, self.penalty, pushes, room)
-        # A direction passes on s / (s + penalty)², which may rise with the spread s of all rows.
-        # Its bound 1 / (s + penalty) only falls.
-        return bool(np.square(equations.whiten(self.penalty).target).sum() <= room)
 
-    def _noise(self, precision: Precision) -> Array:
-        own, few = self.feature_map, self._few
-        raw = self.weight * np.einsum("ij,ij->j", few, few, dtype=float) / len(few)
-        is_bounded = self.rows.start is not None and own.is_rounded
-        squares = raw if is_bounded else self.weight * few.var(axis=0).astype(float)
-        noise = rounding_noise(squares, raw, precision, own.is_rounded)
-        if precision == "int16" and (count := own.raw.n_common):
-            directions = common_directions(few[:COMMON_ROWS], count)
-            squares = self.weight * (few - few @ directions.T @ directions).var(axis=0).astype(
-                float
-            )
-        noise = _MARGIN * (noise + integers.expected_noise(squares) * (precision == "int16"))
-        return noise if own.mixing is None else 2 * noise @ np.square(own.mixing)
+        # A penalty that is estimated grows with the noise of y, and so makes up for it.
+        noise_to_signal = 1.0 if chooses_penalty else self._noise_to_signal_ratio(n_rows)
+        # Random perturbations of G0 of the expected size, and the squared change in the fitted
+        # values that they may cause, both for fitted values of norm 1. The pilot allows half of
+        # what the final check does.
+        perturbations = chance_pushes(noise, noise_to_signal / n_rows)
+        max_squared_change = (_PREDICTION_TOLERANCE / INTEGER_MARGIN) ** 2 / 2
 
-    def _is_above(self, noise: Array) -> bool:
-        """Whether S plus the penalty outweighs this noise in every direction."""
-        if self.penalty > (floor := noise / TOLERATED_NOISE).max():
+        # Along an eigenvector of S with the eigenvalue s, a squared perturbation reaches the fitted
+        # values times s / (s + penalty)². That is at most 1 / (4·penalty), which needs no S.
+        if np.square(perturbations).sum() <= 4 * self.penalty * max_squared_change:
             return True
-        if (mixing := self.feature_map.mixing) is not None:
-            diagonal = self.weight * (self._few[:_GLANCED_ROWS] @ mixing).var(axis=0)
-            if (diagonal + self.penalty <= floor).any():
+        equations = Equations(self._S, perturbations, perturbations, noise)
+        if not self._is_consecutive:
+            return moves_little(equations, self.penalty, perturbations, max_squared_change)
+        # The eigenvalues for all rows may be larger, and the factor above may rise with s. Its
+        # upper bound 1 / (s + penalty) can only fall.
+        whitened = equations.whiten(self.penalty).target
+        return bool(np.square(whitened).sum() <= max_squared_change)
+
+    @property
+    def _is_consecutive(self) -> bool:
+        """Whether the sample is a run of rows, which may vary far less than all rows do."""
+        return self.rows.start is not None
+
+    def _estimate_noise(self, precision: Precision) -> Array:
+        """Return the rounding noise of each feature (D) that a summary of all rows would have."""
+        feature_map = self.feature_map
+        Z = self._raw_features
+        uncentred_squares = self.total_weight * np.einsum("ij,ij->j", Z, Z, dtype=float) / len(Z)
+        if self._is_consecutive and feature_map.is_rounded:
+            # These rows may understate the variance, so its upper bound is used.
+            centred_squares = uncentred_squares
+        else:
+            centred_squares = self._centred_squares(Z)
+        noise = rounding_noise(
+            centred_squares, uncentred_squares, precision, feature_map.is_rounded
+        )
+
+        if precision == "int16":
+            quantised_squares = centred_squares
+            if feature_map.raw.n_common:
+                # The dominant directions of such features are projected out before quantisation.
+                directions = common_directions(Z[:COMMON_ROWS], feature_map.raw.n_common)
+                quantised_squares = self._centred_squares(Z - Z @ directions.T @ directions)
+            noise = noise + integers.expected_noise(quantised_squares)
+
+        noise = _NOISE_SAFETY_FACTOR * noise
+        if feature_map.mixing is None:
+            return noise
+        # The noise becomes M' diag(noise) M for the mixing M. Twice its diagonal stands for that.
+        return 2 * noise @ np.square(feature_map.mixing)
+
+    def _centred_squares(self, Z: Array) -> Array:
+        """Estimate each column's centred sum of squares over all rows, from these rows of it."""
+        return self.total_weight * Z.var(axis=0).astype(float)
+
+    def _is_negligible(self, noise: Array) -> bool:
+        """Whether S + penalty·I - diag(noise) / TOLERATED_NOISE is positive definite."""
+        required = noise / TOLERATED_NOISE
+        if self.penalty > required.max():
+            return True
+        mixing = self.feature_map.mixing
+        if mixing is not None:
+            # A positive diagonal is necessary, and far cheaper to estimate than all of S.
+            variances = (self._raw_features[:_N_SCREENING_ROWS] @ mixing).var(axis=0)
+            if (self.total_weight * variances + self.penalty <= required).any():
                 return False
-        return exceeds(self._S, self.penalty, floor)
+        return exceeds(self._S, self.penalty, required)
 
     @cached_property
-    def _few(self) -> Array:
-        return self.feature_map.raw.transform(self.rows.X[:_FEW_ROWS], "float32")
+    def _raw_features(self) -> Array:
+        """The raw features of the subsample, in float32."""
+        return self.feature_map.raw.transform(self.rows.X[:_N_SUBSAMPLE_ROWS], "float32")
 
     @cached_property
     def _S(self) -> Array:
+        """The centred Z'Z (D×D) of the whole sample, scaled up to the weight of all rows."""
         Z = self.feature_map.transform(self.rows.X, "float32")
         Z -= Z.mean(axis=0)
-        return np.multiply(lapack.column_products(Z), self.weight / len(Z), dtype=np.float64)
+        return np.multiply(lapack.column_products(Z), self.total_weight / len(Z), dtype=np.float64)
 
     @cached_property
-    def _kernel(self) -> Array:
-        """The products of a few rows with the first three quarters of them."""
-        Z, mixing = self._few.astype(np.float64), self.feature_map.mixing
-        Z, split = Z if mixing is None else Z @ mixing, 3 * len(Z) // 4
-        Z -= Z[:split].mean(axis=0)
-        return lapack.column_products(Z.T)[:, :split]
+    def _kernel_matrix(self) -> Array:
+        """The centred kernel (n × n_train) between the subsample and its training rows."""
+        Z = self._raw_features.astype(np.float64)
+        if self.feature_map.mixing is not None:
+            Z = Z @ self.feature_map.mixing
+        n_train = int(_TRAINING_FRACTION * len(Z))
+        Z -= Z[:n_train].mean(axis=0)
+        return lapack.column_products(Z.T)[:, :n_train]
 
-    def _held_out(self, penalty: float) -> tuple[Array, Array]:
-        """Return the squares of y, and of its errors by a fit with this relative penalty."""
-        (n_rows, split), K = self._kernel.shape, self._kernel
-        Y = self.rows.y[:n_rows] - self.rows.y[:split].mean(axis=0)
-        if not 0 < (size := np.trace(K[:split]) / max(split, 1)) < np.inf:
+    def _validation_errors(self, relative_penalty: float) -> tuple[Array, Array]:
+        """Return the squared errors (rows × P) of the training mean and of kernel ridge regression.
+
+        Both are fitted on the training rows of the subsample, and evaluated on the others.
+        """
+        K = self._kernel_matrix
+        n_rows, n_train = K.shape
+        Y = self.rows.y[:n_rows] - self.rows.y[:n_train].mean(axis=0)
+        mean_diagonal = np.trace(K[:n_train]) / max(n_train, 1)
+        if not 0 < mean_diagonal < np.inf:
+            # The features are constant or overflow, so the fit does no better than the mean.
             return np.square(Y), np.square(Y)
-        dual = np.linalg.solve(K[:split] + penalty * size * np.eye(split), Y[:split])
-        return np.square(Y[split:]), np.square(Y[split:] - K[split:] @ dual)
+        penalty = relative_penalty * mean_diagonal
+        dual_coef = np.linalg.solve(K[:n_train] + penalty * np.eye(n_train), Y[:n_train])
+        residuals = Y[n_train:] - K[n_train:] @ dual_coef
+        return np.square(Y[n_train:]), np.square(residuals)
 
-    def _fits_closely(self) -> bool:
-        # So few rows leave gaps at the edges, which the median overlooks.
-        squares, errors = (np.median(own, axis=0) for own in self._held_out(1e-6))
-        return bool((errors < _SMALLEST_ERROR * squares).any())
+    def _fits_almost_exactly(self) -> bool:
+        """Whether some output is predicted so well that rounding would swamp its residuals."""
+        baseline_errors, errors = self._validation_errors(_INTERPOLATING_PENALTY)
+        # A fit to so few rows is poor at the edges of the data, which the median overlooks.
+        baseline_error = np.median(baseline_errors, axis=0)
+        return bool((np.median(errors, axis=0) < _MIN_RELATIVE_RESIDUAL * baseline_error).any())
 
-    def _noise_over_signal(self, n_rows: int) -> float:
-        """So few rows show less of the signal than all will, so this errs on the high side."""
-        squares, errors = (float(own.sum()) for own in self._held_out(0.3))
-        # Where they show none, a fit may hold only the noise that a few of its terms take up.
-        return errors / (squares - errors) if errors < 0.98 * squares else n_rows / 10
+    def _noise_to_signal_ratio(self, n_rows: int) -> float:
+        """Estimate the residual variance of y over its explained variance, for a fit on all rows.
+
+        A subsample reveals less of the signal than all rows will, so the estimate errs high.
+        """
+        baseline_errors, errors = self._validation_errors(_SMOOTHING_PENALTY)
+        total = float(baseline_errors.sum())
+        unexplained = float(errors.sum())
+        if unexplained < _NO_SIGNAL_ERROR_RATIO * total:
+            return unexplained / (total - unexplained)
+        return n_rows / _NO_SIGNAL_DEGREES_OF_FREEDOM

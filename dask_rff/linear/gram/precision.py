@@ -1,7 +1,15 @@
-"""The choice of a job's precision, and the repeat in float64 if that proves too coarse.
+"""What precision="auto" resolves to, and the repeat in float64 if that proves too coarse.
 
-Where a model's precision is "auto", a pilot on a few rows predicts whether int16 or float32 will
-do. The pilot shares the one small read with which the feature map is fitted.
+The precision is the type in which the pass for a summary computes its products. There are two
+cases, and in both a precision that the user gave (`job.options.precision`) comes first:
+
+- `gram` has no model to judge by, and follows the type of X: `precision_from_input`.
+- A model that is solved from a summary runs a *pilot*, a trial on a sample that predicts whether
+  int16 or float32 will do: `pilot_draws`, `choose_precision`, and then `repeat_if_inexact`. The
+  pilot shares the one sampling read with which the feature map is fitted.
+
+A *mixing* is the last linear step of a feature map, such as the whitening of Nyström features. It
+amplifies rounding error. `job.spec.mixing_order` is its size, or 0 for a map without one.
 """
 
 import math
@@ -9,7 +17,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-import numpy as np
 from scipy.linalg import LinAlgWarning
 
 from dask_rff.engine.rows import Rows
@@ -20,130 +27,166 @@ from dask_rff.linear.gram.pilot import Pilot
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.linear.gram.system import Solver
 from dask_rff.numerics.draws import draw_rows
-from dask_rff.numerics.precision import (
-    ROUNDINGS,
-    float32_gradient_suffices,
-)
+from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.numerics.trials import trial_responses
 from dask_rff.utils.arrays import Precision
 from dask_rff.utils.warning import warn
 
-T = TypeVar("T")
+Result = TypeVar("Result")
 
-# Below this many operations a pass takes a fraction of a second in either type.
-_LARGE_JOB = 2e10
-# Below this many, a gradient pass takes milliseconds.
-_LARGE_PASS = 1e9
-_PILOT = "pilot"
-_FEWEST_PILOT_ROWS = 1024
-# The pilot of a mixed map costs what float32 saves on about this many rows for each feature.
-_MIXED_PILOT_COST = 16
+# The name by which the pilot finds its rows in the sample.
+_PILOT_PURPOSE = "pilot"
 
+# The constants below are heuristics.
 
-def pilot_draws(job: Job) -> list[RowDraw]:
-    """Return the rows of the pilot, if there is a choice to make."""
-    size, dataset, spec = _pilot_size(job), job.dataset, job.spec
-    names = "X", "y"
-    if size and (spec.draw or job.encoder.encoder is not None or not is_lazy(dataset.X)):
-        return [RowDraw(size, spec.draw.seed if spec.draw else 0, names, purpose=_PILOT)]
-    if not (size and dataset.is_counted):
-        return []
-    # Rows from everywhere would cost a lazy input a whole extra read, so these are its first.
-    # Their order stays random, as the pilot holds some of them out.
-    first = draw_rows(dataset.X.shape[0], size, 0).argsort()
-    return [RowDraw(size, 0, names, first, _PILOT)]
+# Below this many operations, a summary takes a fraction of a second even in float64.
+MIN_FLOPS_TO_ROUND_GRAM = 2e10
+# What each entry of Z costs a summary, in operations, beside the two matrix products.
+_GRAM_OVERHEAD_FLOPS = 1000
+# The size of the pilot for a map with few features.
+_MIN_PILOT_ROWS = 1024
+# The pilot of a map with a mixing costs what float32 saves on about this many rows per feature.
+_MIN_ROWS_PER_MIXED_FEATURE = 16
 
 
-def pilot_rows(job: Job, sample: Sample) -> Rows | None:
-    """Return the pilot's rows, with a `start` if they are consecutive."""
-    if (draw := sample.largest(_PILOT)) is None:
-        return None
-    # The first rows may be the landmarks, which fill the weak modes as no other rows do.
-    rows, own = sample.rows(draw), slice(job.spec.mixing_order, _pilot_size(job))
-    with placing_errors(sample.numbers_of(draw)):
-        Y = trial_responses(rows.y, job.targets)[own]
-    return Rows(rows.X[own], Y, start=None if draw.given is None else 0)
+def precision_from_input(job: Job) -> Precision:
+    """Return the precision of a summary that is made without a model: that of X, in general."""
+    if job.options.precision:
+        return job.options.precision
+    dtype = job.dataset.X.dtype
+    is_double = dtype.kind == "O" or (dtype.kind == "f" and dtype.itemsize >= 8)
+    return "float64" if is_double or job.spec.mixing_order else "float32"
 
 
-def chosen(job: Job, rows: Rows | None, solver: Solver, *, watches_residuals: bool) -> Job:
-    """Return a job whose map is fitted, with the precision of its summary chosen."""
-    if job.options.precision or rows is None or not (_pilot_size(job) and rows.X.shape[0]):
-        return replace(job, precision=job.options.precision or "float64")
-    if job.route.is_exact(job.feature_map, rows.X):
-        return replace(job, precision="float64")
-    pilot = Pilot(job.feature_map, rows, job.workload.total_weight, job.penalty)
-    if not pilot.may_round(watches_residuals=watches_residuals and not job.targets.labels):
-        return replace(job, precision="float64")
-    n_rows = job.dataset.X.shape[0]
-    if job.route.favours_integers() and pilot.suits_int16(n_rows, solver.chooses_penalty):
-        return replace(job, precision="int16")
-    return replace(job, precision="float32" if pilot.suits_float32() else "float64")
-
-
-def expected(job: Job) -> Precision:
-    """Return the precision that a summary takes, unless its pilot decides otherwise."""
-    if job.options.precision or not (pilot_draws(job) and job.route.name == "blas"):
-        return job.options.precision or "float64"
+def expected_precision(job: Job) -> Precision:
+    """Return the precision for `plan`: that which a summary takes if its pilot finds no fault."""
+    if job.options.precision:
+        return job.options.precision
+    if not pilot_draws(job) or job.route.name != "blas":
+        return "float64"
     return "int16" if job.route.favours_integers() else "float32"
 
 
-def of_input(job: Job) -> Precision:
-    """Return the precision of a summary with no model in view, which follows the type of X."""
-    dtype = job.dataset.X.dtype
-    is_double = dtype.kind == "O" or (dtype.kind == "f" and dtype.itemsize >= 8)
-    return job.options.precision or ("float64" if is_double or job.spec.mixing_order else "float32")
+def pilot_draws(job: Job) -> list[RowDraw]:
+    """Return the request for the pilot's rows, or an empty list if there will be no pilot."""
+    size = _pilot_size(job)
+    if size == 0:
+        return []
+    dataset = job.dataset
+    map_draw = job.spec.draw
+    inputs = ("X", "y")
+
+    is_sampled_anyway = map_draw is not None or job.encoder.encoder is not None
+    if is_sampled_anyway or not is_lazy(dataset.X):
+        # With one seed, a smaller draw is the start of a larger, so the map's rows are reused.
+        seed = map_draw.seed if map_draw else 0
+        return [RowDraw(size, seed, inputs, purpose=_PILOT_PURPOSE)]
+    if not dataset.is_counted:
+        return []
+    # A random sample would cost a lazy input a whole extra read, so its first rows are taken.
+    # They are shuffled, because the pilot validates on the last of them.
+    shuffled_first_rows = draw_rows(dataset.X.shape[0], size, seed=0).argsort()
+    return [RowDraw(size, seed=0, names=inputs, given=shuffled_first_rows, purpose=_PILOT_PURPOSE)]
 
 
-def for_passes(job: Job, tol: float) -> Precision:
-    """Return the precision of gradient passes. Once the map is fitted, its mixing counts too."""
-    work, D = job.workload, job.spec.n_components
-    is_large = (work.dataset.n_rows or math.inf) * D * (2 * work.n_inputs + 60) > _LARGE_PASS
-    mixing = job.feature_map.mixing if job.features.__sklearn_is_fitted__() else None
-    gain = 2.0 if mixing is None else max(2.0, float(np.vdot(mixing, mixing)))
-    is_safe = float32_gradient_suffices(job.penalty, tol, gain, work.total_weight / D)
-    is_single = is_large and is_safe and job.spec.tries_float32
-    return job.options.precision or ("float32" if is_single else "float64")
+def choose_precision(
+    job: Job, sample: Sample, solver: Solver, *, needs_residuals: bool
+) -> Precision:
+    """Return the fastest precision that the pilot finds accurate enough for this solver.
+
+    The job's feature map must be fitted. With `needs_residuals`, the residual sum of squares of a
+    numeric y must be accurate too.
+    """
+    rows = _pilot_rows(job, sample)
+    if job.options.precision:
+        return job.options.precision
+    if rows is None or _pilot_size(job) == 0 or rows.X.shape[0] == 0:
+        return "float64"
+    if job.route.is_exact(job.feature_map, rows.X):
+        # Fourier sums reach float64's accuracy at no extra cost.
+        return "float64"
+
+    pilot = Pilot(job.feature_map, rows, job.workload.total_weight, job.penalty)
+    if not pilot.allows_rounding(needs_residuals=needs_residuals and not job.targets.labels):
+        return "float64"
+    n_rows = job.dataset.X.shape[0]
+    if job.route.favours_integers() and pilot.suits_int16(n_rows, solver.chooses_penalty):
+        return "int16"
+    return "float32" if pilot.suits_float32() else "float64"
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[T]):
-    """What came of a job, and whether the rounding error of its summary `g` may have spoilt it."""
+class Attempt(Generic[Result]):
+    """One run of a job in one precision."""
 
     job: Job
-    g: Gram
-    inexact: bool
-    result: T
+    summary: Gram
+    # Whether the rounding error of the summary may have spoilt the result.
+    is_inexact: bool
+    result: Result
 
 
 def repeat_if_inexact(
-    jobs: list[Job], attempt: Callable[[list[Job]], Iterable[Outcome[T]]]
-) -> Iterator[Outcome[T]]:
-    """Yield each job's outcome, from a second attempt where "auto" rounded in vain."""
-    repeats = []
-    for outcome in attempt(jobs):
-        fallback = ROUNDINGS[outcome.g.precision].fallback
-        if outcome.inexact and fallback and not jobs[0].options.precision:
-            repeats.append(replace(outcome.job, precision=fallback))
+    jobs: list[Job], run_jobs: Callable[[list[Job]], Iterable[Attempt[Result]]]
+) -> Iterator[Attempt[Result]]:
+    """Yield the final attempt at each job, running again in float64 any that "auto" got wrong.
+
+    `run_jobs` takes a list so that the feature maps of a search can share a pass. Jobs that are
+    repeated come last. A precision that the user gave is never overridden.
+    """
+    is_automatic = jobs[0].options.precision is None
+    jobs_to_repeat = []
+    for attempt in run_jobs(jobs):
+        fallback = ROUNDINGS[attempt.summary.precision].fallback
+        if attempt.is_inexact and is_automatic and fallback is not None:
+            jobs_to_repeat.append(replace(attempt.job, precision=fallback))
         else:
-            yield outcome
-    if repeats:
+            yield attempt
+    if jobs_to_repeat:
         warn(
             "The rounded summary turned out too coarse for this fit, so the pass is repeated in "
             "float64. Pass precision='float64' to read the data once.",
             LinAlgWarning,
         )
-        yield from attempt(repeats)
+        yield from run_jobs(jobs_to_repeat)
 
 
 def _pilot_size(job: Job) -> int:
-    """Return the number of rows that a pilot needs, or 0 where there is no choice to make."""
-    n_rows, D, p = job.dataset.n_rows, job.workload.n_components, job.workload.n_inputs
-    small = n_rows is not None and n_rows * D * (D + 2 * p + 1000) < _LARGE_JOB
-    if job.options.precision or small:
+    """Return the number of rows to draw for the pilot, or 0 if a pilot would be of no use."""
+    if job.options.precision:
         return 0
-    # With fewer rows than 2D, the pilot's smallest eigenvalue says nothing about that of S.
-    size = max(2 * D, _FEWEST_PILOT_ROWS)
+    # A number of rows that is not yet known is taken to be large.
+    n_rows = math.inf if job.dataset.n_rows is None else job.dataset.n_rows
+    D = job.workload.n_components
+    p = job.workload.n_inputs
+    # For each row, Z'Z costs D² operations and projecting X costs 2·p·D.
+    flops = n_rows * D * (D + 2 * p + _GRAM_OVERHEAD_FLOPS)
+    if flops < MIN_FLOPS_TO_ROUND_GRAM:
+        return 0
+
+    # With fewer than 2·D rows, the pilot's smallest eigenvalue says nothing about that of S.
+    size = max(2 * D, _MIN_PILOT_ROWS)
     if not job.spec.mixing_order:
         return size
-    pays = n_rows is None or n_rows >= _MIXED_PILOT_COST * D
-    return D + size if pays and job.spec.tries_float32 else 0
+    if job.spec.tries_float32 and n_rows >= _MIN_ROWS_PER_MIXED_FEATURE * D:
+        # `_pilot_rows` skips the first D.
+        return D + size
+    return 0
+
+
+def _pilot_rows(job: Job, sample: Sample) -> Rows | None:
+    """Return the pilot's rows with a few numeric columns as y, or None if none were drawn.
+
+    They have a `start` if they are the first rows of the input, and not a random sample.
+    """
+    draw = sample.largest(_PILOT_PURPOSE)
+    if draw is None:
+        return None
+    rows = sample.rows(draw)
+    # The first rows may be the Nyström landmarks. Those reach the directions of least variance
+    # far more than other rows do, and would make S look better conditioned than it is.
+    after_landmarks = slice(job.spec.mixing_order, _pilot_size(job))
+    with placing_errors(sample.numbers_of(draw)):
+        Y = trial_responses(rows.y, job.targets)[after_landmarks]
+    is_random = draw.given is None
+    return Rows(rows.X[after_landmarks], Y, start=None if is_random else 0)

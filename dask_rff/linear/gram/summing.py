@@ -1,8 +1,16 @@
-"""The pass that sums a job's rows into a `Gram`: its memory, its tasks and its result."""
+"""The pass that sums a job's rows into a `Gram`: its memory, its tasks and its result.
+
+Each task takes a *span* of consecutive rows to a *partial*, the sums of that span alone, and the
+partials are merged up a binary tree. The job's *route* (BLAS, Fourier sums or a GPU) supplies the
+accumulator that does both. Tasks evaluate only the `raw` feature map. Its last linear step, the
+`mixing`, is applied once to the total, on the driver (the process that called `fit`).
+
+`gram/method.py` runs the whole pass. `search/method.py` uses its parts, in a pass that sums several
+maps and folds at once.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.checkpoints.tree import Checkpoint
@@ -23,85 +31,153 @@ from dask_rff.numerics.moments import Moments
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
 
+_FLOAT64_BYTES = 8
+# Estimates of the P×D arrays, such as Y'Z and the coefficients, that a task and the driver hold.
+_N_TASK_CROSS_PRODUCTS = 3
+_N_DRIVER_CROSS_PRODUCTS = 4
+# An estimate of what a task holds to number one row's label and encode it as a sparse one-hot row.
+_BYTES_PER_LABEL = 48
+
+# The positions of the three flags that a partial carries beside its sums.
+_X_HAS_NEGATIVE = 0
+_Y_HAS_NEGATIVE = 1
+_Y_HAS_MISSING = 2
+
 
 @dataclass(frozen=True, eq=False)
-class Summing:
-    """The memory is known from the start. The rest needs the job's map and precision chosen."""
+class GramPass:
+    """The pass of one job.
+
+    `memory_needs` and `budget` work before any row is read. All else needs a job whose feature map
+    is fitted and whose precision is chosen.
+    """
 
     job: Job
 
-    def needs(self, matrices: float) -> MemoryNeeds:
-        """Return the bytes for the pass, and for a solve that holds `matrices` of D×D."""
-        job, work, P = self.job, self.job.workload, self.job.n_outputs or ASSUMED_CLASSES
-        own = job.route.memory(work, P, job.precision or job.options.precision or "float32")
-        D, targets = work.n_components, 8 * P * work.n_components
+    def memory_needs(self, n_matrices: float) -> MemoryNeeds:
+        """Return the bytes for the pass, and for a solve that holds `n_matrices` of D×D."""
+        job = self.job
+        D = job.workload.n_components
+        P = job.n_outputs or ASSUMED_CLASSES
+        precision = job.precision or job.options.precision or "float32"
+        route_needs = job.route.memory(job.workload, P, precision)
+
         if job.spec.mixing_order:
-            matrices = max(matrices + 1, MIXING_MATRICES)
-        # The encoded rows, which the dataset counts too once it knows their width.
-        encoded = 8 * work.n_inputs * (job.encoder.encoder is not None)
+            # The mixing stays in memory during the solve, and computing it has a peak of its own.
+            n_matrices = max(n_matrices + 1, MIXING_MATRICES)
+        solve_bytes = n_matrices * _FLOAT64_BYTES * D**2
+        triangle_bytes = _FLOAT64_BYTES * packed.packed_size(D)
+        cross_product_bytes = _FLOAT64_BYTES * P * D
+        coef_bytes = _N_DRIVER_CROSS_PRODUCTS * cross_product_bytes
+
+        # The dataset also counts the encoded rows, but only once it knows their width.
+        has_encoder = job.encoder.encoder is not None
+        encoded_row_bytes = _FLOAT64_BYTES * job.workload.n_inputs if has_encoder else 0
+        target_row_bytes = _BYTES_PER_LABEL if job.targets.labels else 2 * _FLOAT64_BYTES * P
+
         return MemoryNeeds(
-            partial=own.partial + 8 * packed.packed_size(D) + targets,
-            buffers=own.buffers + 3 * targets,
-            driver=own.driver + matrices * 8 * D**2 + 4 * targets + job.map_bytes,
-            per_row=own.per_row + encoded + (48 if job.targets.labels else 16 * P),
+            partial=route_needs.partial + triangle_bytes + cross_product_bytes,
+            buffers=route_needs.buffers + _N_TASK_CROSS_PRODUCTS * cross_product_bytes,
+            driver=route_needs.driver + solve_bytes + coef_bytes + job.map_bytes,
+            per_row=route_needs.per_row + encoded_row_bytes + target_row_bytes,
             shared=job.map_bytes,
         )
 
-    def budget(self, matrices: float = CHOLESKY_MATRICES) -> Budget:
-        memory = self.job.budget(self.needs(matrices))
-        if (D := self.job.spec.n_components) > packed.LARGEST_ORDER:
-            raise ValueError(f"n_components must be at most {packed.LARGEST_ORDER:,}, got {D:,}.")
-        return memory
+    def budget(self, n_matrices: float = CHOLESKY_MATRICES) -> Budget:
+        """Return how the job fits in the memory at hand, or raise MemoryError if it does not."""
+        budget = self.job.budget(self.memory_needs(n_matrices))
+        n_components = self.job.spec.n_components
+        if n_components > packed.LARGEST_ORDER:
+            raise ValueError(
+                f"n_components must be at most {packed.LARGEST_ORDER:,}, got {n_components:,}."
+            )
+        return budget
 
     @cached_property
     def accumulator(self) -> SignWatcher:
-        job, raw = self.job, self.job.feature_map.raw
+        """What computes and merges the partials. It also flags negative and missing values."""
+        job = self.job
+        raw_map = job.feature_map.raw
         assert job.precision is not None
         return SignWatcher(
-            job.route.accumulator(raw, job.targets, job.precision),
-            watches_x=isinstance(raw, IdentityMap),
+            job.route.accumulator(raw_map, job.targets, job.precision),
+            # Any other map knows the sign of its features without seeing X.
+            watches_x=isinstance(raw_map, IdentityMap),
             watches_y=not job.targets.labels,
         )
 
     def run(self) -> tuple[Gram, bool]:
-        """Run the pass, through any checkpoint. Return the summary, and whether y had gaps."""
-        job, add = self.job, self.accumulator
+        """Run the pass, through any checkpoint. Return the summary, and whether y has NaN."""
+        job = self.job
         if job.checkpoint is not None and not job.dataset.is_counted:
-            return Summing(replace(job, dataset=counted(job.dataset, job.runner))).run()
-        runner, summarise = Runner(job.options.progress, self.budget()), partial(_summarise, add)
-        plan = Pass("gram", job.dataset, summarise, add.merge, job.task_size, runner, add.absorb)
+            # A checkpoint identifies its parts by their spans, which needs the chunks' lengths.
+            counted_job = replace(job, dataset=counted(job.dataset, job.runner))
+            return GramPass(counted_job).run()
+
+        accumulator = self.accumulator
+        runner = Runner(job.options.progress, self.budget())
+        summarise = partial(_summarise_span, accumulator)
+        # This is no `DaskReduction`, because a checkpoint stores the nodes of this one pass's tree.
+        summing = Pass(
+            "gram",
+            job.dataset,
+            summarise,
+            accumulator.merge,
+            job.task_size,
+            runner,
+            accumulator.absorb,
+        )
         if job.checkpoint is None:
-            total = run_pass(plan)
+            total = run_pass(summing)
         else:
-            summed = str(job.precision), self._description()
-            total = Checkpoint.open(job.checkpoint, plan, add.restore, *summed).run(plan)
-        return self.result(self.finish(total), total.negative), bool(total.negative[2])
+            description = self._checkpoint_description()
+            checkpoint = Checkpoint.open(
+                job.checkpoint, summing, accumulator.restore, str(job.precision), description
+            )
+            total = checkpoint.run(summing)
 
-    def finish(self, total: Signed) -> Moments:
-        """Return the moments of the map itself, from what the tasks summed."""
-        moments = self.accumulator.finish(total)
+        flags = total.negative
+        summary = self.to_summary(self.to_moments(total), flags)
+        return summary, bool(flags[_Y_HAS_MISSING])
+
+    def to_moments(self, total: Signed) -> Moments:
+        """Convert the merged partials, which are of the raw features, to the moments of the map."""
+        raw_moments = self.accumulator.finish(total)
         with driver_threads(self.job.spec.mixing_order):
-            return moments.mixed(self.job.feature_map.mixing)
+            return raw_moments.mixed(self.job.feature_map.mixing)
 
-    def result(self, moments: Moments, negative: Array) -> Gram:
-        """`negative` says whether X, and whether y, held a negative value."""
-        job, targets = self.job, self.job.fitted_targets
+    def to_summary(self, moments: Moments, flags: Array) -> Gram:
+        """Wrap the moments of all rows as a `Gram`. `flags` are those of the merged partials."""
+        job = self.job
+        targets = job.fitted_targets
+        # Fourier sums have the accuracy of float64, whatever precision was chosen.
         precision = "float64" if moments.method == "nufft" else job.precision
         assert precision is not None
-        signs = job.feature_map.signed or bool(negative[0]), bool(negative[1])
-        shape = job.task_size.block_size, targets.flat, targets.names
-        source = Dataset({"X": job.dataset.X}, encoding=job.dataset.encoding)
-        return Gram(moments, job.features, precision, *shape, *signs, None, source)
+        return Gram(
+            _moments=moments,
+            features=job.features,
+            precision=precision,
+            block_size=job.task_size.block_size,
+            _flat=targets.flat,
+            output_names=targets.names,
+            signed=job.feature_map.signed or bool(flags[_X_HAS_NEGATIVE]),
+            _signed_targets=bool(flags[_Y_HAS_NEGATIVE]),
+            _source=Dataset({"X": job.dataset.X}, encoding=job.dataset.encoding),
+        )
 
-    def _description(self) -> dict[str, Any]:
-        job, targets = self.job, self.job.targets
-        encoding = () if job.dataset.encoding is None else job.dataset.encoding.definition()
+    def _checkpoint_description(self) -> dict[str, object]:
+        """Return the settings that a checkpoint must share with this job to be resumed by it."""
+        job = self.job
+        encoding = job.dataset.encoding
+        encoding_definition = () if encoding is None else encoding.definition()
+        classes = job.targets.classes
+        class_names = None if classes is None else [repr(label) for label in classes]
         return {
-            "features": digest(*job.feature_map.raw.definition(), *encoding),
+            "features": digest(*job.feature_map.raw.definition(), *encoding_definition),
             "method": job.route.name,
-            "classes": [targets.labels, targets.classes and list(map(repr, targets.classes))],
+            "classes": [job.targets.labels, class_names],
         }
 
 
-def _summarise(accumulator: SignWatcher, rows: Rows) -> Signed:
+def _summarise_span(accumulator: SignWatcher, rows: Rows) -> Signed:
     return accumulator(rows.X, rows.y, rows.weights)

@@ -1,79 +1,179 @@
-"""What a solver on a summary is given, and what it returns."""
+"""The interface of a solver that works from a `Gram` summary: `System` in, `Solved` out.
 
-from collections.abc import Callable
+With Z (N×D) the features, Y (N×P) the targets and W the row weights, a *summary* holds the
+cross-product matrices S = Z'WZ and G0 = Y'WZ, with the means. These are sufficient statistics for
+the squared error of any linear model, so a `Solver` never sees a row.
+
+`gram/method.py` calls a solver for a fit, and `search/scoring.py` for each fold of a search.
+`RidgeSolver` is an example, and docs/architecture.md describes how to add another.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import numpy as np
 
 from dask_rff.numerics.equations import Equations
 from dask_rff.numerics.moments import Moments
 from dask_rff.numerics.trials import Trial
 from dask_rff.utils.arrays import Array, Precision
 
-# The D×D float64 matrices that a solve holds: the packed summary, S and a Cholesky factor; or with
-# eigenvectors, those and LAPACK's room for them.
-CHOLESKY_MATRICES, SPECTRAL_MATRICES = 2.5, 4.5
+# The memory of a Cholesky solve, in D×D float64 matrices: the packed triangle of the summary
+# (one half), S, and the Cholesky factor.
+CHOLESKY_MATRICES = 2.5
+# The memory of a solve that also holds eigenvectors and LAPACK's workspace for them.
+SPECTRAL_MATRICES = 4.5
+
+
+def _ignore_progress(message: str) -> None:
+    """The default of `System.report`."""
 
 
 @dataclass(frozen=True, eq=False)
 class System:
-    """The equations of some rows: about their means, for a model with an intercept."""
+    """The normal equations C (S + penalty·I) = G0 of some rows, for coefficients C (P×D).
+
+    Attributes
+    ----------
+    moments : Moments
+        The row counts, the total weight, the weighted means `z_mean` (D) and `y_mean` (P), and the
+        centred cross-products.
+    precision : "float64", "float32", "int16" or "int8"
+        The type in which the cross-products were computed. The totals are always float64.
+    equations : Equations
+        `S` (D×D), `G0` (P×D) and each output's sum of squares, `y_squares` (P). They are centred
+        about the means if the solver is `centred`. A search passes the same arrays to every
+        candidate, so a solver must not change them.
+    start : Solved or None
+        The solution of nearly the same equations, which an iterative solver may use as a warm
+        start. It is given while the missing values of y are being imputed.
+    report : function of one string
+        An iterative solver may call this once for each iteration, to advance the progress bar.
+    """
 
     moments: Moments
     precision: Precision
     equations: Equations
-    # The solution of nearly the same equations, and what takes a remark on each step of a solve.
     start: "Solved | None" = None
-    report: Callable[[str], None] = lambda remark: None
+    report: Callable[[str], None] = _ignore_progress
 
     @classmethod
     def of(
         cls, moments: Moments, precision: Precision, *, centred: bool, shared: bool = False
     ) -> "System":
+        """Build the normal equations from moments. This allocates one D×D matrix.
+
+        With `centred`, the cross-products are taken about the means, which eliminates an
+        unpenalised intercept. With `shared`, the equations expect to be solved for many penalties,
+        and tridiagonalise S once in place of a Cholesky factorisation for each.
+        """
         if centred:
-            sums = moments.centred_products(), moments.yz, moments.yy
+            S = moments.centred_products()
+            G0 = moments.yz
+            y_squares = moments.yy
         else:
-            sums = moments.feature_products(), moments.cross_products(), moments.response_squares()
-        return cls(moments, precision, Equations(*sums, moments.noise, shared))
+            S = moments.feature_products()
+            G0 = moments.cross_products()
+            y_squares = moments.response_squares()
+        return cls(moments, precision, Equations(S, G0, y_squares, moments.noise, shared))
 
 
 @dataclass(frozen=True, eq=False)
 class Solved:
-    """The outputs z(x) coef' + intercept, and whether the summary was too coarse to give them."""
+    """A solver's result: the linear model that predicts z(x) @ coef.T + intercept.
+
+    Attributes
+    ----------
+    coef : array of P×D
+    intercept : array of P
+        Zeros for a model without an intercept.
+    inexact_coef : bool
+        Whether the rounding error of the summary may have changed the predictions noticeably.
+        With precision="auto" the pass is then repeated in float64. If that is not possible, or
+        does not help, the user is warned.
+    inexact_residuals : bool
+        Whether the model reports a figure based on the residual sum of squares, and rounding error
+        may dominate that sum. This too makes precision="auto" repeat the pass.
+    attributes : dict
+        Further fitted attributes to set on the estimator, such as `{"alpha_": 0.1}`. To be saved,
+        they must also be listed in the estimator's `@saved_as`.
+    unconverged : str or None
+        The text of a `ConvergenceWarning`, if the solver stopped before it converged.
+    """
 
     coef: Array
     intercept: Array
     inexact_coef: bool = False
-    # Whether the model reports residuals, and they are lost in rounding.
     inexact_residuals: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
-    # What to warn of, if the solver did not converge.
     unconverged: str | None = None
 
 
 class Solver(Protocol):
-    """A model's checked settings."""
+    """A model's validated settings, and the algorithm that takes a `System` to coefficients.
+
+    Only `solve` computes the fit. The other members are read before the pass over the rows, to
+    plan its memory and to choose its precision and the kernel's bandwidth. Plain attributes may
+    stand in for the properties. A search calls `solve` from several threads at once, so a solver
+    should be immutable.
+    """
 
     @property
     def penalty(self) -> float:
-        """What is expected to be added to the diagonal of S."""
+        """The ridge penalty that will be added to the diagonal of S, or a guess at it; 0 if none.
+
+        A larger penalty tolerates more rounding error, and so allows a faster precision.
+        """
 
     @property
     def chooses_penalty(self) -> bool:
-        """Whether it will raise that penalty for a noisy y."""
+        """Whether `solve` estimates the penalty from the data, and so raises it for a noisy y."""
 
     @property
     def centred(self) -> bool:
-        """Whether the model has an intercept."""
+        """Whether the model has an intercept, and so takes equations centred about the means."""
 
     @property
     def reports_residuals(self) -> bool:
-        """Whether users see a figure that rests on the residual sum of squares."""
+        """Whether users see a figure, such as a standard error, based on the residual variance.
+
+        If so, precision="auto" takes float64 where the model fits y almost exactly.
+        """
 
     @property
     def trial(self) -> Trial:
-        """The quick fit by which an automatic bandwidth is chosen for this solver."""
+        """A quick fit on a sample, whose validation error ranks the bandwidths for gamma="auto"."""
 
     def matrices(self, n_outputs: int | None, n_components: int | None) -> float:
-        """The D×D matrices that solving holds. Refuses settings that do not suit these sizes."""
+        """Return the peak memory of `solve` in D×D float64 matrices, the summary included.
 
-    def solve(self, system: System) -> Solved: ...
+        A Cholesky solve holds 2.5, and an eigendecomposition 4.5. The arguments are P and D, or
+        None if only the data can tell. No row has been read yet, so this is also the place to
+        raise ValueError for settings that do not suit those sizes.
+        """
+
+    def solve(self, system: System) -> Solved:
+        """Return the fitted coefficients, leaving `system` unchanged.
+
+        One fit may call this several times, so report any problem in the result, not by a warning.
+        """
+
+
+def sum_squared_errors(moments: Moments, fits: Sequence[Solved]) -> Array:
+    """Return the weighted sum of squared errors (fits × P) on the rows that `moments` summarises.
+
+    For one output with coefficients c and intercept b, and with centred S, G0 and y, it is
+
+        (‖y‖² - 2 c·G0 + c S c')  +  (total weight) · (ȳ - b - c·z̄)²,
+
+    which is the variation of the errors about their mean, plus the squared bias.
+    """
+    coef = np.array([fit.coef for fit in fits])
+    intercept = np.array([fit.intercept for fit in fits])
+    n_components = coef.shape[2]
+    coef_times_S = (coef.reshape(-1, n_components) @ moments.centred_products()).reshape(coef.shape)
+    about_mean = moments.yy + np.einsum("cpd,cpd->cp", coef, coef_times_S - 2 * moments.yz)
+    bias = (moments.y_mean - intercept) - coef @ moments.z_mean
+    # Cancellation can leave the first term slightly negative.
+    return np.maximum(about_mean, 0) + moments.weight * bias**2

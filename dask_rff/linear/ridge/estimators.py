@@ -1,4 +1,9 @@
-"""Kernel ridge regression and classification."""
+"""The public estimators `KernelRidge` and `KernelRidgeClassifier`.
+
+They inherit fitting and prediction from `gram/estimator.py`, which summarises the rows in one pass
+as a `Gram` (Z'Z and Y'Z, for the features Z). The mathematics is in `ridge/solver.py`. This file
+adds the parameters, and the posterior standard deviation of a regressor's predictions.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -6,21 +11,22 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.base import is_regressor
+from sklearn.frozen import FrozenEstimator
 
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.runner import Progress
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
-from dask_rff.features.transformer import map_of
+from dask_rff.features.transformer import Features, map_of
 from dask_rff.fit.estimator import flattened
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.linear.gram.estimator import GramClassifier, GramModel, GramRegressor
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.linear.gram.system import System
-from dask_rff.linear.ridge.solver import RidgeSolver, Spread
+from dask_rff.linear.ridge.solver import PosteriorStd, RidgeSolver
 from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Data
+from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 from dask_rff.utils.warning import warn
@@ -28,28 +34,35 @@ from dask_rff.utils.warning import warn
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The uncertainty of a fit. Its D×D matrix is derived on first use, and never pickled."""
+    """What a fit keeps in order to give its uncertainty: its summary and its settings."""
 
-    g: Gram
+    summary: Gram
     solver: RidgeSolver
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"g": self.g, "solver": self.solver}
-
     @cached_property
-    def spread(self) -> Spread:
-        system = System.of(self.g._moments, self.g.precision, centred=self.solver.centred)
-        with driver_threads(self.g.n_components):
-            return self.solver.spread(system, map_of(self.g.features), flat=self.g._flat)
+    def std(self) -> PosteriorStd:
+        """The function behind `return_std`. It costs O(D³), so it is made only on first use."""
+        summary = self.summary
+        system = System.of(summary._moments, summary.precision, centred=self.solver.centred)
+        with driver_threads(summary.n_components):
+            return self.solver.posterior_std(
+                system, map_of(summary.features), single_output=summary._flat
+            )
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the cached `std`, whose D×D matrix can be derived again."""
+        return {"summary": self.summary, "solver": self.solver}
 
 
 @saved_as(None, "alpha_")
-class _Ridge(GramModel):
+class _RidgeModel(GramModel):
+    """The parameters and the solver that the regressor and the classifier share."""
+
     alpha_: float
 
     def __init__(
         self,
-        features: Any = None,
+        features: Features | FrozenEstimator | None = None,
         *,
         alpha: float | str = "auto",
         fit_intercept: bool = True,
@@ -69,14 +82,13 @@ class _Ridge(GramModel):
         self.progress = progress
 
     def _solver(self) -> RidgeSolver:
-        centred = arguments.flag("fit_intercept", self.fit_intercept)
-        return RidgeSolver(
-            arguments.number_or_auto("alpha", self.alpha), centred, is_regressor(self)
-        )
+        fit_intercept = arguments.flag("fit_intercept", self.fit_intercept)
+        alpha = arguments.number_or_auto("alpha", self.alpha)
+        return RidgeSolver(alpha, centred=fit_intercept, reports_residuals=is_regressor(self))
 
 
 @saved_as("KernelRidge", solved_by="_solved_by")
-class KernelRidge(GramRegressor, _Ridge):
+class KernelRidge(GramRegressor, _RidgeModel):
     """Minimises Σ w ‖y - z(x) A - c‖² + alpha ‖A‖², as scikit-learn's `Ridge` does on features z.
 
     Fitting is one pass over the rows and a Cholesky solve that holds 20·D² bytes, whatever N is.
@@ -88,8 +100,8 @@ class KernelRidge(GramRegressor, _Ridge):
         By default `RandomFourierFeatures()`. A fitted map, or one in `FrozenEstimator`, is used
         as it is; an unfitted one is cloned and fitted.
     alpha : "auto" or float
-        The penalty. "auto" takes the one that makes y most likely, from the summary alone. At 0,
-        a singular S gets the minimum-norm solution.
+        The penalty. "auto" maximises the marginal likelihood of y, from the summary alone. At 0,
+        a singular Z'Z gets the minimum-norm solution.
     fit_intercept : bool
         Whether to fit c, which is not penalised.
     block_size, method, device, progress
@@ -135,45 +147,55 @@ class KernelRidge(GramRegressor, _Ridge):
         array of N or N×P, as y was
             With `return_std`, a pair of such arrays. Lazy for Dask or Zarr input.
         """
-        mean = self._predict(rows := self._open(X))
+        rows = self._open(X)
+        mean = self._predict(rows)
         if not arguments.flag("return_std", return_std):
             return mean
-        spread = self._posterior.spread
-        if spread.mixing is not None and spread.penalty == 0:
+        posterior_std = self._posterior.std
+        self._warn_if_std_is_unreliable(posterior_std)
+        task_size = TaskSize.of(len(posterior_std.raw_whitening))
+        row_shape = mean.shape[1:]
+        std = map_rows(rows, posterior_std, row_shape, float, task_size, "std")
+        return mean, std
+
+    @property
+    def noise_variance_(self) -> Array | float:
+        if not hasattr(self, "_posterior"):
+            raise AttributeError("noise_variance_ needs a fitted model.")
+        return np.square(self._posterior.std.noise_std)
+
+    def _warn_if_std_is_unreliable(self, posterior_std: PosteriorStd) -> None:
+        """Warn if the model has no prior, or if its noise variance is lost in rounding error."""
+        is_nystrom = posterior_std.mixing is not None
+        if is_nystrom and posterior_std.penalty == 0:
             warn(
                 "At alpha=0 a Nyström model has no prior, so return_std falls towards zero away "
                 "from the landmarks. Fit with alpha above 0."
             )
-        if spread.inexact_residuals:
-            remedy = (
-                "Fit with precision='float64'"
-                if self.precision_ != "float64"
-                else "Fit the residuals of y from a first model instead"
-            )
+        if posterior_std.inexact_residuals:
+            if self.precision_ == "float64":
+                remedy = "Fit the residuals of y from a first model instead"
+            else:
+                remedy = "Fit with precision='float64'"
             warn(
                 f"The residuals are too small beside y for a {self.precision_} summary to measure, "
                 f"so return_std may be off by more than {ROUNDINGS[self.precision_].tolerance}. "
                 f"{remedy}.",
                 LinAlgWarning,
             )
-        return mean, map_rows(
-            rows, spread, mean.shape[1:], float, TaskSize.of(len(spread.E)), "spread"
-        )
-
-    @property
-    def noise_variance_(self) -> Any:
-        if not hasattr(self, "_posterior"):
-            raise AttributeError("noise_variance_ needs a fitted model.")
-        return np.square(self._posterior.spread.sigma)
 
     def _assign(self, fitted: Fitted) -> Self:
+        """Adopt a fit, and record the penalty that it used in place of any "auto"."""
         super()._assign(flattened(fitted))
         self._solved_by = replace(self._solver(), alpha=self.alpha_)
         return self
 
     @property
     def _solved_by(self) -> RidgeSolver:
-        """The settings of the fit, which `return_std` follows whatever is set later."""
+        """The settings of the fit, which `return_std` follows even after `set_params`.
+
+        They are saved with the model, and assigning them on loading rebuilds `_posterior`.
+        """
         return self._posterior.solver
 
     @_solved_by.setter
@@ -182,7 +204,7 @@ class KernelRidge(GramRegressor, _Ridge):
 
 
 @saved_as("KernelRidgeClassifier")
-class KernelRidgeClassifier(GramClassifier, _Ridge):
+class KernelRidgeClassifier(GramClassifier, _RidgeModel):
     """`KernelRidge` on one-hot labels, with the same parameters, attributes and costs.
 
     Attributes

@@ -1,45 +1,43 @@
-"""The scikit-learn face of the search."""
+"""The public estimator `GramSearchCV`: a grid search with scikit-learn's interface.
+
+It validates its arguments, has `search/method.py` score the candidates, and refits the best. All
+fits are solved from *summaries* of the rows (Z'Z and Y'Z, which users see as a `Gram`), so one read
+of the rows serves every candidate, every fold and the refit.
+"""
 
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-import scipy.stats
-from scipy.linalg import LinAlgWarning
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.frozen import FrozenEstimator
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
 from sklearn.model_selection import ParameterGrid
-from sklearn.utils import get_tags
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
-from dask_rff.features.transformer import open_for, own_copy
+from dask_rff.features.transformer import open_for
 from dask_rff.fit.best_estimator import BestEstimatorMixin
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
-from dask_rff.inputs.opening import Input, open_vector
+from dask_rff.inputs.opening import open_vector
 from dask_rff.linear.gram.estimator import GramModel
 from dask_rff.linear.gram.summary import Gram
-from dask_rff.linear.search.folds import MOST_FOLDS, Folds
-from dask_rff.linear.search.grid import Candidate
-from dask_rff.linear.search.method import Search
-from dask_rff.linear.search.rescoring import row_score
-from dask_rff.linear.search.scoring import Scores
-from dask_rff.linear.search.sites import scores_between
-from dask_rff.numerics.precision import ROUNDINGS
+from dask_rff.linear.search import results
+from dask_rff.linear.search.folds import MAX_FOLDS, Folds
+from dask_rff.linear.search.grid import ParamGrid, build_candidates
+from dask_rff.linear.search.method import SearchMethod
+from dask_rff.linear.search.row_scoring import RowMetric, parse_scoring
+from dask_rff.linear.search.scoring import score_summaries
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
-from dask_rff.utils.warning import warn
 
-# Scores that differ by less than this share count as level.
-_FLAT = 1e-3
-_PREFIX = "features__"
+# NumPy's codes for the types that may name a fold: booleans, numbers, objects and strings.
+_FOLD_DTYPE_KINDS = "biufOUST"
 
 
-def _estimator_has(method: str) -> Callable[[Any], bool]:
+def _estimator_has(method: str) -> Callable[["GramSearchCV"], bool]:
+    """Return the test by which the search offers a method only if its estimator does."""
     return lambda search: hasattr(search.estimator, method)
 
 
@@ -97,12 +95,12 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
 
     def __init__(
         self,
-        estimator: Any,
-        param_grid: Any,
+        estimator: GramModel,
+        param_grid: ParamGrid,
         *,
-        scoring: Any = None,
+        scoring: str | RowMetric | None = None,
         cv: int = 5,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | np.random.Generator | None = 0,
     ) -> None:
         self.estimator = estimator
         self.param_grid = param_grid
@@ -119,23 +117,26 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         in the scores.
         """
         features = getattr(self.estimator, "features", None)
-        opened, target, weights = open_for(features, X, y, sample_weight)
-        others = {} if folds is None else {"folds": open_vector(folds, "folds", "biufOUST")}
-        job = _checked(self.estimator)._job(opened, target, weights, **others)
-        grid = _candidates(self.estimator, self.param_grid, job, opened)
-        scoring = row_score(self.scoring, job.targets.labels)
-        search = Search(grid, dealt := self._folds(job), scoring)
-        best = run(job, search)
+        X, y, sample_weight = open_for(features, X, y, sample_weight)
+        extra_inputs = {}
+        if folds is not None:
+            extra_inputs["folds"] = open_vector(folds, "folds", _FOLD_DTYPE_KINDS)
+        self._check_estimator()
+        job = self.estimator._job(X, y, sample_weight, **extra_inputs)
 
-        self.cv_results_ = _results([candidate.params for candidate in grid], search.scores)
-        self.n_splits_, self.n_passes_ = len(dealt.names), search.n_passes
-        self._refit(best.candidate.index, best.g)
-        _warn_of_doubts(grid, search.scores, best.g)
-        if len({c.params["rank"] for c in grid if "rank" in c.params}) > 1:
-            warn(
-                "Cross-validation favours the largest rank, since a copy of a basis column lowers "
-                "the penalty. Set rank='auto', which counts the directions above the noise."
-            )
+        candidates = build_candidates(self.estimator, self.param_grid, job, X)
+        row_metric = parse_scoring(self.scoring, has_labels=job.targets.labels)
+        cv_folds = self._make_folds(job)
+        search = SearchMethod(candidates, cv_folds, row_metric)
+        winner = run(job, search)
+
+        grid = [candidate.params for candidate in candidates]
+        self.cv_results_ = results.build_cv_results(grid, search.scores)
+        self.n_splits_ = len(cv_folds.names)
+        self.n_passes_ = search.n_passes
+        self._refit(winner.candidate.index, winner.summary)
+        results.warn_of_unreliable_scores(grid, search.scores, winner.summary)
+        results.warn_if_rank_varies(grid)
         return self
 
     @atomic
@@ -151,30 +152,32 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         -------
         self
         """
-        is_listed = isinstance(summaries, Sequence) and all(isinstance(g, Gram) for g in summaries)
-        if not is_listed or len(summaries) < 2:
+        is_list = isinstance(summaries, Sequence) and all(isinstance(g, Gram) for g in summaries)
+        if not is_list or len(summaries) < 2:
             raise TypeError("fit_gram takes a list of two or more results of gram().")
-        estimator, grid = _checked(self.estimator), list(ParameterGrid(self.param_grid))
-        if row_score(self.scoring, is_classifier(estimator)) or any(
-            set(params) - set(estimator._tunable) for params in grid
-        ):
+        self._check_estimator()
+        estimator = self.estimator
+        grid = list(ParameterGrid(self.param_grid))
+        row_metric = parse_scoring(self.scoring, has_labels=is_classifier(estimator))
+        has_other_keys = any(set(params) - set(estimator._tunable) for params in grid)
+        if row_metric is not None or has_other_keys:
             raise ValueError(
                 f"Summaries serve only the squared error, and only the keys {estimator._tunable}."
             )
-        estimator._check_summary(total := sum(summaries[1:], summaries[0]))
-        solvers = [estimator._with(own)._solver() for own in grid]
-        scores = scores_between(list(summaries), solvers, total.precision)
-        self.cv_results_, self.n_splits_, self.n_passes_ = _results(grid, scores), len(summaries), 0
-        return self._refit(int(self.cv_results_["mean_test_score"].argmax()), total)
 
-    def _refit(self, best: int, g: Gram) -> Self:
-        self.best_index_, self.best_params_ = best, self.cv_results_["params"][best]
-        self.best_estimator_ = self.estimator._with(self.best_params_).fit_gram(g)
-        self.best_score_ = float(self.cv_results_["mean_test_score"][best])
-        _warn_of_edges(self.cv_results_, best)
+        total = sum(summaries[1:], start=summaries[0])
+        estimator._check_summary(total)
+        solvers = [estimator._copy_with_params(params)._solver() for params in grid]
+        scores = score_summaries(list(summaries), solvers, total.precision)
+
+        self.cv_results_ = results.build_cv_results(grid, scores)
+        self.n_splits_ = len(summaries)
+        self.n_passes_ = 0
+        best_index = int(self.cv_results_["mean_test_score"].argmax())
+        self._refit(best_index, total)
         return self
 
-    def predict(self, X: Data, **options: Any) -> Any:
+    def predict(self, X: Data, **options: object) -> Any:
         """The best estimator's predictions; `KernelRidge` takes `return_std`."""
         return self._best.predict(X, **options)
 
@@ -184,7 +187,7 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
 
     @available_if(_estimator_has("predict_proba"))
     def predict_proba(self, X: Data) -> Any:
-        """The best estimator's class shares (N×P); lazy for Dask or Zarr input."""
+        """The best estimator's class probabilities (N×P); lazy for Dask or Zarr input."""
         return self._best.predict_proba(X)
 
     @available_if(_estimator_has("decision_function"))
@@ -196,112 +199,42 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
     def classes_(self) -> Array:
         return self._best.classes_
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = get_tags(self.estimator)
+        # An NMF is also a transformer, but the search has no `transform`.
         tags.transformer_tags = None
         return tags
 
-    def _folds(self, job: Job) -> Folds:
+    def _check_estimator(self) -> None:
+        """Refuse an estimator that cannot be solved from a summary."""
+        if not isinstance(self.estimator, GramModel):
+            raise TypeError(
+                f"GramSearchCV needs a ridge or NMF estimator of dask_rff, got {self.estimator!r}. "
+                "A model that is fitted by passes has no Gram: AutoKernelRegressor and "
+                "AutoKernelClassifier tune one, and scikit-learn's GridSearchCV takes any "
+                "estimator."
+            )
+
+    def _make_folds(self, job: Job) -> Folds:
+        """Return the folds that were passed to `fit`, or else `cv` random ones."""
         if "folds" in job.dataset.sources:
-            return Folds.given(job.dataset.sources["folds"], job.runner)
+            return Folds.from_array(job.dataset.sources["folds"], job.runner)
         cv = arguments.integer("cv (for other splits, pass folds= to fit)", self.cv, minimum=2)
-        if cv > min(n_rows := job.dataset.n_rows or cv, MOST_FOLDS):
+        # If the rows have not been counted yet, an empty fold is refused after the pass.
+        n_rows = job.dataset.n_rows or cv
+        if cv > min(n_rows, MAX_FOLDS):
             raise ValueError(
-                f"cv={cv} must be at most {MOST_FOLDS:,} and at most n_samples={n_rows}."
+                f"cv={cv} must be at most {MAX_FOLDS:,} and at most n_samples={n_rows}."
             )
-        return Folds(tuple(range(cv)), arguments.seed(self.random_state))
+        return Folds.random(cv, seed=arguments.seed(self.random_state))
 
-
-def _checked(estimator: Any) -> GramModel:
-    if not isinstance(estimator, GramModel):
-        raise TypeError(
-            f"GramSearchCV needs a ridge or NMF estimator of dask_rff, got {estimator!r}. "
-            "A model that is fitted by passes has no Gram: AutoKernelRegressor and "
-            "AutoKernelClassifier tune one, and scikit-learn's GridSearchCV takes any estimator."
-        )
-    return estimator
-
-
-def _candidates(estimator: GramModel, param_grid: Any, job: Job, X: Input) -> list[Candidate]:
-    """Return the candidates in scikit-learn's order."""
-    if job.encoder.has_target_means:
-        raise ValueError(
-            "GramSearchCV cannot score an encoder with target_means=True, since the means would "
-            "hold the targets of the held-out folds. Use scikit-learn's GridSearchCV."
-        )
-    served, result = list(estimator._tunable), list[Candidate]()
-    if not isinstance(estimator.features, FrozenEstimator):
-        served += [_PREFIX + name for name in job.features._tunable()]
-    for index, params in enumerate(ParameterGrid(param_grid)):
-        if unserved := sorted(set(params) - set(served)):
-            raise ValueError(
-                f"GramSearchCV cannot vary {unserved} for this estimator and map; it can vary "
-                f"{served}. Set the others on the estimator, or use scikit-learn's GridSearchCV."
-            )
-        own = {key: value for key, value in params.items() if not key.startswith(_PREFIX)}
-        changes = {key.removeprefix(_PREFIX): params[key] for key in params if key not in own}
-        features = (
-            own_copy(clone(job.features).set_params(**changes), X) if changes else job.features
-        )
-        result.append(
-            Candidate(index, params, estimator._with(own)._solver(), job.with_map(features))
-        )
-    if not result:
-        raise ValueError("param_grid has no candidates. Give each key a list of values.")
-    return result
-
-
-def _results(grid: list[dict[str, Any]], scores: Scores) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    for name in sorted({name for params in grid for name in params}):
-        values = [params[name] for params in grid if name in params]
-        numeric = np.array(values).dtype.kind in "iuf"
-        column = np.ma.masked_all(len(grid), np.array(values).dtype if numeric else object)
-        column[[name in params for params in grid]] = values
-        results[f"param_{name}"] = column
-    results["params"] = grid
-    splits = np.array([scores.values[index] for index in range(len(grid))])
-    results |= {f"split{number}_test_score": column for number, column in enumerate(splits.T)}
-    means = splits.mean(axis=1)
-    results |= {"mean_test_score": means, "std_test_score": splits.std(axis=1)}
-    return results | {"rank_test_score": scipy.stats.rankdata(-means, "min").astype(np.int32)}
-
-
-def _warn_of_edges(results: dict[str, Any], best: int) -> None:
-    """Warn where the score is still improving at an end of three or more values of a scale."""
-    winner, scores = results["params"][best], results["mean_test_score"]
-    for name in ("alpha", "features__gamma"):
-        line = {
-            params[name]: score
-            for params, score in zip(results["params"], scores, strict=True)
-            if isinstance(params.get(name), Real) and params | {name: winner.get(name)} == winner
-        }
-        if len(line) < 3 or winner[name] == 0:
-            continue
-        values = sorted(line)
-        for edge, neighbour, side in ((*values[:2], "smaller"), (*values[:-3:-1], "larger")):
-            if winner[name] == edge and line[edge] - line[neighbour] > _FLAT * abs(line[edge]):
-                warn(
-                    f"The best {name}, {edge:.3g}, is at the edge of the grid, where the score is "
-                    f"still improving. Add {side} values."
-                )
-
-
-def _warn_of_doubts(grid: list[Candidate], scores: Scores, g: Gram) -> None:
-    finer = "precision='float64' if it was not" if g.method == "blas" else "method='blas'"
-    doubts = {
-        LinAlgWarning: (
-            scores.inexact_coef,
-            f"may be off by more than {ROUNDINGS[g.precision].tolerance}, as the summary is too "
-            f"coarse for so small an alpha or error. Raise the smallest alpha, or pass "
-            f"{finer}.",
-        ),
-        ConvergenceWarning: (
-            scores.unconverged,
-            "come from fits that had not converged. Raise max_iter or tol.",
-        ),
-    }
-    for category, (indices, problem) in doubts.items():
-        if indices:
-            which = f"{len(indices)} candidates, such as {grid[max(indices)].params},"
-            warn(f"The scores of {which} {problem}", category)
+    def _refit(self, best_index: int, summary: Gram) -> None:
+        """Fit the best candidate on the summary of all rows, and set the `best_` attributes."""
+        grid = self.cv_results_["params"]
+        mean_scores = self.cv_results_["mean_test_score"]
+        self.best_index_ = best_index
+        self.best_params_ = grid[best_index]
+        self.best_score_ = float(mean_scores[best_index])
+        best_estimator = self.estimator._copy_with_params(self.best_params_)
+        self.best_estimator_ = best_estimator.fit_gram(summary)
+        results.warn_if_best_at_edge(grid, mean_scores, self.best_params_)

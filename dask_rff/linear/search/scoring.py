@@ -1,152 +1,163 @@
-"""Every candidate of a family on every fold, from the folds' summaries alone."""
+"""Fits every candidate of a search without each fold, and scores it there, from summaries alone.
+
+A *summary* holds the means and cross-products of some rows' features and targets. A ridge or NMF
+fit needs only the summary of its training rows, and its squared error is a quadratic form in the
+summary of the validation rows. So nothing here reads a row. A *family* is the candidates that share
+the summaries of one feature map.
+"""
 
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import groupby
-from typing import Any
 
-import numpy as np
 from dask.system import CPU_COUNT
 
 from dask_rff.engine.threads import driver_threads, one_blas_thread
-from dask_rff.linear.gram.system import Solved, System
-from dask_rff.linear.search.folds import TRAIN_ONLY, Folds, training_sets
-from dask_rff.linear.search.grid import Candidate
-from dask_rff.numerics.moments import Moments, merge
+from dask_rff.features.base import FeatureMap
+from dask_rff.linear.gram.summary import Gram
+from dask_rff.linear.gram.system import Solved, Solver, System, sum_squared_errors
+from dask_rff.linear.search.folds import FoldMoments, FoldName, Folds
+from dask_rff.linear.search.grid import Candidate, narrow_moments
+from dask_rff.numerics.moments import Moments
 from dask_rff.numerics.precision import residuals_are_inexact
 from dask_rff.utils.arrays import Array, Precision
 
-# From this many penalties on, one reduction of S is faster than a Cholesky factor for each.
-_MANY_PENALTIES = 8
-_SMALL_ORDER, _MOST_AT_ONCE = 2048, 8
+# These three are heuristics.
+
+# From about this many penalties, tridiagonalising Z'Z once beats a Cholesky factor for each.
+_MIN_PENALTIES_TO_SHARE = 8
+# Up to this D a factorisation gains little from BLAS's threads, so each fold takes a thread.
+_MAX_COMPONENTS_FOR_PARALLEL_FOLDS = 2048
+# Each fold in progress holds the matrices of a solve.
+_MAX_PARALLEL_FOLDS = 8
 
 
 @dataclass
 class Scores:
-    """By candidate number: minus the mean squared error on each fold, and any doubts."""
+    """The results of a cross-validation. Keys and members are the indices of candidates."""
 
-    values: dict[int, list[float]] = field(default_factory=dict)
-    inexact_coef: set[int] = field(default_factory=set)
+    # The score on each fold, where higher is better: by default, minus the mean squared error.
+    fold_scores: dict[int, list[float]] = field(default_factory=dict)
+    # The fit without each fold. It is kept only if a pass over the rows is still to score it.
+    fold_fits: dict[int, list[Solved]] = field(default_factory=dict)
+    # The candidates whose fit or error on some fold may be spoilt by rounding error.
+    inexact: set[int] = field(default_factory=set)
+    # The candidates whose fit on some fold did not converge.
     unconverged: set[int] = field(default_factory=set)
-    # The fit without each fold, if another score is still to be taken of it.
-    fits: dict[int, list[Solved]] = field(default_factory=dict)
 
     def extend(self, other: "Scores") -> None:
-        for index, values in other.values.items():
-            self.values.setdefault(index, []).extend(values)
-        for index, fits in other.fits.items():
-            self.fits.setdefault(index, []).extend(fits)
-        self.inexact_coef |= other.inexact_coef
+        """Add the results of later folds, or of other candidates."""
+        for index, scores in other.fold_scores.items():
+            self.fold_scores.setdefault(index, []).extend(scores)
+        for index, fits in other.fold_fits.items():
+            self.fold_fits.setdefault(index, []).extend(fits)
+        self.inexact |= other.inexact
         self.unconverged |= other.unconverged
 
 
-def split(summaries: dict[Any, Moments], folds: Folds) -> tuple[list[Moments], Moments, Moments]:
-    """The scored folds, the rows that only train, and all rows; over the same classes."""
-    total = reduce(merge, (summaries[n] for n in (*folds.names, TRAIN_ONLY) if n in summaries))
-    nothing = Moments.zero(len(total.z_mean), len(total.y_mean), total.classes)
-    *parts, outside = (summaries.get(name, nothing) for name in (*folds.names, TRAIN_ONLY))
-    for name, part in zip(folds.names, parts, strict=True):
-        if part.weight == 0 or part.n_weighted == total.n_weighted:
-            raise ValueError(
-                f"Fold {name!r} has {part.n_weighted} of the n_samples={total.n_weighted} rows "
-                "with a weight above zero. Each fold needs some, and must leave some to train on."
-            )
-    if total.classes is not None:
-        parts, outside = [part.over(total.classes) for part in parts], outside.over(total.classes)
-    return parts, outside, total
+def n_parallel_folds(n_components: int, n_folds: int) -> int:
+    """Return how many folds are solved at once."""
+    if n_components > _MAX_COMPONENTS_FOR_PARALLEL_FOLDS:
+        return 1
+    return min(CPU_COUNT, n_folds, _MAX_PARALLEL_FOLDS)
 
 
-def narrowed(moments: Moments, feature_map: Any, candidate: Candidate) -> Moments:
-    """The moments of a candidate's map, from those of its family's widest."""
-    if (width := candidate.job.spec.n_components) >= feature_map.n_components:
-        return moments
-    return moments.selected(*feature_map.leading(width))
+def shares_factorisation(candidates: Sequence[Candidate]) -> bool:
+    """Whether one tridiagonal form of Z'Z should serve all these candidates.
+
+    A search over the rank of an NMF needs a spectral decomposition however few candidates it has.
+    """
+    varies_rank = any("rank" in candidate.params for candidate in candidates)
+    return len(candidates) >= _MIN_PENALTIES_TO_SHARE or varies_rank
 
 
-def widened(coef: Array, feature_map: Any) -> Array:
-    """The coefficients on the family's widest map that give the same outputs as a candidate's."""
-    if coef.shape[1] == feature_map.n_components:
-        return coef
-    columns, factor = feature_map.leading(coef.shape[1])
-    wide = np.zeros((len(coef), feature_map.n_components))
-    wide[:, columns] = factor * coef
-    return wide
-
-
-def folds_at_once(n_components: int, n_folds: int) -> int:
-    """Small decompositions gain little from BLAS threads, so they take a thread each instead."""
-    return min(CPU_COUNT, n_folds, _MOST_AT_ONCE) if n_components <= _SMALL_ORDER else 1
-
-
-def score(
+def score_family(
     family: list[Candidate],
-    feature_map: Any,
-    parts: list[Moments],
-    outside: Moments,
+    widest_map: FeatureMap,
+    fold_moments: FoldMoments,
     precision: Precision,
-    keeps_fits: bool,
+    *,
+    keep_fits: bool,
 ) -> Scores:
-    D, splits = feature_map.n_components, zip(parts, training_sets(parts, outside), strict=True)
-    scores, at_once = Scores(), folds_at_once(D, len(parts))
+    """Cross-validate a family, given the moments of its widest map in this precision."""
+    n_components = widest_map.n_components
+    n_threads = n_parallel_folds(n_components, len(fold_moments.validation))
 
-    def score_split(held_out: Moments, training: Moments) -> Scores:
-        with driver_threads(D * (at_once == 1)):
-            found = _score_split(family, feature_map, held_out, training, precision)
-        return found if keeps_fits else replace(found, fits={})
+    def score_in_thread(training: Moments, validation: Moments) -> Scores:
+        # BLAS may have more threads only if the folds are solved one at a time.
+        with driver_threads(n_components) if n_threads == 1 else one_blas_thread:
+            split_scores = _score_split(family, widest_map, training, validation, precision)
+        return split_scores if keep_fits else replace(split_scores, fold_fits={})
 
-    with one_blas_thread.lifted(), ThreadPoolExecutor(at_once) as pool:
-        # Only a few training sums exist at a time.
-        running: deque[Future[Scores]] = deque()
-        for pair in splits:
-            running.append(pool.submit(score_split, *pair))
-            if len(running) > at_once:
-                scores.extend(running.popleft().result())
-        for future in running:
+    scores = Scores()
+    with one_blas_thread.lifted(), ThreadPoolExecutor(n_threads) as pool:
+        pending: deque[Future[Scores]] = deque()
+        for training, validation in fold_moments.splits():
+            pending.append(pool.submit(score_in_thread, training, validation))
+            # Waiting here means that only a few D×D training sums exist at a time.
+            if len(pending) > n_threads:
+                scores.extend(pending.popleft().result())
+        for future in pending:
             scores.extend(future.result())
+    return scores
+
+
+def score_summaries(summaries: list[Gram], solvers: list[Solver], precision: Precision) -> Scores:
+    """Cross-validate solvers with each of the user's summaries of one map as a fold."""
+    moments_by_fold: dict[FoldName, Moments] = {
+        number: summaries[0]._aligned_moments(summary) for number, summary in enumerate(summaries)
+    }
+    fold_moments = FoldMoments.collect(moments_by_fold, Folds(tuple(moments_by_fold)))
+    shared = len(solvers) > _MIN_PENALTIES_TO_SHARE
+    scores = Scores()
+    for training, validation in fold_moments.splits():
+        fits = _solve_all(solvers, training, precision, shared=shared)
+        for index, errors in enumerate(sum_squared_errors(validation, fits)):
+            scores.fold_scores.setdefault(index, []).append(_negative_mse(errors, validation))
     return scores
 
 
 def _score_split(
     family: list[Candidate],
-    feature_map: Any,
-    held_out: Moments,
+    widest_map: FeatureMap,
     training: Moments,
+    validation: Moments,
     precision: Precision,
 ) -> Scores:
+    """Fit and score every candidate of a family, which is sorted by width, on one split."""
     scores = Scores()
-    for _, group in groupby(family, lambda candidate: candidate.job.spec.n_components):
-        members = list(group)
-        fits = _fit_all(members, narrowed(training, feature_map, members[0]), precision)
-        fold = narrowed(held_out, feature_map, members[0])
-        for candidate, fit, errors in zip(members, fits, fold_errors(fold, fits), strict=True):
-            scores.values[candidate.index] = [-float(errors.mean() / fold.weight)]
-            scores.fits[candidate.index] = [Solved(fit.coef, fit.intercept)]
-            if (
-                fit.inexact_coef
-                or residuals_are_inexact(errors.sum(), fit.coef, fold, precision).any()
-            ):
-                scores.inexact_coef.add(candidate.index)
+    for n_components, group in groupby(family, key=lambda candidate: candidate.n_components):
+        candidates = list(group)
+        fits = _solve_all(
+            [candidate.solver for candidate in candidates],
+            narrow_moments(training, widest_map, n_components),
+            precision,
+            shared=shares_factorisation(candidates),
+        )
+        fold = narrow_moments(validation, widest_map, n_components)
+        errors_by_fit = sum_squared_errors(fold, fits)
+        for candidate, fit, errors in zip(candidates, fits, errors_by_fit, strict=True):
+            scores.fold_scores[candidate.index] = [_negative_mse(errors, fold)]
+            # Without the fitted attributes, which may be large.
+            scores.fold_fits[candidate.index] = [Solved(fit.coef, fit.intercept)]
+            is_error_inexact = residuals_are_inexact(errors.sum(), fit.coef, fold, precision).any()
+            if fit.inexact_coef or is_error_inexact:
+                scores.inexact.add(candidate.index)
             if fit.unconverged:
                 scores.unconverged.add(candidate.index)
     return scores
 
 
-def shares_reduction(members: list[Candidate]) -> bool:
-    return len(members) >= _MANY_PENALTIES or any("rank" in member.params for member in members)
+def _solve_all(
+    solvers: list[Solver], training: Moments, precision: Precision, *, shared: bool
+) -> list[Solved]:
+    """Run each solver on one set of normal equations. They all agree about the intercept."""
+    system = System.of(training, precision, centred=solvers[0].centred, shared=shared)
+    return [solver.solve(system) for solver in solvers]
 
 
-def _fit_all(members: list[Candidate], training: Moments, precision: Precision) -> list[Solved]:
-    centred, shared = members[0].solver.centred, shares_reduction(members)
-    system = System.of(training, precision, centred=centred, shared=shared)
-    return [member.solver.solve(system) for member in members]
-
-
-def fold_errors(fold: Moments, fits: list[Solved]) -> Array:
-    """Each fit's sum of squared errors for each output: a quadratic form in the fold's moments."""
-    coef, intercept = np.array([f.coef for f in fits]), np.array([f.intercept for f in fits])
-    spread = (coef.reshape(-1, coef.shape[2]) @ fold.centred_products()).reshape(coef.shape)
-    about_mean = fold.yy + np.einsum("cpd,cpd->cp", coef, spread - 2 * fold.yz)
-    bias = (fold.y_mean - intercept) - coef @ fold.z_mean
-    return np.maximum(about_mean, 0) + fold.weight * bias**2
+def _negative_mse(sums_of_squares: Array, fold: Moments) -> float:
+    """Return minus a fold's mean squared error, from each output's sum of squared errors."""
+    return -float(sums_of_squares.mean() / fold.weight)
