@@ -1,17 +1,27 @@
-"""Sandwich standard errors for the coefficients of a factorisation, given its basis."""
+"""Sandwich standard errors for the coefficients of a factorisation, given its basis.
+
+The model's outputs are Z C' W', for features Z (N×D), coefficients C (Q×D) and a basis W (P×Q). Let
+H be the Hessian of the loss in the free entries of C, and gᵢ the gradient of row i's loss. Then
+
+    Cov(C) = (H + alpha I)⁻¹ (Σ gᵢ gᵢ') (H + alpha I)⁻¹.
+
+For the squared loss, H and g are those of half the sum of squares. One pass sums both matrices.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.stats
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.memory import require_driver_memory
-from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
+from dask_rff.factors.basis import TINY
 from dask_rff.factors.estimators.base import Factors
 from dask_rff.features.base import FeatureMap
 from dask_rff.features.transformer import map_of
@@ -19,12 +29,20 @@ from dask_rff.numerics.targets import Targets, checked_entries
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, dense, row_slices
 
-_MOST_FREE = 8192
-# Multiplicative steps never reach zero, so a coefficient below this share of the largest is there.
-_AT_BOUND = 1e-6
+# The largest order of H. At this size each matrix takes 0.5 GB.
+_MAX_FREE_COEFFICIENTS = 8192
+# An allowance for the matrices of that order which the driver holds at once. A heuristic.
+_N_DRIVER_MATRICES = 8
+# Multiplicative updates never reach zero, so a Poisson model's coefficient is taken to be zero if
+# it is below this fraction of the largest. A heuristic.
+_ZERO_TOLERANCE = 1e-6
+# Stands in for a predicted share of zero. Its square is still far from underflow.
+_MIN_SHARE = 1e-30
+# The rows of a sparse Y that are made dense at once. A heuristic.
+_BLOCK_ROWS = 256
 
 
-def standard_errors(model: Any, X: Data, Y: Data, sample_weight: Data = None) -> Array:
+def standard_errors(model: BaseEstimator, X: Data, Y: Data, sample_weight: Data = None) -> Array:
     """Return the standard error of each entry of a fitted NMF's `coef_`, from one more pass.
 
     These are White's (1980) sandwich errors, known as HC0. They take the basis as known, so they
@@ -52,29 +70,42 @@ def standard_errors(model: Any, X: Data, Y: Data, sample_weight: Data = None) ->
     >>> standard_errors(model, X, Y).round(2).tolist()
     [[0.01, 0.01]]
     """
-    model = _factors(model)
-    C, (dataset, W) = model.coef_, model._with_outputs(X, Y, sample_weight)
-    targets, is_poisson = model._predictor.targets, model._predictor.basis is not None
-    is_free = np.abs(C) > _AT_BOUND * is_poisson * np.abs(C).max()
-    is_free |= model._signed and not model.l1
-    if (count := int(is_free.sum())) > _MOST_FREE:
-        raise ValueError(f"The model has {count:,} free coefficients, of at most {_MOST_FREE:,}.")
-    require_driver_memory("n_components", count, 8)
-    task = _Sandwich(map_of(model.features_), C, W, np.nonzero(is_free), targets, is_poisson)
-    runner = Runner(model._options().progress)
-    bread, meat = run_pass(Pass("errors", dataset, task, np.add, model._task_size(), runner))
-    scales = 1 / np.sqrt(np.maximum(bread.diagonal() + model.alpha, 1e-300))
-    inverse = np.linalg.pinv(
-        (bread + model.alpha * np.eye(count)) * np.outer(scales, scales), hermitian=True
+    fitted = _fitted_factorisation(model)
+    dataset, basis = fitted._rows_and_basis(X, Y, sample_weight)
+    # Only a fit to counts keeps the basis as a separate factor of its predictor.
+    is_poisson = fitted._predictor.basis is not None
+    is_free = _free_coefficients(fitted, is_poisson)
+    n_free = int(is_free.sum())
+    if n_free > _MAX_FREE_COEFFICIENTS:
+        raise ValueError(
+            f"The model has {n_free:,} free coefficients, of at most {_MAX_FREE_COEFFICIENTS:,}. "
+            "Lower n_components or rank."
+        )
+    require_driver_memory("n_components", n_free, _N_DRIVER_MATRICES)
+
+    free_parts, free_features = np.nonzero(is_free)
+    summarise = _SandwichTask(
+        feature_map=map_of(fitted.features_),
+        coef=fitted.coef_,
+        basis=basis,
+        free_parts=free_parts,
+        free_features=free_features,
+        targets=fitted._predictor.targets,
+        is_poisson=is_poisson,
     )
-    inverse *= np.outer(scales, scales)
-    errors = np.full(C.shape, np.nan)
-    errors[is_free] = np.sqrt(np.maximum(np.vecdot(inverse @ meat, inverse), 0))
+    runner = Runner(fitted._options().progress)
+    rows: DaskReduction[Rows] = DaskReduction(dataset, fitted._task_size(), runner)
+    sums = rows.reduce("errors", summarise, _SandwichSums.plus)
+
+    inverse = _penalised_inverse(sums.hessian, fitted.alpha)
+    variances = np.vecdot(inverse @ sums.gradient_products, inverse)
+    errors = np.full(fitted.coef_.shape, np.nan)
+    errors[is_free] = np.sqrt(np.maximum(variances, 0))
     return errors
 
 
 def coefficient_table(
-    model: Any, X: Data, Y: Data, sample_weight: Data = None, *, coverage: float = 0.95
+    model: BaseEstimator, X: Data, Y: Data, sample_weight: Data = None, *, coverage: float = 0.95
 ) -> pd.DataFrame:
     """Return a fitted NMF's coefficients by name, with their `standard_errors` and intervals.
 
@@ -83,6 +114,7 @@ def coefficient_table(
     model, X, Y, sample_weight
         As for `standard_errors`.
     coverage : float
+        That of the intervals, which are normal ones. For a `KernelNMF` they are cut off at zero.
 
     Returns
     -------
@@ -100,17 +132,22 @@ def coefficient_table(
     """
     if not 0 < arguments.number("coverage", coverage) < 1:
         raise ValueError(f"coverage must be between 0 and 1, such as 0.95; got {coverage}.")
-    errors, model = standard_errors(model, X, Y, sample_weight).ravel(), _factors(model)
-    coef, reach = model.coef_.ravel(), scipy.stats.norm.ppf((1 + coverage) / 2) * errors
-    lower = coef - reach if model._signed else np.maximum(coef - reach, 0)
-    labels = range(model.rank_), model._feature_labels
-    index = pd.MultiIndex.from_product(labels, names=["part", "feature"])
-    return pd.DataFrame(
-        {"coef": coef, "error": errors, "lower": lower, "upper": coef + reach}, index
+    fitted = _fitted_factorisation(model)
+    errors = standard_errors(fitted, X, Y, sample_weight).ravel()
+    coef = fitted.coef_.ravel()
+    half_widths = scipy.stats.norm.ppf((1 + coverage) / 2) * errors
+    lower = coef - half_widths
+    if not fitted._signed:
+        lower = np.maximum(lower, 0)
+    index = pd.MultiIndex.from_product(
+        [range(fitted.rank_), fitted._feature_labels], names=["part", "feature"]
     )
+    columns = {"coef": coef, "error": errors, "lower": lower, "upper": coef + half_widths}
+    return pd.DataFrame(columns, index)
 
 
-def _factors(model: Any) -> Any:
+def _fitted_factorisation(model: BaseEstimator) -> Factors:
+    """Return the model, or the best estimator of a search. Refuse any other kind of model."""
     check_is_fitted(model)
     model = getattr(model, "best_estimator_", model)
     if not isinstance(model, Factors):
@@ -120,39 +157,92 @@ def _factors(model: Any) -> Any:
     return model
 
 
+def _free_coefficients(model: Factors, is_poisson: bool) -> Array:
+    """Mark the entries of C (Q×D) that neither a bound nor `l1` holds at zero."""
+    if model._signed and not model.l1:
+        return np.ones(model.coef_.shape, dtype=bool)
+    magnitudes = np.abs(model.coef_)
+    threshold = _ZERO_TOLERANCE * magnitudes.max() if is_poisson else 0.0
+    return magnitudes > threshold
+
+
+def _penalised_inverse(hessian: Array, alpha: float) -> Array:
+    """Return a pseudo-inverse of H + alpha I.
+
+    The matrix is first scaled to a unit diagonal, so that the features' units do not decide which
+    directions count as singular.
+    """
+    scales = 1 / np.sqrt(np.maximum(hessian.diagonal() + alpha, TINY))
+    scaled = (hessian + alpha * np.eye(len(hessian))) * np.outer(scales, scales)
+    inverse = np.linalg.pinv(scaled, hermitian=True)
+    inverse *= np.outer(scales, scales)
+    return inverse
+
+
+class _SandwichSums(NamedTuple):
+    """H and Σ gᵢ gᵢ' of some rows, each with a row and a column for every free coefficient."""
+
+    hessian: Array
+    gradient_products: Array
+
+    def plus(self, other: "_SandwichSums") -> "_SandwichSums":
+        return _SandwichSums(
+            self.hessian + other.hessian, self.gradient_products + other.gradient_products
+        )
+
+
 @dataclass(frozen=True, eq=False)
-class _Sandwich:
-    """Sums the curvature of the free coefficients, and the products of each row's slopes."""
+class _SandwichTask:
+    """Computes the `_SandwichSums` of one task's rows."""
 
     feature_map: FeatureMap
-    C: Array
-    W: Array
-    # The part and the feature of each free coefficient.
-    free: tuple[Array, ...]
+    coef: Array
+    basis: Array
+    # The row and the column in C of each free coefficient.
+    free_parts: Array
+    free_features: Array
     targets: Targets
     is_poisson: bool
 
-    def __call__(self, rows: Rows) -> Array:
-        (q, d), W, weights = self.free, self.W, rows.weights_or_ones()
+    def __call__(self, rows: Rows) -> _SandwichSums:
+        W = self.basis
+        n_outputs, rank = W.shape
+        parts = self.free_parts
         y = self.targets.responses(rows.y)[0] if self.targets.labels else rows.y
-        (Y, gaps), sums = checked_entries(y, nonnegative=False), np.zeros((2, len(q), len(q)))
-        pairs = (W[:, :, None] * W[:, None]).reshape(len(W), -1)
-        for own in row_slices(len(weights), 256):
-            Z, present = self.feature_map.transform(rows.X[own]), 1 - dense(gaps[own])
-            pulls, curvatures = self._terms(dense(Y[own]), Z @ self.C.T @ W.T, present)
-            slopes = (weights[own, None] * pulls @ W)[:, q] * Z[:, d]
-            between = (weights[own, None] * curvatures @ pairs).reshape(len(Z), len(self.C), -1)
-            for part in np.unique(q):
-                sums[0, q == part] += Z[:, d[q == part]].T @ (between[:, part, q] * Z[:, d])
-            sums[1] += slopes.T @ slopes
-        return sums
+        Y, missing = checked_entries(y, nonnegative=False)
+        all_weights = rows.weights_or_ones()
+        # Row j holds the outer product of W[j] with itself, flattened.
+        basis_products = (W[:, :, None] * W[:, None]).reshape(n_outputs, -1)
 
-    def _terms(self, Y: Array, outputs: Array, present: Array) -> tuple[Array, Array]:
-        """Return minus the slope of the loss in each output, and its curvature there."""
+        hessian = np.zeros((len(parts), len(parts)))
+        gradient_products = np.zeros_like(hessian)
+        for block in row_slices(len(all_weights), _BLOCK_ROWS):
+            Z = self.feature_map.transform(rows.X[block])
+            weights = all_weights[block, None]
+            is_observed = 1 - dense(missing[block])
+            outputs = Z @ self.coef.T @ W.T
+            residuals, output_hessians = self._derivatives(dense(Y[block]), outputs, is_observed)
+
+            # The chain rule leads from the outputs to the amounts Z C', and from those to C.
+            free_Z = Z[:, self.free_features]
+            gradients = (weights * residuals @ W)[:, parts] * free_Z
+            gradient_products += gradients.T @ gradients
+            amount_hessians = (weights * output_hessians @ basis_products).reshape(-1, rank, rank)
+            for part in np.unique(parts):
+                in_part = parts == part
+                part_Z = Z[:, self.free_features[in_part]]
+                hessian[in_part] += part_Z.T @ (amount_hessians[:, part, parts] * free_Z)
+        return _SandwichSums(hessian, gradient_products)
+
+    def _derivatives(self, Y: Array, outputs: Array, is_observed: Array) -> tuple[Array, Array]:
+        """Return the negative gradient and the diagonal Hessian of the loss in the outputs.
+
+        All arrays are n×P. Y is zero at its missing entries, and so are both results.
+        """
         if not self.is_poisson:
-            return (Y - outputs) * present, present
-        outputs = np.maximum(outputs, 1e-30)
-        depths = (
-            Y.sum(axis=1) * outputs.sum(axis=1) / np.maximum((outputs * present).sum(axis=1), 1e-30)
-        )
-        return (Y / outputs - depths[:, None]) * present, Y / outputs**2
+            return (Y - outputs) * is_observed, is_observed
+        shares = np.maximum(outputs, _MIN_SHARE)
+        observed_shares = np.maximum((shares * is_observed).sum(axis=1), _MIN_SHARE)
+        # Each row's total count, with what the model expects of its missing entries.
+        depths = Y.sum(axis=1) * shares.sum(axis=1) / observed_shares
+        return (Y / shares - depths[:, None]) * is_observed, Y / shares**2

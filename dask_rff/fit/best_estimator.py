@@ -1,4 +1,4 @@
-"""What a search and a self-tuning model share: once fitted, they stand for their best estimator."""
+"""The base of `GramSearchCV` and the self-tuning models, which delegate to their best estimator."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from dask_rff.utils.arrays import Array
 
 
 class BestEstimatorMixin:
-    """Takes its schema from `best_estimator_`, which a subclass sets when it is fitted."""
+    """Reports the input columns of `best_estimator_`, which a subclass sets when it is fitted."""
 
+    # A regressor or a classifier. Each subclass knows which methods it has.
     best_estimator_: Any
 
     @property
@@ -22,5 +23,6 @@ class BestEstimatorMixin:
 
     @property
     def _best(self) -> Any:
+        """`best_estimator_`. Before a fit, this raises scikit-learn's NotFittedError."""
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_

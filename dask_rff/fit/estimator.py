@@ -1,4 +1,12 @@
-"""What the models on a feature map share: each runs the pipeline, and keeps its predictor."""
+"""The base classes of every model on a feature map: `Model`, `Regressor` and `Classifier`.
+
+`Model.fit` opens the inputs as a `Job`, runs the pipeline with the `Method` that a subclass
+chooses, and keeps the resulting `Predictor`: a frozen function from rows to outputs. Prediction
+applies that function, lazily for lazy input. Scoring sums its errors in one pass over the rows.
+
+X is N×p, and there are P outputs or classes. A *route* is how the features are computed: with BLAS,
+with Fourier sums, or on a GPU.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,7 +14,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from numpy.typing import DTypeLike
 from sklearn.base import ClassifierMixin, RegressorMixin, clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.dataset import Dataset
@@ -39,26 +49,31 @@ from dask_rff.utils.saved import saved_as, saved_fields
 
 @saved_as(None, "precision_ coef_ intercept_", predictor="_predictor", features="features_")
 class Model(Estimator, ABC):
-    """A subclass gives the `Method` by which it is fitted."""
+    """A model on a feature map. A subclass says how y is read, and which method fits it."""
 
+    # The arguments of every subclass's constructor, as the user gave them. They are checked when
+    # they are used.
     features: Any
     block_size: Any
     precision: Any
     method: Any
     device: Any
     progress: Any
+
     features_: Features
     precision_: Precision
     coef_: Array
+    # An array of P, or a float if y was a vector.
     intercept_: Any
     _predictor: Predictor
 
     @abstractmethod
-    def _read_targets(self, y: Source, classes: Any = None) -> Targets: ...
+    def _read_targets(self, y: Source, classes: Any = None) -> Targets:
+        """Check the type and the shape of y, and return how it is read. `classes` lists labels."""
 
     @abstractmethod
     def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
-        """Check the settings, and return the method that they ask for with its job."""
+        """Check the settings. Return the job, adjusted if need be, and the method that fits it."""
 
     @atomic
     def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
@@ -78,11 +93,12 @@ class Model(Estimator, ABC):
         -------
         self
         """
-        job = self._job(*open_for(self.features, X, y, sample_weight), checkpoint=checkpoint)
-        return self._assign(run(*self._method(job)))
+        rows, targets, weights = open_for(self.features, X, y, sample_weight)
+        job, method = self._method(self._job(rows, targets, weights, checkpoint=checkpoint))
+        return self._assign(run(job, method))
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
-        """What `fit` with these arguments will cost, and in which precision. Reads no rows.
+        """Return what `fit` with these arguments will cost, and its precision. Reads no rows.
 
         Parameters
         ----------
@@ -95,13 +111,15 @@ class Model(Estimator, ABC):
             Print it for the passes, tasks and memory, which are its attributes too. For a fit by
             passes that cannot keep its rows, `n_passes` is an upper bound, from `max_iter`.
         """
-        job, method = self._method(self._job(*open_for(self.features, X, y, sample_weight)))
+        rows, targets, weights = open_for(self.features, X, y, sample_weight)
+        job, method = self._method(self._job(rows, targets, weights))
         return method.plan(job)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. With `features=None`, `features__<name>` sets up the default map."""
         features = self._or_default(params.get("features", self.features))
-        if isinstance(features, Features) and any(key.startswith("features__") for key in params):
+        changes_map = any(name.startswith("features__") for name in params)
+        if changes_map and isinstance(features, Features):
             # A fitted map may serve other models, so it is left as it is.
             params["features"] = clone(features) if features.__sklearn_is_fitted__() else features
         return super().set_params(**params)
@@ -109,9 +127,11 @@ class Model(Estimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "precision_")
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = wanted_for(self.features).raw
+        has_encoder = wanted_for(self.features).raw
+        tags.input_tags.allow_nan = has_encoder
+        tags.input_tags.string = has_encoder
         return tags
 
     @property
@@ -119,35 +139,33 @@ class Model(Estimator, ABC):
         return self._predictor.encoding
 
     def _or_default(self, features: Any) -> Any:
-        """Return the map, or this model's default for None."""
+        """Return the user's feature map, or this model's default if that is None."""
         return or_default(features)
 
-    def _scored_rows(self, X: Data, y: Data, sample_weight: Data) -> Dataset:
-        rows, targets, weights = self._open_with_targets(X, y, sample_weight)
-        return Dataset.of(rows, weights, y=targets)
-
     def _options(self) -> Options:
+        """Check the arguments that say how a pass runs."""
         return Options.checked(
             self.block_size, self.precision, self.method, self.device, self.progress
         )
 
     def _job(self, X: Input, y: Input, weights: Data, classes: Any = None, **others: Any) -> Job:
-        read, features = (
-            partial(self._read_targets, classes=classes),
-            self._or_default(self.features),
-        )
-        return Job.open(
-            X, self._parsed_targets(y), weights, read, features, self._options(), **others
-        )
+        """Open a job on these inputs. `others` holds any `checkpoint`, and inputs such as folds."""
+        read_targets = partial(self._read_targets, classes=classes)
+        features = self._or_default(self.features)
+        parsed_y = self._parsed_targets(y)
+        return Job.open(X, parsed_y, weights, read_targets, features, self._options(), **others)
 
     def _assign(self, fitted: Fitted) -> Self:
+        """Keep the result of a fit, in place of all that an earlier fit left."""
         for name in saved_fields(type(self)).values():
             if name.endswith("_"):
                 self.__dict__.pop(name, None)
         self.__dict__.update(fitted.attributes)
-        # Predictions come from the predictor, so a change to them would be lost in silence.
+        # Predictions come from the predictor, so a change to `coef_` would silently do nothing.
         self.coef_.flags.writeable = False
-        self._predictor, self.features_ = fitted.predictor, (features := fitted.features)
+        features = fitted.features
+        self._predictor = fitted.predictor
+        self.features_ = features
         self._set_schema(features.n_features_in_, features._names, features._reading)
         return self
 
@@ -157,22 +175,41 @@ class Model(Estimator, ABC):
         return options.route(self.features_)
 
     def _routed(self) -> Predictor:
-        """Return the predictor on the route and the device that are set now."""
-        own, settings = self._predictor, (self.block_size, self.method, self.device)
-        return own.routed(settings, lambda: self._route().projector(own.feature_map, own.precision))
+        """Return the predictor, on the route and the device that the parameters name now.
+
+        The predictor caches the result until those parameters change.
+        """
+        predictor = self._predictor
+        route_settings = (self.block_size, self.method, self.device)
+        return predictor.routed(
+            route_settings,
+            lambda: self._route().projector(predictor.feature_map, predictor.precision),
+        )
 
     def _task_size(self) -> TaskSize:
+        """Return the bounds on the rows of one task of prediction or scoring."""
         return self._route().task_size(self._predictor.feature_map.n_components)
 
     def _map_rows(
-        self, X: Input, function: Callable[[Matrix], Array], row: Shape, dtype: Any = float
+        self, X: Input, function: Callable[[Matrix], Array], row: Shape, dtype: DTypeLike = float
     ) -> Any:
+        """Apply a function of encoded rows to X. Its result for each row has the shape `row`.
+
+        Returns a Dask array if X is lazy, and otherwise a NumPy array.
+        """
         if needs_no_task(X):
             return function(X.values)
         return map_rows(X, function, row, dtype, self._task_size(), "predict")
 
+    def _scored_rows(self, X: Data, y: Data, sample_weight: Data) -> Dataset:
+        """Open new rows with their targets and weights, and check them against the fit."""
+        rows, targets, weights = self._open_with_targets(X, y, sample_weight)
+        return Dataset.of(rows, weights, y=targets)
+
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
-        dataset, runner = self._scored_rows(X, y, sample_weight), Runner(self._options().progress)
+        """Return the sums of the residuals on these rows, from one pass."""
+        dataset = self._scored_rows(X, y, sample_weight)
+        runner = Runner(self._options().progress)
         return residuals(dataset, self._routed(), self._task_size(), runner)
 
 
@@ -180,20 +217,21 @@ class Regressor(RegressorMixin, Model):
     """A model whose y is numbers."""
 
     def predict(self, X: Data) -> Any:
-        """Predictions, N or N×P as y was; lazy for Dask or Zarr input."""
+        """Return predictions, N or N×P as y was; lazy for Dask or Zarr input."""
         return self._predict(self._open(X))
 
     def _predict(self, rows: Input) -> Any:
-        scores = self._routed()
+        """`predict` for rows that are already open."""
+        predictor = self._routed()
         if self._predictor.targets.flat:
-            return self._map_rows(rows, scores.single_output, ())
-        return self._map_rows(rows, scores.outputs, (scores.n_outputs,))
+            return self._map_rows(rows, predictor.single_output, ())
+        return self._map_rows(rows, predictor.outputs, (predictor.n_outputs,))
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
-        """R², averaged over the outputs, in one pass that gathers no rows."""
+        """Return R², averaged over the outputs, from one pass that gathers no rows."""
         return self._residuals(X, y, sample_weight).r2()
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
@@ -206,23 +244,28 @@ class Regressor(RegressorMixin, Model):
 
 
 def flattened(fitted: Fitted) -> Fitted:
-    """Return the fit with a vector of coefficients and one intercept, if y was a vector."""
+    """If y was a vector, make `coef_` a vector and `intercept_` a float, as scikit-learn does."""
     if not fitted.predictor.targets.flat:
         return fitted
-    coef, intercept = fitted.attributes["coef_"][0], fitted.attributes["intercept_"][0].item()
-    return replace(fitted, attributes=fitted.attributes | {"coef_": coef, "intercept_": intercept})
+    single_output = {
+        "coef_": fitted.attributes["coef_"][0],
+        "intercept_": fitted.attributes["intercept_"][0].item(),
+    }
+    return replace(fitted, attributes=fitted.attributes | single_output)
 
 
 class Classifier(ClassifierMixin, Model):
-    """A model whose y is labels."""
+    """A model whose y is labels. It has an output for each class."""
 
     def predict(self, X: Data) -> Any:
-        """The class with the largest output, for each row; lazy for Dask or Zarr input."""
-        rows, classes = self._open(X), self.classes_
-        return self._map_rows(rows, partial(self._routed().labels, classes), (), classes.dtype)
+        """Return each row's class with the largest output; lazy for Dask or Zarr input."""
+        rows = self._open(X)
+        classes = self.classes_
+        predict_labels = partial(self._routed().labels, classes)
+        return self._map_rows(rows, predict_labels, (), classes.dtype)
 
     def decision_function(self, X: Data) -> Any:
-        """Each class's score; for two classes, the second less the first.
+        """Return each class's score; for two classes, the second less the first.
 
         A score is the class's fitted indicator, or under the log loss its log odds. For two classes
         under an NMF's probability="clip", positive indicators are first scaled to sum to 1, so that
@@ -237,24 +280,28 @@ class Classifier(ClassifierMixin, Model):
         array of N×P, or N for two classes
             Lazy for Dask or Zarr input.
         """
-        rows, scores = self._open(X), self._routed()
-        if len(self.classes_) == 2:
-            return self._map_rows(rows, self._margin(scores), ())
-        return self._map_rows(rows, scores.scores, (len(self.classes_),))
+        rows = self._open(X)
+        predictor = self._routed()
+        n_classes = len(self.classes_)
+        if n_classes == 2:
+            return self._map_rows(rows, self._margin(predictor), ())
+        return self._map_rows(rows, predictor.scores, (n_classes,))
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
-        """Accuracy, in one pass that gathers no rows."""
+        """Return the accuracy, from one pass that gathers no rows."""
         dataset = self._scored_rows(X, y, sample_weight)
         runner = Runner(self._options().progress)
         return accuracy(dataset, self._routed().choices, self.classes_, self._task_size(), runner)
 
     @property
     def classes_(self) -> Array:
+        """The labels, in the order of the outputs."""
         check_is_fitted(self)
         return class_array(self._predictor.targets.classes or ())
 
     def _read_targets(self, y: Source, classes: Any = None) -> Targets:
         return label_targets(y, classes)
 
-    def _margin(self, scores: Predictor) -> Callable[[Matrix], Array]:
-        return scores.margin
+    def _margin(self, predictor: Predictor) -> Callable[[Matrix], Array]:
+        """Return the function that computes `decision_function` for two classes."""
+        return predictor.margin

@@ -1,4 +1,13 @@
-"""A job is the rows and the settings of one fit. Opening and planning it read no rows."""
+"""A `Job`: the inputs and the checked settings of one fit.
+
+An estimator opens a job, and `pipeline.run` hands it to a method. Terms used here:
+
+- The *encoder* turns a raw table into p numeric columns. The *feature map* turns those into D
+  features. Either may be unfitted when the job is opened. y has P outputs.
+- A *draw* is a request for random rows. The *sample* is the rows of all draws, read at once.
+- A *pass* reads every row once, in tasks that each take a *span* of consecutive rows.
+- The *route* is how a task computes: with BLAS, with Fourier sums, or on a GPU.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,6 +19,7 @@ import numpy as np
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.passes import counted
 from dask_rff.engine.rows import missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample
@@ -17,7 +27,7 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.features.base import FeatureMap
 from dask_rff.features.routes.base import Route, Workload
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import MapSpec, map_of, own_copy
+from dask_rff.features.transformer import Features, MapSpec, map_of, own_copy
 from dask_rff.fit.plan import Plan
 from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Input, Source, is_lazy
@@ -28,28 +38,47 @@ from dask_rff.numerics.trials import Trial, ridge_trial
 from dask_rff.utils.arrays import Data, Precision, dense
 from dask_rff.utils.caching import cached_property
 
+# The number of classes that memory is planned for while the labels are unread. A heuristic.
 ASSUMED_CLASSES = 10
-
-# Any draw counts the rows that have no y.
+# Any draw makes the sampling read count the rows that have no y. This is the smallest.
 COUNTING_DRAW = RowDraw(1, names=())
+# A process holds the matrix of a feature map in float64, a copy of it, and one in float32.
+_BYTES_PER_MAP_WEIGHT = 8 + 8 + 4
+
+
+class _MatrixDataset(Dataset):
+    """The rows of a model without covariates: a matrix, held as "y", and any weights.
+
+    Tasks get the matrix as y, so it may have missing entries, which they would refuse in an X.
+    """
+
+    @property
+    def X(self) -> Source:
+        """The input that gives the numbers of rows and columns, which here is the matrix."""
+        return self.sources["y"]
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Each step returns a new job, in which the encoder, the map or the precision is settled."""
+    """A job never changes. A step that fits the encoder or the map returns a new one."""
 
     dataset: Dataset
+    # How y is to be read: as numbers or as labels, and with which classes.
     targets: Targets
     options: Options
     encoder: EncoderSpec
+    # The user's path or URL of a folder from which the fit can resume, or None.
     checkpoint: Any = None
-    # The job's own copy of its map, if it has one.
+    # The job's own copy of the user's `Features`. It is None for a model without a feature map,
+    # which must not use the members below that describe one.
     features: Any = None
-    # The least penalty that will be solved for, and the summaries among which rows are dealt.
+    # The least ridge penalty that will be solved for. A small one needs a finer precision.
     penalty: float = math.inf
+    # The number of folds, each of which gets cross-products of its own.
     n_folds: int = 1
+    # The precision of the pass, once it has been chosen.
     precision: Precision | None = None
-    # Text files and frames in memory are searched for totals as they are opened.
+    # Whether X has still to be searched for a row that is the total of the others.
     may_hold_totals: bool = False
 
     @classmethod
@@ -59,85 +88,150 @@ class Job:
         y: Input,
         weights: Data,
         read_targets: Callable[[Source], Targets],
-        features: Any,
+        features: object,
         options: Options,
         checkpoint: Any = None,
         **others: Input,
     ) -> Self:
-        """Line the inputs up, and check the map and its encoder against the columns of X."""
+        """Line up the inputs, and check the map and its encoder against X. No row is read.
+
+        `features` is the user's argument. `others` are further inputs with a value for each row,
+        such as folds or groups.
+        """
         dataset = Dataset.of(X, weights, y=y, **others).with_stored_lengths()
-        targets, features = read_targets(dataset.sources["y"]), own_copy(features, X)
+        targets = read_targets(dataset.sources["y"])
+        features = own_copy(features, X)
         encoder = features._encoder_spec(X)
-        # The user can see the gaps of a y in memory, but not those of a table's own column.
-        is_column = X.held_y or isinstance(y.values, FrameArray)
-        may_lack_y = is_column and _may_have_gaps(dataset.sources["y"])
+
+        # Rows without a target are left out only if y is a column of a table. Where the user holds
+        # y in memory and can see them, a missing target is more likely a mistake.
+        is_y_a_column = X.held_y or isinstance(y.values, FrameArray)
+        may_lack_y = is_y_a_column and _may_have_missing_targets(dataset.sources["y"])
         dataset = replace(dataset, encoding=encoder.encoding, may_lack_y=may_lack_y)
-        is_unseen = isinstance(X.values, FrameArray) and not (X.reading and X.reading.separator)
-        job = cls(dataset, targets, options, encoder, checkpoint, may_hold_totals=is_unseen)
+
+        # Text files and frames in memory were searched for totals when they were opened.
+        is_text_file = bool(X.reading and X.reading.separator)
+        may_hold_totals = isinstance(X.values, FrameArray) and not is_text_file
+        job = cls(dataset, targets, options, encoder, checkpoint, may_hold_totals=may_hold_totals)
         return job.with_map(features)
 
-    def with_map(self, features: Any) -> Self:
-        """Refuse a route that cannot be taken, and adopt any precision that the route implies."""
-        precision = self.options.route(features).precision_for(features, self.options.precision)
+    @classmethod
+    def open_matrix(cls, Y: Input, weights: Data, options: Options, checkpoint: Any = None) -> Self:
+        """Open the job of a model that has one numeric matrix, and no covariates or feature map.
+
+        Y is read only if the number of its rows is unknown, to count them.
+        """
+        counted_Y = counted(Dataset.of(Y), Runner(options.progress)).X
+        sources = dict(Dataset.of(replace(Y, values=counted_Y), weights).sources)
+        matrix = sources.pop("X")
+        dataset = _MatrixDataset({"y": matrix, **sources}).with_stored_lengths()
+        no_encoder = EncoderSpec(dataset.width)
+        return cls(dataset, Targets(labels=False), options, no_encoder, checkpoint)
+
+    def with_map(self, features: Features) -> Self:
+        """Return the job with this feature map, and with any precision that its route implies.
+
+        A route that the options demand and the map cannot take is refused.
+        """
+        route = self.options.route(features)
+        precision = route.precision_for(features, self.options.precision)
         return replace(self, features=features, options=replace(self.options, precision=precision))
 
-    def encoded(self, sample: Sample) -> tuple[Self, Sample]:
-        """Fit the encoder if need be. Return the job and the sample with their rows encoded."""
-        X, is_whole = sample.values.get("X"), len(sample.numbers) == sample.dataset.X.shape[0]
-        if self.may_hold_totals and is_whole and X is not None:
-            warn_of_sampled_totals(RawRows.of(X), sample.values.get("y"))
-        fitted, sample = self.encoder.learn(sample, self.targets)
-        encoder = EncoderSpec(sample.dataset.width, fitted)
+    def fit_encoder(self, sample: Sample) -> tuple[Self, Sample]:
+        """Fit any unfitted encoder. Return the job and the sample, which now encode their rows."""
+        self._warn_of_totals(sample)
+        fitted_encoder, sample = self.encoder.learn(sample, self.targets)
+        encoder = EncoderSpec(sample.dataset.width, fitted_encoder)
         return replace(self, dataset=sample.dataset, encoder=encoder), sample
 
+    def _warn_of_totals(self, sample: Sample) -> None:
+        """Look for a row of totals, which can be recognised only if the sample has every row."""
+        if not self.may_hold_totals or "X" not in sample.values:
+            return
+        if len(sample.numbers) == sample.dataset.X.shape[0]:
+            warn_of_sampled_totals(RawRows.of(sample.values["X"]), sample.values.get("y"))
+
     def mapped(self, sample: Sample, trial: Trial | None = ridge_trial) -> Self:
-        """Return the job with its map fitted. Any `trial` judges an automatic bandwidth."""
-        # A checkpoint must meet the very same map again, whatever the cores of the next run.
+        """Return the job with its feature map fitted on the sample.
+
+        `trial` is the quick fit that scores each candidate for gamma="auto". With None, the
+        bandwidth follows from X alone.
+        """
+        # Threads change the last bits. A resumed fit must get the very same map, on any cores.
         threaded = self.checkpoint is None
-        fitted = self.features._built(
+        fitted_features = self.features._built(
             self.encoder.encoder, sample, self.targets, trial, threaded=threaded
         )
-        return replace(self, features=fitted)
+        return replace(self, features=fitted_features)
 
     @property
     def draws(self) -> list[RowDraw]:
-        """The rows that the encoder needs, or else any draw that finds the rows without a y."""
-        in_memory = not is_lazy(self.dataset.sources.get("y"))
-        return self.encoder.draws or [COUNTING_DRAW] * (self.dataset.may_lack_y and in_memory)
+        """The job's own requests for rows: the encoder's, or one that finds rows without a y."""
+        if self.encoder.draws:
+            return self.encoder.draws
+        # In memory, some targets are known to be missing. For a lazy y, `run` waits to see.
+        if self.dataset.may_lack_y and not is_lazy(self.dataset.sources.get("y")):
+            return [COUNTING_DRAW]
+        return []
 
     @property
     def runner(self) -> Runner:
+        """What runs the job's Dask graphs, and shows their progress."""
         return Runner(self.options.progress)
 
     @cached_property
     def spec(self) -> MapSpec:
+        """What is known of the feature map whether or not it is fitted: its size and its draws."""
         return self.features._spec_behind(self.encoder)
 
     @property
     def feature_map(self) -> FeatureMap:
+        """The fitted function from encoded rows to features."""
         return map_of(self.features)
 
     @property
     def n_fitted(self) -> int | None:
-        """D, unless only the fitted map will tell."""
-        return None if self.spec.mixing_order or self.encoder.settings else self.spec.n_components
+        """D, or None if only fitting will tell, as when whitening may drop features."""
+        if self.spec.mixing_order or self.encoder.settings:
+            return None
+        return self.spec.n_components
 
     @property
     def map_bytes(self) -> int:
-        """What each process holds of the map: its matrix, a copy, and one in float32."""
-        return 20 * self.spec.n_weights
+        """The memory that the feature map takes in each process."""
+        return _BYTES_PER_MAP_WEIGHT * self.spec.n_weights
 
     @cached_property
     def workload(self) -> Workload:
-        dataset, classes = self.dataset, self.targets.classes
-        y, weights = dataset.sources["y"], dataset.sources.get("sample_weight")
-        P = (classes and len(classes)) if self.targets.labels else math.prod(y.shape[1:])
-        # Lazy weights are taken to average 1.
-        total: float = dataset.n_rows or 0
-        if not (weights is None or is_lazy(weights) or weights.dtype.kind == "O"):
-            total = float(np.nan_to_num(weights.sum(dtype=float), nan=1.0, posinf=1.0, neginf=1.0))
-        p, D = self.encoder.width, self.spec.n_components
-        return Workload(dataset, p, D, self.targets, P or None, total, self.penalty, self.n_folds)
+        """The sizes from which the route and the precision are chosen."""
+        n_inputs = self.encoder.width
+        n_components = self.spec.n_components
+        n_outputs = self._n_declared_outputs() or None
+        total_weight = self._total_weight()
+        return Workload(
+            self.dataset,
+            n_inputs,
+            n_components,
+            self.targets,
+            n_outputs,
+            total_weight,
+            self.penalty,
+            self.n_folds,
+        )
+
+    def _n_declared_outputs(self) -> int:
+        """Return P as far as it is known without reading y, and 0 for classes that are unlisted."""
+        if self.targets.labels:
+            return len(self.targets.classes or ())
+        return math.prod(self.dataset.sources["y"].shape[1:])
+
+    def _total_weight(self) -> float:
+        """Return the sum of the weights, or 0 if it is unknown. Lazy weights count as 1."""
+        weights = self.dataset.sources.get("sample_weight")
+        if weights is None or is_lazy(weights) or weights.dtype.kind == "O":
+            return self.dataset.n_rows or 0
+        # Weights that are not finite are refused later, with the number of their row.
+        return float(np.nan_to_num(weights.sum(dtype=float), nan=1.0, posinf=1.0, neginf=1.0))
 
     @cached_property
     def route(self) -> Route:
@@ -145,28 +239,32 @@ class Job:
 
     @cached_property
     def task_size(self) -> TaskSize:
+        """The bounds on the rows of one task, on the job's route."""
         return self.route.task_size(self.workload.n_components)
 
     @cached_property
     def n_outputs(self) -> int | None:
-        """P, with labels in memory counted, unless there are too many to be classes."""
+        """P. It is None for unlisted classes, if the labels are lazy or too many to be classes."""
         y = self.dataset.sources["y"]
         if self.workload.n_outputs is not None or is_lazy(y):
             return self.workload.n_outputs
         labels = dense(y).ravel()
-        count = len(set(labels.tolist()) if labels.dtype == object else np.unique_values(labels))
-        return count if count <= MOST_FOUND_CLASSES else None
+        # Objects of mixed types cannot be sorted.
+        classes = set(labels.tolist()) if labels.dtype == object else np.unique_values(labels)
+        return len(classes) if len(classes) <= MOST_FOUND_CLASSES else None
 
     @property
     def fitted_targets(self) -> Targets:
-        """The targets with what a model keeps of a numeric y: its shape and its names."""
+        """What a predictor keeps of y: its classes, or its names and whether it is a vector."""
         if self.targets.labels:
             return self.targets
-        return Targets(False, None, self.dataset.sources["y"].ndim == 1, self.dataset.outputs)
+        is_vector = self.dataset.sources["y"].ndim == 1
+        return Targets(labels=False, classes=None, flat=is_vector, names=self.dataset.outputs)
 
     def budget(self, needs: MemoryNeeds) -> Budget:
         """Return the memory budget of a pass, or raise MemoryError if the job cannot fit."""
-        if (memory := budget(self.dataset, self.task_size, needs)).shortfall:
+        memory = budget(self.dataset, self.task_size, needs)
+        if memory.shortfall:
             raise MemoryError(
                 f"This job, with n_components={self.spec.n_components:,}, {memory.shortfall}. "
                 "Lower n_components: memory grows with its square. Very large chunks, blocks or "
@@ -177,12 +275,29 @@ class Job:
     def plan(
         self, memory: Budget, precision: Precision, draws: list[RowDraw], reads: int, kept: int = 0
     ) -> Plan:
-        """Return the costs as users see them, for so many `reads` after the sample."""
-        # The sampling read counts the rows too.
-        looks_first = bool(draws or self.encoder.draws) or not self.dataset.can_be_walked
-        shape = self.spec.n_components, precision, self.route.name
-        return Plan.of(self.dataset, self.task_size, memory, *shape, looks_first + reads, kept)
+        """Return the costs as users see them.
+
+        `draws` are the method's requests for a sample, and `reads` is the number of its passes
+        after that. `kept` is the bytes that it caches between passes.
+        """
+        # One read comes first if there is a sample to draw or rows to count. It does both.
+        needs_first_read = bool(draws or self.encoder.draws) or not self.dataset.can_be_walked
+        n_reads = reads + 1 if needs_first_read else reads
+        return Plan.of(
+            self.dataset,
+            self.task_size,
+            memory,
+            self.spec.n_components,
+            precision,
+            self.route.name,
+            n_reads,
+            kept,
+        )
 
 
-def _may_have_gaps(y: Source) -> bool:
-    return is_lazy(y) or (y.dtype.kind in "fO" and bool(missing_targets(y).any()))
+def _may_have_missing_targets(y: Source) -> bool:
+    """Whether y is lazy, or else has a row with no value at all."""
+    if is_lazy(y):
+        return True
+    # Only floats and objects can hold a missing value.
+    return y.dtype.kind in "fO" and bool(missing_targets(y).any())

@@ -228,6 +228,20 @@ def test_passes_take_plain_nmf_to_the_fit_of_all_rows(loss, request):
     assert found.objective_ == pytest.approx(whole.objective_, rel=3e-3)
 
 
+@pytest.mark.parametrize("loss", ["squared", "poisson"])
+def test_passes_of_plain_nmf_resume(loss, small_sample, tmp_path):
+    model = NMF(3, loss=loss, tol=0.01)
+    expected = model.fit(GAPPY, checkpoint=tmp_path).basis_
+    with resuming():
+        np.testing.assert_array_equal(model.fit(GAPPY, checkpoint=tmp_path).basis_, expected)
+
+
+def test_the_plan_counts_the_tasks_that_a_pass_runs(small_sample):
+    # The 1,500 rows make two spans, and so two tasks and one merge.
+    for plan, n_passes in [(NMF().plan(Y), 1 + 8), (poisson().plan(X, Y), 1 + 30)]:
+        assert (plan.n_tasks, plan.block_size, plan.n_passes) == (3, 256, n_passes)
+
+
 @pytest.mark.slow
 def test_passes_resume_and_workers_give_the_same_bits(small_sample, cluster, tmp_path):
     source, found = CountingSource(Y), poisson()

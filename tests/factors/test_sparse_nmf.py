@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import ElasticNet
 
 from dask_rff import IdentityFeatures, KernelNMF, SignedNMF
-from dask_rff.factors.from_gram import active_set as sparse
+from dask_rff.factors.from_gram import active_set
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:l1=.* makes every coefficient zero")
@@ -85,7 +85,7 @@ def test_rows_that_take_turns_reach_the_same_coefficients(monkeypatch):
     basis = np.eye(4, 3) + 0.2
     model = SignedNMF(IdentityFeatures(), l1=0.5, basis_constraint="fixed", basis_init=basis)
     together = model.fit(Z, Y).coef_
-    monkeypatch.setattr(sparse, "_LARGEST_SYSTEM", 1)
+    monkeypatch.setattr(active_set, "_MAX_UNKNOWNS", 1)
     assert np.count_nonzero(together) > 60
     assert_close(model.fit(Z, Y).coef_, together, 1e-7)
 

@@ -1,4 +1,10 @@
-"""The one implementation behind the four factorisations."""
+"""The base classes of NMF with covariates: of `SignedNMF`, `KernelNMF` and their classifiers.
+
+The model is Y' ≈ W C Z', for the features Z (N×D) of X, the basis W (`basis_`, P×Q) and the
+coefficients C (`coef_`, Q×D). Each row's *amounts* of the Q parts are B = Z C'. Fitting and
+prediction come from `GramModel`, which sums the rows into cross-product matrices (a `Gram`) and
+hands those to the solver that is built here.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,13 +12,14 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_classifier
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
-from dask_rff.factors.estimators.parts import Parts
-from dask_rff.factors.from_gram.fit import Factoriser
-from dask_rff.factors.from_gram.problem import CONSTRAINTS, Settings
+from dask_rff.factors.estimators.parts import PartsMixin
+from dask_rff.factors.from_gram.factoriser import Factoriser
+from dask_rff.factors.from_gram.problem import CONSTRAINTS, Problem
 from dask_rff.factors.from_gram.solver import NMFSolver
 from dask_rff.features.identity import IdentityFeatures
 from dask_rff.features.transformer import map_of
@@ -31,29 +38,30 @@ from dask_rff.utils.warning import warn
 
 
 @saved_as(None, "spectrum_ noise_edge_")
-class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
-    """Y' ≈ X C Z'. Each public class has its own constructor, which scikit-learn reads."""
+class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
+    """Y' ≈ W C Z'. Each public subclass has its own constructor, which scikit-learn reads."""
 
-    alpha: Any
-    l1: Any
-    basis_constraint: Any
-    ortho: Any
-    smooth: Any
-    basis_init: Any
+    # The constructor's arguments, which are checked only when the model is fitted.
+    alpha: float
+    l1: float
+    basis_constraint: str
+    ortho: float
+    smooth: float
+    basis_init: ArrayLike | None
 
     _tunable = ("alpha", "l1", "rank")
     # Whether C may be negative.
     _signed: ClassVar[bool]
 
     def transform(self, X: Data, Y: Data = None) -> Any:
-        """Each row's amount of each component, B' = Z C', rebuilt block by block.
+        """Return each row's amount of each part, B = Z C'.
 
         Parameters
         ----------
         X : table, path or array of N×p
         Y : array of N×P, optional
-            For `KernelNMF`, the rows' own outputs. The amounts then follow them as far as they are
-            more than noise, and otherwise follow X.
+            For `KernelNMF`, the rows' own outputs. The amounts are then fitted to those, and shrunk
+            towards the prediction from X as far as the outputs are noisy.
 
         Returns
         -------
@@ -61,15 +69,17 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
             Lazy for Dask or Zarr input.
         """
         if Y is not None:
-            return self._own_amounts(X, Y)
-        self._output_kind(rows := self._open(X))
+            return self._posterior_amounts(X, Y)
+        rows = self._open(X)
+        # This refuses a choice of `set_output` that would gather a lazy X.
+        self._output_kind(rows)
         return self._map_rows(rows, self._components().scores, (self.rank_,))
 
     def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Any:
         """`fit`, and then `transform` of the same X."""
         return self.fit(X, y, **fit_params).transform(covariates_of(X, y))
 
-    def annotate(self, adata: Any, X: Data, *, key: str = "nmf") -> None:
+    def annotate(self, adata: Data, X: Data, *, key: str = "nmf") -> None:
         """Store the amounts in `adata.obsm["X_" + key]`, and the basis in `adata.varm[key]`.
 
         Parameters
@@ -79,25 +89,10 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
         X : a key of `adata.obsm`, or a table or array of N×p
         key : str
         """
-        self._require_own_columns(adata)
-        X = covariates_of(X, adata)
-        self._store(adata, self.transform(X, None if self._signed else adata), key)
-
-    def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
-        dataset, own = self._scored_rows(X, y, sample_weight), self._routed()
-        own = replace(own, targets=replace(own.targets, is_lenient=not own.targets.labels))
-        return residuals(dataset, own, self._task_size(), Runner(self._options().progress))
-
-    def _own_amounts(self, X: Data, Y: Data) -> Any:
-        raise TypeError(f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y.")
-
-    def _with_outputs(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
-        """Return new rows, and the basis in the order of their outputs."""
-        dataset, targets, W = self._scored_rows(X, Y, weights), self._predictor.targets, self.basis_
-        if not targets.labels and np.prod(shape := dataset.sources["y"].shape[1:]) != len(W):
-            raise ValueError(f"Y has rows of shape {shape}, but the model has {len(W)} outputs.")
-        order = output_order(targets.names, dataset.outputs)
-        return dataset, W if order is None else W[np.argsort(order)]
+        self._check_anndata(adata)
+        Y = None if self._signed else adata
+        amounts = self.transform(covariates_of(X, adata), Y)
+        self._store_in_anndata(adata, amounts, key)
 
     def diagnostics(self, X: Data, y: Data, sample_weight: Data = None) -> Diagnostics:
         """Measure how closely the model fits these rows, in one pass.
@@ -115,42 +110,15 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
         """
         return self._residuals(X, y, sample_weight).diagnostics()
 
-    @property
-    def _output_names(self) -> Any:
-        return self._predictor.targets.classes or self._predictor.targets.names
-
-    @property
-    def _feature_labels(self) -> list[Any]:
-        """The names of the columns of X if those are the features, and otherwise numbers."""
-        features, names = self.features_, None
-        if isinstance(features, IdentityFeatures):
-            encoder = getattr(features, "encoder_", None)
-            names = features._names if encoder is None else encoder.get_feature_names_out()
-        return list(range(self.coef_.shape[1]) if names is None else names)
-
     def _method(self, job: Job) -> tuple[Job, Any]:
-        # Only a whole fit can come back to fill the gaps of y, which a search or a batch cannot.
-        return super()._method(replace(job, targets=replace(job.targets, is_lenient=True)))
-
-    def _assign(self, fitted: Fitted) -> Self:
-        super()._assign(fitted)
-        found = fitted.attributes
-        if "spectrum_" in found and found["spectrum_"][0] <= found["noise_edge_"]:
-            warn(
-                "rank='auto' found nothing in y above the noise, and takes rank 1. Try another "
-                "gamma, or more rows."
-            )
-        if self.l1 and not self.coef_.any():
-            warn(f"l1={self.l1} makes every coefficient zero, and so every output. Lower l1.")
-        return self
-
-    def _components(self) -> Predictor:
-        """Return the predictor whose scores are the rows of B'."""
-        coef = map_of(self.features_).raw_coefficients(self.coef_)
-        return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)), basis=None)
+        # Missing entries of y are imputed by further passes. Only `fit` comes through here: a
+        # search, or a later batch of `partial_fit`, cannot read its rows again.
+        targets = replace(job.targets, is_lenient=True)
+        return super()._method(replace(job, targets=targets))
 
     def _solver(self) -> NMFSolver:
-        settings = Settings(
+        """Check the constructor's arguments, and return the solver that they describe."""
+        problem = Problem(
             alpha=arguments.number("alpha", self.alpha),
             constraint=arguments.choice("basis_constraint", self.basis_constraint, CONSTRAINTS),
             ortho=arguments.number("ortho", self.ortho),
@@ -160,37 +128,97 @@ class Factors(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramMode
             l1=arguments.number("l1", self.l1),
             signed=self._signed,
         )
-        basis, rank = self.basis_init, self.rank
-        if finds_rank := isinstance(rank, str) and rank == "auto":
-            rank = None
-        if basis is not None:
-            basis = arguments.finite_array("basis_init", basis, (None, None))
-        solver, coef_init = self._algorithm()
-        if finds_rank and not (basis is None and coef_init is None):
+        basis_init = None
+        if self.basis_init is not None:
+            basis_init = arguments.finite_array("basis_init", self.basis_init, (None, None))
+        solver, coef_init = self._solver_name_and_coef_init()
+        if self._is_rank_auto and (basis_init is not None or coef_init is not None):
             raise ValueError("A given start fixes the rank. Leave out the start, or rank='auto'.")
         factoriser = Factoriser(
-            settings=settings,
+            problem=problem,
             solver=solver,
-            rank=None if rank is None else arguments.integer("rank", rank),
-            basis_init=basis,
+            rank=self._checked_rank(),
+            basis_init=basis_init,
             coef_init=coef_init,
             n_init=arguments.integer("n_init", self.n_init),
             seed=arguments.seed(self.random_state),
         )
-        return NMFSolver(factoriser, is_classifier(self), finds_rank)
+        return NMFSolver(factoriser, is_classifier(self), self._is_rank_auto)
 
-    def _algorithm(self) -> tuple[str, Any]:
-        """Return the name of the solver, and any start for C."""
+    def _solver_name_and_coef_init(self) -> tuple[str, ArrayLike | None]:
+        """Return the two settings that only the signed models let users choose."""
         return "als", None
+
+    def _assign(self, fitted: Fitted) -> Self:
+        """Keep the fit, and warn if it found nothing."""
+        super()._assign(fitted)
+        attributes = fitted.attributes
+        if "spectrum_" in attributes and attributes["spectrum_"][0] <= attributes["noise_edge_"]:
+            warn(
+                "rank='auto' found nothing in y above the noise, and takes rank 1. Try another "
+                "gamma, or more rows."
+            )
+        if self.l1 and not self.coef_.any():
+            warn(f"l1={self.l1} makes every coefficient zero, and so every output. Lower l1.")
+        return self
+
+    def _components(self) -> Predictor:
+        """Return the predictor whose scores are the amounts B, and not the outputs B W'."""
+        coef = map_of(self.features_).raw_coefficients(self.coef_)
+        return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)), basis=None)
+
+    def _posterior_amounts(self, X: Data, Y: Data) -> Any:
+        """Compute `transform(X, Y)`, which only `KernelNMF` can."""
+        raise TypeError(f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y.")
+
+    def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
+        """Sum the residuals as any model does, but leave out missing entries of a numeric y."""
+        dataset = self._scored_rows(X, y, sample_weight)
+        predictor = self._routed()
+        targets = replace(predictor.targets, is_lenient=not predictor.targets.labels)
+        runner = Runner(self._options().progress)
+        return residuals(dataset, replace(predictor, targets=targets), self._task_size(), runner)
+
+    def _rows_and_basis(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
+        """Open rows with their outputs. Also return the basis in the order of the columns of Y."""
+        dataset = self._scored_rows(X, Y, weights)
+        targets = self._predictor.targets
+        row_shape = dataset.sources["y"].shape[1:]
+        n_outputs = len(self.basis_)
+        if not targets.labels and np.prod(row_shape) != n_outputs:
+            raise ValueError(
+                f"Y has rows of shape {row_shape}, but the model has {n_outputs} outputs."
+            )
+        order = output_order(targets.names, dataset.outputs)
+        if order is None:
+            return dataset, self.basis_
+        return dataset, self.basis_[np.argsort(order)]
+
+    @property
+    def _output_names(self) -> tuple[Any, ...] | None:
+        """The classes, or the names of the columns of Y if it had any."""
+        targets = self._predictor.targets
+        return targets.classes or targets.names
+
+    @property
+    def _feature_labels(self) -> list[str] | list[int]:
+        """The names of the columns of X if those are the features, and otherwise numbers."""
+        features = self.features_
+        if isinstance(features, IdentityFeatures):
+            encoder = features.encoder_
+            names = features._names if encoder is None else encoder.get_feature_names_out()
+            if names is not None:
+                return list(names)
+        return list(range(self.coef_.shape[1]))
 
 
 class FactorClassifier(GramClassifier, Factors):
-    """A factorisation of one-hot labels."""
+    """A factorisation of one-hot labels. Its outputs are fitted indicators of the classes."""
 
-    probability: Any
+    probability: str
 
     def predict_proba(self, X: Data) -> Any:
-        """The outputs as shares that sum to 1, by `probability`.
+        """Return the outputs as shares that sum to 1, in the way that `probability` names.
 
         Parameters
         ----------
@@ -201,45 +229,53 @@ class FactorClassifier(GramClassifier, Factors):
         array of N×P
             In the order of `classes_`. Lazy for Dask or Zarr input.
         """
-        rows, function = (
-            self._open(X),
-            partial(shares if self._clips() else _on_simplex, self._routed()),
-        )
-        return self._map_rows(rows, function, (len(self.basis_),))
+        rows = self._open(X)
+        to_probabilities = predict_shares if self._clips() else _predict_on_simplex
+        return self._map_rows(rows, partial(to_probabilities, self._routed()), (len(self.basis_),))
 
-    def _margin(self, scores: Predictor) -> Callable[[Matrix], Array]:
-        return partial(_margin_of_shares, scores) if self._clips() else scores.margin
+    def _margin(self, predictor: Predictor) -> Callable[[Matrix], Array]:
+        return partial(_margin_of_shares, predictor) if self._clips() else predictor.margin
 
     def _clips(self) -> bool:
+        """Check `probability`, and return whether it is "clip"."""
         return arguments.choice("probability", self.probability, ("clip", "simplex")) == "clip"
 
     def _solver(self) -> NMFSolver:
+        # A bad `probability` is refused before the fit, and not at the first prediction.
         self._clips()
         return super()._solver()
 
 
-def shares(scores: Predictor, X: Matrix) -> Array:
+def predict_shares(predictor: Predictor, X: Matrix) -> Array:
     """Return the positive outputs as shares of their sum, or equal shares where there are none."""
-    return _shares(scores.outputs(X))
+    return _to_shares(predictor.outputs(X))
 
 
-def _margin_of_shares(scores: Predictor, X: Matrix) -> Array:
-    """Return the second share less the first, going on beyond ±1 as an output turns negative."""
-    outputs = scores.outputs(X)
-    return np.diff(_shares(outputs) + np.minimum(outputs, 0))[:, 0]
-
-
-def _shares(outputs: Array) -> Array:
+def _to_shares(outputs: Array) -> Array:
     positive = np.maximum(outputs, 0)
     positive[~positive.any(axis=1)] = 1
     return positive / positive.sum(axis=1, keepdims=True)
 
 
-def _on_simplex(scores: Predictor, X: Matrix) -> Array:
-    """Return the point nearest to each row's outputs whose entries are at least 0 and sum to 1."""
-    outputs = scores.outputs(X)
+def _margin_of_shares(predictor: Predictor, X: Matrix) -> Array:
+    """Return the second class's share less the first's, for `decision_function`.
+
+    Negative outputs are added to the shares, so that rows whose shares are 0 and 1 still differ.
+    """
+    outputs = predictor.outputs(X)
+    extended_shares = _to_shares(outputs) + np.minimum(outputs, 0)
+    return extended_shares[:, 1] - extended_shares[:, 0]
+
+
+def _predict_on_simplex(predictor: Predictor, X: Matrix) -> Array:
+    """Return the Euclidean projection of each row's outputs onto the probability simplex.
+
+    It is max(outputs - t, 0), for the threshold t at which that sums to 1.
+    """
+    outputs = predictor.outputs(X)
+    # A shift leaves the projection as it is, and this one avoids cancellation.
     outputs -= outputs.max(axis=1, keepdims=True)
-    # Each count of kept classes implies a shift, and the right one is the largest.
-    totals = np.sort(outputs, axis=1)[:, ::-1].cumsum(axis=1)
-    shifts = (totals - 1) / np.arange(1, outputs.shape[1] + 1)
-    return np.maximum(outputs - shifts.max(axis=1, keepdims=True), 0)
+    # Keeping the k largest outputs implies a threshold. The right one is the largest over k.
+    cumulative_sums = np.sort(outputs, axis=1)[:, ::-1].cumsum(axis=1)
+    thresholds = (cumulative_sums - 1) / np.arange(1, outputs.shape[1] + 1)
+    return np.maximum(outputs - thresholds.max(axis=1, keepdims=True), 0)

@@ -1,44 +1,60 @@
-"""NMF with covariates whose coefficients are non-negative too, so that B is a soft clustering."""
+"""`KernelNMF` and its classifier: NMF with covariates, whose coefficients are non-negative too.
+
+The model is Y' ≈ W C Z'. With features Z ≥ 0 and coefficients C ≥ 0, each row's amounts of the
+parts, B = Z C', are non-negative, and so give a soft clustering. `base.py` holds the shared
+methods. The squared loss is solved in `from_gram/`, and the Poisson loss in `from_rows/`.
+"""
 
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Tags
 
 from dask_rff.engine.mapping import map_dataset
+from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.runner import Progress, Runner
-from dask_rff.factors.estimators.base import FactorClassifier, Factors, shares
+from dask_rff.factors.estimators.base import FactorClassifier, Factors, predict_shares
 from dask_rff.factors.estimators.parts import LOSSES
-from dask_rff.factors.from_rows.method import (
-    TASK_SIZE,
-    FactorPasses,
-    explained_deviance,
-    own_amounts,
-)
+from dask_rff.factors.from_gram.solver import NMFSolver
+from dask_rff.factors.from_rows.method import TASK_SIZE, KernelPoissonMethod
+from dask_rff.factors.from_rows.new_rows import explained_deviance, posterior_amounts
 from dask_rff.features.nystrom import NystromFeatures
-from dask_rff.features.transformer import open_for
+from dask_rff.features.transformer import Features
 from dask_rff.fit.job import Job
-from dask_rff.fit.pipeline import Fitted, run
 from dask_rff.fit.predictor import Predictor
-from dask_rff.inputs.opening import Source
+from dask_rff.inputs.opening import Input, Source
 from dask_rff.linear.gram.estimator import GramRegressor
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.numerics.residuals import Residuals
 from dask_rff.numerics.targets import SIGNED_Y, Targets
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix
-from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
-_SQUARED_ONLY = "alpha l1 basis_constraint ortho smooth basis_init precision method device"
+# With loss="poisson", these must be left at their defaults.
+_SQUARED_LOSS_PARAMETERS = (
+    "alpha",
+    "l1",
+    "basis_constraint",
+    "ortho",
+    "smooth",
+    "basis_init",
+    "precision",
+    "method",
+    "device",
+)
 
 
 class _NonNegativeFactors(Factors):
+    """What the regressor and the classifier share: clusters, and the check that Z ≥ 0."""
+
     _signed = False
 
     def memberships(self, X: Data) -> Any:
-        """Each row's share in each component: its row of `transform`, scaled to sum to 1.
+        """Return each row's share in each part: its row of `transform`, scaled to sum to 1.
 
         Parameters
         ----------
@@ -49,10 +65,11 @@ class _NonNegativeFactors(Factors):
         array of N×Q
             Uniform for a row whose B is all zero. Lazy for Dask or Zarr input.
         """
-        return self._map_rows(self._open(X), partial(shares, self._components()), (self.rank_,))
+        rows = self._open(X)
+        return self._map_rows(rows, partial(predict_shares, self._components()), (self.rank_,))
 
     def clusters(self, X: Data) -> Any:
-        """The component in which each row has its largest membership.
+        """Return the part in which each row has its largest membership.
 
         Parameters
         ----------
@@ -63,45 +80,50 @@ class _NonNegativeFactors(Factors):
         array of N integers
             Numbers of columns of `basis_`; -1 for a row whose B is all zero. Lazy if X is.
         """
-        return self._map_rows(self._open(X), partial(_largest, self._components()), (), int)
+        rows = self._open(X)
+        return self._map_rows(rows, partial(_largest_part, self._components()), (), int)
 
     def _or_default(self, features: Any) -> Any:
         return NystromFeatures(whiten=False) if features is None else features
 
-    def _job(self, *arguments: Any, **others: Any) -> Job:
-        if (job := super()._job(*arguments, **others)).spec.signed:
-            raise self._signed_features(job.features)
+    def _job(self, X: Input, y: Input, weights: Data, classes: Any = None, **others: Any) -> Job:
+        job = super()._job(X, y, weights, classes, **others)
+        if job.spec.signed:
+            raise self._signed_features_error(job.features)
         return job
 
     def _check_summary(self, g: Gram) -> None:
         if g.signed:
-            raise self._signed_features(g.features)
+            raise self._signed_features_error(g.features)
         if g._signed_targets:
             raise ValueError(f"The summary's y has negative values. {SIGNED_Y}")
         super()._check_summary(g)
 
-    def _signed_features(self, features: Any) -> ValueError:
+    def _signed_features_error(self, features: Features) -> ValueError:
         name = type(self).__name__
+        signed_name = name.replace("Kernel", "Signed")
         return ValueError(
             f"{name} needs non-negative features, but {features!r} gives signed ones, some of "
             "them negative. Use NystromFeatures(whiten=False), IdentityFeatures() on an X of at "
-            f"least 0, or {name.replace('Kernel', 'Signed')}."
+            f"least 0, or {signed_name}."
         )
 
 
-def _largest(components: Predictor, X: Matrix) -> Array:
-    B = components.outputs(X)
-    return np.where(B.max(axis=1) > 0, B.argmax(axis=1), -1)
+def _largest_part(amounts_predictor: Predictor, X: Matrix) -> Array:
+    amounts = amounts_predictor.outputs(X)
+    return np.where(amounts.max(axis=1) > 0, amounts.argmax(axis=1), -1)
 
 
 @saved_as("KernelNMF", "prior_counts_")
 class KernelNMF(GramRegressor, _NonNegativeFactors):
-    """Y' ≈ X C Z', where the basis X (P×Q), the coefficients C (Q×D), Z and Y are all at least 0.
+    """Y' ≈ W C Z', where the basis W (P×Q), the coefficients C (Q×D), Z and Y are all at least 0.
 
-    Minimises the objective of `SignedNMF` with C ≥ 0. Then B = C Z' is never negative either, and
-    says how much of each component every row holds. Fitting is one pass over the rows and a
-    solve that holds up to 36·D² bytes, whatever N is. Y may be sparse, and NaN in it is a missing
-    entry, for which the fit takes more passes.
+    Minimises the objective of `SignedNMF` with C ≥ 0. Then B = Z C' is never negative either, and
+    says how much of each part (a column of W) every row holds. Fitting is one pass over the rows
+    and a solve that holds up to 36·D² bytes, whatever N is.
+
+    Y may be a table, a path, an array or an AnnData. With an AnnData, X may be a key of its `obsm`.
+    Y may be sparse, and NaN in it is a missing entry, for which the fit takes more passes.
 
     Parameters
     ----------
@@ -114,7 +136,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         would noise. That is the default for counts or over 50 outputs, and otherwise it is P.
     loss : "squared" or "poisson"
         For counts, "poisson" minimises Σ w (m - y log m), where m is a row's total count times its
-        outputs. So the outputs are shares, whatever the depth. It is fitted on a sample and then by
+        outputs. So the outputs are shares, whatever the total. It is fitted on a sample and then by
         up to 30 passes, keeps no `gram_`, and takes no penalties or constraints. Its default map
         has whiten="shares", and its objective is reported as half the deviance.
     alpha, l1 : float
@@ -127,7 +149,8 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
     ----------
     basis_, coef_ : non-negative arrays of P×Q and Q×D
     prior_counts_ : float
-        For counts, how many of a row's own its features are worth in `transform(X, Y)`.
+        For counts: the prior strength of the prediction from X in `transform(X, Y)`, in
+        pseudo-counts.
     rank_, stability_, spectrum_, noise_edge_, objective_, objective_history_, n_iter_, converged_,
     features_, precision_, gram_
         As for `SignedNMF`.
@@ -143,6 +166,8 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
     ([0, 1], [[1.0, 0.0]])
     """
 
+    prior_counts_: float
+
     def __init__(
         self,
         features: Any = None,
@@ -154,7 +179,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         basis_constraint: str = "l1",
         ortho: float = 0,
         smooth: float = 0,
-        basis_init: Any = None,
+        basis_init: ArrayLike | None = None,
         n_init: int = 1,
         tol: float = 1e-4,
         max_iter: int = 5000,
@@ -165,94 +190,96 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         device: str = "cpu",
         progress: Progress = "auto",
     ) -> None:
-        self._keep_arguments(locals())
-
-    loss: str
-    prior_counts_: float
-
-    @atomic
-    def fit(self, X: Data, y: Data, sample_weight: Data = None, *, checkpoint: Any = None) -> Self:
-        """Fit the model.
-
-        Parameters
-        ----------
-        X : table, path or array of N×p, or a key of `obsm` if y is an AnnData
-        y : table, path, AnnData or array of N×P
-        sample_weight : N, or the name of a column of X, optional
-        checkpoint : path or URL, optional
-            A folder from which the same call resumes, to the same bits.
-
-        Returns
-        -------
-        self
-        """
-        if not self._is_poisson:
-            return super().fit(X, y, sample_weight, checkpoint=checkpoint)
-        job = self._job(*open_for(self.features, X, y, sample_weight), checkpoint=checkpoint)
-        choice = run(*self._method(job))
-        job, (order, shown) = choice.job, self._shown(choice.factored)
-        coef, zeros = choice.factored.point[0].T[order], np.zeros(len(order))
-        parts = job.features._encoding, job.feature_map, coef, zeros, None, job.fitted_targets
-        predictor = replace(Predictor.of(*parts, "float64"), basis=shown["basis_"])
-        shown |= {"coef_": coef, "precision_": "float32", "prior_counts_": choice.prior}
-        return self._assign(Fitted(predictor, job.features, shown))
+        self.features = features
+        self.rank = rank
+        self.loss = loss
+        self.alpha = alpha
+        self.l1 = l1
+        self.basis_constraint = basis_constraint
+        self.ortho = ortho
+        self.smooth = smooth
+        self.basis_init = basis_init
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
-        """R², or for counts the share of the deviance that is explained. No rows are gathered."""
-        if not hasattr(self, "prior_counts_"):
+        """Return R², or for counts the fraction of the deviance explained. No rows are gathered."""
+        if not self._was_fitted_to_counts:
             return super().score(X, y, sample_weight)
-        dataset, basis = self._with_outputs(X, y, sample_weight)
+        dataset, basis = self._rows_and_basis(X, y, sample_weight)
         runner = Runner(self._options().progress).quieter()
-        return explained_deviance(dataset, self._components(), basis, runner)
-
-    def _own_amounts(self, X: Data, Y: Data) -> Any:
-        dataset, basis = self._with_outputs(X, Y, None)
-        prior = getattr(self, "prior_counts_", None)
-        function = partial(own_amounts, self._components(), basis, prior)
-        return map_dataset(dataset, function, self.rank_, TASK_SIZE)
-
-    def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
-        if hasattr(self, "prior_counts_"):
-            raise ValueError("A fit with loss='poisson' gives shares, and no residuals. Use score.")
-        return super()._residuals(X, y, sample_weight)
+        return explained_deviance(
+            DaskReduction(dataset, TASK_SIZE, runner), self._components(), basis
+        )
 
     @property
     def _is_poisson(self) -> bool:
+        """Whether `loss`, as it is set now, is the Poisson loss. Refuses an unknown loss."""
         return arguments.choice("loss", self.loss, LOSSES) == "poisson"
+
+    @property
+    def _was_fitted_to_counts(self) -> bool:
+        """Whether the fit used the Poisson loss, whatever `loss` has been set to since."""
+        return hasattr(self, "prior_counts_")
 
     def _or_default(self, features: Any) -> Any:
         if features is None and self.loss == "poisson":
             return NystromFeatures(whiten="shares")
         return super()._or_default(features)
 
+    def _read_targets(self, y: Source, classes: Any = None) -> Targets:
+        return replace(super()._read_targets(y, classes), nonnegative=True)
+
     def _method(self, job: Job) -> tuple[Job, Any]:
+        """Choose the method by the loss: one pass and a solve, or EM over the rows."""
         if not self._is_poisson:
             return super()._method(job)
-        usual = KernelNMF().get_params(deep=False)
-        for name in _SQUARED_ONLY.split():
-            if not np.array_equal(getattr(self, name), usual[name]):
+        defaults = KernelNMF().get_params(deep=False)
+        for name in _SQUARED_LOSS_PARAMETERS:
+            if not np.array_equal(getattr(self, name), defaults[name]):
                 raise ValueError(f"{name} has no meaning with loss='poisson'. Leave it out.")
-        return job, FactorPasses(self._factoring(is_poisson=True), has_features=True)
+        return job, KernelPoissonMethod(self._row_settings(is_poisson=True))
+
+    def _solver(self) -> NMFSolver:
+        self._require_squared_loss()
+        return super()._solver()
 
     def _add_rows(self, X: Data, y: Data, weights: Data, classes: Any) -> Self:
-        self._solver()
+        # The first batch of `partial_fit` is an ordinary fit, which would accept either loss.
+        self._require_squared_loss()
         return super()._add_rows(X, y, weights, classes)
 
-    def _solver(self) -> Any:
+    def _require_squared_loss(self) -> None:
+        """Refuse the Poisson loss in whatever works from cross-products alone."""
         if self._is_poisson:
             raise ValueError(
                 "loss='poisson' needs passes over the rows, so it has no partial_fit, fit_gram or "
                 "search. Use fit, which chooses the bandwidth and the rank."
             )
-        return super()._solver()
 
-    def _read_targets(self, y: Source, classes: Any = None) -> Targets:
-        return replace(super()._read_targets(y, classes), nonnegative=True)
+    def _posterior_amounts(self, X: Data, Y: Data) -> Any:
+        dataset, basis = self._rows_and_basis(X, Y, None)
+        prior_counts = self.prior_counts_ if self._was_fitted_to_counts else None
+        function = partial(posterior_amounts, self._components(), basis, prior_counts)
+        return map_dataset(dataset, function, self.rank_, TASK_SIZE)
 
-    def __sklearn_tags__(self) -> Any:
+    def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
+        if self._was_fitted_to_counts:
+            raise ValueError("A fit with loss='poisson' gives shares, and no residuals. Use score.")
+        return super()._residuals(X, y, sample_weight)
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        # Positive sums of bumps follow a straight line badly, and scikit-learn scores on one.
-        tags.target_tags.positive_only = tags.regressor_tags.poor_score = True
+        tags.target_tags.positive_only = True
+        # scikit-learn scores on a linear function, which positive sums of kernels fit badly.
+        tags.regressor_tags.poor_score = True
         return tags
 
 
@@ -294,7 +321,7 @@ class KernelNMFClassifier(_NonNegativeFactors, FactorClassifier):
         basis_constraint: str = "l1",
         ortho: float = 0,
         smooth: float = 0,
-        basis_init: Any = None,
+        basis_init: ArrayLike | None = None,
         n_init: int = 1,
         tol: float = 1e-4,
         max_iter: int = 5000,
@@ -305,4 +332,21 @@ class KernelNMFClassifier(_NonNegativeFactors, FactorClassifier):
         device: str = "cpu",
         progress: Progress = "auto",
     ) -> None:
-        self._keep_arguments(locals())
+        self.features = features
+        self.rank = rank
+        self.alpha = alpha
+        self.l1 = l1
+        self.probability = probability
+        self.basis_constraint = basis_constraint
+        self.ortho = ortho
+        self.smooth = smooth
+        self.basis_init = basis_init
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress

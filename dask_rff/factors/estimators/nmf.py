@@ -1,23 +1,24 @@
-"""NMF without covariates, in which each row has amounts of its own."""
+"""`NMF`: non-negative matrix factorisation without covariates.
 
-from dataclasses import replace
+The Q columns of the basis W are the *parts*, and B holds each row's *amount* of each part. Only W
+is kept: `transform` finds the amounts of any rows for it. The fit is in `from_rows/`.
+"""
+
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_dataset
-from dask_rff.engine.passes import counted
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.runner import Progress, Runner, checked_progress
-from dask_rff.factors.estimators.parts import LOSSES, Parts
-from dask_rff.factors.from_rows import updates as steps
-from dask_rff.factors.from_rows.entries import Entries
-from dask_rff.factors.from_rows.method import TASK_SIZE, FactorPasses
-from dask_rff.features.identity import IdentityFeatures
+from dask_rff.engine.runner import Progress, checked_progress
+from dask_rff.factors.estimators.parts import LOSSES, PartsMixin
+from dask_rff.factors.from_rows import poisson, squared
+from dask_rff.factors.from_rows.method import TASK_SIZE, PlainMethod
+from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.features.routes.options import Options
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
@@ -25,7 +26,6 @@ from dask_rff.fit.plan import Plan
 from dask_rff.inputs.columns import split_table
 from dask_rff.inputs.opening import Input, open_input
 from dask_rff.inputs.schema import Estimator
-from dask_rff.numerics.targets import Targets
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names
 from dask_rff.utils.atomic import atomic
@@ -33,7 +33,7 @@ from dask_rff.utils.saved import saved_as
 
 
 @saved_as("NMF", "loss_")
-class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+class NMF(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """Y ≈ B W', with amounts B (N×Q) and a basis W (P×Q) that are at least 0.
 
     Y may be sparse, which it then stays, and NaN in it is a missing entry. The model is fitted on a
@@ -44,11 +44,13 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     rank : "auto" or int
         Q. "auto" counts the directions of Y that stand out from its noise, up to 30.
     loss : "squared" or "poisson"
-        Σ w (y - m)², or for counts Σ w (m - y log m), over the entries that are present.
+        Σ w (y - m)², or for counts Σ w (m - y log m), over the observed entries y. Here m is the
+        entry of B W', and w the weight of its row.
     n_init : int
         Starts to try. The lowest objective wins, and the others give `stability_`.
     tol, max_iter : float and int
-        Stop once five steps lower the objective by a tenth of this share, or after so many steps.
+        Stop once five steps lower the objective by less than the fraction `tol` / 10, or after
+        `max_iter` steps.
     random_state : int
     progress : "auto" or bool
 
@@ -95,7 +97,7 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     @atomic
     def fit(
-        self, Y: Data, y: Any = None, sample_weight: Data = None, *, checkpoint: Any = None
+        self, Y: Data, y: object = None, sample_weight: Data = None, *, checkpoint: Any = None
     ) -> Self:
         """Find the basis.
 
@@ -111,67 +113,81 @@ class NMF(Parts, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         -------
         self
         """
-        Y, _, sample_weight = split_table(Y, None, sample_weight)
-        job, method = self._job(opened := open_input(Y), sample_weight, checkpoint)
-        shown = self._shown(run(job, method).factored)[1]
+        rows, weights = _open_for_fit(Y, sample_weight)
+        method = self._method()
+        attributes = run(self._job(rows, weights, checkpoint), method)
+        # Only a fit from several starts has this, so an earlier fit's must not remain.
         self.__dict__.pop("stability_", None)
-        self.__dict__.update(shown, loss_=self.loss)
-        self._check_schema(opened, record=True)
+        self.__dict__.update(attributes)
+        self.loss_ = self.loss
+        self._check_schema(rows, record=True)
         return self
 
     def plan(self, Y: Data, sample_weight: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows, unless their number is unknown."""
-        Y, _, sample_weight = split_table(Y, None, sample_weight)
-        job, method = self._job(open_input(Y), sample_weight, None)
-        return method.plan(job)
+        rows, weights = _open_for_fit(Y, sample_weight)
+        return self._method().plan(self._job(rows, weights))
 
     def transform(self, Y: Data) -> Any:
         """Return each row's amount of each part (N×Q), in the units of Y; lazy for a lazy Y."""
-        self._output_kind(rows := self._open(Y))
-        return self._mapped(rows, None)
+        rows = self._open(Y)
+        # This refuses a choice of `set_output` that would gather a lazy Y.
+        self._output_kind(rows)
+        return self._amounts(rows)
 
     def predict(self, Y: Data) -> Any:
-        """Return B W' (N×P), which fills in the gaps of Y; lazy for a lazy Y."""
-        return self._mapped(self._open(Y), self.basis_)
+        """Return B W' (N×P), which imputes the missing entries of Y; lazy for a lazy Y."""
+        dataset = Dataset({"y": self._open(Y).values})
+        function = partial(_reconstruct, self.basis_, self.loss_)
+        return map_dataset(dataset, function, len(self.basis_), TASK_SIZE)
 
-    def annotate(self, adata: Any, *, key: str = "nmf") -> None:
+    def annotate(self, adata: Data, *, key: str = "nmf") -> None:
         """Store the amounts in `adata.obsm["X_" + key]`, and the basis in `adata.varm[key]`."""
-        self._require_own_columns(adata)
-        self._store(adata, self._mapped(self._open(adata), None), key)
+        self._check_anndata(adata)
+        self._store_in_anndata(adata, self._amounts(self._open(adata)), key)
 
-    def _mapped(self, rows: Input, basis: Array | None) -> Any:
-        function = partial(_amounts, self.basis_, self.loss_ == "poisson", basis)
-        width = self.rank_ if basis is None else len(basis)
-        return map_dataset(Dataset({"y": rows.values}), function, width, TASK_SIZE)
+    def _method(self) -> PlainMethod:
+        """Check the constructor's arguments, and return the method that they describe."""
+        loss = arguments.choice("loss", self.loss, LOSSES)
+        return PlainMethod(self._row_settings(is_poisson=loss == "poisson"))
+
+    def _job(self, rows: Input, weights: Data, checkpoint: Any = None) -> Job:
+        options = Options(progress=checked_progress(self.progress))
+        return Job.open_matrix(rows, weights, options, checkpoint)
+
+    def _amounts(self, rows: Input) -> Any:
+        """Return B for rows that are open. It is a Dask array if they are lazy."""
+        function = partial(_fit_amounts, self.basis_, self.loss_)
+        # As "y", the rows may hold NaN, which the engine would refuse in an "X".
+        return map_dataset(Dataset({"y": rows.values}), function, self.rank_, TASK_SIZE)
 
     def _open(self, X: Data) -> Input:
         check_is_fitted(self)
         return super()._open(X)
 
-    def _job(self, Y: Input, weights: Data, checkpoint: Any) -> tuple[Job, FactorPasses]:
-        factoring = self._factoring(
-            is_poisson=arguments.choice("loss", self.loss, LOSSES) == "poisson"
-        )
-        options = Options(progress=checked_progress(self.progress))
-        Y = replace(Y, values=counted(Dataset.of(Y), Runner(options.progress)).X)
-        # The pipeline lines every input up with an X, which here has nothing to say.
-        blank = Input(np.broadcast_to(np.float32(0), (Y.values.shape[0], 1)))
-        job = Job.open(
-            blank, Y, weights, lambda _: Targets(False), IdentityFeatures(), options, checkpoint
-        )
-        return job, FactorPasses(factoring, has_features=False)
-
     @property
     def _output_names(self) -> Names:
         return self._names
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = tags.input_tags.allow_nan = True
+        tags.input_tags.positive_only = True
+        tags.input_tags.allow_nan = True
         return tags
 
 
-def _amounts(W: Array, is_poisson: bool, basis: Array | None, rows: Rows) -> Array:
-    Y = Entries.of(rows.y, as_counts=is_poisson)
-    B = (steps.own_counts if is_poisson else steps.own_squares)(Y, W)
-    return B if basis is None else B @ basis.T
+def _open_for_fit(Y: Data, sample_weight: Data) -> tuple[Input, Data]:
+    """Open Y, without any column that `sample_weight` names. Return it with the weights."""
+    Y, _, weights = split_table(Y, None, sample_weight)
+    return open_input(Y), weights
+
+
+def _fit_amounts(basis: Array, loss: str, rows: Rows) -> Array:
+    """Return the amounts B (n×Q) that minimise the loss of one task's rows."""
+    if loss == "poisson":
+        return poisson.fit_amounts(Observations.of(rows.y, as_counts=True), basis)
+    return squared.fit_amounts(Observations.of(rows.y, as_counts=False), basis)
+
+
+def _reconstruct(basis: Array, loss: str, rows: Rows) -> Array:
+    return _fit_amounts(basis, loss, rows) @ basis.T

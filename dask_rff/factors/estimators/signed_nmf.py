@@ -1,33 +1,42 @@
-"""Signed NMF with covariates, for numbers and for labels."""
+"""`SignedNMF` and its classifier: NMF with covariates, whose coefficients may be negative.
+
+Only the basis is non-negative, as in semi-NMF (Ding, Li and Jordan 2010). `base.py` holds the
+methods, and `from_gram/` the solvers.
+"""
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from dask_rff.engine.runner import Progress
 from dask_rff.factors.estimators.base import FactorClassifier, Factors
-from dask_rff.factors.from_gram.fit import SOLVERS
+from dask_rff.factors.from_gram.factoriser import SOLVERS
 from dask_rff.linear.gram.estimator import GramRegressor
 from dask_rff.utils import arguments
 from dask_rff.utils.saved import saved_as
 
 
 class _SignedFactors(Factors):
-    solver: Any
-    coef_init: Any
+    """What the regressor and the classifier share: a choice of solver, and a start for C."""
+
+    solver: str
+    coef_init: ArrayLike | None
 
     _signed = True
 
-    def _algorithm(self) -> tuple[str, Any]:
+    def _solver_name_and_coef_init(self) -> tuple[str, ArrayLike | None]:
         return arguments.choice("solver", self.solver, SOLVERS), self.coef_init
 
 
 @saved_as("SignedNMF")
 class SignedNMF(GramRegressor, _SignedFactors):
-    """Y' ≈ X C Z', with a basis X ≥ 0 (P×Q), signed coefficients C (Q×D) and features Z.
+    """Y' ≈ W C Z', with a basis W ≥ 0 (P×Q), signed coefficients C (Q×D) and features Z of X.
 
-    Minimises ‖Y' - X C Z'‖² + alpha ‖C‖² + l1 Σ|C| + (ortho/2) ‖offdiag(X'X)‖²
-    + (smooth/2) Σ ‖X[i+1] - X[i]‖². Y may be signed, and there is no intercept. Fitting is one
-    pass over the rows and a solve that holds 20·D² to 36·D² bytes, whatever N is. Predicting and
-    transforming are one pass that holds a block of features at a time.
+    Minimises ‖Y' - W C Z'‖² + alpha ‖C‖² + l1 Σ|C| + (ortho/2) ‖offdiag(W'W)‖²
+    + (smooth/2) Σ ‖W[i+1] - W[i]‖². The Q columns of W are the parts. Y may be signed, and there
+    is no intercept. Fitting is one pass over the rows and a solve that holds 20·D² to 36·D² bytes,
+    whatever N is. Predicting and transforming are one pass that holds a block of features at a
+    time.
 
     Parameters
     ----------
@@ -41,17 +50,19 @@ class SignedNMF(GramRegressor, _SignedFactors):
     alpha, l1, ortho, smooth : float
         The penalties above. `l1` sets coefficients to exactly zero, and needs "als".
     solver : "als" or "mu"
-        The best C inside steps on X; or multiplicative updates, which reproduce R's nmfkc.
+        Variable projection, which finds the optimal C inside each step on W; or multiplicative
+        updates, which reproduce R's nmfkc.
     basis_constraint : "l1", "l2", "total", "none" or "fixed"
-        Columns of X that sum to 1, or have unit length; entries that sum to 1; no constraint;
-        or X left at `basis_init`.
+        Columns of W that sum to 1, or have unit length; entries that sum to 1; no constraint;
+        or W left at `basis_init`.
     basis_init : array of P×Q, optional
     coef_init : array of Q×D or a pair (Cp, Cn) of non-negative ones, optional
         The start of "mu". "als" needs none.
     n_init : int
         Starts to try; those after the first are random. The lowest objective wins.
     tol, max_iter : float and int
-        Stop once a step changes the objective by less than this share, or after so many steps.
+        Stop once a step changes the objective by less than the fraction `tol`, or after `max_iter`
+        steps.
     random_state : int
         Seeds the starts. The map has its own seed.
     block_size, method, device, progress
@@ -67,12 +78,13 @@ class SignedNMF(GramRegressor, _SignedFactors):
     stability_ : array of Q
         With `n_init` above 1, each part's mean correlation with its match in the other starts.
     spectrum_, noise_edge_ : array of P, and float
-        With rank="auto": the strength of each direction of Y, and what noise alone would reach.
+        With rank="auto": the eigenvalue of each fitted direction of Y, in units of the noise
+        variance, and the largest that noise alone would give.
     objective_, objective_history_, n_iter_, converged_
     features_ : the fitted map
     precision_ : "float64", "float32", "int16" or "int8"
     gram_ : Gram
-        The summary of all rows seen, from which `fit_gram` can solve other models.
+        The cross-products of all rows seen, from which `fit_gram` can solve other models.
 
     Examples
     --------
@@ -96,8 +108,8 @@ class SignedNMF(GramRegressor, _SignedFactors):
         basis_constraint: str = "l1",
         ortho: float = 0,
         smooth: float = 0,
-        basis_init: Any = None,
-        coef_init: Any = None,
+        basis_init: ArrayLike | None = None,
+        coef_init: ArrayLike | None = None,
         n_init: int = 1,
         tol: float = 1e-4,
         max_iter: int = 5000,
@@ -108,7 +120,25 @@ class SignedNMF(GramRegressor, _SignedFactors):
         device: str = "cpu",
         progress: Progress = "auto",
     ) -> None:
-        self._keep_arguments(locals())
+        self.features = features
+        self.rank = rank
+        self.alpha = alpha
+        self.l1 = l1
+        self.solver = solver
+        self.basis_constraint = basis_constraint
+        self.ortho = ortho
+        self.smooth = smooth
+        self.basis_init = basis_init
+        self.coef_init = coef_init
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress
 
 
 @saved_as("SignedNMFClassifier")
@@ -146,8 +176,8 @@ class SignedNMFClassifier(_SignedFactors, FactorClassifier):
         basis_constraint: str = "l1",
         ortho: float = 0,
         smooth: float = 0,
-        basis_init: Any = None,
-        coef_init: Any = None,
+        basis_init: ArrayLike | None = None,
+        coef_init: ArrayLike | None = None,
         n_init: int = 1,
         tol: float = 1e-4,
         max_iter: int = 5000,
@@ -158,4 +188,23 @@ class SignedNMFClassifier(_SignedFactors, FactorClassifier):
         device: str = "cpu",
         progress: Progress = "auto",
     ) -> None:
-        self._keep_arguments(locals())
+        self.features = features
+        self.rank = rank
+        self.alpha = alpha
+        self.l1 = l1
+        self.probability = probability
+        self.solver = solver
+        self.basis_constraint = basis_constraint
+        self.ortho = ortho
+        self.smooth = smooth
+        self.basis_init = basis_init
+        self.coef_init = coef_init
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.block_size = block_size
+        self.precision = precision
+        self.method = method
+        self.device = device
+        self.progress = progress

@@ -1,1 +1,1 @@
-"""NMF with covariates and the squared loss, solved from a `Gram` alone."""
+"""NMF with covariates and the squared loss, solved from the cross-product matrices of a `Gram`."""

@@ -1,218 +1,277 @@
-"""The best C for a basis X where C ≥ 0 or `l1` applies, by an active-set method.
+"""The optimal coefficients C for a basis W, where C ≥ 0 or `l1` applies, for `alternating.py`.
 
-Once it is known which entries of C are zero and what signs the others have (a face), the problem
-is a linear system in those others. Each round lets in the entries whose slopes are steepest,
-solves, and lets out those that changed sign. Kernel features are so nearly collinear that
-gradient or coordinate steps would need many thousands of sweeps to get as far. But a large face
-comes of features that overlap less. There coordinate steps do the work, and rounds only end it.
+With S = Z'Z and G0 = Y'Z, the terms of the objective f that involve C (Q×D) are
+
+    ⟨C, W'W C S⟩ - 2⟨W'G0, C⟩ + alpha ‖C‖² + l1 Σ|C|.
+
+Once it is known which entries of C are not zero (the *support*) and what their signs are, this is
+a linear system in those entries. So each *round* of this active-set method adds the most promising
+entries to the support, solves the system, and drops the entries that change sign.
+
+Kernel features are so nearly collinear that gradient or coordinate descent would need many
+thousands of sweeps to get as far. But a large support comes from features that overlap less. There
+coordinate descent does most of the work, and rounds only finish it.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
 from scipy.sparse.csgraph import connected_components
 
-from dask_rff.factors import compiled as kernels
-from dask_rff.factors.from_gram.problem import Settings, Solution
-from dask_rff.factors.from_rows import updates as steps
-from dask_rff.numerics import lapack
+from dask_rff.factors import compiled
+from dask_rff.factors.basis import MIN_ENTRY, normalise_columns
+from dask_rff.factors.descent import Iterate, descend, extrapolate_linearly, sweep_columns
+from dask_rff.factors.from_gram.alternating import Profile
+from dask_rff.factors.from_gram.problem import Problem, Solution
+from dask_rff.factors.from_gram.quadratic import NonNegativeQuadratic
 from dask_rff.numerics.equations import Equations
 from dask_rff.numerics.simd.compiler import run
 from dask_rff.utils.arrays import Array
 
-# An entry that could lower f by less than this share of ‖Y‖² is at its optimum.
-_SETTLED = 1e-22
-# This share of the diagonal is added to a system, so that a singular one still gives a step.
-_DAMPING = 1e-13
-_FEWEST_ENTERING = 32
-# A system has at most this many unknowns, or D. Beyond that, the rows of C take turns.
-_LARGEST_SYSTEM = 2048
-_MOST_ROUNDS, _MOST_TURNS = 2000, 300
-# Beyond so many entries, so many sweeps stand in for a round, until they gain under this share.
-_LARGE_FACE, _SWEEPS, _SWEPT = 400, 3, 1e-9
+# All of the constants here are heuristics.
+
+# An entry that could lower f by less than this fraction of ‖Y‖² is at its optimum.
+_NEGLIGIBLE_DECREASE = 1e-22
+# Inner solves are held to this fraction of the user's `tol`, so that their error cannot end a fit.
+_INNER_TOLERANCE_RATIO = 1e-2
+# No tolerance is finer than this, which is near the rounding error of f.
+_MIN_TOLERANCE = 1e-14
+# A round may add this many entries to the support, or one for each `_SUPPORT_PER_ADDED` in it.
+_MIN_ADDED = 32
+_SUPPORT_PER_ADDED = 4
+# A linear system has at most this many unknowns, or D. Beyond that, rows of C are solved singly.
+_MAX_UNKNOWNS = 2048
+# The most rounds for one basis.
+_MAX_ROUNDS = 2000
+# Beyond a support of this size, coordinate descent takes the place of a round.
+_LARGE_SUPPORT = 400
+# The sweeps of coordinate descent that stand in for one round.
+_SWEEPS_PER_ROUND = 3
+# Sweeps converge more slowly than rounds, so their tolerance is this many times finer.
+_SWEEP_TOLERANCE_DIVISOR = 10
+# An exact solve goes over to rounds once sweeps lower f by less than this fraction of it.
+_STALLED_SWEEP_DECREASE = 1e-9
+# A rough solve takes at most this many steps, and this many for each of the user's `max_iter`.
+_MAX_ROUGH_STEPS = 300
+_ROUGH_STEPS_PER_ITERATION = 40
+# Its tolerance is this many times finer than the user's, since each of its steps does little.
+_ROUGH_TOLERANCE_DIVISOR = 100
+# C S is computed from the used rows of S alone if D is over this many times their number.
+_MIN_SPARSITY_FOR_GATHER = 4
+
+
+class _BasisProducts(NamedTuple):
+    """All that the problem in C needs to know of the basis."""
+
+    # W'W, Q×Q.
+    WtW: Array
+    # W'G0, Q×D.
+    target: Array
 
 
 class SparseCoefficients:
-    """Each solve starts from the last C, so that a small move of X costs a round or two."""
+    """A `CoefficientSolver` that starts from its last C, so a small move of W costs few rounds."""
 
-    # A long move of X would change many zeros of C, which takes many rounds.
-    first_step = 0.05
+    # A long move of W would change many zeros of C, which takes many rounds.
+    first_step_size = 0.05
 
-    def __init__(self, equations: Equations, settings: Settings, rank: int) -> None:
-        self._S, self._G0, self._settings = equations.S, equations.G0, settings
+    def __init__(self, equations: Equations, problem: Problem, rank: int) -> None:
+        self._S = equations.S
+        self._G0 = equations.G0
         self._y_squares = float(equations.y_squares.sum())
-        self._C, self._CS = np.zeros((2, rank, len(self._S)))
-        self.precision = max(1e-2 * settings.tol, 1e-14)
+        self._problem = problem
+        self._max_unknowns = max(_MAX_UNKNOWNS, len(self._S))
+        # The current C, and the product C S. Every update changes both, in place.
+        self._C = np.zeros((rank, len(self._S)))
+        self._CS = np.zeros((rank, len(self._S)))
+        self.tolerance = max(_INNER_TOLERANCE_RATIO * problem.tol, _MIN_TOLERANCE)
 
-    def best(self, X: Array) -> Array:
-        self._minimise(X, 0.0)
+    def optimal_coef(self, W: Array) -> Array:
+        self._minimise(W, tolerance=0.0)
         return self._C.copy()
 
-    def gain(self, X: Array) -> tuple[float, Array]:
-        self._minimise(X, self.precision)
-        C, settings = self._C, self._settings
-        targets, squares = self._G0 @ C.T, self._CS @ C.T
-        explained = np.vdot(X, 2 * targets - X @ squares)
-        penalty = settings.alpha * np.vdot(C, C) + settings.l1 * np.abs(C).sum()
-        return float(explained - penalty), targets - X @ squares
+    def profile(self, W: Array) -> Profile:
+        self._minimise(W, self.tolerance)
+        C = self._C
+        G0_Ct = self._G0 @ C.T
+        W_CSCt = W @ (self._CS @ C.T)
+        explained = np.vdot(W, 2 * G0_Ct - W_CSCt)
+        penalty = self._problem.alpha * np.vdot(C, C) + self._problem.l1 * np.abs(C).sum()
+        return Profile(float(explained - penalty), G0_Ct - W_CSCt)
 
-    def alternated(self, X: Array) -> Solution:
-        """Return a rough solution by taking turns on C and on X, whose columns sum to 1.
+    def solve_roughly(self, start_basis: Array) -> Solution:
+        """Alternate single updates of C and of W, whose columns are kept summing to 1.
 
-        Its steps are far cheaper than those that find the best C for every X.
+        These steps are far cheaper than finding the optimal C for every W, so they serve to compare
+        starts. They ignore `ortho` and `smooth`.
         """
-        settings = self._settings
+        problem = self._problem
+        descent = descend(
+            self._alternate_once,
+            Iterate.of_basis(start_basis),
+            extrapolate_linearly,
+            tol=problem.tol / _ROUGH_TOLERANCE_DIVISOR,
+            max_steps=min(_MAX_ROUGH_STEPS, _ROUGH_STEPS_PER_ITERATION * problem.max_iter),
+        )
+        W = descent.iterate.basis
+        # Entries at the floor of `normalise_columns` are really zeros.
+        W = np.where(W > 2 * MIN_ENTRY, W, 0)
+        return Solution(W, self._C, descent.losses, descent.converged)
 
-        def step(point: steps.Point) -> tuple[steps.Point, float]:
-            M, target = (X := steps.unit_columns(point[1])).T @ X, X.T @ self._G0
-            if np.count_nonzero(self._C) > _LARGE_FACE:
-                self._sweep(M, target)
+    def _alternate_once(self, iterate: Iterate) -> tuple[Iterate, float]:
+        """Update C and then W. Return the new basis, and f between the two updates."""
+        problem = self._problem
+        W = normalise_columns(iterate.basis)
+        products = self._products_of(W)
+        if self._has_large_support():
+            self._sweep_coordinates(products)
+        else:
+            self._run_round(products)
+
+        C = self._C
+        l1_penalties = problem.l1 * np.abs(C).sum(axis=1)
+        ridge_penalties = problem.alpha * np.vecdot(C, C)
+        objective = self._residual_squares(products) + sum(l1_penalties + ridge_penalties)
+        problem.report(f"objective {objective:.7g}")
+
+        # If a column of W grows, normalising it moves that growth into a row of C, and raises the
+        # row's penalties. The two subtracted terms are half the derivatives of that cost.
+        target = self._G0 @ C.T - l1_penalties / 2 - ridge_penalties
+        new_W = sweep_columns(W, target, self._CS @ C.T)
+        # A column that has vanished could not be normalised, so it stays as it was.
+        new_W = np.where(new_W.any(axis=0), new_W, W)
+        column_sums = new_W.sum(axis=0)
+        self._C *= column_sums[:, None]
+        self._CS *= column_sums[:, None]
+        return Iterate.of_basis(normalise_columns(new_W)), float(objective)
+
+    def _minimise(self, W: Array, tolerance: float) -> None:
+        """Update C until f falls by under `tolerance` times the residual sum of squares.
+
+        A tolerance of 0 asks for the exact optimum.
+        """
+        products = self._products_of(W)
+        for _ in range(_MAX_ROUNDS):
+            if self._has_large_support():
+                decrease = self._sweep_coordinates(products)
+                residual_squares = self._residual_squares(products)
+                if tolerance == 0 and decrease <= _STALLED_SWEEP_DECREASE * residual_squares:
+                    decrease = self._run_round(products)
+                threshold = tolerance * residual_squares / _SWEEP_TOLERANCE_DIVISOR
             else:
-                self._rounds(M, target)
-            C, squares = self._C, self._CS @ self._C.T
-            # These are the penalties of the C that would make up for a longer column of X.
-            sizes, lengths = settings.l1 * np.abs(C).sum(axis=1), settings.alpha * np.vecdot(C, C)
-            value = self._y_squares - np.vdot(C, 2 * target - M @ self._CS) + sum(sizes + lengths)
-            settings.report(f"objective {value:.7g}")
-            moved = steps.swept(X, self._G0 @ C.T - sizes / 2 - lengths, squares)
-            moved = np.where(moved.any(axis=0), moved, X)
-            for own in (self._C, self._CS):
-                own *= moved.sum(axis=0)[:, None]
-            return (point[0], steps.unit_columns(moved)), float(value)
-
-        limits = settings.tol / 100, min(_MOST_TURNS, 40 * settings.max_iter)
-        (_, X), history, converged = steps.descend(step, (X[:0], X), steps.in_line, *limits)
-        return Solution(np.where(X > 2 * steps.FLOOR, X, 0), self._C, history, converged)
-
-    def _rounds(self, M: Array, target: Array) -> float:
-        return sum(self._round(M, target, rows) for rows in self._groups(M))
-
-    def _minimise(self, X: Array, enough: float) -> None:
-        """Run rounds until one lowers f by no more than the share `enough` of what is left."""
-        M, target = X.T @ X, X.T @ self._G0
-        for _ in range(_MOST_ROUNDS):
-            gained, is_large = 0.0, np.count_nonzero(self._C) > _LARGE_FACE
-            if is_large:
-                gained = self._sweep(M, target)
-            left = self._y_squares - np.vdot(self._C, 2 * target - M @ self._CS)
-            if not is_large or (not enough and gained <= _SWEPT * left):
-                gained = self._rounds(M, target)
-            if gained <= max(enough * left / (1 + 9 * is_large), _SETTLED * self._y_squares):
+                threshold = tolerance * self._residual_squares(products)
+                decrease = self._run_round(products)
+            if decrease <= max(threshold, _NEGLIGIBLE_DECREASE * self._y_squares):
                 return
 
-    def _sweep(self, M: Array, target: Array) -> float:
-        """Move each entry of C in turn to its best, a few times over. Return how far f fell."""
-        settings, gained = self._settings, np.zeros(1)
-        penalties = np.array([settings.alpha, settings.l1 / 2, -np.inf if settings.signed else 0])
-        given = (np.ascontiguousarray(own, float) for own in (self._S, M, target))
-        arrays = self._C, self._CS, *given, penalties, gained
-        run(kernels.sweep_entries, (), *arrays, *self._C.shape, _SWEEPS)
-        return float(gained[0])
+    def _products_of(self, W: Array) -> _BasisProducts:
+        return _BasisProducts(W.T @ W, W.T @ self._G0)
 
-    def _groups(self, M: Array) -> list[Array]:
-        """Return the rows of C that are solved together: those whose basis columns overlap."""
-        count, labels = connected_components(M != 0, directed=False)
+    def _has_large_support(self) -> bool:
+        return bool(np.count_nonzero(self._C) > _LARGE_SUPPORT)
+
+    def _residual_squares(self, products: _BasisProducts) -> float:
+        """Return ‖Y' - W C Z'‖² at the current C."""
+        explained = np.vdot(self._C, 2 * products.target - products.WtW @ self._CS)
+        return self._y_squares - explained
+
+    def _sweep_coordinates(self, products: _BasisProducts) -> float:
+        """Run a few sweeps of coordinate descent over all of C. Return the decrease of f."""
+        problem = self._problem
+        lower_bound = -np.inf if problem.signed else 0
+        penalties = np.array([problem.alpha, problem.l1 / 2, lower_bound])
+        decrease = np.zeros(1)
+        rank, n_features = self._C.shape
+        run(
+            compiled.sweep_entries,
+            (),
+            self._C,
+            self._CS,
+            np.ascontiguousarray(self._S, float),
+            np.ascontiguousarray(products.WtW, float),
+            np.ascontiguousarray(products.target, float),
+            penalties,
+            decrease,
+            rank,
+            n_features,
+            _SWEEPS_PER_ROUND,
+        )
+        return float(decrease[0])
+
+    def _run_round(self, products: _BasisProducts) -> float:
+        """Run one active-set round on every row of C. Return the decrease of f."""
+        return sum(self._update_rows(products, rows) for rows in self._row_groups(products.WtW))
+
+    def _row_groups(self, WtW: Array) -> list[Array]:
+        """Return the groups of rows of C that are solved together.
+
+        Rows interact only if their columns of W overlap. A group whose system would be too large
+        is split into single rows.
+        """
+        n_groups, group_of_row = connected_components(WtW != 0, directed=False)
         groups: list[Array] = []
-        for rows in (np.flatnonzero(labels == label) for label in range(count)):
-            fits = np.count_nonzero(self._C[rows]) < self._most_unknowns - _FEWEST_ENTERING
-            groups.extend([rows] if fits else rows[:, None])
+        for group in range(n_groups):
+            rows = np.flatnonzero(group_of_row == group)
+            if np.count_nonzero(self._C[rows]) < self._max_unknowns - _MIN_ADDED:
+                groups.append(rows)
+            else:
+                groups.extend(rows[:, None])
         return groups
 
-    @property
-    def _most_unknowns(self) -> int:
-        return max(_LARGEST_SYSTEM, len(self._S))
+    def _update_rows(self, products: _BasisProducts, rows: Array) -> float:
+        """Enlarge the support of these rows of C, and solve on it. Return the decrease of f.
 
-    def _round(self, M: Array, target: Array, rows: Array) -> float:
-        """Move these rows of C to the minimum of a better face, and return how far f fell."""
-        S, settings, C = self._S, self._settings, self._C[rows]
-        # Half the downhill slope of the smooth part of f, and then of all of it.
-        pull = target[rows] - M[rows] @ self._CS - settings.alpha * C
-        signs = np.where(C != 0, np.sign(C), np.sign(pull) if settings.signed else 1.0)
-        pull = signs * pull - settings.l1 / 2
-        curvature = np.outer(M.diagonal()[rows], S.diagonal()) + settings.alpha
-        free = ((C != 0) | (pull > 0)) & (curvature > 0)
-        promise = np.divide(pull**2, curvature, out=np.zeros_like(C), where=free)
-        if promise.max() <= _SETTLED * self._y_squares:
+        The unknowns are the magnitudes |C|. With the signs fixed, f is quadratic in those.
+        """
+        S = self._S
+        problem = self._problem
+        WtW = products.WtW
+        C = self._C[rows]
+
+        # Half the negative gradient: of the smooth terms of f in C, and then of all of f in |C|.
+        downhill = products.target[rows] - WtW[rows] @ self._CS - problem.alpha * C
+        entering_signs = np.sign(downhill) if problem.signed else 1.0
+        signs = np.where(C != 0, np.sign(C), entering_signs)
+        downhill = signs * downhill - problem.l1 / 2
+
+        # How far f would fall if each entry alone took a Newton step.
+        hessian_diagonal = np.outer(WtW.diagonal()[rows], S.diagonal()) + problem.alpha
+        can_move = ((C != 0) | (downhill > 0)) & (hessian_diagonal > 0)
+        decreases = np.divide(downhill**2, hessian_diagonal, out=np.zeros_like(C), where=can_move)
+        if decreases.max() <= _NEGLIGIBLE_DECREASE * self._y_squares:
             return 0.0
-        q, d = np.nonzero(self._face(C, promise))
+
+        # Unknown i is entry (q[i], d[i]), and H[i, j] is W'W[q[i], q[j]]·S[d[i], d[j]] with signs.
+        q, d = np.nonzero(self._enlarged_support(C, decreases))
+        support_signs = signs[q, d]
         H = S.take(d, axis=0).take(d, axis=1)
-        H *= (M[np.ix_(rows, rows)][:, q] * signs[q, d]).take(q, axis=0)
-        H *= signs[q, d][:, None]
-        H[np.diag_indices_from(H)] += settings.alpha
-        sizes, gained = _Face(H, pull[q, d], np.abs(C[q, d])).descend()
-        C[q, d] = np.where(sizes > 0, signs[q, d] * sizes, 0.0)
-        used = np.flatnonzero(C.any(axis=0))
-        self._C[rows] = C
-        self._CS[rows] = C[:, used] @ S[used] if 4 * len(used) < len(S) else C @ S
-        return gained
+        H *= (WtW[np.ix_(rows, rows)][:, q] * support_signs).take(q, axis=0)
+        H *= support_signs[:, None]
+        H[np.diag_indices_from(H)] += problem.alpha
 
-    def _face(self, C: Array, promise: Array) -> Array:
-        """Mark the entries that are not zero, and the most promising of the others."""
-        face, waiting = C != 0, np.flatnonzero((C == 0) & (promise > _SETTLED * self._y_squares))
-        held = np.count_nonzero(face)
-        room = min(max(_FEWEST_ENTERING, held // 4), self._most_unknowns - held)
-        face.flat[waiting[np.argsort(-promise.flat[waiting], kind="stable")[:room]]] = True
-        return face
+        magnitudes, decrease = NonNegativeQuadratic(H, downhill[q, d], np.abs(C[q, d])).improve()
+        C[q, d] = np.where(magnitudes > 0, support_signs * magnitudes, 0.0)
+        self._store_rows(rows, C)
+        return decrease
 
+    def _enlarged_support(self, C: Array, decreases: Array) -> Array:
+        """Mark the entries that are not zero, and the zeros that promise the largest decreases."""
+        support = C != 0
+        support_size = np.count_nonzero(support)
+        n_added = max(_MIN_ADDED, support_size // _SUPPORT_PER_ADDED)
+        n_added = min(n_added, self._max_unknowns - support_size)
+        is_promising = decreases > _NEGLIGIBLE_DECREASE * self._y_squares
+        candidates = np.flatnonzero(~support & is_promising)
+        best_first = np.argsort(-decreases.flat[candidates], kind="stable")
+        support.flat[candidates[best_first[:n_added]]] = True
+        return support
 
-@dataclass(frozen=True, eq=False)
-class _Face:
-    """The gain 2 pull·s - s'Hs of a step s from `start`, where start + s must stay at least 0."""
-
-    H: Array
-    pull: Array
-    start: Array
-
-    def descend(self) -> tuple[Array, float]:
-        """Return a better point and its gain; the start, if rounding hides any better one.
-
-        Setting every entry that turns negative to zero is quick, but may end higher. Then the
-        exact zeros are found.
-        """
-        for exact in (False, True):
-            point = self._with_zeros(self._zeros() if exact else np.zeros(len(self.H), dtype=bool))
-            step = point - self.start
-            if (gain := float(step @ (2 * self.pull - self.H @ step))) > 0:
-                return point, gain
-        return self.start, 0.0
-
-    def _zeros(self) -> Array:
-        """Mark the entries that are zero at the best point: those with a positive multiplier.
-
-        Few entries leave in a round, so Lawson and Hanson's method is quick on the dual problem.
-        """
-        L = _factor(self.H)
-        target = -(self.start + _solve(L, self.pull)) @ L
-        inverse = lapack.invert_lower(L)
-        inverse /= np.linalg.norm(inverse, axis=0)
-        target /= np.linalg.norm(target) or 1.0
-        return scipy.optimize.nnls(inverse, target, maxiter=100 * len(L))[0] > 0
-
-    def _with_zeros(self, zeros: Array) -> Array:
-        """Return the best point with these zeros, adding each entry that would be negative."""
-        point = np.zeros(len(zeros))
-        while len(kept := np.flatnonzero(~zeros)):
-            pull = self.pull + self.H @ (self.start * zeros)
-            L = _factor(self.H.take(kept, axis=0).take(kept, axis=1))
-            values = self.start[kept] + _solve(L, pull[kept])
-            if values.min() >= 0:
-                point[kept] = values
-                break
-            zeros[kept[values < 0]] = True
-        return point
-
-
-def _factor(H: Array) -> Array:
-    """Return the lower Cholesky factor of H, with as little damping as its rounding allows."""
-    damping = _DAMPING
-    while True:
-        factor = H.T.copy(order="F")
-        factor[np.diag_indices_from(factor)] *= 1 + damping
-        if lapack.cholesky(factor):
-            return factor
-        damping *= 100
-
-
-def _solve(L: Array, pull: Array) -> Array:
-    return lapack.solve_lower(L, lapack.solve_lower(L, pull[None], b"N"), b"T")[0]
+    def _store_rows(self, rows: Array, values: Array) -> None:
+        """Set these rows of C, and bring C S up to date."""
+        S = self._S
+        self._C[rows] = values
+        used_features = np.flatnonzero(values.any(axis=0))
+        if _MIN_SPARSITY_FOR_GATHER * len(used_features) < len(S):
+            self._CS[rows] = values[:, used_features] @ S[used_features]
+        else:
+            self._CS[rows] = values @ S

@@ -1,98 +1,134 @@
-"""The best C, found inside every step on X (variable projection).
+"""The solver "als": variable projection (Golub and Pereyra 1973) for Y' ≈ W C Z'.
 
-That leaves f a function of X alone. Plain alternation zigzags along its flat valleys, so the X
-step is a short run of L-BFGS-B, on a non-negative matrix that is rescaled to the constraint
-inside f.
+For a given basis W (P×Q), the objective f of `problem.py` is convex in the coefficients C. Putting
+in the optimal C leaves a function of W alone. Plain alternation would zigzag along its flat
+valleys, so each step on W is a short run of L-BFGS-B instead.
+
+L-BFGS-B can keep W non-negative, but cannot fix the scale of its columns. So it moves an unscaled
+matrix, which is rescaled to the constraint inside f.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.optimize
 
-from dask_rff.factors.from_gram.problem import Settings, Solution
+from dask_rff.factors.from_gram.problem import Problem, Solution
 from dask_rff.utils.arrays import Array
 
+# The iterations of L-BFGS-B that make one step of `objective_history_`. A heuristic.
 _ITERATIONS_PER_STEP = 40
-# A slope below this share of f is rounding error.
-_FLAT = 1e-9
+# A gradient below this fraction of f is taken for rounding error. A heuristic.
+_GRADIENT_TOLERANCE = 1e-9
+# f is a difference of terms as large as ‖Y‖², so its rounding error is about this fraction of that.
+_CANCELLATION_ERROR = 1e-14
 
 
-class Coefficients(Protocol):
-    """The convex problem in C that remains once the basis X is given."""
+class Profile(NamedTuple):
+    """The terms of f that involve C, at the optimal C for one basis W."""
 
-    # An iteration on X that lowers f by less than this share is not worth another.
-    precision: float
-    # The length of the first trial move of X, as a share of its largest entry.
-    first_step: float
-
-    def best(self, X: Array) -> Array:
-        """Return the C that minimises f."""
-
-    def gain(self, X: Array) -> tuple[float, Array]:
-        """Return how far the best C lowers f, and (G0 - X C S) C', which is half its gradient."""
+    # How much lower f is there than at C = 0.
+    decrease: float
+    # (G0 - W C S) C' (P×Q), which is half the gradient of that decrease in W.
+    half_gradient: Array
 
 
-class AlternatingLeastSquares:
-    """Minimises f from a given basis."""
+class CoefficientSolver(Protocol):
+    """Solves the convex problem in C that remains once the basis W is given."""
 
-    def __init__(self, coefficients: Coefficients, y_squares: float, settings: Settings) -> None:
-        self._coefficients, self._y_squares, self._settings = coefficients, y_squares, settings
+    # The relative accuracy of `profile`. A smaller fall of f is not worth another iteration on W.
+    tolerance: float
+    # The length of the first trial move of W, as a fraction of its largest entry.
+    first_step_size: float
 
-    def solve(self, basis: Array) -> Solution:
-        settings = self._settings
-        X = basis / settings.column_sizes(basis)
-        value, slope = self._value_and_slope(X)
+    def optimal_coef(self, W: Array) -> Array:
+        """Return the C (Q×D) that minimises f."""
+
+    def profile(self, W: Array) -> Profile:
+        """Return what the optimal C does to f. This may be cheaper than finding that C."""
+
+
+class VariableProjection:
+    """Minimises f over W and C. `y_squares` is ‖Y‖²."""
+
+    def __init__(self, coef_solver: CoefficientSolver, y_squares: float, problem: Problem) -> None:
+        self._coef_solver = coef_solver
+        self._y_squares = y_squares
+        self._problem = problem
+
+    def solve(self, start: Array) -> Solution:
+        """Descend from a starting basis (P×Q). No step raises f."""
+        problem = self._problem
+        W = start / problem.column_scales(start)
+        objective, gradient = self._objective_and_gradient(W)
         history: list[float] = []
         converged = False
-        while not converged and len(history) < settings.max_iter:
-            before = value
-            if settings.constraint != "fixed" and not self._is_stationary(X, value, slope):
-                moved = self._improve(X, value)
-                moved_value, moved_slope = self._value_and_slope(moved)
-                if moved_value < value:
-                    X, value, slope = moved, moved_value, moved_slope
-            history.append(value)
-            converged = value == before or settings.has_settled(before, value)
-        return Solution(X, self._coefficients.best(X), history, converged)
+        while not converged and len(history) < problem.max_iter:
+            previous = objective
+            if problem.constraint != "fixed" and not self._is_stationary(W, objective, gradient):
+                candidate = self._run_lbfgs(W, objective)
+                candidate_objective, candidate_gradient = self._objective_and_gradient(candidate)
+                if candidate_objective < objective:
+                    W = candidate
+                    objective = candidate_objective
+                    gradient = candidate_gradient
+            history.append(objective)
+            converged = objective == previous or problem.has_converged(previous, objective)
+        return Solution(W, self._coef_solver.optimal_coef(W), history, converged)
 
-    def _is_stationary(self, X: Array, value: float, slope: Array) -> bool:
-        downhill = np.where(X > 0, np.abs(slope), -slope).max() * X.max()
-        return bool(value == 0 or downhill <= _FLAT * value + 1e-14 * self._y_squares)
+    def _is_stationary(self, W: Array, objective: float, gradient: Array) -> bool:
+        """Whether the projected gradient is no more than rounding error."""
+        # An entry at zero can only rise, so only a negative gradient counts there.
+        projected_gradient = np.where(W > 0, np.abs(gradient), -gradient)
+        possible_decrease = projected_gradient.max() * W.max()
+        rounding_error = _GRADIENT_TOLERANCE * objective + _CANCELLATION_ERROR * self._y_squares
+        return bool(objective == 0 or possible_decrease <= rounding_error)
 
-    def _improve(self, X: Array, value: float) -> Array:
-        unit, ftol = X.max() * self._coefficients.first_step, self._coefficients.precision
+    def _run_lbfgs(self, W: Array, objective: float) -> Array:
+        """Return the basis after a short run of L-BFGS-B from W, where f is `objective`."""
+        # The optimiser's first move has length 1, and its tolerances suit a function of size 1.
+        step_unit = W.max() * self._coef_solver.first_step_size
 
-        def relative(entries: Array) -> tuple[float, Array]:
-            trial, slope = self._value_and_slope(entries.reshape(X.shape) * unit)
-            return trial / value, slope.ravel() * (unit / value)
+        def relative_objective(entries: Array) -> tuple[float, Array]:
+            value, gradient = self._objective_and_gradient(entries.reshape(W.shape) * step_unit)
+            return value / objective, gradient.ravel() * (step_unit / objective)
 
         result = scipy.optimize.minimize(
-            relative,
-            X.ravel() / unit,
+            relative_objective,
+            W.ravel() / step_unit,
             jac=True,
             method="L-BFGS-B",
             bounds=scipy.optimize.Bounds(0, np.inf),
-            options={"maxiter": _ITERATIONS_PER_STEP, "ftol": ftol, "gtol": _FLAT},
+            options={
+                "maxiter": _ITERATIONS_PER_STEP,
+                "ftol": self._coef_solver.tolerance,
+                "gtol": _GRADIENT_TOLERANCE,
+            },
         )
-        moved = result.x.reshape(X.shape) * unit
-        return moved / self._settings.column_sizes(moved)
+        unscaled = result.x.reshape(W.shape) * step_unit
+        return unscaled / self._problem.column_scales(unscaled)
 
-    def _value_and_slope(self, unscaled: Array) -> tuple[float, Array]:
-        """f at the rescaled matrix and its best C, and the gradient for the unscaled matrix."""
-        settings = self._settings
-        sizes = settings.column_sizes(unscaled)
-        X = unscaled / sizes
-        if settings.constraint in ("l1", "l2") and not X.any(axis=0).all():
-            # An empty column cannot be rescaled: send the line search back.
-            return 2 * (self._y_squares + settings.basis_penalty(X)), np.zeros_like(X)
-        gain, pull = self._coefficients.gain(X)
-        own, neighbours = settings.smoothing_pulls(X)
-        slope = 2 * (settings.overlap_pull(X) - pull) + own - neighbours
-        if settings.constraint in ("l1", "l2"):
-            slope -= (slope * X).sum(axis=0) * (X if settings.constraint == "l2" else 1)
-        elif settings.constraint == "total":
-            slope -= np.vdot(slope, X)
-        error = max(self._y_squares - gain, 0)
-        settings.report(f"objective {error:.7g}")
-        return float(error + settings.basis_penalty(X)), slope / sizes
+    def _objective_and_gradient(self, unscaled: Array) -> tuple[float, Array]:
+        """Return f at the rescaled basis and its optimal C, and the gradient in `unscaled`."""
+        problem = self._problem
+        scales = problem.column_scales(unscaled)
+        W = unscaled / scales
+        if problem.constraint in ("l1", "l2") and not W.any(axis=0).all():
+            # A column of zeros cannot be rescaled. A high value sends the line search back.
+            return 2 * (self._y_squares + problem.basis_penalty(W)), np.zeros_like(W)
+
+        profile = self._coef_solver.profile(W)
+        degree_term, adjacency_term = problem.smooth_gradient_terms(W)
+        gradient = 2 * (problem.ortho_half_gradient(W) - profile.half_gradient)
+        gradient = gradient + degree_term - adjacency_term
+        # The chain rule through the rescaling removes the component that only changes the scale.
+        if problem.constraint == "l1":
+            gradient -= (gradient * W).sum(axis=0)
+        elif problem.constraint == "l2":
+            gradient -= (gradient * W).sum(axis=0) * W
+        elif problem.constraint == "total":
+            gradient -= np.vdot(gradient, W)
+
+        penalised_error = max(self._y_squares - profile.decrease, 0)
+        problem.report(f"objective {penalised_error:.7g}")
+        return float(penalised_error + problem.basis_penalty(W)), gradient / scales

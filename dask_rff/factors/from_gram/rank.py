@@ -1,7 +1,12 @@
-"""The rank of the signal in Y: how many directions of a ridge fit stand out from its noise.
+"""rank="auto" from cross-products: the number of directions of a ridge fit that exceed its noise.
 
-Cross-validation cannot tell, since a copy of a basis column halves the penalty on its
-coefficients, and so always scores better.
+Ridge regression of Y on the features Z gives fitted values F (N×P). Each output is divided by its
+residual standard deviation. If Y were pure noise and the fit had df degrees of freedom, F'F would
+be about a Wishart matrix, whose largest eigenvalue is near the Marchenko-Pastur edge (√df + √P)².
+The rank is the number of eigenvalues above that edge.
+
+Cross-validation cannot choose the rank. A copy of a basis column halves the penalty on its
+coefficients, and so always scores better. `solver.py` calls this module.
 """
 
 from dataclasses import dataclass
@@ -11,17 +16,20 @@ import numpy as np
 from dask_rff.numerics.equations import Equations
 from dask_rff.utils.arrays import Array
 
-# Residuals below this share of an output's ‖y‖² are rounding error.
-_LEAST_RESIDUAL = 1e-9
-_PENALTIES = 60
+# A residual sum of squares below this fraction of the output's ‖y‖² is taken for rounding error.
+_MIN_RESIDUAL_FRACTION = 1e-9
+# The size of the geometric grid of ridge penalties. A heuristic.
+_N_PENALTIES = 60
+# The least penalty, as a fraction of the least eigenvalue of Z'Z. It shrinks next to nothing.
+_MIN_PENALTY_RATIO = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """The eigenvalues of the fitted values' products, descending, in units of the noise."""
+    """The P eigenvalues of F'F, descending, in units of the noise variance."""
 
     values: Array
-    # The largest eigenvalue that fitting noise alone is expected to give.
+    # The largest eigenvalue that a fit to pure noise is expected to give.
     edge: float
 
     @property
@@ -30,30 +38,50 @@ class Spectrum:
 
 
 def signal_spectrum(equations: Equations, n_rows: float) -> Spectrum:
-    """Return the eigenvalues of A'SA for a ridge fit A to outputs of unit residual variance."""
-    whitening = equations.whiten(0.0)
-    target, y_squares = whitening.rotate(whitening.target), equations.y_squares
-    live = y_squares > 0
-    if not (target.size and live.any()):
-        return Spectrum(np.zeros(len(target)), float(len(target)))
-    shares = _shrinkages(whitening.lengths, n_rows)
-    spent = shares * (2 - shares)
-    errors = np.maximum(y_squares - spent @ np.square(target).T, _LEAST_RESIDUAL * y_squares)
-    # Generalised cross-validation, in logarithms so that the outputs' units do not matter.
-    criterion = np.log(errors[:, live]).mean(axis=1) - 2 * np.log(n_rows - shares.sum(axis=1))
-    best = criterion.argmin()
-    deviations = np.sqrt(np.where(live, errors[best], 1) / (n_rows - spent[best].sum()))
-    found = np.linalg.svd(target * shares[best] / deviations[:, None], compute_uv=False) ** 2
-    edge = (np.sqrt(shares[best].sum()) + np.sqrt(len(target))) ** 2
-    return Spectrum(np.pad(found, (0, len(target) - len(found))), float(edge))
+    """Return the spectrum of a ridge fit whose penalty is chosen by generalised cross-validation.
 
-
-def _shrinkages(lengths: Array, n_rows: float) -> Array:
-    """Return the share of each direction that is fitted, with a row for each penalty to try.
-
-    `lengths` are the inverse eigenvalues of S. Half of the rows are left to measure the noise.
+    `equations` are uncentred, and `n_rows` is the effective number of rows behind them.
     """
-    lengths = np.maximum(lengths, np.finfo(float).eps * lengths.max())
-    penalties = np.geomspace(1e-6 / lengths.max(), 2 * len(lengths) / lengths.min(), _PENALTIES)
-    shares = 1 / (1 + np.outer(penalties, lengths))
-    return shares[shares.sum(axis=1) <= n_rows / 2]
+    whitening = equations.whiten(0.0)
+    # The coordinates of each output along the left singular vectors of Z, P×D.
+    projections = whitening.rotate(whitening.target)
+    n_outputs = len(projections)
+    y_squares = equations.y_squares
+    is_nonzero_output = y_squares > 0
+    if projections.size == 0 or not is_nonzero_output.any():
+        return Spectrum(np.zeros(n_outputs), float(n_outputs))
+
+    # Each of these has a row for each penalty. Shrinking a projection by h leaves (1 - h)² of its
+    # square in the residuals, and so explains h (2 - h) of it.
+    shrinkage = _shrinkage_factors(whitening.lengths, n_rows)
+    explained_fractions = shrinkage * (2 - shrinkage)
+    residual_squares = y_squares - explained_fractions @ np.square(projections).T
+    residual_squares = np.maximum(residual_squares, _MIN_RESIDUAL_FRACTION * y_squares)
+
+    # The criterion is averaged in logarithms, so that the units of the outputs do not matter.
+    mean_log_residual = np.log(residual_squares[:, is_nonzero_output]).mean(axis=1)
+    log_gcv = mean_log_residual - 2 * np.log(n_rows - shrinkage.sum(axis=1))
+    best = log_gcv.argmin()
+
+    residual_df = n_rows - explained_fractions[best].sum()
+    noise_sd = np.sqrt(np.where(is_nonzero_output, residual_squares[best], 1) / residual_df)
+    standardised_fit = projections * shrinkage[best] / noise_sd[:, None]
+    eigenvalues = np.linalg.svd(standardised_fit, compute_uv=False) ** 2
+    edge = (np.sqrt(shrinkage[best].sum()) + np.sqrt(n_outputs)) ** 2
+    return Spectrum(np.pad(eigenvalues, (0, n_outputs - len(eigenvalues))), float(edge))
+
+
+def _shrinkage_factors(inverse_eigenvalues: Array, n_rows: float) -> Array:
+    """Return σ / (σ + λ), with a row for each penalty λ and a column for each eigenvalue σ of Z'Z.
+
+    A row sums to the degrees of freedom of its fit. Penalties that use more than half of `n_rows`
+    are left out, so that the rest can measure the noise.
+    """
+    rounding_error = np.finfo(float).eps * inverse_eigenvalues.max()
+    inverse_eigenvalues = np.maximum(inverse_eigenvalues, rounding_error)
+    min_penalty = _MIN_PENALTY_RATIO / inverse_eigenvalues.max()
+    # This leaves under half a degree of freedom, so at least one penalty passes the test below.
+    max_penalty = 2 * len(inverse_eigenvalues) / inverse_eigenvalues.min()
+    penalties = np.geomspace(min_penalty, max_penalty, _N_PENALTIES)
+    shrinkage = 1 / (1 + np.outer(penalties, inverse_eigenvalues))
+    return shrinkage[shrinkage.sum(axis=1) <= n_rows / 2]
