@@ -1,7 +1,10 @@
-"""The map whose features are the columns of X."""
+"""`IdentityFeatures`: the feature map z(x) = x, which turns a kernel model into a linear one.
 
-from typing import Any
+This is the transformer that users pass to a model. The frozen function that tasks evaluate is
+`IdentityMap`, in `base.py`.
+"""
 
+from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.features.base import IdentityMap
 from dask_rff.features.transformer import Features, MapSpec, map_of
 from dask_rff.utils.saved import saved_as
@@ -11,12 +14,12 @@ from dask_rff.utils.saved import saved_as
 class IdentityFeatures(Features):
     """z(x) = x: the columns of X are the covariates, so D = p. Fitting reads no rows.
 
-    The map holds nothing, and a summary of it 4·p² bytes.
+    The map holds no arrays. Its cross-product matrix, in a `Gram`, takes 4·p² bytes.
 
     Parameters
     ----------
     encoder : TableEncoder, optional
-        Makes numbers of a raw table. The features are then the encoded columns.
+        Converts a raw table to numbers. The features are then the encoded columns.
 
     Attributes
     ----------
@@ -24,7 +27,7 @@ class IdentityFeatures(Features):
         The number of columns.
     encoder_ : the fitted TableEncoder, or None
     gamma_ : None
-        There is no kernel.
+        There is no kernel, and so no bandwidth.
 
     Examples
     --------
@@ -34,12 +37,15 @@ class IdentityFeatures(Features):
            [14., 20.]])
     """
 
-    def __init__(self, *, encoder: Any = None) -> None:
+    def __init__(self, *, encoder: TableEncoder | None = None) -> None:
         self.encoder = encoder
 
     def _spec(self, n_inputs: int) -> MapSpec:
-        return MapSpec(n_inputs, lambda _: IdentityMap(n_inputs), signed=False)
+        return MapSpec(
+            n_components=n_inputs, build=lambda sample: IdentityMap(n_inputs), signed=False
+        )
 
     @property
     def gamma_(self) -> None:
+        # Like every fitted attribute, this raises NotFittedError before `fit`.
         map_of(self)

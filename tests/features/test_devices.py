@@ -27,7 +27,7 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (7e8, 2e9))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 3e8)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
-    monkeypatch.setattr(devices, "_gpus", {})
+    monkeypatch.setattr(devices, "_shared_gpus", {})
 
 
 def visits(need, together):
@@ -35,7 +35,9 @@ def visits(need, together):
     barrier, inside, counts = threading.Barrier(together), [], []
 
     def visit(number):
-        with devices._gpu(torch.device("cuda" if number % 2 else "cuda:0")).streams(need) as pair:
+        with devices._shared_gpu(torch.device("cuda" if number % 2 else "cuda:0")).borrow_streams(
+            need
+        ) as pair:
             inside.append(pair)
             barrier.wait(30)
             threading.Event().wait(0.002)
@@ -57,7 +59,7 @@ def test_tasks_reuse_streams_and_share_a_gpu_only_if_both_fit(card, need, togeth
 
 def test_a_failed_task_gives_its_streams_back(card):
     for _ in range(3):
-        with pytest.raises(ZeroDivisionError), devices._gpu(CUDA).streams(8 * 10**8):
+        with pytest.raises(ZeroDivisionError), devices._shared_gpu(CUDA).borrow_streams(8 * 10**8):
             raise ZeroDivisionError
     assert visits(10**6, 2)[1] == 2
 
@@ -76,7 +78,7 @@ def test_a_job_too_large_for_the_gpu_is_refused_before_any_read(card, monkeypatc
 def test_float64_is_judged_by_its_time(card, monkeypatch, slowdown, expected):
     seconds = {torch.float32: 1e-3, torch.float64: slowdown * 1e-3}
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(devices, "_product_seconds", lambda device, dtype: seconds[dtype])
+    monkeypatch.setattr(devices, "_time_product", lambda device, dtype: seconds[dtype])
     assert devices.has_fast_float64("cuda") is expected
 
 
@@ -92,7 +94,7 @@ def test_products_are_timed_by_their_best_run(monkeypatch):
     clock = iter([0, 9, 10, 13, 20, 22, 30, 34, 40, 45])
     monkeypatch.setattr(devices, "_TIMED_ORDER", 8)
     monkeypatch.setattr(devices, "time", type("Clock", (), {"perf_counter": clock.__next__}))
-    assert devices._product_seconds.__wrapped__(torch.device("cpu"), torch.float64) == 2
+    assert devices._time_product.__wrapped__(torch.device("cpu"), torch.float64) == 2
 
 
 class PeakBytes(TorchDispatchMode):
@@ -121,12 +123,12 @@ class PeakBytes(TorchDispatchMode):
     + [(partial(rff.NystromFeatures, kernel=name), "float64") for name in ("rbf", "matern")],
 )
 def test_the_budget_bounds_what_tensors_hold(monkeypatch, p, D, block, kind, precision):
-    monkeypatch.setattr(features, "CPU_BAND", sizes.GPU_BAND)
+    monkeypatch.setattr(features, "CPU_BAND_VALUES", sizes.GPU_BAND_VALUES)
     X, Y = regression(1000, p)
     feature_map = map_of(kind(D).fit(X)).raw
     with PeakBytes() as summing:
-        products.TileAccumulator(feature_map, Targets(labels=False), precision, block)(X, Y, None)
-    assert summing.peak <= sizes.summary_bytes(p, D, 4, block, precision) <= 4 * summing.peak
+        products.TorchAccumulator(feature_map, Targets(labels=False), precision, block)(X, Y, None)
+    assert summing.peak <= sizes.cross_product_bytes(p, D, 4, block, precision) <= 4 * summing.peak
     with PeakBytes() as predicting:
         products.project_on_device(feature_map, precision, block, "cpu", X, np.ones((3, D)))
     assert 0 < predicting.peak <= sizes.feature_bytes(p, D, 3, block) + Y.nbytes

@@ -105,7 +105,7 @@ class Resident(np.lib.mixins.NDArrayOperatorsMixin):
 def gpu(request, monkeypatch):
     """The device's name."""
     if request.param == "stand-in":
-        monkeypatch.setattr(devices, "find", lambda name: torch.device("cpu"))
+        monkeypatch.setattr(devices, "find_device", lambda name: torch.device("cpu"))
     return "cuda"
 
 
@@ -345,13 +345,13 @@ def test_a_surrounding_autocast_changes_nothing(gpu):
         return gram(X, Y, FEATURES, precision="float32", device=gpu).S
 
     with dask.config.set(scheduler="synchronous"):
-        expected, kind = fitted(), devices.find(gpu).type
+        expected, kind = fitted(), devices.find_device(gpu).type
         with torch.autocast(kind, torch.bfloat16):
             np.testing.assert_array_equal(fitted(), expected)
 
 
 def test_shares_add_up_over_several_bands(gpu, monkeypatch):
-    monkeypatch.setattr("dask_rff.features.routes.pytorch.features.CPU_BAND", 3 * len(X))
+    monkeypatch.setattr("dask_rff.features.routes.pytorch.features.CPU_BAND_VALUES", 3 * len(X))
     features = FixedNystrom(20, gamma=0.5, whiten="shares").fit(X)
     Z = rbf_kernel(X, features.landmarks_, gamma=0.5)
     Z /= Z.sum(axis=1, keepdims=True)

@@ -1,18 +1,28 @@
-"""The usual route: rows to moments by matrix products, one block of features at a time."""
+"""The default route: moments of the features by matrix products on the CPU.
+
+A *route* is how a task computes (see `base.py`). Here a task evaluates the features Z of one block
+of its rows at a time, and adds Z'Z and Y'Z to float64 totals. The products themselves may be taken
+in float32, or on features that are quantised to integers. The result is a `Moments`: the weighted
+means and centred cross-products of the features and the responses.
+
+There are n rows, D features and P responses. The other routes subclass `BlasRoute`, and the GPU's
+accumulator subclasses `BlasAccumulator`.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import DTypeLike
 
 from dask_rff.engine.cluster import on_every_worker
 from dask_rff.engine.memory import MemoryNeeds
 from dask_rff.engine.spans import TaskSize
 from dask_rff.features.base import FeatureMap
-from dask_rff.features.routes.base import BackProjector, Projector, Workload
+from dask_rff.features.routes.base import Accumulator, BackProjector, Projector, Workload
 from dask_rff.features.transformer import Features
 from dask_rff.numerics import packed
 from dask_rff.numerics.moments import Moments, merge
@@ -28,18 +38,24 @@ from dask_rff.numerics.simd import integers
 from dask_rff.numerics.targets import Classes, Targets, mean_and_squares
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices, spaced_rows
 
-# Rows whose mean features are subtracted before the products.
-_SHIFT_ROWS = 32
-# With more columns, a sparse Y stays sparse, so that a block does not grow with their number.
-_MOST_DENSE_CLASSES = 64
-# Rows this many halvings below the largest root of a weight are all rounded together.
-_MOST_HALVINGS = 16
+# About this many rows give the rough mean on which the features are centred. A heuristic.
+_N_SHIFT_ROWS = 32
+# With more columns a sparse Y stays sparse, so that a block does not grow with them. A heuristic.
+_MAX_DENSE_RESPONSES = 64
+# Rows whose root weight is more than this many halvings below the largest count for so little that
+# they are all quantised together. A heuristic.
+_MAX_WEIGHT_HALVINGS = 16
+# The memory allowed for a map's centred and converted copies of one entry of X. An estimate.
+_BYTES_PER_INPUT = 20
+# The most entries of a block of X that are counted at that rate. A heuristic.
+_MAX_COUNTED_INPUTS = 2**24
 
 
 @dataclass(frozen=True)
 class BlasRoute:
-    """The other routes override the parts of this one in which they differ."""
+    """The `Route` of matrix products on the CPU. That protocol documents the methods."""
 
+    # The user's number of rows in a block, or None for a default that suits D.
     block_size: int | None
     name = "blas"
 
@@ -53,20 +69,20 @@ class BlasRoute:
         return TaskSize.of(n_components, self.block_size, n_folds)
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
-        D, size = work.n_components, np.dtype(ROUNDINGS[precision].real).itemsize
-        block = self._block_rows(work) * self._blocks_at_once(D, precision)
-        spare = products_memory(D, precision, block)
-        return MemoryNeeds(
-            buffers=size * block * D + 20 * min(block * work.n_inputs, 2**24) + spare
-        )
+        D = work.n_components
+        n_rows = self._rows_per_block(work) * self._blocks_at_once(D, precision)
+        feature_bytes = np.dtype(ROUNDINGS[precision].real).itemsize * n_rows * D
+        input_bytes = _BYTES_PER_INPUT * min(n_rows * work.n_inputs, _MAX_COUNTED_INPUTS)
+        product_bytes = products_memory(D, precision, n_rows)
+        return MemoryNeeds(buffers=feature_bytes + input_bytes + product_bytes)
 
     def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
         return False
 
-    def accumulator(self, feature_map: FeatureMap, targets: Targets, precision: Precision) -> Any:
-        block_size = self.task_size(D := feature_map.n_components).block_size
-        at_once = self._blocks_at_once(D, precision)
-        return BlasAccumulator(feature_map, targets, precision, block_size, at_once)
+    def accumulator(
+        self, feature_map: FeatureMap, targets: Targets, precision: Precision
+    ) -> Accumulator:
+        return self._blas_accumulator(feature_map, targets, precision)
 
     def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
         block_size = self.task_size(feature_map.n_components).block_size
@@ -75,167 +91,263 @@ class BlasRoute:
     def back_projector(self, feature_map: FeatureMap, precision: Precision) -> BackProjector:
         return partial(feature_map.back_project, precision=precision)
 
-    def _blocks_at_once(self, n_components: int, precision: Precision) -> int:
-        """Integers are summed so fast that adding them to the totals needs more rows to hide it."""
-        if self.block_size or not (bits := ROUNDINGS[precision].bits):
-            return 1
-        return max(1, integers.rows_at_once(bits) // self.task_size(n_components).block_size)
+    def _blas_accumulator(
+        self, feature_map: FeatureMap, targets: Targets, precision: Precision
+    ) -> "BlasAccumulator":
+        """Return this route's accumulator, on which a subclass may fall back."""
+        D = feature_map.n_components
+        return BlasAccumulator(
+            feature_map,
+            targets,
+            precision,
+            block_size=self.task_size(D).block_size,
+            blocks_at_once=self._blocks_at_once(D, precision),
+        )
 
-    def _block_rows(self, work: Workload) -> int:
+    def _blocks_at_once(self, n_components: int, precision: Precision) -> int:
+        """Return how many blocks go into one product: 1, except for integers in default blocks.
+
+        Integer products are so fast that it takes more rows to amortise adding them to the totals.
+        """
+        integer_bits = ROUNDINGS[precision].bits
+        if self.block_size or not integer_bits:
+            return 1
+        block_size = self.task_size(n_components).block_size
+        return max(1, integers.rows_at_once(integer_bits) // block_size)
+
+    def _rows_per_block(self, work: Workload) -> int:
+        """Return the block size, or the number of rows if that is known to be smaller."""
         block_size = self.task_size(work.n_components).block_size
         return min(block_size, work.dataset.n_rows or block_size)
 
 
-def weighted_rows(
+def drop_zero_weight_rows(
     X: Matrix, Y: Matrix, weights: Array | None
 ) -> tuple[Matrix, Matrix, Array | None]:
-    """Without the rows of weight zero."""
+    """Return X, Y and the weights without any rows of weight zero, copying only if needed."""
     if weights is None or weights.all():
         return X, Y, weights
-    counted = np.flatnonzero(weights)
-    return X[counted], Y[counted], weights[counted]
+    nonzero = np.flatnonzero(weights)
+    return X[nonzero], Y[nonzero], weights[nonzero]
 
 
 def require_finite(moments: Moments, precision: Precision) -> None:
-    if not all(np.isfinite(part).all() for part in (moments.noise, moments.yz, moments.yy)):
-        raise ValueError(
-            f"The sums overflow {precision}. Rescale X, y or the weights"
-            + ("." if precision == "float64" else ", or pass precision='float64'.")
-        )
+    """Raise ValueError if a sum has overflowed. `noise` stands in for Z'Z, as it is far smaller."""
+    if all(np.isfinite(sums).all() for sums in (moments.noise, moments.yz, moments.yy)):
+        return
+    remedy = "Rescale X, y or the weights"
+    if precision != "float64":
+        remedy += ", or pass precision='float64'"
+    raise ValueError(f"The sums overflow {precision}. {remedy}.")
 
 
 @dataclass(frozen=True, eq=False)
-class Standardised:
-    """[Y 1] with Y at unit size, which stays inside float32's range, times the weights' `roots`.
+class ScaledResponses:
+    """The matrix R = √w · [(Y - mean) / scale, 1], of n×(P + 1), which is built a block at a time.
 
-    Without a `mean`, Y is sparse and is used as it is.
+    Its product with the weighted features √w · Z gives Y'Z, and in the last row the sums of Z.
+    Standardising keeps any y inside float32's range.
     """
 
     Y: Matrix
+    # The P means, or None if Y is to stay sparse. It is then neither centred nor scaled.
     mean: Array | None
-    unit: Array
-    roots: Array | None
+    # The P standard deviations.
+    scale: Array
+    # √w for each row, with the weights scaled to a mean of 1, or None if there are no weights.
+    root_weights: Array | None
 
     @property
-    def width(self) -> int:
+    def n_columns(self) -> int:
         return self.Y.shape[1] + 1
 
-    def block(self, rows: Any, dtype: Any) -> Matrix:
+    def block(self, rows: slice, dtype: DTypeLike) -> Matrix:
+        """Return these rows of R, which are sparse if Y stays sparse."""
         if self.mean is None:
-            labels = self.Y[rows]
-            R = scipy.sparse.hstack([labels, np.ones((labels.shape[0], 1))], format="csr")
-            return (R if self.roots is None else R * self.roots[rows, None]).astype(dtype)
+            sparse_Y = self.Y[rows]
+            ones = np.ones((sparse_Y.shape[0], 1))
+            sparse_R = scipy.sparse.hstack([sparse_Y, ones], format="csr")
+            if self.root_weights is not None:
+                sparse_R = sparse_R * self.root_weights[rows, None]
+            return sparse_R.astype(dtype)
+
         Y = dense(self.Y[rows])
-        R = np.ones((len(Y), self.width), dtype=dtype)
-        R[:, :-1] = (Y - self.mean) / self.unit
-        return R if self.roots is None else np.multiply(R, self.roots[rows, None], out=R)
+        R = np.ones((len(Y), self.n_columns), dtype=dtype)
+        R[:, :-1] = (Y - self.mean) / self.scale
+        if self.root_weights is not None:
+            np.multiply(R, self.root_weights[rows, None], out=R)
+        return R
+
+
+class CrossProducts(NamedTuple):
+    """Float64 products of U = √w · (Z / amplitude - shift) and the R of `ScaledResponses`."""
+
+    # U'U, as a packed triangle.
+    zz: Array
+    # R'U, (P + 1)×D.
+    rz: Array
+    # What quantisation to integers is expected to have added to the diagonal of U'U, or 0.
+    quantisation_noise: Array | float
 
 
 @dataclass(frozen=True)
 class BlasAccumulator:
-    """Turns rows into their `Moments`. Memory is O(D² + PD + D·block_size)."""
+    """The `Accumulator` whose partial results are `Moments` already.
+
+    Its memory is O(D² + PD + D·block_size), whatever the number of rows.
+    """
 
     feature_map: FeatureMap
     targets: Targets
     precision: Precision
     block_size: int
+    # The number of blocks that go into one product.
     blocks_at_once: int = 1
 
     merge = staticmethod(merge)
     restore = staticmethod(Moments.from_arrays)
 
     def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> Moments:
+        n_rows = X.shape[0]
         Y, classes = self.targets.responses(y)
-        return self.summed(*weighted_rows(X, Y, weights), classes, X.shape[0])
+        X, Y, weights = drop_zero_weight_rows(X, Y, weights)
+        return self.summarise(X, Y, weights, classes, n_rows)
 
     def finish(self, partial: Moments) -> Moments:
         return partial
 
-    def summed(
+    def summarise(
         self, X: Matrix, Y: Matrix, weights: Array | None, classes: Classes | None, n_rows: int
     ) -> Moments:
-        """For those of `n_rows` rows that have a weight above zero."""
+        """Return the moments of rows with positive weights and numeric responses Y (n×P).
+
+        `classes` are the labels that the columns of Y indicate, if any. `n_rows` is the count to
+        record, which includes any rows of weight zero that were dropped.
+        """
         if X.shape[0] == 0:
             moments = Moments.zero(self.feature_map.n_components, Y.shape[1], classes)
         else:
             with np.errstate(over="ignore", invalid="ignore"):
-                moments = self._moments(X, Y, weights)
+                moments = self._compute_moments(X, Y, weights)
             require_finite(moments, self.precision)
         return replace(moments, n_rows=n_rows, classes=classes)
 
-    def _moments(self, X: Matrix, Y: Matrix, weights: Array | None) -> Moments:
-        n_rows, amplitude = X.shape[0], self.feature_map.amplitude
-        if weights is not None and ROUNDINGS[self.precision].bits:
-            order = np.argsort(weights, kind="stable")
-            X, Y, weights = X[order], Y[order], weights[order]
+    @property
+    def _is_quantised(self) -> bool:
+        """Whether the features are rounded to integers before they are multiplied."""
+        return ROUNDINGS[self.precision].bits > 0
+
+    def _compute_moments(self, X: Matrix, Y: Matrix, weights: Array | None) -> Moments:
+        """Return the moments of at least one row.
+
+        The products are taken of features that are roughly centred, of standardised responses and
+        of weights with a mean of 1, which all suit a low precision. Those changes are then undone
+        in float64.
+        """
+        n_rows = X.shape[0]
+        if weights is not None and self._is_quantised:
+            # Rows that are quantised together need similar weights. See `_row_blocks`.
+            by_weight = np.argsort(weights, kind="stable")
+            X = X[by_weight]
+            Y = Y[by_weight]
+            weights = weights[by_weight]
         row_weights = np.ones(n_rows) if weights is None else weights
-        weight = float(row_weights.sum())
+        total_weight = float(row_weights.sum())
+        mean_weight = total_weight / n_rows
+        root_weights = None if weights is None else np.sqrt(weights / mean_weight)
+
         y_mean, yy = mean_and_squares(Y, row_weights)
-        y_unit, w_unit = np.where(yy > 0, np.sqrt(yy / weight), 1), weight / n_rows
-        roots = None if weights is None else np.sqrt(weights / w_unit)
-        shift = self._shift(X)
+        y_scale = np.where(yy > 0, np.sqrt(yy / total_weight), 1)
+        stays_sparse = scipy.sparse.issparse(Y) and Y.shape[1] > _MAX_DENSE_RESPONSES
+        responses = ScaledResponses(Y, None if stays_sparse else y_mean, y_scale, root_weights)
 
-        stays_sparse = scipy.sparse.issparse(Y) and Y.shape[1] > _MOST_DENSE_CLASSES
-        given = Standardised(Y, None if stays_sparse else y_mean, y_unit, roots)
-        zz, sums, steps = self._products(X, given, shift)
+        shift = self._estimate_shift(X)
+        zz, rz, quantisation_noise = self._cross_products(X, responses, shift)
+        z_sums = rz[-1]
+        yz = rz[:-1]
         if stays_sparse:
-            sums[:-1] = (sums[:-1] - np.outer(y_mean, sums[-1])) / y_unit[:, None]
+            # Y could not be standardised before the product, so the product is.
+            yz[...] = (yz - np.outer(y_mean, z_sums)) / y_scale[:, None]
 
-        zz *= w_unit * amplitude**2
-        squares = packed.diagonal(zz, len(shift))
-        drift = sums[-1] * (amplitude / n_rows)
-        packed.add_products(zz, drift[None], -weight)
-        z_mean = shift * amplitude + drift
+        # Restore the units of Z'Z, and move its centre from the shift to the exact mean.
+        amplitude = self.feature_map.amplitude
+        zz_unit = mean_weight * amplitude**2
+        zz *= zz_unit
+        shifted_squares = packed.diagonal(zz, len(shift))
+        mean_minus_shift = z_sums * (amplitude / n_rows)
+        packed.add_products(zz, mean_minus_shift[None], -total_weight)
+        z_mean = shift * amplitude + mean_minus_shift
+
+        uncentred_squares = shifted_squares + total_weight * z_mean**2
+        floating_point_noise = rounding_noise(
+            shifted_squares, uncentred_squares, self.precision, self.feature_map.is_rounded
+        )
         return Moments(
             n_rows=n_rows,
             n_weighted=n_rows,
             n_fourier_sums=0,
             n_blocks=-(-n_rows // self.block_size),
-            weight=weight,
+            weight=total_weight,
             z_mean=z_mean,
             y_mean=y_mean,
             zz=zz,
-            yz=sums[:-1] * (y_unit * w_unit * amplitude)[:, None],
+            yz=yz * (y_scale * mean_weight * amplitude)[:, None],
             yy=yy,
-            noise=self._noise(squares, z_mean, weight) + steps * (w_unit * amplitude**2),
+            noise=floating_point_noise + quantisation_noise * zz_unit,
             classes=None,
             weight_squares=float(row_weights @ row_weights),
         )
 
-    def _shift(self, X: Matrix) -> Array:
-        """Rounding error grows with the size of what is multiplied, so centre it roughly first."""
-        features = self.feature_map.transform(spaced_rows(X, _SHIFT_ROWS))
-        return features.mean(axis=0) / self.feature_map.amplitude
+    def _estimate_shift(self, X: Matrix) -> Array:
+        """Return a rough mean of Z / amplitude, from a few rows, to subtract before the products.
 
-    def _noise(self, squares: Array, z_mean: Array, weight: float) -> Array:
-        raw = squares + weight * z_mean**2
-        return rounding_noise(squares, raw, self.precision, self.feature_map.is_rounded)
-
-    def _blocks(self, n_rows: int, roots: Array | None, size: int) -> list[slice]:
-        """Rows that are rounded together have like weights, so a light one loses at most a bit."""
-        if roots is None or not ROUNDINGS[self.precision].bits:
-            return row_slices(n_rows, size)
-        bounds = np.searchsorted(roots, roots[-1] * 0.5 ** np.arange(_MOST_HALVINGS, 0, -1))
-        runs = pairwise(np.unique([0, *bounds, n_rows]).tolist())
-        return [slice(i, min(i + size, b)) for a, b in runs for i in range(a, b, size)]
-
-    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array, Any]:
-        """Z'Z (packed) and [Y 1]'Z in float64, for shifted Z times the weights' roots.
-
-        The third result is what any rounding to integers has added to the diagonal.
+        The rounding error of a product grows with the size of its factors, which centring reduces.
         """
-        n_rows, D, real = X.shape[0], len(shift), ROUNDINGS[self.precision].real
-        features = np.empty((min(self.block_size * self.blocks_at_once, n_rows), D), dtype=real)
-        zz, sums = np.zeros(packed.packed_size(D)), np.zeros((given.width, D))
-        products = products_for(D, self.precision, len(features))
-        if ROUNDINGS[self.precision].bits == 16 and (count := self.feature_map.n_common):
-            few = self.feature_map.transform(spaced_rows(X, COMMON_ROWS), real)
-            products = WithoutCommonPart(products, common_directions(few, count))
-        for rows in self._blocks(n_rows, given.roots, len(features)):
-            Z, R = features[: rows.stop - rows.start], given.block(rows, real)
+        Z = self.feature_map.transform(spaced_rows(X, _N_SHIFT_ROWS))
+        return Z.mean(axis=0) / self.feature_map.amplitude
+
+    def _row_blocks(self, n_rows: int, root_weights: Array | None, max_rows: int) -> list[slice]:
+        """Cut the rows into consecutive blocks of at most `max_rows`.
+
+        A quantised block has one step size for all its rows. Weighted rows, which must then be in
+        ascending order of weight, are therefore also cut wherever the root weight doubles, so that
+        the lightest row of a block loses at most one bit.
+        """
+        if root_weights is None or not self._is_quantised:
+            return row_slices(n_rows, max_rows)
+        thresholds = root_weights[-1] * 0.5 ** np.arange(_MAX_WEIGHT_HALVINGS, 0, -1)
+        cuts = np.searchsorted(root_weights, thresholds)
+        boundaries = np.unique([0, *cuts, n_rows]).tolist()
+        return [
+            slice(start, min(start + max_rows, group_stop))
+            for group_start, group_stop in pairwise(boundaries)
+            for start in range(group_start, group_stop, max_rows)
+        ]
+
+    def _cross_products(self, X: Matrix, responses: ScaledResponses, shift: Array) -> CrossProducts:
+        """Evaluate the features a block at a time, and sum their products. A GPU overrides this."""
+        n_rows = X.shape[0]
+        D = len(shift)
+        rounding = ROUNDINGS[self.precision]
+        max_rows = min(self.block_size * self.blocks_at_once, n_rows)
+        buffer = np.empty((max_rows, D), dtype=rounding.real)
+        zz = np.zeros(packed.packed_size(D))
+        rz = np.zeros((responses.n_columns, D))
+
+        products = products_for(D, self.precision, max_rows)
+        n_common = self.feature_map.n_common
+        if rounding.bits == 16 and n_common:
+            # The leading principal directions are summed apart, and only the rest is quantised.
+            probe = self.feature_map.transform(spaced_rows(X, COMMON_ROWS), rounding.real)
+            products = WithoutCommonPart(products, common_directions(probe, n_common))
+
+        root_weights = responses.root_weights
+        for rows in self._row_blocks(n_rows, root_weights, max_rows):
+            R = responses.block(rows, rounding.real)
+            Z = buffer[: rows.stop - rows.start]
             self.feature_map.fill(X[rows], Z, shift)
-            if given.roots is not None:
-                Z *= given.roots[rows, None].astype(Z.dtype)
-            products.add(zz, Z, sums, R)
+            if root_weights is not None:
+                Z *= root_weights[rows, None].astype(Z.dtype)
+            products.add(zz, Z, rz, R)
         products.flush(zz)
-        return zz, sums, products.noise
+        return CrossProducts(zz, rz, products.noise)

@@ -1,6 +1,11 @@
-"""Whether the lattice beats BLAS, from nanoseconds that were measured on one core.
+"""Cost models that say whether Fourier sums will be faster than BLAS, and their limit on memory.
 
-They are constants, not timings of the machine at hand, so that a job always takes the same route.
+The Fourier-sum route spreads rows on a regular grid, the *lattice*, and takes FFTs of that (see
+`lattice.py`). Its cost grows with the number of grid points, and so with the range of the rows. The
+route asks these models before a pass, and each task asks again once it has seen its own rows.
+
+All times are nanoseconds that were measured on one core. They are constants, and not timings of the
+machine at hand, so that the same fit always takes the same route.
 """
 
 from dataclasses import dataclass
@@ -9,50 +14,108 @@ from dask_rff.features.routes.fourier_sums.lattice import Box
 from dask_rff.numerics import packed
 from dask_rff.utils.arrays import Precision
 
-# By precision: one floating-point operation of a product, and one cosine with its projection.
-_FLOP = {"float32": 0.012, "float64": 0.024}
-_COSINE = {"float32": 1.5, "float64": 14.0}
-# A row's way through the blocks of BLAS, whatever D is.
-_ROW = 60.0
-# By the number of inputs: one point through the kernel, and one frequency pair of S.
-_POINT = {1: 70.0, 2: 160.0, 3: 1300.0}
-_PAIR = {1: 80.0, 2: 200.0, 3: 1300.0}
-# A cell of a lattice that is added, a cell of an FFT, and the making of a plan.
-_CELL, _FFT_CELL, _PLAN = 5.0, 15.0, 5e5
+# The most input dimensions that finufft supports.
+MAX_INPUTS = 3
 
-MOST_INPUTS = 3
-# The most numbers in one lattice, unless it is forced; then, or if S is larger, a little more.
-_USUAL_NUMBERS, _FORCED_NUMBERS = 2**20, 2**22
+# BLAS, by precision: one floating-point operation of a matrix product.
+_NS_PER_FLOP = {"float32": 0.012, "float64": 0.024}
+# BLAS, by precision: one cosine, with the computation of its angle.
+_NS_PER_COSINE = {"float32": 1.5, "float64": 14.0}
+# BLAS: the overhead of one row, whatever D is.
+_NS_PER_ROW = 60.0
+# By the number of inputs: spreading one point on a grid, or interpolating a grid at it.
+_NS_PER_POINT = {1: 70.0, 2: 160.0, 3: 1300.0}
+# By the number of inputs: the entries of Z'Z for one pair of frequencies.
+_NS_PER_FREQUENCY_PAIR = {1: 80.0, 2: 200.0, 3: 1300.0}
+# Adding one grid point of a lattice to another's.
+_NS_PER_ADDED_POINT = 5.0
+# One point of an FFT, whose grid is oversampled by 2 along each input.
+_NS_PER_FFT_POINT = 15.0
+# Making a finufft plan.
+_NS_PER_PLAN = 5e5
+# The FFTs that turn a lattice into moments, besides one for each response: one for the means, and
+# about eight for the bands of Z'Z.
+_N_FIXED_FFTS = 9
+
+# The most float64 values in one lattice under method="auto" (8 MB). A heuristic.
+_MAX_LATTICE_VALUES = 2**20
+# The same under method="nufft", which has no other route to fall back on (32 MB). A heuristic.
+_MAX_FORCED_LATTICE_VALUES = 2**22
 
 
-def most_numbers(n_components: int, *, forced: bool) -> int:
-    return max(_FORCED_NUMBERS if forced else _USUAL_NUMBERS, packed.packed_size(n_components))
+def max_lattice_values(n_components: int, *, forced: bool) -> int:
+    """Return the most values that a lattice may hold, which is never fewer than Z'Z itself has."""
+    limit = _MAX_FORCED_LATTICE_VALUES if forced else _MAX_LATTICE_VALUES
+    return max(limit, packed.packed_size(n_components))
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """For a pass that ends in one summary. Without `n_rows`, a span stands for all the others."""
+class PassCostModel:
+    """The sizes of a pass that sums one set of moments, from which both routes' times follow."""
 
+    # N, or None if the number of rows is not known yet.
     n_rows: float | None
+    # The number of tasks, each of which takes a span of consecutive rows.
     n_spans: int
+    # D.
     n_components: int
+    # M, which is D/2 for paired cosines and sines.
     n_frequencies: int
-    # What BLAS would use.
+    # The precision in which BLAS would compute.
     precision: Precision
 
-    def wins(self, box: Box, n_outputs: int, labels: bool, own_rows: int = 0) -> bool:
-        N, D, p = self.n_rows or own_rows * self.n_spans, self.n_components, len(box.step)
-        direct = N * D * ((D + 2 * n_outputs) * _FLOP[self.precision] + _COSINE[self.precision])
-        direct += N * _ROW
-        spreads, plans = (1, n_outputs) if labels else (1 + n_outputs // 2, 1)
-        spans = self.n_spans * (plans * _PLAN + (1 + n_outputs) * box.cells * _CELL)
-        ffts = (9 + n_outputs) * (_PLAN + 2**p * box.cells * _FFT_CELL)
-        return N * spreads * _POINT[p] + spans + ffts + self.n_frequencies**2 * _PAIR[p] < direct
+    def lattice_is_faster(
+        self, box: Box, n_outputs: int, *, has_labels: bool, rows_in_span: int = 0
+    ) -> bool:
+        """Return whether the whole pass would be faster on lattices of this box than by BLAS.
+
+        If the number of rows is unknown, every span is taken to have `rows_in_span`.
+        """
+        n_rows = self.n_rows or rows_in_span * self.n_spans
+        lattice_time = self._lattice_time(n_rows, box, n_outputs, has_labels)
+        return lattice_time < self._blas_time(n_rows, n_outputs)
+
+    def _blas_time(self, n_rows: float, n_outputs: int) -> float:
+        """Return the nanoseconds to evaluate Z, and to sum one triangle of Z'Z and all of Y'Z."""
+        D = self.n_components
+        flop_time = _NS_PER_FLOP[self.precision]
+        time_per_feature = (D + 2 * n_outputs) * flop_time + _NS_PER_COSINE[self.precision]
+        return n_rows * D * time_per_feature + n_rows * _NS_PER_ROW
+
+    def _lattice_time(self, n_rows: float, box: Box, n_outputs: int, has_labels: bool) -> float:
+        """Return the nanoseconds to spread the rows, add the lattices and compute the moments."""
+        if has_labels:
+            # A row is spread only on the grid of its class, and each class needs a plan.
+            spreads_per_row = 1
+            plans_per_span = n_outputs
+        else:
+            # One complex grid carries two of the 1 + P real ones.
+            spreads_per_row = 1 + n_outputs // 2
+            plans_per_span = 1
+        p = box.n_inputs
+        spreading = n_rows * spreads_per_row * _NS_PER_POINT[p]
+        adding = (1 + n_outputs) * box.n_points * _NS_PER_ADDED_POINT
+        spans = self.n_spans * (plans_per_span * _NS_PER_PLAN + adding)
+        ffts = (_N_FIXED_FFTS + n_outputs) * (_NS_PER_PLAN + _fft_time(box))
+        pairs = self.n_frequencies**2 * _NS_PER_FREQUENCY_PAIR[p]
+        return spreading + spans + ffts + pairs
 
 
-def projection_wins(box: Box, n_rows: int, shape: tuple[int, ...], precision: Precision) -> bool:
-    """For the outputs of coefficients of this shape, Q×D."""
-    (Q, D), p = shape, len(box.step)
-    direct = n_rows * D * (2 * Q * _FLOP[precision] + _COSINE[precision])
-    grids = 3 * _PLAN + Q * (D * _POINT[p] + 2**p * box.cells * _FFT_CELL)
-    return n_rows * ((Q + 1) // 2) * _POINT[p] + grids < direct
+def lattice_predicts_faster(
+    box: Box, *, n_rows: int, n_outputs: int, n_components: int, precision: Precision
+) -> bool:
+    """Return whether the scores Z coef' of these rows come faster from a lattice than from BLAS."""
+    time_per_feature = 2 * n_outputs * _NS_PER_FLOP[precision] + _NS_PER_COSINE[precision]
+    blas_time = n_rows * n_components * time_per_feature
+
+    point_time = _NS_PER_POINT[box.n_inputs]
+    # Each output's coefficients are spread and transformed into a grid.
+    grid_time = 3 * _NS_PER_PLAN + n_outputs * (n_components * point_time + _fft_time(box))
+    # The grids are interpolated at the rows, two at a time as one complex grid.
+    interpolation_time = n_rows * ((n_outputs + 1) // 2) * point_time
+    return interpolation_time + grid_time < blas_time
+
+
+def _fft_time(box: Box) -> float:
+    """Return the nanoseconds of one oversampled FFT of a grid."""
+    return 2**box.n_inputs * box.n_points * _NS_PER_FFT_POINT

@@ -1,246 +1,233 @@
-"""The route itself: rows go on a lattice where that fits and pays, and through BLAS otherwise."""
+"""The Fourier-sum route: when it is chosen, what it needs of memory, and its predictions.
 
-from dataclasses import astuple, dataclass, replace
+A *route* is how a task computes (see `routes/base.py`). This one spreads the rows on a regular
+grid, the *lattice*, and gets the sums of their Fourier features from FFTs of it (see `lattice.py`).
+`Options.route` calls `choose_fourier_sums` before any row is read.
+
+Under method="auto" that choice is provisional: a task falls back on BLAS if its rows turn out to
+need too large a grid. Under method="nufft" the route is *forced*, and such rows are an error.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
 
 import numpy as np
 
 from dask_rff.engine.memory import MemoryNeeds
 from dask_rff.engine.spans import TaskSize
-from dask_rff.engine.threads import FEW_THREADS
+from dask_rff.features.base import FeatureMap
 from dask_rff.features.fourier import FourierMap, RandomFourierFeatures
 from dask_rff.features.routes.base import Projector, Workload
-from dask_rff.features.routes.blas import BlasAccumulator, BlasRoute, require_finite, weighted_rows
+from dask_rff.features.routes.blas import BlasRoute
+from dask_rff.features.routes.fourier_sums.accumulator import LatticeAccumulator
 from dask_rff.features.routes.fourier_sums.costs import (
-    MOST_INPUTS,
-    Estimate,
-    most_numbers,
-    projection_wins,
+    MAX_INPUTS,
+    PassCostModel,
+    lattice_predicts_faster,
+    max_lattice_values,
 )
-from dask_rff.features.routes.fourier_sums.gridded import Gridded, sums_noise
-from dask_rff.features.routes.fourier_sums.lattice import Box, Lattice, box_for, too_large
+from dask_rff.features.routes.fourier_sums.gridded import fourier_sum_error
+from dask_rff.features.routes.fourier_sums.lattice import Box, grid_too_large_error
 from dask_rff.features.transformer import Features
-from dask_rff.numerics.moments import Moments, merge
-from dask_rff.numerics.precision import TOLERATED_NOISE
+from dask_rff.numerics.precision import ROUNDINGS, TOLERATED_NOISE
 from dask_rff.numerics.targets import Targets
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices
 from dask_rff.utils.extras import import_extra, is_installed
 
-# Rows whose quantiles say where the bulk of a span lies.
-_PROBED_ROWS = 1000
+# The bounds on the rows that one task takes. Rows are so cheap here that it takes more of them to
+# outweigh a task's fixed costs. Both are heuristics.
+_MIN_SPAN_ROWS = 2**15
+_MAX_SPAN_ROWS = 2**20
+# A task's memory for each row: its position on the grid, and its coefficients. An estimate.
+_BYTES_PER_ROW = 64
+# The most lattices' worth of memory that is allowed for the last FFTs, on the driver. An estimate.
+_MAX_DRIVER_LATTICES = 16
+# The number of classes that cost estimates assume until the labels have been read.
+_ASSUMED_N_CLASSES = 2
 
 
 @dataclass(frozen=True)
 class FourierSumRoute(BlasRoute):
-    """Only tasks see how far their rows range, so they decide in the end, unless it is `forced`."""
+    """The `Route` of non-uniform FFTs. Gradients, and rows that it cannot take, go through BLAS."""
 
     forced: bool
-    # What is known of a pass and of its cost. Predictions have neither.
+    # What is known of the fit, or None if the route is for predictions.
     work: Workload | None = None
-    estimate: Estimate | None = None
+    # By which tasks choose between a lattice and BLAS. None for predictions, and if `forced`.
+    cost_model: PassCostModel | None = None
     name = "nufft"
-
-    def offer(
-        self, features: Features, is_ruled_out: bool, work: Workload | None, asked: Precision | None
-    ) -> Self | None:
-        """Return this route if it is open and may pay. If it is forced and is not open, raise."""
-        obstacle, n_inputs = None, features._n_inputs
-        # A guess at an encoder's width may rule out the route, but is no ground for an error.
-        if work is not None and (work.dataset.encoding or not self.forced):
-            n_inputs = work.n_inputs
-        if not isinstance(features, RandomFourierFeatures):
-            obstacle = f"needs RandomFourierFeatures; got {type(features).__name__}"
-        elif n_inputs is not None and n_inputs > MOST_INPUTS:
-            obstacle = f"takes 1 to {MOST_INPUTS} input dimensions; X has {n_inputs}"
-        elif is_ruled_out:
-            obstacle = "runs on the CPU in float64, so not with device='cuda' or in integers"
-        if self.forced:
-            if obstacle:
-                raise ValueError(f"method='nufft' {obstacle}. Use method='auto'.")
-            import_extra("finufft", "nufft", "method='nufft'")
-        if obstacle or self.forced or work is None:
-            return None if obstacle else replace(self, work=work)
-        N, D, p = work.dataset.n_rows, work.n_components, work.n_inputs
-        spans = work.dataset.spans(replace(self, work=work).task_size(D, work.n_folds))
-        M = D // 2 if features.variant == "cos_sin" else D
-        estimate = Estimate(N and N / work.n_folds, len(spans), D, M, asked or "float32")
-        smallest = box_for(np.zeros((1, p)), np.ones((p, 1)))
-        pays = N is None or estimate.wins(smallest, work.n_outputs or 2, work.targets.labels)
-        fine = work.penalty > sums_noise(work.total_weight) / TOLERATED_NOISE
-        usable = pays and fine and is_installed("finufft")
-        return replace(self, work=work, estimate=estimate) if usable else None
 
     def precision_for(self, features: Features, asked: Precision | None) -> Precision | None:
         return "float64" if self.forced else asked
 
     def task_size(self, n_components: int, n_folds: int = 1) -> TaskSize:
-        """A pass takes longer spans on this route, as a task's fixed costs stay the same."""
-        usual = super().task_size(n_components, n_folds)
-        longer = replace(usual, shortest=max(usual.shortest, 2**15), longest=2**20 * n_folds)
-        return longer if self.work else usual
+        blas_size = super().task_size(n_components, n_folds)
+        if self.work is None:
+            return blas_size
+        return replace(
+            blas_size,
+            shortest=max(blas_size.shortest, _MIN_SPAN_ROWS),
+            longest=_MAX_SPAN_ROWS * n_folds,
+        )
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
-        D, p = work.n_components, min(work.n_inputs, MOST_INPUTS)
-        direct = super().memory(work, n_outputs, precision)
-        lattice = 8 * most_numbers(D, forced=self.forced)
-        # The last term is an FFT, for lattices too far apart to be added.
-        buffers = max(direct.buffers, 8 * D**2 + (2 + 2**p) * lattice)
-        return MemoryNeeds(lattice, buffers, driver=lattice * 2 ** min(p + 1, 4), per_row=64)
+        D = work.n_components
+        lattice_bytes = 8 * max_lattice_values(D, forced=self.forced)
+        # An FFT's grid is twice as fine along each input.
+        oversampling = 2 ** min(work.n_inputs, MAX_INPUTS)
+        # A merge holds two lattices. If they are too far apart to be added, it reduces one to
+        # moments, which takes an FFT and a square Z'Z.
+        merge_bytes = 8 * D**2 + (2 + oversampling) * lattice_bytes
+        blas_bytes = super().memory(work, n_outputs, precision).buffers
+        return MemoryNeeds(
+            partial=lattice_bytes,
+            buffers=max(blas_bytes, merge_bytes),
+            driver=lattice_bytes * min(2 * oversampling, _MAX_DRIVER_LATTICES),
+            per_row=_BYTES_PER_ROW,
+        )
 
-    def is_exact(self, feature_map: Any, sample: Matrix) -> bool:
+    def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
         assert self.work is not None
         accumulator = self.accumulator(feature_map, self.work.targets, "float64")
-        return accumulator.takes(sample, self.work.n_outputs or 2)
+        return accumulator.will_use_lattice(sample, self.work.n_outputs or _ASSUMED_N_CLASSES)
 
-    def accumulator(self, feature_map: Any, targets: Targets, precision: Precision) -> Any:
-        direct = super().accumulator(feature_map, targets, precision)
-        return LatticeAccumulator(feature_map, direct, self.estimate)
+    def accumulator(
+        self, feature_map: FeatureMap, targets: Targets, precision: Precision
+    ) -> LatticeAccumulator:
+        assert isinstance(feature_map, FourierMap)
+        blas = self._blas_accumulator(feature_map, targets, precision)
+        return LatticeAccumulator(feature_map, blas, self.cost_model)
 
-    def projector(self, feature_map: Any, precision: Precision) -> Projector:
-        direct = super().projector(feature_map, precision)
-        return partial(_project, feature_map, precision, direct, self.forced)
-
-
-@dataclass(frozen=True, eq=False)
-class Partial:
-    """Some rows: those that are on a lattice, and those that are already summed."""
-
-    gridded: Gridded | None
-    summed: Moments | None
-
-    def to_arrays(self) -> dict[str, Array]:
-        arrays = self.summed.to_arrays("summed_") if self.summed else {}
-        if self.gridded:
-            lattice, totals = self.gridded.lattice, self.gridded.totals.to_arrays("totals_")
-            arrays |= totals | {"box": np.array(astuple(lattice.box)), "grids": lattice.grids}
-        return arrays
-
-    def __sizeof__(self) -> int:
-        grids = self.gridded.lattice.grids.nbytes if self.gridded else 0
-        return grids + (self.summed.__sizeof__() if self.summed else 0)
+    def projector(self, feature_map: FeatureMap, precision: Precision) -> Projector:
+        assert isinstance(feature_map, FourierMap)
+        blas_projector = super().projector(feature_map, precision)
+        return partial(_project, feature_map, precision, blas_projector, self.forced)
 
 
-@dataclass(frozen=True)
-class LatticeAccumulator:
-    """Without an `estimate` the lattice is forced, and rows that it cannot take are an error."""
+def choose_fourier_sums(
+    features: Features,
+    work: Workload | None,
+    *,
+    block_size: int | None,
+    precision: Precision | None,
+    on_gpu: bool,
+    forced: bool,
+) -> FourierSumRoute | None:
+    """Return the route if it is possible and is either forced or may be faster, and else None.
 
-    feature_map: FourierMap
-    direct: BlasAccumulator
-    estimate: Estimate | None
+    `work` is None for predictions, and `precision` is None for "auto". If the route is forced and
+    is not possible, raise ValueError, or ImportError if finufft is missing.
+    """
+    n_inputs = features._n_inputs
+    # A guess at an encoder's width may rule out the route, but is no ground for an error.
+    if work is not None and (work.dataset.encoding or not forced):
+        n_inputs = work.n_inputs
+    obstacle = _find_obstacle(features, n_inputs, precision, on_gpu)
+    if obstacle is not None:
+        if forced:
+            raise ValueError(f"method='nufft' {obstacle}. Use method='auto'.")
+        return None
 
-    def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> Partial:
-        (Y, classes), n_rows = self.direct.targets.responses(y), X.shape[0]
-        rows, Y, weights = weighted_rows(dense(X), Y if classes else dense(Y), weights)
-        box, inside = self._place(rows, Y.shape[1])
-        if box is None:
-            return Partial(None, self.direct.summed(rows, Y, weights, classes, n_rows))
-        summed, weights = None, np.ones(len(rows)) if weights is None else weights
-        if inside is not None:
-            out = np.flatnonzero(~inside)
-            summed = self.direct.summed(rows[out], Y[out], weights[out], classes, len(out))
-            rows, Y, weights, n_rows = rows[inside], Y[inside], weights[inside], n_rows - len(out)
-        with np.errstate(over="ignore", invalid="ignore"):
-            gridded = Gridded.of(box, rows, Y, weights, classes)
-        require_finite(gridded.totals, "float64")
-        return Partial(replace(gridded, totals=replace(gridded.totals, n_rows=n_rows)), summed)
+    route = FourierSumRoute(block_size, forced=forced, work=work)
+    if forced:
+        import_extra("finufft", "nufft", "method='nufft'")
+        return route
+    if work is None:
+        # Each call of the projector decides for its own rows.
+        return route
 
-    def merge(self, first: Partial, second: Partial) -> Partial:
-        a, b, summed = first.gridded, second.gridded, _merged(first.summed, second.summed)
-        if a is None or b is None:
-            return Partial(a or b, summed)
-        n_outputs = len({*(a.totals.classes or ()), *(b.totals.classes or ())}) or len(a.totals.yy)
-        if self._fits(a.lattice.box | b.lattice.box, n_outputs):
-            return Partial(a + b, summed)
-        return Partial(b, _merged(summed, a.moments(self.feature_map, threads=1)))
-
-    def restore(self, arrays: dict[str, Array]) -> Partial:
-        if "grids" not in arrays:
-            return Partial(None, Moments.from_arrays(arrays, "summed_"))
-        lattice = Lattice(Box(*arrays["box"]), arrays["grids"])
-        summed = Moments.from_arrays(arrays, "summed_") if "summed_rest" in arrays else None
-        return Partial(Gridded(lattice, Moments.from_arrays(arrays, "totals_")), summed)
-
-    def finish(self, partial: Partial) -> Moments:
-        gridded = (
-            partial.gridded.moments(self.feature_map, FEW_THREADS) if partial.gridded else None
-        )
-        moments = _merged(partial.summed, gridded)
-        assert moments is not None
-        return moments
-
-    def takes(self, sample: Matrix, n_outputs: int) -> bool:
-        """Whether the bulk of the rows from which these were drawn will go on a lattice."""
-        low, high = _bulk(dense(sample))
-        return self._pays(self._box(np.array([low, high])), n_outputs, sample.shape[0])
-
-    def _place(self, X: Array, n_outputs: int) -> tuple[Box | None, Array | None]:
-        """The box for these rows, if any, and which of them are inside unless all are."""
-        if len(X) == 0:
-            return None, None
-        if self._pays(box := self._box(X), n_outputs, len(X)):
-            return box, None
-        if self.estimate is None:
-            raise too_large(box, self._most_numbers // (1 + n_outputs))
-        low, high = _bulk(X)
-        inside = np.asarray(((low <= X) & (high >= X)).all(axis=1))
-        box = self._box(X[inside])
-        return (box, inside) if self._pays(box, n_outputs, len(X)) else (None, None)
-
-    def _box(self, X: Array) -> Box:
-        return box_for(X, 2 * self.feature_map.weights)
-
-    def _pays(self, box: Box, n_outputs: int, n_rows: int) -> bool:
-        labels, estimate = self.direct.targets.labels, self.estimate
-        fits = self._fits(box, n_outputs)
-        return fits and (estimate is None or estimate.wins(box, n_outputs, labels, n_rows))
-
-    def _fits(self, box: Box, n_outputs: int) -> bool:
-        return box.cells * (1 + n_outputs) <= self._most_numbers
-
-    @property
-    def _most_numbers(self) -> int:
-        return most_numbers(self.feature_map.n_components, forced=self.estimate is None)
+    D = work.n_components
+    n_rows = work.dataset.n_rows
+    cost_model = PassCostModel(
+        n_rows=None if n_rows is None else n_rows / work.n_folds,
+        n_spans=len(work.dataset.spans(route.task_size(D, work.n_folds))),
+        n_components=D,
+        n_frequencies=D // 2 if features.variant == "cos_sin" else D,
+        precision=precision or "float32",
+    )
+    is_accurate_enough = work.penalty > fourier_sum_error(work.total_weight) / TOLERATED_NOISE
+    if _may_be_faster(cost_model, work) and is_accurate_enough and is_installed("finufft"):
+        return replace(route, cost_model=cost_model)
+    return None
 
 
-def _bulk(X: Array) -> tuple[Array, Array]:
-    """Twice the range that holds 98% of each column."""
-    probed = X[:: 1 + len(X) // _PROBED_ROWS].astype(np.float64)
-    low, high = np.quantile(probed, [0.01, 0.99], axis=0, method="nearest")
-    return low - (high - low) / 2, high + (high - low) / 2
+def _find_obstacle(
+    features: Features, n_inputs: int | None, precision: Precision | None, on_gpu: bool
+) -> str | None:
+    """Return why the route is not possible, as the predicate of a sentence, or None if it is."""
+    if not isinstance(features, RandomFourierFeatures):
+        return f"needs RandomFourierFeatures; got {type(features).__name__}"
+    if n_inputs is not None and n_inputs > MAX_INPUTS:
+        return f"takes 1 to {MAX_INPUTS} input dimensions; X has {n_inputs}"
+    if on_gpu or ROUNDINGS[precision or "float64"].bits > 0:
+        return "runs on the CPU in float64, so not with device='cuda' or in integers"
+    return None
 
 
-def _merged(first: Moments | None, second: Moments | None) -> Moments | None:
-    return merge(first, second) if first and second else first or second
+def _may_be_faster(cost_model: PassCostModel, work: Workload) -> bool:
+    """Return whether the smallest possible lattice would beat BLAS, or the rows are uncounted."""
+    if cost_model.n_rows is None:
+        return True
+    p = work.n_inputs
+    smallest_box = Box.for_rows(np.zeros((1, p)), frequencies=np.ones((p, 1)))
+    n_outputs = work.n_outputs or _ASSUMED_N_CLASSES
+    return cost_model.lattice_is_faster(smallest_box, n_outputs, has_labels=work.targets.labels)
 
 
 def _project(
     feature_map: FourierMap,
     precision: Precision,
-    direct: Projector,
+    blas_projector: Projector,
     forced: bool,
     X: Matrix,
     coef: Array,
 ) -> Array:
-    """As `FeatureMap.project`, which serves unless the lattice is `forced` or faster."""
+    """Return the scores Z coef' (n×Q): from a lattice if that is forced or faster, else by BLAS."""
+    n_outputs, n_components = coef.shape
     if X.shape[0] == 0:
-        return np.empty((0, len(coef)))
-    X, W = dense(X), feature_map.weights
-    # A complex grid is two numbers a cell.
-    box, most = box_for(X, W), most_numbers(coef.shape[1], forced=forced) // 2
-    if forced and box.cells > most:
-        raise too_large(box, most)
-    pays = box.cells <= most and projection_wins(box, len(X), coef.shape, precision)
-    if not (forced or (pays and is_installed("finufft"))):
-        return direct(X, coef)
-    # a cos θ + b sin θ is the real part of (a - ib) exp(iθ).
-    M = W.shape[1]
-    strengths = coef[:, :M] - 1j * coef[:, M:] if feature_map.is_paired else coef
-    turns = feature_map.amplitude * np.exp(1j * feature_map.exact_angles(box.centre))
-    (waves, damping), rows = box.waves(W), box.spreader(X)
-    strengths, result = strengths * (turns / damping), np.empty((len(X), len(coef)))
-    for pair in row_slices(len(coef), 2):
-        grids = [waves.execute_adjoint(one.conj()).real for one in strengths[pair]]
-        values = rows.execute_adjoint(grids[0] + 1j * grids[-1])
-        result[:, pair] = values.view(float).reshape(-1, 2)[:, : len(grids)]
-    return result
+        return np.empty((0, n_outputs))
+    X = dense(X)
+    box = Box.for_rows(X, feature_map.weights)
+    # A complex grid has two values at each point.
+    max_points = max_lattice_values(n_components, forced=forced) // 2
+    fits_in_memory = box.n_points <= max_points
+    if forced:
+        if not fits_in_memory:
+            raise grid_too_large_error(box, max_points)
+        return _project_on_lattice(feature_map, box, X, coef)
+
+    is_faster = fits_in_memory and lattice_predicts_faster(
+        box, n_rows=len(X), n_outputs=n_outputs, n_components=n_components, precision=precision
+    )
+    if is_faster and is_installed("finufft"):
+        return _project_on_lattice(feature_map, box, X, coef)
+    return blas_projector(X, coef)
+
+
+def _project_on_lattice(feature_map: FourierMap, box: Box, X: Array, coef: Array) -> Array:
+    """Return the scores Z coef' (n×Q) of rows that lie in the box.
+
+    Each output is the real part of a Fourier series Σ c exp(i ω·x) over the map's frequencies. It
+    is evaluated by the adjoint of the transform that sums rows: from the frequencies to a grid, and
+    from the grid to the rows by interpolation.
+    """
+    series = coef
+    if feature_map.is_paired:
+        # a cos θ + b sin θ is the real part of (a - ib) exp(iθ).
+        M = feature_map.n_frequencies
+        series = coef[:, :M] - 1j * coef[:, M:]
+    # The lattice measures rows from its centre, whose angles these factors put back.
+    factors = feature_map.amplitude * np.exp(1j * feature_map.exact_angles(box.centre))
+    frequency_plan, attenuation = box.frequency_plan(feature_map.weights)
+    spreading_plan = box.spreading_plan(X)
+    series = series * (factors / attenuation)
+
+    scores = np.empty((len(X), len(coef)))
+    # Interpolation is real, so two outputs share it as the two parts of one complex grid.
+    for outputs in row_slices(len(coef), 2):
+        # The adjoint has exp(-i ω·x). With conjugated coefficients, the real part is the same.
+        grids = [frequency_plan.execute_adjoint(terms.conj()).real for terms in series[outputs]]
+        values = spreading_plan.execute_adjoint(grids[0] + 1j * grids[-1])
+        real_and_imaginary = values.view(float).reshape(-1, 2)
+        scores[:, outputs] = real_and_imaginary[:, : len(grids)]
+    return scores

@@ -1,36 +1,47 @@
-"""A task's use of a device: its checks, its threads and streams, and the copying of rows."""
+"""A task's use of a PyTorch device: finding it, sharing it with others, and copying rows to it.
+
+A task in `products.py` does all its work inside `open_session`. That waits for room on the GPU,
+lends the task two CUDA streams, and overrides the PyTorch settings that would spoil its results.
+`route.py` calls `has_fast_float64` and `usable_bytes` on each worker, before a fit.
+
+The *host* is the CPU and its memory. The device may be the CPU too, where streams do nothing.
+"""
 
 import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from queue import LifoQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from dask_rff.engine.cluster import MemoryGate
-from dask_rff.utils.arrays import Matrix, dense, is_on_gpu
+from dask_rff.utils.arrays import Array, Matrix, dense, is_on_gpu
 
 # A GPU multiplies float64 at half the speed of float32 or better, or else at a sixteenth or worse.
 # A bound between the two gives every card of one model the same answer, despite a noisy clock.
-_SLOWEST_FAST_FLOAT64 = 5
+_MAX_FLOAT64_SLOWDOWN = 5
+# The order of the square matrices whose product is timed. A heuristic.
 _TIMED_ORDER = 2048
+# The number of timings, of which the shortest counts. A heuristic.
+_N_TIMINGS = 5
 # One task computes while another starts or finishes. More would only take the GPU's memory.
-_TASKS_PER_GPU = 2
-# The rest of a GPU's memory is left for the libraries' work space and the allocator's gaps.
-_USABLE_SHARE = 0.9
+_MAX_TASKS_PER_GPU = 2
+# The rest of a GPU's memory is left for the libraries' workspace and fragmentation. A heuristic.
+_USABLE_MEMORY_SHARE = 0.9
 
 
-def find(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     """Return the device of this name, or raise ValueError if this process has no such device."""
-    device, count = torch.device(name), torch.cuda.device_count()
-    if device.type == "cuda" and (device.index or 0) >= count:
-        reason = f"sees {count} GPUs" if torch.version.cuda else "is a build without CUDA"
+    device = torch.device(name)
+    n_gpus = torch.cuda.device_count()
+    if device.type == "cuda" and (device.index or 0) >= n_gpus:
+        reason = f"sees {n_gpus} GPUs" if torch.version.cuda else "is a build without CUDA"
         raise ValueError(
             f"device={name!r} is not available: PyTorch {torch.__version__} {reason} in a process "
             "that is to run tasks. Use device='cpu'."
@@ -39,42 +50,49 @@ def find(name: str) -> torch.device:
 
 
 def has_fast_float64(name: str) -> bool:
-    """Whether float64 costs little more than float32 on this GPU, or is the only sound choice.
+    """Return whether float64 costs little more than float32 on this GPU, or is the only choice.
 
     The products are timed, since cards of one compute capability differ: the H100's float64 is
     fast and the H20's is slow.
     """
-    if (device := find(name)).type != "cuda":
+    device = find_device(name)
+    if device.type != "cuda":
         return False
-    if _reduced_float32(device):
+    if _reduced_float32_mode(device):
+        # `open_session` would refuse float32.
         return True
-    double, single = (_product_seconds(device, dtype) for dtype in (torch.float64, torch.float32))
-    return double < _SLOWEST_FAST_FLOAT64 * single
+    float64_seconds = _time_product(device, torch.float64)
+    float32_seconds = _time_product(device, torch.float32)
+    return float64_seconds < _MAX_FLOAT64_SLOWDOWN * float32_seconds
 
 
 @cache
-def _product_seconds(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the shortest time of a few square products. The first also loads their kernels."""
-    A, times = torch.ones((_TIMED_ORDER, _TIMED_ORDER), dtype=dtype, device=device), []
-    for _ in range(5):
+def _time_product(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the seconds of the fastest of a few square products. The first also loads kernels."""
+    matrix = torch.ones((_TIMED_ORDER, _TIMED_ORDER), dtype=dtype, device=device)
+    durations = []
+    for _ in range(_N_TIMINGS):
         start = time.perf_counter()
-        # Reading a value waits for the device.
-        (A @ A)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        # Reading a value waits for the device to finish.
+        (matrix @ matrix)[0, 0].item()
+        durations.append(time.perf_counter() - start)
+    return min(durations)
 
 
-def _reduced_float32(device: torch.device) -> str | None:
-    """Return the shorter type in which PyTorch is set to multiply float32, if there is one."""
+def _reduced_float32_mode(device: torch.device) -> str | None:
+    """Return "tf32" or "bf16" if PyTorch is set to multiply float32 in that shorter type."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return mode if (mode := backend.matmul.fp32_precision) in ("tf32", "bf16") else None
+    mode = backend.matmul.fp32_precision
+    return mode if mode in ("tf32", "bf16") else None
 
 
 def usable_bytes(name: str) -> float:
     """Return the GPU memory that tasks may use, including what PyTorch has reserved already."""
-    if (device := find(name)).type != "cuda":
+    device = find_device(name)
+    if device.type != "cuda":
         return math.inf
-    return _USABLE_SHARE * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return _USABLE_MEMORY_SHARE * (free_bytes + torch.cuda.memory_reserved(device))
 
 
 def integer_product(A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
@@ -85,117 +103,160 @@ def integer_product(A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
     return torch._int_mm(A, B.T)
 
 
-class _OneThread:
-    """PyTorch has a limit for each thread, and new threads start from the last that was set."""
+class _SingleThreadLimit:
+    """A context in which PyTorch uses one CPU thread, since Dask's tasks fill the cores already.
+
+    PyTorch has a limit for each thread, and a new thread starts from the last limit that was set
+    anywhere. So the user's limit is read only when no task is inside, and every task restores it.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._inside, self._original = threading.Lock(), 0, 1
+        self._lock = threading.Lock()
+        self._n_tasks_inside = 0
+        self._user_limit = 1
 
     def __enter__(self) -> None:
         with self._lock:
-            # The first use on a thread sets its limit, so that must come before ours.
-            limit = torch.get_num_threads()
-            self._original = self._original if self._inside else limit
-            self._inside += 1
+            # The first use on a thread initialises its limit, so this call must come before ours,
+            # even when its result is not needed.
+            current_limit = torch.get_num_threads()
+            if self._n_tasks_inside == 0:
+                self._user_limit = current_limit
+            self._n_tasks_inside += 1
             torch.set_num_threads(1)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            self._inside -= 1
-            torch.set_num_threads(self._original)
+            self._n_tasks_inside -= 1
+            torch.set_num_threads(self._user_limit)
 
 
-_one_thread = _OneThread()
+_single_thread = _SingleThreadLimit()
 
 
-class _Gpu:
+class _Streams(NamedTuple):
+    """The two queues of one task. With two, the copy of one block overlaps work on another."""
+
+    # Each is a `torch.cuda.Stream` or a `torch.cpu.Stream`, which share no typed interface.
+    compute: Any
+    copy: Any
+
+
+class _SharedGpu:
     """Admits the tasks of this process to one GPU, and lends each a pair of streams.
 
-    PyTorch reserves memory for each stream apart and never shares it. So the same few streams
-    serve every task, whichever thread it runs on, and a task that runs alone always gets the same.
+    PyTorch reserves memory for each stream separately and never shares it. So the same few streams
+    serve every task, whichever thread it runs on. They are reused last in, first out, so that a
+    task that runs alone always gets the same pair.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._name, self._gate = str(device), MemoryGate()
-        self._idle: LifoQueue[tuple[Any, Any]] = LifoQueue()
-        stream: Any = torch.cuda.Stream
-        for _ in range(_TASKS_PER_GPU):
-            self._idle.put((stream(device), stream(device)))
+        self._name = str(device)
+        self._memory_gate = MemoryGate()
+        self._idle_streams: LifoQueue[_Streams] = LifoQueue()
+        # PyTorch does not annotate this constructor.
+        new_stream: Any = torch.cuda.Stream
+        for _ in range(_MAX_TASKS_PER_GPU):
+            self._idle_streams.put(_Streams(compute=new_stream(device), copy=new_stream(device)))
 
     @contextmanager
-    def streams(self, need: int) -> Iterator[tuple[Any, Any]]:
-        """Wait until `need` bytes fit beside the running task's, and yield the two streams."""
-        with self._gate.entered(need, usable_bytes(self._name)):
-            pair = self._idle.get()
+    def borrow_streams(self, task_bytes: int) -> Iterator[_Streams]:
+        """Wait until `task_bytes` fit beside any running task and a pair is idle, and yield it."""
+        with self._memory_gate.entered(task_bytes, usable_bytes(self._name)):
+            streams = self._idle_streams.get()
             try:
-                yield pair
+                yield streams
             finally:
-                self._idle.put(pair)
+                self._idle_streams.put(streams)
 
 
-_gpus: dict[int, _Gpu] = {}
-_gpus_lock = threading.Lock()
+# By device index, the GPUs that this process has used.
+_shared_gpus: dict[int, _SharedGpu] = {}
+_shared_gpus_lock = threading.Lock()
 
 
-def _gpu(device: torch.device) -> _Gpu:
-    number = torch.cuda.current_device() if device.index is None else device.index
-    with _gpus_lock:
-        if number not in _gpus:
-            _gpus[number] = _Gpu(torch.device("cuda", number))
-        return _gpus[number]
+def _shared_gpu(device: torch.device) -> _SharedGpu:
+    """Return this process's one `_SharedGpu` for a device. Plain "cuda" is the current device."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    with _shared_gpus_lock:
+        if index not in _shared_gpus:
+            _shared_gpus[index] = _SharedGpu(torch.device("cuda", index))
+        return _shared_gpus[index]
 
 
 class Session:
-    """Work is queued on one stream and copies on another, so that they overlap."""
+    """One task's access to a device, through which it moves arrays there. See `open_session`."""
 
-    def __init__(self, device: torch.device, work: Any, copies: Any) -> None:
-        self.device, self.is_gpu = device, device.type == "cuda"
-        self.streams: Any = torch.get_device_module(device)
-        self.work, self._copies = work, copies
-        self._held: Sequence[torch.Tensor] = []
+    def __init__(self, device: torch.device, streams: _Streams) -> None:
+        self.device = device
+        self.is_gpu = device.type == "cuda"
+        self._streams = streams
+        # `torch.cuda` or `torch.cpu`.
+        self._device_module = torch.get_device_module(device)
+        # The tensors of the last upload, which are referenced only to keep their memory allocated.
+        self._blocks_in_use: Sequence[torch.Tensor] = []
 
-    def constant(self, values: Any, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    def on_compute_stream(self) -> AbstractContextManager[object]:
+        """Return a context in which PyTorch queues its operations on the compute stream."""
+        return self._device_module.stream(self._streams.compute)
+
+    def to_tensor(self, values: Array, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+        """Return a copy of a small array on the device. Blocks of rows go through `upload`."""
         return torch.tensor(np.ascontiguousarray(values), dtype=dtype, device=self.device)
 
     def upload(self, *blocks: Matrix) -> Sequence[torch.Tensor]:
-        """Copy blocks to the device while it works on the last ones, which may not be used again.
+        """Copy blocks to the device, while it is still working on those of the previous call.
 
-        Types that float32 holds exactly arrive as that, and all others as float64.
+        The tensors of that previous call must not be used again. A type that float32 holds exactly
+        arrives as float32, and any other as float64.
         """
-        tensors = [self._tensor(block) for block in blocks]
+        tensors = [self._start_copy(block) for block in blocks]
         if self.is_gpu:
-            # Memory from one stream must not be reused while the other may still be reading it.
-            self.work.synchronize()
-            self._held = tensors
-        self.work.wait_stream(self._copies)
+            # The previous tensors were allocated on the copy stream, which would reuse their memory
+            # as soon as they were freed. So they are released only once the compute stream is done.
+            self._streams.compute.synchronize()
+            self._blocks_in_use = tensors
+        self._streams.compute.wait_stream(self._streams.copy)
         return tensors
 
-    def _tensor(self, block: Matrix) -> torch.Tensor:
+    def _start_copy(self, block: Matrix) -> torch.Tensor:
+        """Return a block as a dense tensor on the device, whose copy may still be under way."""
         dtype = torch.float32 if np.can_cast(block.dtype, np.float32) else torch.float64
         if is_on_gpu(block):
+            # A CuPy array is used in place, if its device and type are right.
             return from_dlpack(block).to(self.device, dtype)
-        staged = torch.empty(block.shape, dtype=dtype, pin_memory=self.is_gpu)
-        staged.numpy()[...] = dense(block)
-        with self.streams.stream(self._copies):
-            return staged.to(self.device, non_blocking=True)
+        # A copy to a GPU is asynchronous only from pinned (page-locked) memory.
+        staging = torch.empty(block.shape, dtype=dtype, pin_memory=self.is_gpu)
+        staging.numpy()[...] = dense(block)
+        with self._device_module.stream(self._streams.copy):
+            return staging.to(self.device, non_blocking=True)
 
 
 @contextmanager
-def session(name: str, dtype: torch.dtype, need: int) -> Iterator[Session]:
-    """Use a device for products in `dtype`, with `need` bytes of a GPU's memory.
+def open_session(name: str, dtype: torch.dtype, task_bytes: int) -> Iterator[Session]:
+    """Use a device for products in `dtype`, once it has `task_bytes` of memory to spare.
 
-    Results must be on the host before the session ends.
+    Results must be copied to the host before the session ends. Raise ValueError for float32 if
+    PyTorch is set to multiply that with fewer digits.
     """
-    device = find(name)
-    if dtype == torch.float32 and (mode := _reduced_float32(device)):
-        raise ValueError(
-            f"PyTorch is set to multiply float32 as {mode}, which keeps three digits or fewer. "
-            "Call torch.set_float32_matmul_precision('highest'), or pass precision='float64'."
-        )
-    on_cpu = nullcontext((torch.cpu.Stream(), torch.cpu.Stream()))
-    with _gpu(device).streams(need) if device.type == "cuda" else on_cpu as pair:
-        opened = Session(device, *pair)
+    device = find_device(name)
+    if dtype == torch.float32:
+        reduced_mode = _reduced_float32_mode(device)
+        if reduced_mode:
+            raise ValueError(
+                f"PyTorch is set to multiply float32 as {reduced_mode}, which keeps three digits "
+                "or fewer. Call torch.set_float32_matmul_precision('highest'), or pass "
+                "precision='float64'."
+            )
+
+    borrowed_streams: AbstractContextManager[_Streams]
+    if device.type == "cuda":
+        borrowed_streams = _shared_gpu(device).borrow_streams(task_bytes)
+    else:
+        borrowed_streams = nullcontext(_Streams(torch.cpu.Stream(), torch.cpu.Stream()))
+    with borrowed_streams as streams:
+        session = Session(device, streams)
         # A surrounding autocast would take the products in half precision.
-        exact = torch.autocast(device.type, enabled=False)
-        with _one_thread, exact, opened.streams.stream(opened.work):
-            yield opened
+        no_autocast = torch.autocast(device.type, enabled=False)
+        with _single_thread, no_autocast, session.on_compute_stream():
+            yield session

@@ -1,4 +1,11 @@
-"""The maps in PyTorch. They give Z transposed, a band of features at a time."""
+"""The library's feature maps, evaluated in PyTorch, for the tasks of `products.py`.
+
+A task uploads a block of n rows, and gets its features one *band* at a time: a slice of the D
+features for all n rows. Bands are transposed, with a row for each feature. As in `FeatureMap.fill`,
+the map's constant `amplitude` is left out.
+
+To run another `FeatureMap` on a GPU, write an evaluator for it and add a case to `TensorMap`.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,107 +16,147 @@ import torch
 
 from dask_rff.features.base import FeatureMap, IdentityMap
 from dask_rff.features.fourier import FourierMap
-from dask_rff.features.landmarks import SMALLEST_EXPONENT, SMALLEST_SHARE, LandmarkKernel
+from dask_rff.features.landmarks import MIN_LOG_KERNEL, MIN_NORMALISED_KERNEL, LandmarkKernel
 from dask_rff.features.routes.pytorch.devices import Session
-from dask_rff.features.routes.pytorch.sizes import CPU_BAND, GPU_BAND
+from dask_rff.features.routes.pytorch.sizes import (
+    CPU_BAND_VALUES,
+    GPU_BAND_VALUES,
+    INPUTS_PER_BAND_FEATURE,
+)
 from dask_rff.numerics.simd.functions import MATERN_POLYNOMIALS
 from dask_rff.utils.arrays import Matrix, dense, on_host, row_slices, typical_row
 
-# From a block of rows to a function that gives a new tensor for any band of features.
-_Evaluator: TypeAlias = Callable[[torch.Tensor], Callable[[slice], torch.Tensor]]
+# Takes a slice of the features to a new tensor (features × n), which the caller may overwrite.
+_BandFunction: TypeAlias = Callable[[slice], torch.Tensor]
+# Prepares a block of rows (n×p), and returns the function that evaluates its bands.
+_Evaluator: TypeAlias = Callable[[torch.Tensor], _BandFunction]
 
 
 class TensorMap:
-    """Evaluates z(x) / amplitude in float64, or in float32 if `dtype` and the rows of X allow."""
+    """A feature map whose constants are on a device, ready for blocks of the rows X.
 
-    def __init__(self, feature_map: FeatureMap, X: Matrix, dtype: torch.dtype, on: Session) -> None:
-        self._width, self._band = feature_map.n_components, GPU_BAND if on.is_gpu else CPU_BAND
+    Features are float64. The exception is a Fourier map, which uses float32 if `dtype` is float32
+    and the angles of X are small enough.
+    """
+
+    def __init__(
+        self, feature_map: FeatureMap, X: Matrix, dtype: torch.dtype, session: Session
+    ) -> None:
+        self._n_components = feature_map.n_components
+        self._band_values = GPU_BAND_VALUES if session.is_gpu else CPU_BAND_VALUES
         if isinstance(feature_map, FourierMap):
-            self._evaluator = _cosines(feature_map, X, dtype, on)
+            self._evaluator = _fourier_evaluator(feature_map, X, dtype, session)
         elif isinstance(feature_map, LandmarkKernel):
-            self._evaluator = _affinities(feature_map, on)
+            self._evaluator = _landmark_evaluator(feature_map, session)
             if feature_map.is_normalised:
-                self._evaluator = partial(self._shares, self._evaluator)
+                self._evaluator = partial(self._prepare_normalised, self._evaluator)
         elif isinstance(feature_map, IdentityMap):
-            self._evaluator = _columns
+            self._evaluator = _prepare_identity
         else:
             raise ValueError(f"{type(feature_map).__name__} has no GPU code. Use device='cpu'.")
 
     def bands(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-        evaluate = self._evaluator(rows)
-        return ((band, evaluate(band)) for band in self._bands_for(rows))
+        """Prepare a block of rows, and return a lazy sequence of `(band, its feature values)`."""
+        evaluate_band = self._evaluator(rows)
+        return ((band, evaluate_band(band)) for band in self._band_slices(rows))
 
-    def _bands_for(self, rows: torch.Tensor) -> list[slice]:
-        # Each band sweeps the rows once, so wide rows need wide bands.
-        return row_slices(self._width, max(self._band // len(rows), rows.shape[1] // 4, 1))
+    def _band_slices(self, rows: torch.Tensor) -> list[slice]:
+        """Cut the features into bands for this block."""
+        n_rows, n_inputs = rows.shape
+        # Each band reads all the rows once, so wide rows need wide bands.
+        band_size = max(self._band_values // n_rows, n_inputs // INPUTS_PER_BAND_FEATURE, 1)
+        return row_slices(self._n_components, band_size)
 
-    def _shares(
-        self, affinities: _Evaluator, rows: torch.Tensor
-    ) -> Callable[[slice], torch.Tensor]:
-        """Scale each row's affinities to sum to 1. One band is held, so each is found twice."""
-        evaluate = affinities(rows)
-        totals = torch.stack([evaluate(band).sum(dim=0) for band in self._bands_for(rows)]).sum(0)
-        return lambda band: evaluate(band).div_(totals).clamp_(min=SMALLEST_SHARE)
+    def _prepare_normalised(self, evaluator: _Evaluator, rows: torch.Tensor) -> _BandFunction:
+        """Evaluate as `evaluator` does, but with each row's features scaled to sum to 1.
+
+        Only one band is held at a time, so each is computed twice: first for the sums.
+        """
+        evaluate_band = evaluator(rows)
+        band_sums = [evaluate_band(band).sum(dim=0) for band in self._band_slices(rows)]
+        row_sums = torch.stack(band_sums).sum(dim=0)
+        return lambda band: evaluate_band(band).div_(row_sums).clamp_(min=MIN_NORMALISED_KERNEL)
 
 
-def _cosines(feature_map: FourierMap, X: Matrix, dtype: torch.dtype, on: Session) -> _Evaluator:
-    middle = typical_row(X)
-    ends = np.vstack([dense(on_host(end)) for end in (X.min(axis=0), X.max(axis=0))])
-    farthest = np.abs(ends - middle).max(axis=0)
-    dtype = dtype if feature_map.angles_are_small(farthest[None]) else torch.float64
-    W, angles = feature_map.weights.T, feature_map.exact_angles(middle)
+def _fourier_evaluator(
+    feature_map: FourierMap, X: Matrix, dtype: torch.dtype, session: Session
+) -> _Evaluator:
+    """Return the evaluator of cos((x - c)·w + the angles of c), for a centre c among the rows X."""
+    centre = typical_row(X)
+    extremes = np.vstack([dense(on_host(X.min(axis=0))), dense(on_host(X.max(axis=0)))])
+    max_deviations = np.abs(extremes - centre).max(axis=0)
+    if not feature_map.angles_fit_float32(max_deviations[None]):
+        dtype = torch.float64
+
+    weights = feature_map.weights.T
+    centre_angles = feature_map.exact_angles(centre)
     if feature_map.is_paired:
-        W, angles = np.r_[W, W], np.r_[angles, angles - np.pi / 2]
-    centre, weights = on.constant(middle), on.constant(W, dtype)
-    offsets = on.constant(angles[:, None], dtype)
+        # sin θ = cos(θ - π/2).
+        weights = np.concatenate([weights, weights])
+        centre_angles = np.concatenate([centre_angles, centre_angles - np.pi / 2])
+    device_centre = session.to_tensor(centre)
+    device_weights = session.to_tensor(weights, dtype)
+    device_angles = session.to_tensor(centre_angles[:, None], dtype)
 
-    def evaluator(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
-        near = (rows - centre).to(dtype).T
-        return lambda band: torch.addmm(offsets[band], weights[band], near).cos_()
+    def prepare(rows: torch.Tensor) -> _BandFunction:
+        # The centre is float64, so a large offset is gone before any rounding to float32.
+        centred = (rows - device_centre).to(dtype).T
+        return lambda band: torch.addmm(device_angles[band], device_weights[band], centred).cos_()
 
-    return evaluator
+    return prepare
 
 
-def _affinities(kernel: LandmarkKernel, on: Session) -> _Evaluator:
+def _landmark_evaluator(kernel: LandmarkKernel, session: Session) -> _Evaluator:
+    """Return the evaluator of the kernel between rows and landmarks, without any normalisation."""
     if kernel.family == "matern" and kernel.nu not in MATERN_POLYNOMIALS:
         raise ValueError(
             f"On a GPU, a Matérn kernel of landmarks needs nu in {list(MATERN_POLYNOMIALS)}; got "
             f"{kernel.nu}. Use one of those, or device='cpu'."
         )
-    centre, unit, points, norms = map(on.constant, kernel.frame)
-    profile = partial(_matern, kernel.nu) if kernel.family == "matern" else _decay
+    centre = session.to_tensor(kernel.scaled.centre)
+    multipliers = session.to_tensor(kernel.scaled.multipliers)
+    points = session.to_tensor(kernel.scaled.points)
+    landmark_norms = session.to_tensor(kernel.scaled.squared_norms)
+    profile = partial(_matern, kernel.nu) if kernel.family == "matern" else _negative_exponential
 
-    def evaluator(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
-        moved = (rows - centre) * unit
-        own = moved.square().sum(dim=1)
+    def prepare(rows: torch.Tensor) -> _BandFunction:
+        scaled_rows = (rows - centre) * multipliers
+        row_norms = scaled_rows.square().sum(dim=1)
 
         def distances(band: slice) -> torch.Tensor:
-            """Return sums of absolute differences for the Laplacian, and otherwise of squares."""
+            """Return L1 distances for the Laplacian kernel, and else squared Euclidean ones."""
             if kernel.family == "laplacian":
-                return torch.cdist(points[band], moved, p=1)
+                return torch.cdist(points[band], scaled_rows, p=1)
             if kernel.needs_differences:
                 mode = "donot_use_mm_for_euclid_dist"
-                return torch.cdist(points[band], moved, compute_mode=mode).square_()
-            return torch.addmm(own, points[band], moved.T, alpha=-2).add_(norms[band, None])
+                return torch.cdist(points[band], scaled_rows, compute_mode=mode).square_()
+            # ‖x‖² - 2 x·l + ‖l‖².
+            squared = torch.addmm(row_norms, points[band], scaled_rows.T, alpha=-2)
+            return squared.add_(landmark_norms[band, None])
 
         return lambda band: profile(distances(band))
 
-    return evaluator
+    return prepare
 
 
-def _decay(distances: torch.Tensor) -> torch.Tensor:
-    """Return exp(-distances), in place."""
-    return distances.neg_().clamp_(SMALLEST_EXPONENT, 0).exp_()
+def _negative_exponential(distances: torch.Tensor) -> torch.Tensor:
+    """Return exp(-distances), in place, kept at most 1 and above the subnormal numbers."""
+    return distances.neg_().clamp_(MIN_LOG_KERNEL, 0).exp_()
 
 
-def _matern(nu: float, squared: torch.Tensor) -> torch.Tensor:
-    """Return the Matérn kernel for gamma times the squared distances, which are overwritten."""
-    scaled = squared.mul_(4 * nu).clamp_(0, SMALLEST_EXPONENT**2).sqrt_()
-    total = torch.zeros_like(scaled)
+def _matern(nu: float, squared_distances: torch.Tensor) -> torch.Tensor:
+    """Return the Matérn kernel, given gamma times the squared distances, which are overwritten.
+
+    For a half-integer nu it is a polynomial in s times exp(-s), where s = sqrt(4·nu·gamma·d²).
+    """
+    s = squared_distances.mul_(4 * nu).clamp_(0, MIN_LOG_KERNEL**2).sqrt_()
+    # Horner's rule.
+    polynomial = torch.zeros_like(s)
     for coefficient in reversed(MATERN_POLYNOMIALS[nu]):
-        total.mul_(scaled).add_(coefficient)
-    return total.mul_(_decay(scaled))
+        polynomial.mul_(s).add_(coefficient)
+    return polynomial.mul_(_negative_exponential(s))
 
 
-def _columns(rows: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+def _prepare_identity(rows: torch.Tensor) -> _BandFunction:
+    """The evaluator of z(x) = x. It copies, since the caller overwrites a band."""
     return lambda band: rows.T[band].to(torch.float64, copy=True)

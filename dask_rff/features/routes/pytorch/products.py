@@ -1,72 +1,133 @@
-"""Z'Z on tiles of one triangle, since PyTorch has no symmetric product; and Z coef'."""
+"""What a task computes on a GPU: cross-products Z'Z and Y'Z, scores Z coef', and gradients R'Z.
+
+`route.py` hands these functions to the tasks of a pass or a prediction. Each uploads its rows one
+*block* at a time, evaluates their features one *band* of columns of Z at a time (see
+`features.py`), and keeps its totals on the device until it ends.
+
+There are n rows, p inputs, D features and Q outputs. On the device, Z is held transposed.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-from dask_rff.features.base import FeatureMap, Slope
-from dask_rff.features.routes.blas import BlasAccumulator, Standardised
-from dask_rff.features.routes.pytorch.devices import integer_product, session
+from dask_rff.features.base import FeatureMap, ScoreGradient
+from dask_rff.features.routes.blas import BlasAccumulator, CrossProducts, ScaledResponses
+from dask_rff.features.routes.pytorch.devices import integer_product, open_session
 from dask_rff.features.routes.pytorch.features import TensorMap
-from dask_rff.features.routes.pytorch.sizes import GPU_BAND, feature_bytes, padded, summary_bytes
+from dask_rff.features.routes.pytorch.sizes import (
+    GPU_BAND_VALUES,
+    cross_product_bytes,
+    feature_bytes,
+    gpu_tile_height,
+    padded,
+)
 from dask_rff.numerics import packed
 from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
 
-_TILE = 512
-# In int8 a cosine of 1 is this.
-_INT8_UNIT = 127
+# The side of a square tile of Z'Z on the CPU. A heuristic.
+_CPU_TILE_SIZE = 512
+# The largest int8, to which a cosine of 1 in the heaviest row of a block is quantised.
+_MAX_INT8 = 127
 
 
 @dataclass(frozen=True)
-class TileAccumulator(BlasAccumulator):
-    """Totals stay on the device until the task ends. There it holds 8·D² bytes and one block."""
+class TorchAccumulator(BlasAccumulator):
+    """A `BlasAccumulator` that takes its cross-products on a PyTorch device.
+
+    The device holds a square float64 total of 8·D² bytes, and one block of features.
+    """
 
     device: str = "cpu"
 
-    def _shift(self, X: Matrix) -> Array:
-        # Integer products are exact, and shifted features would not fit their range.
-        return np.zeros(self.feature_map.n_components) if self._rounds else super()._shift(X)
-
     @property
-    def _rounds(self) -> bool:
+    def _is_int8(self) -> bool:
         return self.precision == "int8"
 
-    def _products(self, X: Matrix, given: Standardised, shift: Array) -> tuple[Array, Array, Any]:
-        D, dtype, roots = len(shift), _real(self.precision), given.roots
-        block_rows = min(self.block_size, X.shape[0])
-        need = summary_bytes(X.shape[1], D, given.width, block_rows, self.precision)
-        with session(self.device, dtype, need) as on:
-            features = TensorMap(self.feature_map, X, dtype, on)
-            centre = on.constant(shift[:, None])
-            zz = centre.new_zeros((padded(D), padded(D)))
-            sums = centre.new_zeros((D, given.width))
-            size = padded(D) * padded(block_rows)
-            buffer = centre.new_empty(size, dtype=torch.int8 if self._rounds else dtype)
-            steps = 0.0
-            for rows in self._blocks(X.shape[0], roots, block_rows):
-                # This is what 1 stands for in Z.
-                unit = (
-                    (1 if roots is None else roots[rows].max()) / _INT8_UNIT if self._rounds else 1
+    def _estimate_shift(self, X: Matrix) -> Array:
+        if self._is_int8:
+            # Integer products are exact, and shifted features would not fit their range.
+            return np.zeros(self.feature_map.n_components)
+        return super()._estimate_shift(X)
+
+    def _cross_products(self, X: Matrix, responses: ScaledResponses, shift: Array) -> CrossProducts:
+        n_rows, n_inputs = X.shape
+        D = len(shift)
+        dtype = _floating_dtype(self.precision)
+        root_weights = responses.root_weights
+        max_rows = min(self.block_size, n_rows)
+        task_bytes = cross_product_bytes(n_inputs, D, responses.n_columns, max_rows, self.precision)
+
+        with open_session(self.device, dtype, task_bytes) as session:
+            features = TensorMap(self.feature_map, X, dtype, session)
+            device_shift = session.to_tensor(shift[:, None])
+            # Like the shift, the totals are float64 and on the device. `zr` is R'Z transposed.
+            zz = device_shift.new_zeros((padded(D), padded(D)))
+            zr = device_shift.new_zeros((D, responses.n_columns))
+            buffer_dtype = torch.int8 if self._is_int8 else dtype
+            buffer = device_shift.new_empty(padded(D) * padded(max_rows), dtype=buffer_dtype)
+            quantisation_noise = 0.0
+
+            for rows in self._row_blocks(n_rows, root_weights, max_rows):
+                n = rows.stop - rows.start
+                # The value that 1 in the buffer stands for.
+                step: float = 1
+                if self._is_int8:
+                    max_root_weight = 1 if root_weights is None else root_weights[rows].max()
+                    step = max_root_weight / _MAX_INT8
+                    # Rounding adds an error that is uniform over one step, of variance step² / 12.
+                    quantisation_noise += n * step**2 / 12
+
+                block, R = session.upload(
+                    X[rows], responses.block(rows, ROUNDINGS[self.precision].real)
                 )
-                steps += self._rounds * (rows.stop - rows.start) * unit**2 / 12
-                block, R = on.upload(X[rows], given.block(rows, ROUNDINGS[self.precision].real))
-                n = len(block)
-                Z = buffer[: padded(D) * padded(n)].view(padded(D), -1)
-                Z[D:], Z[:, n:] = 0, 0
-                factors = R[:, -1] / unit
+                # A contiguous matrix even for a short block, with zeros in its padding.
+                Zt = buffer[: padded(D) * padded(n)].view(padded(D), -1)
+                Zt[D:] = 0
+                Zt[:, n:] = 0
+                # The last column of R holds the roots of the weights.
+                row_factors = R[:, -1] / step
                 for band, values in features.bands(block):
-                    if self._rounds:
-                        values = values.mul_(factors).round_().to(dtype)
+                    if self._is_int8:
+                        values = values.mul_(row_factors).round_().to(dtype)
                     else:
-                        values = values.sub_(centre[band]).to(dtype)
-                        values = values if roots is None else values.mul_(factors)
-                    sums[band].add_(values @ R, alpha=unit)
-                    Z[band, :n] = values
-                _add_lower_tiles(zz, Z, unit**2, on.is_gpu)
-            return packed.pack(zz[:D, :D].cpu().numpy()), sums.T.cpu().numpy(), steps
+                        values = values.sub_(device_shift[band]).to(dtype)
+                        if root_weights is not None:
+                            values.mul_(row_factors)
+                    zr[band].add_(values @ R, alpha=step)
+                    Zt[band, :n] = values
+                _add_lower_tiles(zz, Zt, integer_unit=step**2, whole_rows=session.is_gpu)
+
+            return CrossProducts(
+                zz=packed.pack(zz[:D, :D].cpu().numpy()),
+                rz=zr.T.cpu().numpy(),
+                quantisation_noise=quantisation_noise,
+            )
+
+
+def _add_lower_tiles(
+    zz: torch.Tensor, Zt: torch.Tensor, integer_unit: float, whole_rows: bool
+) -> None:
+    """In place, add Zt Zt' to the tiles of the float64 `zz` that cover its lower triangle.
+
+    PyTorch has no symmetric product, and skipping the upper tiles saves nearly half the work. A
+    product of int8 features is multiplied by `integer_unit`. With `whole_rows`, each row of tiles
+    is one product, which a GPU needs to fill its cores.
+    """
+    order = len(Zt)
+    tile_height = gpu_tile_height(order) if whole_rows else _CPU_TILE_SIZE
+    for rows in row_slices(order, tile_height):
+        tile_width = rows.stop if whole_rows else _CPU_TILE_SIZE
+        for columns in row_slices(rows.stop, tile_width):
+            tile = zz[rows, columns]
+            if Zt.dtype == zz.dtype:
+                tile.addmm_(Zt[rows], Zt[columns].T)
+            elif Zt.dtype == torch.int8:
+                tile.add_(integer_product(Zt[rows], Zt[columns]), alpha=integer_unit)
+            else:
+                tile.add_(Zt[rows] @ Zt[columns].T)
 
 
 def project_on_device(
@@ -77,20 +138,27 @@ def project_on_device(
     X: Matrix,
     coef: Array,
 ) -> Array:
-    """Return Z coef', as `FeatureMap.project` does, but computed on a device."""
-    if X.shape[0] == 0:
-        return np.empty((0, len(coef)))
-    size = np.abs(coef).max(axis=1)
-    size[size == 0] = 1
-    (n_rows, p), (Q, D) = X.shape, coef.shape
-    need = feature_bytes(p, D, Q, min(block_size, n_rows)) + 8 * n_rows * Q
-    with session(device, dtype := _real(precision), need) as on:
-        features, unit = TensorMap(feature_map, X, dtype, on), on.constant(coef.T / size)
-        result = unit.new_zeros((n_rows, Q))
-        for rows in row_slices(len(result), block_size):
-            for band, values in features.bands(*on.upload(X[rows])):
-                result[rows] += values.T @ unit[band].to(values.dtype)
-        return result.cpu().numpy() * (size * feature_map.amplitude)
+    """Return the scores Z coef' (n×Q, float64), as `FeatureMap.project` does, from a device."""
+    n_outputs, n_components = coef.shape
+    n_rows, n_inputs = X.shape
+    if n_rows == 0:
+        return np.empty((0, n_outputs))
+    # Scaling each output's coefficients to at most 1 keeps any y inside float32's range.
+    output_scales = np.abs(coef).max(axis=1)
+    output_scales[output_scales == 0] = 1
+    dtype = _floating_dtype(precision)
+    task_bytes = feature_bytes(n_inputs, n_components, n_outputs, min(block_size, n_rows))
+    score_bytes = 8 * n_rows * n_outputs
+
+    with open_session(device, dtype, task_bytes + score_bytes) as session:
+        features = TensorMap(feature_map, X, dtype, session)
+        scaled_coef = session.to_tensor(coef.T / output_scales)
+        scores = scaled_coef.new_zeros((n_rows, n_outputs))
+        for rows in row_slices(n_rows, block_size):
+            # The block is not given a name, so that it can be freed once it has been prepared.
+            for band, values in features.bands(session.upload(X[rows])[0]):
+                scores[rows] += values.T @ scaled_coef[band].to(values.dtype)
+        return scores.cpu().numpy() * (output_scales * feature_map.amplitude)
 
 
 def back_project_on_device(
@@ -100,37 +168,41 @@ def back_project_on_device(
     device: str,
     X: Matrix,
     coef: Array,
-    slope: Slope,
+    score_gradient: ScoreGradient,
 ) -> Array:
-    """Return R'Z, as `FeatureMap.back_project` does. Only scores and slopes visit the host."""
-    if X.shape[0] == 0:
+    """Return the gradient R'Z (Q×D, float64), as `FeatureMap.back_project` does, from a device.
+
+    The loss is NumPy code, so each block's scores go to the host, and their derivatives R come
+    back. The features stay on the device.
+    """
+    n_outputs, n_components = coef.shape
+    n_rows, n_inputs = X.shape
+    if n_rows == 0:
         return np.zeros(coef.shape)
-    (n_rows, p), (Q, D) = X.shape, coef.shape
-    # A block's features are used twice, so all of them together must fit in one band.
-    step = max(1, min(block_size, n_rows, GPU_BAND // D))
-    with session(device, dtype := _real(precision), feature_bytes(p, D, Q, step)) as on:
-        features = TensorMap(feature_map, X, dtype, on)
-        scaled, total = on.constant(feature_map.amplitude * coef.T), on.constant(np.zeros((D, Q)))
-        for rows in row_slices(n_rows, step):
-            bands = list(features.bands(*on.upload(X[rows])))
-            scores = torch.stack([Z.T @ scaled[band].to(Z.dtype) for band, Z in bands]).sum(dim=0)
-            R = on.constant(slope(rows, scores.cpu().numpy()), scores.dtype)
-            for band, Z in bands:
-                total[band] += Z @ R
-        return total.T.cpu().numpy() * feature_map.amplitude
+    # A block's features are used twice, so all of them together must fit in one band's memory.
+    block_rows = max(1, min(block_size, n_rows, GPU_BAND_VALUES // n_components))
+    dtype = _floating_dtype(precision)
+    task_bytes = feature_bytes(n_inputs, n_components, n_outputs, block_rows)
+
+    with open_session(device, dtype, task_bytes) as session:
+        features = TensorMap(feature_map, X, dtype, session)
+        scaled_coef = session.to_tensor(feature_map.amplitude * coef.T)
+        gradient = session.to_tensor(np.zeros((n_components, n_outputs)))
+        for rows in row_slices(n_rows, block_rows):
+            bands = list(features.bands(session.upload(X[rows])[0]))
+            scores = _sum_band_scores(bands, scaled_coef)
+            R = session.to_tensor(score_gradient(rows, scores.cpu().numpy()), scores.dtype)
+            for band, values in bands:
+                gradient[band] += values @ R
+        return gradient.T.cpu().numpy() * feature_map.amplitude
 
 
-def _add_lower_tiles(zz: torch.Tensor, Z: torch.Tensor, factor: float, whole_rows: bool) -> None:
-    """Add factor · Z Z' to zz. A GPU takes a row of tiles in one product, to fill its cores."""
-    for band in row_slices(len(Z), max(_TILE // 2, padded(len(Z) // 16)) if whole_rows else _TILE):
-        for left in row_slices(band.stop, band.stop if whole_rows else _TILE):
-            if Z.dtype == zz.dtype:
-                zz[band, left].addmm_(Z[band], Z[left].T)
-            elif Z.dtype == torch.int8:
-                zz[band, left].add_(integer_product(Z[band], Z[left]), alpha=factor)
-            else:
-                zz[band, left].add_(Z[band] @ Z[left].T)
+def _sum_band_scores(bands: list[tuple[slice, torch.Tensor]], coef: torch.Tensor) -> torch.Tensor:
+    """Return a block's scores (n×Q), from all its bands of features and coefficients of D×Q."""
+    band_scores = [values.T @ coef[band].to(values.dtype) for band, values in bands]
+    return torch.stack(band_scores).sum(dim=0)
 
 
-def _real(precision: Precision) -> torch.dtype:
+def _floating_dtype(precision: Precision) -> torch.dtype:
+    """Return the type in which features are computed for this precision: float32 or float64."""
     return getattr(torch, ROUNDINGS[precision].real)
