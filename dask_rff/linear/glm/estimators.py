@@ -7,7 +7,7 @@ with one *pass* over all rows for each gradient. Prediction and scoring come fro
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
@@ -214,7 +214,7 @@ class KernelClassifier(Classifier, GLMModel):
         features: Features | FrozenEstimator | None = None,
         *,
         alpha: float | str = "auto",
-        class_weight: str | Mapping[Any, float] | None = None,
+        class_weight: Literal["balanced"] | Mapping[Any, float] | None = None,
         fit_intercept: bool = True,
         tol: float = 1e-4,
         max_iter: int = 500,
