@@ -25,7 +25,7 @@ from dask_rff.utils.saved import saved_as
 Writer: TypeAlias = Callable[[slice, Array, Array | None], None]
 # gradient(rows, scores) is the derivative of a loss with respect to the scores Z coef' of a slice
 # of the rows. The scores and the result are both n×Q.
-ScoreGradient: TypeAlias = Callable[[slice, Array], Array]
+Slope: TypeAlias = Callable[[slice, Array], Array]
 
 # A strip of this size stays in a core's private cache while it is used.
 _STRIP_BYTES = 2**19
@@ -234,9 +234,7 @@ class FeatureMap(ABC):
         scores *= output_scales * self.amplitude
         return scores
 
-    def back_project(
-        self, X: Matrix, coef: Array, slope: ScoreGradient, precision: Precision
-    ) -> Array:
+    def back_project(self, X: Matrix, coef: Array, slope: Slope, precision: Precision) -> Array:
         """Return the gradient (Q×D, float64) of a loss with respect to the coefficients `coef`.
 
         `slope(rows, scores)` must give R, the derivative of the loss with respect to the scores
@@ -256,7 +254,7 @@ def _rows_per_strip(n_inputs: int, n_components: int, precision: Precision) -> i
 
 
 def back_project(
-    strips: Iterable[tuple[slice, Array]], amplitude: float, coef: Array, slope: ScoreGradient
+    strips: Iterable[tuple[slice, Array]], amplitude: float, coef: Array, slope: Slope
 ) -> Array:
     """Return the gradient R'Z of `FeatureMap.back_project`, from strips of Z / amplitude.
 
