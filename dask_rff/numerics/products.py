@@ -1,103 +1,156 @@
-"""Running float64 totals of Z'Z and R'Z, by the fastest products that the processor has."""
+"""Running float64 totals of Z'Z and R'Z, by the fastest products that the processor has.
 
-from typing import Any
+Z (n×D) is a block of features and R (n×P) a block of responses. D is called the `order` of the
+cross-product matrix Z'Z, of which one triangle is held as in `packed`. Each task of a fit gets an
+accumulator from `make_accumulator`, and feeds it one block of rows after another.
+"""
+
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dask_rff.numerics import lapack, packed
 from dask_rff.numerics.precision import ROUNDINGS
-from dask_rff.numerics.simd import compiler, integers, products
+from dask_rff.numerics.simd.compiler import has_avx512
+from dask_rff.numerics.simd.integers import QuantisedProducts, best_instruction
+from dask_rff.numerics.simd.products import DEPTH_BYTES, TiledProducts
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense
 
-# float32 sums move to the float64 total after this many rows, or blocks if those are short.
+# float32 sums move to the float64 total after about this many rows, which bounds their rounding
+# error. A heuristic.
 _ROWS_PER_FLUSH = 8192
-_BLOCKS_PER_FLUSH = 16
-# The rows in which the common directions of some features are found.
+# Each block rounds the sums once more, so short blocks move after this many. A heuristic.
+_MAX_BLOCKS_PER_FLUSH = 16
+# The number of rows from which callers estimate `principal_directions`. A heuristic.
 COMMON_ROWS = 160
 
 
+class ProductAccumulator(Protocol):
+    """Adds the products of one thread's blocks to totals that the caller holds."""
+
+    @property
+    def noise(self) -> Array | float:
+        """What quantisation, if any, is expected to have added to the diagonal of Z'Z."""
+
+    def add(self, zz: Array, Z: Array, rz: Array, R: Matrix) -> None:
+        """In place, zz += Z'Z and rz += R'Z. A part of zz may be held back until `flush`."""
+
+    def flush(self, zz: Array) -> None:
+        """Add whatever was held back. Call this once, after the last block."""
+
+
 class BlasProducts:
-    """Adds one thread's blocks of at most `most_rows` rows. `flush` must follow the last."""
+    """A `ProductAccumulator` that uses BLAS, for blocks of at most `max_rows` rows."""
 
-    noise: Any = 0.0
+    noise = 0.0
 
-    def __init__(self, order: int, dtype: Any, most_rows: int) -> None:
-        self._period = min(max(1, _ROWS_PER_FLUSH // most_rows), _BLOCKS_PER_FLUSH)
-        self._recent = np.empty(packed.packed_size(order) * (dtype == "float32"), np.float32)
-        self._n_recent = 0
+    def __init__(self, order: int, dtype: DTypeLike, max_rows: int) -> None:
+        self._blocks_per_flush = min(max(1, _ROWS_PER_FLUSH // max_rows), _MAX_BLOCKS_PER_FLUSH)
+        # BLAS adds float32 products only to a float32 matrix, so they wait in one.
+        pending_size = packed.packed_size(order) if np.dtype(dtype) == np.float32 else 0
+        self._pending = np.empty(pending_size, np.float32)
+        self._n_pending_blocks = 0
 
-    def add(self, zz: Array, Z: Array, sums: Array, R: Matrix) -> None:
-        """In place, zz += Z'Z for a packed zz, and sums += R'Z."""
-        sums += R.T @ Z
+    def add(self, zz: Array, Z: Array, rz: Array, R: Matrix) -> None:
+        rz += R.T @ Z
         if Z.dtype == zz.dtype:
             packed.add_products(zz, Z)
             return
-        packed.add_products(self._recent, Z, keep=self._n_recent > 0)
-        self._n_recent += 1
-        if self._n_recent == self._period:
+        packed.add_products(self._pending, Z, keep=self._n_pending_blocks > 0)
+        self._n_pending_blocks += 1
+        if self._n_pending_blocks == self._blocks_per_flush:
             self.flush(zz)
 
     def flush(self, zz: Array) -> None:
-        if self._n_recent:
-            zz += self._recent
-        self._n_recent = 0
+        if self._n_pending_blocks:
+            zz += self._pending
+        self._n_pending_blocks = 0
 
 
 class WithoutCommonPart:
-    """Rounds only what is left of Z without its part in a few directions, which is summed apart.
+    """A `ProductAccumulator` that projects a few directions out of Z before `rest` quantises it.
 
-    Affinities to landmarks mostly rise and fall together, and a model lives on their small
-    differences. So those get all the bits. For Z = A U + E, Z'Z = E'E + U'A'E + E'A U + U'A'A U.
+    Kernel values at landmarks mostly rise and fall together, and a model depends on their small
+    differences. Deflation gives those differences all the bits. With the orthonormal rows U (k×D)
+    of `directions`, the scores A = Z U' and the residual E = Z - A U,
+
+        Z'Z = E'E + U'A'E + E'A U + U'A'A U.
+
+    `rest` sums E'E and A'E, and the other terms follow in float64.
     """
 
-    def __init__(self, rest: Any, directions: Array) -> None:
-        self._rest, self._U = rest, directions
-        self._AE, self._AA = np.zeros(directions.shape), np.zeros((len(directions),) * 2)
+    def __init__(self, rest: ProductAccumulator, directions: Array) -> None:
+        self._residual_products = rest
+        self._U = directions
+        self._AtE = np.zeros(directions.shape)
+        self._AtA = np.zeros((len(directions), len(directions)))
 
     @property
-    def noise(self) -> Array:
-        return self._rest.noise
+    def noise(self) -> Array | float:
+        return self._residual_products.noise
 
-    def add(self, zz: Array, Z: Array, sums: Array, R: Matrix) -> None:
-        """As `BlasProducts.add`, but Z is overwritten."""
-        A, R = Z @ self._U.T, dense(R)
+    def add(self, zz: Array, Z: Array, rz: Array, R: Matrix) -> None:
+        """Add a block's products. Z is overwritten with its residual E."""
+        R = dense(R)
+        A = Z @ self._U.T
         lapack.subtract_product(Z, A, self._U)
-        both, wide = np.zeros((len(sums) + len(self._U), Z.shape[1])), A.astype(np.float64)
-        self._rest.add(zz, Z, both, np.hstack([R, A]))
-        sums += both[: len(sums)] + R.T @ wide @ self._U
-        self._AE += both[len(sums) :]
-        self._AA += wide.T @ wide
+
+        # With A as further responses, one call gives both R'E and A'E.
+        n_responses = len(rz)
+        with_residual = np.zeros((n_responses + len(self._U), Z.shape[1]))
+        self._residual_products.add(zz, Z, with_residual, np.hstack([R, A]))
+
+        A = A.astype(np.float64)
+        rz += with_residual[:n_responses] + R.T @ A @ self._U
+        self._AtE += with_residual[n_responses:]
+        self._AtA += A.T @ A
 
     def flush(self, zz: Array) -> None:
-        # The rest is U'B + B'U, which is half the difference of two squares.
+        """Add the terms of Z'Z other than E'E."""
+        # They are U'B + B'U, which is half of (U + B)'(U + B) - (U - B)'(U - B).
         U = self._U.astype(np.float64)
-        B = self._AE + self._AA @ U / 2
-        size = float(np.sqrt(np.linalg.norm(B) / np.linalg.norm(U))) or 1.0
+        B = self._AtE + self._AtA @ U / 2
+        # Scaling U and B to equal norms keeps that difference from losing digits.
+        balance = float(np.sqrt(np.linalg.norm(B) / np.linalg.norm(U))) or 1.0
         for sign in (1, -1):
-            packed.add_products(zz, U * size + sign * B / size, sign / 2)
+            packed.add_products(zz, U * balance + sign * B / balance, factor=sign / 2)
 
 
 def common_directions(Z: Array, count: int) -> Array:
-    """Return, as orthonormal rows in float32, about the leading directions of a few rows."""
-    Z = np.subtract(Z, Z.mean(axis=0), dtype=np.float64)
-    leading = lapack.eigenpairs((Z @ Z.T).T)[1][:, ::-1][:, :count]
-    return np.ascontiguousarray(np.linalg.qr(Z.T @ leading)[0].T, np.float32)
+    """Return the first `count` principal axes of a few rows Z, as orthonormal float32 rows."""
+    centred = np.subtract(Z, Z.mean(axis=0), dtype=np.float64)
+    # With few rows, the n×n eigenproblem is the smaller one. `.T` gives LAPACK's Fortran order.
+    _, eigenvectors = lapack.eigenpairs((centred @ centred.T).T)
+    leading = eigenvectors[:, ::-1][:, :count]
+    axes, _ = np.linalg.qr(centred.T @ leading)
+    return np.ascontiguousarray(axes.T, np.float32)
 
 
-def products_for(order: int, precision: Precision, most_rows: int) -> Any:
-    """Return what adds products. Its `noise` is what any rounding to integers has added."""
+def products_for(order: int, precision: Precision, most_rows: int) -> ProductAccumulator:
+    """Return the fastest accumulator for this precision, and blocks of at most `most_rows` rows."""
     rounding = ROUNDINGS[precision]
-    # Eight bits are asked for only to gain speed, which without the instructions they would lose.
-    if rounding.bits == 16 or (rounding.bits and integers.best_instruction()):
-        return integers.Products(order, rounding.bits, most_rows)
+    # int8 is asked for only to gain speed, which it would lose without the instructions.
+    if precision == "int16" or (precision == "int8" and best_instruction() is not None):
+        return QuantisedProducts(order, rounding.bits, most_rows)
     # With AVX-512 our tiles are about as fast as OpenBLAS's, and need no float32 copy of the sums.
     # Elsewhere BLAS may have matrix units, as Apple's has.
-    return (products.Products if compiler.has_avx512() else BlasProducts)(
-        order, rounding.real, most_rows
-    )
+    if has_avx512():
+        return TiledProducts(order, rounding.real, most_rows)
+    return BlasProducts(order, rounding.real, most_rows)
 
 
 def products_memory(order: int, precision: Precision, most_rows: int) -> int:
-    """Return a bound on the bytes that any kind holds, as workers may differ from the driver."""
-    panels = min(8 * most_rows, products.DEPTH_BYTES) * order * (1 + (precision == "int8"))
-    return max(panels, 2 * order**2 * (precision in ("float32", "int8")))
+    """Return a bound on the bytes that an accumulator holds.
+
+    It covers every kind, since a worker's processor may differ from the one that plans the job.
+    """
+    float64_bytes = 8
+    panel_bytes = min(float64_bytes * most_rows, DEPTH_BYTES) * order
+    if precision == "int8":
+        # The panels are held twice: signed and unsigned.
+        panel_bytes *= 2
+    if precision in ("float32", "int8"):
+        # `BlasProducts` holds a triangle of D² / 2 float32 in place of panels.
+        return max(panel_bytes, 2 * order**2)
+    return panel_bytes

@@ -10,7 +10,8 @@ from dask_rff.numerics import packed
 from dask_rff.numerics.simd import compiler, integers
 from tests.support import assert_close
 
-FEATURES = {own.feature: own for own in integers.INSTRUCTIONS} | {"portable": None}
+FEATURES = {instruction.feature: instruction for instruction in integers.INSTRUCTIONS}
+FEATURES["portable"] = None
 pytestmark = pytest.mark.parametrize("bits", [16, 8])
 
 
@@ -24,13 +25,13 @@ def _instruction(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(integers, "best_instruction", lambda: instruction)
         patch.setattr(compiler, "has_avx512", lambda: request.param.startswith("avx512"))
-        compiler._compiled.cache_clear()
+        compiler._compile.cache_clear()
         yield
-    compiler._compiled.cache_clear()
+    compiler._compile.cache_clear()
 
 
 def summed(Z, R, bits):
-    order, adder = Z.shape[1], integers.Products(Z.shape[1], bits, len(Z))
+    order, adder = Z.shape[1], integers.QuantisedProducts(Z.shape[1], bits, len(Z))
     fenced, sums = np.zeros(packed.packed_size(order) + 200), np.zeros((R.shape[1] + 2, order))
     adder.add(fenced[100:-100], Z.astype("f4"), sums[1:-1], R.astype("f4"))
     assert not np.concatenate([fenced[:100], fenced[-100:], sums[0], sums[-1]]).any()

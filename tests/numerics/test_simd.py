@@ -1,4 +1,11 @@
-"""The compiled kernels against NumPy in higher precision, with wide vectors and with narrow."""
+"""The compiled kernels against exact references, with wide vectors and with narrow.
+
+The references use Python's own arbitrary precision, since np.longdouble is only float64 on Windows
+and on Arm Macs.
+"""
+
+from decimal import Decimal, localcontext
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,15 +20,20 @@ from tests.support import assert_close
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
+# Fixed-point numbers, with bits enough to take whole turns off an angle of 2⁵².
+FRACTION_BITS = 140
+ONE = 2**FRACTION_BITS
+PI = 314159265358979323846264338327950288419716939937510 * ONE // 10**50
+
 
 @pytest.fixture(scope="module", autouse=True, params=[True, False], ids=["wide", "narrow"])
 def _vectors(request):
     """LLVM splits vectors that are wider than the processor's, so both widths run anywhere."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "has_avx512", lambda: request.param)
-        compiler._compiled.cache_clear()
+        compiler._compile.cache_clear()
         yield
-    compiler._compiled.cache_clear()
+    compiler._compile.cache_clear()
 
 
 def applied(function, values, bands=1):
@@ -30,15 +42,60 @@ def applied(function, values, bands=1):
     return np.split(out[0], bands)
 
 
-def test_cosine_and_sine_over_the_whole_range_of_angles(dtype):
+def as_float_pairs(exact):
+    """Return decimals as two rows of float64: the nearest values, and what those leave out."""
+    return np.array([(float(value), float(value - Decimal(float(value)))) for value in exact]).T
+
+
+def largest_error(values, float_pairs):
+    high, low = float_pairs
+    return np.abs((values - high) - low).max()
+
+
+def exact_cosine_and_sine(angle):
+    """Sum the Taylor series in fixed point, after taking off whole turns."""
+    numerator, denominator = float(angle).as_integer_ratio()
+    x = (numerator * ONE // denominator + PI) % (2 * PI) - PI
+    # The sums of the terms whose powers are 0, 1, 2 and 3 modulo 4.
+    sums, term, power = [0, 0, 0, 0], ONE, 0
+    while abs(term) > ONE >> 80:
+        sums[power % 4] += term
+        power += 1
+        term = (term * x >> FRACTION_BITS) // power
+    return Decimal(sums[0] - sums[2]) / ONE, Decimal(sums[1] - sums[3]) / ONE
+
+
+@cache
+def angles_and_references(dtype):
     rng, eps = np.random.default_rng(0), np.finfo(dtype).eps
     sizes = 10 ** rng.uniform(-30, np.log10(1 / eps), 50_000)
     quarters = np.arange(-2000, 2000) * np.pi / 2
     angles = np.concatenate([sizes, -sizes, quarters, rng.uniform(-9, 9, 50_000)]).astype(dtype)
-    exact = angles.astype(np.longdouble)
+    cosines, sines = zip(*map(exact_cosine_and_sine, angles), strict=True)
+    return angles, as_float_pairs(cosines), as_float_pairs(sines)
+
+
+@cache
+def distances_and_references(dtype):
+    """Return distances, their exact exp(-x), and by nu their exact Matérn kernels."""
+    x = np.append(np.geomspace(1e-20, 1e30, 50_000), 0).astype(dtype)
+    exact = [Decimal(float(value)) for value in x]
+    polynomials = {0.5: lambda s: 1, 1.5: lambda s: 1 + s, 2.5: lambda s: 1 + s + s * s / 3}
+    matern = {}
+    with localcontext(prec=25):
+        decay = as_float_pairs((-value).exp() for value in exact)
+        for nu, polynomial in polynomials.items():
+            scaled = ((Decimal(4 * nu) * value).sqrt() for value in exact)
+            matern[nu] = as_float_pairs(polynomial(s) * (-s).exp() for s in scaled)
+    return x, decay, matern
+
+
+def test_cosine_and_sine_over_the_whole_range_of_angles(dtype):
+    angles, exact_cosine, exact_sine = angles_and_references(dtype)
+    eps = np.finfo(dtype).eps
     cosine, sine = applied(functions.cosine_and_sine, angles, 2)
-    assert np.abs(cosine - np.cos(exact)).max() < 5 * eps
-    assert np.abs(sine - np.sin(exact)).max() < 5 * eps
+    assert largest_error(cosine, exact_cosine) < 5 * eps
+    assert largest_error(sine, exact_sine) < 5 * eps
     np.testing.assert_array_equal(applied(functions.cosine, angles)[0], cosine)
 
 
@@ -48,13 +105,11 @@ def test_an_angle_too_large_to_hold_a_turn_still_gives_a_cosine(dtype):
 
 
 def test_kernels_of_a_distance(dtype):
-    eps, x = np.finfo(dtype).eps, np.append(np.geomspace(1e-20, 1e30, 50_000), 0).astype(dtype)
-    exact = x.astype(np.longdouble)
-    assert np.abs(applied(functions.decay, x)[0] - np.exp(-exact)).max() < 2 * eps
-    for nu, polynomial in {0.5: [1], 1.5: [1, 1], 2.5: [1 / 3, 1, 1]}.items():
-        s = np.sqrt(4 * nu * exact)
-        found = applied(functions.MATERN[nu], x)[0]
-        assert np.abs(found - np.polyval(polynomial, s) * np.exp(-s)).max() < 4 * eps
+    x, exact_decay, exact_matern = distances_and_references(dtype)
+    eps = np.finfo(dtype).eps
+    assert largest_error(applied(functions.decay, x)[0], exact_decay) < 2 * eps
+    for nu, exact in exact_matern.items():
+        assert largest_error(applied(functions.MATERN[nu], x)[0], exact) < 4 * eps
     edges = applied(functions.decay, np.array([-1e-7, np.inf, np.nan], dtype))[0]
     np.testing.assert_allclose(edges, [1, 0, 0], atol=1e-15)
     assert np.square(edges).min() > np.finfo(dtype).tiny
@@ -74,7 +129,7 @@ def test_features_of_any_shape_stay_inside_their_array(dtype, term, n, p, width)
     assert (fenced[[0, -1]] == 7).all()
 
 
-@pytest.mark.parametrize("kind", [simd_products.Products, products.BlasProducts])
+@pytest.mark.parametrize("kind", [simd_products.TiledProducts, products.BlasProducts])
 @given(n=st.sampled_from([1, 7, 321, 700]), order=st.integers(1, 300), width=st.integers(1, 14))
 def test_products_of_any_shape(dtype, kind, n, order, width):
     rng = np.random.default_rng(order)

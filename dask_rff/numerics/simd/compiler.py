@@ -1,35 +1,59 @@
-"""Python functions of vectors, compiled to machine code through LLVM.
+"""Compile kernels to machine code through LLVM, and call them.
 
-A function is run once on placeholders, whose arithmetic records instructions. Python's own loops
-and branches are therefore resolved while compiling, and `Code.loop` and `Code.when` run later.
-Compiling takes some tens of milliseconds, so nothing is written to disk.
+A kernel is a Python function in the small language of `values` and `code`, which docs/kernels.md
+describes. `run` is the one way to call it. The machine code is made for the processor at hand, and
+is cached in memory. Compiling takes some tens of milliseconds, so nothing is written to disk.
 """
 
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
-_INTEGER, _LANE = ir.IntType(64), ir.IntType(32)
-_DOUBLE = ir.DoubleType()
-_TYPES = {"float32": ir.FloatType(), "float64": _DOUBLE, "int32": _LANE, "int64": _INTEGER}
-_LOCK = threading.Lock()
+from dask_rff.numerics.simd.code import Code
+from dask_rff.numerics.simd.values import FLOAT32, FLOAT64, INT32, INT64, ArrayUse, Pointer, Value
+from dask_rff.utils.arrays import Array
+
+Kernel: TypeAlias = Callable[..., object]
+# The dtype of each argument that is an array, and None for each that is an integer.
+ArgumentTypes: TypeAlias = tuple[np.dtype | None, ...]
+
+# The arrays that kernels take. These dtypes all have the processor's byte order.
+_ELEMENT_TYPES = {
+    np.dtype("float32"): FLOAT32,
+    np.dtype("float64"): FLOAT64,
+    np.dtype("int32"): INT32,
+    np.dtype("int64"): INT64,
+}
+# ctypes would silently wrap an integer beyond these limits of int64.
+_MIN_INTEGER = -(2**63)
+_MAX_INTEGER = 2**63 - 1
+# A vector is four registers of AVX-512.
+_AVX512_VECTOR_BYTES = 256
+# Elsewhere it is two registers of AVX2, or four of Arm's.
+_VECTOR_BYTES = 64
+# A C type of no size, which can therefore be laid over any array, even an empty one.
+_NO_BYTES = ctypes.c_char * 0
+
+_COMPILE_LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):
     # A fork waits for any compilation, so that the child never inherits half of one.
     os.register_at_fork(
-        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+        before=_COMPILE_LOCK.acquire,
+        after_in_parent=_COMPILE_LOCK.release,
+        after_in_child=_COMPILE_LOCK.release,
     )
 
 
 @cache
 def has_feature(name: str) -> bool:
+    """Whether this processor has an instruction set, by LLVM's name for it, such as "avx2"."""
     # LLVM itself takes 40 MB, so it is loaded only where it is needed.
     from llvmlite import binding
 
@@ -40,314 +64,141 @@ def has_avx512() -> bool:
     return has_feature("avx512f")
 
 
-def lanes(dtype: Any) -> int:
-    """Return the length of a vector: four registers of AVX-512 or Arm's, or two of AVX2's."""
-    return (256 if has_avx512() else 64) // np.dtype(dtype).itemsize
+def lanes(dtype: DTypeLike) -> int:
+    """Return the number of elements of this type in a vector, on this processor."""
+    vector_bytes = _AVX512_VECTOR_BYTES if has_avx512() else _VECTOR_BYTES
+    return vector_bytes // np.dtype(dtype).itemsize
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A number, a pointer or a vector of reals. Python numbers take the type of their partner."""
+def run(kernel: Kernel, settings: tuple[Hashable, ...], *arguments: Array | int) -> None:
+    """Run `kernel(code, *settings, *arguments)` as machine code, without the GIL.
 
-    code: "Code"
-    raw: Any
+    The kernel is compiled once for each combination of `settings`, which it receives as plain
+    Python values, and of argument types. It receives each integer as a `Value`, and each array as
+    a `Pointer` to its elements in C order. Vectors have `lanes(dtype)` lanes, for the dtype of the
+    first argument if that is an array of floats, and otherwise for float64.
 
-    def __add__(self, other: Any) -> "Value":
-        if self.raw.type.is_pointer:
-            return Value(self.code, self.code.emit.gep(self.raw, [self.code.integer(other).raw]))
-        return self._binary("add", other)
-
-    def __sub__(self, other: Any) -> "Value":
-        return self._binary("sub", other)
-
-    def __mul__(self, other: Any) -> "Value":
-        return self._binary("mul", other)
-
-    def __floordiv__(self, other: Any) -> "Value":
-        return self._binary("udiv", other)
-
-    def __truediv__(self, other: Any) -> "Value":
-        return self._binary("div", other)
-
-    def __lshift__(self, other: Any) -> "Value":
-        return self._binary("shl", other)
-
-    def __rshift__(self, other: Any) -> "Value":
-        return self._binary("lshr", other)
-
-    def signed_shift(self, bits: int) -> "Value":
-        return self._binary("ashr", bits)
-
-    def __xor__(self, other: Any) -> "Value":
-        return self._binary("xor", other)
-
-    def __getitem__(self, index: Any) -> "Value":
-        """Return the number at this index from a pointer, in 64 bits."""
-        emit, number = self.code.emit, self.code.emit.load((self + index).raw)
-        is_integer = isinstance(number.type, ir.IntType)
-        wide = emit.sext(number, _INTEGER) if is_integer else emit.fpext(number, _DOUBLE)
-        return Value(self.code, wide)
-
-    def __setitem__(self, index: Any, number: Any) -> None:
-        emit, kind = self.code.emit, self.raw.type.pointee
-        narrow = emit.trunc if isinstance(kind, ir.IntType) else emit.fptrunc
-        stored = narrow(number.raw, kind) if isinstance(number, Value) else kind(number)
-        emit.store(stored, (self + index).raw)
-
-    def differs(self, other: Any) -> "Value":
-        return Value(self.code, self.code.emit.icmp_signed("!=", self.raw, self.like(other).raw))
-
-    def counted(self) -> "Value":
-        """Return a condition as the integer 0 or 1."""
-        return Value(self.code, self.code.emit.zext(self.raw, _INTEGER))
-
-    def __lt__(self, other: Any) -> "Value":
-        emit = self.code.emit
-        compare = emit.icmp_signed if self.is_integer else emit.fcmp_ordered
-        return Value(self.code, compare("<", self.raw, self.like(other).raw))
-
-    def __or__(self, other: "Value") -> "Value":
-        return self._binary("or_", other)
-
-    def __and__(self, other: Any) -> "Value":
-        return self._binary("and_", other)
-
-    def __abs__(self) -> "Value":
-        return self.call("fabs")
-
-    def like(self, other: Any) -> "Value":
-        if isinstance(other, Value):
-            return other
-        return Value(self.code, ir.Constant(self.raw.type, other))
-
-    def choose(self, if_true: "Value", if_false: Any) -> "Value":
-        other = if_true.like(if_false)
-        return Value(self.code, self.code.emit.select(self.raw, if_true.raw, other.raw))
-
-    def at_most(self, bound: Any) -> "Value":
-        """Return the lesser of the two, and the bound for NaN."""
-        return (self < bound).choose(self, bound)
-
-    def at_least(self, bound: Any) -> "Value":
-        """Return the greater of the two, and NaN for NaN."""
-        return (self < bound).choose(self.like(bound), self)
-
-    def fma(self, factor: Any, term: Any) -> "Value":
-        """Return self · factor + term, rounded once if the processor can."""
-        return self.call("fmuladd", factor, term)
-
-    def call(self, name: str, *others: Any) -> "Value":
-        """Apply one of LLVM's elementwise functions, such as "sqrt" or "rint"."""
-        arguments = [self.raw, *(self.like(other).raw for other in others)]
-        return Value(self.code, self.code.intrinsic(name, self.raw.type, self.raw.type, arguments))
-
-    def exp2(self) -> "Value":
-        """Return 2 to the power of whole numbers, by writing them into the exponent's bits."""
-        real, emit = self.code.real, self.code.emit
-        bits = ir.VectorType(ir.IntType(real.bits), self.code.lanes)
-        biased = emit.bitcast((self + (2.0**real.nmant + real.maxexp - 1)).raw, bits)
-        return Value(self.code, emit.bitcast(emit.shl(biased, bits(real.nmant)), self.raw.type))
-
-    @property
-    def is_integer(self) -> bool:
-        return isinstance(getattr(self.raw.type, "element", self.raw.type), ir.IntType)
-
-    def _binary(self, name: str, other: Any) -> "Value":
-        operation = getattr(self.code.emit, name if self.is_integer else f"f{name}")
-        return Value(self.code, operation(self.raw, self.like(other).raw))
-
-
-class Code:
-    """The function that is being recorded, whose vectors hold `lanes` numbers of one type."""
-
-    def __init__(self, function: Any, dtype: str) -> None:
-        self.emit = ir.IRBuilder(function.append_basic_block())
-        self.real, self.lanes = np.finfo(dtype), lanes(dtype)
-
-    def integer(self, number: Any) -> Value:
-        return number if isinstance(number, Value) else Value(self, _INTEGER(number))
-
-    def number(self, number: float) -> Value:
-        return Value(self, _DOUBLE(number))
-
-    def first_from(self, start: Value, goes_on: Callable[[Value], Value]) -> Value:
-        """Count up from `start`, and return the first number at which the condition fails."""
-        emit, before = self.emit, self.emit.block
-        head, after = emit.append_basic_block(), emit.append_basic_block()
-        emit.branch(head)
-        emit.position_at_end(head)
-        index = Value(self, emit.phi(_INTEGER))
-        condition, following = goes_on(index), index + 1
-        index.raw.add_incoming(start.raw, before)
-        index.raw.add_incoming(following.raw, emit.block)
-        emit.cbranch(condition.raw, head, after)
-        emit.position_at_end(after)
-        return index
-
-    @contextmanager
-    def loop(self, start: Any, stop: Any, step: Any = 1, carried: Any = ()) -> Iterator[Value]:
-        """Count as `range` does. The body may replace the values in the list `carried`."""
-        emit, before = self.emit, self.emit.block
-        head, body, after = (emit.append_basic_block() for _ in range(3))
-        emit.branch(head)
-        emit.position_at_end(head)
-        first = [self.integer(start), *carried]
-        index, *state = merged = [Value(self, emit.phi(value.raw.type)) for value in first]
-        emit.cbranch((index < stop).raw, body, after)
-        emit.position_at_end(body)
-        carried = carried or []
-        carried[:] = state
-        yield index
-        for phi, initial, following in zip(merged, first, [index + step, *carried], strict=True):
-            phi.raw.add_incoming(initial.raw, before)
-            phi.raw.add_incoming(following.raw, emit.block)
-        emit.branch(head)
-        emit.position_at_end(after)
-        carried[:] = state
-
-    def when(self, condition: Value) -> Any:
-        return self.emit.if_then(condition.raw)
-
-    def broadcast(self, pointer: Value) -> Value:
-        """Return the number at the pointer, in every lane."""
-        return self.in_every_lane(self.emit.load(pointer.raw))
-
-    def load(self, pointer: Value, stop: Value | None = None, start: Any = 0) -> Value:
-        """Return the vector at the pointer. Lanes outside start:stop are zero, and not read."""
-        vector, address = self._vector_at(pointer)
-        if stop is None:
-            return Value(self, self.emit.load(address, align=1))
-        arguments = [address, _LANE(1), self._mask(start, stop), vector(None)]
-        return Value(self, self.intrinsic("masked.load", vector, vector, arguments, ".p0"))
-
-    def store(self, pointer: Value, value: Value, stop: Any = None, start: Any = 0) -> None:
-        """Write the vector, or only its lanes start:stop."""
-        vector, address = self._vector_at(pointer)
-        if stop is None:
-            self.emit.store(value.raw, address, align=1)
-            return
-        # Some processors are slow to write under a mask, so whole vectors go without one.
-        is_whole = (self.integer(start) < 1) & (self.integer(self.lanes - 1) < stop)
-        with self.emit.if_else(is_whole.raw, likely=True) as (whole, partial):
-            with whole:
-                self.store(pointer, value)
-            with partial:
-                arguments = [value.raw, address, _LANE(1), self._mask(start, stop)]
-                self.intrinsic("masked.store", vector, ir.VoidType(), arguments, ".p0")
-
-    def zeros(self, pointer: Value) -> Value:
-        """Return a vector of zeros, of the type that the pointer points to."""
-        return Value(self, self._vector_at(pointer)[0](None))
-
-    def widened(self, value: Value) -> Value:
-        """Return the vector in float64."""
-        convert = self.emit.sitofp if value.is_integer else self.emit.fpext
-        return Value(self, convert(value.raw, ir.VectorType(_DOUBLE, self.lanes)))
-
-    def whole(self, value: Value) -> Value:
-        """Return a vector of whole numbers in int32."""
-        return Value(self, self.emit.fptosi(value.raw, ir.VectorType(_LANE, self.lanes)))
-
-    def total(self, value: Value) -> Value:
-        """Return the sum of a vector's lanes, in every lane."""
-        for bit in range(self.lanes.bit_length() - 1):
-            partners = _lane_numbers([lane ^ 1 << bit for lane in range(self.lanes)])
-            value += Value(self, self.emit.shuffle_vector(value.raw, value.raw, partners))
-        return value
-
-    def store_first(self, pointer: Value, value: Value) -> None:
-        self.emit.store(self.emit.extract_element(value.raw, _LANE(0)), pointer.raw)
-
-    def x86(self, name: str, n_words: int, operands: list[tuple[Value, int]]) -> Value:
-        """Apply an instruction to each register of vectors of int32, seen as so many bits each."""
-        emit, results = self.emit, []
-        for first in range(0, self.lanes, n_words):
-            own = _lane_numbers(list(range(first, first + n_words)))
-            parts = [
-                emit.bitcast(
-                    emit.shuffle_vector(value.raw, value.raw, own),
-                    ir.VectorType(ir.IntType(bits), 32 * n_words // bits),
-                )
-                for value, bits in operands
-            ]
-            results.append(self.intrinsic(f"x86.{name}", None, own.type, parts))
-        while len(results) > 1:
-            both, pairs = list(range(2 * results[0].type.count)), (results[::2], results[1::2])
-            results = [
-                emit.shuffle_vector(*p, _lane_numbers(both)) for p in zip(*pairs, strict=True)
-            ]
-        return Value(self, results[0])
-
-    def prefetch(self, pointer: Value, count: int | None = None) -> None:
-        """Start to bring a vector, or `count` numbers, into the cache. Any address will do."""
-        per_line = 8 if pointer.raw.type.pointee == _DOUBLE else 16
-        for lane in range(0, count or self.lanes, per_line):
-            address = self.emit.bitcast((pointer + lane).raw, _LANE.as_pointer())
-            arguments = [address, _LANE(0), _LANE(3), _LANE(1)]
-            self.intrinsic("prefetch", None, ir.VoidType(), arguments, ".p0")
-
-    def intrinsic(
-        self, name: str, vector: Any, result: Any, arguments: list[Any], suffix: str = ""
-    ) -> Any:
-        kind = f".v{vector.count}{vector.element.intrinsic_name}" if vector else ""
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = self.emit.module.declare_intrinsic(f"llvm.{name}{kind}{suffix}", (), signature)
-        return self.emit.call(function, arguments)
-
-    def _vector_at(self, pointer: Value) -> tuple[Any, Any]:
-        vector = ir.VectorType(pointer.raw.type.pointee, self.lanes)
-        return vector, self.emit.bitcast(pointer.raw, vector.as_pointer())
-
-    def in_every_lane(self, number: Any) -> Value:
-        empty = ir.VectorType(number.type, self.lanes)(None)
-        first, zeros = self.emit.insert_element(empty, number, _LANE(0)), [0] * self.lanes
-        return Value(self, self.emit.shuffle_vector(first, empty, _lane_numbers(zeros)))
-
-    def _mask(self, start: Any, stop: Value) -> Any:
-        lane = Value(self, _lane_numbers(list(range(self.lanes))))
-        ends = (self.emit.trunc(end.raw, _LANE) for end in (self.integer(start) - 1, stop))
-        before, after = map(self.in_every_lane, ends)
-        return ((before < lane) & (lane < after)).raw
-
-
-def _lane_numbers(numbers: list[int]) -> Any:
-    return ir.VectorType(_LANE, len(numbers))(numbers)
-
-
-def run(kernel: Callable[..., None], settings: tuple[Any, ...], *arguments: Any) -> None:
-    """Run `kernel(code, *settings, *arguments)` without the GIL, compiling it on first use.
-
-    The arguments are integers and contiguous arrays, the first of which gives the type of the
-    vectors. Nothing checks an index, so callers check the shapes.
+    An array that the kernel writes must be writeable, C-contiguous and aligned. One that it only
+    reads is copied if need be. No index is checked, so the caller must check the shapes.
     """
-    types = tuple([getattr(value, "dtype", None) for value in arguments])
-    with _LOCK:
-        function, _ = _compiled(kernel, settings, types)
-    function(*[value if type(value) is int else value.ctypes.data for value in arguments])
+    types: list[np.dtype | None] = []
+    c_arguments = []
+    # By position, the arrays that may only be read. This also keeps copies alive during the call.
+    read_only = {}
+    for position, argument in enumerate(arguments):
+        if type(argument) is int and _MIN_INTEGER <= argument <= _MAX_INTEGER:
+            types.append(None)
+            c_arguments.append(argument)
+        # The one flag `carray` stands for writeable, C-contiguous and aligned.
+        elif isinstance(argument, np.ndarray) and argument.flags.carray:
+            types.append(argument.dtype)
+            # This is `argument.ctypes.data` in a quarter of the time, for writeable arrays.
+            c_arguments.append(ctypes.addressof(_NO_BYTES.from_buffer(argument)))
+        else:
+            array = _as_readable(argument, position)
+            read_only[position] = array
+            types.append(array.dtype)
+            c_arguments.append(array.ctypes.data)
+
+    with _COMPILE_LOCK:
+        compiled = _compile(kernel, settings, tuple(types))
+    for position in read_only:
+        if position in compiled.written_positions:
+            raise ValueError(
+                f"The kernel {kernel.__name__} writes to its argument {position}, which must "
+                "therefore be a writeable, C-contiguous and aligned array. Pass a copy."
+            )
+    compiled.function(*c_arguments)
+
+
+def _as_readable(argument: object, position: int) -> Array:
+    """Return an array in a layout that a kernel can read, copying it only if necessary."""
+    if not isinstance(argument, np.ndarray):
+        raise TypeError(
+            f"A kernel takes NumPy arrays and Python integers that fit int64, but argument "
+            f"{position} is {argument!r}. Convert a NumPy integer with int(), and put a float in "
+            "an array."
+        )
+    flags = argument.flags
+    return argument if flags.c_contiguous and flags.aligned else argument.copy(order="C")
+
+
+class _CompiledKernel(NamedTuple):
+    """A kernel's machine code, for one combination of settings and argument types."""
+
+    function: Callable[..., None]
+    # The positions of the array arguments that the kernel may write to.
+    written_positions: frozenset[int]
+    # LLVM's execution engine owns the memory of the machine code, so it must be kept alive.
+    engine: object
 
 
 @cache
-def _compiled(
-    kernel: Callable[..., None], settings: tuple[Any, ...], types: tuple[Any, ...]
-) -> tuple[Callable[..., None], Any]:
-    """Return the machine code as a function, and the engine that owns its memory."""
+def _compile(
+    kernel: Kernel, settings: tuple[Hashable, ...], types: ArgumentTypes
+) -> _CompiledKernel:
+    """Trace a kernel, and turn it into a C function for this processor."""
     from llvmlite import binding
 
-    module = ir.Module()
-    parameters = [_INTEGER if t is None else _TYPES[t.name].as_pointer() for t in types]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "kernel")
-    code = Code(function, types[0].name if types[0].kind == "f" else "float64")
-    kernel(code, *settings, *(Value(code, argument) for argument in function.args))
-    code.emit.ret_void()
+    module, written_positions = _trace(kernel, settings, types)
+    parsed = binding.parse_assembly(str(module), binding.create_context())
+    try:
+        parsed.verify()
+    except RuntimeError as error:
+        raise TypeError(
+            f"The kernel {kernel.__name__} is invalid. The usual cause is a value that is computed "
+            "inside code.loop or code.when and used after it. Pass it out through the loop's "
+            "`carried` list or an array, or use select."
+        ) from error
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3, jit=True
+        cpu=binding.get_host_cpu_name(),
+        features=binding.get_host_cpu_features().flatten(),
+        opt=3,
+        jit=True,
     )
-    parsed = binding.parse_assembly(str(module), binding.create_context())
-    parsed.verify()
     engine = binding.create_mcjit_compiler(parsed, machine)
     engine.finalize_object()
-    signature = [ctypes.c_int64 if t is None else ctypes.c_void_p for t in types]
-    return ctypes.CFUNCTYPE(None, *signature)(engine.get_function_address("kernel")), engine
+
+    c_types = [ctypes.c_int64 if dtype is None else ctypes.c_void_p for dtype in types]
+    function = ctypes.CFUNCTYPE(None, *c_types)(engine.get_function_address("kernel"))
+    return _CompiledKernel(function, written_positions, engine)
+
+
+def _trace(
+    kernel: Kernel, settings: tuple[Hashable, ...], types: ArgumentTypes
+) -> tuple[ir.Module, frozenset[int]]:
+    """Run a kernel on placeholders. Return its LLVM IR and the positions of the arrays written."""
+    module = ir.Module()
+    signature = ir.FunctionType(ir.VoidType(), [_parameter_type(dtype) for dtype in types])
+    function = ir.Function(module, signature, "kernel")
+    builder = ir.IRBuilder(function.append_basic_block())
+
+    placeholders: list[Value | Pointer] = []
+    uses = {}
+    for position, parameter in enumerate(function.args):
+        if types[position] is None:
+            placeholders.append(Value(builder, parameter))
+        else:
+            uses[position] = ArrayUse()
+            placeholders.append(Pointer(builder, parameter, uses[position]))
+
+    starts_with_float32 = bool(types) and types[0] == np.dtype("float32")
+    code = Code(builder, lanes("float32" if starts_with_float32 else "float64"))
+    if kernel(code, *settings, *placeholders) is not None:
+        raise TypeError(f"The kernel {kernel.__name__} returns a value. Write it to an array.")
+    builder.ret_void()
+    return module, frozenset(position for position, use in uses.items() if use.is_written)
+
+
+def _parameter_type(dtype: np.dtype | None) -> ir.Type:
+    if dtype is None:
+        return INT64
+    if dtype not in _ELEMENT_TYPES:
+        raise TypeError(
+            "A kernel takes arrays of float32, float64, int32 or int64 in the processor's byte "
+            f"order, got {dtype}. Convert the array with astype."
+        )
+    return _ELEMENT_TYPES[dtype].as_pointer()

@@ -1,100 +1,123 @@
-"""The functions that make a feature of an angle or a distance, as arithmetic on vectors.
+"""Elementwise functions in the kernel language: cosine, sine, exponential and Matérn.
 
-Each is accurate to a few units in the last place of 1, in float32 and in float64.
+A feature map names one of these, and `kernels` applies it to vectors of angles or distances to
+make features. Each reduces its argument to a short interval and sums a Taylor series there. The
+absolute error is a few machine epsilons, in float32 and in float64.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from dask_rff.numerics.simd.compiler import Value
+from dask_rff.numerics.simd.values import Value
 
-# Gives one feature, or several that go to consecutive bands of columns.
-Function: TypeAlias = Callable[["Value"], list["Value"]]
+# Takes a vector to one vector of features, or to several that go to consecutive bands of columns.
+Function: TypeAlias = Callable[[Value], list[Value]]
 
-# Products of affinities below e to these powers would be subnormal, and many times slower.
+# By the bits of the float, the least x for which exp(x) is computed. Products of smaller results
+# would be subnormal numbers, which are many times slower.
 SMALLEST_EXPONENT = {32: -40.0, 64: -300.0}
-# A Matérn kernel of one of these smoothnesses is a polynomial times an exponential.
+# For these values of nu, the Matérn kernel is p(s) exp(-s), where s is the scaled distance. These
+# are the coefficients of the polynomial p, from the constant upwards.
 MATERN_POLYNOMIALS = {0.5: [1.0], 1.5: [1.0, 1.0], 2.5: [1.0, 1.0, 1 / 3]}
 
+# 1 / 2π, to more digits than two float64 hold.
 _TURNS_PER_RADIAN = Fraction("0.159154943091895335768883763372514362034459645740456")
+# The natural logarithm of 2, likewise.
 _LOG_2 = Fraction("0.693147180559945309417232121458176568075500134360255")
-# The terms of the Taylor series that float32 and float64 need.
-_SINE_TERMS, _EXPONENTIAL_TERMS = {32: 7, 64: 11}, {32: 8, 64: 14}
+# By the bits of the float, the Taylor terms that reach full precision for sin(x), |x| ≤ π / 2.
+_N_SINE_TERMS = {32: 7, 64: 11}
+# The same for exp(x), |x| ≤ log(2) / 2.
+_N_EXPONENTIAL_TERMS = {32: 8, 64: 14}
 
 
-def cosine(angle: "Value") -> list["Value"]:
-    return [_cosine_of_turns(_turns(angle))]
+def cosine(angle: Value) -> list[Value]:
+    return [_cosine_of_turns(_reduce_to_turns(angle))]
 
 
-def cosine_and_sine(angle: "Value") -> list["Value"]:
-    turns = _turns(angle)
-    half_turns = (turns + turns).call("rint")
-    sine = _small_sine(half_turns.fma(-0.5, turns)) * abs(half_turns).fma(-2.0, 1.0)
+def cosine_and_sine(angle: Value) -> list[Value]:
+    """Return cos(angle) and sin(angle), which share one range reduction."""
+    turns = _reduce_to_turns(angle)
+    # Taking off -1, 0 or 1 half turns leaves at most a quarter turn. Each flips the sine's sign.
+    half_turns = (turns + turns).rint()
+    reduced_sine = _sine_of_small_turns(half_turns.fma(-0.5, turns))
+    sign = abs(half_turns).fma(-2.0, 1.0)
+    sine = reduced_sine * sign
     return [_cosine_of_turns(turns), sine]
 
 
-def decay(distance: "Value") -> list["Value"]:
-    """exp(-distance)."""
-    return [_negative_exponential(_bounded(distance.at_least(0.0)))]
+def decay(distance: Value) -> list[Value]:
+    """Return exp(-distance). A distance that rounding has made negative counts as 0."""
+    return [_exp_of_negative(_cap_distance(distance.at_least(0.0)))]
 
 
 def _matern(nu: float) -> Function:
-    def kernel(squared: "Value") -> list["Value"]:
-        scaled = _bounded((squared * (4 * nu)).at_least(0.0).call("sqrt"))
-        return [_polynomial(MATERN_POLYNOMIALS[nu], scaled) * _negative_exponential(scaled)]
+    """Return the Matérn kernel with this smoothness, as a function of gamma · distance²."""
 
-    return kernel
+    def matern(squared_distance: Value) -> list[Value]:
+        scaled_distance = _cap_distance((squared_distance * (4 * nu)).at_least(0.0).sqrt())
+        polynomial = _polynomial(MATERN_POLYNOMIALS[nu], scaled_distance)
+        return [polynomial * _exp_of_negative(scaled_distance)]
+
+    return matern
 
 
-# By nu, the Matérn kernel as a function of gamma times the squared distance.
+# Compiled code is cached by the function's identity, so each of these is made only once.
 MATERN = {nu: _matern(nu) for nu in MATERN_POLYNOMIALS}
 
 
-def _turns(angle: "Value") -> "Value":
-    """Return the angle less its whole turns, in [-1/2, 1/2] turns, with all its digits."""
-    high, low = _split(_TURNS_PER_RADIAN, angle)
-    rest = angle.fma(low, angle.fma(high, (angle * -high).call("rint")))
-    # Of a huge angle, whole turns are still left in the digits that the product rounded off.
-    return rest - rest.call("rint")
+def _reduce_to_turns(angle: Value) -> Value:
+    """Return angle / 2π minus the nearest integer, in [-1/2, 1/2], without losing digits."""
+    high, low = _split_constant(_TURNS_PER_RADIAN, like=angle)
+    minus_whole_turns = (angle * -high).rint()
+    turns = angle.fma(low, angle.fma(high, minus_whole_turns))
+    # For a huge angle, the digits that the first product rounded off still hold whole turns.
+    return turns - turns.rint()
 
 
-def _cosine_of_turns(turns: "Value") -> "Value":
-    return _small_sine(turns.like(0.25) - abs(turns))
+def _cosine_of_turns(turns: Value) -> Value:
+    """Return cos(2π turns) for |turns| ≤ 1/2, by cos(x) = sin(π/2 - |x|)."""
+    return _sine_of_small_turns(0.25 - abs(turns))
 
 
-def _small_sine(turns: "Value") -> "Value":
-    """Return the sine of at most a quarter of a turn."""
-    powers = range(1, 2 * _SINE_TERMS[turns.code.real.bits], 2)
-    series = [(-1) ** (k // 2) * math.tau**k / math.factorial(k) for k in powers]
-    return turns * _polynomial(series, turns * turns)
+def _sine_of_small_turns(turns: Value) -> Value:
+    """Return sin(2π turns) for |turns| ≤ 1/4."""
+    odd_powers = range(1, 2 * _N_SINE_TERMS[turns.finfo.bits], 2)
+    coefficients = [(-1) ** (k // 2) * math.tau**k / math.factorial(k) for k in odd_powers]
+    return turns * _polynomial(coefficients, turns * turns)
 
 
-def _bounded(distance: "Value") -> "Value":
-    # NaN, which only the overflow of a huge distance gives, counts as far away too.
-    return distance.at_most(-SMALLEST_EXPONENT[distance.code.real.bits])
+def _cap_distance(distance: Value) -> Value:
+    # NaN, which only the overflow of a huge distance gives, is capped too.
+    return distance.at_most(-SMALLEST_EXPONENT[distance.finfo.bits])
 
 
-def _negative_exponential(x: "Value") -> "Value":
-    """Return exp(-x) as 2ᵏ exp(-rest), where the rest is at most half of log 2."""
-    (high, low), k = _split(_LOG_2, x), (x * -float(1 / _LOG_2)).call("rint")
-    rest = k.fma(low, k.fma(high, x))
-    series = [(-1) ** n / math.factorial(n) for n in range(_EXPONENTIAL_TERMS[x.code.real.bits])]
-    return _polynomial(series, rest) * k.exp2()
+def _exp_of_negative(x: Value) -> Value:
+    """Return exp(-x) as 2ᵏ exp(-r), for the integer k that makes r = x + k log 2 smallest."""
+    high, low = _split_constant(_LOG_2, like=x)
+    k = (x * -float(1 / _LOG_2)).rint()
+    r = k.fma(low, k.fma(high, x))
+    n_terms = _N_EXPONENTIAL_TERMS[x.finfo.bits]
+    coefficients = [(-1) ** n / math.factorial(n) for n in range(n_terms)]
+    return _polynomial(coefficients, r) * k.exp2()
 
 
-def _polynomial(coefficients: Sequence[float], x: "Value") -> "Value":
+def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    """Return Σ coefficients[n] xⁿ, by Horner's rule."""
     total = x.like(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
+    for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
     return total
 
 
-def _split(constant: Fraction, partner: "Value") -> tuple[float, float]:
-    """Return the constant rounded to the partner's type, and what that leaves."""
-    high = float(np.array(float(constant), dtype=partner.code.real.dtype))
-    return high, float(constant - Fraction(high))
+def _split_constant(constant: Fraction, like: Value) -> tuple[float, float]:
+    """Return a constant rounded to the type of `like`, and the error of that rounding.
+
+    Multiplying by the two parts in turn doubles the precision, as in Cody and Waite's reduction.
+    """
+    high = float(np.array(float(constant), dtype=like.finfo.dtype))
+    low = float(constant - Fraction(high))
+    return high, low

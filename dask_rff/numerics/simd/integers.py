@@ -1,47 +1,65 @@
-"""Z'Z in 16-bit or 8-bit integers, which multiply two or four times as fast as float32.
+"""Z'Z from features quantised to 16 or 8 bits, which multiply two or four times as fast as float32.
 
-Each feature of a run of rows is rounded to whole multiples of a step of its own. The integers of
-two or four rows share a 32-bit word, and the products of words are summed exactly.
+This is the route of `precision="int16"` and `"int8"`, which `numerics.products` chooses. Within a
+run of rows, each feature is rounded to whole multiples of a quantisation *step* of its own. The
+integers of two or four consecutive rows share a 32-bit *word*, and one x86 instruction multiplies
+two words' integers in pairs and sums the products exactly. Panels and tiles are as in `products`.
 
 No sum can overflow. A step is at least ‖z‖ / 46,000 for the feature's column z. Its float32 norm
 errs by under 2e-4, and rounding at most 2,560 rows adds at most √2560 / 2 < 26 to the norm of the
 integers, which is therefore under 46,036. By the Cauchy-Schwarz inequality, any part of the sum of
 products of two columns is under 46,036² < 2³¹. Entries whose squares would underflow, and so
-escape the norm, are rounded to 0 by the least step. The offset of unsigned bytes adds under 2²⁶ to
-sums of 8-bit products, which are under 2²⁶ themselves.
+escape the norm, are rounded to 0 by the minimum step. The offset of unsigned bytes adds under 2²⁶
+to sums of 8-bit products, which are under 2²⁶ themselves.
 """
 
+import operator
 from dataclasses import dataclass
-from functools import cache, reduce
-from operator import or_
-from typing import Any
+from functools import cache, partial, reduce
+from typing import TypeVar
 
 import numpy as np
 import scipy.sparse
 
 from dask_rff.numerics.simd import products
-from dask_rff.numerics.simd.compiler import Code, Value, has_avx512, has_feature, lanes, run
-from dask_rff.numerics.simd.kernels import aligned
+from dask_rff.numerics.simd.code import Code
+from dask_rff.numerics.simd.compiler import has_avx512, has_feature, lanes, run
+from dask_rff.numerics.simd.kernels import empty_panels
+from dask_rff.numerics.simd.values import Pointer, Value
 from dask_rff.utils.arrays import Array, Matrix, row_slices
 
-_LARGEST_NORM, _LEAST_STEP = 46_000.0, 1e-15
-_LARGEST = {16: 32_000.0, 8: 127.0}
+_Count = TypeVar("_Count", int, Value)
+
+# The largest norm of a column, in steps. It is a little under √2³¹, as derived above.
+_MAX_NORM = 46_000.0
+# The largest entry, in steps, by the number of bits: what int8 holds, and a little under int16's.
+_MAX_ENTRY = {16: 32_000.0, 8: 127.0}
+# Far above 1e-19, below which the square of a float32 underflows.
+_MIN_STEP = 1e-15
+_WORD_BITS = 32
 # The words of one feature that a tile sums before it adds them to the total.
-_WORDS = products.DEPTH_BYTES // 4
-# With this, signed bytes become the unsigned ones that are 128 more.
-_SIGNS = 0x80808080 - 2**32
+_MAX_WORDS = products.DEPTH_BYTES * 8 // _WORD_BITS
+# The instruction for bytes takes one factor unsigned. Flipping a signed byte's top bit adds this.
+_UNSIGNED_OFFSET = 128
+# The top bit of each byte of a word, as a signed integer.
+_SIGN_BITS = 0x80808080 - 2**32
+# A rounding error that is uniform over one step has the variance step² / 12.
+_UNIFORM_VARIANCE_DIVISOR = 12
+# Quantisation prefetches this many rows ahead. A heuristic.
+_PREFETCH_ROWS = 12
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """An x86 instruction that sums the products within each word, for so many words at once."""
+    """The x86 instructions of one instruction set that sum the products within each word."""
 
-    # The processor's feature that has it.
+    # LLVM's name for the instruction set.
     feature: str
-    n_words: int
-    pairs: str
-    # Only instructions that also add to a total come in a form for four bytes.
-    bytes: str | None = None
+    words_per_register: int
+    # The name of the intrinsic for two int16 in a word.
+    for_int16: str
+    # The one for four bytes. Only VNNI has it, and only VNNI's instructions add to a running total.
+    for_int8: str | None = None
 
 
 # The fastest comes first.
@@ -55,124 +73,253 @@ INSTRUCTIONS = (
 
 @cache
 def best_instruction() -> Instruction | None:
-    """Return None where integers are multiplied one by one, which is no faster than BLAS."""
-    return next((own for own in INSTRUCTIONS if has_feature(own.feature)), None)
+    """Return this processor's fastest instructions for integer products.
+
+    With None, the integers are multiplied one by one, which is no faster than BLAS.
+    """
+    for instruction in INSTRUCTIONS:
+        if has_feature(instruction.feature):
+            return instruction
+    return None
 
 
 def rows_at_once(bits: int) -> int:
-    return _WORDS * 32 // bits
-
-
-class Products:
-    """As `products.Products`, for float32 Z that is rounded to so many bits.
-
-    R'Z takes the rounded Z too. Otherwise a fit would be no fit to any features, and far worse.
-    """
-
-    def __init__(self, order: int, bits: int, most_rows: int) -> None:
-        self._order, self._bits, self._instruction = order, bits, best_instruction()
-        # Without an instruction for bytes, they are multiplied as pairs.
-        self._per_word = 4 if bits == 8 and self._instruction and self._instruction.bytes else 2
-        words, step = min(_n_words(most_rows, self._per_word), _WORDS), lanes("float32")
-        self._depth, shape = words * self._per_word, (-(-order // step), words, step)
-        self._panels = aligned(shape, np.int32)
-        self._unsigned = aligned(shape, np.int32) if self._per_word == 4 else self._panels
-        self._panel = aligned((1, self._depth, step), np.float32)
-        self._steps, self._offsets = np.zeros(shape[0] * step), np.zeros(shape[0] * step, np.int32)
-        # What rounding is expected to have added to each feature's sum of squares.
-        self.noise = np.zeros(order)
-
-    def flush(self, packed: Array) -> None:
-        pass
-
-    def add(self, packed: Array, Z: Array, sums: Array, R: Matrix) -> None:
-        if is_sparse := scipy.sparse.issparse(R):
-            labels, total, R, sums = R, sums, Z[:, :0], sums[:0]
-        order, width, held = self._order, R.shape[1], (self._panels, self._unsigned)
-        products.require_shapes(packed, Z, sums, R, order, np.dtype(np.float32))
-        for rows in row_slices(len(Z), self._depth):
-            n_rows, scales = rows.stop - rows.start, (self._steps, self._offsets)
-            arrays = Z[rows], R[rows].T.copy(), self._panel, *held, *scales, sums
-            run(_round, (self._bits, self._per_word), *arrays, n_rows, width, order)
-            sizes = _n_words(n_rows, self._per_word), *products.layout(order, "float32")
-            settings = self._instruction, self._per_word
-            run(_products, settings, self._panel, *held, *scales, packed, *sizes)
-            self.noise += n_rows / 12 * self._steps[:order] ** 2
-            if is_sparse:
-                steps = self._steps[:order].astype(np.float32)
-                total += labels[rows].T @ (np.rint(Z[rows] * (1 / steps)) * steps)
+    """Return the largest number of rows that share their quantisation steps."""
+    return _MAX_WORDS * _WORD_BITS // bits
 
 
 def expected_noise(squares: Array) -> Array:
-    """Return the `noise` of 16 bits for features with these sums of squares."""
-    return squares * rows_at_once(16) / (12 * _LARGEST_NORM**2)
+    """Predict `QuantisedProducts.noise` at 16 bits, for features with these sums of squares."""
+    return squares * rows_at_once(16) / (_UNIFORM_VARIANCE_DIVISOR * _MAX_NORM**2)
 
 
-def _n_words(n_rows: Any, per_word: int) -> Any:
-    """Return the words that hold so many rows of a feature. Their number is made even."""
-    return (n_rows + 2 * per_word - 1) // (2 * per_word) * 2
+class QuantisedProducts:
+    """A `numerics.products.ProductAccumulator` that quantises float32 features to `bits` bits.
+
+    R'Z is taken with the quantised Z too. The normal equations are then exactly those of some
+    feature matrix, and a fit is far more accurate than it would be with the original Z.
+    """
+
+    def __init__(self, order: int, bits: int, max_rows: int) -> None:
+        self._order = order
+        self._bits = bits
+        self._instruction = best_instruction()
+        # Without an instruction for bytes, they are multiplied as int16.
+        has_int8 = self._instruction is not None and self._instruction.for_int8 is not None
+        self._rows_per_word = 4 if bits == 8 and has_int8 else 2
+        n_words = min(_count_words(max_rows, self._rows_per_word), _MAX_WORDS)
+        self._depth = n_words * self._rows_per_word
+
+        self._float_panel = empty_panels(self._depth, lanes("float32"), np.float32)
+        self._panels = empty_panels(n_words, order, np.int32)
+        # The left factor of each product: the same words, or for int8 their unsigned form.
+        self._left_panels = self._panels
+        if self._rows_per_word == 4:
+            self._left_panels = empty_panels(n_words, order, np.int32)
+        padded_order = len(self._panels) * lanes("float32")
+        self._steps = np.zeros(padded_order)
+        # For int8, what must be added to a feature's products to undo the unsigned offset.
+        self._corrections = np.zeros(padded_order, np.int32)
+        # What quantisation is expected to have added to each feature's sum of squares.
+        self.noise = np.zeros(order)
+
+    def add(self, zz: Array, Z: Array, rz: Array, R: Matrix) -> None:
+        """In place, zz += Z'Z and rz += R'Z, for the quantised Z."""
+        # SciPy multiplies a sparse R, and the kernel is then left with no responses.
+        is_sparse = scipy.sparse.issparse(R)
+        dense_R = Z[:, :0] if is_sparse else R
+        dense_rz = rz[:0] if is_sparse else rz
+        products.require_shapes(zz, Z, dense_rz, dense_R, self._order, np.dtype(np.float32))
+        for rows in row_slices(len(Z), self._depth):
+            n_rows = rows.stop - rows.start
+            self._quantise(Z[rows], dense_R[rows], dense_rz)
+            self._add_quantised(zz, n_rows)
+            steps = self._steps[: self._order]
+            self.noise += n_rows / _UNIFORM_VARIANCE_DIVISOR * steps**2
+            if is_sparse:
+                steps = steps.astype(np.float32)
+                rz += R[rows].T @ (np.rint(Z[rows] * (1 / steps)) * steps)
+
+    def flush(self, zz: Array) -> None:
+        """Do nothing, since `add` holds nothing back."""
+
+    def _quantise(self, Z: Array, R: Array, rz: Array) -> None:
+        """Fill the panels, steps and corrections from one run of rows, and add R'Z to rz."""
+        run(
+            _quantise_panels,
+            (self._bits, self._rows_per_word),
+            Z,
+            R.T.copy(),
+            self._float_panel,
+            self._panels,
+            self._left_panels,
+            self._steps,
+            self._corrections,
+            rz,
+            len(Z),
+            R.shape[1],
+            self._order,
+        )
+
+    def _add_quantised(self, zz: Array, n_rows: int) -> None:
+        """Add to zz the cross-products of the rows that are in the panels."""
+        run(
+            _add_integer_products,
+            (self._instruction, self._rows_per_word),
+            self._float_panel,
+            self._panels,
+            self._left_panels,
+            self._steps,
+            self._corrections,
+            zz,
+            _count_words(n_rows, self._rows_per_word),
+            *products.triangle_layout(self._order, "float32"),
+        )
 
 
-def _round(code: Code, bits: int, per_word: int, *arguments: Value) -> None:
-    """Write the words, steps and offsets of each panel, and add R'Z while it is in the cache."""
-    Z, R, panel, panels, unsigned, steps, offsets, sums, depth, width, order = arguments
-    words, size, zero = _n_words(depth, per_word), 32 // per_word, code.zeros(panel)
-    with code.loop(0, order, code.lanes) as column:
-        sizes = [zero, zero]
-        with code.loop(0, depth, carried=sizes) as row:
-            code.prefetch(Z + ((row + 12) * order + column))
-            z = code.load(Z + (row * order + column), order - column)
-            code.store(panel + row * code.lanes, z)
-            sizes[:] = z.fma(z, sizes[0]), abs(z).at_least(sizes[1])
-        with code.loop(depth, words * per_word) as row:
-            code.store(panel + row * code.lanes, zero)
-        step = (sizes[0].call("sqrt") / _LARGEST_NORM).at_least(sizes[1] / _LARGEST[bits])
-        step = step.at_least(_LEAST_STEP)
-        code.store(steps + column, code.widened(step))
-        inverse, total = step.like(1.0) / step, [zero]
-        with code.loop(0, words, carried=total) as word:
-            parts, place = [], column * words + word * code.lanes
-            for i in range(per_word):
-                own = panel + (word * per_word + i) * code.lanes
-                whole = (code.load(own) * inverse).call("rint")
-                code.store(own, whole * step)
-                parts.append((code.whole(whole) & (2**size - 1)) << (size * i))
-                total[0] += whole
-            code.store(panels + place, both := reduce(or_, parts))
-            if per_word == 4:
-                code.store(unsigned + place, both ^ _SIGNS)
-        if per_word == 4:
-            code.store(offsets + column, code.whole(total[0] * -128.0))
-        products.add_responses(code, R, panel, sums, column, depth, width, order)
+def _count_words(n_rows: _Count, rows_per_word: int) -> _Count:
+    """Return the words that hold a feature's rows, rounded up to even for the unrolled loop."""
+    rows_per_pair = 2 * rows_per_word
+    return (n_rows + rows_per_pair - 1) // rows_per_pair * 2
 
 
-def _products(
-    code: Code, instruction: Instruction | None, per_word: int, *arguments: Value
+# The rest of this file is in the kernel language of docs/kernels.md.
+
+
+def _quantise_panels(
+    code: Code,
+    bits: int,
+    rows_per_word: int,
+    Z: Pointer,
+    Rt: Pointer,
+    float_panel: Pointer,
+    panels: Pointer,
+    left_panels: Pointer,
+    steps: Pointer,
+    corrections: Pointer,
+    rz: Pointer,
+    n_rows: Value,
+    n_responses: Value,
+    order: Value,
 ) -> None:
-    _, panels, unsigned, steps, offsets, packed, depth, *layout = arguments
+    """Quantise Z a panel at a time, and add R'Z while the panel is in the cache."""
+    n_words = _count_words(n_rows, rows_per_word)
+    field_bits = _WORD_BITS // rows_per_word
+    zero = code.zeros(like=float_panel)
+    with code.loop(0, order, code.lanes) as column:
+        squares, largest = _copy_and_measure(code, Z, float_panel, column, n_rows, order)
+        with code.loop(n_rows, n_words * rows_per_word) as padding_row:
+            code.store(float_panel + padding_row * code.lanes, zero)
 
-    def multiply(x: Value, w: Value, total: Value) -> Value:
-        return _added_products(code, instruction, per_word, x, w, total)
+        step = (squares.sqrt() / _MAX_NORM).at_least(largest / _MAX_ENTRY[bits])
+        step = step.at_least(_MIN_STEP)
+        code.store(steps + column, step.to_float64())
+        inverse_step = 1.0 / step
 
-    with products.tiles(code, packed, *layout) as (lines, features, top, column):
-        rows = [products.in_panels(code, unsigned, a, depth) for a in features]
-        first, ahead = code.load(offsets + column), panels + (top + code.lanes) * depth
-        # A small tile takes two words in a turn, or the loop's own counting would slow it.
-        unrolled = 1 if has_avx512() else 2
-        tile = products.Tile(lines, column, rows, code.lanes, panels + column * depth, unrolled)
-        totals, across = tile.summed(code, multiply, first, depth, ahead), code.load(steps + column)
-        scaled = zip(totals, features, strict=True)
-        tile.add(code, [code.widened(t) * across * code.broadcast(steps + a) for t, a in scaled])
+        column_sums = [zero]
+        with code.loop(0, n_words, carried=column_sums) as word:
+            word_index = column * n_words + word * code.lanes
+            fields = []
+            for i in range(rows_per_word):
+                panel_row = float_panel + (word * rows_per_word + i) * code.lanes
+                quantised = (code.load(panel_row) * inverse_step).rint()
+                # R'Z, below, takes these rounded values.
+                code.store(panel_row, quantised * step)
+                low_bits = quantised.to_int32() & (2**field_bits - 1)
+                fields.append(low_bits << (field_bits * i))
+                column_sums[0] += quantised
+            words = reduce(operator.or_, fields)
+            code.store(panels + word_index, words)
+            if rows_per_word == 4:
+                code.store(left_panels + word_index, words ^ _SIGN_BITS)
+        if rows_per_word == 4:
+            # Σ x·w = Σ (x + 128)·w - 128 Σ w.
+            code.store(corrections + column, (column_sums[0] * -_UNSIGNED_OFFSET).to_int32())
+
+        products.add_response_products(
+            code, Rt, float_panel, rz, column, n_rows, n_responses, order
+        )
 
 
-def _added_products(
-    code: Code, instruction: Instruction | None, per_word: int, x: Value, w: Value, total: Value
+def _copy_and_measure(
+    code: Code, Z: Pointer, panel: Pointer, column: Value, n_rows: Value, order: Value
+) -> tuple[Value, Value]:
+    """Copy one panel of Z. Return each of its features' sum of squares and largest magnitude."""
+    state = [code.zeros(like=panel), code.zeros(like=panel)]
+    with code.loop(0, n_rows, carried=state) as row:
+        squares, largest = state
+        code.prefetch(Z + ((row + _PREFETCH_ROWS) * order + column))
+        z = code.load(Z + (row * order + column), stop=order - column)
+        code.store(panel + row * code.lanes, z)
+        state[:] = [z.fma(z, squares), abs(z).at_least(largest)]
+    squares, largest = state
+    return squares, largest
+
+
+def _add_integer_products(
+    code: Code,
+    instruction: Instruction | None,
+    rows_per_word: int,
+    float_panel: Pointer,
+    panels: Pointer,
+    left_panels: Pointer,
+    steps: Pointer,
+    corrections: Pointer,
+    zz: Pointer,
+    n_words: Value,
+    order: Value,
+    half: Value,
+    height: Value,
+    band_width: Value,
+) -> None:
+    """Sum the integers' products tile by tile, scale them by their steps, and add them to zz.
+
+    `float_panel` is not read. As the first array, it gives vectors the length of float32's.
+    """
+    multiply_add = partial(_multiply_add_words, code, instruction, rows_per_word)
+    # Without AVX-512 a tile is small, and the loop's own counting would slow it.
+    unroll = 1 if has_avx512() else 2
+    with products.triangle_tiles(code, zz, order, half, height, band_width) as position:
+        column = position.first_column
+        left_columns = [
+            products.feature_in_panels(code, left_panels, feature, n_words)
+            for feature in position.features
+        ]
+        correction = code.load(corrections + column)
+        upcoming = panels + (position.first_row + code.lanes) * n_words
+        tile = products.Tile(
+            position.total_rows,
+            column,
+            left_columns,
+            left_stride=code.lanes,
+            panel=panels + column * n_words,
+            unroll=unroll,
+        )
+        integer_sums = tile.accumulate(code, multiply_add, correction, n_words, upcoming)
+        column_steps = code.load(steps + column)
+        scaled_sums = [
+            sums.to_float64() * column_steps * code.broadcast(steps + feature)
+            for sums, feature in zip(integer_sums, position.features, strict=True)
+        ]
+        tile.add_to_totals(code, scaled_sums)
+
+
+def _multiply_add_words(
+    code: Code,
+    instruction: Instruction | None,
+    rows_per_word: int,
+    x: Value,
+    w: Value,
+    total: Value,
 ) -> Value:
-    """Return the total plus, for each word, the products of the integers of x with those of w."""
+    """Return the total plus, in each lane, the dot product of the integers in the words x and w."""
     if instruction is None:
-        low = (x << 16).signed_shift(16) * (w << 16).signed_shift(16)
-        return total + low + x.signed_shift(16) * w.signed_shift(16)
-    if instruction.bytes is None:
-        return total + code.x86(instruction.pairs, instruction.n_words, [(x, 16), (w, 16)])
-    name, bits = (instruction.bytes, 8) if per_word == 4 else (instruction.pairs, 16)
-    return code.x86(name, instruction.n_words, [(total, 32), (x, bits), (w, bits)])
+        # A shift to the right extends the sign of the upper int16.
+        low_products = ((x << 16) >> 16) * ((w << 16) >> 16)
+        return total + low_products + (x >> 16) * (w >> 16)
+    register_lanes = instruction.words_per_register
+    if instruction.for_int8 is None:
+        return total + code.x86(instruction.for_int16, register_lanes, [(x, 16), (w, 16)])
+    name = instruction.for_int8 if rows_per_word == 4 else instruction.for_int16
+    field_bits = _WORD_BITS // rows_per_word
+    return code.x86(name, register_lanes, [(total, _WORD_BITS), (x, field_bits), (w, field_bits)])

@@ -1,187 +1,369 @@
-"""Compiled loops over the cells of trees and grids: growing, hashing, gathering and scattering.
+"""Compiled loops that grow trees, find each row's cell in trees and grids, and sum over cells.
 
-`axes` is int32, with a row for each axis and a column for each row of the table. A ranked axis
-holds bins from 0 to `BINS` - 1. `ranges` lists pairs of start and stop among the table's rows.
-Nothing here checks an index, so only `solvers.grids` calls it.
+They are written in the kernel language of docs/kernels.md. No index is checked, so only the
+modules of this package call them, with arrays of the shapes given here.
+
+- An *axis* is one encoded column as integers, its *bins*. `axes` is int32, n_axes×n_rows. A ranked
+  axis holds bins from 0 to `BINS` - 1.
+- A *grid* cuts a few axes into intervals. Each of its *terms* is (axis, shift, dropped bits), and
+  puts a row in the interval (bin + shift) >> dropped bits.
+- A *partition* is a tree or a grid, and a *cell* is a tree's leaf or a grid's box.
+- A tree is complete. Its root is node 1, and node k has the children 2k and 2k + 1. `splits` has a
+  row for each node: its axis, and the last bin that goes to the left.
+- `ranges` is n_ranges×2, and gives the start and stop of each run of rows that is to be used.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dask_rff.numerics.simd.compiler import Code, Value
+from dask_rff.numerics.simd.code import Code
+from dask_rff.numerics.simd.values import Pointer, Value
 
+# The resolution of a ranked axis, in bits and in bins. A heuristic.
 BITS = 10
 BINS = 2**BITS
-# An odd number whose bits look random: 2⁶⁴ over the golden ratio, as a signed integer.
-_MIXER = 0x9E3779B97F4A7C15 - 2**64
-# The numbers that describe one axis of a grid: the axis, its shift, and the low bits that it drops.
-TERM_SIZE = 3
+# The multiplier of Fibonacci hashing: 2⁶⁴ over the golden ratio, as a signed integer.
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
+# The integers in one term of a grid.
+_TERM_SIZE = 3
+# The integers in one row of the `layout` of `find_cells`.
+_LAYOUT_SIZE = 4
+# The sums that `tally` keeps for each cell.
+_N_CELL_SUMS = 4
 
 
 @contextmanager
-def _rows_in(code: Code, ranges: Value, n_ranges: Value) -> Iterator[Value]:
-    with code.loop(0, n_ranges) as r, code.loop(ranges[r * 2], ranges[r * 2 + 1]) as row:
+def _loop_over_ranges(code: Code, ranges: Pointer, n_ranges: Value) -> Iterator[Value]:
+    with code.loop(0, n_ranges) as i, code.loop(ranges[i * 2], ranges[i * 2 + 1]) as row:
         yield row
 
 
-def grow(code: Code, *arguments: Value) -> None:
-    """Grow a tree level by level, on the slopes and curvatures of the rows in `ranges`.
+# Trees.
 
-    Node k has the children 2k and 2k + 1, and `splits` gets its axis and its last bin to the left.
-    Each level tries `n_tried` axes, whose bins are shifted and then joined by dropping low bits.
+
+def grow(
+    code: Code,
+    gradients: Pointer,
+    hessians: Pointer,
+    axes: Pointer,
+    n_rows: Value,
+    ranges: Pointer,
+    n_ranges: Value,
+    depth: Value,
+    candidate_axes: Pointer,
+    n_candidates: Value,
+    shifts: Pointer,
+    dropped_bits: Pointer,
+    limits: Pointer,
+    histograms: Pointer,
+    gains: Pointer,
+    splits: Pointer,
+    nodes: Pointer,
+) -> None:
+    """Grow one tree of gradient boosting, level by level, from histograms of the rows in `ranges`.
+
+    Each level tries its row of `candidate_axes` (depth×n_candidates). The bins of an axis are first
+    coarsened: they move up by a fraction `shifts` / `BINS` of a coarse bin, and lose the level's
+    `dropped_bits`. `limits` is as in `_best_split`, and `histograms` is workspace.
+
+    A node's entries of `gains` and `splits` are replaced wherever a split gains more, so the caller
+    initialises both. `nodes` receives the leaf of every row, whether or not it is in `ranges`.
     """
-    slopes, curvatures, axes, n_rows, ranges, n_ranges, depth, *rest = arguments
-    tried, n_tried, shifts, dropped, limits, sums, gains, splits, nodes = rest
     with code.loop(0, n_rows) as row:
         nodes[row] = 1
     with code.loop(0, depth) as level:
-        first, bits = code.integer(1) << level, dropped[level]
-        width = (code.integer(BINS) >> bits) + 1
-        with code.loop(level * n_tried, (level + 1) * n_tried) as turn:
-            axis, shift = tried[turn], shifts[turn] >> (code.integer(BITS) - bits)
-            with code.loop(0, first * width * 2) as entry:
-                sums[entry] = 0.0
-            bins, own = axes + axis * n_rows, sums + (code.integer(0) - first * width * 2)
-            with _rows_in(code, ranges, n_ranges) as row:
-                entry = (nodes[row] * width + ((bins[row] + shift) >> bits)) * 2
-                own[entry] += slopes[row]
-                own[entry + 1] += curvatures[row]
-            with code.loop(first, first * 2) as node:
-                gain, last = _best_cut(code, own + node * width * 2, width, limits)
-                with code.when(gains[node] < gain):
-                    gains[node], splits[node * 2] = gain, axis
-                    splits[node * 2 + 1] = ((last + 1) << bits) - shift - 1
-        _step_down(code, axes, n_rows, splits, nodes)
+        # The level's nodes are n_nodes to 2 n_nodes - 1.
+        n_nodes = 1 << level
+        n_dropped = dropped_bits[level]
+        # The shift can move a row into one more coarse bin.
+        n_bins = code.integer(BINS).unsigned_shift(n_dropped) + 1
+        with code.loop(level * n_candidates, (level + 1) * n_candidates) as candidate:
+            axis = candidate_axes[candidate]
+            shift = shifts[candidate].unsigned_shift(BITS - n_dropped)
+
+            # The histograms are n_nodes×n_bins×2, with sums of gradients and of Hessians.
+            with code.loop(0, n_nodes * n_bins * 2) as entry:
+                histograms[entry] = 0.0
+            bins = axes + axis * n_rows
+            # Where the histogram of node 0 would be, so that a node's number can index them.
+            by_node = histograms - n_nodes * n_bins * 2
+            with _loop_over_ranges(code, ranges, n_ranges) as row:
+                first_bin = nodes[row] * n_bins
+                coarse_bin = (bins[row] + shift).unsigned_shift(n_dropped)
+                entry = (first_bin + coarse_bin) * 2
+                by_node[entry] += gradients[row]
+                by_node[entry + 1] += hessians[row]
+
+            with code.loop(n_nodes, n_nodes * 2) as node:
+                gain, last_left = _best_split(code, by_node + node * n_bins * 2, n_bins, limits)
+                with code.when(gain > gains[node]):
+                    gains[node] = gain
+                    splits[node * 2] = axis
+                    # The last of the original bins that falls in the coarse bin `last_left`.
+                    splits[node * 2 + 1] = ((last_left + 1) << n_dropped) - shift - 1
+        _descend_one_level(code, axes, n_rows, splits, nodes)
 
 
-def _best_cut(code: Code, sums: Value, width: Value, limits: Value) -> tuple[Value, Value]:
-    """Return the largest gain of a cut in this histogram, and the last bin to its left."""
-    penalty, least, zero = limits[0], limits[1], code.number(0.0)
-    total = [zero, zero]
-    with code.loop(0, width, carried=total) as b:
-        total[:] = total[0] + sums[b * 2], total[1] + sums[b * 2 + 1]
-    (G, H), state = total, [zero, zero, zero, code.integer(0)]
-    with code.loop(0, (least * 2.0 > H).choose(code.integer(0), width), carried=state) as b:
-        left_g, left_h = state[0] + sums[b * 2], state[1] + sums[b * 2 + 1]
-        right_g, right_h = G - left_g, H - left_h
-        left, right = left_h + penalty, right_h + penalty
-        gain = (left_g * left_g * right + right_g * right_g * left) / (left * right)
-        is_best = (state[2] < gain) & (least < left_h) & (least < right_h)
-        state[:] = left_g, left_h, is_best.choose(gain, state[2]), is_best.choose(b, state[3])
-    return state[2] - G * G / (H + penalty), state[3]
+def _best_split(
+    code: Code, histogram: Pointer, n_bins: Value, limits: Pointer
+) -> tuple[Value, Value]:
+    """Return the largest gain of a split of one node's histogram, and the last bin to its left.
+
+    `limits` holds the L2 penalty λ, and the sum of Hessians that each child must exceed. For sums G
+    of gradients and H of Hessians, a node scores G² / (H + λ). The gain is the children's scores
+    minus the parent's, as in XGBoost (Chen and Guestrin 2016). It is at most 0 if no split is
+    allowed.
+    """
+    penalty = limits[0]
+    min_child_hessian = limits[1]
+    zero = code.real(0.0)
+
+    totals = [zero, zero]
+    with code.loop(0, n_bins, carried=totals) as b:
+        totals[0] += histogram[b * 2]
+        totals[1] += histogram[b * 2 + 1]
+    G, H = totals
+
+    is_too_small = min_child_hessian * 2.0 > H
+    n_bins_to_scan = is_too_small.select(code.integer(0), n_bins)
+    state = [zero, zero, zero, code.integer(0)]
+    with code.loop(0, n_bins_to_scan, carried=state) as b:
+        G_left, H_left, best_score, best_bin = state
+        G_left += histogram[b * 2]
+        H_left += histogram[b * 2 + 1]
+        G_right = G - G_left
+        H_right = H - H_left
+        # The children's scores are put over a common denominator, to save a division.
+        left_denominator = H_left + penalty
+        right_denominator = H_right + penalty
+        numerator = G_left * G_left * right_denominator + G_right * G_right * left_denominator
+        score = numerator / (left_denominator * right_denominator)
+        is_best = (
+            (score > best_score) & (H_left > min_child_hessian) & (H_right > min_child_hessian)
+        )
+        state[:] = [G_left, H_left, is_best.select(score, best_score), is_best.select(b, best_bin)]
+    _, _, best_score, best_bin = state
+    return best_score - G * G / (H + penalty), best_bin
 
 
-def _step_down(code: Code, axes: Value, n_rows: Value, splits: Value, nodes: Value) -> None:
+def _descend_one_level(
+    code: Code, axes: Pointer, n_rows: Value, splits: Pointer, nodes: Pointer
+) -> None:
+    """Move each row from its node to the child that the node's split sends it to."""
     with code.loop(0, n_rows) as row:
-        node = nodes[row] * 2
-        nodes[row] = node + (splits[node + 1] < axes[splits[node] * n_rows + row]).counted()
+        # Twice a node's number is both its left child and the start of its row of `splits`.
+        left_child = nodes[row] * 2
+        last_left_bin = splits[left_child + 1]
+        axis = splits[left_child]
+        goes_right = axes[axis * n_rows + row] > last_left_bin
+        nodes[row] = left_child + goes_right.to_indicator()
 
 
-def find_leaves(code: Code, *arguments: Value) -> None:
-    """Write, for each tree and row, the number of its leaf among those of all the trees."""
-    cells, axes, n_rows, splits, n_trees, depth, offset = arguments
+def find_leaves(
+    code: Code,
+    cells: Pointer,
+    axes: Pointer,
+    n_rows: Value,
+    splits: Pointer,
+    n_trees: Value,
+    depth: Value,
+    first_cell: Value,
+) -> None:
+    """Write each row's leaf in each tree to `cells` (n_trees×n_rows).
+
+    `splits` is n_trees×2^depth×2. The leaves of all trees are numbered in turn from `first_cell`.
+    """
     with code.loop(0, n_trees) as tree:
-        nodes, size = cells + tree * n_rows, code.integer(1) << depth
+        nodes = cells + tree * n_rows
+        n_leaves = 1 << depth
         with code.loop(0, n_rows) as row:
             nodes[row] = 1
         with code.loop(0, depth):
-            _step_down(code, axes, n_rows, splits + tree * size * 2, nodes)
+            _descend_one_level(code, axes, n_rows, splits + tree * n_leaves * 2, nodes)
+        # A tree's first leaf is its node n_leaves.
         with code.loop(0, n_rows) as row:
-            nodes[row] += offset + (tree - 1) * size
+            nodes[row] += first_cell + (tree - 1) * n_leaves
 
 
-def hash_cells(code: Code, *arguments: Value) -> None:
-    """Write a 64-bit key for the cell of each row, in the grid that these terms describe."""
-    keys, axes, n_rows, terms, n_terms = arguments
+# Grids. Most of a grid's boxes are empty, so those that hold rows are kept in a hash table.
+
+
+def hash_cells(
+    code: Code, keys: Pointer, axes: Pointer, n_rows: Value, terms: Pointer, n_terms: Value
+) -> None:
+    """Write to `keys` (int64) a hash of each row's cell, in the grid that has these terms."""
     with code.loop(0, n_rows) as row:
         keys[row] = 1
-    with code.loop(0, n_terms * TERM_SIZE, TERM_SIZE) as term:
-        bins, shift, bits = axes + terms[term] * n_rows, terms[term + 1], terms[term + 2]
+    with code.loop(0, n_terms * _TERM_SIZE, _TERM_SIZE) as term:
+        bins = axes + terms[term] * n_rows
+        shift = terms[term + 1]
+        n_dropped = terms[term + 2]
         with code.loop(0, n_rows) as row:
-            keys[row] = (keys[row] + ((bins[row] + shift) >> bits)) * _MIXER
+            key = keys[row]
+            interval = (bins[row] + shift).unsigned_shift(n_dropped)
+            keys[row] = (key + interval) * _HASH_MULTIPLIER
 
 
-def _slot(code: Code, key: Value, slots: Value, bits: Value, known: Value) -> Value:
-    """Return the slot that holds this key's cell, or else the empty one where it would go."""
-    mask = (code.integer(1) << bits) - 1
+def _find_slot(
+    code: Code, key: Value, slots: Pointer, slot_bits: Value, cell_keys: Pointer
+) -> Value:
+    """Return the slot that holds this key's cell, or else the empty slot where it would go.
 
-    def is_taken_by_another(slot: Value) -> Value:
-        cell = slots[slot & mask]
-        return cell.differs(0) & known[cell].differs(key)
-
-    return code.first_from(key >> (code.integer(64) - bits), is_taken_by_another) & mask
-
-
-def number_cells(code: Code, *arguments: Value) -> None:
-    """Give each new key the next cell after `count`, and write the cell of every key.
-
-    `slots` is a hash table of 2^bits cells, in which 0 is empty, and `known` has each cell's key.
+    The search is by linear probing, from the slot that the key's top bits name. It ends only if
+    the table has an empty slot.
     """
-    cells, keys, n_rows, slots, bits, known, count = arguments
+    mask = (1 << slot_bits) - 1
+
+    def holds_another_key(slot: Value) -> Value:
+        cell = slots[slot & mask]
+        return (cell != 0) & (cell_keys[cell] != key)
+
+    first_slot = key.unsigned_shift(64 - slot_bits)
+    return code.count_while(first_slot, holds_another_key) & mask
+
+
+def number_cells(
+    code: Code,
+    cells: Pointer,
+    keys: Pointer,
+    n_rows: Value,
+    slots: Pointer,
+    slot_bits: Value,
+    cell_keys: Pointer,
+    last_cell: Pointer,
+) -> None:
+    """Insert the keys in a hash table, and write each one's cell number to `cells`.
+
+    Each of the 2^slot_bits `slots` holds a cell number, or 0 if it is empty. A new key takes the
+    number after `last_cell[0]`, which counts up, and is recorded at that index of `cell_keys`.
+    """
     with code.loop(0, n_rows) as row:
-        slot = _slot(code, keys[row], slots, bits, known)
+        slot = _find_slot(code, keys[row], slots, slot_bits, cell_keys)
         with code.when(slots[slot] < 1):
-            count[0] += 1
-            slots[slot], known[count[0]] = count[0], keys[row]
+            last_cell[0] += 1
+            new_cell = last_cell[0]
+            key = keys[row]
+            slots[slot] = new_cell
+            cell_keys[last_cell[0]] = key
         cells[row] = slots[slot]
 
 
-def find_cells(code: Code, *arguments: Value) -> None:
-    """Write the cell of each row in each grid, or 0 if it is in none that the grid has.
+def find_cells(
+    code: Code,
+    cells: Pointer,
+    axes: Pointer,
+    n_rows: Value,
+    terms: Pointer,
+    layout: Pointer,
+    n_grids: Value,
+    slots: Pointer,
+    cell_keys: Pointer,
+    keys: Pointer,
+) -> None:
+    """Write each row's cell in each grid to `cells` (n_grids×n_rows), or 0 for an unknown cell.
 
-    A row of `layout` has a grid's first term, its number of terms, its first slot and their bits.
+    `terms` and `slots` hold those of all the grids, and each grid's row of `layout` says where its
+    own are. The hash tables are those of `number_cells`. `keys` is workspace for n_rows int64.
     """
-    cells, axes, n_rows, terms, layout, n_grids, slots, known, keys = arguments
     with code.loop(0, n_grids) as grid:
-        first, n_terms, start, bits = (layout[grid * 4 + i] for i in range(4))
-        hash_cells(code, keys, axes, n_rows, terms + first * TERM_SIZE, n_terms)
-        own, found = slots + start, cells + grid * n_rows
+        first_term, n_terms, first_slot, slot_bits = (
+            layout[grid * _LAYOUT_SIZE + i] for i in range(_LAYOUT_SIZE)
+        )
+        hash_cells(code, keys, axes, n_rows, terms + first_term * _TERM_SIZE, n_terms)
+        grid_slots = slots + first_slot
+        grid_cells = cells + grid * n_rows
         with code.loop(0, n_rows) as row:
-            found[row] = own[_slot(code, keys[row], own, bits, known)]
+            slot = _find_slot(code, keys[row], grid_slots, slot_bits, cell_keys)
+            grid_cells[row] = grid_slots[slot]
 
 
-def gather(code: Code, n_outputs: int, *arguments: Value) -> None:
-    """Add the values of its cell in each partition to each row's scores."""
-    scores, values, cells, n_rows, n_partitions = arguments
-    with code.loop(0, n_partitions) as partition, code.loop(0, n_rows) as row:
-        own, cell = scores + row * n_outputs, values + cells[partition * n_rows + row] * n_outputs
-        for output in range(n_outputs):
-            own[output] += cell[output]
+# Sums over cells, of trees and grids alike.
 
 
-def scatter(code: Code, width: int, *arguments: Value) -> None:
-    """Add the entries of each row in `ranges` to the sums of its cell in each partition."""
-    sums, entries, cells, n_rows, n_partitions, ranges, n_ranges = arguments
-    with code.loop(0, n_partitions) as partition, _rows_in(code, ranges, n_ranges) as row:
-        own, cell = entries + row * width, sums + cells[partition * n_rows + row] * width
-        for entry in range(width):
-            cell[entry] += own[entry]
+def gather(
+    code: Code,
+    n_outputs: int,
+    scores: Pointer,
+    values: Pointer,
+    cells: Pointer,
+    n_rows: Value,
+    n_partitions: Value,
+) -> None:
+    """Add values[cells[partition, row]] to scores[row], for each partition and row.
 
-
-def tally(code: Code, *arguments: Value) -> None:
-    """Add up the slopes, the curvatures, the squared slopes and the number of rows in each cell."""
-    sums, slopes, curvatures, cells, ranges, n_ranges = arguments
-    with _rows_in(code, ranges, n_ranges) as row:
-        cell, slope = sums + cells[row] * 4, slopes[row]
-        for entry, value in enumerate([slope, curvatures[row], slope * slope, 1.0]):
-            cell[entry] += value
-
-
-def left_out_gains(code: Code, n_penalties: int, *arguments: Value) -> None:
-    """For each penalty, write twice the fall in the loss if each row gets its cell's other rows.
-
-    A cell of n rows has the sums G, H and Q of `tally`. With R = H (n - 1) / n, it gains
-    2 (G² - Q) / (R + penalty) - (H / n) ((n - 2) G² + Q) / (R + penalty)².
+    `scores` is n_rows×n_outputs, and `values` is n_cells×n_outputs.
     """
-    gains, penalties, sums, n_cells = arguments
-    totals = [code.number(0.0)] * n_penalties
+    with code.loop(0, n_partitions) as partition, code.loop(0, n_rows) as row:
+        row_scores = scores + row * n_outputs
+        cell_values = values + cells[partition * n_rows + row] * n_outputs
+        for output in range(n_outputs):
+            row_scores[output] += cell_values[output]
+
+
+def scatter(
+    code: Code,
+    width: int,
+    sums: Pointer,
+    entries: Pointer,
+    cells: Pointer,
+    n_rows: Value,
+    n_partitions: Value,
+    ranges: Pointer,
+    n_ranges: Value,
+) -> None:
+    """Add entries[row] to sums[cells[partition, row]], for each partition and each row in `ranges`.
+
+    `entries` is n_rows×width, and `sums` is n_cells×width. This is the transpose of `gather`.
+    """
+    with (
+        code.loop(0, n_partitions) as partition,
+        _loop_over_ranges(code, ranges, n_ranges) as row,
+    ):
+        row_entries = entries + row * width
+        cell_sums = sums + cells[partition * n_rows + row] * width
+        for column in range(width):
+            cell_sums[column] += row_entries[column]
+
+
+def tally(
+    code: Code,
+    sums: Pointer,
+    gradients: Pointer,
+    hessians: Pointer,
+    cells: Pointer,
+    ranges: Pointer,
+    n_ranges: Value,
+) -> None:
+    """Add to `sums` (n_cells×4) each cell's gradients, Hessians, squared gradients and count."""
+    with _loop_over_ranges(code, ranges, n_ranges) as row:
+        cell_sums = sums + cells[row] * _N_CELL_SUMS
+        gradient = gradients[row]
+        terms: list[Value | float] = [gradient, hessians[row], gradient * gradient, 1.0]
+        for column, term in enumerate(terms):
+            cell_sums[column] += term
+
+
+def left_out_gains(
+    code: Code, n_penalties: int, gains: Pointer, penalties: Pointer, sums: Pointer, n_cells: Value
+) -> None:
+    """Write, for each L2 penalty, twice the leave-one-out reduction of the loss by a partition.
+
+    Each row takes the Newton step that is fitted to the other rows of its cell, with the cell's
+    mean Hessian for every row. A cell of n rows has the sums G, H and Q of `tally`. With
+    R = H (n - 1) / n, it gains, to second order,
+
+        2 (G² - Q) / (R + penalty) - (H / n) ((n - 2) G² + Q) / (R + penalty)².
+    """
+    totals = [code.real(0.0)] * n_penalties
     with code.loop(0, n_cells, carried=totals) as cell:
-        G, H, Q, n = (sums[cell * 4 + i] for i in range(4))
-        mean, is_shared = H / n.at_least(1.0), n.like(1.5) < n
-        linear = is_shared.choose((G * G - Q) * 2.0, 0.0)
-        square = is_shared.choose(mean * ((n - 2.0) * G * G + Q), 0.0)
+        G, H, Q, n = (sums[cell * _N_CELL_SUMS + i] for i in range(_N_CELL_SUMS))
+        mean_hessian = H / n.at_least(1.0)
+        # The count is a float, and a cell of fewer than two rows gains nothing.
+        has_other_rows = n > 1.5
+        linear = has_other_rows.select((G * G - Q) * 2.0, 0.0)
+        quadratic = has_other_rows.select(mean_hessian * ((n - 2.0) * G * G + Q), 0.0)
         for i in range(n_penalties):
-            inverse = H.like(1.0) / (H - mean + penalties[i])
-            totals[i] += inverse * (linear - square * inverse)
+            inverse = 1.0 / (H - mean_hessian + penalties[i])
+            totals[i] += inverse * (linear - quadratic * inverse)
     for i, total in enumerate(totals):
         gains[i] = total
