@@ -1,4 +1,9 @@
-"""Two flaws of real tables that would mislead what is learnt from a sample: copies and outliers."""
+"""Guards against duplicated rows and outliers, which would mislead what is learnt from a sample.
+
+A duplicate among validation rows makes a model that memorises look accurate, and an outlier can
+dominate a squared error. The encoder, the choice of bandwidths and landmarks, and the self-tuning
+models call these functions on their samples.
+"""
 
 import numpy as np
 import pandas as pd
@@ -6,51 +11,80 @@ import scipy.sparse
 
 from dask_rff.utils.arrays import Array, Matrix
 
-# Fewer distinct rows than this are levels, and not copies.
+# With fewer distinct rows than this, repeats are categories and not duplicates. A heuristic.
 FEWEST_ORIGINALS = 20
-# Rows that repeat more often than this on average are levels, even if their y never differs.
-_MOST_COPIES = 20
-# Below this chance that two rows agree in y, those that do are hardly a coincidence.
+# So are rows that occur more often than this on average, even if y never differs. A heuristic.
+_MAX_MEAN_OCCURRENCES = 20
+# If two random rows agree in y less often than this, agreement is good evidence. A heuristic.
 _RARE_AGREEMENT = 0.05
+# In that case, this share of the duplicates may have an edited y. A heuristic.
+_MAX_EDITED_SHARE = 0.5
+# Otherwise they may disagree only this many times as often as random rows do. A heuristic.
+_MAX_RELATIVE_DISAGREEMENT = 0.05
+# The leading rows from which `row_groups` takes each column's scale. Only its order matters.
+_N_SCALE_ROWS = 1000
+# Times `tail`, the distance to the fences in ranges. At the quartiles it gives Tukey's 3.
+_FENCE_FACTOR = 12
 
 
 def are_copies(keys: Array, Y: Array) -> bool:
-    """Whether rows with the same key are copies of one observation, as their y (n×P) shows.
+    """Whether rows that share a key are duplicates of one observation, judging by Y (n×P).
 
-    A few of them may have been edited. Rows that often differ in y are separate observations.
+    Duplicates agree in y, apart from a few that were edited. Rows with the same key that often
+    differ in y are separate observations.
     """
-    distinct, first, which = np.unique(keys, return_index=True, return_inverse=True)
-    if (n_repeats := len(keys) - len(distinct)) == 0 or len(distinct) * _MOST_COPIES < len(keys):
+    _, first_rows, key_codes = np.unique(keys, return_index=True, return_inverse=True)
+    n_distinct = len(first_rows)
+    n_repeats = len(keys) - n_distinct
+    if n_repeats == 0 or len(keys) > n_distinct * _MAX_MEAN_OCCURRENCES:
         return False
-    counts = np.unique(Y[first], axis=0, return_counts=True)[1]
-    chance = counts @ (counts - 1) / max(len(first) * (len(first) - 1), 1)
-    # Labels that are easy to predict agree often without being copies.
-    allowed = 0.5 if chance < _RARE_AGREEMENT else 0.05 * (1 - chance)
-    return bool((Y[first][which] != Y).any(axis=1).sum() <= allowed * n_repeats)
+
+    # The chance that two rows with different keys have the same y.
+    _, y_counts = np.unique(Y[first_rows], axis=0, return_counts=True)
+    chance_agreement = y_counts @ (y_counts - 1) / max(n_distinct * (n_distinct - 1), 1)
+    if chance_agreement < _RARE_AGREEMENT:
+        max_disagreement = _MAX_EDITED_SHARE
+    else:
+        # Labels that are easy to predict agree often without being duplicates.
+        max_disagreement = _MAX_RELATIVE_DISAGREEMENT * (1 - chance_agreement)
+
+    differs_from_first = (Y[first_rows][key_codes] != Y).any(axis=1)
+    return bool(differs_from_first.sum() <= max_disagreement * n_repeats)
 
 
 def row_groups(X: Matrix) -> Array:
-    """Return a number for each row, which only equal rows share, counting up as they appear."""
-    # Random multiples add up alike only for rows that are alike.
-    factors = np.random.RandomState(0).random_sample(X.shape[1]) + 1
+    """Return a code for each row that only equal rows share, numbered in order of appearance."""
+    # A random projection serves as a hash: different rows almost surely project differently.
+    direction = np.random.RandomState(0).random_sample(X.shape[1]) + 1
     if scipy.sparse.issparse(X):
-        sums = X @ factors
+        projections = X @ direction
     else:
-        sums = np.einsum("ij,j->i", X, factors / (np.abs(X[:1000].astype(float)).max(axis=0) + 1))
-    return pd.factorize(sums, use_na_sentinel=False)[0]
+        # Scaling keeps a column of large values from hiding the others in its rounding error.
+        scales = np.abs(X[:_N_SCALE_ROWS].astype(float)).max(axis=0) + 1
+        projections = np.einsum("ij,j->i", X, direction / scales)
+    codes, _ = pd.factorize(projections, use_na_sentinel=False)
+    return codes
 
 
 def originals(X: Matrix, Y: Array) -> Array | slice:
-    """Return the first of each set of copies if the rows hold copies, and otherwise all rows."""
-    first = np.unique(groups := row_groups(X), return_index=True)[1]
-    return first if len(first) >= FEWEST_ORIGINALS and are_copies(groups, Y) else slice(None)
+    """Return an index of the rows without their duplicates.
+
+    It takes the first of each set of equal rows of X if Y (n×P) shows them to be duplicates, and
+    otherwise all rows.
+    """
+    groups = row_groups(X)
+    _, first_rows = np.unique(groups, return_index=True)
+    if len(first_rows) >= FEWEST_ORIGINALS and are_copies(groups, Y):
+        return first_rows
+    return slice(None)
 
 
 def clipped(Y: Array, tail: float = 0.25) -> Array:
-    """Hold each column near its range without this share at each end, unless that is one value.
+    """Clip each column to fences beyond its quantiles `tail` and 1 - `tail`.
 
-    For quartiles, the bounds are three interquartile ranges beyond them.
+    The fences lie 12 · `tail` times the range between those quantiles outside it. For quartiles,
+    these are Tukey's outer fences. A column whose two quantiles are equal is left as it is.
     """
     low, high = np.quantile(Y, [tail, 1 - tail], axis=0)
-    reach = np.where(high > low, 12 * tail * (high - low), np.inf)
-    return np.clip(Y, low - reach, high + reach)
+    margin = np.where(high > low, _FENCE_FACTOR * tail * (high - low), np.inf)
+    return np.clip(Y, low - margin, high + margin)

@@ -1,11 +1,15 @@
-"""The additive summary of some rows: means and centred moments.
+"""The sufficient statistics of a linear model for some rows: means and centred sums of products.
 
-Raw sums would lose everything to an offset in y or in the features, so two summaries combine
-by the pairwise formulas of Chan, Golub and LeVeque.
+Each task of a fit summarises its rows as `Moments`, and these are merged up a tree. Users see the
+result as a `Gram`. Uncentred sums would lose all their digits to an offset in y or in the features,
+so summaries are centred, and combine by the pairwise formulas of Chan, Golub and LeVeque.
+
+z is a row's D features, y its P responses and w its weight. Z and Y are the matrices of all rows.
 """
 
 import json
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -15,7 +19,16 @@ from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as, saved_fields
 
 _EPSILON = float(np.finfo(np.float64).eps)
-_ARRAYS = ("z_mean", "y_mean", "zz", "yz", "yy", "noise")
+# The fields that a checkpoint always holds as arrays.
+_ARRAY_FIELDS = ("z_mean", "y_mean", "zz", "yz", "yy", "noise")
+# The key under which a checkpoint holds the other fields, as JSON.
+_JSON_KEY = "rest"
+# A subtraction that leaves less than this share of the weight has left only rounding error.
+_MIN_REMAINING_WEIGHT = 16 * _EPSILON
+# How far below 0 a subtraction may leave a sum, relative to its terms. A generous heuristic.
+_SUBTRACTION_TOLERANCE = 1e-9
+# And how far below 0 it may leave a sum of squares, as a multiple of its `noise`. Likewise.
+_NOISE_TOLERANCE = 100
 
 
 @saved_as(
@@ -26,47 +39,79 @@ _ARRAYS = ("z_mean", "y_mean", "zz", "yz", "yy", "noise")
 )
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Weighted moments of features z (D) and responses y (P). Only `absorb` changes them."""
+    """Weighted moments of features and responses. Only `merge_in_place` modifies their arrays."""
 
     n_rows: int
-    n_weighted: int  # rows with a weight above 0
-    n_fourier_sums: int  # those of them that took the Fourier-sum route
+    # The number of rows with a weight above 0.
+    n_weighted: int
+    # How many of those were summed by a non-uniform FFT, and not by matrix products.
+    n_fourier_sums: int
+    # The number of blocks in which the rows were summed.
     n_blocks: int
+    # Σ w.
     weight: float
+    # z̄, of length D.
     z_mean: Array
+    # ȳ, of length P.
     y_mean: Array
-    zz: Array  # Σ w (z - z̄)'(z - z̄), packed
-    yz: Array  # Σ w (y - ȳ)'(z - z̄), P×D
-    yy: Array  # Σ w (y - ȳ)², P
-    noise: Array  # D; the size of the rounding error of zz, as a diagonal matrix
-    classes: Classes | None  # what the P one-hot responses stand for
-    weight_squares: float = 0.0  # Σ w², or 0 in a summary of format 1
-    # The diagonals of zz and yy before each subtraction, whose rounding error outlives them.
+    # Σ w (z - z̄)'(z - z̄), of which one triangle is held as in `packed`.
+    zz: Array
+    # Σ w (y - ȳ)'(z - z̄), P×D.
+    yz: Array
+    # Σ w (y - ȳ)², of length P.
+    yy: Array
+    # The size of the rounding error of zz, as the D entries of a diagonal matrix.
+    noise: Array
+    # For one-hot responses, the class of each. None for numeric responses.
+    classes: Classes | None
+    # Σ w², or 0 in a summary that was saved in format 1.
+    weight_squares: float = 0.0
+    # The diagonal of zz before each subtraction, added up. Its rounding error is still in zz.
     z_cancelled: Array | float = 0.0
+    # The same for yy.
     y_cancelled: Array | float = 0.0
 
     @classmethod
     def zero(cls, n_components: int, n_outputs: int, classes: Classes | None) -> "Moments":
-        D, P = n_components, n_outputs
-        z, y, zz = np.zeros(D), np.zeros(P), np.zeros(packed.packed_size(D))
-        return cls(0, 0, 0, 0, 0.0, z, y, zz, np.zeros((P, D)), y, z, classes)
+        """Return the moments of no rows."""
+        return cls(
+            n_rows=0,
+            n_weighted=0,
+            n_fourier_sums=0,
+            n_blocks=0,
+            weight=0.0,
+            z_mean=np.zeros(n_components),
+            y_mean=np.zeros(n_outputs),
+            zz=np.zeros(packed.packed_size(n_components)),
+            yz=np.zeros((n_outputs, n_components)),
+            yy=np.zeros(n_outputs),
+            noise=np.zeros(n_components),
+            classes=classes,
+        )
 
     def to_arrays(self, prefix: str = "") -> dict[str, Array]:
-        """Return the arrays that stand for these moments in a checkpoint."""
-        stored = {name: getattr(self, held) for name, held in saved_fields(Moments).items()}
-        arrays = {name: value for name, value in stored.items() if isinstance(value, np.ndarray)}
-        rest = {name: value for name, value in stored.items() if name not in arrays}
-        arrays["rest"] = np.array(json.dumps(rest, default=lambda label: {"bytes": label.hex()}))
-        return {prefix + name: array for name, array in arrays.items()}
+        """Return these moments as named arrays, for a checkpoint."""
+        arrays = {}
+        other_fields = {}
+        for stored_name, attribute in saved_fields(Moments).items():
+            value = getattr(self, attribute)
+            if isinstance(value, np.ndarray):
+                arrays[prefix + stored_name] = value
+            else:
+                other_fields[stored_name] = value
+        arrays[prefix + _JSON_KEY] = np.array(json.dumps(other_fields, default=_bytes_to_json))
+        return arrays
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Array], prefix: str = "") -> "Moments":
-        stored = json.loads(arrays[f"{prefix}rest"].item())
-        stored["classes"] = stored["classes"] and tuple(
-            bytes.fromhex(c["bytes"]) if isinstance(c, dict) else c for c in stored["classes"]
-        )
-        stored |= {name: arrays[prefix + name] for name in _ARRAYS}
-        return cls(**{saved_fields(cls)[name]: value for name, value in stored.items()})
+        """Rebuild moments from the result of `to_arrays`."""
+        fields = json.loads(arrays[prefix + _JSON_KEY].item())
+        if fields["classes"]:
+            fields["classes"] = tuple(map(_label_from_json, fields["classes"]))
+        for stored_name in _ARRAY_FIELDS:
+            fields[stored_name] = arrays[prefix + stored_name]
+        attributes = saved_fields(cls)
+        return cls(**{attributes[stored_name]: value for stored_name, value in fields.items()})
 
     def __sizeof__(self) -> int:
         # Dask schedules and spills by this size.
@@ -74,34 +119,35 @@ class Moments:
 
     @property
     def method(self) -> str:
+        """How the rows were summed: "blas", "nufft", or "mixed" for some of each."""
         if self.n_fourier_sums == 0:
             return "blas"
         return "nufft" if self.n_fourier_sums == self.n_weighted else "mixed"
 
     def feature_products(self) -> Array:
-        """S = Z'Z, newly allocated."""
+        """Return the uncentred S = Z'Z (D×D), newly allocated."""
         uncentred = self.zz.copy()
-        packed.add_products(uncentred, self.z_mean[None], self.weight)
+        packed.add_products(uncentred, self.z_mean[None], factor=self.weight)
         return packed.unpack(uncentred, len(self.z_mean))
 
     def cross_products(self) -> Array:
-        """G0 = Y'Z."""
+        """Return the uncentred G0 = Y'Z (P×D)."""
         return self.yz + self.weight * np.outer(self.y_mean, self.z_mean)
 
     def response_squares(self) -> Array:
-        """Each output's ‖y‖²."""
+        """Return each response's uncentred sum of squares."""
         return self.yy + self.weight * self.y_mean**2
 
     def feature_squares(self) -> Array:
-        """The diagonal of S."""
-        return packed.diagonal(self.zz, len(self.z_mean)) + self.weight * self.z_mean**2
+        """Return each feature's uncentred sum of squares, which is the diagonal of S."""
+        return _centred_feature_squares(self) + self.weight * self.z_mean**2
 
     def centred_products(self) -> Array:
-        """`zz` as a full matrix, newly allocated."""
+        """Return `zz` as a full matrix (D×D), newly allocated."""
         return packed.unpack(self.zz, len(self.z_mean))
 
     def mixed(self, mixing: Array | None) -> "Moments":
-        """The moments of the features z·mixing."""
+        """Return the moments of the features z @ mixing. None stands for the identity."""
         if mixing is None:
             return self
         zz = packed.pack(mixing.T @ (self.centred_products() @ mixing))
@@ -110,7 +156,7 @@ class Moments:
         return replace(self, z_mean=self.z_mean @ mixing, zz=zz, yz=self.yz @ mixing, noise=noise)
 
     def selected(self, columns: Array, factor: float) -> "Moments":
-        """The moments of the features factor·z[columns]."""
+        """Return the moments of the features factor · z[columns]."""
         return replace(
             self,
             z_mean=factor * self.z_mean[columns],
@@ -120,92 +166,122 @@ class Moments:
         )
 
     def reordered(self, order: Array) -> "Moments":
-        """Return the moments with their numeric responses in this order."""
-        cancelled = np.broadcast_to(self.y_cancelled, self.yy.shape)[order]
-        y_mean, yz, yy = self.y_mean[order], self.yz[order], self.yy[order]
-        return replace(self, y_mean=y_mean, yz=yz, yy=yy, y_cancelled=cancelled)
+        """Return the moments of the numeric responses y[order]."""
+        return replace(
+            self,
+            y_mean=self.y_mean[order],
+            yz=self.yz[order],
+            yy=self.yy[order],
+            y_cancelled=np.broadcast_to(self.y_cancelled, self.yy.shape)[order],
+        )
 
     def over(self, classes: Classes) -> "Moments":
-        """The same moments with one response for each of `classes`, a superset of its own."""
+        """Return the moments with a one-hot response for each of a superset of their classes."""
         if self.classes is None or classes == self.classes:
             return self
         positions = positions_in(classes, self.classes)
 
-        def spread(values: Array) -> Array:
-            result = np.zeros((len(classes), *values.shape[1:]))
-            result[positions] = values
-            return result
+        def pad_with_zeros(by_class: Array) -> Array:
+            padded = np.zeros((len(classes), *by_class.shape[1:]))
+            padded[positions] = by_class
+            return padded
 
-        y_mean, yz, yy = map(spread, (self.y_mean, self.yz, self.yy))
-        return replace(self, y_mean=y_mean, yz=yz, yy=yy, classes=classes)
+        return replace(
+            self,
+            y_mean=pad_with_zeros(self.y_mean),
+            yz=pad_with_zeros(self.yz),
+            yy=pad_with_zeros(self.yy),
+            classes=classes,
+        )
 
 
 def merge(first: Moments, second: Moments) -> Moments:
-    """The moments of both sets of rows."""
-    return _combine(first, second, 1)
+    """Return the moments of two sets of rows together."""
+    return _add_or_subtract(first, second, sign=1)
 
 
 def absorb(first: Moments, second: Moments) -> Moments:
-    """As `merge`, but into the first one's D×D triangle, which spares allocating another."""
-    return _combine(first, second, 1, first.zz)
+    """As `merge`, but reuse the memory of `first.zz`. `first` must not be used afterwards."""
+    return _add_or_subtract(first, second, sign=1, zz_out=first.zz)
 
 
 def remove(whole: Moments, part: Moments) -> Moments:
-    """The moments of the rows of `whole` that are not in `part`."""
-    rest = _combine(whole, part, -1)
-    slack = 1e-9 * whole.weight
-    counts = rest.weight * rest.y_mean if rest.classes is not None else np.zeros(1)
-    squares = packed.diagonal(rest.zz, len(rest.z_mean))
-    if (
-        rest.n_rows < 0
-        or whole.weight - part.weight < -slack
-        or (rest.n_rows == 0 and rest.weight > 0)
-        or counts.min() < -slack
-        or (squares < -100 * rest.noise - 1e-9 * whole.weight * whole.z_mean**2).any()
-    ):
+    """Return the moments of the rows of `whole` that are not in `part`.
+
+    The result records how much was cancelled, for `precision.warn_if_cancelled`.
+    """
+    remainder = _add_or_subtract(whole, part, sign=-1)
+    if _is_impossible(remainder, whole, part):
         raise ValueError(
             f"The summary of {part.n_rows:,} rows is not a part of the one of {whole.n_rows:,} "
             "rows. Subtract only rows that were added."
         )
     if whole.n_weighted == part.n_weighted:
-        return rest
-    # Huge weights cost the rest its digits just as huge values do.
-    swamped = squares * (whole.weight / (rest.weight or whole.weight))
+        return remainder
+
+    # Removing huge weights costs the remainder its digits, just as removing huge values does.
+    weight_ratio = whole.weight / (remainder.weight or whole.weight)
+    z_cancelled = np.maximum(
+        _centred_feature_squares(whole), _centred_feature_squares(remainder) * weight_ratio
+    )
+    # One-hot responses are all of one size, so none can swamp the others.
+    y_cancelled = remainder.y_cancelled + whole.yy if whole.classes is None else 0.0
     return replace(
-        rest,
+        remainder,
         n_weighted=whole.n_weighted - part.n_weighted,
-        z_cancelled=rest.z_cancelled + np.maximum(packed.diagonal(whole.zz, len(squares)), swamped),
-        # One-hot responses are all of one size, so none can swamp the others.
-        y_cancelled=rest.y_cancelled + whole.yy if whole.classes is None else 0.0,
+        z_cancelled=remainder.z_cancelled + z_cancelled,
+        y_cancelled=y_cancelled,
     )
 
 
-def _combine(a: Moments, b: Moments, sign: int, out: Array | None = None) -> Moments:
+def require_weight(total: float) -> None:
+    """Raise unless the total weight of the rows is positive."""
+    if total <= 0:
+        raise ValueError(
+            "There is nothing to use: X has no rows, or every sample weight is zero. At least "
+            "one row needs a positive weight."
+        )
+
+
+def _add_or_subtract(
+    a: Moments, b: Moments, sign: Literal[1, -1], zz_out: Array | None = None
+) -> Moments:
+    """Return the moments of a's rows with b's added or, as if their weights were negative, removed.
+
+    Each centred sum gains a term between the groups. For their weights Wa and Wb, and the
+    difference d of their means, that of zz is d'd · Wa Wb / (Wa + Wb).
+    """
     if a.classes is not None and b.classes is not None:
         classes = unite(a.classes, b.classes)
-        a, b = a.over(classes), b.over(classes)
-    n_rows, n_blocks = a.n_rows + sign * b.n_rows, max(0, a.n_blocks + sign * b.n_blocks)
+        a = a.over(classes)
+        b = b.over(classes)
+    n_rows = a.n_rows + sign * b.n_rows
+    n_blocks = max(0, a.n_blocks + sign * b.n_blocks)
     weight = a.weight + sign * b.weight
-    if weight <= 16 * _EPSILON * a.weight:
+    if weight <= _MIN_REMAINING_WEIGHT * a.weight:
         empty = Moments.zero(len(a.z_mean), len(a.y_mean), a.classes)
         return replace(empty, n_rows=n_rows, n_blocks=n_blocks)
-    share = sign * b.weight / weight
-    between = a.weight * share
-    dz, dy = b.z_mean - a.z_mean, b.y_mean - a.y_mean
-    zz = (np.add if sign > 0 else np.subtract)(a.zz, b.zz, out=out)
-    packed.add_products(zz, dz[None], between)
+
+    b_share = sign * b.weight / weight
+    between_weight = a.weight * b_share
+    z_difference = b.z_mean - a.z_mean
+    y_difference = b.y_mean - a.y_mean
+    add_or_subtract = np.add if sign > 0 else np.subtract
+    zz = add_or_subtract(a.zz, b.zz, out=zz_out)
+    packed.add_products(zz, z_difference[None], factor=between_weight)
     return Moments(
         n_rows=n_rows,
         n_weighted=a.n_weighted + sign * b.n_weighted,
         n_fourier_sums=a.n_fourier_sums + sign * b.n_fourier_sums,
         n_blocks=n_blocks,
         weight=weight,
-        z_mean=a.z_mean + share * dz,
-        y_mean=a.y_mean + share * dy,
+        z_mean=a.z_mean + b_share * z_difference,
+        y_mean=a.y_mean + b_share * y_difference,
         zz=zz,
-        yz=a.yz + sign * b.yz + between * np.outer(dy, dz),
-        yy=np.maximum(a.yy + sign * b.yy + between * dy**2, 0),
-        noise=a.noise + b.noise + _EPSILON * abs(between) * dz**2,
+        yz=a.yz + sign * b.yz + between_weight * np.outer(y_difference, z_difference),
+        yy=np.maximum(a.yy + sign * b.yy + between_weight * y_difference**2, 0),
+        # Rounding errors add up, whatever the sign.
+        noise=a.noise + b.noise + _EPSILON * abs(between_weight) * z_difference**2,
         classes=a.classes,
         weight_squares=a.weight_squares + sign * b.weight_squares,
         z_cancelled=a.z_cancelled + b.z_cancelled,
@@ -213,9 +289,29 @@ def _combine(a: Moments, b: Moments, sign: int, out: Array | None = None) -> Mom
     )
 
 
-def require_weight(total: float) -> None:
-    if total <= 0:
-        raise ValueError(
-            "There is nothing to use: X has no rows, or every sample weight is zero. At least "
-            "one row needs a positive weight."
-        )
+def _is_impossible(remainder: Moments, whole: Moments, part: Moments) -> bool:
+    """Whether a subtraction left moments that no rows could have, beyond its rounding error."""
+    weight_tolerance = _SUBTRACTION_TOLERANCE * whole.weight
+    if remainder.n_rows < 0 or whole.weight - part.weight < -weight_tolerance:
+        return True
+    if remainder.n_rows == 0 and remainder.weight > 0:
+        return True
+    if remainder.classes is not None:
+        class_weights = remainder.weight * remainder.y_mean
+        if class_weights.min() < -weight_tolerance:
+            return True
+    squares_tolerance = _NOISE_TOLERANCE * remainder.noise + weight_tolerance * whole.z_mean**2
+    return bool((_centred_feature_squares(remainder) < -squares_tolerance).any())
+
+
+def _centred_feature_squares(moments: Moments) -> Array:
+    return packed.diagonal(moments.zz, len(moments.z_mean))
+
+
+def _bytes_to_json(label: bytes) -> dict[str, str]:
+    """Encode the one kind of label that JSON lacks."""
+    return {"bytes": label.hex()}
+
+
+def _label_from_json(label: object) -> object:
+    return bytes.fromhex(label["bytes"]) if isinstance(label, dict) else label

@@ -1,7 +1,12 @@
-"""The precisions of products, and every rule for whether one is fine enough for a model.
+"""The precisions in which Z'Z can be summed, and the rules for whether one is accurate enough.
 
-Rounding perturbs S by about its `noise`, and so perturbs predictions by that much relative to
-the smallest eigenvalue of S plus the penalty.
+A ridge model solves C (S + penalty·I) = G0, where S = Z'Z is the cross-product matrix of the
+features and G0 = Y'Z. Its fitted values should be within 0.1% of those of exact arithmetic.
+
+The rounding error of S is modelled as a diagonal matrix, called its `noise`. It moves the fitted
+values by about its size relative to the smallest eigenvalue of S + penalty·I. The linear models
+apply these rules twice: to a sample, to choose a precision, and after the solve, to decide whether
+to warn or to sum again in float64.
 """
 
 from dataclasses import dataclass, replace
@@ -15,18 +20,53 @@ from dask_rff.numerics.moments import Moments
 from dask_rff.utils.arrays import Array, Precision
 from dask_rff.utils.warning import warn
 
+_FLOAT64_EPSILON = np.finfo(np.float64).eps
+# The relative error of fitted values, and of sums of squared errors, that the docs promise.
+_TOLERANCE = 1e-3
+
+# With noise at this share of the smallest eigenvalue, predictions move by about 1e-4 for the worst
+# targets, which are pure noise. That leaves a margin below `_TOLERANCE`.
+TOLERATED_NOISE = 5e-3
+# The error from quantisation was at most 1.3 times its estimate in 99 of 100 random fits.
+INTEGER_MARGIN = 1.3
+# The random vectors that estimate that error, as in Hutchinson's trace estimator. A heuristic.
+_N_PROBES = 16
+
+# The error of a float32 feature of size at most 1, before it is quantised: about 8 epsilons.
+_FLOAT32_FEATURE_ERROR = 1e-6
+# The relative error of a float64 mean, in epsilons. A heuristic.
+_MEAN_EPSILONS = 8
+# The relative error of a floating-point sum of products, in epsilons. A heuristic.
+_PRODUCT_EPSILONS = 4
+# What the rounding of the features adds to that, relative to their uncentred squares. A heuristic.
+_FEATURE_EPSILONS = 0.01
+# The share of its bound that floating-point noise adds to a sum of squared errors. This is twice
+# the largest that was measured, on fits with and without noise in y.
+_REALISED_NOISE_SHARE = 0.15
+# The relative error that a subtraction may leave in a sum of squares: a tenth of `_TOLERANCE`.
+_MAX_CANCELLATION_ERROR = 1e-4
+
+# The tightest tolerance of an iterative solver for which float32 gradients are tried. A heuristic.
+_MIN_FLOAT32_TOL = 1e-5
+# What a preconditioner adds to the penalty makes a solver seem nearer convergence than it is, by up
+# to the square root of their ratio. So it adds at most this multiple of the penalty.
+MOST_PENALTIES = 100
+# What a preconditioner adds to its diagonal to outweigh the rounding error of its Cholesky factor,
+# in epsilons of the largest diagonal entry. A heuristic.
+JITTER = 30
+
 
 @dataclass(frozen=True)
 class Rounding:
-    """What follows from taking products in one precision."""
+    """The properties of one precision."""
 
-    # The type in which the features are computed.
+    # The floating-point type in which the features are computed.
     real: Precision
-    # How many times 0.1% a prediction may be off, before users are warned.
+    # The error above which users are warned, as a multiple of the usual 0.1%.
     slack: float = 1
-    # What "auto" takes if this turns out too coarse.
+    # The precision that "auto" moves to if this one proves too coarse.
     fallback: Precision | None = None
-    # The size of the integers to which the features are rounded, if they are.
+    # The size of the integers to which the features are quantised, or 0 if they are not.
     bits: int = 0
 
     @property
@@ -35,10 +75,11 @@ class Rounding:
 
     @property
     def tolerance(self) -> str:
-        return f"{0.1 * self.slack:g}%"
+        """The tolerated error as text for messages, such as "0.1%"."""
+        return f"{100 * _TOLERANCE * self.slack:g}%"
 
 
-# The coarsest comes first. int8 is asked for as an approximation.
+# The coarsest comes first. Users ask for int8 as an approximation, so it may err by 2%.
 ROUNDINGS: dict[Precision, Rounding] = {
     "int8": Rounding("float32", slack=20, bits=8),
     "int16": Rounding("float32", fallback="float64", bits=16),
@@ -46,34 +87,26 @@ ROUNDINGS: dict[Precision, Rounding] = {
     "float64": Rounding("float64"),
 }
 
-# With noise at this share of the smallest eigenvalue, predictions move by about 1e-4 for the
-# worst targets, pure noise. That leaves a margin below the promised 1e-3.
-TOLERATED_NOISE = 5e-3
-# The error of integers was up to 1.3 times its estimate in 99 of 100 random fits.
-INTEGER_MARGIN, _PROBES = 1.3, 16
-# What float32 makes of a feature that is at most 1, before it is rounded to an integer.
-_FEATURE_ERROR = 1e-6
-# What a preconditioner adds to the penalty makes a descent seem nearer its goal than it is, by up
-# to the root of their ratio. So it adds no more than this many penalties.
-MOST_PENALTIES = 100
-# A share of the largest diagonal entry, in epsilons, that outweighs a factor's rounding error.
-JITTER = 30
-
 
 def rounding_noise(
     squares: Array, raw_squares: Array, precision: Precision, rounded: bool
 ) -> Array:
-    """The size of the rounding error of Z'Z along each feature, from its sums of squares.
+    """Estimate the rounding error of Z'Z along each feature, apart from that of quantisation.
 
-    The products err in proportion to the centred `squares`. Features that are `rounded` err in
-    proportion to their uncentred size, which matters only when they hardly vary.
+    `squares` and `raw_squares` are each feature's centred and uncentred sums of squares. The
+    products err in proportion to the first. If the features are themselves `rounded`, and not exact
+    copies of the input, they also err in proportion to the second, which matters only when they
+    hardly vary.
     """
-    # Even an exact constant keeps the last bits of its float64 mean.
-    residue = (8 * np.finfo(np.float64).eps) ** 2 * raw_squares
-    if ROUNDINGS[precision].bits:
-        # Their products are exact, and the noise of their steps is counted as they are rounded.
-        return _FEATURE_ERROR**2 * (squares + rounded * raw_squares) + residue
-    return ROUNDINGS[precision].epsilon * (4 * squares + 0.01 * rounded * raw_squares) + residue
+    rounding = ROUNDINGS[precision]
+    rounded_squares = raw_squares if rounded else 0.0
+    # Even an exactly constant feature keeps the error of its float64 mean.
+    mean_noise = (_MEAN_EPSILONS * _FLOAT64_EPSILON) ** 2 * raw_squares
+    if rounding.bits:
+        # Integer products are exact, and the quantisation noise is counted as it is made.
+        return _FLOAT32_FEATURE_ERROR**2 * (squares + rounded_squares) + mean_noise
+    in_epsilons = _PRODUCT_EPSILONS * squares + _FEATURE_EPSILONS * rounded_squares
+    return rounding.epsilon * in_epsilons + mean_noise
 
 
 def coef_is_inexact(
@@ -85,56 +118,88 @@ def coef_is_inexact(
     truncated: bool,
     slack: float = 1,
 ) -> bool:
-    """Whether to distrust a solve, which was `truncated` if it left out directions of S.
+    """Whether rounding may have moved the fitted values by over `slack` times the tolerance.
 
-    It may be off by `slack` times the usual tolerance.
+    `coef` (P×D) solves `equations` at this penalty. The solve was `truncated` if it left out
+    eigenvectors of S whose eigenvalues were lost in the rounding error.
     """
-    # Without a penalty, leaving them out is what gives the minimum-norm solution.
-    if (precision == "float64" and penalty == 0) or not equations.varying.any():
+    # Without a penalty, truncation is what gives the minimum-norm solution.
+    if precision == "float64" and penalty == 0:
         return False
-    slack *= ROUNDINGS[precision].slack
-    if truncated or not equations.exceeds(penalty, equations.noise / TOLERATED_NOISE / slack):
+    if not equations.varying.any():
+        return False
+    if truncated:
         return True
-    if not ROUNDINGS[precision].bits:
+    rounding = ROUNDINGS[precision]
+    slack *= rounding.slack
+    if not equations.exceeds(penalty, floor=equations.noise / TOLERATED_NOISE / slack):
+        return True
+    if not rounding.bits:
         return False
-    # Rounding each feature adds the noise to the penalty, on average. By chance it also correlates
-    # with the residuals and with the features, the more so when few rows carry most of the weight.
-    noise, fitted = equations.noise, np.vdot(coef @ equations.S, coef)
-    residual = max(equations.y_squares.sum() - 2 * np.vdot(coef, equations.G0) + fitted, 0)
-    share = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
-    room = (1e-3 * slack / INTEGER_MARGIN) ** 2 * fitted
-    room -= share * len(noise) * (np.square(coef) @ noise).sum()
-    pushes = np.vstack([noise * coef, chance_pushes(noise, share * residual)])
-    return not moves_little(equations, penalty, pushes, room)
+    return not _quantisation_is_tolerable(moments, equations, coef, penalty, _TOLERANCE * slack)
+
+
+def _quantisation_is_tolerable(
+    moments: Moments, equations: Equations, coef: Array, penalty: float, tolerance: float
+) -> bool:
+    """Whether quantising the features moves the fitted values by under this relative tolerance.
+
+    It has three effects. On average it adds its noise to the penalty. By chance it also correlates
+    with the residuals, and with the features.
+    """
+    noise = equations.noise
+    fitted_squares = np.vdot(coef @ equations.S, coef)
+    sse = max(equations.y_squares.sum() - 2 * np.vdot(coef, equations.G0) + fitted_squares, 0)
+    # Chance correlations have a variance of one over Kish's effective sample size, which is small
+    # when few rows carry most of the weight.
+    chance_variance = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
+
+    allowed_squares = (tolerance / INTEGER_MARGIN) ** 2 * fitted_squares
+    # The correlation with the features is charged in full. The other two effects perturb G0.
+    allowed_squares -= chance_variance * len(noise) * (np.square(coef) @ noise).sum()
+    from_added_penalty = noise * coef
+    from_residuals = chance_pushes(noise, chance_variance * sse)
+    perturbations = np.vstack([from_added_penalty, from_residuals])
+    return moves_little(equations, penalty, perturbations, allowed_squares)
 
 
 def chance_pushes(noise: Array, size: float) -> Array:
-    """Return rows whose products are on average `size` times the diagonal matrix of the noise."""
-    signs = np.random.RandomState(0).choice([-1.0, 1.0], (_PROBES, len(noise)))
-    return signs * np.sqrt(size * noise / _PROBES)
+    """Return random rows V of D entries with E[V'V] = size · diag(noise), the same at each call."""
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], (_N_PROBES, len(noise)))
+    return signs * np.sqrt(size * noise / _N_PROBES)
 
 
 def moves_little(equations: Equations, penalty: float, pushes: Array, room: float) -> bool:
-    """Whether these changes to G0 move the fitted values by a sum of squares under `room`."""
-    # A direction with the eigenvalue s passes on s / (s + penalty)², which has this bound.
+    """Whether perturbing G0 by the rows `pushes` moves the fitted values by squares under `room`.
+
+    For A = S + penalty·I, a row v moves them by the sum of squares v A⁻¹ S A⁻¹ v'.
+    """
+    # An eigenvalue s of S contributes s / (s + penalty)², which is at most 1 / (4 penalty).
     if np.square(pushes).sum() <= 4 * penalty * room:
         return True
+    # A⁻¹ S A⁻¹ = A⁻¹ - penalty · A⁻².
     whitening = replace(equations, G0=pushes, shared=False).whiten(penalty)
-    shrunk = penalty * np.square(whitening.restore(whitening.target)).sum()
-    return bool(np.square(whitening.target).sum() - shrunk <= room)
+    coef_change = whitening.restore(whitening.target)
+    fitted_change = np.square(whitening.target).sum() - penalty * np.square(coef_change).sum()
+    return bool(fitted_change <= room)
 
 
 def warn_if_cancelled(moments: Moments, precision: Precision, penalty: float | None = None) -> None:
-    """Warn if subtracted rows were so large that their rounding error swamps the rest.
+    """Warn of catastrophic cancellation: subtracted rows whose rounding error swamps the rest.
 
-    Without a penalty, a feature's error is measured against a typical feature's squares too.
+    A feature's error is compared with its sum of squares plus the penalty. Without a penalty, the
+    median of the features' sums of squares stands in for it.
     """
-    squares = packed.diagonal(moments.zz, len(moments.z_mean))
-    sizes = {"X": squares + (np.median(squares) if penalty is None else penalty), "y": moments.yy}
-    cancelled = {"X": moments.z_cancelled, "y": moments.y_cancelled}
-    for name, size in sizes.items():
-        error = ROUNDINGS[precision].epsilon * cancelled[name]
-        if moments.n_weighted > 1 and (error > 1e-4 * np.maximum(size, 0)).any():
+    if moments.n_weighted <= 1:
+        return
+    z_squares = packed.diagonal(moments.zz, len(moments.z_mean))
+    z_scale = z_squares + (np.median(z_squares) if penalty is None else penalty)
+    for name, scale, cancelled in (
+        ("X", z_scale, moments.z_cancelled),
+        ("y", moments.yy, moments.y_cancelled),
+    ):
+        error = ROUNDINGS[precision].epsilon * cancelled
+        if (error > _MAX_CANCELLATION_ERROR * np.maximum(scale, 0)).any():
             warn(
                 f"The rows that were subtracted from this summary had far larger weights or values "
                 f"of {name} than the rest, as a fill value would. Their rounding error remains, so "
@@ -147,34 +212,45 @@ def warn_if_cancelled(moments: Moments, precision: Precision, penalty: float | N
 def residuals_are_inexact(
     errors: Array, coef: Array, moments: Moments, precision: Precision
 ) -> Array:
-    """For each output, whether rounding may exceed the `tolerance` of its squared errors."""
-    # The factor below is twice the largest that was measured on fits with and without noise.
-    quadratic = np.square(coef) @ moments.noise
-    linear = np.sqrt(quadratic * moments.yy * ROUNDINGS[precision].epsilon)
-    cancelled = np.finfo(np.float64).eps * moments.y_cancelled
-    # The noise of integers is no bound but an average, which their squared errors gain in full.
-    share = 1 if ROUNDINGS[precision].bits else 0.15
-    return share * (quadratic + linear) + cancelled > 1e-3 * ROUNDINGS[precision].slack * errors
+    """For each output, whether rounding may exceed the tolerance of its sum of squared `errors`.
+
+    That sum is computed as ‖y‖² - 2 c·g + c S c', for the output's rows c of `coef` and g of G0. It
+    loses its digits when the fit is close.
+    """
+    rounding = ROUNDINGS[precision]
+    quadratic_error = np.square(coef) @ moments.noise
+    linear_error = np.sqrt(quadratic_error * moments.yy * rounding.epsilon)
+    cancellation_error = _FLOAT64_EPSILON * moments.y_cancelled
+    # Quantisation noise is an average and not a bound, so the squared errors gain all of it.
+    realised_share = 1 if rounding.bits else _REALISED_NOISE_SHARE
+    rounding_error = realised_share * (quadratic_error + linear_error) + cancellation_error
+    return rounding_error > _TOLERANCE * rounding.slack * errors
 
 
 def safe_penalty(moments: Moments, precision: Precision) -> float:
-    """A penalty that outweighs the rounding error, whatever S is."""
-    arithmetic = len(moments.noise) * np.finfo(np.float64).eps * moments.feature_squares().max()
-    return float(
-        2 * (moments.noise.max() / (TOLERATED_NOISE * ROUNDINGS[precision].slack) + arithmetic)
-    )
+    """Return twice a penalty that outweighs the rounding error even if S is singular."""
+    for_sums = moments.noise.max() / (TOLERATED_NOISE * ROUNDINGS[precision].slack)
+    n_features = len(moments.noise)
+    for_factorisation = n_features * _FLOAT64_EPSILON * moments.feature_squares().max()
+    return float(2 * (for_sums + for_factorisation))
 
 
 def float32_gradient_suffices(penalty: float, tol: float, gain: float, diagonal: float) -> bool:
-    """Whether the penalty outweighs the rounding of a gradient, and that of the curvature.
+    """Whether an iterative solver can reach `tol` with gradients that are summed in float32.
 
-    `gain` is what the map makes of a unit error in each raw feature, as a sum of squares.
-    `diagonal` is the curvature of one feature.
+    The penalty must outweigh the rounding error of the gradient, and that of the Hessian, whose
+    typical diagonal entry is `diagonal`. `gain` is the sum of squares by which the final features
+    move if each raw feature errs by 1, which is large after an ill-conditioned mixing matrix.
     """
-    error = 4 * ROUNDINGS["float32"].epsilon
-    return tol >= 1e-5 and penalty >= max(gain * (error / tol) ** 2, error * diagonal)
+    relative_error = _PRODUCT_EPSILONS * ROUNDINGS["float32"].epsilon
+    if tol < _MIN_FLOAT32_TOL:
+        return False
+    for_gradient = gain * (relative_error / tol) ** 2
+    for_hessian = relative_error * diagonal
+    return penalty >= max(for_gradient, for_hessian)
 
 
 def float32_factor_suffices(penalty: float, diagonal: float) -> bool:
-    """Whether a preconditioner's jitter is harmless, given the curvature of one feature."""
-    return JITTER * ROUNDINGS["float32"].epsilon * diagonal <= MOST_PENALTIES * penalty
+    """Whether a float32 preconditioner's jitter is harmless, given a Hessian's `diagonal` entry."""
+    jitter = JITTER * ROUNDINGS["float32"].epsilon * diagonal
+    return jitter <= MOST_PENALTIES * penalty

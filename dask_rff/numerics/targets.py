@@ -1,4 +1,10 @@
-"""The matrix Y of some rows: their numbers, or their class labels one-hot."""
+"""Turn the y of some rows into a response matrix Y: its numbers, or its labels one-hot.
+
+Tasks call this on their own rows, so two of them may find different classes, which
+`union_of_classes` reconciles. A *label* is a string, bytes or a finite number. Its *code* is its
+position among the classes. A bad value raises a `RowError`, to which the engine adds the row's
+place in the whole input.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,96 +18,158 @@ import scipy.sparse
 from dask_rff.utils.arrays import Array, Matrix, Names, RowError, dense, finite_numbers, locate
 from dask_rff.utils.saved import saved_as
 
+# Distinct labels as plain Python values, which come from users and are of any one sortable type.
 Classes: TypeAlias = tuple[Any, ...]
 
-# Each class costs a row of G0, so an identifier column given as y must not run on.
+# The limit on classes that are found and not listed. Each costs a row of Y'Z, so an identifier
+# column that is given as y must be stopped before it exhausts the memory. A heuristic.
 MOST_FOUND_CLASSES = 10_000
-_LABEL_REMEDY = "Labels are text or finite numbers: drop such rows, or make the gap a label."
+# How many of the classes an error message lists.
+_MAX_CLASSES_IN_MESSAGE = 20
+_LABEL_REMEDY = "Labels are text or finite numbers: drop such rows, or give them a label."
+# The first four words are those that scikit-learn's estimator checks look for.
 SIGNED_Y = "Negative values in data suit neither KernelNMF nor NMF; SignedNMF takes either sign."
 
 
+@saved_as("targets", "labels classes flat names")
+@dataclass(frozen=True)
+class Targets:
+    """How y is to be read."""
+
+    # Whether y holds class labels, and not numbers.
+    labels: bool
+    # The classes. None leaves them to be found in the data.
+    classes: Classes | None = None
+    # For a fitted model of numbers, whether y was a vector.
+    flat: bool = False
+    # For a fitted model of numbers, the names of y's columns.
+    names: Names = None
+    # Whether a negative number is an error.
+    nonnegative: bool = False
+    # Whether sparse numbers stay sparse, and missing values are imputed and not refused.
+    is_lenient: bool = False
+
+    def responses(self, y: Matrix) -> tuple[Matrix, Classes | None]:
+        """Return Y (n×P, float64), and for labels the classes of its columns.
+
+        One-hot responses are sparse, since there may be many classes.
+        """
+        if self.labels:
+            classes, codes = encode(dense(y).ravel(), self.classes)
+            return _one_hot(codes, len(classes)), classes
+        if not self.is_lenient:
+            y = finite_numbers(dense(y), "y")
+        Y, missing = checked_entries(y, nonnegative=self.nonnegative)
+        if missing.nnz:
+            # Each missing value becomes the mean of its column's observed values in these rows.
+            n_observed = np.maximum(Y.shape[0] - missing.sum(axis=0), 1)
+            Y = Y + missing.multiply(Y.sum(axis=0) / n_observed).tocsr()
+        return Y.astype(np.float64, copy=False), None
+
+
+# Class labels.
+
+
 def check_classes(classes: Any) -> Classes:
-    """A user's list of classes as plain Python values, in the order given."""
+    """Check a user's list of classes, and return it as plain Python values in the order given."""
     if np.ndim(classes) != 1 or len(classes) == 0:
         raise ValueError(f"classes must be None, 'auto' or a list of labels, got {classes!r}.")
-    listed = tuple(map(_plain, classes))
-    if len(set(listed)) < len(listed) or not all(map(_is_label, listed)):
-        raise ValueError(f"classes must be distinct strings or finite numbers, got {listed!r}.")
-    _sorted(listed)
-    return listed
+    labels = tuple(map(_to_python, classes))
+    if len(set(labels)) < len(labels) or not all(map(_is_label, labels)):
+        raise ValueError(f"classes must be distinct strings or finite numbers, got {labels!r}.")
+    # This refuses labels of mixed types.
+    _sort_labels(labels)
+    return labels
 
 
 def class_array(classes: Classes) -> Array:
+    """Return the classes as an array for `classes_`, in which large integers stay exact."""
     array = np.array(classes)
-    # NumPy makes floats of integers on both sides of 2**63.
-    rounded = array.dtype.kind == "f" and all(isinstance(label, int) for label in classes)
-    return np.array(classes, dtype=np.uint64 if min(classes) >= 0 else object) if rounded else array
+    # NumPy makes floats of integers that lie on both sides of 2**63.
+    if array.dtype.kind == "f" and all(isinstance(label, int) for label in classes):
+        return np.array(classes, dtype=np.uint64 if min(classes) >= 0 else object)
+    return array
 
 
 def number_labels(y: Array, name: str = "y") -> tuple[Classes, Array]:
-    """The distinct labels of `y`, and each row's position among them."""
+    """Return the distinct labels of a vector, and each row's position among them.
+
+    Numbers are sorted, and other labels come in order of appearance. `name` is for error messages.
+    """
     if y.dtype.kind in "biuf":
         distinct, codes = np.unique(y, return_inverse=True)
-        found = tuple(distinct.tolist())
+        labels = tuple(distinct.tolist())
     else:
-        positions: dict[Any, int] = {}
-        codes = np.array([positions.setdefault(v, len(positions)) for v in y.tolist()], dtype=int)
-        found = tuple(map(_plain, positions))
-    missing = np.array([not _is_label(label) for label in found], dtype=bool)[codes]
-    if missing.any():
-        row = int(missing.argmax())
+        # Objects may be of types that cannot be sorted together, as text and None are.
+        code_of: dict[object, int] = {}
+        codes = np.array([code_of.setdefault(label, len(code_of)) for label in y.tolist()], int)
+        labels = tuple(map(_to_python, code_of))
+
+    is_invalid_label = np.array([not _is_label(label) for label in labels], dtype=bool)
+    is_invalid_row = is_invalid_label[codes]
+    if is_invalid_row.any():
+        row = int(is_invalid_row.argmax())
         problem = f"{name} contains a missing label, NaN or infinity ({y[row]})"
         raise RowError(problem, row, _LABEL_REMEDY)
-    return found, codes
+    return labels, codes
 
 
 def positions_in(classes: Classes, labels: Classes) -> Array:
-    """Where each label stands in `classes`, or -1."""
-    index = {label: position for position, label in enumerate(classes)}
-    return np.array([index.get(label, -1) for label in labels], dtype=int)
+    """Return each label's position in `classes`, or -1 if it is not there."""
+    position_of = {label: position for position, label in enumerate(classes)}
+    return np.array([position_of.get(label, -1) for label in labels], dtype=int)
 
 
 def encode(y: Array, classes: Classes | None) -> tuple[Classes, Array]:
-    """The classes (those of `y`, sorted, if None) and each row's position among them."""
-    found, codes = number_labels(y)
+    """Return the classes and each row's code. None stands for the sorted labels of `y`."""
+    labels, label_codes = number_labels(y)
     if classes is None:
-        for code, label in enumerate(found):
-            if isinstance(label, float) and not label.is_integer():
-                problem = f"Unknown label type: y contains the continuous value {label}"
-                remedy = "Use a regression model, or list the classes."
-            elif isinstance(label, str) and not label.strip():
-                problem, remedy = "y contains an empty label", _LABEL_REMEDY
-            else:
-                continue
-            raise RowError(problem, int(np.argmax(codes == code)), remedy)
-        classes = _discovered(found)
-    codes = positions_in(classes, found)[codes]
+        _refuse_unlikely_classes(labels, label_codes)
+        classes = _as_found_classes(labels)
+    codes = positions_in(classes, labels)[label_codes]
     if (codes < 0).any():
         row = int(codes.argmin())
-        problem = f"y contains the unknown label {_plain(y[row])!r}"
-        raise RowError(problem, row, f"The classes are {list(classes[:20])}; list every label.")
+        problem = f"y contains the unknown label {_to_python(y[row])!r}"
+        remedy = f"The classes are {list(classes[:_MAX_CLASSES_IN_MESSAGE])}; list every label."
+        raise RowError(problem, row, remedy)
     return classes, codes
 
 
 def unite(first: Classes, second: Classes) -> Classes:
-    """Both sets of classes: in the order of one that holds the other, or else sorted."""
+    """Return the union: in the order of either one if it holds the other, and otherwise sorted."""
     union = {*first, *second}
     for classes in (first, second):
         if len(classes) == len(union):
             return classes
-    return _discovered(tuple(union))
+    return _as_found_classes(tuple(union))
 
 
-def _discovered(labels: Classes) -> Classes:
+def _refuse_unlikely_classes(labels: Classes, codes: Array) -> None:
+    """Raise for a fraction or a blank string, which is a class only if the user lists it."""
+    for code, label in enumerate(labels):
+        if isinstance(label, float) and not label.is_integer():
+            problem = f"Unknown label type: y contains the continuous value {label}"
+            remedy = "Use a regression model, or list the classes."
+        elif isinstance(label, str) and not label.strip():
+            problem = "y contains an empty label"
+            remedy = _LABEL_REMEDY
+        else:
+            continue
+        first_row = int(np.argmax(codes == code))
+        raise RowError(problem, first_row, remedy)
+
+
+def _as_found_classes(labels: Classes) -> Classes:
+    """Sort labels that were found in the data, unless there are too many to be classes."""
     if len(labels) > MOST_FOUND_CLASSES:
         raise ValueError(
             f"y has more than {MOST_FOUND_CLASSES:,} distinct labels, such as {labels[0]!r}. "
             "If these really are classes, list them in gram(classes=...)."
         )
-    return _sorted(labels)
+    return _sort_labels(labels)
 
 
-def _sorted(labels: Classes) -> Classes:
+def _sort_labels(labels: Classes) -> Classes:
     try:
         return tuple(sorted(labels))
     except TypeError:
@@ -109,70 +177,74 @@ def _sorted(labels: Classes) -> Classes:
         raise ValueError(f"Labels mix types, as in {examples}. Convert them to one type.") from None
 
 
-def _plain(label: Any) -> Any:
+def _to_python(label: object) -> object:
     return label.item() if isinstance(label, np.generic) else label
 
 
-def _is_label(label: Any) -> bool:
-    return isinstance(label, str | bytes) or (isinstance(label, Real) and math.isfinite(label))
+def _is_label(value: object) -> bool:
+    return isinstance(value, str | bytes) or (isinstance(value, Real) and math.isfinite(value))
 
 
-@saved_as("targets", "labels classes flat names")
-@dataclass(frozen=True)
-class Targets:
-    """How y is read: as numbers, or as labels from `classes`, which None leaves to be found."""
+def _one_hot(codes: Array, n_classes: int) -> scipy.sparse.csr_array:
+    n_rows = len(codes)
+    indptr = np.arange(n_rows + 1)
+    return scipy.sparse.csr_array((np.ones(n_rows), codes, indptr), shape=(n_rows, n_classes))
 
-    labels: bool
-    classes: Classes | None = None
-    # For a fitted model of numbers: whether y was a vector, and the names of its columns.
-    flat: bool = False
-    names: Names = None
-    # Whether a negative number is an error.
-    nonnegative: bool = False
-    # Whether sparse numbers stay sparse, and a gap is read as the mean of its column's other rows.
-    is_lenient: bool = False
 
-    def responses(self, y: Matrix) -> tuple[Matrix, Classes | None]:
-        """Y (n×P, float64; sparse for labels, which may be many) and the classes of its columns."""
-        if not self.labels:
-            y = y if self.is_lenient else finite_numbers(dense(y), "y")
-            Y, gaps = checked_entries(y, nonnegative=self.nonnegative)
-            if gaps.nnz:
-                counts = np.maximum(Y.shape[0] - gaps.sum(axis=0), 1)
-                Y = Y + gaps.multiply(Y.sum(axis=0) / counts).tocsr()
-            return Y.astype(np.float64, copy=False), None
-        classes, codes = encode(dense(y).ravel(), self.classes)
-        entries = np.ones(len(codes)), codes, np.arange(len(codes) + 1)
-        return scipy.sparse.csr_array(entries, shape=(len(codes), len(classes))), classes
+# Numeric responses.
 
 
 def checked_entries(y: Matrix, *, nonnegative: bool) -> tuple[Matrix, Matrix]:
-    """Return y as a matrix with zeros for NaN, and a CSR matrix with a one for each of those."""
-    is_flat, is_sparse = y.ndim == 1, scipy.sparse.issparse(y)
-    y = np.where(pd.isna(y), np.nan, y).astype(float) if y.dtype == object else y
-    gaps = scipy.sparse.csr_array((y.shape[0], math.prod(y.shape[1:])))
-    if y.dtype.kind == "f" and np.isnan((y.data if is_sparse else y).min(initial=0)):
+    """Return y as an n×P matrix with zeros for NaN, and a CSR matrix with a one for each NaN.
+
+    y is dense or CSR, and stays so. Infinity is refused, and with `nonnegative` so is a negative
+    value. The argument is not modified.
+    """
+    shape = (y.shape[0], math.prod(y.shape[1:]))
+    if y.dtype == object:
+        y = np.where(pd.isna(y), np.nan, y).astype(float)
+
+    # NaN survives into the minimum, which needs no temporary array.
+    if y.dtype.kind == "f" and np.isnan(_stored_values(y).min(initial=0)):
         y = y.copy()
-        marks = np.isnan(stored := y.data if is_sparse else y)
-        pattern = (marks, y.indices, y.indptr) if is_sparse else marks.reshape(gaps.shape)
-        (gaps := scipy.sparse.csr_array(pattern, gaps.shape, float, True)).eliminate_zeros()
-        stored[marks] = 0
-    stored = finite_numbers(y, "y").data if is_sparse else finite_numbers(y, "y")
-    if nonnegative and stored.min(initial=0) < 0:
-        value, row, column = locate(y, stored < 0)
-        where = "" if is_flat else f" at column {column}"
-        raise RowError(f"y contains the negative value {value}{where}", row, SIGNED_Y)
-    return y.reshape(gaps.shape), gaps
+        missing = _zero_missing_values(y, shape)
+    else:
+        missing = scipy.sparse.csr_array(shape)
+
+    values = _stored_values(finite_numbers(y, "y"))
+    if nonnegative and values.min(initial=0) < 0:
+        value, row, column = locate(y, values < 0)
+        place = "" if y.ndim == 1 else f" at column {column}"
+        raise RowError(f"y contains the negative value {value}{place}", row, SIGNED_Y)
+    return y.reshape(shape), missing
+
+
+def _stored_values(y: Matrix) -> Array:
+    return y.data if scipy.sparse.issparse(y) else y
+
+
+def _zero_missing_values(y: Matrix, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    """Replace NaN with 0 in place. Return a matrix of this shape with a one where each was."""
+    values = _stored_values(y)
+    is_missing = np.isnan(values)
+    values[is_missing] = 0
+    if scipy.sparse.issparse(y):
+        # The indices are copied, since `eliminate_zeros` would otherwise change those of y.
+        contents = (is_missing, y.indices, y.indptr)
+        missing = scipy.sparse.csr_array(contents, shape=shape, dtype=float, copy=True)
+        missing.eliminate_zeros()
+        return missing
+    return scipy.sparse.csr_array(is_missing.reshape(shape), dtype=float)
 
 
 def mean_and_squares(Y: Matrix, weights: Array) -> tuple[Array, Array]:
-    """The weighted mean of each response, and its weighted squares about that mean."""
-    total = weights.sum()
+    """Return each column's weighted mean, and its weighted sum of squares about that mean."""
+    total_weight = weights.sum()
     if scipy.sparse.issparse(Y):
-        mean = Y.T @ weights / total
-        return mean, np.maximum(Y.power(2).T @ weights - total * mean**2, 0)
-    # Measured from the first row, an offset costs no digits and a constant has no squares.
-    moved = Y - Y[0]
-    mean = weights @ moved / total
-    moved -= mean
-    return Y[0] + mean, weights @ np.square(moved, out=moved)
+        mean = Y.T @ weights / total_weight
+        return mean, np.maximum(Y.power(2).T @ weights - total_weight * mean**2, 0)
+    # Measured from the first row, an offset costs no digits, and a constant gives exactly 0.
+    deviations = Y - Y[0]
+    mean_deviation = weights @ deviations / total_weight
+    deviations -= mean_deviation
+    return Y[0] + mean_deviation, weights @ np.square(deviations, out=deviations)

@@ -1,6 +1,13 @@
-"""Coordinates E with E'(S + penalty·I)E = I, in which ridge problems are elementwise."""
+"""Whitening of a ridge system: a matrix E with E'(S + penalty·I)E = I.
+
+S = Z'Z (D×D) is the cross-product matrix of the features, and G0 = Y'Z (P×D). In the features Z E,
+the penalised cross-product matrix is the identity, so ridge and reduced-rank problems are solved
+entry by entry. `Equations.whiten` chooses among the three factorisations here, and the solvers of
+ridge and NMF use the result through `Whitening`. Coefficients are rows throughout.
+"""
 
 from abc import ABC, abstractmethod
+from typing import Literal
 
 import numpy as np
 import scipy.linalg
@@ -12,127 +19,152 @@ from dask_rff.utils.caching import cached_property
 
 
 class Whitening(ABC):
-    """`target` is G0 E, and the ridge solution is `restore(target)`."""
+    """A factorisation that applies E. The ridge coefficients are `restore(target)`."""
 
     penalty: float
+    # G0 E: the ridge coefficients of the whitened features.
     target: Array
-    # Whether directions lost in rounding error are left out: the minimum-norm solution.
+    # Whether eigenvectors of S that are lost in rounding error are left out, so that E has fewer
+    # than D columns. That gives the minimum-norm solution.
     truncated: bool = False
 
     @abstractmethod
     def restore(self, rows: Array) -> Array:
-        """Coefficients for the original features: rows E'."""
+        """Return rows E', which turns coefficients of the whitened features into those of Z."""
 
     @abstractmethod
     def matrix(self) -> Array:
-        """E, newly allocated."""
+        """Return E, newly allocated."""
 
     @property
     @abstractmethod
     def lengths(self) -> Array:
-        """The eigenvalues of E'E, which other penalties need."""
+        """The eigenvalues of E'E, which are 1 / (s + penalty) for the eigenvalues s of S.
 
+        With `rotate`, they give the solution for another penalty without a new factorisation.
+        """
+
+    @abstractmethod
     def rotate(self, rows: Array, *, back: bool = False) -> Array:
-        """Rows in the eigenvectors of E'E, or back from them."""
-        return rows
+        """Return rows V, or with `back` rows V', where V holds the eigenvectors of E'E."""
 
 
 class CholeskyWhitening(Whitening):
-    """The fastest for one penalty, and exact whatever the scales of the features."""
+    """E = L⁻ᵀ, for the lower Cholesky `factor` L of S + penalty·I.
+
+    This is the fastest for one penalty, and is accurate whatever the scales of the features.
+    """
 
     def __init__(self, factor: Array, G0: Array, penalty: float) -> None:
-        self._factor, self.penalty = factor, penalty
-        self.target = lapack.solve_lower(factor, G0, b"N")
+        self._factor = factor
+        self.penalty = penalty
+        self.target = lapack.solve_lower(factor, G0, transpose=b"N")
 
     def restore(self, rows: Array) -> Array:
-        return lapack.solve_lower(self._factor, rows, b"T")
+        return lapack.solve_lower(self._factor, rows, transpose=b"T")
 
     def matrix(self) -> Array:
         return lapack.invert_lower(self._factor.copy(order="F")).T
 
     @property
     def lengths(self) -> Array:
-        return self._spectrum[0]
+        eigenvalues, _ = self._eigenpairs
+        return eigenvalues
 
     def rotate(self, rows: Array, *, back: bool = False) -> Array:
-        return rows @ (self._spectrum[1].T if back else self._spectrum[1])
+        _, eigenvectors = self._eigenpairs
+        return rows @ (eigenvectors.T if back else eigenvectors)
 
     @cached_property
-    def _spectrum(self) -> tuple[Array, Array]:
-        E = self.matrix()
-        product = lapack.column_products(E)
-        del E
-        lengths, rotation = lapack.eigenpairs(product.T)
-        return np.maximum(lengths, 0), rotation
+    def _eigenpairs(self) -> tuple[Array, Array]:
+        """The eigenvalues and eigenvectors of E'E."""
+        # E has no name here, so that it is freed before the eigensolver takes its workspace.
+        EtE = lapack.column_products(self.matrix())
+        eigenvalues, eigenvectors = lapack.eigenpairs(EtE.T)
+        return np.maximum(eigenvalues, 0), eigenvectors
 
 
 class SpectralWhitening(Whitening):
-    """From some eigenpairs of a singular S."""
+    """E = U diag(s + penalty)^(-1/2), for some eigenvalues s and eigenvectors U of a singular S."""
 
-    def __init__(self, values: Array, vectors: Array, G0: Array, penalty: float) -> None:
-        self._vectors, self._roots = vectors, 1 / np.sqrt(values + penalty)
-        self.penalty, self.target = penalty, G0 @ vectors * self._roots
-        self.truncated = len(values) < len(vectors)
+    def __init__(self, eigenvalues: Array, eigenvectors: Array, G0: Array, penalty: float) -> None:
+        self._eigenvectors = eigenvectors
+        self._scales = 1 / np.sqrt(eigenvalues + penalty)
+        self.penalty = penalty
+        self.target = (G0 @ eigenvectors) * self._scales
+        self.truncated = len(eigenvalues) < len(eigenvectors)
 
     def restore(self, rows: Array) -> Array:
-        return rows * self._roots @ self._vectors.T
+        return (rows * self._scales) @ self._eigenvectors.T
 
     def matrix(self) -> Array:
-        return self._vectors * self._roots
+        return self._eigenvectors * self._scales
 
     @property
     def lengths(self) -> Array:
-        return self._roots**2
+        return self._scales**2
+
+    def rotate(self, rows: Array, *, back: bool = False) -> Array:
+        # E'E is diagonal already.
+        return rows
 
 
-class Tridiagonal:
+class TridiagonalForm:
+    """S = Q T Q', with Q orthogonal and T tridiagonal, by Householder reduction.
+
+    The reduction takes O(D³) time, but less than an eigendecomposition. After it, the solve for
+    each penalty takes only O(P D²).
+    """
+
     def __init__(self, S: Array, G0: Array) -> None:
-        D, status = len(S), np.zeros(1, dtype=np.intc)
-        self.Q = np.array(S.T, dtype=np.float64, order="F")
-        self.diagonal, self.below, factors = np.zeros((3, D))
-        # With room for its blocks, and valid sizes, neither routine can fail.
-        work = np.empty(64 * D)
-        tail = factors, work, len(work), status
-        lapack.call("dsytrd", b"L", D, self.Q, D, self.diagonal, self.below, *tail)
-        lapack.call("dorgtr", b"L", D, self.Q, D, *tail)
-        self.rotated = G0 @ self.Q
-        self.smallest, self.largest = (self._eigenvalue(index) for index in (0, D - 1))
+        # The subdiagonal of T has D - 1 entries, and is padded with a zero.
+        self.Q, self.diagonal, self.subdiagonal = lapack.tridiagonalise(S)
+        self.G0Q = G0 @ self.Q
+        self.smallest_eigenvalue = self._eigenvalue(0)
+        self.largest_eigenvalue = self._eigenvalue(len(S) - 1)
 
     @cached_property
-    def spectrum(self) -> tuple[Array, Array]:
-        """The eigenvalues and eigenvectors of T."""
-        return lapack.tridiagonal_eigenpairs(self.diagonal, self.below)
+    def eigenpairs(self) -> tuple[Array, Array]:
+        """The ascending eigenvalues of T, which are those of S, and T's eigenvectors."""
+        return lapack.tridiagonal_eigenpairs(self.diagonal, self.subdiagonal)
 
     def _eigenvalue(self, index: int) -> float:
-        bands = self.diagonal, self.below[:-1]
-        return float(scipy.linalg.eigvalsh_tridiagonal(*bands, "i", (index, index))[0])
+        (eigenvalue,) = scipy.linalg.eigvalsh_tridiagonal(
+            self.diagonal, self.subdiagonal[:-1], select="i", select_range=(index, index)
+        )
+        return float(eigenvalue)
 
 
 class TridiagonalWhitening(Whitening):
     """E = Q L⁻ᵀ, where L L' = T + penalty·I, which must be positive definite."""
 
-    def __init__(self, reduced: Tridiagonal, penalty: float) -> None:
-        self._reduced, self.penalty = reduced, penalty
-        bands = np.stack([reduced.diagonal + penalty, reduced.below])
-        self._factor = scipy.linalg.cholesky_banded(bands, lower=True)
-        self.target = self._divide(reduced.rotated, "N")
+    def __init__(self, form: TridiagonalForm, penalty: float) -> None:
+        self._form = form
+        self.penalty = penalty
+        bands = np.stack([form.diagonal + penalty, form.subdiagonal])
+        self._banded_factor = scipy.linalg.cholesky_banded(bands, lower=True)
+        self.target = self._solve(form.G0Q, transpose="N")
 
     def restore(self, rows: Array) -> Array:
-        return self._divide(rows, "T") @ self._reduced.Q.T
+        return self._solve(rows, transpose="T") @ self._form.Q.T
 
     def matrix(self) -> Array:
-        return self._divide(self._reduced.Q, "N")
+        return self._solve(self._form.Q, transpose="N")
 
     @property
     def lengths(self) -> Array:
-        return 1 / (self._reduced.spectrum[0] + self.penalty)
+        eigenvalues, _ = self._form.eigenpairs
+        return 1 / (eigenvalues + self.penalty)
 
     def rotate(self, rows: Array, *, back: bool = False) -> Array:
-        vectors, roots = self._reduced.spectrum[1], np.sqrt(self.lengths)
+        # For the eigenvectors U of T, those of E'E are V = L⁻¹ U diag(scales)⁻¹.
+        _, U = self._form.eigenpairs
+        scales = np.sqrt(self.lengths)
         if back:
-            return self._divide(rows / roots @ vectors.T, "N")
-        return self._divide(rows, "T") @ vectors / roots
+            return self._solve((rows / scales) @ U.T, transpose="N")
+        return (self._solve(rows, transpose="T") @ U) / scales
 
-    def _divide(self, rows: Array, transpose: str) -> Array:
-        """rows L⁻ᵀ for "N", and rows L⁻¹ for "T"."""
-        return dtbtrs(self._factor, rows.T, uplo="L", trans=transpose)[0].T
+    def _solve(self, rows: Array, transpose: Literal["N", "T"]) -> Array:
+        """Return rows L⁻ᵀ for "N", and rows L⁻¹ for "T"."""
+        solution, _ = dtbtrs(self._banded_factor, rows.T, uplo="L", trans=transpose)
+        return solution.T

@@ -26,7 +26,7 @@ def test_routines_agree_with_numpy(order, seed):
 
     values, vectors = lapack.eigenpairs(S.copy(order="F"))
     assert_close(vectors * values @ vectors.T, S)
-    values, vectors = lapack.lean_eigenpairs(S.copy(order="F"))
+    values, vectors = lapack.low_memory_eigenpairs(S.copy(order="F"))
     assert_close(vectors * values @ vectors.T, S)
     diagonal, below = rows[:2]
     T = scipy.sparse.diags([below[:-1], diagonal, below[:-1]], [-1, 0, 1]).toarray()
@@ -45,7 +45,7 @@ def test_tiles_of_any_size_give_the_same_factor_and_products(order, tile):
     S = rows.T @ rows + np.eye(order)
     L, indefinite = S.copy(order="F"), S.copy(order="F")
     indefinite[-1, -1] = -1
-    with patch.object(lapack, "_TILE", tile):
+    with patch.object(lapack, "_TILE_ORDER", tile):
         assert lapack.cholesky(L)
         assert not lapack.cholesky(indefinite)
         assert_close(lapack.column_products(rows), rows.T @ rows)
@@ -57,9 +57,9 @@ def test_a_lapack_with_64_bit_integers_is_refused():
         for address in addresses:
             ctypes.c_int64.from_address(address).value = 3
 
-    lapack._routine.cache_clear()
+    lapack._checked_routine.cache_clear()
     with (
-        patch.object(lapack, "_function", lambda *_: wide_version),
+        patch.object(lapack, "_load_routine", lambda *_: wide_version),
         pytest.raises(RuntimeError, match="ILP64"),
     ):
         lapack.cholesky(np.ones((1, 1)))
