@@ -87,6 +87,7 @@ class Equations:
         return SpectralWhitening(eigenvalues[n_null:], eigenvectors[:, n_null:], self.G0, penalty)
 
     def _is_badly_scaled(self, penalty: float) -> bool:
+        """Whether the varying features' scales differ too much for an orthogonal factorisation."""
         diagonal = self.S.diagonal()[self.varying] + penalty
         return len(diagonal) > 0 and bool(diagonal.max() > _MAX_DIAGONAL_RATIO * diagonal.min())
 

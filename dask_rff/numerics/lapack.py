@@ -243,6 +243,7 @@ def _divide_and_conquer_workspace(order: int, n_matrices: int) -> tuple[Array, A
 
 
 def _require_square_fortran(A: Array, *, allow_float32: bool = False) -> None:
+    """Raise unless LAPACK can take A's address as that of a square matrix."""
     has_valid_type = A.dtype.char == "d" or (allow_float32 and A.dtype.char == "f")
     if not has_valid_type or A.shape != (len(A), len(A)) or not A.flags.f_contiguous:
         raise ValueError(
@@ -272,6 +273,7 @@ def call(name: str, *arguments: Argument) -> None:
 
 
 def _to_addressable(argument: Argument) -> bytes | Array:
+    """Return a scalar as an array of no dimensions, which has an address."""
     if isinstance(argument, bytes):
         return argument
     return np.asarray(np.intc(argument) if type(argument) is int else argument)
@@ -285,6 +287,7 @@ def _call_for_status(name: str, *arguments: Argument) -> int:
 
 
 def _call_or_raise(name: str, *arguments: Argument) -> None:
+    """Call a routine whose last argument is INFO, and raise LinAlgError if it fails."""
     status = _call_for_status(name, *arguments)
     if status != 0:
         raise np.linalg.LinAlgError(f"LAPACK's {name} failed with status {status}.")

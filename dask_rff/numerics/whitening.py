@@ -129,6 +129,7 @@ class TridiagonalForm:
         return lapack.tridiagonal_eigenpairs(self.diagonal, self.subdiagonal)
 
     def _eigenvalue(self, index: int) -> float:
+        """Return one of the ascending eigenvalues, by bisection, without the others."""
         (eigenvalue,) = scipy.linalg.eigvalsh_tridiagonal(
             self.diagonal, self.subdiagonal[:-1], select="i", select_range=(index, index)
         )

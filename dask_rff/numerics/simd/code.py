@@ -151,6 +151,7 @@ class Code:
                 call_intrinsic(builder, name, ir.VoidType(), arguments)
 
     def store_first_lane(self, pointer: Pointer, vector: Value) -> None:
+        """Write one element: lane 0 of the vector."""
         vector = as_value(self._builder, vector, self._vector_type(pointer))
         self._builder.store(self._builder.extract_element(vector.raw, INT32(0)), pointer.raw)
         pointer.use.is_written = True

@@ -92,8 +92,8 @@ def run(kernel: Kernel, settings: tuple[Hashable, ...], *arguments: Array | int)
         # The one flag `carray` stands for writeable, C-contiguous and aligned.
         elif isinstance(argument, np.ndarray) and argument.flags.carray:
             types.append(argument.dtype)
-            # This is `argument.ctypes.data` in a quarter of the time, for writeable arrays.
-            c_arguments.append(ctypes.addressof(_NO_BYTES.from_buffer(argument)))
+            # This is `argument.ctypes.data` in under half the time, for writeable arrays.
+            c_arguments.append(ctypes.addressof(_NO_BYTES.from_buffer(argument.data)))
         else:
             array = _as_readable(argument, position)
             read_only[position] = array
@@ -194,6 +194,7 @@ def _trace(
 
 
 def _parameter_type(dtype: np.dtype | None) -> ir.Type:
+    """Return LLVM's type for an array of this dtype, or for an integer if it is None."""
     if dtype is None:
         return INT64
     if dtype not in _ELEMENT_TYPES:

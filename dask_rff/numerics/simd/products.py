@@ -32,7 +32,7 @@ from dask_rff.numerics.simd.values import Index, Pointer, Value
 from dask_rff.utils.arrays import Array, Matrix, row_slices
 
 # The bytes of one feature that a tile sums before it adds them to the total: 640 rows of float32.
-# With AVX-512, two panels of that depth then fill half of `CACHE_BYTES`.
+# With AVX-512, two float32 panels of that depth then fill half of `CACHE_BYTES`.
 DEPTH_BYTES = 2560
 # A tile prefetches its operands this many rows ahead. A heuristic.
 _PREFETCH_ROWS = 8

@@ -224,6 +224,7 @@ class Value(Traced):
         return self._wrap(self.builder.zext(self.raw, self._with_element(INT64)))
 
     def to_float64(self) -> Value:
+        """Convert signed integers or floats, lane by lane."""
         self.require("to_float64", "integer", "float")
         convert = self.builder.sitofp if self.kind == "integer" else self.builder.fpext
         return self._wrap(convert(self.raw, self._with_element(FLOAT64)))
@@ -253,6 +254,7 @@ class Value(Traced):
         return self._wrap(emit(self.raw, self.like(other).raw))
 
     def _shift(self, instruction: str, n_bits: Index) -> Value:
+        """Emit a shift. A constant one must be within the width, or its result is undefined."""
         self.require("A shift", "integer")
         width = _element_type(self.raw.type).width
         if not isinstance(n_bits, Traced) and not 0 <= n_bits < width:
@@ -260,6 +262,7 @@ class Value(Traced):
         return self._apply("A shift", n_bits, integer=instruction)
 
     def _compare(self, symbol: str, other: Operand) -> Value:
+        """Emit a comparison. Integers are signed."""
         self.require(symbol, "integer", "float")
         if self.kind == "integer":
             compare = self.builder.icmp_signed
