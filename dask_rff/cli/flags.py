@@ -17,7 +17,7 @@ from dask_rff.storage.location import Location
 _REPLACEMENT_PHRASES = {
     "Fit one map, or take g.features, and pass it to every call of gram()": "Use gram --map-from",
     "Drop or impute such rows first": "Impute such rows first or, for a table, pass --dropna",
-    "drop such rows, or make the gap a label": "for a table, pass --dropna-y",
+    "drop such rows, or give them a label": "for a table, pass --dropna-y",
     "TableEncoder(categorical=[...])": "--categorical when fitting",
     " Keywords go to open_table; in a frame, convert the column with pandas.": "",
     "encoder=TableEncoder()": "--encode",
