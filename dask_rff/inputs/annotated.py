@@ -1,12 +1,17 @@
-"""AnnData, .h5ad files and 10x folders: a matrix, its columns' names and facts about its rows."""
+"""Open single-cell data: an AnnData object, an .h5ad file or a 10x folder.
+
+In AnnData's terms, `X` is the matrix of cells × genes, `var_names` name its columns, `obs` is a
+frame with a row for each cell, and `obsm` holds other matrices with a row for each cell. The
+callers are `opening.py`, `columns.py` and the command line.
+"""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import dask.array as da
 import numpy as np
@@ -17,23 +22,30 @@ from dask_rff.inputs.matrix_market import is_10x_folder, read_10x_folder
 from dask_rff.storage import conventions
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
-from dask_rff.utils.arrays import Matrix
+from dask_rff.utils.arrays import Data, Matrix
 from dask_rff.utils.extras import import_extra
 
-_READ_BYTES = 2**25
+if TYPE_CHECKING:
+    import h5py  # type: ignore[import-untyped]
+
+# The approximate size of a chunk of rows. A heuristic.
+_CHUNK_BYTES = 2**25
+# A stored value of a sparse matrix takes about a float64 and an int32 index.
+_BYTES_PER_NONZERO = 12
 
 
 @dataclass(frozen=True, eq=False)
 class Annotated:
-    """The matrix X, which is lazy unless it was in memory, with `var_names` and `obs`."""
+    """The matrix `X` of an AnnData, with its `var_names` and its `obs`."""
 
-    values: Any
+    # Lazy, unless it was given in memory.
+    values: Matrix | da.Array
     names: list[str]
-    # Returns obs as a pandas DataFrame. It is read only if a column of it is asked for.
-    obs: Callable[[], Any]
+    # Returns `obs`. This is a function so that a file's is read only if it is needed.
+    obs: Callable[[], pd.DataFrame]
 
-    def column(self, name: str) -> Any:
-        """Return a column of obs, or its index, as a pandas Series."""
+    def column(self, name: str) -> pd.Series:
+        """Return a column of `obs`. Its index counts too, by its own name or as "obs_names"."""
         obs = self.obs()
         if name in obs.columns:
             return obs[name]
@@ -42,65 +54,103 @@ class Annotated:
         raise ValueError(f"obs has no column {name!r}. It has {list(obs.columns[:50])}.")
 
 
-def is_annotated(data: Any) -> bool:
+def is_annotated(data: object) -> bool:
     """Whether this is an AnnData, or the path of an .h5ad file or of a 10x folder."""
     if isinstance(data, str | Path | Location):
-        return _is_h5ad(data) or is_10x_folder(Location.of(data))
+        location = Location.of(data)
+        return _is_h5ad(location) or is_10x_folder(location)
+    # Nobody has an AnnData unless the package is imported, so there is no need to import it.
     anndata = sys.modules.get("anndata")
     return anndata is not None and isinstance(data, anndata.AnnData)
 
 
-def open_annotated(data: Any) -> Annotated:
+def open_annotated(data: Data) -> Annotated:
     """Open what `is_annotated` accepts. Of the matrices on a disk, only a 10x one is read now."""
-    if isinstance(data, str | Path | Location):
-        if not _is_h5ad(data):
-            counts, names, barcodes = read_10x_folder(Location.of(data))
-            rows = _rows_per_read(counts.shape[0], 12 * counts.nnz)
-            lazy = da.from_array(counts, chunks=(rows, -1), name=False, asarray=False, fancy=False)
-            return Annotated(lazy, names, lambda: barcodes)
-        file = Snapshot.of(Location.of(data))
-        obs = partial(_read_frame, file, "obs")
-        return Annotated(_lazy_matrix(file), _read_frame(file, "var").index.tolist(), obs)
-    if data.isbacked:
-        values = _lazy_matrix(Snapshot.of(Location.of(data.filename)))
-        if data.is_view:
-            # AnnData has no public record of what a view selects, and its X would read it all.
-            values = values[data._oidx][:, data._vidx]
-    elif (values := data.X) is None:
-        raise ValueError(f"This AnnData has no X. Pass one of its layers: {list(data.layers)}.")
-    return Annotated(values, data.var_names.tolist(), lambda: data.obs)
+    if not isinstance(data, str | Path | Location):
+        return _open_anndata(data)
+    location = Location.of(data)
+    return _open_h5ad(location) if _is_h5ad(location) else _open_10x_folder(location)
 
 
-def covariates_of(X: Any, y: Any) -> Any:
-    """Return `obsm[X]` if X is text and y an AnnData with that key, and otherwise X as it is."""
-    if isinstance(X, pd.DataFrame) and is_annotated(y):
-        labels = open_annotated(y).obs().index
-        if not X.index.equals(labels) and X.index.sort_values().equals(labels.sort_values()):
-            raise ValueError(
-                "The index of X holds the obs_names of y in another order. Reorder it with "
-                "X.loc[y.obs_names], or pass X.to_numpy() to pair the rows by position."
-            )
-    if not (isinstance(X, str) and is_annotated(y)):
+def covariates_of(X: Data, y: Data) -> Data:
+    """Return the X that goes with an AnnData as y. With any other y, return X unchanged.
+
+    A string that is a key of `y.obsm` gives that matrix. A frame is returned as it is, but is
+    refused if its index has the cells of y in another order.
+    """
+    if not isinstance(X, pd.DataFrame | str) or not is_annotated(y):
         return X
-    is_file = isinstance(y, str | Path | Location)
-    if is_file and not _is_h5ad(y):
+    if isinstance(X, pd.DataFrame):
+        _require_same_order(X.index, open_annotated(y).obs().index)
         return X
-    obsm = _read_frame(Snapshot.of(Location.of(y)), "obsm") if is_file else y.obsm
+
+    obsm: Mapping[str, Matrix]
+    if not isinstance(y, str | Path | Location):
+        obsm = y.obsm
+    elif _is_h5ad(Location.of(y)):
+        obsm = _read_element(Snapshot.of(Location.of(y)), "obsm")
+    else:
+        # A 10x folder has no obsm.
+        return X
     if X not in obsm and "/" not in X and not Path(X).exists():
         raise ValueError(f"X={X!r} is neither a store nor a key of obsm: {list(obsm)}.")
     return obsm.get(X, X)
 
 
-def _is_h5ad(path: str | Path | Location) -> bool:
-    return Location.of(path).file_name.lower().endswith(".h5ad")
+def _require_same_order(index: pd.Index, obs_names: pd.Index) -> None:
+    """Raise if two indexes have the same labels in different orders. Rows pair by position."""
+    if not index.equals(obs_names) and index.sort_values().equals(obs_names.sort_values()):
+        raise ValueError(
+            "The index of X holds the obs_names of y in another order. Reorder it with "
+            "X.loc[y.obs_names], or pass X.to_numpy() to pair the rows by position."
+        )
 
 
-def _rows_per_read(n_rows: int, n_bytes: int) -> int:
-    return max(1, _READ_BYTES * n_rows // max(n_bytes, _READ_BYTES))
+def _is_h5ad(location: Location) -> bool:
+    return location.file_name.lower().endswith(".h5ad")
+
+
+def _open_anndata(adata: Data) -> Annotated:
+    """Open an AnnData object, whose X is in memory or is backed by a file."""
+    if adata.isbacked:
+        values = _lazy_matrix(Snapshot.of(Location.of(adata.filename)))
+        if adata.is_view:
+            # AnnData has no public record of what a view selects, and its X would read it all.
+            values = values[adata._oidx][:, adata._vidx]
+    else:
+        values = adata.X
+        if values is None:
+            raise ValueError(
+                f"This AnnData has no X. Pass one of its layers: {list(adata.layers)}."
+            )
+    return Annotated(values, adata.var_names.tolist(), obs=lambda: adata.obs)
+
+
+def _open_h5ad(location: Location) -> Annotated:
+    """Open an .h5ad file. Only the names of its columns are read now."""
+    file = Snapshot.of(location)
+    values = _lazy_matrix(file)
+    names = _read_element(file, "var").index.tolist()
+    return Annotated(values, names, obs=partial(_read_element, file, "obs"))
+
+
+def _open_10x_folder(location: Location) -> Annotated:
+    """Read a 10x folder into memory. Its matrix is wrapped as a Dask array, as a file's is."""
+    counts, names, barcodes = read_10x_folder(location)
+    chunk_rows = _rows_per_chunk(counts.shape[0], n_bytes=_BYTES_PER_NONZERO * counts.nnz)
+    values = da.from_array(counts, chunks=(chunk_rows, -1), name=False, asarray=False, fancy=False)
+    obs = pd.DataFrame(index=barcodes)
+    return Annotated(values, names, obs=lambda: obs)
+
+
+def _rows_per_chunk(n_rows: int, n_bytes: int) -> int:
+    """Return the number of rows in about `_CHUNK_BYTES` of a matrix that takes `n_bytes` in all."""
+    return max(1, _CHUNK_BYTES * n_rows // max(n_bytes, _CHUNK_BYTES))
 
 
 @contextmanager
-def _opened(file: Snapshot) -> Iterator[Any]:
+def _open_hdf5(file: Snapshot) -> Iterator["h5py.File"]:
+    """Open an .h5ad file as the HDF5 file that it is."""
     h5py = import_extra("h5py", "anndata", "An .h5ad file")
     with file.open() as stream:
         try:
@@ -111,39 +161,55 @@ def _opened(file: Snapshot) -> Iterator[Any]:
             yield root
 
 
-def _read_frame(file: Snapshot, name: str) -> Any:
-    with _opened(file) as root:
+def _read_element(file: Snapshot, name: str) -> Data:
+    """Read "obs" or "var" as a frame, or "obsm" as a dictionary of matrices."""
+    with _open_hdf5(file) as root:
         return import_extra("anndata.io", "anndata", "An .h5ad file").read_elem(root[name])
 
 
+def _is_dense(node: "h5py.Dataset | h5py.Group") -> bool:
+    """A dense matrix is an HDF5 dataset. A sparse one is a group of three, and has no shape."""
+    return hasattr(node, "shape")
+
+
 @dataclass(frozen=True)
-class _Reader:
-    """What Dask slices. Each task opens the file anew, since an open one cannot be sent."""
+class _StoredMatrix:
+    """The X of an .h5ad file, for Dask to slice.
+
+    Each read opens the file anew, since an open file cannot be sent to a worker.
+    """
 
     file: Snapshot
     shape: tuple[int, int]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     ndim = 2
 
-    def __getitem__(self, index: Any) -> Matrix:
-        with _opened(self.file) as root:
+    def __getitem__(self, index: tuple[slice, slice]) -> Matrix:
+        with _open_hdf5(self.file) as root:
             X = root["X"]
-            return X[index] if hasattr(X, "shape") else conventions.sparse_rows(X, index)
+            return X[index] if _is_dense(X) else conventions.sparse_rows(X, index)
 
 
 def _lazy_matrix(file: Snapshot) -> da.Array:
-    with _opened(file) as root:
+    """Return the X of an .h5ad file as a Dask array whose chunks are whole rows, dense or CSR."""
+    with _open_hdf5(file) as root:
         if "X" not in root:
             raise ValueError(f"{file} has no X. Read it with anndata, and pass one of its layers.")
         X = root["X"]
-        if hasattr(X, "shape"):
-            shape, dtype, size = X.shape, X.dtype, X.nbytes
-            meta = np.empty((0, 0), dtype)
+        if _is_dense(X):
+            n_rows, n_columns = X.shape
+            meta = np.empty((0, 0), X.dtype)
+            chunk_rows = _rows_per_chunk(n_rows, X.nbytes)
         else:
-            shape, dtype = tuple(map(int, X.attrs["shape"])), X["data"].dtype
-            # Finding any rows of a CSC matrix means reading all of it.
-            size = 12 * X["data"].size if X.attrs["encoding-type"] == "csr_matrix" else 0
-            meta = scipy.sparse.csr_array((0, 0), dtype=dtype)
-    chunks = (_rows_per_read(shape[0], size), shape[1])
-    reader = _Reader(file, shape, dtype)
-    return da.from_array(reader, chunks=chunks, name=False, meta=meta, asarray=False, fancy=False)
+            n_rows, n_columns = map(int, X.attrs["shape"])
+            meta = scipy.sparse.csr_array((0, 0), dtype=X["data"].dtype)
+            if X.attrs["encoding-type"] == "csr_matrix":
+                chunk_rows = _rows_per_chunk(n_rows, _BYTES_PER_NONZERO * X["data"].size)
+            else:
+                # Finding any rows of a CSC matrix means reading all of it, so it is one chunk.
+                chunk_rows = max(1, n_rows)
+        dtype = X.dtype if _is_dense(X) else X["data"].dtype
+    stored = _StoredMatrix(file, (n_rows, n_columns), dtype)
+    return da.from_array(
+        stored, chunks=(chunk_rows, n_columns), name=False, meta=meta, asarray=False, fancy=False
+    )

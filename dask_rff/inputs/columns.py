@@ -1,18 +1,23 @@
-"""Matching columns by name."""
+"""Open X with its columns chosen by name. Called by the estimators.
 
-from collections.abc import Collection, Mapping
+`y` and `sample_weight` may name columns of X, which are then taken out of it. A model with an
+encoder opens X *raw*, with its text and dates, and picks its fitted columns by name. So do the
+diffusion models, through `open_named`. The columns of y are matched by name as well.
+"""
+
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
+from dask_rff.inputs.arrow_frames import is_arrow_table
 from dask_rff.inputs.delimited.options import Reading
-from dask_rff.inputs.frames import is_arrow_table, is_frame, without_marks
-from dask_rff.inputs.names import own_names
+from dask_rff.inputs.frames import Frame, is_frame, mask_missing_markers
+from dask_rff.inputs.names import match_names
 from dask_rff.inputs.opening import (
     Input,
     as_frame,
@@ -28,178 +33,271 @@ from dask_rff.inputs.totals import warn_of_totals
 from dask_rff.storage.reading import is_stored
 from dask_rff.utils.arrays import Array, Data, Matrix, Names
 
+# This many labels of a Series are searched for the name of a feature. It bounds the time.
+_MAX_SEARCHED_LABELS = 10_000
+# float64 has 53 significant bits, so from here on one float stands for several integers.
+_EXACT_INTEGER_LIMIT = 2**53
+# An error lists at most this many names.
+_MAX_LISTED_NAMES = 30
+
 
 @dataclass(frozen=True)
 class Wanted:
-    """What an estimator asks of a table."""
+    """How an estimator needs X to be opened."""
 
     # Whether it has an encoder, which takes the columns as they are.
     raw: bool = False
-    # How a file is to be read where it leaves that open.
+    # How to read a file, wherever that is ambiguous.
     reading: Reading = field(default_factory=Reading)
-    # The columns to take, in this order, and their number, once the estimator is fitted.
+    # Once the estimator is fitted: the names of its columns in order, if they had any.
     names: Names = None
+    # Once the estimator is fitted: the number of its columns.
     width: int = 0
 
-    def frame(self, X: Data, y: Data = None, weights: Data = None) -> Any:
-        """Return any kind of table as a frame, and anything else as it is."""
-        return as_frame(X, self.reading, [*(self.names or ()), *_names_in(y), *_names_in(weights)])
+    def frame(self, X: Data, y: Data = None, weights: Data = None) -> Data:
+        """Return any kind of table as a pandas or Dask frame, and anything else unchanged.
+
+        `y` and `weights` matter only if they name columns, which a file may have in another case.
+        """
+        names = [*(self.names or ()), *_possible_names(y), *_possible_names(weights)]
+        return as_frame(X, self.reading, names)
 
 
-def open_rows(X: Data, y: Data, wanted: Wanted, weights: Data = None) -> tuple[Input, Data, Data]:
-    """Open X, as numbers unless an encoder wants it raw, and return it with y and the weights.
+def open_rows(X: Data, y: Data, request: Wanted, weights: Data = None) -> tuple[Input, Data, Data]:
+    """Open X as the estimator requests, and return it with y and the weights, both unopened.
 
-    Either of those may name a column of X. It becomes that column, which is then not a feature.
+    If either of those names a column of X, it becomes that column, which is then not a feature.
     """
-    table = wanted.frame(X := covariates_of(X, y), y, weights)
-    if is_frame(table) and (marks := wanted.reading.options.missing):
-        table = without_marks(table, marks)
+    X = covariates_of(X, y)
+    table = request.frame(X, y, weights)
+    markers = request.reading.options.missing
+    if markers and is_frame(table):
+        table = mask_missing_markers(table, markers)
     if isinstance(table, pd.DataFrame) and y is not None:
         warn_of_totals(table)
     table, targets, weights = split_columns(table, y, weights)
-    if is_stored(X) and is_frame(table) and wanted.names and {*wanted.names} <= {*table.columns}:
-        table = table[list(wanted.names)]
-    opened = _open_columns(table, wanted) if wanted.raw else open_input(table)
+
+    # A file may have more columns than the model, and in any order.
+    is_file = is_stored(X) and is_frame(table)
+    if is_file and request.names and set(request.names) <= set(table.columns):
+        table = table[list(request.names)]
+    opened = _open_raw_columns(table, request) if request.raw else open_input(table)
     # Polars and Arrow tables have no index, though they come through pandas.
     index = None if is_arrow_table(X) else opened.index
     return replace(opened, index=index, held_y=targets is not y), targets, weights
 
 
-def records_as_frame(X: Data, names: Names) -> Data:
-    """Return a frame for a dict, a list of dicts, or a Series that is labelled by these names."""
-    if isinstance(X, pd.Series) and names and not set(names).isdisjoint(map(str, X.index[:10_000])):
-        X = X.to_dict()
-    if isinstance(X, Mapping) and not hasattr(X, "shape"):
-        return pd.DataFrame(X if all(map(pd.api.types.is_list_like, X.values())) else [X])
-    if not (isinstance(X, list) and X and isinstance(X[0], Mapping)):
-        return X
-    for number, record in enumerate(X):
-        # pandas would make a gap of a misspelt key, if another record had it right.
-        if missing := sorted(set(names or ()).difference(map(str, record))):
-            raise ValueError(f"Row {number} of X lacks {_some(missing)}. Write None for a gap.")
-    frame = pd.DataFrame(X)
-    # A gap makes floats of a column of integers, in which long ids would lose their digits.
-    is_rounded = len(X) > 1 and (frame.select_dtypes("float").abs() >= 2**53).any(axis=None)
-    return pd.DataFrame(X, dtype=object) if is_rounded else frame
-
-
-def require_no_other_columns(wanted: Wanted, X: Data, y: Data, weights: Data) -> None:
-    """Refuse to add a table to a summary whose encoder would pass over some of its columns."""
-    if wanted.raw and wanted.names and is_frame(X):
-        known = {*wanted.names, *_names_in(y), *_names_in(weights)}
-        if others := [name for name in map(str, X.columns) if name not in known]:
-            raise ValueError(
-                f"X has the columns {_some(others)}, which its fitted map lacks. Drop them, or fit "
-                "the map on rows that have all the columns."
-            )
-
-
-def _names_in(y: Data) -> list[str]:
-    """Return the texts in y that could name columns. Labels could not, since they repeat."""
-    given = y if isinstance(y, list) else [y]
-    return (
-        given if all(isinstance(own, str) for own in given) and len({*given}) == len(given) else []
-    )
-
-
-def split_columns(X: Data, y: Data, weights: Data = None) -> tuple[Data, Data, Data]:
-    """Return X, y and the weights, with the columns that the last two name taken out of X.
-
-    They name columns of a frame, or of an AnnData's obs.
-    """
-    if not (_names_in(y) or isinstance(weights, str)) or not (is_frame(X) or is_annotated(X)):
-        return X, y, weights
-    annotated = None if is_frame(X) else open_annotated(X)
-    table = X if annotated is None else annotated.obs()
-    place = "X" if annotated is None else "obs"
-    y_labels = _labels_named(table, y, "y", place)
-    weight_labels = _labels_named(table, weights, "sample_weight", place)
-    if y_labels:
-        y = table[y_labels[0] if isinstance(y, str) else y_labels]
-    if weight_labels:
-        weights = table[weight_labels[0]]
-    if annotated is not None:
-        return Input(annotated.values, annotated.names), y, weights
-    taken = list(dict.fromkeys([*y_labels, *weight_labels]))
-    return (X.drop(columns=taken) if taken else X), y, weights
-
-
-def _labels_named(table: Any, given: Data, argument: str, place: str) -> list[Any]:
-    """Return the labels of the columns that an argument names, or none if it is data or a path."""
-    names = _names_in(given)
-    labels = {str(label): label for label in table.columns}
-    if labels.keys() >= {*names}:
-        return [labels[name] for name in names]
-    if isinstance(given, str) and "/" not in given and not Path(given).exists():
-        raise ValueError(
-            f"{argument}={given!r} is neither a store nor a column of {place}: "
-            f"{_some(list(labels))}."
-        )
-    return []
-
-
-def split_table(
-    X: Data, y: Data, weights: Data, wanted: Wanted | None = None
-) -> tuple[Data, Data, Data]:
-    """As `split_columns` for any kind of table, which is opened only if a column is named."""
-    if not (isinstance(y, str) or isinstance(weights, str)):
-        return X, y, weights
-    return split_columns((wanted or Wanted()).frame(X, y, weights), y, weights)
-
-
-def _open_columns(X: Data, wanted: Wanted) -> Input:
-    """Open a raw X. If it names its columns, only those with these names are taken, in order."""
-    table = X if is_frame(X) else open_input(X, raw=True)
-    # Labels that count up from 0 are no names, yet they show where each column has gone.
-    own = () if table.columns is None else tuple(map(str, table.columns))
-    names = wanted.names or tuple(map(str, range(wanted.width)))
-    places = {name: position for position, name in enumerate(own)}
-    if not places.keys() >= {*names}:
-        places |= {name: places[alike] for name, alike in own_names(names, own).items()}
-    missing = [name for name in names if name not in places]
-    if not names or (missing and None in (wanted.names, column_names(table.columns))):
-        return open_input(table, raw=True)
-    if missing:
-        raise ValueError(
-            f"X lacks the columns {_some(missing)}, on which the encoder was fitted. Its columns "
-            f"are {_some(list(own))}."
-        )
-    require_distinct(filter(set(names).__contains__, own))
-    picked = _pick_columns(table, own, np.array([places[name] for name in names]))
-    return replace(open_input(picked, raw=True), columns=wanted.names)
-
-
-def _some(names: list[str]) -> str:
-    return str(names) if len(names) <= 30 else f"{names[:30]} and {len(names) - 30:,} more"
-
-
 def open_named(
-    X: Data, given: Any, wanted: Collection[str] | None = None, known: Reading | None = None
+    X: Data,
+    feature_names: Data,
+    fitted_names: Collection[str] | None = None,
+    fitted_format: Reading | None = None,
 ) -> Input:
-    """Open X with the `given` column names or its own, keeping only the `wanted` columns.
+    """Open X as numbers, with the user's `feature_names` or else its own names.
 
-    The other columns are dropped before any value is looked at, so they may hold anything.
+    With `fitted_names`, only the columns that have one of those names are kept, in the order of X.
+    The others are dropped before any value is looked at, so they may hold anything.
     """
-    X = X if is_frame(X := as_frame(X, known, wanted or ())) else unwrap(X, "X", numeric=True)
-    names = _agreed_names(column_names(X.columns), given)
-    if names is None or wanted is None:
-        opened = open_input(X)
+    table = as_frame(X, fitted_format, fitted_names or ())
+    if not is_frame(table):
+        table = unwrap(table, "X", numeric=True)
+    names = _reconcile_names(column_names(table.columns), feature_names)
+    if names is None or fitted_names is None:
+        opened = open_input(table)
     else:
-        positions = np.flatnonzero([name in wanted for name in names])
-        opened = open_input(_pick_columns(X, names, positions), may_lack_columns=True)
+        positions = np.flatnonzero([name in fitted_names for name in names])
+        opened = open_input(_take_columns(table, names, positions), allow_no_columns=True)
         names = tuple(names[position] for position in positions)
     if names is not None:
         _require_width(names, opened.values.shape)
     return replace(opened, columns=names)
 
 
-def _agreed_names(own: Names, given: Any) -> Names:
-    if given is None:
-        return own
-    if np.ndim(given) != 1:
-        raise TypeError(f"feature_names must be a list with a name for each column, got {given!r}.")
-    names = tuple(str(name) for name in np.asarray(given, dtype=object))
-    if own is not None and names != own and set(names) & set(own):
+def split_columns(X: Data, y: Data, weights: Data = None) -> tuple[Data, Data, Data]:
+    """Return X, y and the weights, with the columns that the last two name taken out of X.
+
+    They may name columns of a frame, or of an AnnData's `obs`. Anything else is left unchanged.
+    """
+    if not _possible_names(y) and not isinstance(weights, str):
+        return X, y, weights
+    if is_frame(X):
+        y, weights, used_labels = _extract_named_columns(X, y, weights, table_name="X")
+        features = X.drop(columns=used_labels) if used_labels else X
+        return features, y, weights
+    if is_annotated(X):
+        annotated = open_annotated(X)
+        y, weights, _ = _extract_named_columns(annotated.obs(), y, weights, table_name="obs")
+        return Input(annotated.values, annotated.names), y, weights
+    return X, y, weights
+
+
+def split_table(
+    X: Data, y: Data, weights: Data, request: Wanted | None = None
+) -> tuple[Data, Data, Data]:
+    """Do as `split_columns` for any kind of table, which is opened only if a column is named."""
+    if not (isinstance(y, str) or isinstance(weights, str)):
+        return X, y, weights
+    table = (request or Wanted()).frame(X, y, weights)
+    return split_columns(table, y, weights)
+
+
+def records_as_frame(X: Data, names: Names) -> Data:
+    """Convert rows that are given as records to a frame, and return anything else unchanged.
+
+    X may be a dict of one row's values, a dict of columns, a list of dicts, or a Series of one
+    row's values that is labelled by some of the fitted `names`.
+    """
+    if isinstance(X, pd.Series) and names:
+        labels = map(str, X.index[:_MAX_SEARCHED_LABELS])
+        if not set(names).isdisjoint(labels):
+            X = X.to_dict()
+    # A sparse DOK matrix is a Mapping too, but has a shape.
+    if isinstance(X, Mapping) and not hasattr(X, "shape"):
+        holds_columns = all(map(pd.api.types.is_list_like, X.values()))
+        return pd.DataFrame(X if holds_columns else [X])
+    if isinstance(X, list) and X and isinstance(X[0], Mapping):
+        return _frame_from_dicts(X, names)
+    return X
+
+
+def require_no_other_columns(request: Wanted, X: Data, y: Data, weights: Data) -> None:
+    """Raise if a table has columns that a fitted encoder would silently ignore.
+
+    That is harmless in a prediction, but not when the table's rows are added to a fit.
+    """
+    if not (request.raw and request.names and is_frame(X)):
+        return
+    expected = {*request.names, *_possible_names(y), *_possible_names(weights)}
+    unexpected = [name for name in map(str, X.columns) if name not in expected]
+    if unexpected:
+        raise ValueError(
+            f"X has the columns {_abbreviate(unexpected)}, which its fitted map lacks. Drop them, "
+            "or fit the map on rows that have all the columns."
+        )
+
+
+def output_order(fitted_names: Names, given_names: Names) -> Array | None:
+    """Return the permutation for which `y[:, order]` has the fitted outputs in their order.
+
+    The result is None if the outputs already pair by position, as they do without names.
+    """
+    if fitted_names is None or given_names is None or fitted_names == given_names:
+        return None
+    has_duplicates = len(set(fitted_names)) < len(fitted_names)
+    if has_duplicates or sorted(fitted_names) != sorted(given_names):
+        raise ValueError(
+            f"The columns of y differ: {list(fitted_names)} and {list(given_names)}. Give them the "
+            "same names, or pass bare values to pair them by position."
+        )
+    alphabetical_ranks = np.argsort(np.argsort(fitted_names))
+    return np.argsort(given_names)[alphabetical_ranks]
+
+
+def _frame_from_dicts(records: list[Mapping[Hashable, object]], names: Names) -> pd.DataFrame:
+    """Return a frame with a row for each dict, each of which must have all the fitted names."""
+    required = set(names or ())
+    for row, record in enumerate(records):
+        # pandas would make a missing value of a misspelt key, if another record had it right.
+        absent = sorted(required.difference(map(str, record)))
+        if absent:
+            raise ValueError(
+                f"Row {row} of X lacks {_abbreviate(absent)}. Write None for a missing value."
+            )
+    frame = pd.DataFrame(records)
+    # A missing value makes floats of a column of integers, in which long ids would lose digits.
+    if len(records) > 1:
+        may_be_rounded = frame.select_dtypes("float").abs() >= _EXACT_INTEGER_LIMIT
+        if may_be_rounded.any(axis=None):
+            return pd.DataFrame(records, dtype=object)
+    return frame
+
+
+def _possible_names(argument: Data) -> list[str]:
+    """Return the argument as a list of strings if it could name columns, and otherwise [].
+
+    A list of class labels could not, since labels repeat.
+    """
+    values = argument if isinstance(argument, list) else [argument]
+    if all(isinstance(value, str) for value in values) and len(set(values)) == len(values):
+        return values
+    return []
+
+
+def _extract_named_columns(
+    table: Frame, y: Data, weights: Data, table_name: str
+) -> tuple[Data, Data, list[Hashable]]:
+    """Replace y and the weights by the columns that they name, and return the labels too."""
+    y_labels = _labels_named_by(y, "y", table, table_name)
+    weight_labels = _labels_named_by(weights, "sample_weight", table, table_name)
+    if y_labels:
+        # One name gives a vector, and a list of names gives a matrix.
+        y = table[y_labels[0]] if isinstance(y, str) else table[y_labels]
+    if weight_labels:
+        weights = table[weight_labels[0]]
+    return y, weights, list(dict.fromkeys(y_labels + weight_labels))
+
+
+def _labels_named_by(
+    argument: Data, argument_name: str, table: Frame, table_name: str
+) -> list[Hashable]:
+    """Return the labels of the columns that an argument names, or [] if it is data or a path."""
+    names = _possible_names(argument)
+    label_by_name = {str(label): label for label in table.columns}
+    if set(names) <= label_by_name.keys():
+        return [label_by_name[name] for name in names]
+    if isinstance(argument, str) and "/" not in argument and not Path(argument).exists():
+        raise ValueError(
+            f"{argument_name}={argument!r} is neither a store nor a column of {table_name}: "
+            f"{_abbreviate(list(label_by_name))}."
+        )
+    return []
+
+
+def _open_raw_columns(X: Data, request: Wanted) -> Input:
+    """Open X for an encoder. If that is fitted, take its columns by name and in its order.
+
+    If X or the training data had no names, the columns pair by position.
+    """
+    table = X if is_frame(X) else open_input(X, raw=True)
+    # The labels 0, 1, 2... do not count as names, yet they show where each column has moved.
+    labels = () if table.columns is None else tuple(map(str, table.columns))
+    fitted_names = request.names or tuple(map(str, range(request.width)))
+    if not fitted_names:
+        return open_input(table, raw=True)
+
+    position_by_name = {label: position for position, label in enumerate(labels)}
+    if not set(fitted_names) <= position_by_name.keys():
+        for name, label in match_names(fitted_names, labels).items():
+            position_by_name[name] = position_by_name[label]
+    absent = [name for name in fitted_names if name not in position_by_name]
+    if absent and (request.names is None or column_names(table.columns) is None):
+        return open_input(table, raw=True)
+    if absent:
+        raise ValueError(
+            f"X lacks the columns {_abbreviate(absent)}, on which the encoder was fitted. Its "
+            f"columns are {_abbreviate(list(labels))}."
+        )
+
+    used_names = set(fitted_names)
+    require_distinct([label for label in labels if label in used_names])
+    positions = np.array([position_by_name[name] for name in fitted_names])
+    opened = open_input(_take_columns(table, labels, positions), raw=True)
+    return replace(opened, columns=request.names)
+
+
+def _reconcile_names(names_of_X: Names, feature_names: Data) -> Names:
+    """Return the user's `feature_names` if there are any, and otherwise the names that X has.
+
+    The user's may replace those of X altogether. A partial overlap is probably a mistake of order.
+    """
+    if feature_names is None:
+        return names_of_X
+    if np.ndim(feature_names) != 1:
+        raise TypeError(
+            f"feature_names must be a list with a name for each column, got {feature_names!r}."
+        )
+    names = tuple(str(name) for name in np.asarray(feature_names, dtype=object))
+    if names_of_X is not None and names != names_of_X and set(names) & set(names_of_X):
         raise ValueError(
             "feature_names disagrees with the column names of X. Leave it out, or pass "
             "X's bare values."
@@ -207,19 +305,8 @@ def _agreed_names(own: Names, given: Any) -> Names:
     return names
 
 
-def output_order(known: Names, given: Names) -> Array | None:
-    """Return where each known output stands among those given, or None to pair by position."""
-    if known is None or given is None or known == given:
-        return None
-    if len(set(known)) < len(known) or sorted(known) != sorted(given):
-        raise ValueError(
-            f"The columns of y differ: {list(known)} and {list(given)}. Give them the same names, "
-            "or pass bare values to pair them by position."
-        )
-    return np.argsort(given)[np.argsort(np.argsort(known))]
-
-
 def _require_width(names: tuple[str, ...], shape: tuple[int, ...]) -> None:
+    """Raise unless this is the shape of a matrix with a column for each name."""
     if shape[1:] != (len(names),):
         raise ValueError(
             f"feature_names has {len(names)} names, but X has shape {shape}. X needs a row for "
@@ -227,23 +314,45 @@ def _require_width(names: tuple[str, ...], shape: tuple[int, ...]) -> None:
         )
 
 
-def _pick_columns(X: Data, names: tuple[str, ...], positions: Array) -> Data:
-    """X with only the columns at these positions among `names`. The others may hold anything."""
-    is_whole = np.array_equal(positions, np.arange(len(names)))
+def _take_columns(X: Data, names: tuple[str, ...], positions: Array) -> Data:
+    """Return the columns at these positions of a frame or an `Input`, whose columns are `names`.
+
+    The other columns are not converted, so they may hold anything.
+    """
+    takes_all = np.array_equal(positions, np.arange(len(names)))
     if hasattr(X, "iloc"):
         _require_width(names, (0, len(X.columns)))
-        return X if is_whole else X.iloc[:, positions.tolist()]
+        return X if takes_all else X.iloc[:, positions.tolist()]
+
     values = X.values
+    if isinstance(values, list):
+        values = np.array(values, dtype=object)
     if not is_lazy(values):
-        values = as_matrix(np.array(values, dtype=object) if isinstance(values, list) else values)
+        values = as_matrix(values)
     _require_width(names, values.shape)
-    if is_whole:
+    if takes_all:
         return values
     if not is_lazy(values):
         return values[:, positions]
-    meta, width = da.utils.meta_from_array(values), {"k": len(positions)}
-    return da.blockwise(_pick, "ik", values, "ij", new_axes=width, meta=meta, positions=positions)
+    # Each task gets all the chunks of its rows (the axis j), and returns one chunk (the axis k).
+    return da.blockwise(
+        _take_from_chunks,
+        "ik",
+        values,
+        "ij",
+        new_axes={"k": len(positions)},
+        meta=da.utils.meta_from_array(values),
+        positions=positions,
+    )
 
 
-def _pick(across: list[Any], positions: Array) -> Matrix:
-    return join([as_matrix(part) for part in across], axis=1)[:, positions]
+def _take_from_chunks(chunks: list[Matrix], positions: Array) -> Matrix:
+    """Join the chunks that lie side by side in some rows, and take the columns at the positions."""
+    return join([as_matrix(chunk) for chunk in chunks], axis=1)[:, positions]
+
+
+def _abbreviate(names: list[str]) -> str:
+    """Return a list of names for an error, cut short if it is long."""
+    if len(names) <= _MAX_LISTED_NAMES:
+        return str(names)
+    return f"{names[:_MAX_LISTED_NAMES]} and {len(names) - _MAX_LISTED_NAMES:,} more"

@@ -1,103 +1,132 @@
-"""Rows of a table as they came, with text, dates and gaps, held as Arrow columns."""
+"""Hold the rows of a table *raw*: before encoding, with their text, dates and missing values.
+
+A model with a `TableEncoder` reads X in this form. The engine slices, samples and concatenates
+`RawRows` as it does a matrix, and the encoder turns them into numbers inside each task.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.utils.arrays import Matrix, dense
+from dask_rff.utils.arrays import Array, Matrix, dense
 
+# The one Arrow type of all text. Its 64-bit offsets let a column hold more than 2 GB.
 TEXT = pa.large_string()
+# The greatest precision of Arrow's decimal256.
+_MAX_DECIMAL_DIGITS = 76
 
 
 @dataclass(frozen=True, eq=False)
 class RawRows:
-    """Columns by position, which the engine slices, picks and joins as it does a matrix.
+    """Rows held as Arrow columns, which are known by position and not by name.
 
-    Text has the type `TEXT`, and a categorical column is a dictionary of text.
+    Text has the type `TEXT`, and a categorical column is a dictionary of `TEXT`. A missing value is
+    null, and never NaN.
     """
 
     columns: tuple[pa.Array, ...]
     n_rows: int
 
+    # With these and `shape`, the rows can be a chunk of a Dask array.
     ndim = 2
     dtype = np.dtype(object)
 
     @classmethod
     def of(cls, rows: Matrix) -> Self:
-        """Convert a pandas frame, or a matrix of any type."""
+        """Convert a pandas frame, or a dense or sparse matrix of any type."""
         if isinstance(rows, cls):
             return rows
         if isinstance(rows, pd.DataFrame):
-            return cls(tuple(_from_pandas(column) for _, column in rows.items()), len(rows))
+            return cls(tuple(_from_series(column) for _, column in rows.items()), len(rows))
         matrix = dense(rows)
-        matrix = matrix.astype(object) if matrix.dtype.kind == "T" else matrix
-        native = matrix.dtype.newbyteorder("=")
-        return cls(tuple(map(_from_values, np.ascontiguousarray(matrix.T, native))), len(matrix))
+        # Arrow takes neither NumPy's variable-width strings nor a foreign byte order.
+        if matrix.dtype.kind == "T":
+            matrix = matrix.astype(object)
+        columns = np.ascontiguousarray(matrix.T, dtype=matrix.dtype.newbyteorder("="))
+        return cls(tuple(map(_from_values, columns)), len(matrix))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        columns = zip(*(part.columns for part in parts), strict=True)
-        return cls(tuple(map(_joined, columns)), sum(part.n_rows for part in parts))
+        """Stack the parts vertically. A column whose type differs among them gets a common one."""
+        pieces_of_columns = zip(*(part.columns for part in parts), strict=True)
+        columns = tuple(map(_concatenate_column, pieces_of_columns))
+        return cls(columns, sum(part.n_rows for part in parts))
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.n_rows, len(self.columns)
 
-    def __getitem__(self, rows: Any) -> "RawRows":
-        """Return a slice of the rows or those with these numbers, or `[:, positions]`."""
-        if isinstance(rows, tuple):
-            return RawRows(tuple(self.columns[i] for i in rows[1]), self.n_rows)[rows[0]]
-        if isinstance(rows, slice):
-            taken, n_rows = [c[rows] for c in self.columns], len(range(self.n_rows)[rows])
+    def __getitem__(
+        self, key: slice | Array | Sequence[int] | tuple[slice | Array, Array | Sequence[int]]
+    ) -> "RawRows":
+        """Select as in NumPy: `[start:stop]`, `[row_numbers]` or `[rows, column_positions]`."""
+        if isinstance(key, tuple):
+            rows, positions = key
+            selected = RawRows(tuple(self.columns[position] for position in positions), self.n_rows)
+            return selected[rows]
+        if isinstance(key, slice):
+            columns = [column[key] for column in self.columns]
+            n_rows = len(range(self.n_rows)[key])
         else:
-            numbers = pa.array(rows, pa.int64())
-            taken, n_rows = [column.take(numbers) for column in self.columns], len(numbers)
-        return RawRows(tuple(map(_without_unused_levels, taken)), n_rows)
+            row_numbers = pa.array(key, pa.int64())
+            columns = [column.take(row_numbers) for column in self.columns]
+            n_rows = len(row_numbers)
+        return RawRows(tuple(map(_drop_unused_categories, columns)), n_rows)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled slice would carry the whole of the buffers that it looks into.
-        return RawRows, (tuple(pa.concat_arrays([c]) for c in self.columns), self.n_rows)
+    def __reduce__(self) -> tuple[type["RawRows"], tuple[tuple[pa.Array, ...], int]]:
+        # A pickled slice would carry the whole buffers of which it is a view, so it is copied.
+        copies = tuple(pa.concat_arrays([column]) for column in self.columns)
+        return RawRows, (copies, self.n_rows)
 
     def __sizeof__(self) -> int:
         return sum(column.nbytes for column in self.columns)
 
 
 def decoded(column: pa.Array) -> pa.Array:
-    """Return the values of a categorical column, and any other as it is."""
+    """Return the plain values of a dictionary-encoded column, and any other column unchanged."""
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Write values as text, with a whole number the same whether it is an integer or a float."""
+    """Convert a column of any type to `TEXT`. The integer 3 and the float 3.0 both become "3"."""
     if pa.types.is_floating(column.type):
-        column = column.cast(pa.float32()) if column.type == pa.float16() else column
-        whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**63))
-        integers = pc.if_else(whole, column, None).cast(pa.int64(), safe=False)
-        return pc.coalesce(integers.cast(TEXT), column.cast(TEXT))
+        return _floats_as_text(column)
     if isinstance(column.type, pa.BaseExtensionType) or pa.types.is_nested(column.type):
-        return _written(column.to_pandas())
+        return _objects_as_text(column.to_pandas())
     try:
         return column.cast(TEXT)
     except pa.ArrowInvalid:
         # Bytes that are not UTF-8, such as hashes.
-        return _written(column.to_pylist())
+        return _objects_as_text(column.to_pylist())
 
 
-def _written(values: Any) -> pa.Array:
-    cells = pd.Series(values, dtype=object)
-    return pa.array(list(map(str, cells)), TEXT, mask=cells.isna().to_numpy())
+def _floats_as_text(column: pa.Array) -> pa.Array:
+    """Write floats as text, and those that are whole and fit in int64 as integers."""
+    if column.type == pa.float16():
+        column = column.cast(pa.float32())
+    is_whole = pc.equal(pc.floor(column), column)
+    fits_int64 = pc.less(pc.abs(column), 2.0**63)
+    integers = pc.if_else(pc.and_(is_whole, fits_int64), column, None).cast(pa.int64(), safe=False)
+    return pc.coalesce(integers.cast(TEXT), column.cast(TEXT))
 
 
-def _from_pandas(column: pd.Series) -> pa.Array:
+def _objects_as_text(values: pd.Series | Array | list[object]) -> pa.Array:
+    """Write each value with Python's `str`. Those that pandas considers missing become null."""
+    objects = pd.Series(values, dtype=object)
+    return pa.array(list(map(str, objects)), TEXT, mask=objects.isna().to_numpy())
+
+
+def _from_series(column: pd.Series) -> pa.Array:
+    """Convert a pandas column. A period becomes the timestamp of its start."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes = column.cat.codes.to_numpy()
-        levels = _from_pandas(column.cat.categories.to_series())
-        return _categorical(pa.array(codes, pa.int32(), mask=codes < 0), levels)
+        categories = _from_series(column.cat.categories.to_series())
+        return _from_codes(pa.array(codes, pa.int32(), mask=codes < 0), categories)
     if isinstance(column.dtype, pd.SparseDtype):
         column = column.sparse.to_dense()
     if isinstance(column.dtype, pd.PeriodDtype):
@@ -105,62 +134,82 @@ def _from_pandas(column: pd.Series) -> pa.Array:
     return _from_values(column)
 
 
-def _from_values(values: Any) -> pa.Array:
+def _from_values(values: pd.Series | Array) -> pa.Array:
+    """Convert a vector with Arrow's type inference, or to text where that fails or misleads."""
     if values.dtype.kind == "c":
         raise ValueError("Complex data not supported: split X into its two real parts.")
     try:
         column = pa.array(values, from_pandas=True)
     except OverflowError:
-        return _long_integers(values)
+        return _from_long_integers(values)
     except pa.ArrowException:
         # Objects of several types, such as numbers beside "n/a".
-        return _written(values)
+        return _objects_as_text(values)
+
     is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
     if is_date and values.dtype == object:
         # Arrow goes by the first object, and would drop the others' hours or invent their zones.
-        return _written(values)
+        return _objects_as_text(values)
     if column.type in (pa.string(), pa.binary(), pa.large_binary()):
-        # Before its chunks are joined, as a plain string column cannot hold more than 2 GB.
+        # This comes before the chunks are combined, since a plain string column holds only 2 GB.
         column = as_text(column)
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+
     if pa.types.is_dictionary(column.type):
-        return _categorical(column.indices.cast(pa.int32()), column.dictionary)
+        return _from_codes(column.indices.cast(pa.int32()), column.dictionary)
     if pa.types.is_floating(column.type) and not isinstance(values.dtype, np.dtype):
-        # Arrow has NaN beside its own missing value.
+        # A nullable or Arrow-backed column can hold NaN as well as its own missing value.
         return pc.if_else(pc.is_nan(column), None, column)
-    return as_text(column) if isinstance(column.type, pa.BaseExtensionType) else column
+    if isinstance(column.type, pa.BaseExtensionType):
+        return as_text(column)
+    return column
 
 
-def _categorical(codes: pa.Array, levels: pa.Array) -> pa.Array:
-    """Dates stay dates. As levels, every later one would be unseen."""
-    if pa.types.is_timestamp(levels.type) or pa.types.is_date(levels.type):
-        return levels.take(codes)
-    return pa.DictionaryArray.from_arrays(codes, as_text(levels))
+def _from_codes(codes: pa.Array, categories: pa.Array) -> pa.Array:
+    """Return a categorical column as a dictionary of text, unless its categories are dates.
+
+    Those stay dates, since as categories every later date would be unseen.
+    """
+    if pa.types.is_timestamp(categories.type) or pa.types.is_date(categories.type):
+        return categories.take(codes)
+    return pa.DictionaryArray.from_arrays(codes, as_text(categories))
 
 
-def _long_integers(values: Any) -> pa.Array:
-    """Integers too long for int64 stay numbers, where their text would be taken for codes."""
+def _from_long_integers(values: pd.Series | Array) -> pa.Array:
+    """Convert integers beyond int64 to decimals. As text they would be taken for identifiers."""
     try:
-        return pa.array(values, pa.decimal256(76), from_pandas=True)
+        return pa.array(values, pa.decimal256(_MAX_DECIMAL_DIGITS), from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):
-        return _written(values)
+        return _objects_as_text(values)
 
 
-def _without_unused_levels(column: pa.Array) -> pa.Array:
-    """A few rows of a categorical column should not carry, or work through, a million levels."""
+def _drop_unused_categories(column: pa.Array) -> pa.Array:
+    """Shrink a dictionary that is longer than its column.
+
+    A few rows of a categorical column should not carry, or work through, a million categories.
+    """
     if pa.types.is_dictionary(column.type) and len(column.dictionary) > len(column):
         return column.dictionary_decode().dictionary_encode()
     return column
 
 
-def _joined(parts: Sequence[pa.Array]) -> pa.Array:
-    """Join parts of a column. They may differ in type, as integers do once one has a gap."""
-    types = {part.type for part in parts if part.null_count < len(part)} or {parts[0].type}
+def _concatenate_column(pieces: Sequence[pa.Array]) -> pa.Array:
+    """Concatenate the pieces of a column in their common type, or as text if they have none.
+
+    Types differ when, for example, a missing value has made floats of the integers in one piece. A
+    piece with only missing values has no say in the type.
+    """
+    types = {piece.type for piece in pieces if piece.null_count < len(piece)} or {pieces[0].type}
     try:
-        schemas = [pa.schema([("column", kind)]) for kind in types]
-        common = pa.unify_schemas(schemas, promote_options="permissive")[0].type
-        return pa.concat_arrays(
-            [p.cast(common) if p.null_count < len(p) else pa.nulls(len(p), common) for p in parts]
-        )
+        schemas = [pa.schema([("column", arrow_type)]) for arrow_type in types]
+        common_type = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        return pa.concat_arrays([_cast_piece(piece, common_type) for piece in pieces])
     except pa.ArrowException:
-        return pa.concat_arrays([as_text(part) for part in parts])
+        return pa.concat_arrays([as_text(piece) for piece in pieces])
+
+
+def _cast_piece(piece: pa.Array, arrow_type: pa.DataType) -> pa.Array:
+    if piece.null_count == len(piece):
+        return pa.nulls(len(piece), arrow_type)
+    return piece.cast(arrow_type)

@@ -1,4 +1,8 @@
-"""What an estimator remembers of the columns of X, and checks in later inputs."""
+"""The base classes of all estimators, which remember the columns of X and check later inputs.
+
+An estimator's *schema* is scikit-learn's `n_features_in_` and `feature_names_in_`, together with
+how its training file was read, if it was fitted on one.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +12,7 @@ import pandas as pd
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dask_rff.inputs.columns import Wanted, open_rows, records_as_frame
@@ -25,90 +30,123 @@ from dask_rff.utils.saved import saved_as
     sklearn_output_config="_sklearn_output_config",
 )
 class Estimator(BaseEstimator):
-    """The base of maps and models. Their schema is `n_features_in_` and `feature_names_in_`."""
+    """The base of models, feature transformers and encoders.
 
-    # How the file of the fit was read, if the fit was on a file.
+    A fit records the schema with `_set_schema`, or with `_check_schema(record=True)`. Methods that
+    take new rows open them with `_open` or `_open_with_targets`, which check them against it.
+    """
+
+    # How the training file was read, or None if the fit was not on a file.
     _reading: Reading | None = None
 
     @property
     def _names(self) -> Names:
+        """The fitted column names as a tuple, or None if there are none."""
         return tuple(getattr(self, "feature_names_in_", ())) or None
 
     @property
     def _encoding(self) -> Encode | None:
-        """What makes numbers of raw rows, if the fitted estimator has an encoder."""
+        """The fitted function from raw rows to numbers. Subclasses with an encoder override it."""
         return None
 
     @property
     def _wanted(self) -> Wanted:
-        """What the fitted estimator asks of a table."""
-        reading, encoding, names = self._reading or Reading(), self._encoding, self._names
-        spellings = dict.fromkeys(names or (), Spelling("number")) | reading.spellings
-        for name, learnt in zip(names or (), encoding.spellings if encoding else (), strict=False):
-            spellings[name] = learnt if spellings[name].kind != "verbatim" else spellings[name]
-        reading = replace(reading, spellings=spellings)
-        return Wanted(encoding is not None, reading, names, self.n_features_in_)
+        """How the fitted estimator needs new rows to be opened.
+
+        The expected format of a column is the one that the encoder learnt, or else the one that it
+        had in the training file, or else that of a number. A verbatim column stays verbatim.
+        """
+        table_format = self._reading or Reading()
+        encoding = self._encoding
+        names = self._names
+        formats = dict.fromkeys(names or (), Spelling("number")) | table_format.spellings
+        if names and encoding:
+            for name, learnt_format in zip(names, encoding.spellings, strict=False):
+                if formats[name].kind != "verbatim":
+                    formats[name] = learnt_format
+        return Wanted(
+            raw=encoding is not None,
+            reading=replace(table_format, spellings=formats),
+            names=names,
+            width=self.n_features_in_,
+        )
 
     def _set_schema(self, width: int, names: Names, reading: Reading | None) -> None:
-        self.n_features_in_, self._reading = width, reading
+        """Record the columns of a fit, in place of those of any earlier one."""
+        self.n_features_in_ = width
+        self._reading = reading
         self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
 
     def _check_schema(self, X: Input, *, record: bool = False) -> None:
-        """Refuse other columns than those of the fit, in scikit-learn's words; or record these."""
+        """Raise if X has other columns than the fit had. With `record`, make them the schema."""
         if not record and X.names is not None and X.names == self._names:
             return
-        header: Any = np.empty((0, X.values.shape[1]))
-        if X.columns is not None:
-            header = pd.DataFrame(np.empty((0, len(X.columns))), columns=X.columns)
-        validate_data(self, header, reset=record, skip_check_array=True)
+        # scikit-learn does the work on a stand-in without rows, so the errors are in its own words.
+        if X.columns is None:
+            stand_in = np.empty((0, X.values.shape[1]))
+        else:
+            stand_in = pd.DataFrame(np.empty((0, len(X.columns))), columns=X.columns)
+        validate_data(self, stand_in, reset=record, skip_check_array=True)
         if record:
             self._reading = X.reading
 
     def _open(self, X: Data) -> Input:
         """Open new rows for a fitted estimator. One with an encoder picks its columns by name."""
-        return self._open_rows(X, None, None)[0]
+        opened, _, _ = self._open_rows(X, y=None, weights=None)
+        return opened
 
     def _open_with_targets(self, X: Data, y: Data, weights: Data) -> tuple[Input, Input, Data]:
-        """Open new rows and their y. It and the weights may be the names of columns of X."""
+        """Open new rows and their y. Both y and the weights may be the names of columns of X."""
         opened, y, weights = self._open_rows(X, y, weights)
         return opened, self._parsed_targets(open_targets(y)), weights
 
     def _parsed_targets(self, y: Input) -> Input:
-        """Return y with any text read as this estimator means it. Labels stay as they are."""
+        """Return y as the estimator uses it. Regressors override this, to parse text as numbers."""
         return y
 
     def _open_rows(self, X: Data, y: Data, weights: Data) -> tuple[Input, Data, Data]:
-        if self._takes_as_it_is(X):
+        """Open and check new rows. Return them with y and the weights, which are not opened."""
+        if self._is_plain_matching_array(X):
             return Input(X), y, weights
+        # scikit-learn's check is slow, so it is called only if it may fail.
         if "n_features_in_" not in vars(self):
             check_is_fitted(self)
-        opened, y, weights = open_rows(records_as_frame(X, self._names), y, self._wanted, weights)
+        X = records_as_frame(X, self._names)
+        opened, y, weights = open_rows(X, y, self._wanted, weights)
         self._check_schema(opened)
-        encoding = self._encoding and self._encoding.for_new_rows()
+        encoding = self._encoding
+        if encoding is not None:
+            encoding = encoding.for_new_rows()
         return replace(opened, encoding=encoding), y, weights
 
-    def _takes_as_it_is(self, X: Data) -> bool:
-        """Whether X passes every check at a glance. The full ones take longer than one row does."""
+    def _is_plain_matching_array(self, X: Data) -> bool:
+        """Whether X is a float array of the fitted width, for a model with no names or encoder.
+
+        Such an X skips the full checks, which take longer than predicting one row.
+        """
         if type(X) is not np.ndarray or X.ndim != 2 or X.dtype.char not in "fd" or len(X) == 0:
             return False
-        known = vars(self)
-        is_plain = known.get("n_features_in_") == X.shape[1] and "feature_names_in_" not in known
-        return is_plain and self._encoding is None
+        attributes = vars(self)
+        return (
+            attributes.get("n_features_in_") == X.shape[1]
+            and "feature_names_in_" not in attributes
+            and self._encoding is None
+        )
 
     def _output_kind(self, X: Input) -> str:
-        """Return the choice made with `set_output`, once it is known to suit these rows."""
-        own = getattr(self, "_sklearn_output_config", {})
-        kind = own.get("transform", get_config()["transform_output"])
-        if kind != "default" and is_lazy(X.values):
+        """Return the container chosen with `set_output`, such as "pandas". A lazy X allows none."""
+        chosen = getattr(self, "_sklearn_output_config", {})
+        container = chosen.get("transform", get_config()["transform_output"])
+        if container != "default" and is_lazy(X.values):
             raise ValueError(
-                f"{kind} output would gather every row of a lazy X, and lose its index. Compute X "
-                "first, or call set_output(transform='default') for a lazy result."
+                f"{container} output would gather every row of a lazy X, and lose its index. "
+                "Compute X first, or call set_output(transform='default') for a lazy result."
             )
-        return kind
+        return container
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
@@ -116,29 +154,39 @@ class Estimator(BaseEstimator):
 
 @saved_as(None, current="_is_current")
 class Reusable(Estimator):
-    """A map or an encoder. Once it is fitted, a job that is given it uses it as it is."""
+    """A feature transformer or an encoder. Once fitted, a model uses it without fitting it again.
 
-    # The settings with which it was fitted, or None if a saved one's had been changed.
-    _fitted_params: dict[str, Any] | None
+    That holds only while its parameters are those with which it was fitted.
+    """
+
+    # The parameters at the time of the fit. It is None if they had changed before it was saved.
+    _fitted_params: dict[str, object] | None
 
     @property
     def _is_current(self) -> bool:
-        """Whether it is fitted, and no setting has been changed since."""
-        then, now = getattr(self, "_fitted_params", None), self.get_params()
-        return then is not None and all(_same(then.get(name), now[name]) for name in now)
+        """Whether it is fitted, and no parameter has changed since. A fit sets this to True."""
+        fitted_params = getattr(self, "_fitted_params", None)
+        if fitted_params is None:
+            return False
+        params = self.get_params()
+        return all(_are_equal(fitted_params.get(name), value) for name, value in params.items())
 
     @_is_current.setter
-    def _is_current(self, current: bool) -> None:
-        self._fitted_params = self.get_params() if current else None
+    def _is_current(self, is_current: bool) -> None:
+        self._fitted_params = self.get_params() if is_current else None
 
 
-def reused(given: Any) -> tuple[Any, bool]:
-    """Return a map or an encoder without any `FrozenEstimator`, and whether its fit stands."""
-    if isinstance(given, FrozenEstimator):
-        check_is_fitted(given.estimator)
-        return given.estimator, True
-    return given, isinstance(given, Reusable) and given._is_current
+def reused(argument: Any) -> tuple[Any, bool]:
+    """Unwrap a user's `features` or `encoder`, and say whether its existing fit is to be used.
+
+    That is so if it was in a `FrozenEstimator`, or if it is fitted with its current parameters.
+    """
+    if isinstance(argument, FrozenEstimator):
+        check_is_fitted(argument.estimator)
+        return argument.estimator, True
+    return argument, isinstance(argument, Reusable) and argument._is_current
 
 
-def _same(old: Any, new: Any) -> bool:
-    return old is new or np.array_equal(dense(old), dense(new))
+def _are_equal(first: object, second: object) -> bool:
+    """Compare two values of a parameter, which may be dense or sparse arrays."""
+    return first is second or np.array_equal(dense(first), dense(second))

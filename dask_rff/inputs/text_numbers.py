@@ -1,4 +1,8 @@
-"""Targets and weights that a frame holds as text, read by the grammar of its other columns."""
+"""Parse targets and weights that are held as text, such as "$1,200", as numbers.
+
+They are parsed by the same rules as the cells of a CSV file. Regressors call this for y, and the
+engine for `sample_weight`.
+"""
 
 from dataclasses import replace
 from operator import methodcaller
@@ -12,72 +16,83 @@ from dask_rff.inputs.grammar.spelling import Grammar, Spelling
 from dask_rff.inputs.grammar.survey import Survey, Unreadable, read_like
 from dask_rff.inputs.opening import Input, holds_text, is_lazy
 from dask_rff.inputs.raw import RawRows, as_text, decoded
-from dask_rff.utils.arrays import Array, Matrix
+from dask_rff.utils.arrays import Array
 
-# The first rows of a lazy column show how all of it is written.
-_SURVEYED_ROWS = 10_000
+# The format of a lazy column is inferred from this many first rows. A heuristic.
+_N_REFERENCE_ROWS = 10_000
 
 
 def parse_numbers(opened: Input, name: str, remedy: str) -> Input:
-    """Return a vector or matrix in which any text has become float64, with NaN for gaps.
+    """Return a vector or a matrix in which any text has become float64, with NaN where missing.
 
-    `remedy` ends the error for text that is not numbers at all.
+    `name` is the argument's name, and `remedy` ends the error for text that is not numbers at all.
+    A Dask frame is parsed lazily. Any other lazy array is returned unchanged.
     """
     values = opened.values
     if not holds_text(values):
         return opened
     if not is_lazy(values):
-        return replace(opened, values=_parsed(values, None, name, remedy))
+        return replace(opened, values=_parse_columns(values, None, name, remedy))
     if not isinstance(values, FrameArray):
         return opened
+    # Every partition gets the same first rows, so that all resolve an ambiguous format alike.
     frame = values.frame
-    first_rows = frame.partitions[0].map_partitions(methodcaller("head", _SURVEYED_ROWS))
+    reference_rows = frame.partitions[0].map_partitions(methodcaller("head", _N_REFERENCE_ROWS))
     meta = frame._meta.astype(object).astype(float)
-    numbers = frame.map_partitions(_parsed_partition, first_rows, name, remedy, meta=meta)
-    return replace(opened, values=together([numbers], [False])[0])
+    numbers = frame.map_partitions(  # type: ignore[no-untyped-call]
+        _parse_partition, reference_rows, name, remedy, meta=meta
+    )
+    return replace(opened, values=together([numbers], raw=[False])[0])
 
 
-def _parsed_partition(
+def _parse_partition(
     partition: pd.DataFrame | pd.Series,
-    first_rows: pd.DataFrame | pd.Series,
+    reference_rows: pd.DataFrame | pd.Series,
     name: str,
     remedy: str,
 ) -> pd.DataFrame | pd.Series:
-    numbers = _parsed(partition.to_numpy(object), first_rows.to_numpy(object), name, remedy)
+    """Parse one partition of a Dask frame, keeping its index and labels."""
+    reference = reference_rows.to_numpy(object)
+    numbers = _parse_columns(partition.to_numpy(object), reference, name, remedy)
     if partition.ndim == 1:
-        return pd.Series(numbers, partition.index, name=partition.name)
-    return pd.DataFrame(numbers, partition.index, partition.columns)
+        return pd.Series(numbers, index=partition.index, name=partition.name)
+    return pd.DataFrame(numbers, index=partition.index, columns=partition.columns)
 
 
-def _parsed(values: Matrix, model: Matrix, name: str, remedy: str) -> Array:
-    """Read each column in the spelling of the `model` rows, or else in its own."""
-    columns = _text_columns(values)
+def _parse_columns(values: Array, reference: Array | None, name: str, remedy: str) -> Array:
+    """Parse each column in the format that it has in the `reference` rows, or else in its own."""
+    columns = _as_text_columns(values)
     try:
-        if model is None:
-            parsed = [_spelling(cells, name, remedy).read(cells) for cells in columns]
+        if reference is None:
+            parsed = [_infer_number_format(cells, name, remedy).read(cells) for cells in columns]
         else:
-            spellings = (_spelling(cells, name, remedy) for cells in _text_columns(model))
-            parsed = list(map(read_like, spellings, columns))
+            parsed = [
+                read_like(_infer_number_format(reference_cells, name, remedy), cells)
+                for reference_cells, cells in zip(_as_text_columns(reference), columns, strict=True)
+            ]
     except Unreadable as error:
         row, value = error.cell
-        place = f" in row {row}" if model is None else ""
+        # A row's number within a partition would not help to find it.
+        place = f" in row {row}" if reference is None else ""
         raise ValueError(
             f"{name} contains {value[:80]!r}{place}, which {error.fault}. {error.remedy} Keywords "
             "go to open_table; in a frame, convert the column with pandas."
         ) from None
-    floats = [column.cast(pa.float64(), safe=False) for column in parsed]
-    return np.column_stack([np.asarray(column) for column in floats]).reshape(values.shape)
+    floats = [np.asarray(column.cast(pa.float64(), safe=False)) for column in parsed]
+    return np.column_stack(floats).reshape(values.shape)
 
 
-def _text_columns(values: Matrix) -> list[pa.Array]:
+def _as_text_columns(values: Array) -> list[pa.Array]:
+    """Return each column of a vector or a matrix as Arrow text."""
     matrix = values[:, None] if values.ndim == 1 else values
     return [as_text(decoded(column)) for column in RawRows.of(matrix).columns]
 
 
-def _spelling(cells: pa.Array, name: str, remedy: str) -> Spelling:
-    survey = Survey(Grammar())
-    survey.add(cells)
-    spelling = survey.spelling()
-    if spelling.family != "number" or spelling.kind == "duration":
+def _infer_number_format(cells: pa.Array, name: str, remedy: str) -> Spelling:
+    """Return the format of a column, which must be one of numbers or booleans."""
+    inferrer = Survey(Grammar())
+    inferrer.add(cells)
+    column_format = inferrer.spelling()
+    if column_format.family != "number" or column_format.kind == "duration":
         raise ValueError(f"{name} holds text, {remedy}")
-    return spelling
+    return column_format

@@ -1,9 +1,12 @@
-"""Rows of totals, which a spreadsheet adds to a table and which are no samples."""
+"""Detect rows that are sums of other rows.
 
-import re
-from collections.abc import Callable, Sequence
+Spreadsheets often have a row of totals, or several of subtotals. In a fit, such a row is an extreme
+outlier. This module has the numerical tests, and warns of such rows in frames. For CSV files and
+workbooks, `delimited/total_rows.py` applies the same tests.
+"""
+
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,126 +16,113 @@ from dask_rff.inputs.raw import RawRows
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.warning import warn
 
-# What a row of totals or subtotals is called, wherever it stands.
-TOTAL = r"(?i)^\s*(grand |sub-? ?)?totals?:?\s*$"
-# What else a last row may be called that sums up the others.
-_SUMMARY = (
-    r"(?i)\s*(.{0,30}\b(total\w{0,2}|totaal|sum|summ?[ae]|somme|(ins)?gesamt\w*|итого)\b.{0,30}"
-    r"|[合总總]?[计計]|합계|all|average|avg|mean|median)\W*"
-)
-# This many columns of numbers, and this many rows beside it, are enough to suspect a row.
-_JUDGED_COLUMNS, _NEAR_ROWS = 32, 1000
-# A table with subtotals has its first among so many rows.
-_SEARCHED_ROWS = 20_000
-_SUBTOTAL = "is the sum of the rows above it. If it is a total, delete it and any others."
+# The number of numeric columns that are tested. A heuristic that bounds the time.
+MAX_TESTED_COLUMNS = 32
+# A row is compared with the others in a run of this many rows. A heuristic.
+N_NEIGHBOURS = 1000
+# The first subtotal is sought among this many rows. A heuristic.
+_MAX_SEARCHED_ROWS = 20_000
+# A value is outsized if it is over this many times as large as every neighbour. A heuristic.
+_OUTSIZE_FACTOR = 2
+# A spreadsheet adds its numbers before it rounds them for display, so sums are not exact.
+_SUM_RELATIVE_TOLERANCE = 1e-3
+# A subtotal must be the sum of this many distinct rows. Otherwise quantities of 1, 1, 1 and then 3
+# would look like one, whatever their prices.
+_MIN_SUBTOTAL_ROWS = 3
+# A subtotal must be the sum in this many columns, since one could match by chance.
+_MIN_SUBTOTAL_COLUMNS = 2
 
-
-def ends_in_totals(reader: Any, blocks: Sequence[Any], may_drop: bool) -> bool:
-    """Whether the last row of a text file is to be left out. Any doubt is warned of or refused."""
-    file, fields = reader.layout.text, list(reader.schema)[: 2 * _JUDGED_COLUMNS]
-    names = [f.name for f in fields if f.type in (pa.int64(), pa.float64())]
-    names = [name for name in names if name not in reader.problems][:_JUDGED_COLUMNS]
-    if sum(map(len, blocks)) < 2 or not names:
-        return False
-
-    def numbers(block: Any) -> Array:
-        return np.column_stack([_floats(column) for column in reader.read(block, names, ())])
-
-    def sums() -> Array:
-        return np.sum([np.nansum(numbers(block), axis=0) for block in blocks], axis=0)
-
-    every = [field.name for field in fields]
-    label = _last_label(reader.read(blocks[-1], every, every))
-    is_named = bool(re.fullmatch(f"{_SUMMARY}|{TOTAL[4:]}", label))
-    last = np.vstack([numbers(block) for block in blocks[-1 - (len(blocks[-1]) < _NEAR_ROWS) :]])
-    n_sums = _count_sums(last[::-1], sums, is_named)
-    if may_drop and n_sums >= 2 - is_named:
-        warn(
-            f"The last row of {file} holds the totals of the others, and is left out. If it is a "
-            "sample, pass skip_footer=0."
-        )
-        return True
-    if is_named or n_sums:
-        message = (
-            f"The last row of {file} begins with {label!r}, and looks like a row of totals. Pass "
-            "skip_footer=1 to leave it out, or skip_footer=0 if it is a sample."
-        )
-        if may_drop and re.fullmatch(f"{TOTAL}|sum:?", label):
-            raise ValueError(message)
-        warn(message)
-    if _count_sums(head := last if len(blocks) == 1 else numbers(blocks[0]), sums):
-        warn(f"The first row of {file} is the sum of the others. If it is a total, delete it.")
-    elif (row := _first_subtotal(head[: -1 if len(blocks) == 1 else None])) is not None:
-        warn(f"Row {row + 1:,} of {file} {_SUBTOTAL}")
-    return False
+SUBTOTAL_WARNING = "is the sum of the rows above it. If it is a total, delete it and any others."
 
 
 def warn_of_totals(frame: pd.DataFrame) -> None:
-    """Warn if a row of a frame in memory is the sum of the others, or of those above it."""
-    numeric = [i for i, kind in enumerate(frame.dtypes) if kind.kind in "iuf"][:_JUDGED_COLUMNS]
-
-    def sums() -> Array:
-        return np.array([frame.iloc[:, i].sum() for i in numeric], float)
-
-    def numbers(rows: slice) -> Array:
-        return frame[rows].iloc[:, numeric].to_numpy(float, na_value=np.nan)
-
-    if not numeric or frame.empty:
+    """Warn if the last or first row of a frame is the sum of the others, or one is a subtotal."""
+    positions = [position for position, dtype in enumerate(frame.dtypes) if dtype.kind in "iuf"]
+    positions = positions[:MAX_TESTED_COLUMNS]
+    if not positions or frame.empty:
         return
-    head = numbers(slice(_SEARCHED_ROWS))
-    for name, near in (("last", numbers(slice(None, -_NEAR_ROWS - 1, -1))), ("first", head)):
-        if _count_sums(near, sums):
-            return warn(f"The {name} row of X is the sum of the others. If it is a total, drop it.")
-    if (row := _first_subtotal(head)) is not None:
-        warn(f"Row {row} of X {_SUBTOTAL}")
+
+    def column_sums() -> Array:
+        return np.array([frame.iloc[:, position].sum() for position in positions], float)
+
+    def numbers_in(rows: slice) -> Array:
+        return frame[rows].iloc[:, positions].to_numpy(float, na_value=np.nan)
+
+    first_rows = numbers_in(slice(_MAX_SEARCHED_ROWS))
+    last_rows_reversed = numbers_in(slice(None, -N_NEIGHBOURS - 1, -1))
+    for end, rows in (("last", last_rows_reversed), ("first", first_rows)):
+        if count_summed_columns(rows, column_sums):
+            warn(f"The {end} row of X is the sum of the others. If it is a total, drop it.")
+            return
+    subtotal_row = find_first_subtotal(first_rows)
+    if subtotal_row is not None:
+        warn(f"Row {subtotal_row} of X {SUBTOTAL_WARNING}")
 
 
-def warn_of_sampled_totals(X: RawRows, y: Any) -> None:
-    """As `warn_of_totals`, for all the rows of a lazy table and any y that was read with them."""
-    kinds = pa.types.is_integer, pa.types.is_floating
-    columns = [c for c in X.columns if any(is_kind(c.type) for is_kind in kinds)]
-    is_numeric = y is not None and y.ndim == 1 and y.dtype.kind in "iuf"
-    numbers = [*[y] * is_numeric, *map(_floats, columns[:_JUDGED_COLUMNS])]
-    warn_of_totals(pd.DataFrame(dict(enumerate(numbers))))
+def warn_of_sampled_totals(X: RawRows, y: Array | None) -> None:
+    """Apply `warn_of_totals` to a lazy table that fitted whole in the sample, and to its y."""
+    numeric_columns = [
+        column
+        for column in X.columns
+        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    ]
+    columns = [to_floats(column) for column in numeric_columns[:MAX_TESTED_COLUMNS]]
+    if y is not None and y.ndim == 1 and y.dtype.kind in "iuf":
+        columns.insert(0, y)
+    warn_of_totals(pd.DataFrame(dict(enumerate(columns))))
 
 
-def _first_subtotal(rows: Array) -> int | None:
-    """Return the first row that in most columns, and two at least, is the sum of all above it."""
-    rows = np.nan_to_num(rows[:_SEARCHED_ROWS])
+def count_summed_columns(
+    rows: Array, column_sums: Callable[[], Array], *, is_labelled: bool = False
+) -> int:
+    """Return the number of columns in which `rows[0]` is the sum of all the table's other rows.
+
+    The result is 0 unless at least half of the row's finite values are such sums. Zeros are not
+    counted, and neither are values of an ordinary size, unless the row is labelled as a total.
+
+    Parameters
+    ----------
+    rows : array of shape (n_rows, n_columns)
+        The suspect row, followed by its neighbours, with NaN for missing values.
+    column_sums : callable
+        Returns the sums over the whole table, the suspect row included. It may be expensive, so it
+        is called only if the row is labelled or has an outsized value.
+    is_labelled : bool
+        Whether the row has a label such as "Total".
+    """
+    suspect = rows[0]
     with np.errstate(all="ignore"):
-        dwarfs = np.abs(rows[3:]) > 2 * np.maximum.accumulate(np.abs(rows))[2:-1]
-        for row in np.flatnonzero(dwarfs.sum(axis=1) >= 2) + 3:
-            is_sum = _count_sums(rows[row::-1], partial(np.sum, rows[: row + 1], axis=0)) >= 2
-            # Quantities of 1, 1, 1 and then 3 are no total, whatever their prices.
-            if is_sum and len(np.unique(rows[:row, dwarfs[row - 3]], axis=0)) >= 3:
-                return int(row)
+        largest_neighbour = np.fmax.reduce(np.abs(rows[1:N_NEIGHBOURS]), axis=0, initial=0)
+        is_eligible = is_labelled | (np.abs(suspect) > _OUTSIZE_FACTOR * largest_neighbour)
+        if not is_eligible.any():
+            return 0
+        sums_of_others = column_sums() - suspect
+        is_sum = np.isclose(suspect, sums_of_others, rtol=_SUM_RELATIVE_TOLERANCE, atol=0)
+    if 2 * is_sum.sum() < np.isfinite(suspect).sum():
+        return 0
+    return int(np.sum(is_sum & is_eligible & (suspect != 0)))
+
+
+def find_first_subtotal(rows: Array) -> int | None:
+    """Return the position of the first row that is the sum of all those above it, if any is."""
+    rows = np.nan_to_num(rows[:_MAX_SEARCHED_ROWS])
+    first_candidate = _MIN_SUBTOTAL_ROWS
+    with np.errstate(all="ignore"):
+        # Row i of these two arrays is about rows[first_candidate + i].
+        largest_above = np.maximum.accumulate(np.abs(rows))[first_candidate - 1 : -1]
+        is_outsized = np.abs(rows[first_candidate:]) > _OUTSIZE_FACTOR * largest_above
+
+        for offset in np.flatnonzero(is_outsized.sum(axis=1) >= _MIN_SUBTOTAL_COLUMNS):
+            row = first_candidate + int(offset)
+            sums_so_far = partial(np.sum, rows[: row + 1], axis=0)
+            if count_summed_columns(rows[row::-1], sums_so_far) < _MIN_SUBTOTAL_COLUMNS:
+                continue
+            distinct_rows_above = np.unique(rows[:row, is_outsized[offset]], axis=0)
+            if len(distinct_rows_above) >= _MIN_SUBTOTAL_ROWS:
+                return row
     return None
 
 
-def _count_sums(rows: Array, sums: Callable[[], Array], is_named: bool = False) -> int:
-    """Return in how many columns the first of these rows is the sum of all the table's others.
-
-    Unless the row is named like a total, only values count that dwarf those beside them.
-    """
-    row, near = rows[0], np.abs(rows[1:_NEAR_ROWS])
-    with np.errstate(all="ignore"):
-        counts = is_named | (np.abs(row) > 2 * np.fmax.reduce(near, axis=0, initial=0))
-        if not counts.any():
-            return 0
-        # A spreadsheet adds up its numbers before it rounds them for display.
-        is_sum = np.isclose(row, sums() - row, rtol=1e-3, atol=0)
-    is_most = 2 * is_sum.sum() >= np.isfinite(row).sum()
-    return int(np.sum(is_sum & counts & (row != 0))) if is_most else 0
-
-
-def _last_label(columns: list[pa.Array]) -> str:
-    """Return the first cell of the last row that has a value, unless its column repeats it."""
-    for column in columns:
-        *above, last = column[-_NEAR_ROWS:].to_pylist()
-        if last and last.strip():
-            return "" if last in above else last.strip()
-    return ""
-
-
-def _floats(column: pa.Array) -> Array:
+def to_floats(column: pa.Array) -> Array:
+    """Return a numeric Arrow column as float64, with NaN for missing values."""
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

@@ -1,4 +1,9 @@
-"""Reading the tables whose files record their own types: Parquet, Arrow and JSON Lines."""
+"""What the readers of Parquet, Feather and JSON Lines share. These formats record their own types.
+
+Each format cuts its table into *parts*, which are runs of rows that become Dask partitions. A part
+returns columns in the types that its own file has, and the `TypedReader` casts them to the types
+of the whole table.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -11,13 +16,13 @@ from dask_rff.inputs.delimited.options import Reading
 from dask_rff.inputs.raw import TEXT, decoded
 from dask_rff.storage.files import Snapshot
 
-# A part of a table takes about this much memory.
+# A part takes about this much memory. A heuristic.
 PART_BYTES = 2**26
 # pandas and Dask store an index that has no name under these.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
-class Part(Protocol):
+class TypedPart(Protocol):
     """Consecutive rows of one file, which any worker can read."""
 
     @property
@@ -32,52 +37,67 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class TypedReader:
-    """Gives the columns of any part the types that they have in the whole table."""
+    """Reads the columns of any part, in the types that they have in the whole table."""
 
+    # A field is nullable if its column may have missing values.
     schema: pa.Schema
     # The columns that the file's metadata declares to be a pandas index.
     declared_index: tuple[str, ...] = ()
-    reading: Reading = field(default_factory=Reading)
+    # This stays empty, since no text is parsed.
+    table_format: Reading = field(default_factory=Reading)
 
     @property
-    def index(self) -> tuple[str, ...]:
-        """Delta, Spark and Polars drop pandas' metadata, so an unnamed index is found by name."""
-        names = self.schema.names
-        declared = (name for name in self.declared_index if name in names)
-        return tuple(dict.fromkeys([*declared, *filter(UNNAMED_INDEX.fullmatch, names)]))
+    def index_names(self) -> tuple[str, ...]:
+        """The columns that label the rows.
 
-    def read(self, part: Part, names: Sequence[str], verbatim: Collection[str]) -> list[pa.Array]:
-        """Return the values of these columns, with those in `verbatim` as text."""
+        Delta, Spark and Polars drop pandas' metadata, so an unnamed index is also found by name.
+        """
+        names = self.schema.names
+        declared = [name for name in self.declared_index if name in names]
+        unnamed = [name for name in names if UNNAMED_INDEX.fullmatch(name)]
+        return tuple(dict.fromkeys(declared + unnamed))
+
+    def read(
+        self, part: TypedPart, names: Sequence[str], verbatim: Collection[str]
+    ) -> list[pa.Array]:
+        """Return these columns of a part. Those in `verbatim` are cast to text."""
         columns = []
         for name, values in zip(names, part.read(names), strict=True):
-            kind = TEXT if name in verbatim else self.schema.field(name).type
+            arrow_type = TEXT if name in verbatim else self.schema.field(name).type
             try:
-                columns.append(_cast(values, kind))
+                columns.append(_cast(values, arrow_type))
             except pa.ArrowException as error:
                 raise ValueError(
-                    f"The column {name!r} of {part.file} cannot be read as {kind}, which is its "
-                    f"type in the whole table: {error}."
+                    f"The column {name!r} of {part.file} cannot be read as {arrow_type}, which is "
+                    f"its type in the whole table: {error}."
                 ) from None
         return columns
 
-    def changed_by_reading(self, name: str, *, as_text: bool) -> bool:
+    def parsing_is_lossy(self, name: str, *, for_text_output: bool) -> bool:
+        """Return False: unlike those of a `TextReader`, the values are just what the file holds."""
         return False
 
 
 def plain_field(field: pa.Field) -> pa.Field:
-    """Return the field without a dictionary, and with one type for all kinds of text."""
-    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    return pa.field(field.name, TEXT if kind in (pa.string(), pa.string_view()) else kind)
+    """Return a nullable field without dictionary encoding, and with `TEXT` for any string type."""
+    arrow_type = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    if arrow_type in (pa.string(), pa.string_view()):
+        arrow_type = TEXT
+    return pa.field(field.name, arrow_type)
 
 
 def require_distinct_columns(file: Snapshot, schema: pa.Schema) -> None:
+    """Raise if a file has two columns of the same name."""
     if len(set(schema.names)) < len(schema):
         raise ValueError(f"{file} has several columns of one name: {schema.names[:50]}.")
 
 
-def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+def _cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array:
+    """Cast a column, adding or removing dictionary encoding. A column of nulls takes any type."""
     if values.null_count == len(values):
-        return pa.nulls(len(values), kind)
-    if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(values.type):
-        return values.cast(kind.value_type).dictionary_encode()
-    return values.cast(kind) if pa.types.is_dictionary(kind) else decoded(values).cast(kind)
+        return pa.nulls(len(values), arrow_type)
+    if not pa.types.is_dictionary(arrow_type):
+        return decoded(values).cast(arrow_type)
+    if pa.types.is_dictionary(values.type):
+        return values.cast(arrow_type)
+    return values.cast(arrow_type.value_type).dictionary_encode()

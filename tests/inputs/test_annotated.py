@@ -14,7 +14,7 @@ OBS = pd.DataFrame({"kind": pd.Categorical(list("abc") * 10)}).rename(index="cel
 
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 def test_memory_files_and_views_agree(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(annotated, "_READ_BYTES", 200)
+    monkeypatch.setattr(annotated, "_CHUNK_BYTES", 200)
     cells = anndata.AnnData(layout(X), OBS, pd.DataFrame(index=list("wxyz")))
     cells.write_h5ad(path := tmp_path / "cells.h5ad")
     backed = anndata.read_h5ad(path, backed="r")

@@ -242,8 +242,8 @@ PACKERS = {
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_a_compressed_file_is_unpacked_once(suffix, monkeypatch):
-    calls, unpack = [], content.Content.unpack
-    monkeypatch.setattr(content.Content, "unpack", lambda *args: calls.append(unpack(*args)))
+    calls, unpack = [], content.FileText.unpack
+    monkeypatch.setattr(content.FileText, "unpack", lambda *args: calls.append(unpack(*args)))
     packed = PACKERS[suffix](("a,b\n" + "".join(f"{i},x\n" for i in range(99))).encode())
     table = opened(packed, f"T.CSV.{suffix}")
     assert table["a"].compute().tolist() == list(range(99))

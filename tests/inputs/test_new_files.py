@@ -20,7 +20,7 @@ from dask_rff import (
     open_table,
     save,
 )
-from dask_rff.inputs.delimited.content import _Copy
+from dask_rff.inputs.delimited.content import _UnpackedCopy
 from tests.inputs.files import written
 from tests.platforms import needs_fork
 
@@ -173,7 +173,7 @@ def test_forked_processes_read_what_their_parent_has_read():
 @needs_fork
 def test_a_forked_child_that_drops_an_unpacked_file_leaves_its_parent_s_reads_right():
     data = np.random.default_rng(0).bytes(100_000)
-    copies = [_Copy(SimpleNamespace(unpack=lambda file: file.write(data)))]
+    copies = [_UnpackedCopy(SimpleNamespace(unpack=lambda file: file.write(data)))]
     copies[0].read(20_000, 10)
     (child := multiprocessing.get_context("fork").Process(target=copies.clear)).start()
     child.join()

@@ -1,4 +1,8 @@
-"""What a user can say about a text file that the file itself leaves open."""
+"""The user's keywords for a text file, and the record of how a table was read.
+
+`open_table` and the command line build the `TextOptions`. A fitted model saves the `TableFormat`
+of its training file, so that new files are read in the same way.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -16,7 +20,7 @@ from dask_rff.utils.saved import saved_as
 )
 @dataclass(frozen=True)
 class TextOptions:
-    """The keywords of `open_table` that are for CSV, TSV and workbooks alone."""
+    """The keywords of `open_table` for CSV, TSV and workbooks. None means "infer it"."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -32,52 +36,65 @@ class TextOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("separator", "decimal", "thousands"):
-            mark = getattr(self, name)
-            if mark is not None and not _is_mark(mark, must_be_ascii=name == "separator"):
-                raise ValueError(
-                    f"{name}={mark!r} must be one character, and no letter, digit, quotation mark "
-                    "or line end."
-                )
+        # Arrow's parser takes a separator of one byte.
+        _check_mark("separator", self.separator, must_be_ascii=True)
+        _check_mark("decimal", self.decimal, must_be_ascii=False)
+        _check_mark("thousands", self.thousands, must_be_ascii=False)
         if self.decimal and self.decimal == self.thousands:
             raise ValueError(f"thousands={self.thousands!r} is the decimal mark too. Give another.")
-        for name in ("skip_rows", "skip_footer"):
-            arguments.integer(name, getattr(self, name) or 0, 0)
+        arguments.integer("skip_rows", self.skip_rows or 0, 0)
+        arguments.integer("skip_footer", self.skip_footer or 0, 0)
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"encoding={self.encoding!r} is not a known encoding.") from None
 
     @property
-    def grammar(self) -> Grammar:
+    def cell_options(self) -> Grammar:
+        """The keywords that concern single cells, as opposed to the layout of the file."""
         return Grammar(self.decimal, self.thousands, self.missing, self.date_format)
 
     @property
-    def given(self) -> list[str]:
-        return [key.name for key in fields(self) if getattr(self, key.name) != key.default]
+    def given_keywords(self) -> list[str]:
+        """The names of the keywords that differ from their defaults."""
+        return [
+            keyword.name
+            for keyword in fields(self)
+            if getattr(self, keyword.name) != keyword.default
+        ]
 
 
 @saved_as("reading", "options separator spellings")
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """How a table was read. A model keeps this, to settle what a new file leaves open."""
+    """How a table was read. A model keeps this, to resolve what is ambiguous in a new file."""
 
     options: TextOptions = field(default_factory=TextOptions)
-    # The separator that the file had, whether it was given or found.
+    # The separator that the file had, whether given or inferred. None if it had a single column,
+    # or was not a text file.
     separator: str | None = None
+    # The format in which each column is written, by the column's name.
     spellings: dict[str, Spelling] = field(default_factory=dict)
 
     def __dask_tokenize__(self) -> str:
-        # Dask's own walk over the spellings of 20,000 columns would take seconds.
+        # Dask's own walk over the formats of 20,000 columns would take seconds.
         return repr(self)
 
     @classmethod
     def with_text(cls, names: Iterable[object]) -> Self:
-        """Return the reading in which these columns are text, even if they look like numbers."""
+        """Return the format in which these columns are text, even if they look like numbers."""
         return cls(spellings={str(name): Spelling("text") for name in names})
 
 
-def _is_mark(mark: object, must_be_ascii: bool) -> bool:
-    if not isinstance(mark, str) or len(mark) != 1 or mark.isalnum() or mark in '"\r\n':
-        return False
-    return mark.isascii() or not must_be_ascii
+def _check_mark(keyword: str, mark: object, *, must_be_ascii: bool) -> None:
+    """Raise unless a separator, decimal mark or thousands mark is None or a usable character."""
+    if mark is None:
+        return
+    if isinstance(mark, str) and len(mark) == 1:
+        is_reserved = mark.isalnum() or mark in '"\r\n'
+        if not is_reserved and (mark.isascii() or not must_be_ascii):
+            return
+    raise ValueError(
+        f"{keyword}={mark!r} must be one character, and no letter, digit, quotation mark or line "
+        "end."
+    )

@@ -1,4 +1,8 @@
-"""One read of a whole text in blocks of records, in which every row arrives or a line is named."""
+"""Read a CSV text once, from its first row to its last, in blocks of whole records.
+
+Either every row arrives, or a `BadLineError` names the line at fault. Opening a file scans it to
+infer the column types, and keeps the `Block` offsets, so that workers can read blocks in parallel.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,75 +13,87 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.inputs.delimited.content import Transposed, require_utf8
+from dask_rff.inputs.delimited import footer
+from dask_rff.inputs.delimited.content import TransposedText, require_utf8
 from dask_rff.inputs.delimited.layout import Layout
-from dask_rff.inputs.delimited.records import LONGEST_RECORD, Fault, Quoting, count_lines
+from dask_rff.inputs.delimited.records import (
+    MAX_RECORD_BYTES,
+    Quoting,
+    RecordError,
+    count_line_ends,
+)
 from dask_rff.utils.arrays import Array
 
+# The usual size of a block, which becomes one partition. A heuristic.
 BLOCK_BYTES = 2**24
-# Each column costs a few calls in each block, so the blocks of a very wide table are longer.
-_BYTES_PER_COLUMN = 2**12
-# A block ends this far before the text does, so that any footer lies in the last one.
-_FOOTER_BYTES = 2**16
-# A line below the table that says something of it, alone or in the first of its cells.
-_NOTE = re.compile(
-    rb'"?(```|[#*]+\s*[a-z ]|\(\d+ rows?\b|(sources?|notes?|exported|generated)\b[^:,;\t]{0,20}:)',
-    re.IGNORECASE,
-)
+# Each column costs a few calls in each block, so a very wide table has longer blocks. A heuristic.
+_MIN_BYTES_PER_COLUMN = 2**12
+# An error suggests `skip_rows` for a bad line this near the top, and `skip_footer` for one this
+# near the end. Heuristics.
+_MAX_LINES_TO_HEADER = 49
+_MAX_FOOTER_LINES = 5
+
+_QUOTING_PROBLEMS = {
+    "text after quote": (
+        "opens a quotation that has text after its closing mark. Put quotation marks around the "
+        "whole value, and double those inside it."
+    ),
+    "unclosed quote": (
+        f"opens a quotation that is never closed, or is longer than {MAX_RECORD_BYTES // 2**20} "
+        "MiB. Close the quotation, or remove the mark."
+    ),
+    "quoted rows": (
+        "opens a quotation that takes in lines which look like rows. If they are one value, pass "
+        "quoted=True."
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Block:
-    """A run of whole records in the text. Its rows are the first `n_rows` of them."""
+    """A range of bytes in the text that holds whole records."""
 
     start: int
     size: int
+    # The table's rows are the first `n_rows` records. Any others are a row of totals, or empty.
     n_rows: int
+    # Whether `drop_blank_lines` has anything to drop here.
     has_blank_lines: bool
 
-    def __len__(self) -> int:
-        return self.n_rows
 
+class BadLineError(ValueError):
+    """A line does not belong in the table, if the table is in the dialect that was tried."""
 
-class BadLine(ValueError):
-    """A line that does not belong in the table, if the table is in this dialect."""
-
-    number: int
-    # The ways of quoting under which the line might belong.
+    # Counted from 1, at the top of the text.
+    line_number: int
+    # The other ways of quoting under which the line might be valid.
     other_quotings: list[Quoting]
 
 
 def scan(layout: Layout) -> Iterator[tuple[Block, pa.Table]]:
-    """Yield each block with its cells."""
-    start, width = layout.start, len(layout.header)
-    step = size = max(BLOCK_BYTES, _BYTES_PER_COLUMN * width)
+    """Yield each block with its cells, as text. There is always one block, even without rows."""
+    usual_size = max(BLOCK_BYTES, _MIN_BYTES_PER_COLUMN * len(layout.header))
+    size = usual_size
+    start = layout.start
     while True:
-        data = layout.text.read(start, step + _FOOTER_BYTES)
-        if is_last := len(data) < step + _FOOTER_BYTES:
-            data = _without_footer(data, layout)
-        else:
-            data = data[: 1 + max(data.rfind(b"\n", 0, step), data.rfind(b"\r", 0, step))]
-            if is_last := _only_footer_follows(layout, start + len(data)):
-                data = _without_empty_end(data, layout) + b"\n"
+        data, is_last = _read_lines(layout, start, size)
         require_utf8(layout.text, data)
         try:
-            cells, length = layout.dialect.whole_records(data, width)
-            if (is_last and length < len(data)) or (length == 0 and step >= LONGEST_RECORD):
-                raise Fault("unclosed", count_lines(data[:length]))
-            if layout.options.quoted is None and b'"' in data:
-                _refuse_swallowed_rows(cells, data[:length], layout.dialect.separator)
-        except Fault as fault:
-            raise _explained(fault, layout, start, data) from None
-        if length or is_last:
-            rows = without_blank_lines(cells, layout)
-            yield Block(start, length, len(rows), len(rows) < len(cells)), rows
+            cells, n_bytes = _parse_block(layout, data, size, is_last=is_last)
+        except RecordError as error:
+            raise _bad_line_error(error, layout, start, data) from None
+        if n_bytes or is_last:
+            rows = drop_blank_lines(cells, layout)
+            yield Block(start, n_bytes, len(rows), has_blank_lines=len(rows) < len(cells)), rows
         if is_last:
             return
-        start, step = start + length, size if length else 2 * step
+        start += n_bytes
+        # If no record ended within the read, try again with a longer one.
+        size = usual_size if n_bytes else 2 * size
 
 
 def are_empty(cells: pa.Table) -> Array:
-    """Return which rows hold nothing but spaces."""
+    """Return which rows hold nothing but whitespace."""
     is_empty = pa.repeat(True, len(cells))
     for column in cells.columns:
         if not pc.any(is_empty).as_py():
@@ -86,128 +102,143 @@ def are_empty(cells: pa.Table) -> Array:
     return np.asarray(is_empty, bool)
 
 
-def without_blank_lines(cells: pa.Table, layout: Layout) -> pa.Table:
-    """Drop what Arrow takes for a record and is none. A record of empty fields is a row of gaps."""
-    if isinstance(layout.text, Transposed):
+def drop_blank_lines(cells: pa.Table, layout: Layout) -> pa.Table:
+    """Drop the records that Arrow returns but that are not rows.
+
+    In an ordinary table there are none: a record of empty fields is a row of missing values.
+    """
+    if isinstance(layout.text, TransposedText):
         # These were columns with neither a name nor a value.
         is_blank = are_empty(cells)
     elif cells.num_columns == 1:
-        # A gap in a lone column is written "", which is null here.
+        # These are lines of spaces. A missing value is written "", which is null here.
         is_blank = np.asarray(pc.utf8_is_space(cells[0]).fill_null(False), bool)
     else:
         return cells
     return cells.filter(~is_blank) if is_blank.any() else cells
 
 
-def _without_footer(data: bytes, layout: Layout) -> bytes:
-    """Return the end of a text without its empty rows, and its `skip_footer` lines or its notes."""
-    data, separator = data.rstrip(b"\r\n\x1a"), layout.dialect.separator.encode()
-    n_lines = layout.options.skip_footer
-    if n_lines == 0:
-        return data + b"\n"
-    if n_lines:
-        data = b"".join(data.rstrip().splitlines(keepends=True)[:-n_lines])
-    data = _without_empty_end(data, layout)
-    while n_lines is None and len(layout.header) > 1 and data:
-        line = data[1 + max(data.rfind(b"\n"), data.rfind(b"\r")) :]
-        cell = line.rstrip(b" " + separator)
-        is_alone = re.fullmatch(rb'"[^"]*"|[^"%s]*' % re.escape(separator), cell)
-        if not (is_alone and _NOTE.match(cell)):
-            break
-        data = _without_empty_end(data[: -len(line)], layout)
-    return data + b"\n"
+def _read_lines(layout: Layout, start: int, size: int) -> tuple[bytes, bool]:
+    """Return about `size` bytes of whole lines, and whether they are the last of the table."""
+    # Reading further than the block ensures that any footer lies wholly in the last one.
+    read_size = size + footer.MAX_FOOTER_BYTES
+    data = layout.text.read(start, read_size)
+    if len(data) < read_size:
+        return footer.strip_footer(data, layout), True
+    last_line_break = max(data.rfind(b"\n", 0, size), data.rfind(b"\r", 0, size))
+    data = data[: last_line_break + 1]
+    if footer.only_footer_follows(layout, start + len(data)):
+        return footer.strip_empty_rows(data, layout) + b"\n", True
+    return data, False
 
 
-def _without_empty_end(data: bytes, layout: Layout) -> bytes:
-    """Return the text up to the end of its last line that holds more than separators."""
-    filled = len(data.rstrip(_filler(layout)))
-    line_end = re.compile(rb"[\r\n]|\Z").search(data, filled)
-    return data[: line_end.start()] if line_end and filled else b""
+def _parse_block(layout: Layout, data: bytes, size: int, *, is_last: bool) -> tuple[pa.Table, int]:
+    """Return the cells and the length of the complete records in a read of `size` bytes."""
+    cells, n_bytes = layout.dialect.parse_complete_records(data, len(layout.header))
+    ends_inside_record = is_last and n_bytes < len(data)
+    is_record_too_long = n_bytes == 0 and size >= MAX_RECORD_BYTES
+    if ends_inside_record or is_record_too_long:
+        raise RecordError("unclosed quote", count_line_ends(data[:n_bytes]))
+    if layout.options.quoted is None and b'"' in data:
+        _refuse_quoted_rows(cells, data[:n_bytes], layout.dialect.separator)
+    return cells, n_bytes
 
 
-def _only_footer_follows(layout: Layout, offset: int) -> bool:
-    """Whether the table has ended here. A spreadsheet may add a million empty rows below it."""
-    if layout.options.skip_footer == 0:
-        return False
-    while True:
-        data = layout.text.read(offset, _FOOTER_BYTES)
-        rest = data.lstrip(_filler(layout))
-        offset += len(data) - len(rest)
-        if rest or len(data) < _FOOTER_BYTES:
-            break
-    # This may begin within a line, so it serves only to see whether anything is left.
-    tail = layout.text.read(offset, _FOOTER_BYTES)
-    return len(tail) < _FOOTER_BYTES and not _without_footer(tail, layout).strip()
-
-
-def _filler(layout: Layout) -> bytes:
-    return b" \r\n\x1a" + layout.dialect.separator.encode()
-
-
-def _refuse_swallowed_rows(cells: pa.Table, data: bytes, separator: str) -> None:
-    """Refuse a block in which each line of every record of several lines looks like a whole row.
+def _refuse_quoted_rows(cells: pa.Table, data: bytes, separator: str) -> None:
+    """Raise `RecordError` if every multi-line record of a block looks like several whole rows.
 
     Two stray quotation marks in one column, such as ditto marks, make a valid cell of all the rows
-    between them.
+    between them. One multi-line record that looks otherwise shows that the file means its quotes.
     """
-    if count_lines(data) <= len(cells):
+    if count_line_ends(data) <= len(cells):
         return
-    broken = [pc.match_substring_regex(column, "[\r\n]") for column in cells.columns]
-    found = None
+    has_line_break = [pc.match_substring_regex(column, "[\r\n]") for column in cells.columns]
+    is_multiline = reduce(pc.or_kleene, has_line_break).fill_null(False)
+    first_multiline_field = None
     # Arrow's own indices_nonzero crashes on a column without chunks.
-    for row in np.flatnonzero(reduce(pc.or_kleene, broken).fill_null(False)).tolist():
+    for row in np.flatnonzero(is_multiline).tolist():
         fields = [column[row].as_py() or "" for column in cells.columns]
-        lines = [line.split(separator) for line in separator.join(fields).splitlines() if line]
-        numeric = [i for i, field in enumerate(fields) if re.fullmatch(r" *-?\d[\d.]* *", field)]
-        if len(fields) < 2 or len(lines) < 2 or any(len(line) != len(fields) for line in lines):
+        if not _looks_like_several_rows(fields, separator):
             return
-        if any(re.search(r"[^\W\d]{5}", line[i]) for line in lines for i in numeric):
-            return
-        found = found or next(field for field in fields if re.search("[\r\n]", field))
-    if found:
-        place = data.find(b'"' + found.partition('"')[0].encode())
-        raise Fault("swallowed", count_lines(data[: max(place, 0)]))
+        if first_multiline_field is None:
+            first_multiline_field = next(field for field in fields if re.search("[\r\n]", field))
+    if first_multiline_field:
+        # Up to its first quotation mark, which is escaped there, the field is as in the file.
+        opening_text = b'"' + first_multiline_field.partition('"')[0].encode()
+        offset = max(data.find(opening_text), 0)
+        raise RecordError("quoted rows", count_line_ends(data[:offset]))
 
 
-def _explained(fault: Fault, layout: Layout, start: int, data: bytes) -> BadLine:
-    """Return the error for a fault in a block that begins at this offset."""
-    number = 1 + fault.lines
-    for offset in range(0, start, BLOCK_BYTES):
-        # One byte more shows whether a last CR is half of a line end, which the next read counts.
-        read = layout.text.read(offset, min(BLOCK_BYTES, start - offset) + 1)
-        size = min(BLOCK_BYTES, start - offset)
-        number += count_lines(read[:size]) - (read[size - 1 :] == b"\r\n")
-    line, *rest = data.splitlines()[fault.lines :] or [b""]
-    if fault.kind == "ragged":
-        problem = (
-            f"has {fault.width:,} fields with separator={layout.dialect.separator!r}, but the "
-            f"header {list(layout.header[:8])} has {len(layout.header):,}. Put quotation marks "
-            "around a value that holds the separator, or mend the line."
-        )
-        if number < 50 and fault.width > len(layout.header):
-            problem += f" If it is the header, pass skip_rows={number - 1}."
-        if len(rest) < 5:
-            problem += f" If the table ends above it, pass skip_footer={1 + len(rest)}."
+def _looks_like_several_rows(fields: list[str], separator: str) -> bool:
+    """Whether a record, without its quotes, is several lines that could each be a row.
+
+    Each line must have the table's width, and no word of five letters where the record has a
+    number.
+    """
+    lines = [line.split(separator) for line in separator.join(fields).splitlines() if line]
+    if len(fields) < 2 or len(lines) < 2 or any(len(line) != len(fields) for line in lines):
+        return False
+    for position, field in enumerate(fields):
+        is_number = re.fullmatch(r" *-?\d[\d.]* *", field)
+        if is_number and any(re.search(r"[^\W\d]{5}", line[position]) for line in lines):
+            return False
+    return True
+
+
+def _bad_line_error(cause: RecordError, layout: Layout, start: int, data: bytes) -> BadLineError:
+    """Return the user's error for a fault in the block `data`, which begins at offset `start`."""
+    line_number = _count_lines_before(layout, start) + cause.n_lines_above + 1
+    line, *lines_below = data.splitlines()[cause.n_lines_above :] or [b""]
+    if cause.kind == "wrong width":
+        problem = _describe_wrong_width(cause.width, layout, line_number, len(lines_below))
     else:
-        problem = (
-            _QUOTE_PROBLEMS[fault.kind] + " If quotation marks are just text, pass quoted=False."
-        )
-    error = BadLine(f"Line {number:,} of {layout.text}, {line.decode()[:80]!r}, {problem}")
-    error.number, error.other_quotings = number, []
-    if layout.options.quoted is not False and b'\\"' in data:
-        error.other_quotings.append("backslash")
-    # A TSV file need not quote at all, since its values hold no tabs.
-    may_be_bare = layout.dialect.separator == "\t" and b'"' not in layout.text.read(0, layout.start)
-    if layout.options.quoted is None and may_be_bare and fault.kind in ("quote", "unclosed"):
-        error.other_quotings.append("none")
+        problem = _QUOTING_PROBLEMS[cause.kind]
+        problem += " If quotation marks are just text, pass quoted=False."
+    error = BadLineError(
+        f"Line {line_number:,} of {layout.text}, {line.decode()[:80]!r}, {problem}"
+    )
+    error.line_number = line_number
+    error.other_quotings = _other_quotings(cause, layout, data)
     return error
 
 
-_QUOTE_PROBLEMS = {
-    "quote": "opens a quotation that has text after its closing mark. Put quotation marks around "
-    "the whole value, and double those inside it.",
-    "unclosed": "opens a quotation that is never closed, or is longer than "
-    f"{LONGEST_RECORD // 2**20} MiB. Close the quotation, or remove the mark.",
-    "swallowed": "opens a quotation that takes in lines which look like rows. If they are one "
-    "value, pass quoted=True.",
-}
+def _count_lines_before(layout: Layout, offset: int) -> int:
+    """Count the line endings before an offset. This reads the text again, so only errors do it."""
+    n_lines = 0
+    for start in range(0, offset, BLOCK_BYTES):
+        size = min(BLOCK_BYTES, offset - start)
+        data = layout.text.read(start, size + 1)
+        n_lines += count_line_ends(data[:size])
+        # The extra byte shows whether a last CR is half of a CR LF, which the next read counts.
+        if data[size - 1 :] == b"\r\n":
+            n_lines -= 1
+    return n_lines
+
+
+def _describe_wrong_width(width: int, layout: Layout, line_number: int, n_lines_below: int) -> str:
+    """Say that a line has the wrong number of fields, and suggest the keywords that may help."""
+    problem = (
+        f"has {width:,} fields with separator={layout.dialect.separator!r}, but the header "
+        f"{list(layout.header[:8])} has {len(layout.header):,}. Put quotation marks around a value "
+        "that holds the separator, or mend the line."
+    )
+    if line_number <= _MAX_LINES_TO_HEADER and width > len(layout.header):
+        problem += f" If it is the header, pass skip_rows={line_number - 1}."
+    n_footer_lines = 1 + n_lines_below
+    if n_footer_lines <= _MAX_FOOTER_LINES:
+        problem += f" If the table ends above it, pass skip_footer={n_footer_lines}."
+    return problem
+
+
+def _other_quotings(cause: RecordError, layout: Layout, data: bytes) -> list[Quoting]:
+    """Return the ways of quoting that are worth a try after this fault in the block `data`."""
+    quotings: list[Quoting] = []
+    if layout.options.quoted is not False and b'\\"' in data:
+        quotings.append("backslash")
+    # A TSV file need not quote at all, since its values hold no tabs.
+    is_tsv = layout.dialect.separator == "\t"
+    may_be_unquoted = is_tsv and b'"' not in layout.text.read(0, layout.start)
+    is_stray_quote = cause.kind in ("text after quote", "unclosed quote")
+    if layout.options.quoted is None and may_be_unquoted and is_stray_quote:
+        quotings.append("none")
+    return quotings

@@ -1,4 +1,14 @@
-"""When two pieces of text are the same level."""
+"""Decide when two pieces of text are the same category.
+
+There are three keys, each of which merges more values than the one before:
+
+- `normalize` gives the name under which a category is stored. It merges " 1.0" with "1".
+- `typing_keys` also ignores how the text was typed. It merges "New York" with "new york.".
+- `loose_keys` also ignores what a round trip through a file changes. It merges "007" with "7".
+
+`TableEncoder` uses them to merge variants in a fit, and to match new values to fitted categories.
+Classifiers use them to warn of labels that seem to be the same.
+"""
 
 from collections.abc import Iterable
 
@@ -8,67 +18,87 @@ import pyarrow.compute as pc
 from dask_rff.inputs.grammar.spelling import GAPS, Spelling
 from dask_rff.inputs.raw import TEXT, as_text
 
+# Categories that are all this short, such as genotypes, may well depend on case. A heuristic.
+_MAX_CODE_LENGTH = 2
+
 
 def tidied(texts: pa.Array) -> pa.Array:
-    """Spell each level in one way: " 1.0" as "1", "True" as "true", and a gap as ""."""
+    """Return each category's canonical name: "1" for " 1.0", "true" for "True", "" if missing."""
     texts = Spelling("text").read(texts).fill_null("")
     texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$", r"\1")
-    lower = pc.ascii_lower(texts)
-    return pc.if_else(pc.is_in(lower, pa.array(["true", "false"], TEXT)), lower, texts)
+    lower_case = pc.ascii_lower(texts)
+    is_boolean = pc.is_in(lower_case, pa.array(["true", "false"], TEXT))
+    return pc.if_else(is_boolean, lower_case, texts)
 
 
 def folded(texts: pa.Array) -> pa.Array:
-    """Drop what typing changes: case, spacing, width, kinds of quotes and dashes, a full stop."""
-    return _replaced(
-        pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")),
-        (r"[\pZ\s\p{Cf}]", ""),
-        ('[‘’“”"]', "'"),
-        (r"\p{Pd}", "-"),
-        (r"^'(.+)'$|^(.*[^.])\.$", r"\1\2"),
-    )
+    """Return keys that ignore case, spacing, width, kinds of quotes and dashes, and a full stop."""
+    keys = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
+    # Spaces and invisible formatting characters.
+    keys = pc.replace_substring_regex(keys, r"[\pZ\s\p{Cf}]", "")
+    keys = pc.replace_substring_regex(keys, '[‘’“”"]', "'")
+    keys = pc.replace_substring_regex(keys, r"\p{Pd}", "-")
+    # Quotes around the whole text, or one full stop at its end.
+    return pc.replace_substring_regex(keys, r"^'(.+)'$|^(.*[^.])\.$", r"\1\2")
 
 
 def loosened(texts: pa.Array) -> pa.Array:
-    """Fold tidied levels, and drop what files often lose: formulas, zeros, midnight and types."""
-    texts = _replaced(folded(texts), ("^='(.*)'$", r"\1"))
-    has_exponent = pc.match_substring_regex(texts, r"^-?\d(\.\d+)?e[-+]\d\d?$")
-    numbers = as_text(pc.if_else(has_exponent, texts, None).cast(pa.float64()))
-    return _replaced(
-        pc.coalesce(numbers, texts),
-        (r"^(\d{4}-\d\d-\d\d)t?(\d\d:\d\d:\d\d)(\.0+)?$", r"\1 \2"),
-        (" 00:00:00$", ""),
-        (r"^0+(\d+)$", r"\1"),
-        (r"^(-?\d+\.\d*[1-9])0+$", r"\1"),
-        ("^true$", "1"),
-        ("^false$", "0"),
-    )
+    """Return `typing_keys` of normalised categories, without what files often lose or add."""
+    # A spreadsheet's formula, as in ="007". Its quotes are single by now.
+    keys = pc.replace_substring_regex(folded(texts), "^='(.*)'$", r"\1")
+
+    # Scientific notation, as in 1e+06.
+    has_exponent = pc.match_substring_regex(keys, r"^-?\d(\.\d+)?e[-+]\d\d?$")
+    expanded = as_text(pc.if_else(has_exponent, keys, None).cast(pa.float64()))
+    keys = pc.coalesce(expanded, keys)
+
+    # The T and a zero fraction in a timestamp, and then midnight after a date.
+    timestamp = r"^(\d{4}-\d\d-\d\d)t?(\d\d:\d\d:\d\d)(\.0+)?$"
+    keys = pc.replace_substring_regex(keys, timestamp, r"\1 \2")
+    keys = pc.replace_substring_regex(keys, " 00:00:00$", "")
+
+    # Leading zeros of integers, and trailing zeros of decimals.
+    keys = pc.replace_substring_regex(keys, r"^0+(\d+)$", r"\1")
+    keys = pc.replace_substring_regex(keys, r"^(-?\d+\.\d*[1-9])0+$", r"\1")
+
+    # Booleans that have become integers.
+    keys = pc.replace_substring_regex(keys, "^true$", "1")
+    return pc.replace_substring_regex(keys, "^false$", "0")
 
 
 def is_gap_mark(texts: pa.Array) -> pa.Array:
+    """Return which texts would mark a missing value among numbers, as NA and null do."""
     return pc.is_in(pc.ascii_lower(texts), pa.array(GAPS, texts.type))
 
 
-def look_alikes(levels: Iterable[str]) -> dict[str, str]:
-    """Return each level that is an earlier one typed in another way, with that earlier one."""
-    listed, alike = list(levels), {}
-    firsts: dict[str, str] = {}
-    for level, key in zip(listed, folded(pa.array(listed, TEXT)).to_pylist(), strict=True):
-        if (first := firsts.setdefault(key, level)) != level:
-            alike[level] = first
-    return alike
+def look_alikes(categories: Iterable[str]) -> dict[str, str]:
+    """Map each category that has the typing key of an earlier one to the first with that key."""
+    names = list(categories)
+    keys = folded(pa.array(names, TEXT)).to_pylist()
+    first_by_key: dict[str, str] = {}
+    variants = {}
+    for name, key in zip(names, keys, strict=True):
+        first = first_by_key.setdefault(key, name)
+        if first != name:
+            variants[name] = first
+    return variants
 
 
-def may_be_codes(levels: Iterable[str], alike: dict[str, str]) -> bool:
-    """Whether letter case may carry meaning here, as it does in AA, Aa and aa, or in xQz7."""
-    cased = [
-        level for pair in alike.items() if pair[0].lower() == pair[1].lower() for level in pair
-    ]
-    usual = (str.lower, str.upper, str.title, str.capitalize)
-    is_odd = any(all(level != spell(level) for spell in usual) for level in cased)
-    return is_odd or bool(cased and all(len(level) <= 2 for level in levels))
+def may_be_codes(categories: Iterable[str], variants: dict[str, str]) -> bool:
+    """Whether letter case may carry meaning, as it does in AA, Aa and aa, or in xQz7.
+
+    `variants` is the result of `find_variants` for the categories.
+    """
+    differing_in_case = []
+    for variant, first in variants.items():
+        if variant.lower() == first.lower():
+            differing_in_case += [variant, first]
+    if not differing_in_case:
+        return False
+    if not all(map(_has_ordinary_case, differing_in_case)):
+        return True
+    return all(len(category) <= _MAX_CODE_LENGTH for category in categories)
 
 
-def _replaced(texts: pa.Array, *rules: tuple[str, str]) -> pa.Array:
-    for pattern, replacement in rules:
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts
+def _has_ordinary_case(text: str) -> bool:
+    return text in (text.lower(), text.upper(), text.title(), text.capitalize())

@@ -1,11 +1,13 @@
-"""The ways in which a column of text can be written, and its values once one is chosen."""
+"""The format in which a column of text is written, and the parsing of its cells.
+
+A `ColumnFormat` is inferred once, by `FormatInferrer`. The CSV reader and `TableEncoder` then call
+its `read` on each block of cells. Fitted models save it, so that new data is parsed the same way.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Literal, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,12 +15,23 @@ from dask_rff.inputs.grammar import dates, numbers
 from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.saved import saved_as
 
-# An integer is plain digits, and a whole number may have a unit or marks between its digits. Text
-# is trimmed and has gaps, while a verbatim column is exactly as it was written.
 Kind: TypeAlias = Literal[
-    "integer", "whole", "number", "boolean", "date", "duration", "text", "verbatim"
+    "integer",  # plain digits, as in -1234
+    "whole",  # a whole number that may have a unit or grouped digits, as in $1,234
+    "number",  # any number
+    "boolean",
+    "date",
+    "duration",
+    "text",  # trimmed, with null for empty cells
+    "verbatim",  # text exactly as it was written
 ]
-_TYPES = {
+Family: TypeAlias = Literal["number", "date", "text"]
+# How a column's ambiguous cells are read: a plain dash among numbers as "zero" or as a "gap" (a
+# missing value), and a date such as Aug-03 as "month-year". These strings are saved with models.
+Resolution: TypeAlias = Literal["", "zero", "gap", "month-year"]
+
+# The Arrow type of each kind in the family "number".
+_NUMERIC_TYPES = {
     "integer": pa.int64(),
     "whole": pa.int64(),
     "number": pa.float64(),
@@ -26,77 +39,92 @@ _TYPES = {
     "duration": pa.duration("us"),
 }
 
-# These marks are gaps among numbers, dates and booleans, in any letter case. Among text they are
-# levels, as NA is for Namibia.
-GAPS = (
-    *("", "\\n", "na", "n/a", "<na>", "nan", "nat", "null", "(null)", "none", "?", "."),
-    *("-", "–", "—"),
-    *("#n/a", "#nv", "#div/0!", "#value!", "#null!", "#num!", "#ref!"),
-)
+_PLACEHOLDERS = ("", "\\n", "na", "n/a", "<na>", "nan", "nat", "null", "(null)", "none", "?", ".")
+_DASHES = ("-", "–", "—")
+_SPREADSHEET_ERRORS = ("#n/a", "#nv", "#div/0!", "#value!", "#null!", "#num!", "#ref!")
+# These mark a missing value among numbers, dates and booleans, in any letter case. Among text they
+# are categories, since NA may be Namibia.
+GAPS = (*_PLACEHOLDERS, *_DASHES, *_SPREADSHEET_ERRORS)
+# Only these mark a missing value among text. \N is the null of MySQL's and PostgreSQL's exports.
+_TEXT_MISSING_MARKERS = ("", "\\N")
 
 
-@saved_as("spelling", "kind style unit settled")
+@saved_as("spelling", "kind style unit", settled="resolution")
 @dataclass(frozen=True)
 class Spelling:
-    """One way in which all the cells of a column can be read."""
+    """One format in which all the cells of a column can be parsed.
+
+    Attributes
+    ----------
+    kind : str
+        The type of the values.
+    style : str
+        For numbers, the decimal mark. For dates, an order such as "dmy", or the user's `strptime`
+        format. For durations, "h" or "m": the first unit of a cell with one colon. It is empty if
+        the cells read the same in every style.
+    unit : str
+        The currency or unit that every number has, or "UTC" for dates with a time zone.
+    resolution : str
+        How ambiguous cells are read, or empty if none has been seen. It takes no part in equality.
+    """
 
     kind: Kind
-    # For numbers, the decimal mark. For dates, an order such as "dmy", or the user's format. For
-    # durations, their first unit. It is empty if the cells have not shown it.
     style: str = ""
-    # The currency or unit that every number has, or "UTC" for dates with a time zone.
     unit: str = ""
-    # How cells with two meanings are read, once a table has shown it: a plain dash among numbers
-    # as "zero" or as a "gap", and a date such as Aug-03 as "month-year".
-    settled: Literal["", "zero", "gap", "month-year"] = field(default="", compare=False)
+    resolution: Resolution = field(default="", compare=False)
 
     @property
-    def family(self) -> str:
-        """Either "date", "number" or "text". Booleans and durations count as numbers."""
-        return "date" if self.kind == "date" else "number" if self.kind in _TYPES else "text"
+    def family(self) -> Family:
+        """The broad type of the values. Booleans and durations count as numbers."""
+        if self.kind == "date":
+            return "date"
+        return "number" if self.kind in _NUMERIC_TYPES else "text"
 
     @property
     def type(self) -> pa.DataType:
+        """The Arrow type that `read` returns."""
         if self.kind == "date":
             return pa.timestamp("us", self.unit or None)
-        return _TYPES.get(self.kind, TEXT)
+        return _NUMERIC_TYPES.get(self.kind, TEXT)
 
     def read(self, cells: pa.Array, missing: tuple[str, ...] = ()) -> pa.Array:
-        """Return the values of cells that a survey has found to be written in this way.
+        """Parse cells that are known to be in this format.
 
-        `missing` has the user's own marks for a gap. A date that does not exist comes back null.
+        `missing` has the user's own missing-value markers. A date that does not exist becomes null.
         """
         if self.kind == "verbatim":
             return cells.cast(TEXT)
-        values = unmarked(cells, missing)
+        cells = mask_user_markers(cells, missing)
         if self.kind == "text":
-            return _text(values)
+            return _clean_text(cells)
         if self.kind == "date":
-            return dates.read(present(values), self.style, self.type)
+            return dates.parse_timestamps(clean_for_parsing(cells), self.style, self.type)
         if self.kind == "duration":
-            return dates.read_durations(present(values))
+            return dates.parse_durations(clean_for_parsing(cells))
         if self.kind == "boolean":
-            return present(values).cast(self.type)
-        return numbers.without(self._numbers(values), missing)
+            return clean_for_parsing(cells).cast(self.type)
+        return numbers.mask_numeric_markers(self._parse_numbers(cells), missing)
 
-    def _numbers(self, values: pa.Array) -> pa.Array:
-        if self.kind == "integer" or (self.kind == "number" and self.style in "."):
-            # Most columns need no tidying, and the few others fail on their first cells.
+    def _parse_numbers(self, cells: pa.Array) -> pa.Array:
+        """Parse a column of the kind "integer", "whole" or "number"."""
+        if self.kind == "integer" or (self.kind == "number" and self.style in ("", ".")):
+            # Most columns need no cleaning, and most of the others fail on their first cells.
             with suppress(pa.ArrowInvalid):
-                values[:16].cast(self.type)
-                return values.cast(self.type)
-        values = _unwrapped(values)
-        is_zero = pc.match_substring_regex(values, numbers.CURRENCY_DASH)
-        if self.settled == "zero":
-            is_zero = pc.or_(is_zero, pc.match_substring_regex(values, numbers.PLAIN_DASH))
+                cells[: dates.N_PROBE_CELLS].cast(self.type)
+                return cells.cast(self.type)
+        cells = strip_formulas(cells)
+        is_zero = pc.match_substring_regex(cells, numbers.CURRENCY_DASH)
+        if self.resolution == "zero":
+            is_zero = pc.or_(is_zero, pc.match_substring_regex(cells, numbers.PLAIN_DASH))
         if is_zero.true_count:
-            values = pc.if_else(is_zero, pa.scalar("0", values.type), values)
-        return numbers.read(present(values), self.style or ".", self.unit, self.type)
+            cells = pc.if_else(is_zero, pa.scalar("0", cells.type), cells)
+        decimal_mark = self.style or "."
+        return numbers.parse_numbers(clean_for_parsing(cells), decimal_mark, self.unit, self.type)
 
 
 @dataclass(frozen=True)
 class Grammar:
-    """What a user has said about the cells of a table."""
+    """The keywords of `open_table` that say how cells are written. None means "infer it"."""
 
     decimal: str | None = None
     thousands: str | None = None
@@ -104,85 +132,51 @@ class Grammar:
     date_format: str | None = None
 
 
-# One object for each spelling lets sets of them be compared by identity, which is quicker.
-_shared = lru_cache(maxsize=2**10)(Spelling)
+def mask_user_markers(cells: pa.Array, markers: tuple[str, ...]) -> pa.Array:
+    """Set to null the cells that, once trimmed, are among the user's missing-value markers."""
+    if not markers:
+        return cells
+    return _mask_where_in(cells, keys=pc.utf8_trim_whitespace(cells), markers=markers)
 
 
-@lru_cache(maxsize=2**14)
-def spellings_of(shape: str, grammar: Grammar) -> frozenset[Spelling]:
-    """Return every spelling that a cell of this shape may have."""
-    if shape.lower() in ("true", "false"):
-        return frozenset([Spelling("boolean")])
-    if styles := dates.duration_styles(shape):
-        return frozenset(Spelling("duration", style) for style in styles)
-    if (zone := dates.zone_of(shape)) is not None:
-        return frozenset(Spelling("date", order, zone) for order in dates.ORDERS)
-    readings = numbers.readings(shape, grammar.decimal, grammar.thousands)
-    return frozenset(_shared(*reading) for reading in readings)
-
-
-def families_of(cells: list[str], grammar: Grammar) -> dict[str, str]:
-    """Return the family that each of these cells is of by itself. Gaps are left out."""
-    shapes = shapes_of(pa.array(cells, TEXT)).to_pylist()
-    return {
-        cell: min((spelling.family for spelling in spellings_of(shape, grammar)), default="text")
-        for cell, shape in zip(cells, shapes, strict=True)
-        if shape.lower() not in GAPS and cell not in grammar.missing
-    }
-
-
-def shapes_of(cells: pa.Array) -> pa.Array:
-    """Return the cells with each digit as 1, except a 0 that begins a run of digits or ends a cell.
-
-    A million numbers or dates have only a few shapes, so patterns are matched against those.
-    """
-    cells = cells.fill_null("") if cells.null_count else cells
-    cells = _with_ascii_digits(_unwrapped(cells)).cast(TEXT)
-    _, offsets, data = cells.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
-    text, bounds = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
-    is_digit, is_inner = text - np.uint8(ord("0")) < 10, np.zeros(len(text) + 1, bool)
-    is_inner[1:] = is_digit
-    is_inner[bounds] = is_inner[bounds - 1] = False
-    becomes_one = is_digit & (is_inner[:-1] | (text != ord("0")))
-    shapes = text - becomes_one * (text - np.uint8(ord("1")))
-    return pa.Array.from_buffers(TEXT, len(cells), [None, *map(pa.py_buffer, (bounds, shapes))])
-
-
-def unmarked(cells: pa.Array, missing: tuple[str, ...]) -> pa.Array:
-    """Return the cells with null for those that the user has marked as missing."""
-    return _nulled(cells, pc.utf8_trim_whitespace(cells), missing) if missing else cells
-
-
-def present(cells: pa.Array) -> pa.Array:
-    """Return numbers or dates as text without spaces around them, and with null for their gaps."""
-    values = pc.utf8_trim_whitespace(_with_ascii_digits(_unwrapped(cells)))
-    return _nulled(values, pc.ascii_lower(values), GAPS)
-
-
-def _text(cells: pa.Array) -> pa.Array:
-    values = pc.utf8_trim_whitespace(cells)
-    values = _nulled(values, values, ("", "\\N"))
-    return (values if is_ascii(values) else pc.utf8_normalize(values, "NFC")).cast(TEXT)
-
-
-def _nulled(values: pa.Array, keys: pa.Array, marks: tuple[str, ...]) -> pa.Array:
-    absent = pc.is_in(keys, pa.array(marks, keys.type))
-    return pc.if_else(absent, None, values) if absent.true_count else values
+def clean_for_parsing(cells: pa.Array) -> pa.Array:
+    """Return the text of numbers or dates, trimmed, in ASCII digits, and null where missing."""
+    trimmed = pc.utf8_trim_whitespace(to_ascii_digits(strip_formulas(cells)))
+    return _mask_where_in(trimmed, keys=pc.ascii_lower(trimmed), markers=GAPS)
 
 
 def is_ascii(cells: pa.Array) -> bool:
+    """Whether every cell that is not null is ASCII."""
     return pc.string_is_ascii(cells).false_count == 0
 
 
-def _unwrapped(cells: pa.Array) -> pa.Array:
+def strip_formulas(cells: pa.Array) -> pa.Array:
     """Take values out of the formulas, such as ="1.5", in which some exports wrap them."""
     if not pc.starts_with(cells, "=").true_count:
         return cells
     return pc.replace_substring_regex(cells, r'^=(?:"([^"]*)"|(-?[\d.,]+))$', r"\1\2")
 
 
-def _with_ascii_digits(cells: pa.Array) -> pa.Array:
-    if is_ascii(cells) or not (is_wide := pc.match_substring_regex(cells, "[０-９]")).true_count:
+def to_ascii_digits(cells: pa.Array) -> pa.Array:
+    """Apply Unicode's NFKC normalisation to the cells that have full-width digits, as in １２."""
+    if is_ascii(cells):
         return cells
-    return pc.if_else(is_wide, pc.utf8_normalize(cells, "NFKC"), cells)
+    has_wide_digits = pc.match_substring_regex(cells, "[０-９]")
+    if not has_wide_digits.true_count:
+        return cells
+    return pc.if_else(has_wide_digits, pc.utf8_normalize(cells, "NFKC"), cells)
+
+
+def _clean_text(cells: pa.Array) -> pa.Array:
+    """Trim text, set missing cells to null, and normalise to NFC so that equal accents match."""
+    texts = pc.utf8_trim_whitespace(cells)
+    texts = _mask_where_in(texts, keys=texts, markers=_TEXT_MISSING_MARKERS)
+    if not is_ascii(texts):
+        texts = pc.utf8_normalize(texts, "NFC")
+    return texts.cast(TEXT)
+
+
+def _mask_where_in(cells: pa.Array, keys: pa.Array, markers: tuple[str, ...]) -> pa.Array:
+    """Set to null each cell whose key, at the same position, is one of the markers."""
+    is_missing = pc.is_in(keys, pa.array(markers, keys.type))
+    return pc.if_else(is_missing, None, cells) if is_missing.true_count else cells

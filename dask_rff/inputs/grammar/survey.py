@@ -1,65 +1,62 @@
-"""Finding how a column is written, by ruling out every spelling that one of its cells contradicts.
+"""Infer the format of a text column by elimination.
 
-If one spelling is left, it is the column's. Several that give different values are an error, unless
-a hint chooses among them. With none left the column is text, unless most of it looks otherwise.
+Each cell allows a set of formats, and the *candidates* are the intersection of those sets.
+
+- If one candidate is left, or all of them give the same values, that is the column's format.
+- If the candidates give different values, as for 1,200 or 03/04/2024, a hint from the caller must
+  choose. Otherwise it is an error.
+- If none is left the column is text, unless most of it looks like numbers or dates. Then the cell
+  that ruled out the last candidate is an error.
+
+Cells are judged by their *shapes*, which are their text with the digits masked (see `shapes.py`).
+The callers are the CSV reader, `TableEncoder`, and the readers of partition keys and text targets.
 """
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.inputs.grammar import dates, numbers
+from dask_rff.inputs.grammar import dates, diagnoses, shapes
+from dask_rff.inputs.grammar.shapes import Trait
 from dask_rff.inputs.grammar.spelling import (
     GAPS,
     Grammar,
+    Resolution,
     Spelling,
-    families_of,
-    present,
-    shapes_of,
-    spellings_of,
-    unmarked,
+    clean_for_parsing,
+    mask_user_markers,
 )
 from dask_rff.utils.arrays import Array
 
 _NUMBER_KINDS = ("integer", "whole", "number")
+# Among candidates, the first kind here is preferred.
 _NARROWEST_FIRST = (*_NUMBER_KINDS, "boolean", "date", "duration")
-_DURATIONS = frozenset(Spelling("duration", style) for style in "hm")
-# A year of two digits that `strptime` puts from here on is one that spreadsheets put in the 1900s.
-_DOUBTFUL_FROM = datetime(2050, 1, 1)
-# This many distinct values of each block show whether a column that cannot be read is text.
-_JUDGED_VALUES = 1000
-# "36 months" beside "60 months" are levels. With more values than this they are measurements.
-_FEW_VALUES = 10
+# `strptime` puts the two-digit years 50 to 68 after 2000, and spreadsheets put them in the 1900s.
+_AMBIGUOUS_CENTURY_START = datetime(2050, 1, 1)
+# The number of values in each block by which a column is judged to be text or not. A heuristic.
+_N_SAMPLED_VALUES = 1000
+# Up to this many values such as "36 months" are categories, and more are measurements. A heuristic.
+_MAX_CATEGORIES_WITH_UNIT = 10
 # A number with one of these units may not be on the scale of the same number without it.
-_MULTIPLIERS = {"%", "‰", "k", "K", "M", "mn", "bn", "thousand", "million", "billion"}
-# What the shape of a number can show, besides the spellings that it fits.
-_TRAITS = {
-    "leading zero": r"^0\d+$|^\+\d{10,}$",
-    "long": r"(\d\D?){19}",
-    "mark": r"\d[.,]\d",
-    "comma": r"\d,\d",
-    "no mark": r"^\D*1\d*\D*$",
-    "trailing zero": r"\.\d\d0$",
-    "amount": numbers.AMOUNT,
-}
+_SCALING_UNITS = {"%", "‰", "k", "K", "M", "mn", "bn", "thousand", "million", "billion"}
 
 
 class Cell(NamedTuple):
+    """A cell's row in its column, counted from 0, and its trimmed text."""
+
     row: int
     value: str
 
 
 @dataclass(eq=False)
 class Unreadable(ValueError):
-    """A column of the family "number" or "date", and the cell that keeps it from being read."""
+    """A column of the family "number" or "date" cannot be parsed, because of this cell."""
 
     family: str
     cell: Cell
@@ -69,326 +66,348 @@ class Unreadable(ValueError):
 
 
 class Survey:
-    """What the blocks of one column have shown so far. A model may have `expected` a spelling."""
+    """Infers the format of one column. Call `add` with each block of cells, and then `infer`.
 
-    def __init__(self, grammar: Grammar, expected: Spelling | None = None) -> None:
-        self.grammar, self.expected = grammar, expected
-        self._has_gap_marks = False
-        self._is_known_text = bool(expected and expected.family == "text")
-        # None until there has been a value.
-        self._possible: frozenset[Spelling] | None = frozenset() if self._is_known_text else None
-        self._first = Cell(0, "")
-        # For each family, the cell that ruled out the last of its spellings.
-        self._misfits: dict[str, Cell] = {}
-        # The first cell that two possible spellings read differently.
-        self._fork: Cell | None = None
-        # For each spelling, the first cell whose century it would have to guess.
-        self._guesses: dict[Spelling, Cell] = {}
+    `options` are the user's keywords. `expected` is the column's format in a fitted model, if there
+    is one. New cells must then be of its family, though they may be in another style.
+    """
+
+    def __init__(self, options: Grammar, expected: Spelling | None = None) -> None:
+        self.options = options
+        self.expected = expected
+        self._expects_text = expected is not None and expected.family == "text"
+        fitted_date_format = expected.style if expected and "%" in expected.style else ""
+        self._date_format = options.date_format or fitted_date_format
+
+        # The formats that every cell so far allows, or None until there has been a value.
+        self._candidates: frozenset[Spelling] | None = frozenset() if self._expects_text else None
+        self._traits: set[Trait] = set()
+        self._has_missing_markers = False
+        self._overflows_int64 = False
+        self._has_year_after_month = False
+
+        # The cells that an error may have to quote.
+        self._first_value = Cell(0, "")
+        # For each family, the cell that ruled out the last of its candidates.
+        self._eliminating_cells: dict[str, Cell] = {}
+        # The first cell to which two candidates give different values.
+        self._ambiguous_cell: Cell | None = None
+        # For each candidate, the first cell whose century it would have to guess.
+        self._ambiguous_century_cells: dict[Spelling, Cell] = {}
         # The first date such as Aug-03.
-        self._month_and_number: Cell | None = None
-        self._traits: set[str] = set()
-        # For each family, the cells that look like it and their distinct values, over all blocks.
+        self._month_and_number_cell: Cell | None = None
+
+        # For each family, the cells that look like it, and their distinct values within each block.
         self._n_cells: Counter[str] = Counter()
-        self._n_values: Counter[str] = Counter()
+        self._n_distinct: Counter[str] = Counter()
         self._has_many_values = False
-        learnt = expected.style if expected and "%" in expected.style else None
-        self._date_format = grammar.date_format or learnt or ""
 
     @property
     def is_empty(self) -> bool:
-        return self._possible is None and "amount" not in self._traits
+        """Whether every cell so far is missing. An accountant's dash is a zero, and so a value."""
+        return self._candidates is None and Trait.MONEY not in self._traits
 
     @property
-    def has_gaps(self) -> bool:
-        is_number = all(spelling.kind in _NUMBER_KINDS for spelling in self._possible or ())
-        is_dash_zero = is_number and self._meaning_of_dash() == "zero"
-        return self._has_gap_marks or ("dash" in self._traits and not is_dash_zero)
+    def has_missing(self) -> bool:
+        """Whether a missing value has been seen. Not tracked once the column is known as text."""
+        if self._has_missing_markers:
+            return True
+        is_numeric = all(candidate.kind in _NUMBER_KINDS for candidate in self._candidates or ())
+        is_dash_zero = is_numeric and self._meaning_of_dash() == "zero"
+        return Trait.DASH in self._traits and not is_dash_zero
 
     @property
     def is_text(self) -> bool:
-        return self._possible == frozenset()
+        """Whether every format but text has been ruled out."""
+        return self._candidates == frozenset()
 
     @property
-    def evident_style(self) -> str:
-        """The decimal mark or the order of dates, if the cells allow only one."""
-        styles = {spelling.style for spelling in self._possible or ()}
+    def proven_style(self) -> str:
+        """The decimal mark or the order of dates if the cells allow only one, and otherwise ""."""
+        styles = {candidate.style for candidate in self._candidates or ()}
         return styles.pop() if len(styles) == 1 else ""
 
     def add(self, cells: pa.Array, first_row: int = 0) -> None:
-        if self._is_known_text:
+        """Take a block of cells into account. `first_row` is its position in the whole column."""
+        if self._expects_text:
             return
-        cells = unmarked(cells, self.grammar.missing)
+        cells = mask_user_markers(cells, self.options.missing)
         if not self.is_text:
-            self._rule_out(cells, first_row)
-        if self._possible:
-            spelling = min(self._possible, key=_rank)
-            n_values = len(pc.unique(cells[:_JUDGED_VALUES]))
-            family = "text" if spelling.kind == "boolean" else spelling.family
-            self._n_cells[family] += len(cells) - cells.null_count
-            self._n_values[family] += n_values
-            self._has_many_values |= n_values > _FEW_VALUES
+            self._eliminate_candidates(cells, first_row)
+        if self._candidates:
+            self._count_parsable_cells(cells, min(self._candidates, key=_preference))
         elif self.is_text:
-            self._count_looks(cells)
+            self._count_by_appearance(cells)
 
-    def spelling(self, hints: Iterable[str] = (), *, trusts_points: bool = True) -> Spelling:
-        """Return the column's spelling, or raise `Unreadable`.
+    def spelling(self, hints: Iterable[str] = (), *, assume_decimal_point: bool = True) -> Spelling:
+        """Return the column's format, or raise `CellParseError`.
 
-        `hints` are styles, of which the first that is possible settles any doubt. After those,
-        1.234 has a decimal point if the caller `trusts_points`.
+        `hints` are styles, such as "," or "dmy". The first that the cells allow resolves any
+        ambiguity. Failing that, with `assume_decimal_point` the point in 1.234 is a decimal point.
         """
-        if self._possible is None or self._is_known_text:
-            return self._settled(self.expected or Spelling("number"))
-        if not self._possible:
-            return self._text()
-        choices = {s.style: s for s in sorted(self._possible, key=_rank, reverse=True)}
-        # What writes decimals would not put 950 beside 1.200. It gives 950.000, or else 1.2.
-        is_doubtful = "comma" in self._traits or {"no mark", "trailing zero"} <= self._traits
-        styles = [self._date_format, *hints, "." * (trusts_points and not is_doubtful)]
-        hinted = [choices[style] for style in styles if style and style in choices]
-        found, *others = hinted[:1] or sorted(choices.values(), key=_rank)
-        if others and self._fork:
-            raise _ambiguous(self._fork, [found, *others])
-        self._require_century(found)
-        found = replace(found, style="") if others else found
-        found = self._unless_code(found) if self.expected is None else self._like_expected(found)
-        return self._settled(found)
+        if self._candidates is None or self._expects_text:
+            return self._resolve_ambiguous_cells(self.expected or Spelling("number"))
+        if not self._candidates:
+            self._require_text_is_intended()
+            return Spelling("text")
+        chosen = self._choose_candidate(self._candidates, hints, assume_decimal_point)
+        if self.expected is not None:
+            self._require_compatible_unit(chosen, self.expected)
+            if self._overflows_int64:
+                chosen = replace(chosen, kind="number")
+        elif self._holds_labels(chosen):
+            chosen = Spelling("text")
+        return self._resolve_ambiguous_cells(chosen)
 
-    def _settled(self, spelling: Spelling) -> Spelling:
-        """Return the spelling with what the column shows of its cells that have two meanings."""
-        if spelling.kind in _NUMBER_KINDS:
-            return replace(spelling, settled=self._meaning_of_dash())
-        cell = self._month_and_number
-        if spelling.kind != "date" or "%" in spelling.style or cell is None:
-            return spelling
-        is_known = self.expected is not None and self.expected.settled == "month-year"
-        if is_known or "year after month" in self._traits:
-            return replace(spelling, settled="month-year")
-        raise _month_or_day(cell, spelling)
+    def _eliminate_candidates(self, cells: pa.Array, first_row: int) -> None:
+        """Drop the candidates that a block contradicts, and record the traits of its cells."""
+        encoded = shapes.shapes_of(cells).dictionary_encode()
+        shape_codes = encoded.indices.to_numpy()
+        block_traits: set[Trait] = set()
 
-    def _meaning_of_dash(self) -> Literal["", "zero", "gap"]:
-        """A plain dash is zero among amounts and otherwise a gap, unless a fit has settled it."""
-        if self.expected and self.expected.settled in ("zero", "gap"):
-            return self.expected.settled
-        if "amount" in self._traits:
-            return "zero"
-        return "gap" if "dash" in self._traits else ""
+        def first_cell_with(code: int) -> Cell:
+            return _first_cell(cells, shape_codes == code, first_row)
 
-    def _require_century(self, found: Spelling) -> None:
-        if (cell := self._guesses.get(found)) and "%" not in found.style:
-            year = found.read(pa.array([cell.value]))[0].as_py().year
-            remedy = f"Write years with four digits or, for {year}, pass a date_format with %y."
-            raise Unreadable("date", cell, f"may be in {year - 100} or in {year}", remedy)
-
-    def _rule_out(self, cells: pa.Array, first_row: int) -> None:
-        def first(is_wanted: Array) -> Cell:
-            row = int(is_wanted.argmax())
-            return Cell(first_row + row, cells[row].as_py().strip())
-
-        shapes, has_open_order = shapes_of(cells).dictionary_encode(), False
-        codes = shapes.indices.to_numpy()
-        for code, written in enumerate(shapes.dictionary.to_pylist()):
-            if dash_traits := _dash_traits(written):
+        # Shapes come in the order of their first cells, so errors name the earliest cell.
+        for code, untrimmed_shape in enumerate(encoded.dictionary.to_pylist()):
+            dash_traits = shapes.dash_traits_of(untrimmed_shape)
+            if dash_traits:
                 self._traits |= dash_traits
                 continue
-            if (shape := written.strip()).lower() in GAPS:
-                self._has_gap_marks = True
+            shape = untrimmed_shape.strip()
+            if shape.lower() in GAPS:
+                self._has_missing_markers = True
                 continue
-            fitting = _fitting(shape, self.grammar, self._date_format, self.expected)
-            if self._possible is None:
-                self._first = first(codes == code)
-                self._keep(fitting, self._first)
-            elif not self._possible <= fitting:
-                self._keep(self._possible & fitting, first(codes == code))
-            if not self._possible:
+
+            allowed = shapes.allowed_formats(shape, self.options, self._date_format, self.expected)
+            if self._candidates is None:
+                self._first_value = first_cell_with(code)
+                self._narrow_to(allowed, self._first_value)
+            elif not self._candidates <= allowed:
+                self._narrow_to(self._candidates & allowed, first_cell_with(code))
+            if not self._candidates:
                 return
-            traits = _traits_of(shape)
-            self._traits |= traits - {"long"}
-            if "long" in traits and any(s.kind == "whole" for s in self._possible):
-                self._traits |= {"unchecked"}
-            if "mark" in traits and not self._fork and _has_both_marks(self._possible):
-                self._fork = first(codes == code)
-            has_open_order |= "open order" in traits
-            if "month and number" in traits and self._month_and_number is None:
-                self._month_and_number = first(codes == code)
-        if self._month_and_number and dates.has_number_beyond_days(present(cells)):
-            self._traits.add("year after month")
-        self._check_length(cells)
-        self._check_times(cells, has_open_order or bool(self._date_format), first)
 
-    def _keep(self, possible: frozenset[Spelling], cell: Cell) -> None:
-        self._possible = possible
-        for family in {"number", "date"} - {spelling.family for spelling in possible}:
-            self._misfits.setdefault(family, cell)
+            traits = shapes.traits_of(shape)
+            self._traits |= traits
+            block_traits |= traits
+            may_be_first_ambiguous = Trait.MARK in traits and self._ambiguous_cell is None
+            if may_be_first_ambiguous and _has_both_decimal_marks(self._candidates):
+                self._ambiguous_cell = first_cell_with(code)
+            if Trait.MONTH_AND_NUMBER in traits and self._month_and_number_cell is None:
+                self._month_and_number_cell = first_cell_with(code)
 
-    def _check_length(self, cells: pa.Array) -> None:
-        """Note whole numbers that are too long for int64."""
-        if "unchecked" in self._traits:
-            self._traits.remove("unchecked")
-            try:
-                [s.read(cells) for s in self._possible or () if s.kind == "whole"]
-            except pa.ArrowInvalid:
-                self._traits.add("too long")
+        # The remaining checks depend on the digits, which shapes do not show.
+        if self._month_and_number_cell and dates.has_year_after_month(clean_for_parsing(cells)):
+            self._has_year_after_month = True
+        if Trait.MANY_DIGITS in block_traits:
+            self._check_int64_range(cells)
+        may_disagree = Trait.AMBIGUOUS_ORDER in block_traits or bool(self._date_format)
+        self._eliminate_invalid_times(cells, first_row, may_disagree)
 
-    def _check_times(
-        self, cells: pa.Array, may_differ: bool, first: Callable[[Array], Cell]
-    ) -> None:
-        """Rule out the spellings under which a day or a time does not exist."""
-        possible = self._possible or frozenset()
-        times = sorted((s for s in possible if s.kind in ("date", "duration")), key=_rank)
-        if not times:
+    def _narrow_to(self, candidates: frozenset[Spelling], cause: Cell) -> None:
+        """Keep only these candidates, and blame the cell for each family that has none left."""
+        self._candidates = candidates
+        remaining_families = {candidate.family for candidate in candidates}
+        for family in ("number", "date"):
+            if family not in remaining_families:
+                self._eliminating_cells.setdefault(family, cause)
+
+    def _check_int64_range(self, cells: pa.Array) -> None:
+        """Record whether a block of whole numbers has one that is too large for int64."""
+        try:
+            for candidate in self._candidates or ():
+                if candidate.kind == "whole":
+                    candidate.read(cells)
+        except pa.ArrowInvalid:
+            self._overflows_int64 = True
+
+    def _eliminate_invalid_times(self, cells: pa.Array, first_row: int, may_disagree: bool) -> None:
+        """Parse a block, and drop the candidates under which a date or a time does not exist.
+
+        Unless the candidates `may_disagree` on this block, the first is parsed for all of them.
+        """
+        candidates = self._candidates or frozenset()
+        temporal = [candidate for candidate in candidates if candidate.kind in ("date", "duration")]
+        if not temporal:
             return
-        is_present, earlier = present(cells).is_valid(), None
-        failures: dict[Spelling, Cell] = {}
-        for spelling in times if may_differ else times[:1]:
-            values, own = spelling.read(cells), [spelling] if may_differ else times
-            if spelling.kind == "date" and (is_far := _has_doubtful_century(cells, values)).any():
-                self._guesses = dict.fromkeys(own, first(is_far)) | self._guesses
-            if (is_lost := pc.and_(is_present, values.is_null())).true_count:
-                failures |= dict.fromkeys(own, first(np.asarray(is_lost)))
-            elif earlier is None or earlier.type != values.type:
-                earlier = values
-            elif not self._fork and (differs := pc.not_equal(earlier, values)).true_count:
-                self._fork = first(np.asarray(differs.fill_null(False)))
-        if failures:
-            self._keep(possible.difference(failures), max(failures.values()))
+        temporal.sort(key=_preference)
+        groups = [[candidate] for candidate in temporal] if may_disagree else [temporal]
 
-    def _count_looks(self, cells: pa.Array) -> None:
-        values, counts = pc.value_counts(cells)[:_JUDGED_VALUES].flatten()
-        self._has_many_values |= len(values) > _FEW_VALUES
-        for shape, count in zip(shapes_of(values).to_pylist(), counts.to_pylist(), strict=True):
-            if shape.strip().lower() not in GAPS and not _dash_traits(shape):
-                family = _family_like(shape.strip(), self._has_many_values)
-                self._n_cells[family] += count
-                self._n_values[family] += 1
+        is_present = clean_for_parsing(cells).is_valid()
+        invalid_cells: dict[Spelling, Cell] = {}
+        reference_values = None
+        for group in groups:
+            values = group[0].read(cells)
+            if group[0].kind == "date":
+                is_guessed = _has_ambiguous_century(cells, values)
+                if is_guessed.any():
+                    cell = _first_cell(cells, is_guessed, first_row)
+                    for candidate in group:
+                        self._ambiguous_century_cells.setdefault(candidate, cell)
 
-    def _text(self) -> Spelling:
-        """Return the spelling of text, unless the column is meant to hold numbers or dates."""
-        family = max(("date", "number"), key=self._n_values.__getitem__)
-        most_values = 2 * self._n_values[family] >= self._n_values.total() > 0
+            is_invalid = pc.and_(is_present, values.is_null())
+            if is_invalid.true_count:
+                cell = _first_cell(cells, np.asarray(is_invalid), first_row)
+                invalid_cells |= dict.fromkeys(group, cell)
+            elif reference_values is None or reference_values.type != values.type:
+                reference_values = values
+            elif self._ambiguous_cell is None:
+                differs = pc.not_equal(reference_values, values).fill_null(False)
+                if differs.true_count:
+                    self._ambiguous_cell = _first_cell(cells, np.asarray(differs), first_row)
+
+        if invalid_cells:
+            # The candidate that lasted longest is the most likely one, so its failure is reported.
+            self._narrow_to(candidates.difference(invalid_cells), max(invalid_cells.values()))
+
+    def _count_parsable_cells(self, cells: pa.Array, candidate: Spelling) -> None:
+        """Count a block that this candidate can parse, in case a later block rules it out."""
+        n_distinct = len(pc.unique(cells[:_N_SAMPLED_VALUES]))
+        # A stray word among booleans makes the column text, and is no error.
+        family = "text" if candidate.kind == "boolean" else candidate.family
+        self._n_cells[family] += len(cells) - cells.null_count
+        self._n_distinct[family] += n_distinct
+        self._has_many_values |= n_distinct > _MAX_CATEGORIES_WITH_UNIT
+
+    def _count_by_appearance(self, cells: pa.Array) -> None:
+        """Count the cells that look like each family, in a block that no format can parse."""
+        values, counts = pc.value_counts(cells)[:_N_SAMPLED_VALUES].flatten()
+        self._has_many_values |= len(values) > _MAX_CATEGORIES_WITH_UNIT
+        value_shapes = shapes.shapes_of(values).to_pylist()
+        for untrimmed_shape, count in zip(value_shapes, counts.to_pylist(), strict=True):
+            shape = untrimmed_shape.strip()
+            if shape.lower() in GAPS or shapes.dash_traits_of(untrimmed_shape):
+                continue
+            family = shapes.apparent_family(shape, self._has_many_values)
+            self._n_cells[family] += count
+            self._n_distinct[family] += 1
+
+    def _choose_candidate(
+        self, candidates: frozenset[Spelling], hints: Iterable[str], assume_decimal_point: bool
+    ) -> Spelling:
+        """Return the narrowest candidate in the hinted style, or raise if the style is in doubt."""
+        narrowest_by_style: dict[str, Spelling] = {}
+        for candidate in sorted(candidates, key=_preference):
+            narrowest_by_style.setdefault(candidate.style, candidate)
+
+        styles = [self._date_format, *hints]
+        # A program that writes decimals would give 950.000 or 1.2, and not 950 beside 1.200.
+        looks_grouped = {Trait.NO_MARK, Trait.TRAILING_ZERO} <= self._traits
+        if assume_decimal_point and not looks_grouped and Trait.COMMA not in self._traits:
+            styles.append(".")
+        hinted_styles = [style for style in styles if style and style in narrowest_by_style]
+        if hinted_styles:
+            finalists = [narrowest_by_style[hinted_styles[0]]]
+        else:
+            finalists = list(narrowest_by_style.values())
+
+        if len(finalists) > 1 and self._ambiguous_cell:
+            raise _ambiguous_style_error(self._ambiguous_cell, finalists)
+        chosen = finalists[0]
+        cell = self._ambiguous_century_cells.get(chosen)
+        if cell and "%" not in chosen.style:
+            raise Unreadable("date", cell, *diagnoses.ambiguous_century(cell.value, chosen))
+        # If several styles give the same values, later data remains free to show its own.
+        return replace(chosen, style="") if len(finalists) > 1 else chosen
+
+    def _require_text_is_intended(self) -> None:
+        """Raise if a column that no format can parse seems meant to hold numbers or dates."""
+        family = self.expected.family if self.expected else self._majority_family()
+        if family == "text":
+            return
+        cell = self._eliminating_cells[family]
+        cell_family = shapes.families_of([cell.value], self.options).get(cell.value)
+        is_valid_alone = cell_family == family and cell > self._first_value
+        diagnosis = diagnoses.mismatch(cell.value, family, is_valid_alone=is_valid_alone)
+        raise Unreadable(family, cell, *diagnosis)
+
+    def _majority_family(self) -> str:
+        """Return "date" or "number" if at least half of the column looks like it, else "text"."""
+        family = "date" if self._n_distinct["date"] >= self._n_distinct["number"] else "number"
+        has_most_values = 2 * self._n_distinct[family] >= self._n_distinct.total() > 0
+        has_most_cells = 2 * self._n_cells[family] >= self._n_cells.total()
         # One frequent word, such as "unknown", must not hide the many numbers beside it.
-        most_cells = 2 * self._n_cells[family] >= self._n_cells.total() or self._has_many_values
-        if self.expected is None and not (most_values and most_cells):
-            return Spelling("text")
-        family = self.expected.family if self.expected else family
-        cell = self._misfits[family]
-        is_possible = families_of([cell.value], self.grammar).get(cell.value) == family
-        fault = f"is not a {family}" + " like those above it" * (is_possible and cell > self._first)
-        raise Unreadable(family, cell, fault, _remedy(family, cell.value))
+        if has_most_values and (has_most_cells or self._has_many_values):
+            return family
+        return "text"
 
-    def _unless_code(self, found: Spelling) -> Spelling:
-        """Return text for digits that a number would not give back, and for a few named amounts."""
-        is_code = found.kind in ("integer", "whole") and self._traits & {"leading zero", "too long"}
-        is_named = found.family == "number" and "word" in self._traits
-        return Spelling("text") if is_code or (is_named and not self._has_many_values) else found
+    def _holds_labels(self, chosen: Spelling) -> bool:
+        """Whether the numbers are really identifiers, or a few categories such as "36 months"."""
+        would_lose_digits = Trait.IDENTIFIER in self._traits or self._overflows_int64
+        if chosen.kind in ("integer", "whole") and would_lose_digits:
+            return True
+        has_words = chosen.family == "number" and Trait.WORD in self._traits
+        return has_words and not self._has_many_values
 
-    def _like_expected(self, found: Spelling) -> Spelling:
+    def _require_compatible_unit(self, chosen: Spelling, expected: Spelling) -> None:
         """Refuse numbers whose unit may put them on another scale than those of the fit."""
-        unit = self.expected.unit if self.expected else ""
-        is_new = found.family == "number" and found.unit not in ("", unit)
-        if is_new and (unit or _MULTIPLIERS & set(found.unit.split())):
-            fault = f"is in {found.unit}, while the numbers of the fit had {unit or 'no unit'}"
-            raise Unreadable("number", self._first, fault, "Write them as they were in the fit.")
-        return replace(found, kind="number") if "too long" in self._traits else found
+        if chosen.family != "number" or chosen.unit in ("", expected.unit):
+            return
+        if expected.unit or _SCALING_UNITS.intersection(chosen.unit.split()):
+            diagnosis = diagnoses.changed_unit(chosen.unit, expected.unit)
+            raise Unreadable("number", self._first_value, *diagnosis)
+
+    def _resolve_ambiguous_cells(self, chosen: Spelling) -> Spelling:
+        """Return the format with its `resolution`: the meaning of a dash, or of Aug-03."""
+        if chosen.kind in _NUMBER_KINDS:
+            return replace(chosen, resolution=self._meaning_of_dash())
+        cell = self._month_and_number_cell
+        if chosen.kind != "date" or "%" in chosen.style or cell is None:
+            return chosen
+        was_year_in_fit = self.expected is not None and self.expected.resolution == "month-year"
+        if was_year_in_fit or self._has_year_after_month:
+            return replace(chosen, resolution="month-year")
+        raise Unreadable("date", cell, *diagnoses.ambiguous_year_or_day(cell.value, chosen))
+
+    def _meaning_of_dash(self) -> Resolution:
+        """A dash means what it did in the fit. Otherwise it is zero among money, or missing."""
+        if self.expected and self.expected.resolution in ("zero", "gap"):
+            return self.expected.resolution
+        if Trait.MONEY in self._traits:
+            return "zero"
+        return "gap" if Trait.DASH in self._traits else ""
 
 
 def read_like(expected: Spelling, cells: pa.Array) -> pa.Array:
-    """Return the values of new text in a column that a model knows as numbers or as dates."""
-    survey = Survey(Grammar(), expected)
-    survey.add(cells)
-    return survey.spelling([expected.style]).read(cells)
+    """Parse new text in a column that a fitted model knows as numbers or as dates.
+
+    The cells may be in any format of the `expected` family. Where they are ambiguous, they are read
+    as in the fit. Raises `CellParseError` for a cell that cannot be parsed.
+    """
+    inferrer = Survey(Grammar(), expected)
+    inferrer.add(cells)
+    return inferrer.spelling(hints=[expected.style]).read(cells)
 
 
-@lru_cache(maxsize=2**14)
-def _fitting(
-    shape: str, grammar: Grammar, date_format: str, expected: Spelling | None
-) -> frozenset[Spelling]:
-    fitting = spellings_of(shape, grammar)
-    if date_format:
-        # The user's format may suit any shape, so only reading can rule it out.
-        fitting |= {Spelling("date", date_format, "UTC" * ("%z" in date_format.lower()))}
-    if expected is None:
-        return fitting
-    if expected.kind != "duration":
-        fitting -= _DURATIONS
-    elif re.fullmatch(r"-?\d+\.?\d*", shape):
-        fitting |= _DURATIONS
-    if expected.kind == "duration" and expected.style:
-        fitting -= _DURATIONS - {expected}
-    return frozenset(spelling for spelling in fitting if spelling.family == expected.family)
+def _preference(candidate: Spelling) -> tuple[int, str]:
+    """Return a sort key that puts the narrowest kind first, and breaks ties by style."""
+    return _NARROWEST_FIRST.index(candidate.kind), candidate.style
 
 
-@lru_cache(maxsize=2**14)
-def _traits_of(shape: str) -> frozenset[str]:
-    found = {name for name, pattern in _TRAITS.items() if re.search(pattern, shape)}
-    found |= {"open order"} if dates.has_open_order(shape) else set()
-    found |= {"month and number"} if dates.is_month_and_number(shape) else set()
-    is_named = numbers.is_like_number(shape, with_words=True) and not numbers.is_like_number(shape)
-    return frozenset(found | {"word"} if is_named else found)
+def _first_cell(cells: pa.Array, mask: Array, first_row: int) -> Cell:
+    """Return the first cell of a block at which the mask is true."""
+    position = int(mask.argmax())
+    return Cell(first_row + position, cells[position].as_py().strip())
 
 
-@lru_cache(maxsize=2**14)
-def _dash_traits(written: str) -> frozenset[str]:
-    """Return what a dash shows of its column, with the spaces around it. Other cells show none."""
-    if re.match(numbers.CURRENCY_DASH, written):
-        return frozenset(["amount"])
-    if not re.match(numbers.PLAIN_DASH, written):
-        return frozenset()
-    return frozenset(["dash", "amount"] if re.search(numbers.AMOUNT, written) else ["dash"])
+def _has_both_decimal_marks(candidates: frozenset[Spelling]) -> bool:
+    return {".", ","} <= {candidate.style for candidate in candidates}
 
 
-@lru_cache(maxsize=2**14)
-def _family_like(shape: str, with_words: bool) -> str:
-    """Return the family that a cell of this shape seems to be of, whether or not it can be read."""
-    if dates.is_like_date(shape):
-        return "date"
-    if re.search(_TRAITS["leading zero"], shape):
-        return "text"
-    is_number = dates.duration_styles(shape) or numbers.is_like_number(shape, with_words=with_words)
-    return "number" if is_number else "text"
+def _has_ambiguous_century(cells: pa.Array, timestamps: pa.Array) -> Array:
+    """Return which cells have a year of two digits that was parsed as 2050 or later."""
+    threshold = pa.scalar(_AMBIGUOUS_CENTURY_START).cast(timestamps.type)
+    is_ambiguous = pc.greater_equal(timestamps, threshold)
+    if is_ambiguous.true_count:
+        has_full_year = pc.match_substring_regex(cells, r"\d{4}")
+        is_ambiguous = pc.and_not(is_ambiguous, has_full_year)
+    return np.asarray(is_ambiguous.fill_null(False))
 
 
-def _has_doubtful_century(cells: pa.Array, values: pa.Array) -> Array:
-    is_far = pc.greater_equal(values, pa.scalar(_DOUBTFUL_FROM).cast(values.type))
-    if is_far.true_count:
-        is_far = pc.and_not(is_far, pc.match_substring_regex(cells, r"\d{4}"))
-    return np.asarray(is_far.fill_null(False))
-
-
-def _has_both_marks(possible: frozenset[Spelling]) -> bool:
-    return {".", ","} <= {spelling.style for spelling in possible}
-
-
-def _rank(spelling: Spelling) -> tuple[int, str]:
-    return _NARROWEST_FIRST.index(spelling.kind), spelling.style
-
-
-def _ambiguous(cell: Cell, choices: list[Spelling]) -> Unreadable:
-    choices = [spelling for spelling in choices if spelling.style]
-    values = [spelling.read(pa.array([cell.value]))[0].as_py() for spelling in choices]
-    if (family := choices[0].family) == "date":
-        values = [f"{value.day} {value:%B %Y}" for value in values]
-        ways = [f"date_format={dates.format_of(cell.value, s.style)!r}" for s in choices]
-    else:
-        other = {".": ",", ",": "."}
-        ways = [f"decimal={s.style!r} and thousands={other[s.style]!r}" for s in choices]
-    fault = f"may be {' or '.join(map(str, values))}"
-    return Unreadable(family, cell, fault, f"Say which, with {', or with '.join(ways)}.")
-
-
-def _month_or_day(cell: Cell, spelling: Spelling) -> Unreadable:
-    month = spelling.read(pa.array([cell.value]))[0].as_py()
-    name = "%b" if len(cell.value) == len("Aug-03") else "%B"
-    fault = f"may be {month:%B %Y}, or {month.year % 100} {month:%B} of a year that is not given"
-    remedy = f"Say which, with date_format='{name}-%y', or with date_format='{name}-%d'."
-    return Unreadable("date", cell, fault, remedy)
-
-
-def _remedy(family: str, value: str) -> str:
-    if not re.search(r"^[^#]*\d", value):
-        return f"If that marks a missing value, pass missing={[value]}."
-    if family == "date":
-        return (
-            "Write all the dates one way, as in 2024-01-31 18:30, and all with or all without a "
-            "time zone; or name their way, as with date_format='%Y%m%d'."
-        )
-    return "Write all the numbers one way, as in -1234.5, with the same unit or with no unit."
+def _ambiguous_style_error(cell: Cell, finalists: list[Spelling]) -> Unreadable:
+    """Return the error for a cell to which these formats give different values."""
+    formats = [finalist for finalist in finalists if finalist.style]
+    if formats[0].family == "date":
+        return Unreadable("date", cell, *diagnoses.ambiguous_date_order(cell.value, formats))
+    return Unreadable("number", cell, *diagnoses.ambiguous_decimal_mark(cell.value, formats))
