@@ -271,8 +271,8 @@ class Location:
         return {"store": self.address, "storage_options": self._uncached_options()}
 
     @contextmanager
-    def open(self, mode: Literal["r", "r+"] = "r") -> Iterator[ZarrNode]:
-        """Open the Zarr array or group, which may lie in a zip file.
+    def open(self, mode: Literal["r", "r+"] = "r") -> Iterator[Any]:
+        """Yield the `zarr.Array` or `zarr.Group` that is here, which may lie in a zip file.
 
         Every task opens it again. An open array whose folder has gone would read as fill values.
         """
