@@ -74,6 +74,7 @@ def _write_table(
 
         kept_tables = data.kept(is_text_name(output)) if data.kept else None
         with staged_results.open() as results:
+            assert isinstance(results, zarr.Array)
             write_draft(table, _table_batches(results, column_names, kept_tables))
 
 
