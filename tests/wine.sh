@@ -1,7 +1,7 @@
-#!/bin/sh
+#!/usr/bin/env bash
 # Runs pytest, with these arguments, on Windows' Python under Wine. `make wine` calls it.
 # It needs uv, micromamba, and Debian's wine, wine64 and binutils-mingw-w64-x86-64.
-set -eu
+set -euo pipefail
 
 folder="$PWD/build/wine"
 packages="$folder/python/Lib/site-packages"
@@ -35,4 +35,5 @@ install --no-deps --reinstall .
 
 # PyTorch's OpenMP asks for a processor topology that Wine does not give.
 export KMP_AFFINITY=disabled OPENBLAS_NUM_THREADS=1
-exec wine "$folder/python/python.exe" -m pytest "$@" </dev/null
+# Under Wine, Python cannot start if one of its standard streams is a file, so all three are pipes.
+: | wine "$folder/python/python.exe" -m pytest "$@" 2>&1 | cat

@@ -1,8 +1,12 @@
-"""What a fit ends in: a frozen function from a row to its outputs."""
+"""What a fit ends in: a frozen function from a row to its predictions.
+
+A `Predictor` is what is saved and what workers are sent. It needs only NumPy, and knows nothing of
+the estimator that fitted it.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -10,47 +14,48 @@ from dask_rff.features.base import FeatureMap
 from dask_rff.fit.losses import Loss
 from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.numerics.targets import Targets
-from dask_rff.tabular.cells.predictor import Cells
-from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.utils.arrays import Array, Encode, Matrix, Precision, default_block_size, row_slices
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
+# Takes encoded rows (n×p) and coefficients (P×D) to Z coef' (n×P).
+Projector: TypeAlias = Callable[[Matrix, Array], Array]
+
+# Labels are found for this many scores at a time, which is 8 MB however many classes there are.
+_SCORES_PER_BATCH = 2**20
+
 
 @saved_as(
-    "predictor",
-    "encoding map coef intercept link targets precision cells basis forecast",
-    map="feature_map",
+    "predictor", "encoding map coef intercept link targets precision basis", map="feature_map"
 )
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """link(z(u) coef' + intercept + cells(u)) for u = encoding(x).
+    """prediction = link.mean(z(u) coef' + intercept), for the encoded row u = encoding(x).
 
-    It is what is saved and what workers are sent.
     Calling it takes raw rows. Its methods take encoded ones, since tasks encode as they read.
+    There are D features z and P outputs.
     """
 
     encoding: Encode | None
-    # The map has no `mixing`, which is part of `coef` (P×D).
+    # The map without its last linear step, such as a Nyström whitening, which is part of `coef`.
     feature_map: FeatureMap
+    # P×D, and P.
     coef: Array
     intercept: Array
-    # The loss whose `mean` turns scores into outputs, such as counts or probabilities.
+    # The loss whose `mean` is the inverse link, as for counts or probabilities. None is identity.
     link: Loss | None
     targets: Targets
+    # The floating-point type in which the features are computed.
     precision: Precision
-    # The sparse part of a self-tuned model. Its rows end in codes, which the map does not see.
-    cells: Cells | None = None
-    # A last factor of the scores (P×Q), where `coef` (Q×D) times it would be far larger.
-    basis: Array | None = None
-    # What gives the scores of rows after a self-tuned model's last date.
-    forecast: Forecast | None = None
-    # What takes rows and coefficients to Z coef' on another route than the map's own.
-    project: Callable[[Matrix, Array], Array] | None = None
+    # For a factorisation of rank Q, a last factor of the scores (P×Q). `coef` is then Q×D.
+    basis: Array | None
+    # Computes the features' products another way, such as on a GPU. It is never saved.
+    project: Projector | None = field(default=None, kw_only=True)
 
-    @classmethod
+    __getstate__ = fields_alone
+
+    @staticmethod
     def of(
-        cls,
         encoding: Encode | None,
         feature_map: FeatureMap,
         coef: Array,
@@ -58,21 +63,27 @@ class Predictor:
         link: Loss | None,
         targets: Targets,
         precision: Precision,
-    ) -> Self:
-        """Return the predictor for coefficients on a whole map. Two classes may share one score."""
+    ) -> "Predictor":
+        """Return the predictor for coefficients on the features of a whole map.
+
+        Two classes may come with one row of coefficients, for the log odds of the second.
+        """
         coef = feature_map.raw_coefficients(coef)
         if targets.labels and len(coef) == 1:
-            coef, intercept = np.pad(coef, ((1, 0), (0, 0))), np.pad(intercept, (1, 0))
-        real = ROUNDINGS[precision].real
-        return cls(encoding, feature_map.raw, coef, intercept, link, targets, real)
+            coef = np.pad(coef, ((1, 0), (0, 0)))
+            intercept = np.pad(intercept, (1, 0))
+        float_type = ROUNDINGS[precision].real
+        return Predictor(
+            encoding, feature_map.raw, coef, intercept, link, targets, float_type, None
+        )
 
-    __getstate__ = fields_alone
-
-    def routed(self, settings: Any, projector: Callable[[], Any]) -> Self:
-        """Return the predictor with this `project`, which is kept until the settings change."""
-        if self.__dict__.get("_routed", (None,))[0] != settings:
-            self.__dict__["_routed"] = settings, replace(self, project=projector())
-        return self.__dict__["_routed"][1]
+    def routed(self, settings: object, make_projector: Callable[[], Projector | None]) -> Self:
+        """Return the predictor with this `project`, which is cached until the settings change."""
+        cached_settings, predictor = self.__dict__.get("_routed", (None, None))
+        if predictor is None or cached_settings != settings:
+            predictor = replace(self, project=make_projector())
+            self.__dict__["_routed"] = settings, predictor
+        return predictor
 
     @property
     def n_outputs(self) -> int:
@@ -82,51 +93,41 @@ class Predictor:
         return self.outputs(X if self.encoding is None else self.encoding(X))
 
     def scores(self, X: Matrix) -> Array:
-        """Return the outputs before the link."""
-        scores = self._scores_as_fitted(X)
-        if self.forecast is not None and (is_later := self.forecast.is_later(X)).any():
-            scores[is_later] = self.forecast(self._scores_as_fitted, X[is_later])
-        return scores
-
-    def taken_back(self, X: Array) -> tuple[Array, Array | float]:
-        """Return rows within the fit's dates that stand for these, and what a forecast adds."""
-        if self.forecast is None or not self.forecast.is_later(X).any():
-            return X, 0.0
-        moved = self.forecast.taken_back(X)
-        return moved, self.scores(X) - self._scores_as_fitted(moved)
-
-    def _scores_as_fitted(self, X: Matrix) -> Array:
-        own = X if self.cells is None else X[:, : self.cells.axes.n_plain]
+        """Return the linear predictor (n×P), which is the output before the inverse link."""
         if self.project is not None:
-            scores = self.project(own, self.coef) + self.intercept
+            scores = self.project(X, self.coef) + self.intercept
         else:
             block_size = default_block_size(self.feature_map.n_components)
-            scores = self.feature_map.project(own, self.coef, self.precision, block_size)
+            scores = self.feature_map.project(X, self.coef, self.precision, block_size)
             scores += self.intercept
-        if self.cells is not None:
-            # Of two classes, only the second has cells.
-            scores[:, -self.cells.n_outputs :] += self.cells(X)
         return scores if self.basis is None else scores @ self.basis.T
 
     def outputs(self, X: Matrix) -> Array:
-        return self.scores(X) if self.link is None else self.link.mean(self.scores(X))
+        """Return the predicted means or probabilities (n×P)."""
+        scores = self.scores(X)
+        return scores if self.link is None else self.link.mean(scores)
 
     def single_output(self, X: Matrix) -> Array:
+        """Return the predictions (n) of a model that has one output."""
         return self.outputs(X)[:, 0]
 
     def margin(self, X: Matrix) -> Array:
-        """Return the second of two scores less the first."""
+        """Return the second of two classes' scores less the first (n)."""
         return np.diff(self.scores(X))[:, 0]
 
     def choices(self, X: Matrix) -> Array:
+        """Return the position of each row's highest score (n)."""
         return np.concatenate([self.scores(X[rows]).argmax(axis=1) for rows in self.steps(X)])
 
     def labels(self, classes: Array, X: Matrix) -> Array:
+        """Return each row's most likely class (n)."""
         return classes[self.choices(X)]
 
     def reordered(self, order: Array) -> Self:
+        """Return the predictor whose output i is this one's output order[i]."""
         return replace(self, coef=self.coef[order], intercept=self.intercept[order])
 
     def steps(self, X: Matrix) -> list[slice]:
-        """Return runs of so few rows that their outputs stay small, however many there are."""
-        return row_slices(X.shape[0], max(1, 2**20 // self.n_outputs)) or [slice(0, 0)]
+        """Return batches of rows whose scores take little memory. There is always at least one."""
+        rows_per_batch = max(1, _SCORES_PER_BATCH // self.n_outputs)
+        return row_slices(X.shape[0], rows_per_batch) or [slice(0, 0)]

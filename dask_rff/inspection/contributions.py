@@ -22,6 +22,7 @@ from dask_rff.engine.passes import counted
 from dask_rff.engine.sampling import take_rows
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inspection.model_view import ModelView, fitted_model, open_table
+from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.utils.arrays import Array, Data, Matrix, Names, Shape, dense, row_slices
 
 # A row is scored several times for each column, so even a few rows are worth a task. A heuristic.
@@ -98,9 +99,9 @@ def _reference_row(view: ModelView) -> Array:
 
     predictor = view.model._predictor
     n_columns = len(view.input_of_column)
-    if predictor.cells is not None:
+    if isinstance(predictor, TabularPredictor):
         # The rows of a self-tuned model end in category codes, where 0 is no centre.
-        return predictor.cells.axes.centre(n_columns)
+        return predictor.cells.axes.typical_row(n_columns)
     feature_map = predictor.feature_map
     if hasattr(feature_map, "landmarks") and predictor.encoding is None:
         return feature_map.landmarks.mean(axis=0)

@@ -1,5 +1,6 @@
 """Bringing the tree of an older store up to date, one format version at a time.
 
+A stored object is a *node*: a dict of its "kind" and its "fields". docs/format.md lists each step.
 A step changes each stored object in place, after the objects inside it. An estimator's node has its
 constructor's arguments as "params", so a step can also rename, convert or remove an argument.
 """
@@ -16,6 +17,7 @@ _MODELS = _PENALISED | {"SignedNMF", "SignedNMFClassifier", "KernelNMF", "Kernel
 
 
 def up_to_date(tree: Any, version: int) -> Any:
+    """Return a tree of this format version as the present release would have written it."""
     for older in range(version, FORMAT_VERSION):
         tree = _migrated(tree, _STEPS[older])
     return tree
@@ -62,7 +64,8 @@ def _to_format_3(node: dict[str, Any]) -> None:
     if node["kind"] == "DiffusionClassifier" and node["params"]["head"] == "auto":
         node["params"]["head"] = "unpenalized"
     if node["kind"] == "noise_model":
-        fields["model"], ratios = fields["model"]["fields"]["predictor"], fields.pop("ratios")
+        fields["model"] = fields["model"]["fields"]["predictor"]
+        ratios = fields.pop("ratios")
         multiples = _node("multiples", coverages=fields.pop("shares"), below=ratios, above=ratios)
         bounds = (0.0 if fields.pop("non_negative") else -np.inf, np.inf)
         fields |= {"multiples": multiples, "bounds": bounds, "strangers": ()}
@@ -80,6 +83,11 @@ def _to_format_4(node: dict[str, Any]) -> None:
     if node["kind"] == "spelling":
         # The model was fitted on cells that were read in this way.
         fields["settled"] = "month-year" if fields["kind"] == "date" else "gap"
+    if node["kind"] == "predictor" and fields["cells"] is not None:
+        node["kind"] = "tabular_predictor"
+    if node["kind"] == "predictor":
+        # Only a model with cells could have a forecast.
+        del fields["cells"], fields["forecast"]
     if "held_out" in fields:
         y, predictions, weights = fields["held_out"]
         fields["held_out"] = _node("held_out_rows", y=y, predictions=predictions, weights=weights)
@@ -89,18 +97,26 @@ def _add_predictor(kind: str, fields: dict[str, Any]) -> None:
     """Assemble the predictor from the map, the coefficients and the loss, which were kept apart."""
     if "gram_" in fields:
         summary = fields["gram_"]["fields"]
-        features, classes = summary["features"], summary["moments"]["fields"]["classes"]
+        features = summary["features"]
+        classes = summary["moments"]["fields"]["classes"]
         shape = {"flat": summary["flat"], "names": summary["output_names"], "nonnegative": False}
         targets = _node("targets", labels=classes is not None, classes=classes, **shape)
     else:
-        features, targets = fields.pop("map"), fields.pop("targets")
-    coef, intercept = np.atleast_2d(fields["coef_"]), np.atleast_1d(fields.get("intercept_", 0.0))
+        features = fields.pop("map")
+        targets = fields.pop("targets")
+    coef = np.atleast_2d(fields["coef_"])
+    intercept = np.atleast_1d(fields.get("intercept_", 0.0))
     if "basis_" in fields:
-        coef, intercept = fields["basis_"] @ coef, np.zeros(len(fields["basis_"]))
+        coef = fields["basis_"] @ coef
+        intercept = np.zeros(len(coef))
     if kind == "KernelClassifier" and len(coef) == 1:
-        coef, intercept = np.pad(coef, ((1, 0), (0, 0))), np.pad(intercept, (1, 0))
-    if (raw := features["fields"]["map"])["kind"] == "nystrom_map":
-        raw, coef = raw["fields"]["kernel"], coef @ raw["fields"]["inverse_root"].T
+        # Of two classes, the first has the score 0.
+        coef = np.pad(coef, ((1, 0), (0, 0)))
+        intercept = np.pad(intercept, (1, 0))
+    raw = features["fields"]["map"]
+    if raw["kind"] == "nystrom_map":
+        coef = coef @ raw["fields"]["inverse_root"].T
+        raw = raw["fields"]["kernel"]
     link = _node("poisson_loss") if fields.pop("solved_loss", None) == "poisson" else None
     encoder = features["fields"].get("encoder")
     fields["features"] = features

@@ -1,183 +1,108 @@
-"""Rough fits that are tried on rows unlike their own: of other levels, and of later dates."""
+"""Backtests: rough refits that are scored on rows unlike those that they were fitted on.
 
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
-from typing import Any, NamedTuple
+A random split says nothing of new categories or later dates. This module holds out whole
+categories, which calibrates their prediction intervals. `forecasts/selection.py` holds out dates.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from dask_rff.encoding.columns import Numbers
 from dask_rff.engine.threads import in_threads
-from dask_rff.numerics.microaggregation import enclosing_range
-from dask_rff.tabular.columns.codes import Coded
-from dask_rff.tabular.columns.identifiers import MANY_LEVELS, Effects
-from dask_rff.tabular.ensemble import Recipe, Tuned
-from dask_rff.tabular.examples import Examples
-from dask_rff.tabular.forecasts.missing_dates import bulk_of, is_within
-from dask_rff.tabular.forecasts.predictor import Forecast
+from dask_rff.numerics.splitter import Splitter
+from dask_rff.tabular.columns.identifiers import MIN_SUBJECTS, subject_variance
+from dask_rff.tabular.ensemble import Ensemble, EnsembleFitter
+from dask_rff.tabular.rows import EncodedRows, every_nth
 from dask_rff.utils.arrays import Array
 
-# So many columns of levels are tried.
-_MOST_COLUMNS = 2
-# A trait may mark subjects if the own effect of its values is this share of the held-out error.
-_LEAST_EFFECT = 0.5
-# Models are fitted up to these quantiles of a date, and tried on all that follows.
-_CUTS = (0.5, 0.65, 0.8)
-_FEWEST_ROWS, _MOST_ROWS, _MOST_TRIED, _N_FOLDS = 12, 20_000, 5000, 3
-_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-# Last year's level must do better by this factor. A jump is so many of the backtests' departures.
-_SEASON_MARGIN, _JUMP = 1.02, 2.0
+# A backtest needs a few rows on each side of each of its splits.
+MIN_ROWS = 12
+# Bounds on the time: the rows of a refit, the rows that score it, and the columns and folds tried.
+_MAX_TRAINING_ROWS = 20_000
+_MAX_TEST_ROWS = 5000
+_MAX_CATEGORY_COLUMNS = 2
+_N_FOLDS = 3
+# A number counts as naming subjects if their variance is this share of the held-out squared error.
+_MIN_SHARE_OF_ERROR = 0.5
+# A rough model of a backtest's time on two cores, which only `time_limit` uses.
+_FIXED_SECONDS = 0.3
+_SECONDS_PER_ROW = 1e-4
 
 
-class Tried(NamedTuple):
-    # The encoded column in which the rows are unlike those of the fit.
+class UnseenCategoryBacktest(NamedTuple):
+    """Rows, each scored (n×P) by a refit that never saw its value in one encoded column."""
+
     column: int
-    rows: Examples
+    rows: EncodedRows
     scores: Array
-    # For dates, the last time of each row's fit, and that of the whole table.
-    cuts: Array | None = None
-    last: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
-class Backtests:
-    recipe: Recipe
-    tuned: Tuned
-    examples: Examples
+class Backtester:
+    """Refits a fitted ensemble roughly, on parts of its training rows."""
 
-    def level_columns(self) -> list[int]:
-        counts = {j: len(pd.unique(self.examples.X[:, j])) for j in self._codes("level")}
-        many = (j for j in counts if counts[j] >= MANY_LEVELS)
-        return sorted(many, key=lambda j: -counts[j])[:_MOST_COLUMNS]
+    fitter: EnsembleFitter
+    ensemble: Ensemble
+    rows: EncodedRows
 
-    def trait_columns(self) -> list[int]:
-        """Return the column of numbers, if any, that most marks subjects, as a height would."""
-        rows, encoding = self.examples, self.recipe.encoding
-        residuals = self.tuned.held_out.Y - self.recipe.loss.mean(self.tuned.scores)
-        effects = {
-            j: Effects.of(rows.X[:, j], rows.Y[:, 0])
-            for j, (source, suffix) in enumerate(encoding.plain.sources)
-            if encoding.columns[source].kind == "number" and not suffix
-        }
-        least = _LEAST_EFFECT * np.square(residuals[:, 0]).mean()
-        marking = (j for j, own in effects.items() if own.are_of_subjects and own.own > least)
-        return sorted(marking, key=lambda j: (-effects[j].own, encoding.ranks[j]))[:1]
+    def has_time_for(self, step: str) -> bool:
+        seconds = _FIXED_SECONDS + _SECONDS_PER_ROW * min(len(self.rows), _MAX_TRAINING_ROWS)
+        return self.fitter.budget.allows(seconds, step)
 
-    def date_columns(self, preferred: int | None) -> list[int]:
-        """Return the time of this input column, or else of the date that the kernel heeds most."""
-        sources, lengths = self.recipe.encoding.sources, self.tuned.kernel.settings["length_scales"]
-        own = {
-            j: sources.index((sources[j][0], ""))
-            for j in self._codes("time")
-            if (sources[j][0], "") in sources
-        }
-        return sorted(own, key=lambda j: (sources[j][0] != preferred, lengths[own[j]]))[:1]
+    def refit(self, is_training: Array) -> Ensemble:
+        return self.fitter.fit_roughly(self._select(is_training, _MAX_TRAINING_ROWS), self.ensemble)
 
-    def unseen(self, column: int) -> Tried:
-        values, encoding = self.examples.X[:, column], self.recipe.encoding
-        folds, source = pd.factorize(values)[0] % _N_FOLDS, encoding.sources[column][0]
-        own = [j for j, (other, _) in enumerate(encoding.sources) if other == source]
-        own = [] if encoding.columns[source].kind == "number" else own
+    def test_rows(self, is_test: Array) -> EncodedRows:
+        return self._select(is_test, _MAX_TEST_ROWS)
 
-        def tried(fold: int) -> tuple[Examples, Array]:
-            rows = self.examples[_spaced(folds == fold, _MOST_TRIED)]
-            # This is how a level that the encoder never saw comes out.
-            rows.X[:, own] = 0
-            return rows, self._quick(folds != fold)(rows.X)
-
-        (first, *others), scores = zip(*in_threads(tried, range(_N_FOLDS)), strict=True)
-        return Tried(column, sum(others, first), np.vstack(scores))
-
-    def later(self, column: int) -> tuple[Forecast, Tried] | None:
-        """Return the forecast that would have done best from earlier dates, and how it did."""
-        times, encoding = self.examples.X[:, column], self.recipe.encoding
-        known = times[is_dated := is_within(times, bulk_of(times))]
-        cuts = [
-            cut
-            for cut in np.unique(np.quantile(known, _CUTS, method="lower"))
-            if known.min() < cut < known.max()
+    def unseen_categories(self) -> list[UnseenCategoryBacktest]:
+        """Backtest the columns that are most likely to have new values, as time allows."""
+        return [
+            self._hold_out_categories(column)
+            for column in self._category_columns() + self._subject_columns()
+            if self.has_time_for("intervals for unseen levels")
         ]
-        if not cuts:
-            return None
-        may_be_seasonal = _forecast_over(encoding, column, known.min(), cuts[0]).has_a_year
-        kinds = _kinds_of_forecast(encoding, column, may_be_seasonal)
 
-        def tried(cut: float) -> tuple[Examples, Array, Array]:
-            rows = self.examples[_spaced(is_dated & (times > cut), _MOST_TRIED)]
-            own = _forecast_over(encoding, column, known.min(), cut)
-            fit = self._quick(is_dated & (times <= cut))
-            terms = [replace(own, **kind._asdict()).terms(fit, rows.X) for kind in kinds]
-            return rows, np.array(terms), np.full(len(rows), cut)
+    def _select(self, is_wanted: Array, max_rows: int) -> EncodedRows:
+        positions = np.flatnonzero(is_wanted)
+        return self.rows[positions[every_nth(len(positions), max_rows)]]
 
-        (first, *others), parts, ends = zip(*in_threads(tried, cuts), strict=True)
-        rows, terms = sum(others, first), np.concatenate(parts, axis=2)
-        first_time, last_time = enclosing_range(known)
-        whole = _forecast_over(encoding, column, first_time, last_time)
+    def _category_columns(self) -> list[int]:
+        """Return the encoded columns of the categories with the most distinct values."""
+        columns = self.fitter.encoding.columns_of_part("level")
+        n_distinct = {column: len(pd.unique(self.rows.X[:, column])) for column in columns}
+        columns = [column for column in columns if n_distinct[column] >= MIN_SUBJECTS]
+        return sorted(columns, key=lambda column: -n_distinct[column])[:_MAX_CATEGORY_COLUMNS]
 
-        def terms_of(forecast: Forecast) -> Array:
-            return terms[kinds.index(_Kind(forecast.is_seasonal, forecast.day_of_year))]
+    def _subject_columns(self) -> list[int]:
+        """Return the numeric column, if any, that best tells subjects apart, as a height would."""
+        encoding = self.fitter.encoding
+        variances = {
+            column: subject_variance(self.rows.X[:, column], self.rows.Y[:, 0])
+            for column, (position, suffix) in enumerate(encoding.plain.sources)
+            if isinstance(encoding.columns[position], Numbers) and not suffix
+        }
+        predictions = self.fitter.loss.mean(self.ensemble.held_out_scores)
+        squared_error = np.square(self.ensemble.held_out.Y - predictions)[:, 0].mean()
+        columns = [j for j in variances if variances[j] > _MIN_SHARE_OF_ERROR * squared_error]
+        return sorted(columns, key=lambda j: (-variances[j], encoding.ranks[j]))[:1]
 
-        def scores(forecast: Forecast) -> Array:
-            return forecast.combined(terms_of(forecast))
+    def _hold_out_categories(self, column: int) -> UnseenCategoryBacktest:
+        encoding = self.fitter.encoding
+        position, _ = encoding.sources[column]
+        folds = Splitter(_N_FOLDS).by_group(self.rows.X[:, column])
 
-        candidates = (
-            replace(whole, **kind._asdict(), trend=a, persistence=b)
-            for kind, a, b in product(kinds, _SHARES, _SHARES)
-        )
-        loss = partial(self.recipe.loss.value, rows.Y)
+        def score_fold(fold: int) -> tuple[EncodedRows, Array]:
+            rows = self.test_rows(folds == fold)
+            if not isinstance(encoding.columns[position], Numbers):
+                # This is how the encoder gives a category that it never saw.
+                rows.X[:, encoding.columns_of_input(position)] = 0
+            return rows, self.refit(folds != fold)(rows.X)
 
-        def error(own: Forecast) -> float:
-            return rows.weights @ loss(scores(own)).sum(axis=1) * _SEASON_MARGIN**own.is_seasonal
-
-        best = min(candidates, key=error)
-        seen = np.quantile(np.abs(best.departure(terms_of(best))), 0.95, axis=0)
-        best = replace(best, jump=np.maximum(_JUMP * seen, self._noise()))
-        return best, Tried(column, rows, scores(best), np.concatenate(ends), last_time)
-
-    def _noise(self) -> Array:
-        """Return how far noise alone would move the score of a few rows."""
-        slopes, curvatures = self.recipe.loss.newton_terms(self.tuned.held_out.Y, self.tuned.scores)
-        return np.sqrt(np.square(slopes).mean(axis=0)) / (2 * curvatures.mean(axis=0) + 1e-12)
-
-    def _quick(self, is_wanted: Array) -> Tuned:
-        return self.recipe.quick(self.examples[_spaced(is_wanted, _MOST_ROWS)], self.tuned)
-
-    def _codes(self, wanted: str) -> list[int]:
-        encoding, is_long = self.recipe.encoding, len(self.examples) >= _FEWEST_ROWS
-        own = (
-            encoding.plain.width + i for i, (_, part) in enumerate(encoding.codes) if part == wanted
-        )
-        return sorted(own, key=encoding.ranks.__getitem__) * is_long
-
-
-class _Kind(NamedTuple):
-    """The fields of a `Forecast` that say what it takes from a yearly season."""
-
-    is_seasonal: bool
-    day_of_year: int | None
-
-
-def _kinds_of_forecast(encoding: Coded, column: int, may_be_seasonal: bool) -> list[_Kind]:
-    """Return the kinds to try for the time in this encoded column, with the least season first."""
-    day_of_year = encoding.sources[column][0], ":day of year"
-    kinds = [_Kind(False, None)]
-    if day_of_year in encoding.sources:
-        kinds.insert(0, _Kind(False, encoding.sources.index(day_of_year)))
-    if may_be_seasonal:
-        kinds.append(_Kind(True, None))
-    return kinds
-
-
-def _forecast_over(encoding: Coded, column: int, first: float, last: float) -> Forecast:
-    """Return a forecast without drift, for a model that saw these times in this encoded column."""
-    source, times = encoding.sources[column][0], np.linspace(first, last, 256)
-    own: Any = encoding.columns[source]
-    scale = own.time if own.kind == "date" else own.scale
-    return Forecast((column, encoding.sources.index((source, ""))), times, scale(times))
-
-
-def _spaced(is_wanted: Array, most: int) -> Array:
-    """Return the places of the wanted rows, or of an even selection if they are many."""
-    places = np.flatnonzero(is_wanted)
-    return places[:: 1 + len(places) // most]
+        rows, scores = zip(*in_threads(score_fold, range(_N_FOLDS)), strict=True)
+        return UnseenCategoryBacktest(column, reduce(add, rows), np.vstack(scores))

@@ -1,259 +1,276 @@
-"""The recipe of the self-tuning models, on rows in memory.
+"""Fitting a self-tuning model to rows in memory: a kernel, boosting on top of it, and their blend.
 
-A smooth kernel is fitted first. Three members then add trees and grids: one to nothing, one to
-half of the kernel and one to all of it. The model is the blend of these four that does best on
-held-out rows, which is again a kernel plus cells.
+1. A Matérn kernel GLM is fitted (`kernel/`).
+2. Three *members* boost trees and grids (`cells/`) in each fold. They start from none, half and all
+   of the kernel's held-out scores.
+3. The kernel alone and the members are blended by their held-out loss (`blending.py`).
+4. The members that have a share are refitted on all training rows.
+
+A blend of such models is again one kernel plus trees and grids.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
 
-from dask_rff.encoding.columns import Levels
 from dask_rff.engine.threads import in_threads, stop_if_unwanted
 from dask_rff.fit.losses import Loss
+from dask_rff.tabular.blending import blend_shares
 from dask_rff.tabular.cells.axes import Axes
-from dask_rff.tabular.cells.boosting import Chosen, Style, Table, choose
+from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, BoostingRun, boost
 from dask_rff.tabular.cells.predictor import Cells
-from dask_rff.tabular.cells.refit import Replay
-from dask_rff.tabular.clock import Clock
-from dask_rff.tabular.columns.codes import EXACT_PARTS, Coded
-from dask_rff.tabular.examples import Examples, Split
-from dask_rff.tabular.kernel.glm import Smooth, fit_smooth
-from dask_rff.tabular.kernel.selection import Kernel, width_for
+from dask_rff.tabular.cells.refit import RefittedCells
+from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.kernel.glm import KernelFit, fit_kernel_glm
+from dask_rff.tabular.kernel.selection import Kernel, default_n_components
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.schedule import Member, Schedule, plan_schedule, rough_schedule
+from dask_rff.tabular.split import Split
+from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
 
-# A member with less than this share of the blend is not worth its cells.
-_LEAST_SHARE = 0.1
-# On pure noise, stopping at the best round gains about so many times the loss of one row.
-_CHANCE_GAIN = 4.0
-# A member whose loss on the first fold is so many times the best gets no other folds.
-_HOPELESS = 1.25
-_QUICK_COMPONENTS = 128
-# A table is wide with fewer rows than this for each length scale. Long ones dilute the effect.
-_ROWS_PER_LENGTH, _FEW_ROWS = 10, 5000
-
-
-class Member(NamedTuple):
-    # The share of the smooth part from which it starts.
-    smoothness: float
-    depth: int
-    has_grids: bool
+# A member whose loss on the first fold is this many times the best one's gets no other folds.
+_HOPELESS_LOSS_RATIO = 1.25
+# Refitting takes about half as long as boosting, which may so use this share of the time left.
+_BOOSTING_TIME_SHARE = 0.55
+# With fewer rows than this for each length scale, the length scales overfit noticeably.
+_MIN_ROWS_PER_LENGTH_SCALE = 10
+# Beyond this many rows most rows take no part in learning them, so held-out scores stay honest.
+_MAX_ROWS_TO_RELEARN = 5000
 
 
 @dataclass(frozen=True, eq=False)
-class Tuned:
-    """A kernel plus cells, whose scores are those of standardised responses."""
+class Ensemble:
+    """A fitted kernel plus trees and grids. Its scores are those of the transformed targets."""
 
     kernel: Kernel
-    # On the kernel's features: outputs × (D + 1), with the intercepts last.
+    # P×(D + 1), with the intercepts last. They include the kernel's share.
     coef: Array
     penalty: float
-    # The share of the smooth part in the blend.
-    smoothness: float
-    replay: Replay
-    # The rows that were held out, and their scores from fits without them.
-    held_out: Examples
-    scores: Array
+    # The total share of the kernel's scores in the blend, from 0 to 1.
+    kernel_share: float
+    refitted: RefittedCells
+    # The rows that were held out, and their scores (n×P) from fits without them.
+    held_out: EncodedRows
+    held_out_scores: Array
 
     @cached_property
     def cells(self) -> Cells:
-        return self.replay.frozen()
+        return self.refitted.predictor()
 
     def __call__(self, X: Array) -> Array:
-        return self.kernel.features(X) @ self.coef.T + self.cells(X)
+        """Return the scores (n×P) of encoded rows."""
+        return self.kernel.design_matrix(X) @ self.coef.T + self.cells(X)
+
+
+class _KernelScores(NamedTuple):
+    """The kernel's part in the members' starting scores."""
+
+    fit: KernelFit
+    # The best constant (P), which a member without the kernel starts from.
+    constant: Array
+    # For each fold, n×P: every row's score from a fit without that row, or without its fold.
+    by_fold: list[Array]
+
+    def shrunk(self, scores: Array, kernel_share: float) -> Array:
+        return self.constant + kernel_share * (scores - self.constant)
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class EnsembleFitter:
+    """What stays the same between the fit of a model and the rough fits of its backtests."""
+
     encoding: Coded
-    # It has been posed for the standardised responses.
+    # The loss of the transformed targets.
     loss: Loss
-    most_cells: int
+    # The room for the grids' cells times outputs.
+    max_cells: int
     seed: int
-    clock: Clock
-    report: Callable[[str], None] = lambda remark: None
+    budget: TimeBudget
+    # Is told the name of each step, for the progress display.
+    report: Callable[[str], None] = lambda step: None
 
-    def tuned(self, split: Split, n_components: int | None) -> Tuned:
-        """Short of time, it takes a smaller kernel, fewer members and folds, and longer steps."""
-        rows, n_rows = split.examples[: split.blocks[split.n_fitted - 1, 1]], len(split.examples)
-        P, left = rows.Y.shape[1], max(self.clock.left, 0.1)
-        seconds = 4 + 1e-5 * n_rows * (min(len(self.encoding.columns), 40) + 15) * P**0.5
-        is_hurried = not self.clock.allows(seconds, "the kernel's size and the folds")
-        # Features and their products may take a tenth of the time.
-        affordable = max(2e9 * left / n_rows / (1 if self.loss.is_quadratic else 3 * P), 400) ** 0.5
-        D = n_components or int(
-            min(width_for(len(rows), P, self.loss), affordable if is_hurried else np.inf)
-        )
+    def fit(self, split: Split, n_components: int | None) -> Ensemble:
+        """Return the model for these rows, with `n_components` landmarks unless that is None."""
+        n_columns = len(self.encoding.columns)
+        schedule = plan_schedule(split, n_columns, self.loss, self.budget)
         self.report("length scales")
-        kernel = Kernel.learn(rows, self.encoding.plain.ranks, self.loss, D, is_hurried=is_hurried)
-        # Small tables are soon learnt, and each round costs them mostly its overhead.
-        rate, most_rounds = (0.1, 300) if n_rows < 6000 else (0.06, 1200)
-        deep = int(np.clip(math.log2(n_rows) - 5, 3, 10))
-        members = [
-            Member(0.0, deep, True),
-            Member(0.5, min(deep, 6), False),
-            Member(1.0, min(deep, 5), True),
-        ]
-        if is_hurried:
-            split, members = replace(split, folds=split.folds[:1]), members[::2]
-            rate = min(rate * (seconds / left) ** 0.5, 0.3)
-        return self._blended(split, kernel, members, Style(rate, 0, most_rounds, 0))
-
-    def quick(self, examples: Examples, like: Tuned) -> Tuned:
-        """Return a rough model of these rows, with the length scales and the blend of another."""
-        examples = replace(examples, keys=None)
-        split = Split.of("random", examples)
-        kernel = like.kernel.on(
-            examples, min(_QUICK_COMPONENTS, width_for(len(examples), 1, self.loss))
+        kernel = Kernel.learn(
+            split.rows[split.training],
+            self.encoding.plain.ranks,
+            self.loss,
+            n_components or schedule.n_components,
+            is_hurried=schedule.is_hurried,
         )
-        members = [Member(like.smoothness, 5, True)]
-        return self._blended(
-            replace(split, folds=split.folds[:1]), kernel, members, Style(0.25, 0, 100, 0)
-        )
+        return self._fit_on_kernel(split, kernel, schedule)
 
-    def _blended(self, split: Split, kernel: Kernel, members: list[Member], style: Style) -> Tuned:
-        examples, fitted = split.examples, slice(split.blocks[split.n_fitted - 1, 1])
-        weights = examples.weights / examples.weights[fitted].mean()
+    def fit_roughly(self, rows: EncodedRows, like: Ensemble) -> Ensemble:
+        """Return a quick model of these rows, with the length scales and the blend of another."""
+        rows = replace(rows, split_keys=None)
+        schedule = rough_schedule(default_n_components(len(rows), 1, self.loss), like.kernel_share)
+        kernel = like.kernel.with_landmarks_among(rows, schedule.n_components)
+        return self._fit_on_kernel(Split.of("random", rows), kernel, schedule)
+
+    def _fit_on_kernel(self, split: Split, kernel: Kernel, schedule: Schedule) -> Ensemble:
+        split = replace(split, folds=split.folds[: schedule.n_folds])
+        weights = split.rows.weights / split.rows.weights[split.training].mean()
         self.report("kernel")
-        smooth, starts = self._smooth(split, kernel, weights, fitted)
-        constant = self.loss.constant(examples.Y[fitted], weights[fitted])
-        table, *tables = (
-            Table(
-                axes,
-                axes(examples.X),
-                examples.Y,
-                weights,
-                self.loss,
-                split.blocks,
-                stop_if_unwanted,
-            )
-            for axes in self._axes(split, fitted)
-        )
-        # Finding the values again takes about half as long as choosing the cells.
-        style = style._replace(is_late=self.clock.alarm(0.55, "the trees and grids"))
-        most_cells = self.most_cells // (len(split.folds) * sum(m.has_grids for m in members))
+        kernel_scores = self._fit_kernel(split, kernel, weights)
+        data, data_by_fold = self._bin(split, weights)
+        runs = self._boost(split, data_by_fold, kernel_scores, schedule)
 
-        def chosen(job: tuple[Member, int]) -> Chosen:
-            (smoothness, depth, has_grids), fold = job
-            self.report(f"trees and grids, fold {fold + 1} of {len(split.folds)}")
-            own = style._replace(depth=depth, most_cells=most_cells * has_grids)
-            start = constant + smoothness * (starts[fold] - constant)
-            seed = (self.seed + 97 * depth + fold) % 2**32
-            return choose(tables[fold] if tables else table, start, split.folds[fold], own, seed)
-
-        first = dict(zip(members, in_threads(chosen, [(m, 0) for m in members]), strict=True))
-        losses = {m: table.mean_loss(own.scores, own.rows) for m, own in first.items()}
-        members = [m for m in members if losses[m] <= _HOPELESS * min(losses.values()) + 1e-12]
-        others = iter(in_threads(chosen, [(m, k) for m in members for k in range(1, len(starts))]))
-        runs = [[first[m], *(next(others) for _ in starts[1:])] for m in members]
-        rows = np.concatenate([run.rows for run in runs[0]])
-        alone = np.vstack([start[run.rows] for start, run in zip(starts, runs[0], strict=True)])
-        scores = np.array([alone, *(np.vstack([run.scores for run in own]) for own in runs)])
-        shares = _best_shares(table, rows, scores)
+        rows_by_fold = [run.validation_rows for run in next(iter(runs.values()))]
+        held_out = np.concatenate(rows_by_fold)
+        pairs = zip(kernel_scores.by_fold, rows_by_fold, strict=True)
+        scores = [np.vstack([fold_scores[rows] for fold_scores, rows in pairs])]
+        for member_runs in runs.values():
+            scores.append(np.vstack([run.validation_scores for run in member_runs]))
+        shares = blend_shares(np.array(scores), data.Y[held_out], weights[held_out], self.loss)
 
         self.report("values of the cells")
-        table = replace(table, blocks=split.blocks[: split.n_fitted])
-        replay = Replay.of(
-            table,
-            in_threads(
-                partial(_replayed, table, smooth, constant),
-                [
-                    (run, member.smoothness, share / len(own))
-                    for member, own, share in zip(members, runs, shares[1:], strict=True)
-                    for run in own
-                    if share
-                ],
-            ),
+        training_data = replace(data, blocks=split.blocks[: split.n_training_blocks])
+        refitted = _refit(training_data, runs, shares[1:], kernel_scores)
+        kernel_share = float(shares @ [1.0, *(member.kernel_share for member in runs)])
+        coef = kernel_share * kernel_scores.fit.coef
+        coef[:, -1] += (1 - kernel_share) * kernel_scores.constant
+        return Ensemble(
+            kernel=kernel,
+            coef=coef,
+            penalty=kernel_scores.fit.penalty,
+            kernel_share=kernel_share,
+            refitted=refitted,
+            held_out=split.rows[held_out],
+            held_out_scores=np.tensordot(shares, scores, axes=1),
         )
-        smoothness = float(shares @ [1.0, *(member.smoothness for member in members)])
-        coef = smoothness * smooth.coef
-        coef[:, -1] += (1 - smoothness) * constant
-        blend = np.tensordot(shares, scores, 1)
-        return Tuned(kernel, coef, smooth.penalty, smoothness, replay, examples[rows], blend)
 
-    def _smooth(
-        self, split: Split, kernel: Kernel, weights: Array, fitted: slice
-    ) -> tuple[Smooth, list[Array]]:
-        """Return the fit to all rows, and for each fold every row's score from a fit without it."""
-        Y = split.examples.Y
-        Z = kernel.features(split.examples.X)
+    def _fit_kernel(self, split: Split, kernel: Kernel, weights: Array) -> _KernelScores:
+        """Fit the kernel GLM to the training rows, and score every row out of sample."""
+        rows = split.rows
+        Z = kernel.design_matrix(rows.X)
 
-        def fit(rows: Array | slice, Z: Array = Z, penalty: float = kernel.penalty) -> Smooth:
-            own = fit_smooth(Z[rows], Y[rows], weights[rows], self.loss, penalty, in_threads)
-            scores = (Z @ own.coef.T.astype(Z.dtype)).astype(float)
-            scores[rows] = own.left_out
-            return replace(own, left_out=scores)
+        def fit_and_score(
+            Z: Array, penalty: float, training: Array | slice
+        ) -> tuple[KernelFit, Array]:
+            Y = rows.Y[training]
+            fit = fit_kernel_glm(Z[training], Y, weights[training], self.loss, penalty, in_threads)
+            scores = (Z @ fit.coef.T.astype(Z.dtype)).astype(float)
+            scores[training] = fit.leave_one_out_scores
+            return fit, scores
 
-        def learnt_again(rows: Array) -> Array:
-            ranks, D = self.encoding.plain.ranks, len(kernel.landmarks)
-            own = Kernel.learn(split.examples[rows], ranks, self.loss, D)
-            return fit(rows, own.features(split.examples.X), own.penalty).left_out
+        def scores_without(fold: list[int]) -> Array:
+            return fit_and_score(Z, kernel.initial_penalty, split.rows_outside(fold))[1]
 
-        whole, known = fit(fitted), map(split.rows_without, split.folds)
-        # Among few rows, so many length scales would have learnt the noise of the held-out ones.
-        is_wide = _ROWS_PER_LENGTH <= len(Y) < min(_ROWS_PER_LENGTH * len(kernel.order), _FEW_ROWS)
-        if is_wide and len(split.folds) > 1:
-            return whole, in_threads(learnt_again, known)
-        if split.name in ("random", "given"):
-            return whole, [whole.left_out] * len(split.folds)
-        return whole, [fit(rows).left_out for rows in known]
+        def scores_with_new_length_scales(fold: list[int]) -> Array:
+            training = split.rows_outside(fold)
+            ranks = self.encoding.plain.ranks
+            relearnt = Kernel.learn(rows[training], ranks, self.loss, len(kernel.landmarks))
+            fold_Z = relearnt.design_matrix(rows.X)
+            return fit_and_score(fold_Z, relearnt.initial_penalty, training)[1]
 
-    def _axes(self, split: Split, fitted: slice) -> list[Axes]:
-        """Return the model's axes, and if there are levels to put in order, those of each fold.
+        fit, scores = fit_and_score(Z, kernel.initial_penalty, split.training)
+        if len(split.folds) > 1 and _length_scales_overfit(len(rows), len(kernel.lengths)):
+            by_fold = in_threads(scores_with_new_length_scales, split.folds)
+        elif split.kind in ("random", "given"):
+            by_fold = [scores] * len(split.folds)
+        else:
+            # Leaving one row out would keep the rest of its group, or later rows, in the fit.
+            by_fold = [scores_without(fold) for fold in split.folds]
+        constant = self.loss.constant(rows.Y[split.training], weights[split.training])
+        return _KernelScores(fit, constant, by_fold)
 
-        A fold's order must not be learnt from the rows that it holds out.
+    def _bin(self, split: Split, weights: Array) -> tuple[BinnedRows, list[BinnedRows]]:
+        """Return the binned rows of the final model, and those of each fold.
+
+        They differ if there are categories, whose order a fold must not learn from its own rows.
         """
-        encoding, n_plain = self.encoding, self.encoding.plain.width
-        ranked = [
-            position
-            for position, (source, suffix) in enumerate(encoding.plain.sources)
-            if not isinstance(column := encoding.columns[source], Levels)
-            and (column.kind != "date" or suffix in (":weekday", ":missing"))
+        roles = self.encoding.column_roles()
+        training = split.rows[split.training]
+
+        def binned(rows_for_order: Array | slice) -> BinnedRows:
+            axes = Axes.learn(training.X, training.Y, roles, rows_for_order)
+            bins = axes(split.rows.X)
+            Y = split.rows.Y
+            return BinnedRows(axes, bins, Y, weights, self.loss, split.blocks, stop_if_unwanted)
+
+        data = binned(split.training)
+        if not roles.ordered:
+            return data, [data] * len(split.folds)
+        return data, [binned(split.rows_outside(fold)) for fold in split.folds]
+
+    def _boost(
+        self,
+        split: Split,
+        data_by_fold: list[BinnedRows],
+        kernel_scores: _KernelScores,
+        schedule: Schedule,
+    ) -> dict[Member, list[BoostingRun]]:
+        """Return a run in each fold, for each member that was not hopeless in the first."""
+        n_folds = len(split.folds)
+        n_runs_with_grids = n_folds * sum(member.has_grids for member in schedule.members)
+        is_out_of_time = self.budget.deadline(_BOOSTING_TIME_SHARE, "the trees and grids")
+
+        def run(task: tuple[Member, int]) -> BoostingRun:
+            member, fold = task
+            self.report(f"trees and grids, fold {fold + 1} of {n_folds}")
+            params = BoostingParams(
+                learning_rate=schedule.learning_rate,
+                max_rounds=schedule.max_rounds,
+                depth=member.depth,
+                max_cells=self.max_cells // n_runs_with_grids if member.has_grids else 0,
+                is_out_of_time=is_out_of_time,
+            )
+            initial_scores = kernel_scores.shrunk(kernel_scores.by_fold[fold], member.kernel_share)
+            # Members of other depths, and other folds, draw other rows and axes.
+            seed = (self.seed + 97 * member.depth + fold) % 2**32
+            return boost(data_by_fold[fold], initial_scores, split.folds[fold], params, seed)
+
+        first_runs = in_threads(run, [(member, 0) for member in schedule.members])
+        losses = [
+            data_by_fold[0].mean_loss(first.validation_scores, first.validation_rows)
+            for first in first_runs
         ]
-        parts = {n_plain + i: part for i, (_, part) in enumerate(encoding.codes)}
-        ranked += [position for position, part in parts.items() if part not in EXACT_PARTS]
-        exact = [position for position, part in parts.items() if part in EXACT_PARTS]
-        # In this order, nothing that is drawn at random depends on that of the table's columns.
-        ranked, exact = (sorted(own, key=encoding.ranks.__getitem__) for own in (ranked, exact))
-        levels = [position for position in exact if parts[position] == "level"]
-        rows, folds = split.examples[fitted], split.folds * bool(levels)
-        known: list[Any] = [fitted, *map(split.rows_without, folds)]
-        return [Axes.of(rows.X, rows.Y, ranked, exact, levels, n_plain, own) for own in known]
+        max_loss = _HOPELESS_LOSS_RATIO * min(losses) + 1e-12
+        runs = {
+            member: [first]
+            for member, first, loss in zip(schedule.members, first_runs, losses, strict=True)
+            if loss <= max_loss
+        }
+        tasks = [(member, fold) for member in runs for fold in range(1, n_folds)]
+        for (member, _), later_run in zip(tasks, in_threads(run, tasks), strict=True):
+            runs[member].append(later_run)
+        return runs
 
 
-def _replayed(
-    table: Table, smooth: Smooth, constant: Array, job: tuple[Chosen, float, float]
-) -> Replay:
-    chosen, smoothness, share = job
-    (replay := Replay(table)).add(
-        chosen, constant + smoothness * (smooth.left_out - constant), share
-    )
-    return replay
+def _length_scales_overfit(n_rows: int, n_length_scales: int) -> bool:
+    """Whether length scales that were learnt on all rows would flatter the held-out ones."""
+    enough_rows = min(_MIN_ROWS_PER_LENGTH_SCALE * n_length_scales, _MAX_ROWS_TO_RELEARN)
+    return _MIN_ROWS_PER_LENGTH_SCALE <= n_rows < enough_rows
 
 
-def _best_shares(table: Table, rows: Array, scores: Array) -> Array:
-    """Return the shares, which sum to 1, in which these scores of some rows lose the least.
+def _refit(
+    data: BinnedRows,
+    runs: dict[Member, list[BoostingRun]],
+    shares: Array,
+    kernel_scores: _KernelScores,
+) -> RefittedCells:
+    """Refit every run on all training rows, and add them up. A member's folds split its share."""
+    leave_one_out_scores = kernel_scores.fit.leave_one_out_scores
+    n_given_rows = len(data.Y) - len(leave_one_out_scores)
+    # Given validation rows lie in no block of `data`, so their scores have no effect.
+    scores = np.pad(leave_one_out_scores, ((0, n_given_rows), (0, 0)))
 
-    The first scores are those of the kernel alone, which the others must beat by more than chance.
-    """
-    n, Y, weights = len(scores), table.Y[rows], table.weights[rows] / table.weights[rows].sum()
-    unit = min(table.mean_loss(own, rows) for own in scores) or 1.0
+    def refit(task: tuple[Member, BoostingRun, float]) -> RefittedCells:
+        member, run, weight = task
+        initial_scores = kernel_scores.shrunk(scores, member.kernel_share)
+        return RefittedCells.of_run(data, run, initial_scores, weight)
 
-    def loss(shares: Array) -> tuple[float, Array]:
-        blend = np.tensordot(shares, scores, 1)
-        slopes = weights[:, None] * table.loss.gradient(Y, blend)
-        return table.mean_loss(blend, rows) / unit, np.tensordot(scores, slopes, 2) / unit
-
-    whole = scipy.optimize.LinearConstraint(np.ones(n), 1, 1)
-    options = {"method": "SLSQP", "jac": True, "bounds": [(0, 1)] * n, "constraints": whole}
-    shares = scipy.optimize.minimize(loss, np.full(n, 1 / n), **options).x
-    shares[shares < _LEAST_SHARE] = 0
-    shares, alone = shares / shares.sum(), np.eye(n)[0]
-    return shares if len(rows) * (loss(alone)[0] - loss(shares)[0]) > _CHANCE_GAIN else alone
+    tasks = [
+        (member, run, share / len(member_runs))
+        for (member, member_runs), share in zip(runs.items(), shares, strict=True)
+        for run in member_runs
+        if share > 0
+    ]
+    return RefittedCells.sum_of(data, in_threads(refit, tasks))

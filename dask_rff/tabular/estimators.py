@@ -1,16 +1,19 @@
-"""The regressor and the classifier that need no settings."""
+"""The regressor and the classifier that need no settings. `base.py` has what they share."""
 
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Literal, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.runner import Progress
+from dask_rff.features.nystrom import NystromFeatures
 from dask_rff.linear.glm.estimators import KernelClassifier, KernelRegressor
 from dask_rff.tabular.base import AutoModel
-from dask_rff.tabular.intervals.predictor import spread_of
+from dask_rff.tabular.intervals.predictor import predict_intervals, predict_quantiles
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.atomic import atomic
@@ -79,10 +82,10 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         *,
         loss: str = "squared",
         power: float = 1.5,
-        categorical: Any = None,
+        categorical: Sequence[str | int] | None = None,
         time_limit: float | None = None,
         progress: Progress = "auto",
-        random_state: Any = 0,
+        random_state: object = 0,
     ) -> None:
         self.n_components = n_components
         self.loss = loss
@@ -96,7 +99,7 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         """Return R², in one pass that gathers no rows."""
         return self._best.score(X, y, sample_weight)
 
-    def predict_interval(self, X: Data, coverage: float = 0.9) -> Any:
+    def predict_interval(self, X: Data, coverage: float = 0.9) -> Data:
         """Return bounds for a new observation of each row, whose width follows the local noise.
 
         Parameters
@@ -110,13 +113,15 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         array of N×2, or N×P×2 for several targets
             The lower and upper bounds; lazy for a lazy X.
         """
-        if not 0 < (coverage := arguments.number("coverage", coverage)) < 1:
+        coverage = arguments.number("coverage", coverage)
+        if not 0 < coverage < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9; got {coverage}.")
         check_is_fitted(self)
-        self._noises[0].require(coverage)
-        return self._spread(X, float(coverage), 2)
+        self._interval_models[0].check_coverage(coverage)
+        bounds = partial(predict_intervals, self._interval_models, self._best._routed(), coverage)
+        return self._map_outputs(X, bounds, width=2)
 
-    def predict_quantiles(self, X: Data, q: Any) -> Any:
+    def predict_quantiles(self, X: Data, q: float | Sequence[float]) -> Data:
         """Return quantiles of a new observation of each row. They follow skew, and never cross.
 
         Parameters
@@ -134,7 +139,9 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
             raise ValueError(
                 f"Each q must be between 0 and 1, such as 0.95; got {levels.tolist()}."
             )
-        return self._spread(X, levels, len(levels))
+        check_is_fitted(self)
+        quantiles = partial(predict_quantiles, self._interval_models, self._best._routed(), levels)
+        return self._map_outputs(X, quantiles, width=len(levels))
 
     def partial_fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
         """Take new rows, and keep the settings, the intervals and what earlier rows taught.
@@ -142,21 +149,26 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         The kernel and the grids move as far as the new rows outweigh the earlier ones. The trees
         stay. A model that is not fitted yet is fitted.
         """
-        return self._add_rows(X, y, sample_weight)
+        return self._partial_fit(X, y, sample_weight)
 
-    def _spread(self, X: Data, asked: Any, width: int) -> Any:
+    def _map_outputs(self, X: Data, function: Callable[[Array], Array], width: int) -> Data:
+        """Apply a function that gives `width` numbers for each encoded row and target."""
         best = self._best
-        shape = (width,) if best._predictor.targets.flat else (len(self._noises), width)
-        return best._map_rows(
-            best._open(X), partial(spread_of, self._noises, best._routed(), asked), shape
-        )
+        n_targets = len(self._interval_models)
+        shape = (width,) if best._predictor.targets.flat else (n_targets, width)
+        return best._map_rows(best._open(X), function, shape)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
+    def _make_best_estimator(
+        self,
+        features: NystromFeatures,
+        alpha: float | Literal["auto"] = "auto",
+        delta: float | Literal["auto"] = "auto",
+    ) -> KernelRegressor:
         return KernelRegressor(
             features,
             loss=self.loss,
@@ -200,11 +212,11 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         self,
         n_components: int | str = "auto",
         *,
-        class_weight: Any = None,
-        categorical: Any = None,
+        class_weight: Mapping[Hashable, float] | str | None = None,
+        categorical: Sequence[str | int] | None = None,
         time_limit: float | None = None,
         progress: Progress = "auto",
-        random_state: Any = 0,
+        random_state: object = 0,
     ) -> None:
         self.n_components = n_components
         self.class_weight = class_weight
@@ -217,20 +229,24 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         """Return the accuracy, in one pass that gathers no rows."""
         return self._best.score(X, y, sample_weight)
 
-    def predict_proba(self, X: Data) -> Any:
+    def predict_proba(self, X: Data) -> Data:
         """Return the probability of each class (N×P); lazy for a lazy X."""
         return self._best.predict_proba(X)
 
-    def decision_function(self, X: Data) -> Any:
+    def decision_function(self, X: Data) -> Data:
         """Return each class's score (N×P), or for two classes the log odds of the second (N)."""
         return self._best.decision_function(X)
 
     @atomic
     def partial_fit(
-        self, X: Data, y: Data, classes: Any = None, sample_weight: Data = None
+        self,
+        X: Data,
+        y: Data,
+        classes: Sequence[Hashable] | None = None,
+        sample_weight: Data = None,
     ) -> Self:
         """Take new rows, as `AutoKernelRegressor` does. The first batch must hold every class."""
-        self._add_rows(X, y, sample_weight)
+        self._partial_fit(X, y, sample_weight)
         if classes is not None and set(classes) != set(self.classes_):
             raise ValueError(
                 f"classes={list(classes)} are not those of the fit, {self.classes_.tolist()}."
@@ -241,7 +257,12 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     def classes_(self) -> Array:
         return self._best.classes_
 
-    def _final(self, features: Any, alpha: Any, delta: Any) -> Any:
+    def _make_best_estimator(
+        self,
+        features: NystromFeatures,
+        alpha: float | Literal["auto"] = "auto",
+        delta: float | Literal["auto"] = "auto",
+    ) -> KernelClassifier:
         return KernelClassifier(
             features, alpha=alpha, class_weight=self.class_weight, progress=self.progress
         )

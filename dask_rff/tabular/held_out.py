@@ -10,6 +10,7 @@ from dask_rff.numerics.targets import Targets, class_array
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
+# A bin must hide its rows, and this many bins draw a smooth ROC or calibration curve.
 _MIN_ROWS_PER_BIN = 10
 _MAX_BINS = 200
 
@@ -31,6 +32,7 @@ class HeldOutSummary:
     rmse: Array
 
     def frame(self, targets: Targets) -> pd.DataFrame:
+        """Return `held_out_summary_`, with a row for each output and bin."""
         n_outputs, n_bins = self.n_rows.shape
         if targets.classes is not None:
             outputs = class_array(targets.classes)
@@ -52,6 +54,7 @@ class HeldOutRows:
     row_numbers: Array | None = None
 
     def frame(self, targets: Targets) -> pd.DataFrame:
+        """Return `held_out_`, in the order of the rows in their table."""
         if targets.classes is not None:
             columns = {"y": class_array(targets.classes)[self.y]}
             predicted_names = [f"probability_{label}" for label in targets.classes]

@@ -1,148 +1,183 @@
-"""The method by which a self-tuned model takes new rows, and keeps its settings.
+"""The steps of `partial_fit`: a self-tuned model takes new rows, and keeps its hyperparameters.
 
-The kernel and the grids each move as far as the new rows outweigh the earlier ones. For the kernel,
-its landmarks stand in for those. The trees stay as they are. Rows after the fit's last date first
-correct the level of its forecast, and then count at the dates from which that is taken. Rows of a
-new level, which the kernel would mistake for others, get a grid of their own.
+The kernel and the grids each move as far as the new rows outweigh the earlier ones, and the trees
+stay as they are. Rows after the last training date first correct the forecast, and then count at
+the dates from which it is taken. A new category, which the kernel would mistake for others, gets
+its effect from a grid of its own.
 """
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from dask_rff.encoding.columns import Levels
-from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
 from dask_rff.features.landmarks import local_means
+from dask_rff.features.nystrom import NystromFeatures, NystromMap
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Bounded
-from dask_rff.fit.pipeline import Fitted
-from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.moments import require_weight
-from dask_rff.tabular import remaining_rows as all_rows
-from dask_rff.tabular.cells.update import with_free_grid
-from dask_rff.tabular.clock import Clock
-from dask_rff.tabular.examples import Examples
-from dask_rff.tabular.forecasts.update import with_later_level
-from dask_rff.tabular.intervals.predictor import Noise
-from dask_rff.tabular.kernel.glm import features_of, moved_smooth
-from dask_rff.tabular.remaining_rows import Evidence
-from dask_rff.tabular.target_transform import widened
+from dask_rff.tabular.cells.update import add_empty_grid
+from dask_rff.tabular.forecasts.update import with_corrected_forecast
+from dask_rff.tabular.kernel.glm import design_matrix, update_kernel_glm
+from dask_rff.tabular.kernel.selection import MAX_DESIGN_ENTRIES, ROWS_PER_LANDMARK
+from dask_rff.tabular.model import TabularModel
+from dask_rff.tabular.remaining_rows import memory_budget, update_grids
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.target_transform import widened_range
+from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 
-_MOST_FEATURES, _MOST_NEW_LANDMARKS = 10**8, 256
+# The sample of the new rows has at most this many encoded numbers, or 270 MB.
+_MAX_SAMPLE_ENTRIES = 2**25
+# One call adds at most this many landmarks, so that a model grows slowly.
+_MAX_NEW_LANDMARKS = 256
+# A new landmark is more novel, given the old ones, than this quantile of them is given the rest.
+_NOVELTY_QUANTILE = 0.99
+
+
+class _KernelUpdated(NamedTuple):
+    job: Job
+    model: TabularModel
 
 
 @dataclass(frozen=True, eq=False)
-class Refresh:
-    predictor: Predictor
-    features: Any
-    evidence: Evidence
-    noises: tuple[Noise, ...]
+class PartialFit:
+    """The pipeline's method: a sample of the new rows moves the kernel, and all move the grids."""
+
+    model: TabularModel
 
     def plan(self, job: Job) -> None:
-        if (shortfall := all_rows.memory_of(job, 8 * _MOST_FEATURES).shortfall) is not None:
+        shortfall = memory_budget(job, 8 * MAX_DESIGN_ENTRIES).shortfall
+        if shortfall is not None:
             raise MemoryError(f"Taking new rows {shortfall}.")
 
     def draws(self, job: Job) -> list[RowDraw]:
-        size = min(_MOST_FEATURES // self.predictor.coef.shape[1], 2**25 // job.dataset.width)
-        return [RowDraw(size, 0, ("X", "y", "sample_weight"))]
+        n_components = self.model.predictor.coef.shape[1]
+        size = min(MAX_DESIGN_ENTRIES // n_components, _MAX_SAMPLE_ENTRIES // job.dataset.width)
+        return [RowDraw(size, 0, EVERY_INPUT)]
 
-    def fit_sample(self, job: Job, sample: Sample) -> tuple[Job, "Refresh"]:
-        """Move the kernel, on a sample that stands for all the new rows."""
-        [draw], old, evidence = self.draws(job), self.predictor, self.evidence
-        job = replace(job, dataset=replace(job.dataset, encoding=old.encoding))
-        rows = replace(sample, dataset=job.dataset).rows(draw)
+    def fit_sample(self, job: Job, sample: Sample) -> _KernelUpdated:
+        model = self.model
+        [draw] = self.draws(job)
+        job = replace(job, dataset=replace(job.dataset, encoding=model.predictor.encoding))
+        drawn = replace(sample, dataset=job.dataset).rows(draw)
         with placing_errors(sample.numbers_of(draw)):
-            new = evidence.examples(old.targets, rows)
-        require_weight(new.weights.sum())
-        weights = new.weights * (
-            job.dataset.X.shape[0] / draw.size if len(rows.X) == draw.size else 1
-        )
-        old, evidence, is_known = _with_new_levels(old, evidence, new.X)
-        old, noises = self._with_range_of(old, new)
-        old = with_later_level(old, new[is_known], evidence, noises)
-        X = new.X if old.forecast is None else old.forecast.taken_back(new.X)
-        features, plain = self._with_new_landmarks(X), slice(job.encoder.width)
-        feature_map, n_old = features._map, old.coef.shape[1]
-        moves = moved_smooth(
-            features_of(feature_map, X, plain),
-            features_of(feature_map, old.feature_map.landmarks),  # type: ignore[attr-defined]
-            (new.Y, weights * is_known, evidence.standardised(old.scores(new.X))),
-            evidence.loss,
-            evidence.weight / n_old,
-            evidence.penalty,
-        ) * np.reshape(evidence.responses.unit, (-1, 1))
-        coef, intercept = (
-            np.pad(old.coef, ((0, 0), (0, moves.shape[1] - 1 - n_old))),
-            old.intercept.copy(),
-        )
-        coef[-len(moves) :] += feature_map.raw_coefficients(moves[:, :-1])
-        intercept[-len(moves) :] += moves[:, -1]
-        predictor = replace(old, feature_map=feature_map.raw, coef=coef, intercept=intercept)
-        evidence = replace(evidence, weight=evidence.weight + float(weights.sum()))
-        return job, Refresh(predictor, features, evidence, noises)
+            rows = model.state.transform_rows(model.predictor.targets, drawn)
+        require_weight(rows.weights.sum())
 
-    def fit_all_rows(self, choice: tuple[Job, "Refresh"]) -> tuple["Refresh", Fitted]:
-        job, own = choice
-        predictor, evidence, n_passes = all_rows.updated(
-            job, own.predictor, own.evidence, np.empty(0, int), Clock()
+        model, has_new_category = _with_grids_for_new_categories(model, rows.X)
+        model = _with_widened_range(model, rows)
+        predictor = with_corrected_forecast(
+            model.predictor, rows[~has_new_category], model.state, model.interval_models
         )
-        fitted = slice(-len(evidence.responses.mean), None)
-        coef = scipy.linalg.solve_triangular(own.features._map.mixing, predictor.coef[fitted].T).T
-        shown = {"coef_": coef, "intercept_": predictor.intercept[fitted], "precision_": "float64"}
-        shown |= {"n_iter_": n_passes, "n_passes_": n_passes}
-        return replace(own, evidence=evidence), Fitted(predictor, own.features, shown)
+        # A full sample stands for all the new rows.
+        sampling_weight = job.dataset.X.shape[0] / draw.size if len(drawn.X) == draw.size else 1
+        rows = replace(rows, weights=sampling_weight * rows.weights)
+        model = _with_updated_kernel(replace(model, predictor=predictor), rows, ~has_new_category)
+        return _KernelUpdated(job, model)
 
-    def _with_range_of(self, old: Predictor, new: Examples) -> tuple[Predictor, tuple[Noise, ...]]:
-        """Return the predictor and the noises, with a natural range that holds the new rows."""
-        if not isinstance(old.link, Bounded):
-            return old, self.noises
-        responses = self.evidence.responses
-        Y = new.Y * responses.unit + responses.centre
-        noises = tuple(
-            own.having_seen(new.X, new.weights, widened(own.bounds, Y[:, own.output]))
-            for own in self.noises
-        )
-        link = Bounded(old.link.inner, *np.transpose([own.bounds for own in noises]))
-        return replace(old, link=link), noises
-
-    def _with_new_landmarks(self, X: Array) -> Any:
-        """Return the map with landmarks added where the new rows lie far from all the old."""
-        old, X = self.features._map, X[: 4 * _MOST_NEW_LANDMARKS, : self.features._n_inputs]
-        if len(X) < 8:
-            return self.features
-        means = np.unique(local_means(X, len(X) // 4, old.raw.gamma, old.raw.scale), axis=0)
-        # Both are the variance that the other landmarks leave unexplained.
-        usual = np.quantile(1 / np.square(old.mixing).sum(axis=1), 0.99)
-        is_new = 1 - np.square(old.transform(means)).sum(axis=1) > usual
-        if not is_new.any():
-            return self.features
-        landmarks = np.vstack([old.raw.landmarks, means[is_new]])
-        features = copy.copy(self.features).set_params(
-            landmarks=landmarks, n_components=len(landmarks)
-        )
-        return features._hold(
-            replace(old, kernel=replace(old.raw, landmarks=landmarks), root=None), features._encoder
-        )
+    def fit_all_rows(self, updated: _KernelUpdated) -> TabularModel:
+        no_rows = np.empty(0, int)
+        return update_grids(updated.job, updated.model, no_rows, TimeBudget())
 
 
-def _with_new_levels(
-    predictor: Predictor, evidence: Evidence, X: Array
-) -> tuple[Predictor, Evidence, Array]:
-    """Give a grid to each column that has new levels. Return which rows have none, too."""
-    encoding: Any = predictor.encoding
-    cells: Any = predictor.cells
-    firmness, is_known = evidence.firmness, np.ones(len(X), bool)
+def _with_grids_for_new_categories(model: TabularModel, X: Array) -> tuple[TabularModel, Array]:
+    """Give a grid to each column that has new categories. Also return which rows have one."""
+    encoding = model.predictor.encoding
+    cells = model.predictor.cells
+    precision = model.state.precision
+    has_new_category = np.zeros(len(X), bool)
     for number, axis in enumerate(cells.axes.axes):
-        source = encoding.sources[axis.column][0]
-        column = encoding.columns[source]
-        # Where only the frequent levels have marks, the kernel has long had rows without one.
-        if axis.kind == "exact" and isinstance(column, Levels) and column.marks_all_shared_levels:
-            marks = [j for j, (own, _) in enumerate(encoding.plain.sources) if own == source]
-            if not (is_marked := X[:, marks].any(axis=1)).all():
-                cells, firmness = with_free_grid(cells, firmness, ((number, 0, 0),))
-                is_known &= is_marked
-    return replace(predictor, cells=cells), replace(evidence, firmness=firmness), is_known
+        position, _ = encoding.sources[axis.column]
+        source = encoding.columns[position]
+        # Where only frequent categories are one-hot, the kernel is used to rows of no category.
+        if axis.kind == "exact" and isinstance(source, Levels) and source.marks_all_shared_levels:
+            one_hot = [j for j in encoding.columns_of_input(position) if j < encoding.plain.width]
+            is_new = ~X[:, one_hot].any(axis=1)
+            if is_new.any():
+                cells, precision = add_empty_grid(cells, precision, ((number, 0, 0),))
+                has_new_category |= is_new
+    predictor = replace(model.predictor, cells=cells)
+    state = replace(model.state, precision=precision)
+    return replace(model, predictor=predictor, state=state), has_new_category
+
+
+def _with_widened_range(model: TabularModel, rows: EncodedRows) -> TabularModel:
+    """Return a regression whose natural range holds the new targets, and whose intervals know X."""
+    link = model.predictor.link
+    if not isinstance(link, Bounded):
+        return model
+    y = rows.Y * model.state.scaling.unit + model.state.scaling.centre
+    interval_models = tuple(
+        old.updated(rows.X, rows.weights, widened_range(old.bounds, y[:, old.output]))
+        for old in model.interval_models
+    )
+    lower, upper = np.transpose([new.bounds for new in interval_models])
+    predictor = replace(model.predictor, link=Bounded(link.inner, lower, upper))
+    return replace(model, predictor=predictor, interval_models=interval_models)
+
+
+def _with_updated_kernel(model: TabularModel, rows: EncodedRows, is_used: Array) -> TabularModel:
+    """Add landmarks where the rows need them, and move the coefficients towards the used rows."""
+    old = model.predictor
+    state = model.state
+    X = rows.X if old.forecast is None else old.forecast.at_reference_dates(rows.X)
+    X = X[:, : old.encoding.plain.width]
+    old_landmarks = _map_of(model.features).kernel.landmarks
+    features = _with_new_landmarks(model.features, X)
+    feature_map = _map_of(features)
+
+    change = update_kernel_glm(
+        design_matrix(feature_map, X),
+        rows.Y,
+        rows.weights * is_used,
+        state.standardise(old.scores(rows.X)),
+        state.loss,
+        anchors=design_matrix(feature_map, old_landmarks),
+        anchor_weight=state.total_weight / len(old_landmarks),
+        penalty=state.penalty,
+    )
+    change *= np.reshape(state.scaling.unit, (-1, 1))
+    # Of two classes, only the second has coefficients that are fitted.
+    fitted = slice(-len(change), None)
+    n_new_landmarks = feature_map.n_components - len(old_landmarks)
+    raw_coef = np.pad(old.coef, ((0, 0), (0, n_new_landmarks)))
+    raw_coef[fitted] += feature_map.raw_coefficients(change[:, :-1])
+    intercept = old.intercept.copy()
+    intercept[fitted] += change[:, -1]
+    return replace(
+        model,
+        predictor=replace(old, feature_map=feature_map.raw, coef=raw_coef, intercept=intercept),
+        features=features,
+        coef=scipy.linalg.solve_triangular(feature_map.mixing, raw_coef[fitted].T).T,
+        state=replace(state, total_weight=state.total_weight + float(rows.weights.sum())),
+    )
+
+
+def _with_new_landmarks(features: NystromFeatures, X: Array) -> NystromFeatures:
+    """Return the map with landmarks added where the new rows lie far from all the old ones."""
+    old = _map_of(features)
+    X = X[: ROWS_PER_LANDMARK * _MAX_NEW_LANDMARKS]
+    n_candidates = len(X) // ROWS_PER_LANDMARK
+    if n_candidates < 2:
+        return features
+    means = np.unique(local_means(X, n_candidates, old.kernel.gamma, old.kernel.scale), axis=0)
+    # Novelty is the kernel's variance at a point, conditional on the other landmarks.
+    old_novelty = 1 / np.square(old.mixing).sum(axis=1)
+    novelty = 1 - np.square(old.transform(means)).sum(axis=1)
+    is_novel = novelty > np.quantile(old_novelty, _NOVELTY_QUANTILE)
+    if not is_novel.any():
+        return features
+    landmarks = np.vstack([old.kernel.landmarks, means[is_novel]])
+    features = copy.copy(features).set_params(landmarks=landmarks, n_components=len(landmarks))
+    feature_map = replace(old, kernel=replace(old.kernel, landmarks=landmarks), root=None)
+    return features._hold(feature_map, features._encoder)
+
+
+def _map_of(features: NystromFeatures) -> NystromMap:
+    assert isinstance(features._map, NystromMap)
+    return features._map

@@ -1,140 +1,134 @@
-"""The passes that move a self-tuned model's grids: over rows beyond its sample, or new ones."""
+"""The passes that update a self-tuned model's grids, over rows beyond its sample or new ones.
 
-from collections.abc import Callable
+X is read once. Each row is binned and scored by the kernel and the trees, and that result is
+cached, on disk if need be. The passes of `cells/update.py` then run over the cache.
+"""
+
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count
 from operator import add
-from typing import Any
 
 import numpy as np
 
 from dask_rff.engine.cache import cached
-from dask_rff.engine.checkpoints.journal import Journal
 from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.memory import Budget, MemoryNeeds, budget
-from dask_rff.engine.passes import Pass, run_pass
+from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner, counter
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
-from dask_rff.fit.losses import Loss
-from dask_rff.fit.pieces import Responses
-from dask_rff.fit.predictor import Predictor
-from dask_rff.linear.glm.method import piece_of
-from dask_rff.numerics.targets import Targets
-from dask_rff.tabular.cells.predictor import MOST_CELLS, Cells
-from dask_rff.tabular.cells.update import MOST_PASSES, Binned, Firmness, Update, with_new_cells
-from dask_rff.tabular.clock import Clock
-from dask_rff.tabular.examples import Examples
+from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
+from dask_rff.tabular.cells.update import MAX_PASSES, BinnedBlock, add_new_cells, update_values
+from dask_rff.tabular.model import TabularModel
+from dask_rff.tabular.predictor import TabularPredictor
+from dask_rff.tabular.time_budget import TimeBudget
+from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils.arrays import Array
-from dask_rff.utils.saved import saved_as
 
-# A span returns four bytes for each cell, which so many rows outweigh.
+# A task returns four bytes for each cell, so it takes enough rows to outweigh that.
 TASK_SIZE = TaskSize(block_size=4096, shortest=2**17, longest=2**18, most_bytes=2**27)
+# A rough model of a row's time on two cores, which only `time_limit` uses.
+_SECONDS_TO_READ = 2e-6
+_SECONDS_PER_TREE = 5e-9
+_SECONDS_TO_COUNT_GRID = 1.5e-8
+_SECONDS_PER_GRID_AND_PASS = 1e-8
+# One step of the solver takes two gradients.
+_MIN_PASSES = 2
 
 
-@saved_as("tuning_evidence", "loss responses unit weight penalty firmness")
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """What a model keeps of its rows, by which others are weighed against them."""
-
-    # The loss for the standardised responses.
-    loss: Loss
-    responses: Responses
-    # The mean weight in the sample, and in that unit the weight behind the kernel.
-    unit: float
-    weight: float
-    penalty: float
-    firmness: Firmness
-
-    def examples(self, targets: Targets, rows: Rows) -> Examples:
-        """Return the rows that have some weight, as the loss takes them."""
-        piece = piece_of(replace(targets, classes=self.responses.classes), self.loss, rows)
-        Y, weights = self.responses.whole(piece)
-        return Examples(piece.X, Y, weights / self.unit, targets.labels)
-
-    def standardised(self, scores: Array) -> Array:
-        """Return a predictor's scores as the loss takes them. Two classes have just one."""
-        own = self.responses
-        return (scores[:, -len(own.mean) :] - own.centre) / own.unit
-
-
-def memory_of(job: Job, sample_bytes: float = 0) -> Budget:
-    """Return the budget of the passes, and of the driver as it tunes and as it descends."""
-    cells = 4 * MOST_CELLS * 2
-    driver = max(sample_bytes, 12 * cells)
-    needs = MemoryNeeds(cells, 2 * cells, driver, per_row=16 * job.encoder.width, shared=3 * cells)
+def memory_budget(job: Job, sample_bytes: float = 0) -> Budget:
+    """Return the budget of the passes, and of a driver that first needs `sample_bytes`."""
+    # A gradient and a Hessian for each cell, in float32. The multiples below count copies of it.
+    partial_bytes = 2 * 4 * MAX_CELLS
+    needs = MemoryNeeds(
+        partial_bytes,
+        2 * partial_bytes,
+        max(sample_bytes, 12 * partial_bytes),
+        per_row=16 * job.encoder.width,
+        shared=3 * partial_bytes,
+    )
     return budget(job.dataset, TASK_SIZE, needs)
 
 
-@dataclass(frozen=True, eq=False)
-class Binner:
-    """Takes a span's encoded rows to the `Binned` of those that were not `sampled`."""
+def update_grids(
+    job: Job, model: TabularModel, fitted_rows: Array, time_budget: TimeBudget
+) -> TabularModel:
+    """Update the grids' values on the job's rows, except the ascending `fitted_rows`."""
+    predictor = model.predictor
+    state = model.state
+    grids = predictor.cells.grids_only()
+    trees = predictor.cells.trees_only()
+    n_grids = len(grids.grids)
+    n_rows = job.dataset.X.shape[0] - len(fitted_rows)
+    row_seconds = (
+        _SECONDS_TO_READ + _SECONDS_PER_TREE * trees.n_trees + _SECONDS_TO_COUNT_GRID * n_grids
+    )
+    if n_grids == 0 or n_rows == 0:
+        return model
+    if not time_budget.allows(n_rows * row_seconds, "the passes over all rows"):
+        return model
 
-    evidence: Evidence
-    sampled: Array
-    smooth: Predictor
-    trees: Cells
-    # The whole model, if it forecasts.
-    whole: Predictor | None
-
-    def __call__(self, rows: Rows) -> Binned:
-        start, weights = rows.start or 0, rows.weights_or_ones().copy()
-        own = self.sampled[slice(*np.searchsorted(self.sampled, [start, start + len(weights)]))]
-        weights[own - start] = 0
-        new = self.evidence.examples(self.smooth.targets, replace(rows, weights=weights))
-        X, ahead = (new.X, 0.0) if self.whole is None else self.whole.taken_back(new.X)
-        binned = self.trees.axes(X)
-        scores = self.smooth.scores(X[:, : self.trees.axes.n_plain]) + ahead
-        scores[:, -self.trees.n_outputs :] += self.trees.of_bins(binned)
-        return Binned(binned, self.evidence.standardised(scores), new.Y, new.weights)
-
-
-def updated(
-    job: Job, predictor: Predictor, evidence: Evidence, sampled: Array, clock: Clock
-) -> tuple[Predictor, Evidence, int]:
-    """Return both as the job's other rows leave them, and the number of passes. X is read once."""
-    assert predictor.cells is not None
-    (grids, trees), unit = predictor.cells.apart(), np.float32(evidence.responses.unit)
-    n_others = job.dataset.X.shape[0] - len(sampled)
-    # A row takes about this long to read and to score.
-    seconds = n_others * (2e-6 + 5e-9 * (trees.n_trees + 3 * len(grids.grids)))
-    if not (grids.grids and n_others and clock.allows(seconds, "the passes over all rows")):
-        return predictor, evidence, 0
-    smooth = replace(predictor, cells=None, forecast=None)
-    binner = Binner(evidence, sampled, smooth, trees, predictor if predictor.forecast else None)
-    runner, passes = Runner(job.options.progress, memory_of(job)).quieter(), count(1)
+    # The passes work on the transformed targets, and the predictor is in the units of y.
+    unit = np.float32(state.scaling.unit)
+    grids = grids.with_values(grids.values / unit)
+    binner = _Binner(predictor, trees, state, fitted_rows)
+    runner = Runner(job.options.progress, memory_budget(job)).quieter()
     row_bytes = 4 * len(grids.axes.axes) + 16 * grids.n_outputs + 8
     with (
         cached(job.dataset, binner, row_bytes, TASK_SIZE, runner, "bin") as cache,
         counter(job.options.progress, "Passes") as report,
     ):
-
-        def run(name: str, function: Callable[[Any], Any], merge: Any) -> Any:
-            report(f"{name}, pass {next(passes)}")
-            return run_pass(Pass(name, cache, function, merge, TASK_SIZE, runner))
-
-        growth, journal = 1 + n_others / evidence.weight, Journal()
-        grids, firmness = with_new_cells(
-            grids.with_values(grids.values / unit), evidence.firmness, growth, run
+        rows = DaskReduction(
+            cache,
+            TASK_SIZE,
+            runner,
+            to_block=BinnedBlock._make,
+            on_pass=lambda name, number: report(f"{name}, pass {number}"),
         )
+        growth = 1 + n_rows / state.total_weight
+        grids, precision = add_new_cells(grids, state.precision, growth, rows)
         if job.checkpoint is not None:
-            description = {"data": run("digest", _digest, add), "model": digest(grids.values)}
-            journal = Journal.open(job.checkpoint, description)
-        each = 1e-8 * n_others * len(grids.grids)
-        most = (
-            MOST_PASSES
-            if clock.allows(MOST_PASSES * each, "the passes")
-            else int(clock.left / each)
-        )
-        update = Update(
-            grids, firmness, evidence.loss, lambda *own: journal.recorded(partial(run, *own))
-        )
-        grids, firmness = update.solved(max(most, 2))
+            data_digest = rows.reduce("digest", _digest, add)
+            rows.open_checkpoint(
+                job.checkpoint, {"data": data_digest, "model": digest(grids.values)}
+            )
+        max_passes = _affordable_passes(_SECONDS_PER_GRID_AND_PASS * n_rows * n_grids, time_budget)
+        grids, precision = update_values(grids, precision, state.loss, rows, max_passes)
     cells = grids.with_values(grids.values * unit).with_trees(trees)
-    return replace(predictor, cells=cells), replace(evidence, firmness=firmness), next(passes) - 1
+    predictor = replace(predictor, cells=cells)
+    state = replace(state, precision=precision)
+    return replace(model, predictor=predictor, state=state, n_passes=rows.n_passes)
 
 
-def _digest(piece: Any) -> int:
-    return int(digest(*piece)[:32], 16)
+@dataclass(frozen=True, eq=False)
+class _Binner:
+    """The task that bins and scores those of its encoded rows that are not among `fitted_rows`."""
+
+    predictor: TabularPredictor
+    trees: Cells
+    state: WarmStartState
+    fitted_rows: Array
+
+    def __call__(self, rows: Rows) -> BinnedBlock:
+        start = rows.start or 0
+        weights = rows.weights_or_ones().copy()
+        first, last = np.searchsorted(self.fitted_rows, [start, start + len(weights)])
+        weights[self.fitted_rows[first:last] - start] = 0
+        new = self.state.transform_rows(self.predictor.targets, replace(rows, weights=weights))
+
+        X, forecast_offsets = self.predictor.within_training_dates(new.X)
+        binned = self.trees.axes(X)
+        scores = self.predictor.kernel_scores(X) + forecast_offsets
+        scores[:, -self.trees.n_outputs :] += self.trees.scores_of_bins(binned)
+        return BinnedBlock(binned, self.state.standardise(scores), new.Y, new.weights)
+
+
+def _affordable_passes(seconds_per_pass: float, time_budget: TimeBudget) -> int:
+    if time_budget.allows(MAX_PASSES * seconds_per_pass, "the passes"):
+        return MAX_PASSES
+    return max(int(time_budget.seconds_left / seconds_per_pass), _MIN_PASSES)
+
+
+def _digest(block: BinnedBlock) -> int:
+    """Return 128 bits of the block's digest as an integer, so that those of blocks can be added."""
+    return int(digest(*block)[:32], 16)

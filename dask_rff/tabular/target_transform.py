@@ -1,102 +1,160 @@
-"""The loss of a self-tuning fit, and the way between its responses and the units of y."""
+"""Between the user's y and the targets that a self-tuning model fits.
+
+Numbers are standardised where the loss allows it, and labels are one-hot. This module takes
+scores back to predictions in the units of y, and reports the held-out loss in those units.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, TypedDict
 
 import numpy as np
 
 from dask_rff.fit.losses import Bounded, Loss, Poisson
 from dask_rff.fit.pieces import Piece, Responses, Survey
 from dask_rff.fit.scoring import check_class_labels
-from dask_rff.tabular.ensemble import Tuned
-from dask_rff.tabular.examples import Examples
 from dask_rff.tabular.held_out import HeldOutRows
+from dask_rff.tabular.rows import EncodedRows
 from dask_rff.utils.arrays import Array
 
-_MOST_CLASSES = 1000
+# The documented limit. Time and memory grow in proportion to the number of classes.
+_MAX_CLASSES = 1000
+# An extreme of y is a bound, as with censoring, if more than this share of the rows equal it.
+_MIN_SHARE_AT_BOUND = 0.01
+# A new y passes a bound only by more than this relative error, which rounding may cause.
+_BOUND_TOLERANCE = 1e-6
+
+
+class ValidationReport(TypedDict):
+    """A fitted model's `validation_`. With several targets, both scores are lists."""
+
+    metric: str
+    score: float | list[float]
+    # The score of the best constant prediction.
+    constant: float | list[float]
+    n_rows: int
+    split: str
 
 
 @dataclass(frozen=True, eq=False)
-class Posing:
-    # The loss as the user means it, and as it is for the standardised responses.
+class TargetTransform:
+    """The scaling of y, with the loss before and after it."""
+
+    user_loss: Loss
+    # The same loss for the transformed targets. Huber's delta, for one, is in their units.
     loss: Loss
-    posed: Loss
-    responses: Responses
-    # The natural range of each numeric output.
+    scaling: Responses
+    # The `natural_range` of each numeric target. Labels have none.
     bounds: list[tuple[float, float]]
 
     @classmethod
-    def of(cls, loss: Loss, piece: Piece) -> Self:
-        if piece.classes is not None and len(piece.classes) > _MOST_CLASSES:
-            raise ValueError(
-                f"y has {len(piece.classes):,} classes, and at most {_MOST_CLASSES:,} can be tuned "
-                "for. If y is not an identifier, use KernelRidgeClassifier."
-            )
-        if piece.classes is not None and len(piece.classes) == len(piece.y) > 1:
-            raise ValueError(
-                "Tuning needs rows to hold out, but no two rows have the same label. If y is not "
-                "an identifier, use AutoKernelRegressor."
-            )
+    def of(cls, user_loss: Loss, sample: Piece) -> Self:
+        """Learn the transform from the sample, and refuse labels that cannot be tuned for."""
+        if sample.classes is not None:
+            _check_number_of_classes(len(sample.classes), len(sample.y))
+        statistics = Survey.of(sample)
         with np.errstate(divide="ignore"):
-            posed, responses = loss.posed(survey := Survey.of(piece), True)
-        if responses.classes is not None:
-            check_class_labels(responses.weighted_classes(survey))
-        bounds = [] if responses.classes else [natural_range(y) for y in piece.y.T]
-        return cls(loss, posed, responses, bounds)
+            loss, scaling = user_loss.posed(statistics, True)
+        if scaling.classes is not None:
+            check_class_labels(scaling.weighted_classes(statistics))
+            return cls(user_loss, loss, scaling, [])
+        return cls(user_loss, loss, scaling, [natural_range(y) for y in sample.y.T])
 
     @property
-    def link(self) -> Any:
-        return (
-            Bounded(self.loss.kept, *np.transpose(self.bounds)) if self.bounds else self.loss.kept
-        )
+    def link(self) -> Loss | None:
+        """The predictor's inverse link, which also clips numbers to their natural range."""
+        if not self.bounds:
+            return self.user_loss.kept
+        lower, upper = np.transpose(self.bounds)
+        return Bounded(self.user_loss.kept, lower, upper)
 
-    def observed(self, Y: Array) -> Array:
-        return Y * self.responses.unit + self.responses.centre
+    def inverse(self, Y: Array) -> Array:
+        """Return transformed numeric targets (n×P) in the units of y."""
+        return Y * self.scaling.unit + self.scaling.centre
 
-    def predicted(self, scores: Array) -> Array:
-        is_binary = not self.bounds and scores.shape[1] == 1
-        return self.link.mean(
-            np.pad(scores, ((0, 0), (1, 0))) if is_binary else self.observed(scores)
-        )
+    def predictions(self, scores: Array) -> Array:
+        """Return the predicted y, or the probability of every class, for these scores (n×P)."""
+        link = self.link
+        assert link is not None
+        if self.bounds:
+            return link.mean(self.inverse(scores))
+        if scores.shape[1] == 1:
+            # Of two classes, the first has the score 0.
+            scores = np.pad(scores, ((0, 0), (1, 0)))
+        return link.mean(scores)
 
-    def held_out(self, rows: Examples, scores: Array) -> HeldOutRows:
-        places = rows.Y.argmax(axis=1) if rows.Y.shape[1] > 1 else rows.Y[:, 0].astype(int)
-        y = self.observed(rows.Y) if self.bounds else places
-        return HeldOutRows(y, self.predicted(scores), rows.weights, rows.row_numbers)
-
-    def validation(self, tuned: Tuned, fitted: Examples) -> dict[str, Any]:
-        constant = np.broadcast_to(
-            self.posed.constant(fitted.Y, fitted.weights), tuned.scores.shape
-        )
-        score, baseline = (self._metric(tuned.held_out, own) for own in (tuned.scores, constant))
-        return {
-            "metric": self.loss.metric,
-            "score": score,
-            "constant": baseline,
-            "n_rows": len(constant),
-        }
-
-    def _metric(self, rows: Examples, scores: Array) -> float | list[float]:
-        """Return the log loss, or for each output its deviance, mean absolute error or RMSE."""
-        power = 2 if self.loss.is_quadratic else 1
-        if rows.is_labelled:
-            terms = self.posed.value(rows.Y, scores).sum(axis=1, keepdims=True)
-        elif isinstance(self.loss, Poisson):
-            terms = 2 * self.posed.value(rows.Y, scores)
+    def held_out_rows(self, rows: EncodedRows, scores: Array) -> HeldOutRows:
+        """Return the targets of these rows beside their predictions, as `held_out_` shows them."""
+        if self.bounds:
+            y = self.inverse(rows.Y)
+        elif rows.Y.shape[1] > 1:
+            y = rows.Y.argmax(axis=1)
         else:
-            terms = np.abs(self.observed(rows.Y) - self.predicted(scores)) ** power
-        return np.squeeze(np.average(terms, axis=0, weights=rows.weights) ** (1 / power)).tolist()
+            y = rows.Y[:, 0].astype(int)
+        return HeldOutRows(y, self.predictions(scores), rows.weights, rows.row_numbers)
+
+    def validation_report(
+        self, training: EncodedRows, held_out: EncodedRows, scores: Array, split: str
+    ) -> ValidationReport:
+        """Score the held-out rows, beside the best constant for the training rows."""
+        constant = self.loss.constant(training.Y, training.weights)
+        return ValidationReport(
+            metric=self.user_loss.metric,
+            score=self._metric(held_out, scores),
+            constant=self._metric(held_out, np.broadcast_to(constant, scores.shape)),
+            n_rows=len(held_out),
+            split=split,
+        )
+
+    def _metric(self, rows: EncodedRows, scores: Array) -> float | list[float]:
+        """Return the log loss, or for each target its deviance, RMSE or mean absolute error."""
+        power = 2 if self.user_loss.is_quadratic else 1
+        if rows.is_classification:
+            terms = self.loss.value(rows.Y, scores).sum(axis=1, keepdims=True)
+        elif isinstance(self.user_loss, Poisson):
+            terms = 2 * self.loss.value(rows.Y, scores)
+        else:
+            terms = np.abs(self.inverse(rows.Y) - self.predictions(scores)) ** power
+        means = np.average(terms, axis=0, weights=rows.weights)
+        return np.squeeze(means ** (1 / power)).tolist()
+
+
+def _check_number_of_classes(n_classes: int, n_rows: int) -> None:
+    if n_classes > _MAX_CLASSES:
+        raise ValueError(
+            f"y has {n_classes:,} classes, and at most {_MAX_CLASSES:,} can be tuned "
+            "for. If y is not an identifier, use KernelRidgeClassifier."
+        )
+    if n_classes == n_rows > 1:
+        raise ValueError(
+            "Tuning needs rows to hold out, but no two rows have the same label. If y is not "
+            "an identifier, use AutoKernelRegressor."
+        )
 
 
 def natural_range(y: Array) -> tuple[float, float]:
-    """Return bounds that y seems unable to pass: zero, or an end at which many rows pile up."""
-    ends = float(y.min()), float(y.max())
-    low, high = (np.count_nonzero(y == end) > 1 + len(y) / 100 for end in ends)
-    lowest, highest = 0.0 if ends[0] >= 0 else -np.inf, 0.0 if ends[1] <= 0 else np.inf
-    return ends[0] if low else lowest, ends[1] if high else highest
+    """Return the bounds that y seems unable to pass, which may be infinite.
+
+    A bound is the minimum or maximum if many rows equal it, or else zero if y has one sign.
+    """
+    minimum = float(y.min())
+    maximum = float(y.max())
+    lower = 0.0 if minimum >= 0 else -np.inf
+    upper = 0.0 if maximum <= 0 else np.inf
+    min_ties = 1 + _MIN_SHARE_AT_BOUND * len(y)
+    if np.count_nonzero(y == minimum) > min_ties:
+        lower = minimum
+    if np.count_nonzero(y == maximum) > min_ties:
+        upper = maximum
+    return lower, upper
 
 
-def widened(bounds: tuple[float, float], y: Array) -> tuple[float, float]:
-    """Return the natural range, with each bound that these new values pass replaced by theirs."""
-    (low, high), own, slack = bounds, natural_range(y), 1e-6 * np.abs(y).max()
-    return own[0] if y.min() < low - slack else low, own[1] if y.max() > high + slack else high
+def widened_range(bounds: tuple[float, float], new_y: Array) -> tuple[float, float]:
+    """Return the natural range, with each bound that the new values pass replaced by theirs."""
+    lower, upper = bounds
+    new_lower, new_upper = natural_range(new_y)
+    tolerance = _BOUND_TOLERANCE * np.abs(new_y).max()
+    if new_y.min() < lower - tolerance:
+        lower = new_lower
+    if new_y.max() > upper + tolerance:
+        upper = new_upper
+    return lower, upper

@@ -22,11 +22,15 @@ X, Y = regression(400)
 
 @pytest.mark.parametrize("landmarks", ["random", "kmeans"])
 def test_converges_to_the_exact_kernel(landmarks):
-    # A centre of k-means needs two rows.
-    rows, errors = X if landmarks == "random" else regression(3200)[0], []
-    for m in (10, 100, 400 if landmarks == "random" else 1000):
-        Z = FixedNystrom(m, gamma=0.2, landmarks=landmarks).fit(rows).transform(X)
-        errors.append(np.abs(Z @ Z.T - rbf_kernel(X, gamma=0.2)).mean())
+    rows = points = X
+    if landmarks == "kmeans":
+        # A centre is a mean of several rows, so it meets a point only if rows cluster there.
+        points = X[:40]
+        rows = points.repeat(20, axis=0) + np.random.default_rng(0).normal(0, 1e-6, (800, 4))
+    errors = []
+    for m in (10, 100, 400):
+        Z = FixedNystrom(m, gamma=0.2, landmarks=landmarks).fit(rows).transform(points)
+        errors.append(np.abs(Z @ Z.T - rbf_kernel(points, gamma=0.2)).mean())
     assert errors[0] > 10 * errors[1]
     assert errors[2] < 1e-7
 

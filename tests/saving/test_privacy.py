@@ -12,8 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 import dask_rff as rff
 from dask_rff.numerics.microaggregation import central_mean, point_between, quantile_knots
-from dask_rff.tabular.cells.axes import Axes
-from dask_rff.tabular.columns.codes import _hashed
+from dask_rff.tabular.cells.axes import Axes, ColumnRoles
+from dask_rff.tabular.columns.codes import hash_codes
 from tests.saving.samples import RELEASED
 from tests.saving.stores import Store
 
@@ -122,7 +122,7 @@ def test_no_planted_value_is_in_the_file(name, tmp_path):
         encoder = model.best_estimator_.features_.encoder_
         columns = list(encoder.get_feature_names_out())
         encoded = encoder.transform(TABLE)[:, [columns.index("income"), columns.index("seen")]]
-        codes = _hashed(np.array(["Zzyzx", "987654321", *TABLE["name"]], object))
+        codes = hash_codes(np.array(["Zzyzx", "987654321", *TABLE["name"]], object))
         assert found_among(numbers, np.r_[encoded.ravel(), codes]) == []
 
 
@@ -179,7 +179,7 @@ def test_a_central_mean_is_that_of_the_middle_values(n_rows):
 
 def test_no_bin_of_an_axis_has_fewer_than_three_rows():
     X = np.column_stack([TABLE["income"], TABLE["claim"], RNG.poisson(1.5, N_ROWS) ** 2])
-    binned = Axes.of(X, X, range(3), [], [], 3)(X)
+    binned = Axes.learn(X, X, ColumnRoles(range(3), [], [], 3))(X)
     counts = [np.unique(bins, return_counts=True)[1] for bins in binned]
     assert [(len(own) > 1, own.min() >= 3) for own in counts] == [(True, True)] * 3
 

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeRegressor
 
-from dask_rff.fit.losses import Squared
-from dask_rff.tabular.cells import boosting
-from dask_rff.tabular.cells import predictor as cells
-from dask_rff.tabular.cells.axes import Axes
+from dask_rff.tabular.cells import lookup
+from dask_rff.tabular.cells.axes import Axes, ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
 from dask_rff.tabular.cells.grid_search import GridSearch
+from dask_rff.tabular.cells.trees import grow_tree
 from tests.support import assert_close
 
 
@@ -21,7 +20,7 @@ def test_rows_share_a_cell_if_and_only_if_they_share_their_bins(n_rows, seed, bi
     rng = np.random.default_rng(seed)
     axes = rng.integers(0, [[BINS], [BINS], [4]], (3, n_rows)).astype(np.int32)
     grid = (0, int(rng.integers(2**bits)), bits), (2, 0, 0)
-    found, keys = cells.numbered(cells.keys_of(axes, grid), n_rows)
+    found, keys = lookup.number_cells(lookup.cell_keys(axes, grid), n_rows)
     expected = pd.factorize(((axes[0] + grid[0][1]) >> bits) * 4 + axes[2])[0]
     np.testing.assert_array_equal(found, expected + 1)
     assert len(keys) == expected.max() + 2
@@ -32,37 +31,38 @@ def test_gathering_and_scattering(n_rows, n_partitions, width):
     rng = np.random.default_rng(n_rows)
     places = rng.integers(0, 7, (n_partitions, n_rows)).astype(np.int32)
     values, entries = rng.normal(size=(7, width)), rng.normal(size=(n_rows, width))
-    cells.gather(scores := entries.copy(), values, places)
+    scores = entries.copy()
+    lookup.add_cell_values(scores, values, places)
     assert_close(scores, entries + values[places].sum(axis=0))
     expected = np.zeros((7, width))
     np.add.at(expected, places, entries)
-    assert_close(cells.scatter(0 * values, entries, places, np.array([[0, n_rows]])), expected)
+    sums = np.zeros_like(values)
+    lookup.add_to_cells(sums, entries, places, np.array([[0, n_rows]]))
+    assert_close(sums, expected)
 
 
 def table(n_rows=4000):
     rng = np.random.default_rng(0)
     X = rng.integers(0, 6, (n_rows, 3)).astype(float)
     y = 4.0 * (X[:, 0] > 2) + 2.0 * (X[:, 0] > 2) * (X[:, 1] > 1) - (X[:, 0] < 3) * (X[:, 2] > 3)
-    Y = (y + rng.normal(0, 0.1, n_rows))[:, None]
-    axes = Axes.of(X, Y, range(3), [], [], 3)
-    blocks = np.array([[0, n_rows]])
-    return X, boosting.Table(axes, axes(X), Y - Y.mean(), np.ones(n_rows), Squared(), blocks)
+    y = y + rng.normal(0, 0.1, n_rows)
+    axes = Axes.learn(X, y[:, None], ColumnRoles(range(3), [], [], 3))
+    return X, y - y.mean(), axes, np.array([[0, n_rows]])
 
 
-def test_a_tree_cuts_where_scikit_learn_s_does():
-    X, own = table()
-    rng = np.random.RandomState(0)
-    splits, leaves, _ = boosting._grown(own, -own.Y[:, 0], own.weights, own.blocks, 2, rng)
-    expected = DecisionTreeRegressor(max_depth=2).fit(X, own.Y).apply(X)
-    np.testing.assert_array_equal(pd.factorize(leaves)[0], pd.factorize(expected)[0])
-    np.testing.assert_array_equal(cells.leaves_of(own.binned, splits[None])[0], leaves)
+def test_a_tree_splits_where_scikit_learn_s_does():
+    X, y, axes, blocks = table()
+    tree = grow_tree(axes(X), 3, -y, np.ones_like(y), blocks, 2, np.random.RandomState(0))
+    expected = DecisionTreeRegressor(max_depth=2).fit(X, y).apply(X)
+    np.testing.assert_array_equal(pd.factorize(tree.leaf_of_row)[0], pd.factorize(expected)[0])
+    [leaves] = lookup.find_leaves(axes(X), tree.splits[None])
+    np.testing.assert_array_equal(leaves, tree.leaf_of_row)
 
 
 def test_a_grid_s_gain_is_that_of_leaving_each_row_out():
-    _, own = table(60)
-    search = GridSearch(own.axes, own.binned, 1000, np.random.RandomState(0))
-    y = own.Y[:, 0]
-    scored = search.scored(((0, 0, 0), (1, 0, 0)), -y, own.weights, own.blocks)
-    others = (scored.cells[:, None] == scored.cells) & ~np.eye(60, dtype=bool)
+    X, y, axes, blocks = table(60)
+    search = GridSearch(axes, axes(X), 1000, np.random.RandomState(0))
+    scored = search.score(((0, 0, 0), (1, 0, 0)), -y, np.ones_like(y), blocks)
+    others = (scored.cell_of_row[:, None] == scored.cell_of_row) & ~np.eye(60, dtype=bool)
     errors = y - others @ y / (others.sum(axis=1) + scored.penalty)
     assert scored.gain == pytest.approx((y @ y - errors @ errors) / np.mean(y**2))

@@ -36,7 +36,7 @@ def model():
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr("dask_rff.tabular.method._SAMPLE_ROWS", 3000)
+    monkeypatch.setattr("dask_rff.tabular.method.MAX_SAMPLE_ROWS", 3000)
 
 
 def test_grids_find_a_term_of_two_many_levelled_columns(model):

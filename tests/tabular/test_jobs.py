@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 import dask_rff as rff
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.engine.threads import in_threads, stop_if_unwanted
-from dask_rff.tabular.clock import Clock
+from dask_rff.tabular.time_budget import TimeBudget
 from tests.platforms import needs_signals
 from tests.support import FixedFourier, assert_close, explicit, labelled, regression
 from tests.tabular.test_grids import NEW, NEW_MEAN, TABLE, rms
@@ -382,7 +382,9 @@ def test_a_model_is_one_small_file(tmp_path):
 def test_a_time_limit_says_what_it_cut_short(monkeypatch):
     # This clock loses a hundredth of a second whenever it is read.
     readings = iter(range(10**6))
-    monkeypatch.setattr(Clock, "left", property(lambda own: own.limit - next(readings) / 100))
+    monkeypatch.setattr(
+        TimeBudget, "seconds_left", property(lambda own: own.limit - next(readings) / 100)
+    )
     model = AutoKernelRegressor(time_limit=1).fit(TABLE[:6000], "y")
     assert {"the trees and grids", "the kernel's size and the folds"} <= set(model.cut_short_)
     assert rms(model.predict(NEW) - NEW_MEAN) < 0.7 * NEW_MEAN.std()

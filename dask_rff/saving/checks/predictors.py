@@ -19,8 +19,8 @@ from dask_rff.saving.checks.maps import require_classes, require_input_width
 from dask_rff.tabular.cells.axes import Axes, Axis
 from dask_rff.tabular.cells.compiled import BINS, BITS
 from dask_rff.tabular.cells.predictor import Cells
-from dask_rff.tabular.columns.codes import Coded
 from dask_rff.tabular.forecasts.predictor import Forecast
+from dask_rff.tabular.predictor import TabularPredictor
 
 
 @layout_of(Axis)
@@ -73,7 +73,7 @@ def _splits(cells: Cells) -> None:
 def _forecast(forecast: Forecast) -> None:
     [n_times] = require_array("the times of a forecast", forecast.times, (None,))
     require(n_times >= 2, "a forecast has no span of time")
-    require_array("the encoded times of a forecast", forecast.encoded, (n_times,))
+    require_array("the encoded times of a forecast", forecast.standardised_times, (n_times,))
 
 
 @layout_of(Tweedie)
@@ -83,7 +83,8 @@ def _tweedie(loss: Tweedie) -> None:
 
 @layout_of(Predictor)
 def _predictor(predictor: Predictor) -> None:
-    feature_map, targets = predictor.feature_map, predictor.targets
+    feature_map = predictor.feature_map
+    targets = predictor.targets
     require(feature_map.raw is feature_map, "the map of a predictor is not a raw one")
     require(predictor.precision in ("float32", "float64"), "a predictor's precision is not real")
     n_scores, _ = require_array("coef", predictor.coef, (None, feature_map.n_components))
@@ -101,26 +102,27 @@ def _predictor(predictor: Predictor) -> None:
         require_per_output("the upper bound", predictor.link.highest, n_outputs)
 
     encoding = predictor.encoding
-    require_type("the encoding", encoding, Encoding | Coded | None)
-    require(isinstance(encoding, Coded) == (predictor.cells is not None), "codes lack their cells")
-    if isinstance(encoding, Coded):
-        _check_sparse_part(predictor, encoding)
-    elif encoding is not None:
+    if isinstance(predictor, TabularPredictor):
+        _check_tabular_predictor(predictor)
+        return
+    require_type("the encoding", encoding, Encoding | None)
+    if encoding is not None:
         require_input_width(feature_map, encoding.width)
-    if predictor.forecast is not None:
-        require(encoding is not None, "a forecast has no encoding")
-        _check_forecast(predictor.forecast, encoding.width if encoding else 0, n_outputs)
 
 
-def _check_sparse_part(predictor: Predictor, encoding: Coded) -> None:
-    assert predictor.cells is not None
-    axes, n_scores = predictor.cells.axes, len(predictor.coef)
+def _check_tabular_predictor(predictor: TabularPredictor) -> None:
+    encoding = predictor.encoding
+    axes = predictor.cells.axes
+    n_scores = len(predictor.coef)
+    require(predictor.basis is None, "a self-tuned model has a basis")
     require_input_width(predictor.feature_map, encoding.plain.width)
-    require(axes.n_plain == encoding.plain.width, "the axes are for another encoding")
+    require(axes.n_kernel_columns == encoding.plain.width, "the axes are for another encoding")
     require_positions("the column of an axis", [axis.column for axis in axes.axes], encoding.width)
     # Of two classes, only the second has cells.
     n_outputs = 1 if predictor.targets.labels and n_scores == 2 else n_scores
     require(predictor.cells.n_outputs == n_outputs, "the cells have another number of outputs")
+    if predictor.forecast is not None:
+        _check_forecast(predictor.forecast, encoding.width, n_scores)
 
 
 def _check_forecast(forecast: Forecast, width: int, n_outputs: int) -> None:

@@ -20,48 +20,57 @@ from dask_rff.saving.checks.estimators import has_fitted_fields, require_fitted
 from dask_rff.saving.checks.maps import require_input_width
 from dask_rff.tabular.base import AutoModel
 from dask_rff.tabular.held_out import HeldOutRows, HeldOutSummary
-from dask_rff.tabular.intervals.predictor import Later, Multiples, Noise, Quantiles, Unseen
-from dask_rff.tabular.remaining_rows import Evidence
+from dask_rff.tabular.intervals.predictor import (
+    ConformalMultiples,
+    FutureDateCalibration,
+    IntervalModel,
+    ResidualQuantiles,
+    UnseenCategoryCalibration,
+)
+from dask_rff.tabular.predictor import TabularPredictor
+from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils.arrays import Array
 
 
-@layout_of(Multiples)
-def _multiples(multiples: Multiples) -> None:
+@layout_of(ConformalMultiples)
+def _multiples(multiples: ConformalMultiples) -> None:
     shape = require_array("the coverages of intervals", multiples.coverages, (None,))
     require_array("the lower multiples of intervals", multiples.below, shape)
     require_array("the upper multiples of intervals", multiples.above, shape)
 
 
-@layout_of(Quantiles)
-def _quantiles(quantiles: Quantiles) -> None:
+@layout_of(ResidualQuantiles)
+def _quantiles(quantiles: ResidualQuantiles) -> None:
     [n_levels] = require_array("the levels of quantiles", quantiles.levels, (None,))
-    [n_sizes] = require_array("the sizes of quantiles", quantiles.sizes, (None,))
-    require_array("the quantiles", quantiles.ratios, (n_sizes, n_levels))
-    require(quantiles.ratios.size, "there are no quantiles")
+    [n_scales] = require_array("the scales of quantiles", quantiles.log_scales, (None,))
+    require_array("the quantiles", quantiles.table, (n_scales, n_levels))
+    require(quantiles.table.size, "there are no quantiles")
 
 
-@layout_of(Unseen)
-def _unseen(unseen: Unseen) -> None:
-    require_array("the known levels", unseen.known, (None,))
+@layout_of(UnseenCategoryCalibration)
+def _unseen(unseen: UnseenCategoryCalibration) -> None:
+    require_array("the known levels", unseen.known_codes, (None,))
 
 
-@entries_of(Unseen)
-def _known_levels(unseen: Unseen) -> None:
-    require(unseen.known[-1:].tolist() == [float("inf")], "the known levels lack their end mark")
+@entries_of(UnseenCategoryCalibration)
+def _known_levels(unseen: UnseenCategoryCalibration) -> None:
+    require(
+        unseen.known_codes[-1:].tolist() == [float("inf")], "the known levels lack their end mark"
+    )
 
 
-@layout_of(Later)
-def _later(later: Later) -> None:
+@layout_of(FutureDateCalibration)
+def _later(later: FutureDateCalibration) -> None:
     require(later.growth, "intervals lack their growth with time")
 
 
-@layout_of(Noise)
-def _noise(noise: Noise) -> None:
-    [n_columns] = require_array("the factors of a noise model", noise.factors, (None,))
-    [n_knots] = require_array("the knots of a noise model", noise.knots, (None,))
-    require(n_knots, "a noise model has no knots")
-    require_input_width(noise.model.feature_map, n_columns + 1)
-    require(noise.model.encoding is None, "a noise model has an encoding")
+@layout_of(IntervalModel)
+def _interval_model(model: IntervalModel) -> None:
+    [n_columns] = require_array("the factors of an interval model", model.column_factors, (None,))
+    [n_knots] = require_array("the knots of an interval model", model.prediction_knots, (None,))
+    require(n_knots, "an interval model has no knots")
+    require_input_width(model.scale_model.feature_map, n_columns + 1)
+    require(model.scale_model.encoding is None, "an interval model has an encoding")
 
 
 @layout_of(HeldOutRows)
@@ -103,42 +112,46 @@ def _auto_model(model: AutoModel) -> None:
     require_type("the validation's metric", model.validation_["metric"], str)
     require_type("cut_short_", getattr(model, "cut_short_", []), list[str])
     if not is_classifier:
-        _check_noises(model._noises, predictor)
+        _check_interval_models(model._interval_models, predictor)
     # A model of format 2 has no cells, and none of the following.
-    if predictor.cells is not None:
-        _check_evidence(model._evidence, predictor)
+    if isinstance(predictor, TabularPredictor):
+        _check_warm_start(model._warm_start, predictor)
         _check_held_out(model, predictor)
 
 
-def _check_noises(noises: tuple[Noise, ...], predictor: Predictor) -> None:
-    require_type("the noise models", noises, tuple[Noise, ...])
-    outputs = [noise.output for noise in noises]
-    require(outputs == list(range(predictor.n_outputs)), "an output lacks its noise model")
+def _check_interval_models(models: tuple[IntervalModel, ...], predictor: Predictor) -> None:
+    require_type("the interval models", models, tuple[IntervalModel, ...])
+    outputs = [model.output for model in models]
+    require(outputs == list(range(predictor.n_outputs)), "an output lacks its interval model")
     assert predictor.encoding is not None
-    for noise in noises:
-        require_input_width(predictor.feature_map, len(noise.factors))
-        columns = [stranger.column for stranger in noise.strangers]
+    for model in models:
+        require_input_width(predictor.feature_map, len(model.column_factors))
+        columns = [entry.column for entry in model.extrapolations]
         require_positions("a column of wider intervals", columns, predictor.encoding.width)
 
 
-def _check_evidence(evidence: Evidence, predictor: Predictor) -> None:
-    require_type("the state for partial_fit", evidence, Evidence)
-    assert predictor.cells is not None
-    cells, responses, firmness = predictor.cells, evidence.responses, evidence.firmness
-    n_outputs, n_grids = cells.n_outputs, len(cells.grids)
-    require_positive("the mean weight", evidence.unit)
-    require_positive("the total weight", evidence.weight)
+def _check_warm_start(state: WarmStartState, predictor: TabularPredictor) -> None:
+    require_type("the state for partial_fit", state, WarmStartState)
+    cells = predictor.cells
+    responses = state.scaling
+    precision = state.precision
+    n_outputs = cells.n_outputs
+    n_grids = len(cells.grids)
+    require_positive("the mean weight", state.mean_weight)
+    require_positive("the total weight", state.total_weight)
     require_array("the mean response", responses.mean, (n_outputs,))
     require_per_output("the centre of the responses", responses.centre, n_outputs)
     require_per_output("the unit of the responses", responses.unit, n_outputs)
     require(responses.classes == predictor.targets.classes, "the classes do not match")
     require((responses.classes is None) == (responses.class_weights is None), "weights are lost")
     require_optional_array("the class weights", responses.class_weights, (predictor.n_outputs,))
-    if isinstance(evidence.loss, Huber):
-        require_per_output("Huber's delta", evidence.loss.delta, n_outputs)
-    require_array("the precision of the cells", firmness.cells, (len(cells.keys), n_outputs))
-    require_array("the prior precision of the grids", firmness.priors, (n_grids, n_outputs))
-    require_array("the counts of thin cells", firmness.n_thin, (n_grids, 2), "fiu")
+    if isinstance(state.loss, Huber):
+        require_per_output("Huber's delta", state.loss.delta, n_outputs)
+    require_array("the precision of the cells", precision.cells, (len(cells.keys), n_outputs))
+    require_array("the prior precision of the grids", precision.priors, (n_grids, n_outputs))
+    require_array(
+        "the counts of thin cells", precision.singletons_and_doubletons, (n_grids, 2), "fiu"
+    )
 
 
 def _check_held_out(model: AutoModel, predictor: Predictor) -> None:

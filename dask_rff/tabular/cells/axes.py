@@ -1,8 +1,13 @@
-"""The axes along which trees and grids cut: ranks of numbers, exact levels, and ordered levels."""
+"""Binning: the encoded columns as integers, which are all that trees and grids see.
+
+An *axis* is one binned column. A number is binned by its rank. A category has two kinds of axis:
+its exact code, for grids, and its position in the order of the categories' mean targets, so that
+a tree can separate them with one split (Fisher 1958).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -13,127 +18,155 @@ from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
-# Trees tell levels apart only if they have this many rows, and only the most frequent of those.
-_FEWEST_ROWS, _MOST_LEVELS = 10, BINS - 1
-# A level's mean is drawn towards that of all rows as if by this many rows.
-_SMOOTHING = 20.0
-_MOST_ORDERS, _KNOT_ROWS = 3, 100_000
-# The saved knots around a bin of one row would pin its value down. A leaf needs as many rows.
+# Rarer categories share one bin in trees, since their means are mostly noise. A heuristic.
+_MIN_ROWS_PER_CATEGORY = 10
+# A category's mean is shrunk to the overall mean as if by this many rows. A heuristic.
+_PRIOR_ROWS = 20.0
+# With several outputs, categories are ordered once for each of this many: those that vary most.
+_MAX_ORDERINGS = 3
+# Quantiles are estimated on this many rows, which is about 100 for each bin.
+_QUANTILE_ROWS = 100_000
+# The saved edges of a bin of one row would pin its value down. A leaf needs as many rows.
 _MIN_ROWS_PER_BIN = 3
+# No category has this code: hashes are at least 0, and a missing value is -1.
+_UNKNOWN_CODE = -2.0
 
 
 @saved_as("axis", "column kind knots bins")
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """Takes one encoded column to whole numbers.
+    """Takes one encoded column to integers.
 
-    If it is "ranked", a value gets the bin of its place among the knots. If it is "ordered", the
-    knots are levels with a bin each, and any other gets the last bin. An "exact" axis takes a code
-    as it is.
+    "ranked": a value between knots i - 1 and i gets `bins[i]`.
+    "ordered": the knots are the codes of categories. Code i gets `bins[i]`, any other the last.
+    "exact": the column already holds integer codes, which are taken as they are.
+
+    Bins lie in [0, BINS) and need not be consecutive. They are spread over that range, so that
+    dropping their low bits merges neighbours into pieces of similar size.
     """
 
     column: int
-    kind: str
+    kind: Literal["ranked", "ordered", "exact"]
     knots: tuple[float, ...] = ()
     bins: tuple[int, ...] = ()
 
-    @property
-    def n_values(self) -> int:
-        return len(self.bins)
+
+class ColumnRoles(NamedTuple):
+    """The positions of the encoded columns that get each kind of axis."""
+
+    ranked: Sequence[int]
+    ordered: Sequence[int]
+    exact: Sequence[int]
+    # The encoder's own columns, which come before the codes.
+    n_kernel_columns: int
 
 
-@saved_as("axes", "axes n_plain")
+@saved_as("axes", "axes n_plain", n_plain="n_kernel_columns")
 @dataclass(frozen=True, eq=False)
 class Axes:
-    axes: tuple[Axis, ...]
-    # How many encoded columns stand before the codes.
-    n_plain: int
+    """All the axes of a model. The exact ones come last, and trees do not use them."""
 
-    @classmethod
-    def of(
-        cls,
-        X: Array,
-        Y: Array,
-        ranked: Sequence[int],
-        exact: Sequence[int],
-        levels: Sequence[int],
-        n_plain: int,
-        known: Array | slice = slice(None),
-    ) -> Self:
-        """Learn axes for these columns. `levels` are also ordered by their `known` means of Y."""
-        axes = [_ranked(column, X[:_KNOT_ROWS, column], X[:, column]) for column in ranked]
-        responses = Y[:, np.argsort(-Y.var(axis=0), kind="stable")[:_MOST_ORDERS]]
-        for column in levels:
-            axes += _ordered(column, X[:, column], responses, known)
-        axes = [axis for axis in axes if len(set(axis.bins)) > 1] or [Axis(0, "ranked", (), (0,))]
-        return cls((*axes, *(Axis(column, "exact") for column in exact)), n_plain)
+    axes: tuple[Axis, ...]
+    n_kernel_columns: int
 
     __getstate__ = fields_alone
 
+    @classmethod
+    def learn(
+        cls, X: Array, Y: Array, roles: ColumnRoles, training: Array | slice = slice(None)
+    ) -> Self:
+        """Learn the bins from all of X (n×p), and the categories' order from `training` rows."""
+        axes = [_ranked_axis(column, X[:, column]) for column in roles.ranked]
+        leading_outputs = np.argsort(-Y.var(axis=0), kind="stable")[:_MAX_ORDERINGS]
+        for column in roles.ordered:
+            axes += _ordered_axes(column, X[:, column], Y[:, leading_outputs], training)
+        axes = [axis for axis in axes if len(set(axis.bins)) > 1]
+        if not axes:
+            # The compiled loops need an axis, even if no column varies.
+            axes = [Axis(0, "ranked", (), (0,))]
+        exact_axes = [Axis(column, "exact") for column in roles.exact]
+        return cls((*axes, *exact_axes), roles.n_kernel_columns)
+
     @cached_property
-    def n_binned(self) -> int:
-        """The number of axes, which come first, that trees can cut."""
+    def n_tree_axes(self) -> int:
+        """The number of axes that trees can split."""
         return sum(axis.kind != "exact" for axis in self.axes)
 
-    def centre(self, width: int) -> Array:
-        """Return an encoded row with typical numbers and dates, and with unknown codes."""
-        row = np.where(np.arange(width) < self.n_plain, 0.0, -2.0)
+    def typical_row(self, width: int) -> Array:
+        """Return an encoded row with central numbers and dates, and with unknown categories."""
+        row = np.where(np.arange(width) < self.n_kernel_columns, 0.0, _UNKNOWN_CODE)
         for axis in self.axes:
-            if axis.kind == "ranked" and axis.knots and axis.column >= self.n_plain:
+            if axis.kind == "ranked" and axis.knots and axis.column >= self.n_kernel_columns:
                 row[axis.column] = axis.knots[len(axis.knots) // 2]
         return row
 
     def __call__(self, X: Array) -> Array:
-        """Return int32, with a row for each axis and a column for each row of X."""
-        out = np.empty((len(self.axes), len(X)), np.int32)
-        for axis, (knots, bins), own in zip(self.axes, self._arrays, out, strict=True):
+        """Return the bins of encoded rows (n×p) as int32, transposed: axes × n."""
+        binned = np.empty((len(self.axes), len(X)), np.int32)
+        for axis, (knots, bins), out in zip(self.axes, self._arrays, binned, strict=True):
             values = np.ascontiguousarray(X[:, axis.column])
             if axis.kind == "exact":
-                own[:] = values
+                out[:] = values
                 continue
-            places = knots.searchsorted(values)
+            positions = knots.searchsorted(values)
             if axis.kind == "ordered":
-                places[knots.take(places, mode="clip") != values] = -1
-            own[:] = bins[places]
-        return out
+                is_unknown = knots.take(positions, mode="clip") != values
+                positions[is_unknown] = -1
+            out[:] = bins[positions]
+        return binned
 
     @cached_property
     def _arrays(self) -> list[tuple[Array, Array]]:
         return [(np.array(axis.knots), np.array(axis.bins, np.int32)) for axis in self.axes]
 
 
-def _ranked(column: int, some: Array, values: Array) -> Axis:
-    """Cut between values, and spread the pieces over the bins by their rank."""
+def _ranked_axis(column: int, values: Array) -> Axis:
+    """Bin a numeric column by rank, with each knot between two observed values."""
     extremes = values.min(), values.max()
-    distinct, counts = np.unique(np.r_[some, extremes], return_counts=True)
-    # A rare value gets room of its own, which it would not by its share of the rows alone.
-    sizes = counts / counts.sum() + 1 / len(counts)
-    bins = ((np.cumsum(sizes) - sizes / 2) * (BINS / 2)).astype(int)
+    distinct, counts = np.unique(np.r_[values[:_QUANTILE_ROWS], extremes], return_counts=True)
+    # Half of the range is shared out by rows, and half equally among the distinct values. By
+    # quantiles alone, the rare values of a column that is mostly zero would share a few bins.
+    widths = counts / counts.sum() + 1 / len(counts)
+    bins = ((np.cumsum(widths) - widths / 2) * (BINS / 2)).astype(int)
     counts[[0, -1]] = [np.count_nonzero(values == extreme) for extreme in extremes]
-    last = _cuts_with_enough_rows(np.flatnonzero(np.diff(bins)), np.cumsum(counts))
-    knots = point_between(distinct[last], distinct[last + 1])
-    return Axis(column, "ranked", tuple(knots.tolist()), tuple(bins[[*last, -1]].tolist()))
+    last_in_bin = _edges_with_enough_rows(np.flatnonzero(np.diff(bins)), np.cumsum(counts))
+    knots = point_between(distinct[last_in_bin], distinct[last_in_bin + 1])
+    return Axis(column, "ranked", tuple(knots.tolist()), tuple(bins[[*last_in_bin, -1]].tolist()))
 
 
-def _cuts_with_enough_rows(cuts: Array, rows_up_to: Array) -> Array:
-    """Drop the cuts that would leave a bin too few rows. A cut is the last value to its left."""
-    kept, rows_before, last_allowed = [], 0, int(rows_up_to[-1]) - _MIN_ROWS_PER_BIN
-    for cut, rows_left in zip(cuts.tolist(), rows_up_to[cuts].tolist(), strict=True):
-        if rows_before + _MIN_ROWS_PER_BIN <= rows_left <= last_allowed:
-            kept.append(cut)
-            rows_before = rows_left
-    return np.array(kept, int)
+def _edges_with_enough_rows(edges: Array, cumulative_counts: Array) -> Array:
+    """Drop the edges that would leave a bin too few rows. Edge i follows distinct value i."""
+    accepted = []
+    rows_in_earlier_bins = 0
+    max_rows_to_left = int(cumulative_counts[-1]) - _MIN_ROWS_PER_BIN
+    for edge, rows_to_left in zip(edges.tolist(), cumulative_counts[edges].tolist(), strict=True):
+        if rows_in_earlier_bins + _MIN_ROWS_PER_BIN <= rows_to_left <= max_rows_to_left:
+            accepted.append(edge)
+            rows_in_earlier_bins = rows_to_left
+    return np.array(accepted, int)
 
 
-def _ordered(column: int, codes: Array, Y: Array, known: Array | slice) -> list[Axis]:
-    levels, positions, counts = np.unique(codes, return_inverse=True, return_counts=True)
-    kept = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
-    if len(kept := np.sort(kept[counts[kept] >= _FEWEST_ROWS])) == 0:
+def _ordered_axes(column: int, codes: Array, Y: Array, training: Array | slice) -> list[Axis]:
+    """Return an axis for each column of Y, which ranks the categories by their shrunk means."""
+    categories, category_of_row, counts = np.unique(codes, return_inverse=True, return_counts=True)
+    # One bin is left for all other categories.
+    frequent = np.argsort(-counts, kind="stable")[: BINS - 1]
+    frequent = np.sort(frequent[counts[frequent] >= _MIN_ROWS_PER_CATEGORY])
+    if len(frequent) == 0:
         return []
-    axes, counts = [], np.bincount(positions := positions[known], minlength=len(levels))
-    for y in Y[known].T[: 1 if len(levels) == 2 else None]:
-        means = np.bincount(positions, y - y.mean(), len(levels)) / (counts + _SMOOTHING)
-        ranks = np.append(means[kept], 0).argsort(kind="stable").argsort()
+    if len(categories) == 2:
+        # Every order gives the same split.
+        Y = Y[:, :1]
+
+    category_of_row = category_of_row[training]
+    training_counts = np.bincount(category_of_row, minlength=len(categories))
+    knots = tuple(categories[frequent].tolist())
+    axes = []
+    for y in Y[training].T:
+        sums = np.bincount(category_of_row, y - y.mean(), len(categories))
+        effects = sums / (training_counts + _PRIOR_ROWS)
+        # The other categories are ranked as having no effect.
+        ranks = np.append(effects[frequent], 0).argsort(kind="stable").argsort()
         bins = ((ranks + 0.5) * BINS / len(ranks)).astype(int)
-        axes.append(Axis(column, "ordered", tuple(levels[kept].tolist()), tuple(bins.tolist())))
+        axes.append(Axis(column, "ordered", knots, tuple(bins.tolist())))
     return axes

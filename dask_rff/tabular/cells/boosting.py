@@ -1,4 +1,8 @@
-"""Choosing trees and grids on the residuals, for as long as the loss of held-out rows falls."""
+"""Gradient boosting (Friedman 2001) of trees and grids, with early stopping on held-out rows.
+
+Each round adds one tree and, if the search of `grid_search.py` finds a useful one, one grid. A run
+keeps only their structure. `refit.py` then finds their values again on all rows.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,158 +12,173 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_rff.fit.losses import Loss
-from dask_rff.numerics.simd.compiler import run
-from dask_rff.tabular.cells import compiled as kernels
 from dask_rff.tabular.cells.axes import Axes
-from dask_rff.tabular.cells.compiled import BINS, BITS
 from dask_rff.tabular.cells.grid_search import GridSearch
-from dask_rff.tabular.cells.predictor import Grid, gather, scatter
+from dask_rff.tabular.cells.lookup import Grid, add_cell_values
+from dask_rff.tabular.cells.trees import grow_tree, leaf_values
+from dask_rff.tabular.rows import every_nth
+from dask_rff.tabular.split import rows_of_blocks
 from dask_rff.utils.arrays import Array
 
-_MOST_TRIED_AXES = 40
-# A node is drawn towards its parent as if by so many rows, and needs the curvature of so many.
-_PENALTY_ROWS, _FEWEST_ROWS = 5.0, 2.5
-# A grid's gain is measured on rows left out, so it can take a longer step than a tree.
-_GRID_RATES = 2.0
-# Through a link, no cell moves its rows' scores by more than this in one Newton step.
-_LONGEST_STEP = 3.0
+# A grid's gain is a leave-one-out estimate, so it can take a longer step than a tree. Heuristics.
+_GRID_RATE_FACTOR = 2.0
+_MAX_GRID_RATE = 0.5
+# Under a log or logit link the Hessian may be near 0, so a Newton step is clipped to this size.
+_MAX_NEWTON_STEP = 3.0
+# A run stops after this many whole Newton steps without a gain, plus a share of its rounds so far.
+_PATIENCE_STEPS = 2
+_PATIENCE_SHARE = 0.1
+# A smaller relative fall of the held-out loss counts as no gain.
+_MIN_RELATIVE_GAIN = 1e-5
+# The Hessians of this many rows decide which output a round works on.
+_ROWS_TO_DRAW_OUTPUT = 2000
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    """Binned rows with their responses, in blocks that are held out or drawn as wholes."""
+class BinnedRows:
+    """What boosting is given: n binned rows in blocks, their targets, and the loss."""
 
     axes: Axes
+    # Axes × n, as `axes` returns it.
     binned: Array
     Y: Array
     # These average 1.
     weights: Array
     loss: Loss
-    # The start and stop of each block.
+    # Blocks × 2: the start and stop of each run of rows that is held out or drawn as a whole.
     blocks: Array
-    # It is called in every round, and raises if the work is no longer wanted.
-    poll: Callable[[], None] = lambda: None
-
-    def rows_of(self, blocks: Sequence[int]) -> Array:
-        return np.concatenate([np.arange(*self.blocks[block]) for block in blocks])
+    # Called in every round. It raises if the fit has been interrupted.
+    check_interrupt: Callable[[], None] = lambda: None
 
     def mean_loss(self, scores: Array, rows: Array) -> float:
+        """Return the weighted mean loss of these rows, given their scores alone."""
         weights = self.weights[rows]
         return float(weights @ self.loss.value(self.Y[rows], scores).sum(axis=1) / weights.sum())
 
     def derivatives(self, scores: Array) -> Array:
-        """Return the weighted slopes and then the curvatures, as rows × 2 × outputs."""
-        self.poll()
-        both = np.empty((len(scores), 2, scores.shape[1]))
-        for side, values in enumerate(self.loss.newton_terms(self.Y, scores)):
-            np.multiply(values, self.weights[:, None], out=both[:, side])
-        return both
+        """Return n×2×P: each row's weighted gradients, and then its weighted Hessians."""
+        self.check_interrupt()
+        gradients, hessians = self.loss.newton_terms(self.Y, scores)
+        derivatives = np.empty((len(scores), 2, scores.shape[1]))
+        np.multiply(gradients, self.weights[:, None], out=derivatives[:, 0])
+        np.multiply(hessians, self.weights[:, None], out=derivatives[:, 1])
+        return derivatives
 
-    def bounded(self, values: Array) -> Array:
-        return values if self.loss.is_quadratic else values.clip(-_LONGEST_STEP, _LONGEST_STEP)
+    def clip_steps(self, steps: Array) -> Array:
+        """Return Newton steps that are safe to take. Those of the squared loss always are."""
+        return steps if self.loss.is_quadratic else steps.clip(-_MAX_NEWTON_STEP, _MAX_NEWTON_STEP)
 
 
-class Style(NamedTuple):
-    # The share of its Newton step that a tree takes, and the depth of the trees.
-    rate: float
+class BoostingParams(NamedTuple):
+    """The settings of one run."""
+
+    learning_rate: float
+    max_rounds: int
     depth: int
-    most_rounds: int
-    most_cells: int
-    is_late: Callable[[], bool] = lambda: False
+    # The room for the grids' cells times outputs. With 0 there are only trees.
+    max_cells: int
+    is_out_of_time: Callable[[], bool] = lambda: False
 
     @property
-    def grid_rate(self) -> float:
-        return min(_GRID_RATES * self.rate, 0.5)
+    def grid_learning_rate(self) -> float:
+        return min(_GRID_RATE_FACTOR * self.learning_rate, _MAX_GRID_RATE)
+
+
+class GridStep(NamedTuple):
+    """A grid that a round chose for one output, with the L2 penalty of its cells and its gain."""
+
+    grid: Grid
+    output: int
+    penalty: float
+    gain: float
 
 
 class Round(NamedTuple):
-    """A tree, and then perhaps a grid for one output with the penalty of its cells."""
+    """The splits of a tree, and perhaps a grid that follows it."""
 
     splits: Array
-    grid: Grid | None = None
-    output: int = 0
-    penalty: float = 0.0
-    gain: float = 0.0
+    grid_step: GridStep | None
 
 
 @dataclass(frozen=True, eq=False)
-class Chosen:
+class BoostingRun:
+    """The rounds up to the one with the least held-out loss, and the held-out scores there."""
+
     rounds: list[Round]
-    style: Style
-    # The rows that were held out, and their scores after the last round that is kept.
-    rows: Array
-    scores: Array
+    params: BoostingParams
+    validation_rows: Array
+    validation_scores: Array
 
 
-def choose(table: Table, start: Array, held_out: Sequence[int], style: Style, seed: int) -> Chosen:
-    """Boost from these scores on the blocks that are not held out."""
-    rng, scores, rounds = np.random.RandomState(seed), start.copy(), list[Round]()
-    ranges, rows = np.delete(table.blocks, list(held_out), axis=0), table.rows_of(held_out)
-    search = GridSearch(table.axes, table.binned, style.most_cells // scores.shape[1], rng)
-    least, n_kept, best = table.mean_loss(start[rows], rows), 0, start[rows]
-    patience = math.ceil(2 / style.rate)
-    while (
-        len(rounds) < min(n_kept + patience + n_kept // 10, style.most_rounds)
-        and not style.is_late()
-    ):
-        both = table.derivatives(scores)
-        # One output chooses the cuts, and all of them get values.
-        shares = np.sqrt(both[:: 1 + len(both) // 2000, 1].sum(axis=0)) + 1e-12
-        output = int(np.searchsorted(shares.cumsum(), rng.random_sample() * shares.sum()))
-        slopes, curvatures = (both[:, side, output].copy() for side in (0, 1))
-        splits, leaves, hints = _grown(table, slopes, curvatures, ranges, style.depth, rng)
-        values = leaf_values(table, both, leaves, ranges, len(splits)) * style.rate
-        gather(scores, values, leaves)
-        # The slopes follow the step to first order, which saves working them out again.
-        slopes += curvatures * values[:, output][leaves]
-        won = search.best(slopes, curvatures, ranges, hints) if style.most_cells else None
-        if won is None:
-            rounds.append(Round(splits))
-        else:
-            scores[:, output] += (style.grid_rate * table.bounded(won.values()))[won.cells]
-            rounds.append(Round(splits, won.grid, output, won.penalty, won.gain))
-        if (loss := table.mean_loss(own := scores[rows], rows)) < least * (1 - 1e-5):
-            least, n_kept, best = loss, len(rounds), own
-    return Chosen(rounds[:n_kept], style, rows, best)
+def boost(
+    data: BinnedRows,
+    initial_scores: Array,
+    validation_blocks: Sequence[int],
+    params: BoostingParams,
+    seed: int,
+) -> BoostingRun:
+    """Boost from these scores (n×P), on the blocks that are not held out for validation."""
+    rng = np.random.RandomState(seed)
+    scores = initial_scores.copy()
+    training_blocks = np.delete(data.blocks, list(validation_blocks), axis=0)
+    validation_rows = rows_of_blocks(data.blocks, validation_blocks)
+    grid_search = GridSearch(data.axes, data.binned, params.max_cells // scores.shape[1], rng)
+
+    rounds: list[Round] = []
+    best_round = 0
+    best_scores = scores[validation_rows]
+    best_loss = data.mean_loss(best_scores, validation_rows)
+    while len(rounds) < _last_round(best_round, params) and not params.is_out_of_time():
+        rounds.append(_add_round(data, scores, training_blocks, params, grid_search, rng))
+        validation_scores = scores[validation_rows]
+        validation_loss = data.mean_loss(validation_scores, validation_rows)
+        if validation_loss < best_loss * (1 - _MIN_RELATIVE_GAIN):
+            best_round = len(rounds)
+            best_scores = validation_scores
+            best_loss = validation_loss
+    return BoostingRun(rounds[:best_round], params, validation_rows, best_scores)
 
 
-def _grown(
-    table: Table,
-    slopes: Array,
-    curvatures: Array,
-    ranges: Array,
-    depth: int,
+def _last_round(best_round: int, params: BoostingParams) -> int:
+    """Return the round at which a run stops, unless the held-out loss falls again."""
+    patience = math.ceil(_PATIENCE_STEPS / params.learning_rate) + int(_PATIENCE_SHARE * best_round)
+    return min(best_round + patience, params.max_rounds)
+
+
+def _add_round(
+    data: BinnedRows,
+    scores: Array,
+    blocks: Array,
+    params: BoostingParams,
+    grid_search: GridSearch,
     rng: np.random.RandomState,
-) -> tuple[Array, Array, Array]:
-    """Return a tree that is grown on half of these blocks, each row's leaf, and its first axes."""
-    drawn = ranges[rng.permutation(len(ranges))[: math.ceil(len(ranges) / 2)]]
-    n_drawn, n_axes = int((drawn[:, 1] - drawn[:, 0]).sum()), table.axes.n_binned
-    n_tried = min(n_axes, max(3, math.ceil(n_axes / 2)), _MOST_TRIED_AXES)
-    tried = rng.random_sample((depth, n_axes)).argsort(axis=1)[:, :n_tried].copy()
-    # A node of few rows gets few bins, so that scanning them costs no more than filling them.
-    dropped = np.clip(BITS + 3 - n_drawn.bit_length() + np.arange(depth), 0, BITS - 3)
-    sums = np.empty(2 * int((((BINS >> dropped) + 1) << np.arange(depth)).max()))
-    unit = max(curvatures.mean(), 1e-12)
-    limits = unit * np.array([_PENALTY_ROWS, _FEWEST_ROWS])
-    splits, gains = np.zeros((2**depth, 2), np.int32), np.zeros(2**depth)
-    splits[:, 1], nodes = BINS, np.empty(len(slopes), np.int32)
-    rows = slopes, curvatures, table.binned, len(slopes), drawn, len(drawn)
-    tries = tried, n_tried, rng.randint(BINS, size=tried.shape, dtype=np.int64), dropped
-    run(kernels.grow, (), *rows, depth, *tries, limits, sums, gains, splits, nodes)
-    nodes -= 2**depth
-    return splits, nodes, splits[1:16, 0][gains[1:16] > 0]
+) -> Round:
+    """Fit a tree and perhaps a grid on these blocks, and add them to the scores of all rows."""
+    derivatives = data.derivatives(scores)
+    # One output chooses the splits, and all of them get values in the leaves.
+    output = _draw_output(derivatives[:, 1], rng)
+    gradients = derivatives[:, 0, output].copy()
+    hessians = derivatives[:, 1, output].copy()
+    n_axes = data.axes.n_tree_axes
+    tree = grow_tree(data.binned, n_axes, gradients, hessians, blocks, params.depth, rng)
+    newton_steps = leaf_values(derivatives, tree.leaf_of_row, blocks, len(tree.splits))
+    values = params.learning_rate * data.clip_steps(newton_steps)
+    add_cell_values(scores, values, tree.leaf_of_row)
+    if params.max_cells == 0:
+        return Round(tree.splits, None)
+
+    # The gradients follow the tree's step to first order, which saves computing them again.
+    gradients += hessians * values[:, output][tree.leaf_of_row]
+    winner = grid_search.best_grid(gradients, hessians, blocks, tree.top_axes)
+    if winner is None:
+        return Round(tree.splits, None)
+    values = params.grid_learning_rate * data.clip_steps(winner.sums.newton_steps(winner.penalty))
+    scores[:, output] += values[winner.cell_of_row]
+    return Round(tree.splits, GridStep(winner.grid, output, winner.penalty, winner.gain))
 
 
-def leaf_values(table: Table, both: Array, leaves: Array, ranges: Array, n_leaves: int) -> Array:
-    """Return the Newton step of each leaf, drawn towards those of the nodes above it."""
-    flat = both.reshape(len(both), -1)
-    levels = [scatter(np.zeros((n_leaves, flat.shape[1])), flat, leaves, ranges)]
-    while len(levels[-1]) > 1:
-        levels.append(levels[-1][::2] + levels[-1][1::2])
-    P, n_rows = both.shape[2], (ranges[:, 1] - ranges[:, 0]).sum()
-    penalty = _PENALTY_ROWS * levels[-1][0, P:].mean() / n_rows + 1e-12
-    values = np.zeros((1, P))
-    for sums in reversed(levels):
-        above = values.repeat(len(sums) // len(values), axis=0)
-        values = (penalty * above - sums[:, :P]) / (sums[:, P:] + penalty)
-    return table.bounded(values)
+def _draw_output(hessians: Array, rng: np.random.RandomState) -> int:
+    """Draw an output in proportion to the root of its total Hessian, so rare classes get turns."""
+    totals = hessians[every_nth(len(hessians), _ROWS_TO_DRAW_OUTPUT)].sum(axis=0)
+    odds = np.sqrt(totals) + 1e-12
+    return int(np.searchsorted(odds.cumsum(), rng.random_sample() * odds.sum()))

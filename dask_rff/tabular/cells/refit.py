@@ -1,114 +1,165 @@
-"""Finding the values of the chosen trees and grids again on all rows, and averaging the models."""
+"""Refitting boosted trees and grids on all training rows, and averaging several runs.
+
+A run of boosting chose its splits and grids without its validation rows. Here its rounds are
+repeated with those structures fixed, so that the cells' values use every row.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Self
 
 import numpy as np
 
-from dask_rff.numerics.simd.compiler import run
-from dask_rff.tabular.cells import compiled as kernels
-from dask_rff.tabular.cells.boosting import Chosen, Round, Table, leaf_values
-from dask_rff.tabular.cells.predictor import Cells, Grid, gather, keys_of, leaves_of, numbered
-from dask_rff.tabular.cells.update import Firmness
+from dask_rff.tabular.cells.axes import Axes
+from dask_rff.tabular.cells.boosting import BinnedRows, BoostingRun, GridStep
+from dask_rff.tabular.cells.lookup import (
+    CellSums,
+    Grid,
+    add_cell_values,
+    cell_keys,
+    find_leaves,
+    number_cells,
+)
+from dask_rff.tabular.cells.predictor import Cells
+from dask_rff.tabular.cells.trees import leaf_values
+from dask_rff.tabular.cells.update import PosteriorPrecision
 from dask_rff.utils.arrays import Array
 
+# The precision of a value that must stay 0. It is finite in float32.
+_FIXED = 1e30
+
 
 @dataclass(eq=False)
-class GridCells:
-    """The cells of one grid that hold several rows, and what the rounds have given them."""
+class _FittedGrid:
+    """The cells of one grid that hold several rows, and what the rounds have added to them."""
 
     keys: Array
+    # Cells × P, each. The second is the sum of the Hessians of a cell's rows.
     values: Array
-    curvatures: Array
-    # The sum of the rounds' rates over their penalties: the variance that they gave a cell.
-    variance: Array
-    # How many cells had one row, and how many two.
-    n_thin: tuple[int, int]
-    gain: float = 0.0
+    hessians: Array
+    # For each output, Σ learning rate / penalty over the rounds: a cell's implied prior variance.
+    prior_variance: Array
+    # The numbers of cells with exactly one row, and with exactly two.
+    singletons_and_doubletons: tuple[int, int]
+    gain: float
 
-    def absorb(self, other: "GridCells") -> None:
+    def add(self, other: Self) -> None:
         """Add what other rounds gave the same grid on the same rows."""
-        self.values, self.variance = self.values + other.values, self.variance + other.variance
-        self.curvatures, self.gain = (
-            np.maximum(self.curvatures, other.curvatures),
-            self.gain + other.gain,
-        )
+        self.values = self.values + other.values
+        self.hessians = np.maximum(self.hessians, other.hessians)
+        self.prior_variance = self.prior_variance + other.prior_variance
+        self.gain += other.gain
 
 
 @dataclass(eq=False)
-class Replay:
-    """The average of several boosted models, whose values are found again on all the rows."""
+class RefittedCells:
+    """A weighted sum of runs of boosting. A grid that several rounds chose is stored once."""
 
-    table: Table
-    splits: list[Array] = field(default_factory=list)
-    leaves: list[Array] = field(default_factory=list)
-    grids: dict[Grid, GridCells] = field(default_factory=dict)
+    axes: Axes
+    n_outputs: int
+    _tree_splits: list[Array] = field(default_factory=list)
+    _leaf_values: list[Array] = field(default_factory=list)
+    _grids: dict[Grid, _FittedGrid] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, table: Table, parts: Sequence["Replay"]) -> "Replay":
-        """Return the sum of several models of these rows."""
-        whole = cls(table)
+    def of_run(
+        cls, data: BinnedRows, run: BoostingRun, initial_scores: Array, weight: float
+    ) -> Self:
+        """Repeat the run's rounds on all blocks of `data`, and scale the values by `weight`."""
+        refitted = cls(data.axes, data.Y.shape[1])
+        scores = initial_scores.copy()
+        for splits, grid_step in run.rounds:
+            derivatives = data.derivatives(scores)
+            [leaf_of_row] = find_leaves(data.binned, splits[None])
+            newton_steps = leaf_values(derivatives, leaf_of_row, data.blocks, len(splits))
+            values = run.params.learning_rate * data.clip_steps(newton_steps)
+            add_cell_values(scores, values, leaf_of_row)
+            refitted._tree_splits.append(splits)
+            refitted._leaf_values.append((weight * values).astype(np.float32))
+            if grid_step is None:
+                continue
+            # As in boosting, the gradients follow the tree's step to first order.
+            hessians = derivatives[:, 1, grid_step.output].copy()
+            tree_step = values[:, grid_step.output][leaf_of_row]
+            gradients = derivatives[:, 0, grid_step.output] + hessians * tree_step
+            rate = run.params.grid_learning_rate
+            fitted = _refit_grid(data, grid_step, gradients, hessians, scores, rate, weight)
+            refitted._add_grid(grid_step.grid, fitted)
+        return refitted
+
+    @classmethod
+    def sum_of(cls, data: BinnedRows, parts: Sequence[Self]) -> Self:
+        """Add up runs that were refitted on `data`. The parts must not be used afterwards."""
+        total = cls(data.axes, data.Y.shape[1])
         for part in parts:
-            whole.splits += part.splits
-            whole.leaves += part.leaves
-            for grid, cells in part.grids.items():
-                whole._keep(grid, cells)
-        return whole
+            total._tree_splits += part._tree_splits
+            total._leaf_values += part._leaf_values
+            for grid, fitted in part._grids.items():
+                total._add_grid(grid, fitted)
+        return total
 
-    def add(self, chosen: Chosen, start: Array, share: float) -> None:
-        table, scores, rate = self.table, start.copy(), chosen.style.rate
-        for own in chosen.rounds:
-            both, leaves = table.derivatives(scores), leaves_of(table.binned, own.splits[None])[0]
-            values = leaf_values(table, both, leaves, table.blocks, len(own.splits))
-            gather(scores, rate * values, leaves)
-            self.splits.append(own.splits)
-            self.leaves.append((share * rate * values).astype(np.float32))
-            if own.grid is not None:
-                slopes, curvatures = (both[:, side, own.output].copy() for side in (0, 1))
-                slopes += curvatures * (rate * values[:, own.output])[leaves]
-                self._add_grid(own, slopes, curvatures, scores, chosen.style.grid_rate, share)
-
-    def _add_grid(
-        self, own: Round, slopes: Array, curvatures: Array, scores: Array, rate: float, share: float
-    ) -> None:
-        assert own.grid is not None
-        table, P = self.table, scores.shape[1]
-        cells, keys = numbered(keys_of(table.binned, own.grid), len(scores))
-        sums = np.zeros((len(keys), 4))
-        run(kernels.tally, (), sums, slopes, curvatures, cells, table.blocks, len(table.blocks))
-        is_shared = sums[:, 3] > 1
-        values = rate * table.bounded(-sums[:, 0] / (sums[:, 1] + own.penalty)) * is_shared
-        scores[:, own.output] += values[cells]
-        step, held = np.zeros((2, is_shared.sum(), P), np.float32)
-        step[:, own.output], held[:, own.output] = share * values[is_shared], sums[is_shared, 1]
-        variance = share * rate / own.penalty * (np.arange(P) == own.output)
-        n_thin = int(np.sum(sums[:, 3] == 1)), int(np.sum(sums[:, 3] == 2))
-        self._keep(
-            own.grid, GridCells(keys[is_shared], step, held, variance, n_thin, share * own.gain)
-        )
-
-    def _keep(self, grid: Grid, cells: GridCells) -> None:
-        if self.grids.setdefault(grid, cells) is not cells:
-            self.grids[grid].absorb(cells)
-
-    def firmness(self) -> Firmness:
-        grids, P = self.grids.values(), self.table.Y.shape[1]
-        priors = 1 / np.maximum(np.reshape([own.variance for own in grids], (-1, P)), 1e-30)
-        held = (own.curvatures + prior for own, prior in zip(grids, priors, strict=True))
-        cells = np.vstack([np.full((1, P), 1e30), *held], dtype=np.float32)
-        return Firmness(cells, priors, np.reshape([own.n_thin for own in grids], (-1, 2)))
-
-    def frozen(self) -> Cells:
-        grids, P = self.grids.values(), self.table.Y.shape[1]
-        # Trees of one depth stand together, in the order of their leaves.
-        runs = [np.array(list(own)) for _, own in groupby(self.splits, len)]
+    def predictor(self) -> Cells:
+        """Return the trees and grids in the form that predicts and is saved."""
+        grids = self._grids.values()
+        # Consecutive trees of one depth form a forest, which keeps the leaves in their order.
+        forests = [np.array(list(trees)) for _, trees in groupby(self._tree_splits, len)]
+        missing_cell = np.zeros((1, self.n_outputs), np.float32)
         return Cells(
-            self.table.axes,
-            tuple(runs),
-            tuple(self.grids),
-            tuple(float(own.gain) for own in grids),
-            tuple(len(own.keys) for own in grids),
-            np.concatenate([np.zeros(1, np.int64), *(own.keys for own in grids)]),
-            np.vstack([np.zeros((1, P), np.float32), *(own.values for own in grids), *self.leaves]),
+            axes=self.axes,
+            forests=tuple(forests),
+            grids=tuple(self._grids),
+            gains=tuple(float(grid.gain) for grid in grids),
+            sizes=tuple(len(grid.keys) for grid in grids),
+            keys=np.concatenate([np.zeros(1, np.int64), *(grid.keys for grid in grids)]),
+            values=np.vstack([missing_cell, *(grid.values for grid in grids), *self._leaf_values]),
         )
+
+    def posterior_precision(self) -> PosteriorPrecision:
+        """Return the precision of each grid cell's value: its rows' Hessian plus its prior's."""
+        grids = self._grids.values()
+        prior_variances = np.reshape([grid.prior_variance for grid in grids], (-1, self.n_outputs))
+        priors = 1 / np.maximum(prior_variances, 1 / _FIXED)
+        by_grid = [grid.hessians + prior for grid, prior in zip(grids, priors, strict=True)]
+        missing_cell = np.full((1, self.n_outputs), _FIXED)
+        rare_cells = np.reshape([grid.singletons_and_doubletons for grid in grids], (-1, 2))
+        return PosteriorPrecision(
+            np.vstack([missing_cell, *by_grid], dtype=np.float32), priors, rare_cells
+        )
+
+    def _add_grid(self, grid: Grid, fitted: _FittedGrid) -> None:
+        if grid in self._grids:
+            self._grids[grid].add(fitted)
+        else:
+            self._grids[grid] = fitted
+
+
+def _refit_grid(
+    data: BinnedRows,
+    step: GridStep,
+    gradients: Array,
+    hessians: Array,
+    scores: Array,
+    learning_rate: float,
+    weight: float,
+) -> _FittedGrid:
+    """Add one grid's step to the scores, and return its cells with their values times `weight`."""
+    n_rows, n_outputs = scores.shape
+    cell_of_row, keys = number_cells(cell_keys(data.binned, step.grid), n_rows)
+    sums = CellSums.of(gradients, hessians, cell_of_row, len(keys), data.blocks)
+    values = learning_rate * data.clip_steps(sums.newton_steps(step.penalty))
+    scores[:, step.output] += values[cell_of_row]
+
+    is_shared = sums.is_shared
+    fitted = _FittedGrid(
+        keys=keys[is_shared],
+        values=np.zeros((is_shared.sum(), n_outputs), np.float32),
+        hessians=np.zeros((is_shared.sum(), n_outputs), np.float32),
+        prior_variance=np.zeros(n_outputs),
+        singletons_and_doubletons=(int(np.sum(sums.n_rows == 1)), int(np.sum(sums.n_rows == 2))),
+        gain=weight * step.gain,
+    )
+    fitted.values[:, step.output] = weight * values[is_shared]
+    fitted.hessians[:, step.output] = sums.hessians[is_shared]
+    fitted.prior_variance[step.output] = weight * learning_rate / step.penalty
+    return fitted

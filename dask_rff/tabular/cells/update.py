@@ -1,190 +1,247 @@
-"""Updating the grids by passes over the rows that the sample left out.
+"""Updating the grids' values with rows that they were not fitted on, by passes over those rows.
 
-The sample has given each cell a value, and holds it there with some firmness. The other rows then
-move it as far as their own evidence outweighs that. Grids also gain the cells that only those
-rows are in. Trees have large leaves, which the sample has settled, so they stay as they are.
+The earlier rows leave each cell a value v₀ and a posterior precision k. The update minimises
+
+    Σ w ℓ(y, score) + Σ k (v - v₀)² / 2
+
+over the new rows, which is a Laplace approximation to a fit on both. Grids also gain the cells
+that only new rows fall in. Trees have large leaves, which are already well estimated, so they stay.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from dask_rff.fit.losses import Loss
 from dask_rff.linear.glm.lbfgs import Evaluation, Inverse, descend
-from dask_rff.tabular.cells.predictor import MOST_CELLS, Cells, Grid, gather, keys_of, scatter
+from dask_rff.numerics.reduction import NamedArrays, Reduction
+from dask_rff.tabular.cells.lookup import Grid, add_cell_values, add_to_cells, cell_keys
+from dask_rff.tabular.cells.predictor import MAX_CELLS, ROWS_PER_BATCH, Cells
 from dask_rff.utils.arrays import Array, row_slices
 from dask_rff.utils.saved import saved_as
 
-MOST_PASSES, _TOLERANCE, _REMEMBERED_STEPS = 7, 1e-3, 4
-_BLOCK_ROWS, _SPARE_CELLS = 4096, 2000
-# The firmness of a cell that its own rows are to decide.
-_FREE = 0.1
+# The documented limit on gradient passes. They end sooner once the scores are within `_TOLERANCE`.
+MAX_PASSES = 7
+_TOLERANCE = 1e-3
+# L-BFGS keeps two arrays as large as the grids for each step that it remembers.
+_LBFGS_MEMORY = 4
+# Later rows may bring new categories and days, so each grid has room for this many extra cells.
+_SPARE_CELLS = 2000
+# The estimate of the unseen cells is a lower bound, so it is raised by this factor.
+_CHAO_MARGIN = 1.5
+# The prior precision of a cell that its rows are to decide alone: a tenth of one row's.
+_WEAK_PRIOR = 0.1
+
+# For each grid, ascending keys of cells, and the number of rows in each.
+_CountsByGrid: TypeAlias = list[tuple[Array, Array]]
 
 
-class Binned(NamedTuple):
-    """A span's rows, as every pass takes them."""
+class BinnedBlock(NamedTuple):
+    """The n new rows of one task, as every pass takes them."""
 
-    axes: Array
-    # The scores of the kernel and the trees.
-    fixed: Array
+    # Axes × n.
+    binned: Array
+    # n×P: the scores of the kernel and the trees, which do not change.
+    offsets: Array
     Y: Array
     weights: Array
 
 
-@saved_as("firmness", "cells priors n_thin")
+@saved_as("firmness", "cells priors n_thin", n_thin="singletons_and_doubletons")
 @dataclass(frozen=True, eq=False)
-class Firmness:
-    """How firmly the rows and the penalty hold the values of the grids."""
+class PosteriorPrecision:
+    """The inverse variances of the grids' values, given the rows so far."""
 
-    # Cells × outputs, and for a new cell of each grid, grids × outputs.
+    # Cells × outputs.
     cells: Array
+    # Grids × outputs: the prior precision, which a new cell starts with.
     priors: Array
-    # For each grid, how many cells of the sample had one row, and how many two.
-    n_thin: Array
+    # Grids × 2: the numbers of cells that had exactly one row, and exactly two.
+    singletons_and_doubletons: Array
 
-    def n_missing(self, growth: float) -> Array:
-        """Return a generous guess (Chao 1984) at the cells that so many times the rows add."""
-        singles, doubles = self.n_thin.T.astype(float)
-        unseen = np.minimum(growth * singles, 1.5 * (singles + singles**2 / (2 * doubles + 2)))
-        # Later rows may well bring levels and days of their own.
+    def expected_new_cells(self, growth: float) -> Array:
+        """Return a generous bound on each grid's new cells, if the rows grow by this factor.
+
+        It is the lesser of the Good-Turing rate and Chao's (1984) estimate of unseen species.
+        """
+        singletons, doubletons = self.singletons_and_doubletons.T.astype(float)
+        chao = singletons + singletons**2 / (2 * doubletons + 2)
+        unseen = np.minimum(growth * singletons, _CHAO_MARGIN * chao)
         return (unseen + _SPARE_CELLS).astype(int)
 
 
-# Runs a function on the `Binned` of every span, and merges the results.
-RunPass = Callable[[str, Callable[[Any], Any], Callable[[Any, Any], Any]], Any]
-# For each grid, some keys in order and how many rows have each.
-_Counts = list[tuple[Array, Array]]
+def add_empty_grid(
+    grids: Cells, precision: PosteriorPrecision, grid: Grid
+) -> tuple[Cells, PosteriorPrecision]:
+    """Add a grid with no cells yet and a weak prior, unless it was added in this way before."""
+    if (grid, 0.0) in zip(grids.grids, grids.gains, strict=True):
+        return grids, precision
+    grids = replace(
+        grids, grids=(*grids.grids, grid), gains=(*grids.gains, 0.0), sizes=(*grids.sizes, 0)
+    )
+    one_more_row = (0, 1), (0, 0)
+    priors = np.pad(precision.priors, one_more_row, constant_values=_WEAK_PRIOR)
+    rare_cells = np.pad(precision.singletons_and_doubletons, one_more_row)
+    return grids, PosteriorPrecision(precision.cells, priors, rare_cells)
+
+
+def add_new_cells(
+    grids: Cells, precision: PosteriorPrecision, growth: float, rows: Reduction[BinnedBlock]
+) -> tuple[Cells, PosteriorPrecision]:
+    """In one pass, add the cells that several new rows share, each with the value 0.
+
+    With the new rows the total grows by the factor `growth`. If there is not room for every cell,
+    the grids with the most gain for each cell come first.
+    """
+    wanted = precision.expected_new_cells(growth)
+    room = max(MAX_CELLS // grids.n_outputs - len(grids.keys), 0)
+    quotas = np.zeros_like(wanted)
+    for grid in np.argsort(-np.array(grids.gains) / wanted):
+        quotas[grid] = min(wanted[grid], room - quotas.sum())
+
+    counter = _NewCellCounter(grids, quotas.tolist())
+    new_keys = [keys[counts > 1] for keys, counts in rows.reduce("cells", counter, counter.merge)]
+    n_new = [len(keys) for keys in new_keys]
+    # Each grid's new cells go after its old ones.
+    positions = np.repeat(1 + np.cumsum(grids.sizes), n_new)
+    extended = replace(
+        grids,
+        sizes=tuple(np.add(grids.sizes, n_new).tolist()),
+        keys=np.insert(grids.keys, positions, np.concatenate(new_keys)),
+        values=np.insert(grids.values, positions, 0, axis=0),
+    )
+    new_precisions = precision.priors.repeat(n_new, axis=0)
+    cell_precisions = np.insert(precision.cells, positions, new_precisions, axis=0)
+    return extended, replace(precision, cells=cell_precisions)
 
 
 @dataclass(frozen=True, eq=False)
-class NewKeys:
-    """Counts the rows in the cells that each grid lacks, for up to its `quota` of those."""
+class _NewCellCounter:
+    """Counts the rows in the cells that each grid lacks, for up to its quota of those cells."""
 
-    cells: Cells
+    grids: Cells
     quotas: list[int]
 
-    def __call__(self, piece: Any) -> _Counts:
-        axes, counts, first = Binned._make(piece).axes, [], 1
-        for grid, size, quota in zip(self.cells.grids, self.cells.sizes, self.quotas, strict=True):
-            keys, n_rows = np.unique(keys_of(axes, grid) if quota else [], return_counts=True)
-            is_new = ~np.isin(keys, self.cells.keys[first : first + size], assume_unique=True)
-            counts.append((keys[is_new][:quota].astype(np.int64), n_rows[is_new][:quota]))
-            first += size
-        return counts
+    def __call__(self, block: BinnedBlock) -> _CountsByGrid:
+        counts_by_grid = []
+        old_keys_by_grid = np.split(self.grids.keys[1:], np.cumsum(self.grids.sizes)[:-1])
+        for grid, old_keys, quota in zip(
+            self.grids.grids, old_keys_by_grid, self.quotas, strict=True
+        ):
+            row_keys = cell_keys(block.binned, grid) if quota else np.empty(0, np.int64)
+            keys, counts = np.unique(row_keys, return_counts=True)
+            is_new = ~np.isin(keys, old_keys, assume_unique=True)
+            counts_by_grid.append((keys[is_new][:quota], counts[is_new][:quota]))
+        return counts_by_grid
 
-    def merge(self, first: _Counts, second: _Counts) -> _Counts:
-        """Keep the least keys, which are the same whichever way the spans are merged."""
+    def merge(self, first: _CountsByGrid, second: _CountsByGrid) -> _CountsByGrid:
+        """Keep the smallest keys, which are the same in whichever order blocks are merged."""
         merged = []
-        for one, other, quota in zip(first, second, self.quotas, strict=True):
-            keys, places = np.unique(np.append(one[0], other[0]), return_inverse=True)
-            merged.append((keys[:quota], np.bincount(places, np.append(one[1], other[1]))[:quota]))
+        for (keys, counts), (more_keys, more_counts), quota in zip(
+            first, second, self.quotas, strict=True
+        ):
+            distinct, positions = np.unique(np.append(keys, more_keys), return_inverse=True)
+            totals = np.bincount(positions, np.append(counts, more_counts))
+            merged.append((distinct[:quota], totals[:quota]))
         return merged
 
 
-def with_free_grid(cells: Cells, firmness: Firmness, grid: Grid) -> tuple[Cells, Firmness]:
-    """Return both with this grid, which has no cells yet and hardly holds those that it gets."""
-    if (grid, 0.0) in zip(cells.grids, cells.gains, strict=True):
-        return cells, firmness
-    grids, gains, sizes = (*cells.grids, grid), (*cells.gains, 0.0), (*cells.sizes, 0)
-    priors = np.pad(firmness.priors, ((0, 1), (0, 0)), constant_values=_FREE)
-    firmness = Firmness(firmness.cells, priors, np.pad(firmness.n_thin, ((0, 1), (0, 0))))
-    return replace(cells, grids=grids, gains=gains, sizes=sizes), firmness
-
-
-def with_new_cells(
-    cells: Cells, firmness: Firmness, growth: float, run: RunPass
-) -> tuple[Cells, Firmness]:
-    """Return both with the cells that several other rows are in, which raise N by `growth`."""
-    wanted, P = firmness.n_missing(growth), cells.n_outputs
-    quotas, room = np.zeros_like(wanted), max(MOST_CELLS // P - len(cells.keys), 0)
-    for grid in np.argsort(-np.array(cells.gains) / wanted):
-        quotas[grid] = min(wanted[grid], room - quotas.sum())
-    finder = NewKeys(cells, quotas.tolist())
-    new = [keys[counts > 1] for keys, counts in run("cells", finder, finder.merge)]
-    places = np.repeat(1 + np.cumsum(cells.sizes), n_new := list(map(len, new)))
-    keys, values = (
-        np.insert(cells.keys, places, np.concatenate(new)),
-        np.insert(cells.values, places, 0, 0),
-    )
-    held = np.insert(firmness.cells, places, firmness.priors.repeat(n_new, axis=0), axis=0)
-    sizes = tuple(np.add(cells.sizes, n_new).tolist())
-    return replace(cells, sizes=sizes, keys=keys, values=values), replace(firmness, cells=held)
-
-
-@dataclass(frozen=True, eq=False)
-class CellGradient:
-    """Takes a span to its loss and its slopes in each cell, with their curvatures if asked."""
-
-    cells: Cells
-    loss: Loss
-    with_curvature: bool
-
-    def __call__(self, piece: Any) -> dict[str, Array]:
-        binned, (n_cells, P), value = Binned._make(piece), self.cells.values.shape, 0.0
-        sums, curvature = np.zeros((n_cells, P * (1 + self.with_curvature)), np.float32), 0.0
-        for rows in row_slices(len(binned.Y), _BLOCK_ROWS):
-            scores, Y, weights = binned.fixed[rows].copy(), binned.Y[rows], binned.weights[rows]
-            for cells in (found := list(self.cells.of(np.ascontiguousarray(binned.axes[:, rows])))):
-                gather(scores, self.cells.values, cells)
-            value += float(weights @ self.loss.value(Y, scores).sum(axis=1))
-            terms = weights[:, None] * np.hstack(self.loss.newton_terms(Y, scores))
-            curvature += terms[:, P:].sum()
-            entries = np.ascontiguousarray(terms[:, : sums.shape[1]])
-            for cells in found:
-                scatter(sums, entries, cells, np.array([[0, len(Y)]], np.int64))
-        return {"totals": np.array([value, curvature]), "sums": sums}
-
-
-def _added(first: dict[str, Array], second: dict[str, Array]) -> dict[str, Array]:
-    return {name: first[name] + second[name] for name in first}
+def update_values(
+    grids: Cells,
+    precision: PosteriorPrecision,
+    loss: Loss,
+    rows: Reduction[BinnedBlock],
+    max_passes: int,
+) -> tuple[Cells, PosteriorPrecision]:
+    """Minimise this module's objective by L-BFGS, and add the new rows to the precision."""
+    objective = _UpdateObjective(grids, precision.cells, loss, rows)
+    no_change = np.zeros_like(grids.values)
+    change = descend(objective, no_change, _TOLERANCE, max_passes, _LBFGS_MEMORY).point
+    cell_precisions = precision.cells + objective.cell_hessians
+    return objective.grids_at(change), replace(precision, cells=cell_precisions)
 
 
 @dataclass(eq=False)
-class Update:
-    """The objective, at points that are the changes to the values of the cells."""
+class _UpdateObjective:
+    """The objective of `descend`, as a function of v - v₀ (cells × outputs)."""
 
-    cells: Cells
-    firmness: Firmness
+    grids: Cells
+    cell_precisions: Array
     loss: Loss
-    run: RunPass
-    # Those of the rows in each cell, once they are known.
-    curvatures: Any = 0.0
-    # The preconditioner is made once.
+    rows: Reduction[BinnedBlock]
+    # The sums of the new rows' Hessians in each cell, once the first pass has found them.
+    cell_hessians: Array | float = 0.0
+    # The preconditioner is never renewed.
     passes_per_inverse = math.inf
-
-    def solved(self, most_passes: int) -> tuple[Cells, Firmness]:
-        start = np.zeros_like(self.cells.values)
-        point = descend(self, start, _TOLERANCE, most_passes, _REMEMBERED_STEPS).point
-        return self._moved(point), replace(
-            self.firmness, cells=self.firmness.cells + self.curvatures
-        )
 
     @property
     def is_quadratic(self) -> bool:
         return self.loss.is_quadratic
 
+    def grids_at(self, change: Array) -> Cells:
+        values = (self.grids.values + change).astype(np.float32)
+        # Cell 0 stands for the cells that a grid lacks.
+        values[0] = 0
+        return self.grids.with_values(values)
+
     def evaluate(self, point: Array, with_sample: bool) -> Evaluation:
-        found = self.run(
-            "gradient", CellGradient(self._moved(point), self.loss, with_sample), _added
+        task = _CellDerivatives(self.grids_at(point), self.loss, with_hessians=with_sample)
+        result = self.rows.reduce_to_arrays("gradient", task, _add_arrays, dict)
+        total_loss, total_hessian = result["totals"]
+        gradients, hessians = np.hsplit(result["sums"], [point.shape[1]])
+        prior_gradients = self.cell_precisions * point
+        return Evaluation(
+            point,
+            total_loss + float(np.vdot(prior_gradients, point)) / 2,
+            gradients + prior_gradients,
+            np.array([total_hessian + 1e-30]),
+            hessians if with_sample else None,
         )
-        (slopes, curvatures), pull = (
-            np.hsplit(found["sums"], [point.shape[1]]),
-            self.firmness.cells * point,
-        )
-        value = found["totals"][0] + float(np.vdot(pull, point)) / 2
-        sample = curvatures if with_sample else None
-        return Evaluation(point, value, slopes + pull, found["totals"][1:] + 1e-30, sample)
 
     def inverse(self, at: Evaluation) -> Inverse:
-        """A row's residual is shared by all its cells, so each cell takes a part of its step."""
-        self.curvatures = at.sample
-        diagonal = self.firmness.cells + math.sqrt(len(self.cells.grids)) * at.sample
+        """Return a diagonal preconditioner, damped since all of a row's cells fit its residual."""
+        self.cell_hessians = at.sample
+        diagonal = self.cell_precisions + math.sqrt(len(self.grids.grids)) * at.sample
         return lambda gradient: gradient / diagonal
 
-    def _moved(self, point: Array) -> Cells:
-        values = (self.cells.values + point).astype(np.float32)
-        values[0] = 0
-        return self.cells.with_values(values)
+
+@dataclass(frozen=True, eq=False)
+class _CellDerivatives:
+    """The task of a gradient pass.
+
+    It returns "totals", the block's loss and Hessian, and "sums": for each cell, P gradients and
+    then, if asked, P Hessians.
+    """
+
+    grids: Cells
+    loss: Loss
+    with_hessians: bool
+
+    def __call__(self, block: BinnedBlock) -> NamedArrays:
+        n_cells, n_outputs = self.grids.values.shape
+        width = 2 * n_outputs if self.with_hessians else n_outputs
+        sums = np.zeros((n_cells, width), np.float32)
+        total_loss = 0.0
+        total_hessian = 0.0
+        for rows in row_slices(len(block.Y), ROWS_PER_BATCH):
+            Y = block.Y[rows]
+            weights = block.weights[rows]
+            cell_batches = list(self.grids.find(np.ascontiguousarray(block.binned[:, rows])))
+            scores = block.offsets[rows].copy()
+            for cells in cell_batches:
+                add_cell_values(scores, self.grids.values, cells)
+
+            total_loss += float(weights @ self.loss.value(Y, scores).sum(axis=1))
+            derivatives = weights[:, None] * np.hstack(self.loss.newton_terms(Y, scores))
+            total_hessian += derivatives[:, n_outputs:].sum()
+            entries = np.ascontiguousarray(derivatives[:, :width])
+            all_rows = np.array([[0, len(Y)]], np.int64)
+            for cells in cell_batches:
+                add_to_cells(sums, entries, cells, all_rows)
+        return {"totals": np.array([total_loss, total_hessian]), "sums": sums}
+
+
+def _add_arrays(first: NamedArrays, second: NamedArrays) -> NamedArrays:
+    return {name: first[name] + second[name] for name in first}

@@ -1,9 +1,25 @@
-"""Encoded rows followed by codes: the exact levels, and the parts of dates, that grids cut by."""
+"""The encoding of a self-tuning model: the encoder's columns, followed by *codes*.
+
+The kernel needs a few standardised columns, which `TableEncoder` gives it. Trees and grids can use
+much more: every category however rare, and each calendar part of a date. A code is one such part
+of one input column, as a plain number.
+
+| Input    | Part                                         | Value                              |
+|----------|----------------------------------------------|------------------------------------|
+| Category | "level"                                      | A 31-bit hash of its name          |
+| Number   | "value"                                      | A 31-bit hash of the number        |
+| Number   | "time"                                       | The number, if `time=` names it    |
+| Date     | "time", "day"                                | Seconds and days since 1970        |
+| Date     | "instant"                                    | The seconds, modulo 2³¹            |
+| Date     | "day of year", "day of month", "time of day" | Days or seconds from 0             |
+
+The names of the parts are saved with a model.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,57 +31,70 @@ from dask_rff.encoding.table import Encoding
 from dask_rff.inputs.grammar.levels import tidied
 from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.inputs.raw import TEXT, RawRows
+from dask_rff.tabular.cells.axes import ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
 from dask_rff.utils.arrays import Array, Matrix, column_name
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import fields_alone
 from dask_rff.utils.saved import saved_as
 
-_DAY = 86_400
-# The codes whose values are only equal or not. The others have an order.
-EXACT_PARTS = ("level", "value", "day", "instant")
+_SECONDS_PER_DAY = 86_400
+# The code of a missing number or date. A missing category is a category of its own.
+MISSING_CODE = -1
+# The parts whose values are only equal or unequal. The others have an order.
+_EXACT_PARTS = ("level", "value", "day", "instant")
 _DATE_PARTS = ("time", "day", "instant", "day of year", "day of month", "time of day")
-# A column in which more of the rows than this have a value of their own only names them.
-_MOST_DISTINCT = 0.98
+# An exact code with more distinct values than this share of the rows only identifies them.
+_MAX_DISTINCT_SHARE = 0.98
+
+# Takes the values of one input column to an array for each of its codes.
+_Coder: TypeAlias = Callable[[pa.Array], list[Array]]
 
 
 @saved_as("coded_encoding", "plain codes")
 @dataclass(frozen=True, eq=False)
 class Coded:
+    """The frozen function from raw rows to the encoder's columns and then the codes."""
+
     plain: Encoding
-    # For each code, the position of its input column and the part of it that is taken.
+    # For each code, the position of its input column and the name of its part.
     codes: tuple[tuple[int, str], ...]
 
-    @classmethod
-    def of(cls, plain: Encoding, X: Matrix, time: int | None = None) -> Self:
-        """Return the encoding with those codes that tell something of these raw rows.
+    __getstate__ = fields_alone
 
-        The column at the position `time` is a time, even if it holds numbers.
+    @classmethod
+    def of(cls, plain: Encoding, X: Matrix, time_column: int | None = None) -> Self:
+        """Return the encoding with every code that is informative in these raw rows.
+
+        The input at the position `time_column` gets a "time" code even if it holds numbers.
         """
         codes = []
-        for i, (column, values) in enumerate(
-            zip(plain.columns, RawRows.of(X).columns, strict=True)
-        ):
-            parts = _parts_of(column, values) + ["time"] * (i == time and column.kind == "number")
-            found = _coder(column, column_name(i, plain.names), parts)(values) if parts else []
-            counts = {part: len(pd.unique(own)) for part, own in zip(parts, found, strict=True)}
-            # Ranked bins already tell fewer values apart.
-            fewest = {"value": BINS, "instant": counts.get("day", 0)}
-            for part, count in counts.items():
-                is_naming = part in EXACT_PARTS and count > _MOST_DISTINCT * len(values)
-                codes += [(i, part)] * (count > fewest.get(part, 1) and not is_naming)
+        for position, values in enumerate(RawRows.of(X).columns):
+            column = plain.columns[position]
+            parts = _candidate_parts(column, values)
+            if position == time_column and isinstance(column, Numbers):
+                parts.append("time")
+            if parts:
+                coder = _coder(column, column_name(position, plain.names), parts)
+                coded = dict(zip(parts, coder(values), strict=True))
+                codes += [(position, part) for part in _informative_parts(coded)]
         return cls(plain, tuple(codes))
 
     @cached_property
     def sources(self) -> list[tuple[int, str]]:
-        return [*self.plain.sources, *((i, f":{part}") for i, part in self.codes)]
+        """For each encoded column, its input column and a suffix, such as ":weekday" or ":time"."""
+        return [*self.plain.sources, *((position, f":{part}") for position, part in self.codes)]
 
     @cached_property
     def ranks(self) -> list[tuple[int, int]]:
-        """What sorts the columns into an order that does not depend on that of the table."""
-        ranks = dict(zip((i for i, _ in self.plain.sources), self.plain.ranks, strict=True))
-        own = [(ranks.get(i, -1), 1 + position) for position, (i, _) in enumerate(self.codes)]
-        return [*((rank, 0) for rank in self.plain.ranks), *own]
+        """Sort keys of the encoded columns, for an order that does not depend on the table's."""
+        inputs = [position for position, _ in self.plain.sources]
+        rank_of_input = dict(zip(inputs, self.plain.ranks, strict=True))
+        code_ranks = [
+            (rank_of_input.get(position, -1), number)
+            for number, (position, _) in enumerate(self.codes, start=1)
+        ]
+        return [*((rank, 0) for rank in self.plain.ranks), *code_ranks]
 
     @property
     def width(self) -> int:
@@ -79,34 +108,69 @@ class Coded:
     def spellings(self) -> tuple[Spelling, ...]:
         return self.plain.spellings
 
-    def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
-        rows = RawRows.of(X)
-        out, position = np.empty((rows.n_rows, self.width)), self.plain.width
-        out[:, :position] = self.plain(rows)
-        for coder, i in self._coders:
-            for values in coder(rows.columns[i]):
-                out[:, position], position = values, position + 1
-        return out
+    def columns_of_part(self, *parts: str) -> list[int]:
+        """Return the encoded columns that hold these kinds of code, in the canonical order."""
+        numbered = enumerate(self.codes, start=self.plain.width)
+        columns = [column for column, (_, part) in numbered if part in parts]
+        return sorted(columns, key=self.ranks.__getitem__)
 
-    __getstate__ = fields_alone
+    def columns_of_input(self, position: int) -> list[int]:
+        """Return the encoded columns, codes included, that come from one input column."""
+        return [column for column, (source, _) in enumerate(self.sources) if source == position]
+
+    def column_roles(self) -> ColumnRoles:
+        """Return how trees and grids bin each encoded column.
+
+        Codes replace the encoder's one-hot columns and the sines and cosines of its dates. In the
+        canonical order, nothing that is drawn at random depends on the order of the table.
+        """
+        ranked = self.columns_of_part(*(part for part in _DATE_PARTS if part not in _EXACT_PARTS))
+        for column, (position, suffix) in enumerate(self.plain.sources):
+            source = self.columns[position]
+            is_date_wave = isinstance(source, Dates) and suffix not in (":weekday", ":missing")
+            if not (isinstance(source, Levels) or is_date_wave):
+                ranked.append(column)
+        return ColumnRoles(
+            ranked=sorted(ranked, key=self.ranks.__getitem__),
+            ordered=self.columns_of_part("level"),
+            exact=self.columns_of_part(*_EXACT_PARTS),
+            n_kernel_columns=self.plain.width,
+        )
+
+    def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
+        """Return raw rows as float64 (n × width)."""
+        rows = RawRows.of(X)
+        encoded = np.empty((rows.n_rows, self.width))
+        encoded[:, : self.plain.width] = self.plain(rows)
+        column = self.plain.width
+        for position, coder in self._coders.items():
+            for values in coder(rows.columns[position]):
+                encoded[:, column] = values
+                column += 1
+        return encoded
 
     @cached_property
-    def _coders(self) -> list[tuple[Callable[[pa.Array], list[Array]], int]]:
-        parts = {i: [part for j, part in self.codes if j == i] for i, _ in self.codes}
-        names = self.plain.names
-        return [
-            (_coder(self.columns[i], column_name(i, names), own), i) for i, own in parts.items()
-        ]
+    def _coders(self) -> dict[int, _Coder]:
+        parts_of_input: dict[int, list[str]] = {}
+        for position, part in self.codes:
+            parts_of_input.setdefault(position, []).append(part)
+        return {
+            position: _coder(self.columns[position], column_name(position, self.plain.names), parts)
+            for position, parts in parts_of_input.items()
+        }
 
     def for_new_rows(self) -> "Coded":
+        """Return the encoding for predictions, which warns of rows unlike those of the fit."""
         watched = replace(self, plain=self.plain.for_new_rows())
+        # A single row's prediction would otherwise spend most of its time rebuilding these.
         vars(watched).update(sources=self.sources, _coders=self._coders)
         return watched
 
     def strict(self) -> "Coded":
         return self
 
-    def definition(self) -> tuple[Any, ...]:
+    def definition(self) -> tuple[object, ...]:
+        """Return all that decides the function, for the digest of a checkpoint."""
         return *self.plain.definition(), repr(self.codes)
 
 
@@ -117,49 +181,77 @@ def possible_parts(column: Column) -> tuple[str, ...]:
     return ("value", "time") if isinstance(column, Numbers) else ("level",)
 
 
-def _parts_of(column: Column, values: pa.Array) -> list[str]:
-    if isinstance(column, Dates | Numbers):
-        return list(_DATE_PARTS) if isinstance(column, Dates) else ["value"]
-    # Text with a million levels looks like names to the encoder's smaller sample.
+def _candidate_parts(column: Column, values: pa.Array) -> list[str]:
+    if isinstance(column, Dates):
+        return list(_DATE_PARTS)
+    if isinstance(column, Numbers):
+        return ["value"]
+    # The encoder drops text with very many categories, which its smaller sample takes for ids.
     is_text = values.type == TEXT or pa.types.is_dictionary(values.type)
-    return ["level"] * (isinstance(column, Levels) or is_text)
+    return ["level"] if isinstance(column, Levels) or is_text else []
 
 
-def _coder(column: Column, label: str, parts: list[str]) -> Callable[[pa.Array], list[Array]]:
-    """Return what gives these parts of a column. A gap has the code -1, or as a level its own."""
-    levels = cells.ByLevel(partial(_level_codes, column))
-
-    def codes(values: pa.Array) -> list[Array]:
-        if isinstance(column, Dates):
-            seconds = cells.read_dates(values, label, column.spelling)[0]
-            days, rest = np.divmod(np.where(is_gap := np.isnan(seconds), 0, seconds), _DAY)
-            return [np.where(is_gap, -1, _of_date(days, rest, part)) for part in parts]
-        if isinstance(column, Numbers):
-            numbers = cells.read_numbers(values, label, column.spelling)
-            each = (numbers if part == "time" else _hashed(numbers + 0.0) for part in parts)
-            return [np.where(np.isnan(numbers), -1, own) for own in each]
-        return [levels(values)]
-
-    return codes
+def _informative_parts(coded: dict[str, Array]) -> list[str]:
+    """Return the parts of one column that say more than the others, and do not identify rows."""
+    n_distinct = {part: len(pd.unique(values)) for part, values in coded.items()}
+    # Ranked bins already tell this many numbers apart, and "day" this many instants.
+    n_already_known = {"value": BINS, "instant": n_distinct.get("day", 0)}
+    informative = []
+    for part, values in coded.items():
+        is_id = part in _EXACT_PARTS and n_distinct[part] > _MAX_DISTINCT_SHARE * len(values)
+        if n_distinct[part] > n_already_known.get(part, 1) and not is_id:
+            informative.append(part)
+    return informative
 
 
-def _level_codes(column: Column, texts: pa.Array) -> Array:
-    names = tidied(texts).to_numpy(zero_copy_only=False)
-    if isinstance(column, Levels):
-        # A frequent level has one code however it is typed.
-        is_known = (found := column.find(texts)) < len(column.levels)
-        names[is_known] = np.array(column.levels, object)[found[is_known]]
-    return _hashed(names)
+def _coder(column: Column, label: str, parts: list[str]) -> _Coder:
+    """Return the function that gives these parts of a column. `label` names it in errors."""
+    if isinstance(column, Dates):
+        return partial(_date_codes, column, label, parts)
+    if isinstance(column, Numbers):
+        return partial(_number_codes, column, label, parts)
+    code_of_category = cells.ByLevel(partial(_category_codes, column))
+    return lambda values: [code_of_category(values)]
 
 
-def _of_date(days: Array, seconds: Array, part: str) -> Array:
+def _date_codes(column: Dates, label: str, parts: list[str], values: pa.Array) -> list[Array]:
+    times = cells.read_dates(values, label, column.spelling)[0]
+    is_missing = np.isnan(times)
+    days, seconds = np.divmod(np.where(is_missing, 0, times), _SECONDS_PER_DAY)
+    return [np.where(is_missing, MISSING_CODE, _date_part(days, seconds, part)) for part in parts]
+
+
+def _date_part(days: Array, seconds: Array, part: str) -> Array:
+    """Return one part of the dates that are these days since 1970, and seconds since midnight."""
     if part in ("day of year", "day of month"):
         dates = days.astype("datetime64[D]")
-        return (dates - dates.astype(f"datetime64[{'Y' if 'year' in part else 'M'}]")).astype(float)
-    time = days * _DAY + seconds
-    return {"time": time, "day": days, "time of day": seconds, "instant": time % 2**31}[part]
+        period = "datetime64[Y]" if part == "day of year" else "datetime64[M]"
+        return (dates - dates.astype(period)).astype(float)
+    if part == "day":
+        return days
+    if part == "time of day":
+        return seconds
+    times = days * _SECONDS_PER_DAY + seconds
+    return times % 2**31 if part == "instant" else times
 
 
-def _hashed(values: Array) -> Array:
-    """Return 31 bits for each value, which are the same in every process."""
+def _number_codes(column: Numbers, label: str, parts: list[str], values: pa.Array) -> list[Array]:
+    numbers = cells.read_numbers(values, label, column.spelling)
+    # Adding 0 makes -0.0 hash as 0.0 does.
+    codes = [numbers if part == "time" else hash_codes(numbers + 0.0) for part in parts]
+    return [np.where(np.isnan(numbers), MISSING_CODE, code) for code in codes]
+
+
+def _category_codes(column: Column, texts: pa.Array) -> Array:
+    names = tidied(texts).to_numpy(zero_copy_only=False)
+    if isinstance(column, Levels):
+        # A frequent category has one code, however it is spelt.
+        positions = column.find(texts)
+        is_known = positions < len(column.levels)
+        names[is_known] = np.array(column.levels, object)[positions[is_known]]
+    return hash_codes(names)
+
+
+def hash_codes(values: Array) -> Array:
+    """Return a 31-bit hash of each value, which is the same in every process."""
     return (pd.util.hash_array(values, categorize=False) >> np.uint64(33)).astype(np.int64)

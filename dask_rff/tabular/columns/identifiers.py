@@ -1,4 +1,8 @@
-"""Finding the numbers that name subjects: each value has an effect unlike its neighbours'."""
+"""Finding numeric columns whose values name subjects, such as patient or shop numbers.
+
+In such a column each value has its own effect on y, unrelated to the effects of the values next to
+it. In a true quantity, neighbouring values have similar effects.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,61 +14,98 @@ from dask_rff.encoding.columns import Numbers
 from dask_rff.encoding.deciding import learn_column
 from dask_rff.encoding.table import Encoding
 from dask_rff.inputs.raw import RawRows
+from dask_rff.numerics.paired_test import is_improvement
+from dask_rff.tabular.rows import every_nth
 from dask_rff.utils.arrays import Array, Matrix, column_name
 
-# A column of so many levels is likely to have new ones.
-MANY_LEVELS = 15
-# Trees and grids see every level, so the kernel needs only the most frequent.
-MOST_MARKED = 12
-_ROWS_PER_SUBJECT, _MOST_ROWS = 3, 100_000
-# No subject has more than the first share of the rows. Ids explain the second of the variance.
-_LARGEST_SHARE, _LEAST_EXPLAINED = 0.2, 0.05
+# A column with this many categories is likely to have new ones later. A heuristic.
+MIN_SUBJECTS = 15
+# Trees and grids see every category, so the kernel needs one-hot columns for only this many.
+MAX_ONE_HOT_CATEGORIES = 12
+# Subjects have several rows each on average, and none has a large share of the table.
+_MIN_ROWS_PER_SUBJECT = 3
+_MAX_SHARE_OF_ONE_SUBJECT = 0.2
+# The documented share of the variance of y from which ids are treated as categories.
+_MIN_EXPLAINED_SHARE = 0.05
+# This many rows estimate the variances well enough.
+_MAX_ROWS = 100_000
+# For normal effects, the mean of the squared steps is 2.2 times their median. This allows more.
+_MAX_MEAN_OVER_MEDIAN = 4
+# Larger floats are written with exponents, and would not match their own text as categories.
+_MAX_IDENTIFIER = 1e15
 
 
-class Effects(NamedTuple):
-    """Variances of the means of y by the value of a column."""
+class _ValueMeans(NamedTuple):
+    """The rows grouped by their distinct values of x, in ascending order."""
 
-    # The part that neighbouring values do not share, the whole, and what chance adds to each.
-    own: float = 0.0
-    whole: float = 0.0
-    chance: float = 0.0
-
-    @classmethod
-    def of(cls, x: Array, y: Array) -> "Effects":
-        """They are all zero unless there are many values, which repeat and are none too common."""
-        x, y = (own[:: 1 + len(x) // _MOST_ROWS] for own in (x, y))
-        _, places, counts = np.unique(x, return_inverse=True, return_counts=True)
-        is_even = counts.max() <= _LARGEST_SHARE * len(x)
-        if not (is_even and MANY_LEVELS <= len(counts) <= len(x) / _ROWS_PER_SUBJECT):
-            return cls()
-        means = np.bincount(places, y) / counts
-        noise = np.square(y - means[places]).sum() / (len(x) - len(counts))
-        weights = 2 / (1 / counts[1:] + 1 / counts[:-1])
-        # A few sharp peaks, as at the rush hours, leave the median step small.
-        steps = np.diff(means) ** 2 / 2
-        own = min(np.average(steps, weights=weights), 4 * np.median(steps))
-        chance = noise / weights.mean()
-        return cls(own - chance, y.var() - noise, chance)
-
-    @property
-    def are_of_subjects(self) -> bool:
-        return self.own > max(2 * self.chance, self.whole / 2)
+    value_of_row: Array
+    counts: Array
+    sums: Array
 
 
-def with_subjects(plain: Encoding, X: Matrix, Y: Array, time: int | None) -> Encoding:
-    """Return the encoding in which whole numbers are levels, if they name subjects.
+def subject_variance(x: Array, y: Array) -> float:
+    """Return the variance of the effects on y that neighbouring values of x do not share.
 
-    As a number, each id would get a narrow bump of the kernel, and a new one any score at all.
+    It is 0 unless the values look like subjects: that variance is over half of all that x
+    explains, and a value's other rows predict a row significantly better than its neighbours do.
     """
-    columns = list(plain.columns)
-    for i, values in enumerate(RawRows.of(X).columns):
-        if isinstance(own := columns[i], Numbers) and i != time:
-            x = cells.read_numbers(values, label := column_name(i, plain.names), own.spelling)
-            # Larger floats are written with exponents, and would not match their own text.
-            is_whole = not (np.nan_to_num(x % 1).any() or (np.abs(x) >= 1e15).any())
-            effects = Effects.of(x, Y[:, 0]) if is_whole else Effects()
-            if effects.are_of_subjects and effects.own > _LEAST_EXPLAINED * Y[:, 0].var():
-                columns[i] = learn_column(
-                    values, label, None, most_levels=MOST_MARKED, grouped=False
-                )
-    return replace(plain, columns=tuple(columns))
+    rows = every_nth(len(x), _MAX_ROWS)
+    x = x[rows]
+    y = y[rows]
+    _, value_of_row, counts = np.unique(x, return_inverse=True, return_counts=True)
+    if not MIN_SUBJECTS <= len(counts) <= len(x) / _MIN_ROWS_PER_SUBJECT:
+        return 0.0
+    if counts.max() > _MAX_SHARE_OF_ONE_SUBJECT * len(x):
+        return 0.0
+    groups = _ValueMeans(value_of_row, counts, np.bincount(value_of_row, y))
+    means = groups.sums / counts
+    within_variance = np.square(y - means[value_of_row]).sum() / (len(x) - len(counts))
+
+    # Half the squared step between neighbouring means estimates that variance (von Neumann 1941),
+    # plus the sampling variance of a mean. A few sharp peaks, as at the rush hours, would inflate
+    # the mean step, so the median bounds it.
+    half_squared_steps = np.diff(means) ** 2 / 2
+    harmonic_counts = 2 / (1 / counts[1:] + 1 / counts[:-1])
+    step_variance = min(
+        np.average(half_squared_steps, weights=harmonic_counts),
+        _MAX_MEAN_OVER_MEDIAN * np.median(half_squared_steps),
+    )
+    unshared_variance = step_variance - within_variance / harmonic_counts.mean()
+    explained_variance = max(y.var() - within_variance, 0)
+    if unshared_variance > explained_variance / 2 and _beats_neighbours(groups, y):
+        return float(unshared_variance)
+    return 0.0
+
+
+def _beats_neighbours(groups: _ValueMeans, y: Array) -> bool:
+    """Test the leave-one-out mean of each row's value against the mean of the next value's rows."""
+    has_other_rows = groups.counts[groups.value_of_row] > 1
+    value = groups.value_of_row[has_other_rows]
+    y = y[has_other_rows]
+    leave_one_out_means = (groups.sums[value] - y) / (groups.counts[value] - 1)
+    next_means = np.roll(groups.sums / groups.counts, -1)[value]
+    return is_improvement(np.square(y - next_means), np.square(y - leave_one_out_means))
+
+
+def with_identifiers_as_categories(
+    encoding: Encoding, X: Matrix, y: Array, time_column: int | None
+) -> Encoding:
+    """Return the encoding in which columns of whole numbers that name subjects are categories.
+
+    As a number, each id would get a narrow bump of the kernel, and a new id any score at all.
+    `X` holds raw rows, and `y` one numeric target.
+    """
+    columns = list(encoding.columns)
+    for position, values in enumerate(RawRows.of(X).columns):
+        column = columns[position]
+        if not isinstance(column, Numbers) or position == time_column:
+            continue
+        label = column_name(position, encoding.names)
+        x = cells.read_numbers(values, label, column.spelling)
+        if np.nan_to_num(x % 1).any() or (np.abs(x) >= _MAX_IDENTIFIER).any():
+            continue
+        if subject_variance(x, y) > _MIN_EXPLAINED_SHARE * y.var():
+            columns[position] = learn_column(
+                values, label, None, most_levels=MAX_ONE_HOT_CATEGORIES, grouped=False
+            )
+    return replace(encoding, columns=tuple(columns))

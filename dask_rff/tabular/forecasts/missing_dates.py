@@ -1,74 +1,99 @@
-"""Rows whose date is missing or stray, which must not decide how a trend is fitted."""
+"""Down-weighting rows whose date is missing, or is an outlier such as 2099-12-31.
+
+If the date explains much of y, a row without one has a larger residual variance. So it gets a
+smaller weight, as in generalised least squares. Otherwise the errors of a few such rows would
+choose trees over the kernel that carries a trend.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from dask_rff.tabular.columns.codes import Coded
-from dask_rff.tabular.examples import Examples
+from dask_rff.tabular.columns.codes import MISSING_CODE, Coded
+from dask_rff.tabular.rows import EncodedRows
 from dask_rff.utils.arrays import Array
 
-_ROWS_PER_PERIOD, _MOST_PERIODS, _LEAST_WEIGHT = 8, 100, 1e-3
-# A date that leaves more than this share of the variance of y is not missed much.
-_MOST_UNEXPLAINED = 0.5
-# Undated rows that are rarer than this are slips, and not worth a model of their own.
-_RARE = 0.02
+# These are heuristics. The variance at a fixed date is measured within up to 100 short periods.
+_ROWS_PER_PERIOD = 8
+_MAX_PERIODS = 100
+# A date matters if it leaves less than this share of the variance of y.
+_MAX_UNEXPLAINED_SHARE = 0.5
+# Undated rows that are rarer than this share are taken for errors, and get the least weight.
+_RARE_SHARE = 0.02
+_MIN_WEIGHT = 1e-3
+# A gap separates outlying dates if it is longer than the range between these quantiles.
+_CENTRAL_QUANTILES = (0.05, 0.95)
 
 
-def bulk_of(times: Array) -> tuple[float, float]:
-    """Return the first and the last time, without strays such as 2099-12-31.
-
-    Those lie beyond a gap that is longer than the span of the middle nine tenths of the rows.
-    """
-    if len(times := times[times != -1]) == 0:
+def main_time_range(times: Array) -> tuple[float, float]:
+    """Return the first and the last time, without missing values and outliers."""
+    times = times[times != MISSING_CODE]
+    if len(times) == 0:
         return 0.0, 0.0
-    low, high = np.quantile(times, [0.05, 0.95], method="nearest")
-    is_gap = np.diff(times := np.unique(times)) > (high - low or np.inf)
-    bulk = next(run for run in np.split(times, np.flatnonzero(is_gap) + 1) if run[-1] >= low)
-    return float(bulk[0]), float(bulk[-1])
+    low, high = np.quantile(times, _CENTRAL_QUANTILES, method="nearest")
+    distinct = np.unique(times)
+    is_long_gap = np.diff(distinct) > (high - low or np.inf)
+    clusters = np.split(distinct, np.flatnonzero(is_long_gap) + 1)
+    main = next(cluster for cluster in clusters if cluster[-1] >= low)
+    return float(main[0]), float(main[-1])
 
 
-def is_within(times: Array, bulk: tuple[float, float]) -> Array:
-    """A gap has the time -1."""
-    return (times != -1) & (bulk[0] <= times) & (times <= bulk[1])
+def is_in_range(times: Array, time_range: tuple[float, float]) -> Array:
+    """Return which times are present, and within the range."""
+    first, last = time_range
+    return (times != MISSING_CODE) & (first <= times) & (times <= last)
+
+
+class _WeightedDate(NamedTuple):
+    column: int
+    time_range: tuple[float, float]
+    # The factor on the weight of a row outside that range.
+    factor: float
 
 
 @dataclass(frozen=True)
-class Undated:
-    """Without its date a row is noisier, and so weighs less, as in generalised least squares.
+class MissingDateWeights:
+    """The factors on the weights of undated rows, for each date that matters to a regression."""
 
-    Otherwise the errors of a few such rows would choose trees over the kernel that carries a trend.
-    """
-
-    # The encoded column of each date that matters, its bulk, and the weight of a row outside that.
-    dates: tuple[tuple[int, tuple[float, float], float], ...]
+    dates: tuple[_WeightedDate, ...]
 
     @classmethod
-    def of(cls, encoding: Coded, rows: Examples) -> Self:
+    def learn(cls, encoding: Coded, rows: EncodedRows) -> Self:
+        if rows.is_classification:
+            return cls(())
         dates = []
-        for j, (_, part) in enumerate(() if rows.is_labelled else encoding.sources):
-            if part != ":time":
+        for column in encoding.columns_of_part("time"):
+            times = rows.X[:, column]
+            time_range = main_time_range(times)
+            is_dated = is_in_range(times, time_range)
+            if is_dated.all():
                 continue
-            times = rows.X[:, j]
-            if (is_dated := is_within(times, bulk := bulk_of(times))).all():
-                continue
-            if (share := _unexplained(times[is_dated], rows.Y[is_dated])) < _MOST_UNEXPLAINED:
-                is_rare = is_dated.sum() > (1 - _RARE) * len(rows)
-                dates.append((j, bulk, _LEAST_WEIGHT if is_rare else max(share, _LEAST_WEIGHT)))
+            share = _unexplained_share(times[is_dated], rows.Y[is_dated])
+            if share < _MAX_UNEXPLAINED_SHARE:
+                are_errors = is_dated.mean() > 1 - _RARE_SHARE
+                factor = _MIN_WEIGHT if are_errors else max(share, _MIN_WEIGHT)
+                dates.append(_WeightedDate(column, time_range, factor))
         return cls(tuple(dates))
 
-    def lightened(self, rows: Examples, power: int = 1) -> Examples:
-        """Return the rows with those weights. A `power` of -1 undoes that."""
-        for j, bulk, weight in self.dates:
-            factors = np.where(is_within(rows.X[:, j], bulk), 1, weight**power)
-            rows = replace(rows, weights=rows.weights * factors)
-        return rows
+    def apply(self, rows: EncodedRows) -> EncodedRows:
+        return replace(rows, weights=rows.weights * self._factors(rows))
+
+    def undo(self, rows: EncodedRows) -> EncodedRows:
+        return replace(rows, weights=rows.weights / self._factors(rows))
+
+    def _factors(self, rows: EncodedRows) -> Array:
+        factors = np.ones(len(rows))
+        for column, time_range, factor in self.dates:
+            factors[~is_in_range(rows.X[:, column], time_range)] *= factor
+        return factors
 
 
-def _unexplained(times: Array, Y: Array) -> float:
+def _unexplained_share(times: Array, Y: Array) -> float:
     """Return the share of the variance of Y that is left within short periods."""
-    count = int(np.clip(len(Y) // _ROWS_PER_PERIOD, 1, _MOST_PERIODS))
-    periods = np.array_split(Y[np.argsort(times, kind="stable")], count)
-    total = Y.var(axis=0).sum() if len(Y) else 0.0
-    return float(np.mean([own.var(axis=0).sum() for own in periods]) / total) if total else 1.0
+    total_variance = Y.var(axis=0).sum() if len(Y) else 0.0
+    if total_variance == 0:
+        return 1.0
+    n_periods = int(np.clip(len(Y) // _ROWS_PER_PERIOD, 1, _MAX_PERIODS))
+    periods = np.array_split(Y[np.argsort(times, kind="stable")], n_periods)
+    return float(np.mean([period.var(axis=0).sum() for period in periods]) / total_variance)

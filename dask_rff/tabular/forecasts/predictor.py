@@ -1,142 +1,204 @@
-"""Scores for rows after a model's last date, from its scores at dates that it has seen.
+"""Scores for rows after a model's last training date, from its scores at earlier dates.
 
-Only a row's place in time is moved back. Its weekday and hour stay its own, and so does its day of
-the year, unless backtests show no yearly season.
+Neither a kernel nor a tree extrapolates. So a future row is scored as if it lay at several
+*reference dates* in the past, with its own weekday and hour, and the forecast is
+
+    level + trend · drift + persistence · (latest change - the trend's part of that change).
+
+`selection.py` chooses the two shares and the kind of level by backtests. Times are in seconds,
+unless the time is a plain number. See "Forecasts" in docs/methods.md.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
+# Takes encoded rows to their scores (n×P), with no forecast.
+Scorer: TypeAlias = Callable[[Array], Array]
+
+# Saved models predict by the numbers below, so none of them may change.
 _DAY = 86_400.0
 _WEEK = 7 * _DAY
+# Whole weeks, so that a step of a year keeps the weekday.
 _YEAR = 52 * _WEEK
+# As shares of the training period: how far before its end the level is read, since a model is
+# least reliable at the very end; the half width of that window; and the lag that gives the drift.
+_LEVEL_SETBACK = 0.08
+_LEVEL_HALF_WIDTH = 0.06
+_DRIFT_LAG = 0.5
+# How sharply the persistence rises to 1 as a departure passes the size of a jump.
+_JUMP_SHARPNESS = 4
+
+
+class ForecastTerms(NamedTuple):
+    """The parts of the forecasts of n rows, each n×P."""
+
+    level: Array
+    # What the past rate of change adds between the level's date and the row's.
+    drift: Array
+    # How the score has moved most recently, and how much of that the past rate accounts for.
+    latest_change: Array
+    drift_in_change: Array
 
 
 @saved_as(
     "forecast",
     "columns times encoded is_seasonal trend persistence jump corrections offsets day_of_year",
+    encoded="standardised_times",
 )
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """A level from the past, plus shares of the drift since and of the latest departure from it."""
+    """The frozen rule by which one model extrapolates in time."""
 
-    # The encoded columns that hold the time in seconds, and as the kernel sees it.
+    # The encoded columns that hold the time itself, and the standardised time of the kernel.
     columns: tuple[int, int]
-    # Some times from the first of the fit to its last, and what the kernel sees for them.
+    # Ascending times from the first training date to the last, and their standardised values.
     times: Array
-    encoded: Array
+    standardised_times: Array
     # Whether the level is that of the same season in the last year, and not the latest.
     is_seasonal: bool = False
+    # The shares, from 0 to 1, of the drift and of the latest departure from it.
     trend: float = 0.0
     persistence: float = 0.0
-    # A departure far above this size is unlike any that set the persistence, and lasts in full.
+    # A departure far above this size is a level shift, and persists in full.
     jump: Array | float = np.inf
-    # What later rows have added to the level: some times, and the scores to add at each.
+    # What `partial_fit` has added for all rows: times, and the scores to interpolate between them.
     corrections: tuple[Array, Array] | None = None
-    # What they have added to single series: an encoded column, codes in order, and their scores.
+    # What it has added for single series: their encoded column, ascending codes, and scores.
     offsets: tuple[int, Array, Array] | None = None
     # The encoded column of the day of the year, if that moves back with the time. Over a year or
     # two it can stand in for the trend, and would then pull each January down to the last one's.
     day_of_year: int | None = None
 
     @property
-    def has_a_year(self) -> bool:
+    def spans_a_year(self) -> bool:
         return bool(np.ptp(self.times) > _YEAR - 2 * _WEEK)
 
-    def is_later(self, X: Array) -> Array:
-        return X[:, self.columns[0]] > self.times[-1]
+    def times_of(self, X: Array) -> Array:
+        return X[:, self.columns[0]]
 
-    def __call__(self, scores: Callable[[Array], Array], X: Array) -> Array:
-        added = self._correction(X[:, self.columns[0]])
+    def is_future(self, X: Array) -> Array:
+        """Return which encoded rows lie after the last training date."""
+        return self.times_of(X) > self.times[-1]
+
+    def __call__(self, scorer: Scorer, X: Array) -> Array:
+        """Return the scores (n×P) of future rows."""
+        adjustments = self._corrections_at(self.times_of(X))
         if self.offsets is not None:
-            added = added + self._offsets_of(X[:, self.offsets[0]])
-        return self.combined(self.terms(scores, X)) + added
+            adjustments = adjustments + self._offsets_of(X[:, self.offsets[0]])
+        return self.combine(self.terms(scorer, X)) + adjustments
 
-    def corrected(self, times: Array, steps: Array) -> Self:
-        """Return the forecast with these steps added at ascending times. The last one lasts."""
-        known = self.times[-1:] if self.corrections is None else self.corrections[0]
-        start = known[known < times[0]].max()
-        added = np.r_[start, times], np.pad(steps, ((1, 0), (0, 0)))
-        knots = np.union1d(known, times)
-        return replace(self, corrections=(knots, self._correction(knots) + _at(knots, *added)))
+    def terms(self, scorer: Scorer, X: Array) -> ForecastTerms:
+        """Score the rows at their reference dates."""
+        last = self.times[-1]
+        period = np.ptp(self.times)
+        moved = X.copy()
 
-    def shifted(self, column: int, codes: Array, steps: Array) -> Self:
-        """Return the forecast with these steps added to the series that have these codes."""
-        known = codes if self.offsets is None else np.union1d(self.offsets[1], codes)
-        values = np.zeros((len(known), steps.shape[1])) + self._offsets_of(known)
-        values[known.searchsorted(codes)] += steps
-        return replace(self, offsets=(column, known, values))
+        def scores_at(times: Array | float) -> Array:
+            return scorer(self._move_in_place(moved, times))
 
-    def taken_back(self, X: Array) -> Array:
-        """Return these rows, with the later ones at the time from which they take their level."""
+        def scores_around(centre: Array | float, half_width: float) -> Array:
+            window = centre - half_width, centre, centre + half_width
+            return np.mean([scores_at(times) for times in window], axis=0)
+
+        level_times = self._level_times(X)
+        change_lag: Array | float
+        if self.is_seasonal:
+            drift_lag = 2 * _YEAR if period > 4 * _YEAR else _YEAR
+            change_lag = _YEAR
+            level = scores_around(level_times, _WEEK)
+            last_month = last - 2 * _WEEK
+            latest_change = scores_around(last_month, 2 * _WEEK)
+            latest_change -= scores_around(last_month - _YEAR, 2 * _WEEK)
+            if period > 2 * _YEAR:
+                earlier_level = scores_around(level_times - drift_lag, _WEEK)
+            else:
+                earlier_level = level - latest_change
+        else:
+            drift_lag = _DRIFT_LAG * period
+            change_lag = last - level_times
+            level = scores_around(level_times, _LEVEL_HALF_WIDTH * period)
+            earlier_level = scores_around(level_times - drift_lag, _LEVEL_HALF_WIDTH * period)
+            latest_change = scores_at(last) - level
+
+        rate = (level - earlier_level) / drift_lag
+        # A trend is carried on for no longer than it was seen.
+        horizons = np.minimum(self.times_of(X) - level_times, period)
+        return ForecastTerms(level, rate * horizons[:, None], latest_change, rate * change_lag)
+
+    def departure(self, terms: ForecastTerms) -> Array:
+        """Return the part of the latest change that the trend does not account for."""
+        return terms.latest_change - self.trend * terms.drift_in_change
+
+    def combine(self, terms: ForecastTerms) -> Array:
+        """Return the forecast from its terms, without what `partial_fit` has added."""
+        departure = self.departure(terms)
+        jump_ratios = self.jump / np.maximum(np.abs(departure), 1e-150)
+        # This is 1 for an ordinary departure, and falls to 0 for a level shift.
+        ordinariness = np.minimum(1, jump_ratios) ** _JUMP_SHARPNESS
+        persistence = 1 - (1 - self.persistence) * ordinariness
+        return terms.level + self.trend * terms.drift + departure * persistence
+
+    def at_reference_dates(self, X: Array) -> Array:
+        """Return a copy of the rows, with the future ones at the dates that give their level."""
         X = X.copy()
-        later = X[is_later := self.is_later(X)]
-        X[is_later] = self._moved(later, self._centre(later))
+        is_future = self.is_future(X)
+        future_rows = X[is_future]
+        X[is_future] = self._move_in_place(future_rows, self._level_times(future_rows))
         return X
 
-    def _correction(self, times: Array) -> Array | float:
-        return 0.0 if self.corrections is None else _at(times, *self.corrections)
+    def with_corrections(self, times: Array, steps: Array) -> Self:
+        """Add these steps (len(times) × P) at ascending times. The last one holds from then on."""
+        old_times = self.times[-1:] if self.corrections is None else self.corrections[0]
+        # The new correction starts from 0 at the latest old knot before it.
+        start = old_times[old_times < times[0]].max()
+        knots = np.union1d(old_times, times)
+        added = _interpolate(knots, np.r_[start, times], np.pad(steps, ((1, 0), (0, 0))))
+        return replace(self, corrections=(knots, self._corrections_at(knots) + added))
+
+    def with_offsets(self, column: int, codes: Array, steps: Array) -> Self:
+        """Add these steps (len(codes) × P) to the series that have these codes in this column."""
+        all_codes = codes if self.offsets is None else np.union1d(self.offsets[1], codes)
+        values = np.zeros((len(all_codes), steps.shape[1])) + self._offsets_of(all_codes)
+        values[all_codes.searchsorted(codes)] += steps
+        return replace(self, offsets=(column, all_codes, values))
+
+    def _corrections_at(self, times: Array) -> Array | float:
+        return 0.0 if self.corrections is None else _interpolate(times, *self.corrections)
 
     def _offsets_of(self, codes: Array) -> Array | float:
         if self.offsets is None:
             return 0.0
-        _, known, values = self.offsets
-        places = known.searchsorted(codes).clip(max=len(known) - 1)
-        return values[places] * (known[places] == codes)[:, None]
+        _, known_codes, values = self.offsets
+        positions = known_codes.searchsorted(codes).clip(max=len(known_codes) - 1)
+        is_known = known_codes[positions] == codes
+        return values[positions] * is_known[:, None]
 
-    def _centre(self, X: Array) -> Array | float:
-        times, last = X[:, self.columns[0]], self.times[-1]
-        if self.is_seasonal:
-            return times - _YEAR * np.ceil((times - last + _WEEK) / _YEAR)
-        return last - 0.08 * np.ptp(self.times)
+    def _level_times(self, X: Array) -> Array | float:
+        """Return the past time from which each future row takes its level."""
+        last = self.times[-1]
+        if not self.is_seasonal:
+            return last - _LEVEL_SETBACK * np.ptp(self.times)
+        # The same week of the latest year whose window ends within the training period.
+        times = self.times_of(X)
+        return times - _YEAR * np.ceil((times - last + _WEEK) / _YEAR)
 
-    def _moved(self, X: Array, times: Array | float) -> Array:
-        """Put the rows at these times, in place."""
-        X[:, self.columns[0]] = times = np.maximum(times, self.times[0])
-        X[:, self.columns[1]] = np.interp(times, self.times, self.encoded)
+    def _move_in_place(self, X: Array, times: Array | float) -> Array:
+        time_column, standardised_column = self.columns
+        times = np.maximum(times, self.times[0])
+        X[:, time_column] = times
+        X[:, standardised_column] = np.interp(times, self.times, self.standardised_times)
         if self.day_of_year is not None:
-            days = np.floor(X[:, self.columns[0]] / _DAY).astype("datetime64[D]")
+            days = np.floor(X[:, time_column] / _DAY).astype("datetime64[D]")
             X[:, self.day_of_year] = (days - days.astype("datetime64[Y]")).astype(float)
         return X
 
-    def combined(self, terms: Array) -> Array:
-        departure = self.departure(terms)
-        fading = np.minimum(1, self.jump / np.maximum(np.abs(departure), 1e-150)) ** 4
-        return terms[0] + self.trend * terms[1] + departure * (1 - (1 - self.persistence) * fading)
 
-    def departure(self, terms: Array) -> Array:
-        """Return the part of the latest change that the trend does not account for."""
-        return terms[2] - self.trend * terms[3]
-
-    def terms(self, scores: Callable[[Array], Array], X: Array) -> Array:
-        """Return the level, the drift, the latest change, and the part of that which is drift."""
-        last, span, moved = self.times[-1], np.ptp(self.times), X.copy()
-
-        def around(centre: Array | float, reach: float) -> Array:
-            near = (centre - reach, centre, centre + reach)[: 3 if reach else 1]
-            return np.mean([scores(self._moved(moved, time)) for time in near], axis=0)
-
-        # A trend is carried on for no longer than it was seen.
-        times, centre = X[:, self.columns[0]], self._centre(X)
-        if self.is_seasonal:
-            level, lag, gap = around(centre, _WEEK), _YEAR * (1 + (span > 4 * _YEAR)), _YEAR
-            change = around(last - 2 * _WEEK, 2 * _WEEK) - around(last - 2 * _WEEK - gap, 2 * _WEEK)
-            earlier = around(centre - lag, _WEEK) if span > 2 * _YEAR else level - change
-        else:
-            lag, gap = 0.5 * span, last - centre
-            level, earlier = (around(own, 0.06 * span) for own in (centre, centre - lag))
-            change = around(last, 0) - level
-        rate = (level - earlier) / lag
-        return np.array(
-            [level, rate * np.minimum(times - centre, span)[:, None], change, rate * gap]
-        )
-
-
-def _at(times: Array, knots: Array, values: Array) -> Array:
-    return np.column_stack([np.interp(times, knots, own) for own in values.T])
+def _interpolate(times: Array, knots: Array, values: Array) -> Array:
+    """Interpolate each column of `values` linearly, and hold it constant beyond the knots."""
+    return np.column_stack([np.interp(times, knots, column) for column in values.T])

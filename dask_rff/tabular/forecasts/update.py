@@ -1,80 +1,134 @@
-"""How rows after a model's last date correct its forecast: of all series, and of single ones."""
+"""How `partial_fit` corrects a forecast with rows from after the last training date.
+
+Their residuals give a correction to the level of all series, for each of a few periods. Under the
+squared loss they also give an offset to each single series, such as a shop.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from dask_rff.encoding.columns import Levels
-from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.microaggregation import point_between
-from dask_rff.tabular.examples import Examples
-from dask_rff.tabular.intervals.predictor import DOUBTING_ROWS, Noise
-from dask_rff.tabular.remaining_rows import Evidence
+from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.forecasts.predictor import Forecast
+from dask_rff.tabular.intervals.predictor import FORECAST_PRIOR_ROWS, IntervalModel
+from dask_rff.tabular.predictor import TabularPredictor
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils.arrays import Array
 
-_MOST_PERIODS, _MOST_SERIES = 16, 1000
-# A series that is so many mean residuals from the typical one has moved by itself.
-_APART = 4.0
+# A period has enough rows to outweigh the forecast's prior six times, and there are at most 16.
+_ROWS_PER_PERIOD = 6 * FORECAST_PRIOR_ROWS
+_MAX_PERIODS = 16
+# The documented limit on the categories of a column that names series.
+_MAX_SERIES = 1000
+# A series whose mean residual is this many standard errors from the median has moved by itself.
+_OUTLIER_Z = 4.0
+# A period of one row is placed up to this share of the gap before that row's time.
+_TIME_BLUR = 1 / 32
 
 
-def with_later_level(
-    predictor: Predictor, new: Examples, evidence: Evidence, noises: tuple[Noise, ...]
-) -> Predictor:
-    """Move the forecast by a Newton step for each of some periods, and then for each series."""
-    if (forecast := predictor.forecast) is None or not (is_later := forecast.is_later(new.X)).any():
+def with_corrected_forecast(
+    predictor: TabularPredictor,
+    new_rows: EncodedRows,
+    state: WarmStartState,
+    interval_models: tuple[IntervalModel, ...],
+) -> TabularPredictor:
+    """Return the predictor with its forecast moved towards the new rows in its future."""
+    forecast = predictor.forecast
+    if forecast is None or not forecast.is_future(new_rows.X).any():
         return predictor
-    rows, unit = new[is_later], evidence.responses.unit
-    times, scores = rows.X[:, forecast.columns[0]], evidence.standardised(predictor.scores(rows.X))
-    if evidence.loss.is_quadratic and (column := _series_column(predictor.encoding)) is not None:
-        outputs = predictor.outputs(rows.X)
-        sizes = [own.sizes(rows.X, outputs[:, own.output]).mean() for own in noises] / np.r_[unit]
-        codes, series = np.unique(rows.X[:, column], return_inverse=True)
-        shifts, excess = _departures(series, rows.Y - scores, rows.weights, sizes)
-        scores = scores + excess[series]
+    rows = new_rows[forecast.is_future(new_rows.X)]
+    scores = state.standardise(predictor.scores(rows.X))
+
+    column = _series_column(predictor.encoding)
+    if state.loss.is_quadratic and column is not None:
+        codes, series_of_row = np.unique(rows.X[:, column], return_inverse=True)
+        noise = _mean_residual_scales(predictor, rows.X, interval_models) / state.scaling.unit
+        offsets, outlying_parts = _series_offsets(series_of_row, rows, scores, noise)
+        # What only a few series show must not move the level of the others.
+        scores = scores + outlying_parts[series_of_row]
         # The code of a series that only this one row has had would identify the row.
-        is_shared = (np.bincount(series) > 1) | np.isin(codes, _frequent_codes(predictor, column))
-        if is_shared.any():
-            forecast = forecast.shifted(column, codes[is_shared], shifts[is_shared] * unit)
-    n_periods = min(1 + len(rows) // (6 * DOUBTING_ROWS), _MOST_PERIODS)
-    ends = np.quantile(times, np.linspace(0, 1, n_periods + 1)[1:])
-    periods = np.unique(ends.searchsorted(times), return_inverse=True)[1]
-    members = (periods == np.c_[: periods.max() + 1]) * rows.weights
-    slopes, curvatures = evidence.loss.newton_terms(rows.Y, scores)
-    held = DOUBTING_ROWS * np.maximum(curvatures, slopes**2 * (not evidence.loss.is_quadratic))
-    steps = -(members @ slopes) / (members @ curvatures + held.mean(axis=0) + 1e-12)
+        is_safe = (np.bincount(series_of_row) > 1) | np.isin(codes, _known_codes(predictor, column))
+        if is_safe.any():
+            steps = offsets[is_safe] * state.scaling.unit
+            forecast = forecast.with_offsets(column, codes[is_safe], steps)
+
+    times, steps = _level_corrections(forecast, rows, scores, state)
     # Of two classes, only the second has a score of its own.
-    steps = np.pad(steps * unit, ((0, 0), (len(predictor.coef) - len(steps.T), 0)))
-    middles = np.clip(members @ times / members.sum(axis=1), times.min(), times.max())
-    # The middle of a period of one row would be that row's time.
-    margin = np.diff(middles, prepend=forecast.times[-1]) / 32
-    is_single = np.bincount(periods) == 1
-    middles = np.where(is_single, point_between(middles - margin, middles), middles)
-    return replace(predictor, forecast=forecast.corrected(middles, steps))
+    steps = np.pad(steps, ((0, 0), (len(predictor.coef) - steps.shape[1], 0)))
+    return replace(predictor, forecast=forecast.with_corrections(times, steps))
 
 
-def _frequent_codes(predictor: Predictor, column: int) -> tuple[float, ...]:
-    """Return the codes in this encoded column that many rows of the fit had."""
-    axes = predictor.cells.axes.axes if predictor.cells else ()
-    return next((a.knots for a in axes if a.column == column and a.kind == "ordered"), ())
+def _level_corrections(
+    forecast: Forecast, rows: EncodedRows, scores: Array, state: WarmStartState
+) -> tuple[Array, Array]:
+    """Return the middle of each period, and a shrunk Newton step for it, in the units of y."""
+    times = forecast.times_of(rows.X)
+    n_periods = min(1 + len(rows) // _ROWS_PER_PERIOD, _MAX_PERIODS)
+    period_ends = np.quantile(times, np.linspace(0, 1, n_periods + 1)[1:])
+    periods, period_of_row = np.unique(period_ends.searchsorted(times), return_inverse=True)
+    # Periods × rows: a row's weight in its own period, and 0 in the others.
+    membership = (period_of_row == np.arange(len(periods))[:, None]) * rows.weights
+
+    gradients, hessians = state.loss.newton_terms(rows.Y, scores)
+    # Under a link, a badly wrong score has a tiny Hessian, and the squared gradient is safer.
+    information = hessians if state.loss.is_quadratic else np.maximum(hessians, gradients**2)
+    prior_precision = FORECAST_PRIOR_ROWS * information.mean(axis=0)
+    steps = -(membership @ gradients) / (membership @ hessians + prior_precision + 1e-12)
+
+    middles = np.clip(membership @ times / membership.sum(axis=1), times.min(), times.max())
+    # The middle of a period of one row would be that row's time, which must not be saved.
+    blurred = point_between(
+        middles - _TIME_BLUR * np.diff(middles, prepend=forecast.times[-1]), middles
+    )
+    middles = np.where(np.bincount(period_of_row) == 1, blurred, middles)
+    return middles, steps * state.scaling.unit
 
 
-def _series_column(encoding: Any) -> int | None:
-    """Return the place of the code that most likely names the series: that of the most levels."""
-    counts = {
-        j: own.n_seen
-        for j, (source, part) in enumerate(encoding.sources)
-        if part == ":level" and isinstance(own := encoding.columns[source], Levels)
-    }
-    few = (j for j in counts if counts[j] <= _MOST_SERIES)
-    return max(few, key=lambda j: (counts[j], encoding.ranks[j]), default=None)
+def _series_offsets(
+    series_of_row: Array, rows: EncodedRows, scores: Array, noise: Array
+) -> tuple[Array, Array]:
+    """Return two arrays of series × P, given the typical size (P) of one row's residual.
+
+    The first is each series' mean residual about the common one, shrunk by the forecast's prior.
+    The second is the part of that mean residual which is an outlier among the series.
+    """
+    totals = np.bincount(series_of_row, rows.weights)[:, None]
+    residuals = rows.Y - scores
+    sums = [np.bincount(series_of_row, rows.weights * column) for column in residuals.T]
+    means = np.transpose(sums) / totals
+    median = np.median(means, axis=0)
+    limit = _OUTLIER_Z * noise / np.sqrt(totals)
+    winsorised = np.clip(means, median - limit, median + limit)
+    common = np.average(winsorised, axis=0, weights=totals[:, 0])
+    return (means - common) * totals / (totals + FORECAST_PRIOR_ROWS), means - winsorised
 
 
-def _departures(series: Array, residuals: Array, weights: Array, sizes: Array) -> tuple[Array, ...]:
-    """Return the step of each series, and the part of its residual that is none of the others'."""
-    totals = np.bincount(series, weights)[:, None]
-    means = np.transpose([np.bincount(series, weights * own) for own in residuals.T]) / totals
-    typical, reach = np.median(means, axis=0), _APART * sizes / np.sqrt(totals)
-    shared = np.clip(means, typical - reach, typical + reach)
-    centre = np.average(shared, axis=0, weights=totals[:, 0])
-    return (means - centre) * totals / (totals + DOUBTING_ROWS), means - shared
+def _mean_residual_scales(
+    predictor: TabularPredictor, X: Array, interval_models: tuple[IntervalModel, ...]
+) -> Array:
+    predictions = predictor.outputs(X)
+    return np.array(
+        [model.residual_scales(X, predictions[:, model.output]).mean() for model in interval_models]
+    )
+
+
+def _known_codes(predictor: TabularPredictor, column: int) -> tuple[float, ...]:
+    """Return the codes in this encoded column that many training rows had."""
+    for axis in predictor.cells.axes.axes:
+        if axis.column == column and axis.kind == "ordered":
+            return axis.knots
+    return ()
+
+
+def _series_column(encoding: Coded) -> int | None:
+    """Return the encoded column that most likely names the series: that of the most categories."""
+    preferences = {}
+    for column in encoding.columns_of_part("level"):
+        position, _ = encoding.sources[column]
+        source = encoding.columns[position]
+        if isinstance(source, Levels) and source.n_seen <= _MAX_SERIES:
+            preferences[column] = source.n_seen, encoding.ranks[column]
+    return max(preferences, key=preferences.__getitem__, default=None)

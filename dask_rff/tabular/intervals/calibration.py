@@ -1,6 +1,9 @@
-"""Finding the `Noise` of one output, from held-out rows, held-out levels and held-out dates."""
+"""Fitting the `IntervalModel` of each output, from held-out rows and from backtests.
 
-from collections.abc import Callable
+The scale of the residuals is a kernel GLM of their absolute values, with a log link. Each residual
+is then divided by a scale that was predicted without it, and those ratios are calibrated.
+"""
+
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,109 +14,177 @@ from dask_rff.features.nystrom import NystromFeatures
 from dask_rff.fit.losses import Poisson
 from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.microaggregation import quantile_knots
+from dask_rff.numerics.splitter import Splitter
 from dask_rff.numerics.targets import Targets
-from dask_rff.tabular.backtests import Tried
-from dask_rff.tabular.ensemble import Tuned
-from dask_rff.tabular.examples import Examples
+from dask_rff.tabular.backtests import UnseenCategoryBacktest
+from dask_rff.tabular.ensemble import Ensemble
+from dask_rff.tabular.forecasts.selection import ForecastBacktest
 from dask_rff.tabular.intervals.predictor import (
-    Later,
-    Multiples,
-    Noise,
-    Quantiles,
-    Unseen,
-    noise_inputs,
+    ConformalMultiples,
+    ExtrapolationCalibration,
+    FutureDateCalibration,
+    IntervalModel,
+    ResidualQuantiles,
+    UnseenCategoryCalibration,
+    repeated_codes,
+    scale_model_inputs,
 )
-from dask_rff.tabular.kernel.glm import features_of, fit_smooth
+from dask_rff.tabular.kernel.glm import design_matrix, fit_kernel_glm
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.target_transform import TargetTransform
 from dask_rff.utils.arrays import Array
 
-_LANDMARKS, _KNOTS, _MOST_ROWS, _N_PERIODS, _N_FOLDS = 256, 64, 30_000, 32, 4
-# Drift is measured on three paths, so its variance is that of Student's t with three degrees.
-_DOUBT = 3.0
-# The floor of a residual's size, as a share of the mean size.
-_SMALLEST_SIZE = 0.01
+# The scale model is small and smooth, since absolute residuals are noisy. These are heuristics.
+_N_LANDMARKS = 256
+_GAMMA = 0.25
+_INITIAL_PENALTY = 1.0
+_N_PREDICTION_KNOTS = 64
+_N_GROUP_FOLDS = 4
+# This many held-out rows calibrate a coverage of 0.9999.
+_MAX_ROWS = 30_000
+# Weights are capped at this quantile, so that a few heavy rows do not decide an interval.
+_WEIGHT_CAP_QUANTILE = 0.95
+# Residuals are capped at this quantile when a scale is fitted, so that it does not chase outliers.
+_RESIDUAL_CAP_QUANTILE = 0.99
+# The least scale, as a share of the mean one. It keeps the log link from chasing zeros.
+_MIN_RELATIVE_SCALE = 0.01
+# Drift is measured on three backtests, and Student's t with 3 degrees of freedom has variance 3.
+_DRIFT_VARIANCE_FACTOR = 3.0
+# A random walk is estimated from the residuals' medians in this many periods, at lags 1 and 4.
+_N_PERIODS = 32
+_LONG_LAG = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Calibration:
-    tuned: Tuned
-    examples: Examples
-    backtests: list[Tried]
-    # These take standardised responses, and scores, to the units of y.
-    observed: Callable[[Array], Array]
-    predicted: Callable[[Array], Array]
+class IntervalCalibrator:
+    """What the intervals of a regression are calibrated on."""
 
-    def noise(self, output: int, bounds: tuple[float, float]) -> Noise:
-        usual = self._usual(output, bounds)
-        return replace(usual, strangers=tuple(self._strangers(usual, t) for t in self.backtests))
+    ensemble: Ensemble
+    transform: TargetTransform
+    training_rows: EncodedRows
+    forecast_backtest: ForecastBacktest | None
+    category_backtests: list[UnseenCategoryBacktest]
 
-    def _usual(self, output: int, bounds: tuple[float, float]) -> Noise:
-        some = slice(None, None, -(-len(self.tuned.held_out) // _MOST_ROWS))
-        rows, predicted = (
-            self.tuned.held_out[some],
-            self.predicted(self.tuned.scores[some])[:, output],
-        )
-        factors = 1 / self.tuned.kernel.settings["length_scales"]
-        # A few heavy rows must not decide a quantile.
-        weights = np.minimum(rows.weights, np.quantile(rows.weights, 0.95))
+    def calibrate(self, output: int) -> IntervalModel:
+        model = self._for_exchangeable_rows(output)
+        extrapolations: list[ExtrapolationCalibration] = []
+        if self.forecast_backtest is not None:
+            extrapolations.append(self._for_future_dates(model, self.forecast_backtest))
+        for backtest in self.category_backtests:
+            extrapolations.append(self._for_unseen_categories(model, backtest))
+        return replace(model, extrapolations=tuple(extrapolations))
+
+    def _predictions_and_residuals(
+        self, rows: EncodedRows, scores: Array, output: int
+    ) -> tuple[Array, Array]:
+        predictions = self.transform.predictions(scores)[:, output]
+        return predictions, self.transform.inverse(rows.Y)[:, output] - predictions
+
+    def _for_exchangeable_rows(self, output: int) -> IntervalModel:
+        ensemble = self.ensemble
+        subset = slice(None, None, -(-len(ensemble.held_out) // _MAX_ROWS))
+        rows = ensemble.held_out[subset]
+        scores = ensemble.held_out_scores[subset]
+        predictions, residuals = self._predictions_and_residuals(rows, scores, output)
+        weights = np.minimum(rows.weights, np.quantile(rows.weights, _WEIGHT_CAP_QUANTILE))
         weights = weights / weights.mean()
+
+        # The scale model sees the columns as the kernel does, with a total variance of 1.
+        factors = 1 / ensemble.kernel.length_scales
         factors /= np.sqrt((rows.X[:, : len(factors)] * factors).var(axis=0).sum()) or 1.0
-        knots = quantile_knots(predicted, _KNOTS)
-        residuals = self.observed(rows.Y)[:, output] - predicted
-        X = noise_inputs(rows.X, predicted, factors, knots)
-        unit = np.average(np.abs(residuals), weights=weights) or 1.0
-        # The floor keeps the Poisson loss from chasing zeros, and the cap from chasing outliers.
-        sizes = np.abs(residuals[:, None]) / unit + _SMALLEST_SIZE
-        sizes = np.minimum(sizes, np.quantile(sizes, 0.99))
-        small = NystromFeatures(_LANDMARKS, gamma=0.25, kernel="matern", whiten="damped")
-        feature_map = small._spec(X.shape[1]).build(X[np.random.RandomState(0).permutation(len(X))])
-        fit = fit_smooth(Z := features_of(feature_map, X), sizes, weights, Poisson(), 1.0)
-        left_out = fit.left_out[:, 0].copy()
+        knots = quantile_knots(predictions, _N_PREDICTION_KNOTS)
+        inputs = scale_model_inputs(rows.X, predictions, factors, knots)
+        scale_model, scales = _fit_scale_model(inputs, residuals, weights, rows.split_keys)
+        return IntervalModel(
+            scale_model=scale_model,
+            column_factors=factors,
+            prediction_knots=knots,
+            multiples=ConformalMultiples.calibrate(residuals / scales, weights),
+            bounds=self.transform.bounds[output],
+            extrapolations=(),
+            output=output,
+            quantiles=ResidualQuantiles.calibrate(residuals / scales, scales, weights),
+        )
+
+    def _for_unseen_categories(
+        self, model: IntervalModel, backtest: UnseenCategoryBacktest
+    ) -> UnseenCategoryCalibration:
+        column, rows, scores = backtest
+        predictions, residuals = self._predictions_and_residuals(rows, scores, model.output)
+        scales = model.residual_scales(rows.X, predictions)
+        multiples = ConformalMultiples.calibrate(residuals / scales, rows.weights)
+        known_codes = repeated_codes(self.training_rows.X[:, column])
+        return UnseenCategoryCalibration(column, known_codes, multiples)
+
+    def _for_future_dates(
+        self, model: IntervalModel, backtest: ForecastBacktest
+    ) -> FutureDateCalibration:
+        """Fit the growth of the squared scale as a quadratic in the horizon, with no term < 0."""
+        forecast, rows, scores, cutoffs = backtest
+        predictions, residuals = self._predictions_and_residuals(rows, scores, model.output)
+        scales = model.residual_scales(rows.X, predictions)
+        horizons = forecast.times_of(rows.X) - cutoffs
+
+        squares = np.minimum(residuals**2, np.quantile(residuals**2, _RESIDUAL_CAP_QUANTILE))
+        # For a normal residual, the squared mean absolute value is 2/π of the mean square.
+        excess = squares * 2 / np.pi - scales**2
+        powers = np.vander(horizons / horizons.max(), 3, increasing=True)
+        unit = np.abs(excess).max() or 1.0
+        coefficients = unit * scipy.optimize.nnls(powers, excess / unit)[0]
+        normalised = residuals / np.sqrt(scales**2 + powers @ coefficients)
+        # A few backtests cannot show which way the future will drift, so both signs count.
+        multiples = ConformalMultiples.calibrate(
+            np.r_[normalised, -normalised], np.tile(rows.weights, 2)
+        )
+
+        inflated = coefficients * [1, _DRIFT_VARIANCE_FACTOR, _DRIFT_VARIANCE_FACTOR]
+        growth = inflated / horizons.max() ** np.arange(3)
+        longest = cutoffs == cutoffs.min()
+        growth[1] = max(growth[1], _random_walk_variance(horizons[longest], residuals[longest]))
+        last_time = float(forecast.times[-1])
+        time_column, _ = forecast.columns
+        return FutureDateCalibration(time_column, last_time, tuple(growth.tolist()), multiples)
+
+
+def _fit_scale_model(
+    inputs: Array, residuals: Array, weights: Array, groups: Array | None
+) -> tuple[Predictor, Array]:
+    """Return a model of |residual|, and each row's scale from a fit without it or its group."""
+    mean_scale = np.average(np.abs(residuals), weights=weights) or 1.0
+    Y = np.abs(residuals[:, None]) / mean_scale + _MIN_RELATIVE_SCALE
+    Y = np.minimum(Y, np.quantile(Y, _RESIDUAL_CAP_QUANTILE))
+    transformer = NystromFeatures(_N_LANDMARKS, gamma=_GAMMA, kernel="matern", whiten="damped")
+    shuffled = inputs[np.random.RandomState(0).permutation(len(inputs))]
+    feature_map = transformer._spec(inputs.shape[1]).build(shuffled)
+    Z = design_matrix(feature_map, inputs)
+    loss = Poisson()
+    fit = fit_kernel_glm(Z, Y, weights, loss, _INITIAL_PENALTY)
+
+    log_scales = fit.leave_one_out_scores[:, 0].copy()
+    if groups is not None and len(np.unique(groups)) > 1:
         # The other rows of a group would give a row's residual away.
-        folds = np.zeros(len(Z)) if rows.keys is None else pd.factorize(rows.keys)[0] % _N_FOLDS
-        for own in (folds == fold for fold in np.unique(folds) if folds.any()):
-            others = fit_smooth(Z[~own], sizes[~own], weights[~own], Poisson(), 1.0)
-            left_out[own] = Z[own] @ others.coef[0]
-        coef, intercept = fit.coef[:, :-1], fit.coef[:, -1] + np.log(unit)
-        model = Predictor.of(
-            None, feature_map, coef, intercept, Poisson(), Targets(False), "float64"
-        )
-        # A row of high leverage can get any left-out score, but no size is below the floor.
-        expected = unit * np.maximum(Poisson().mean(left_out), _SMALLEST_SIZE)
-        ratios = residuals / expected
-        spreads = Multiples.of(ratios, weights), Quantiles.of(ratios, expected, weights)
-        return Noise(model, factors, knots, spreads[0], bounds, (), output, spreads[1])
+        folds = Splitter(_N_GROUP_FOLDS).by_group(groups)
+        for fold in np.unique(folds):
+            others = folds != fold
+            fold_fit = fit_kernel_glm(Z[others], Y[others], weights[others], loss, _INITIAL_PENALTY)
+            log_scales[~others] = Z[~others] @ fold_fit.coef[0]
+    # A row of high leverage can get any leave-one-out score, so the floor applies again.
+    scales = mean_scale * np.maximum(loss.mean(log_scales), _MIN_RELATIVE_SCALE)
 
-    def _strangers(self, usual: Noise, tried: Tried) -> Unseen | Later:
-        (column, rows, scores, cuts, last), own = tried, usual.output
-        predicted, values = self.predicted(scores)[:, own], self.examples.X[:, column]
-        residuals, sizes = self.observed(rows.Y)[:, own] - predicted, usual.sizes(rows.X, predicted)
-        if cuts is None:
-            return Unseen(
-                column, Unseen.repeated(values), Multiples.of(residuals / sizes, rows.weights)
-            )
-        ahead = rows.X[:, column] - cuts
-        # A normal residual's square is on average π/2 times that of its mean size.
-        excess = np.minimum(residuals**2, np.quantile(residuals**2, 0.99)) * 2 / np.pi - sizes**2
-        powers, unit = (
-            np.vander(ahead / ahead.max(), 3, increasing=True),
-            np.abs(excess).max() or 1.0,
-        )
-        growth = unit * scipy.optimize.nnls(powers, excess / unit)[0]
-        ratios = residuals / np.sqrt(sizes**2 + powers @ growth)
-        # A few cuts cannot show which way the future will drift.
-        multiples = Multiples.of(np.r_[ratios, -ratios], np.tile(rows.weights, 2))
-        by_second = growth * [1, _DOUBT, _DOUBT] / ahead.max() ** np.arange(3)
-        is_longest = cuts == cuts.min()
-        by_second[1] = max(by_second[1], _wandering(ahead[is_longest], residuals[is_longest]))
-        return Later(column, last, tuple(by_second.tolist()), multiples)
+    coef = fit.coef[:, :-1]
+    intercept = fit.coef[:, -1] + np.log(mean_scale)
+    model = Predictor.of(None, feature_map, coef, intercept, loss, Targets(False), "float64")
+    return model, scales
 
 
-def _wandering(times: Array, residuals: Array) -> float:
-    """Return the variance that the level of the residuals gains in a second, as a random walk.
+def _random_walk_variance(times: Array, residuals: Array) -> float:
+    """Return the variance that the residuals' level gains in a unit of time, as a random walk.
 
-    A backtest may have ended near its forecast by luck, but its short steps are many.
+    A backtest may have ended near its forecast by luck, but it has many short steps. The
+    difference of the variogram at two lags removes the noise of the periods' medians.
     """
-    width = times.max() / _N_PERIODS
-    periods = np.minimum(times // width, _N_PERIODS - 1)
-    levels = pd.Series(residuals).groupby(periods).median().reindex(range(_N_PERIODS))
-    return float(np.fmax((levels.diff(4).var() - levels.diff(1).var()) / (3 * width), 0))
+    period_length = times.max() / _N_PERIODS
+    period_of_row = np.minimum(times // period_length, _N_PERIODS - 1)
+    levels = pd.Series(residuals).groupby(period_of_row).median().reindex(range(_N_PERIODS))
+    gain = levels.diff(_LONG_LAG).var() - levels.diff(1).var()
+    return float(np.fmax(gain / ((_LONG_LAG - 1) * period_length), 0))

@@ -1,12 +1,13 @@
-"""Prediction intervals: a model of the residuals' size, and multiples of it that are calibrated.
+"""Normalised split-conformal intervals and quantiles, as a fitted model computes them.
 
-Both come from rows that were held out. The multiples are those of conformal prediction (Vovk,
-Gammerman and Shafer 2005), one for each tail. Rows of a level that the fit never saw, and rows
-after its last date, have larger multiples of their own.
+A small model predicts the *scale* of each row's residual. An interval reaches a multiple of that
+scale to each side, and the multiples leave (1 - coverage) / 2 of the held-out rows in each tail
+(Vovk, Gammerman and Shafer 2005). Rows with an unseen category or a future date are not
+exchangeable with those rows, so they have calibrations of their own. See `calibration.py`.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -14,192 +15,247 @@ from dask_rff.fit.predictor import Predictor
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
+# The coverages and the quantile levels that are tabulated, so that no residual need be kept.
 _COVERAGES = np.r_[np.arange(1, 1000) / 1e3, np.arange(9991, 10_000) / 1e4]
 _LEVELS = np.r_[0.0005, 0.002, np.arange(1, 200) / 200, 0.998, 0.9995]
-_ROWS_PER_SIZE, _MOST_SIZES = 1500, 8
-# A forecast counts as much as so many rows that come after it.
-DOUBTING_ROWS = 5
+# Quantiles are tabulated for up to 8 ranges of the scale, each with enough rows for its tails.
+_ROWS_PER_SCALE_RANGE = 1500
+_MAX_SCALE_RANGES = 8
+# When later rows arrive, the forecast weighs as much as this many of them. A heuristic.
+FORECAST_PRIOR_ROWS = 5
+# This quantile of a batch's dates stands for its end, so that one stray date does not.
+_BATCH_END_QUANTILE = 0.98
+# Rounding may move a coverage by the first of these, and an encoded number by the second.
+_COVERAGE_TOLERANCE = 1e-12
+_CODE_TOLERANCE = 1e-9
 
 
 @saved_as("multiples", "coverages below above")
 @dataclass(frozen=True, eq=False)
-class Multiples:
-    """For each coverage, how many sizes an interval reaches below and above a prediction."""
+class ConformalMultiples:
+    """For each ascending coverage, how many scales an interval reaches below and above."""
 
     coverages: Array
     below: Array
     above: Array
 
     @classmethod
-    def of(cls, ratios: Array, weights: Array) -> Self:
-        """Calibrate on residuals over their sizes. A new row counts as one more among them."""
-        order, tails, reaches = np.argsort(ratios), (1 - _COVERAGES) / 2 + 1e-12, []
-        for sign, own in ((-1, order), (1, order[::-1])):
-            shares = weights[own].cumsum() / weights.mean() / (len(own) + 1)
-            beyond = np.searchsorted(shares, tails, "right") - 1
-            reaches.append(np.where(beyond < 0, np.inf, np.maximum(sign * ratios[own[beyond]], 0)))
-        is_known = np.isfinite(reaches).all(axis=0)
-        return cls(_COVERAGES[is_known], reaches[0][is_known], reaches[1][is_known])
+    def calibrate(cls, normalised_residuals: Array, weights: Array) -> Self:
+        """Tabulate every coverage that these held-out residuals, over their scales, can support."""
+        order = np.argsort(normalised_residuals)
+        below = _tail_multiples(-normalised_residuals[order], weights[order])
+        above = _tail_multiples(normalised_residuals[order[::-1]], weights[order[::-1]])
+        is_supported = np.isfinite(below) & np.isfinite(above)
+        return cls(_COVERAGES[is_supported], below[is_supported], above[is_supported])
 
     def at(self, coverage: float) -> Array:
-        """Return both multiples, which beyond the greatest coverage are those of that."""
-        rank = min(int(np.searchsorted(self.coverages, coverage - 1e-12)), len(self.below) - 1)
-        return np.array([self.below[rank], self.above[rank]]) if rank >= 0 else np.zeros(2)
+        """Return [below, above]. Beyond the greatest coverage, they are those of that coverage."""
+        if len(self.coverages) == 0:
+            return np.zeros(2)
+        position = int(np.searchsorted(self.coverages, coverage - _COVERAGE_TOLERANCE))
+        position = min(position, len(self.coverages) - 1)
+        return np.array([self.below[position], self.above[position]])
 
 
-@saved_as("quantiles", "levels sizes ratios")
+def _tail_multiples(descending: Array, weights: Array) -> Array:
+    """Return the conformal quantile of one tail for each coverage, or inf if rows are too few."""
+    tail_probabilities = (1 - _COVERAGES) / 2 + _COVERAGE_TOLERANCE
+    # A new row counts as one more among the held-out ones.
+    cumulative_shares = weights.cumsum() / weights.mean() / (len(weights) + 1)
+    positions = np.searchsorted(cumulative_shares, tail_probabilities, "right") - 1
+    return np.where(positions < 0, np.inf, np.maximum(descending[positions], 0))
+
+
+@saved_as("quantiles", "levels sizes ratios", sizes="log_scales", ratios="table")
 @dataclass(frozen=True, eq=False)
-class Quantiles:
-    """Quantiles of a residual over its size, for a few sizes, since the skew may change with it."""
+class ResidualQuantiles:
+    """Quantiles of a residual over its scale, at a few scales, since the skew may vary with it."""
 
     levels: Array
-    # Their logarithms, ascending.
-    sizes: Array
-    # Sizes × levels.
-    ratios: Array
+    # Ascending.
+    log_scales: Array
+    # Scales × levels.
+    table: Array
 
     @classmethod
-    def of(cls, ratios: Array, sizes: Array, weights: Array) -> Self:
-        count = int(np.clip(len(ratios) // _ROWS_PER_SIZE, 1, _MOST_SIZES))
-        parts = np.array_split(np.argsort(sizes), count)
-        table = [
-            np.quantile(ratios[i], _LEVELS, weights=weights[i], method="inverted_cdf")
-            for i in parts
-        ]
-        return cls(_LEVELS, np.array([np.log(sizes[own]).mean() for own in parts]), np.array(table))
+    def calibrate(cls, normalised_residuals: Array, scales: Array, weights: Array) -> Self:
+        n_ranges = int(np.clip(len(scales) // _ROWS_PER_SCALE_RANGE, 1, _MAX_SCALE_RANGES))
+        log_scales = []
+        table = []
+        for rows in np.array_split(np.argsort(scales), n_ranges):
+            log_scales.append(np.log(scales[rows]).mean())
+            residuals = normalised_residuals[rows]
+            table.append(
+                np.quantile(residuals, _LEVELS, weights=weights[rows], method="inverted_cdf")
+            )
+        return cls(_LEVELS, np.array(log_scales), np.array(table))
 
-    def at(self, levels: Array, sizes: Array) -> Array:
-        """Return the residuals at these levels, for rows of these sizes."""
-        table = np.array([np.interp(levels, self.levels, own) for own in self.ratios])
-        ratios = [np.interp(np.log(sizes), self.sizes, own) for own in table.T]
-        return sizes[:, None] * np.transpose(ratios)
+    def at(self, levels: Array, scales: Array) -> Array:
+        """Return the residuals (n × levels) at these quantile levels, for rows of these scales."""
+        at_levels = np.array([np.interp(levels, self.levels, row) for row in self.table])
+        normalised = [np.interp(np.log(scales), self.log_scales, column) for column in at_levels.T]
+        return scales[:, None] * np.transpose(normalised)
 
 
-@saved_as("unseen_levels", "column known multiples")
+@saved_as("unseen_levels", "column known multiples", known="known_codes")
 @dataclass(frozen=True, eq=False)
-class Unseen:
-    """The rows whose code or number in this encoded column is not among those that are `known`."""
+class UnseenCategoryCalibration:
+    """The intervals of rows whose value in one encoded column was not seen in training."""
 
     column: int
-    known: Array
-    multiples: Multiples
+    # As `repeated_codes` returns them.
+    known_codes: Array
+    multiples: ConformalMultiples
 
-    @staticmethod
-    def repeated(codes: Array) -> Array:
-        """Return the codes that several rows have, followed by one that none can have."""
-        levels, counts = np.unique(codes, return_counts=True)
-        return np.append(levels[counts > 1], np.inf)
+    def updated(self, X: Array, weights: Array) -> Self:
+        """Return the calibration after `partial_fit` has seen these rows."""
+        known_codes = np.union1d(self.known_codes, repeated_codes(X[:, self.column]))
+        return replace(self, known_codes=known_codes)
 
-    def having_seen(self, X: Array, weights: Array) -> Self:
-        return replace(self, known=np.union1d(self.known, self.repeated(X[:, self.column])))
-
-    def sizes(self, X: Array, usual: Array) -> Array:
-        # The last bits of an encoded number may differ by the machine.
+    def scales(self, X: Array, usual_scales: Array) -> Array:
+        """Return the usual scale for each row with an unseen value, and 0 for the others."""
         codes = X[:, self.column]
-        return usual * (self.known[self.known.searchsorted(codes - 1e-9)] > codes + 1e-9)
+        next_known = self.known_codes[self.known_codes.searchsorted(codes - _CODE_TOLERANCE)]
+        return usual_scales * (next_known > codes + _CODE_TOLERANCE)
 
 
-@saved_as("later_dates", "column last growth multiples")
+def repeated_codes(codes: Array) -> Array:
+    """Return the ascending codes that several rows have, and then infinity as an end mark."""
+    distinct, counts = np.unique(codes, return_counts=True)
+    return np.append(distinct[counts > 1], np.inf)
+
+
+@saved_as("later_dates", "column last growth multiples", last="last_time")
 @dataclass(frozen=True, eq=False)
-class Later:
-    """The rows whose time in this encoded column is after the `last` of the fit."""
+class FutureDateCalibration:
+    """The intervals of rows whose time in one encoded column is after the last in training."""
 
     column: int
-    last: float
-    # What the square of a residual's size gains at once, by the second, and by its square.
+    last_time: float
+    # At the horizon h, a squared scale grows by growth[0] + growth[1] h + growth[2] h².
     growth: tuple[float, ...]
-    multiples: Multiples
+    multiples: ConformalMultiples
 
-    def having_seen(self, X: Array, weights: Array) -> Self:
-        if not (is_later := (times := X[:, self.column]) > self.last).any():
+    def updated(self, X: Array, weights: Array) -> Self:
+        """Move the last time towards that of new rows, as far as they outweigh the forecast."""
+        times = X[:, self.column]
+        is_future = times > self.last_time
+        if not is_future.any():
             return self
-        # A stray date must not stand for the end of the batch.
-        end, weight = np.quantile(times[is_later], 0.98, method="lower"), weights[is_later].sum()
-        share = weight / (weight + DOUBTING_ROWS)
-        return replace(self, last=float(self.last + share * (end - self.last)))
+        batch_end = np.quantile(times[is_future], _BATCH_END_QUANTILE, method="lower")
+        weight = weights[is_future].sum()
+        share = weight / (weight + FORECAST_PRIOR_ROWS)
+        return replace(self, last_time=float(self.last_time + share * (batch_end - self.last_time)))
 
-    def sizes(self, X: Array, usual: Array) -> Array:
-        ahead = np.maximum(X[:, self.column] - self.last, 0)
-        return np.sqrt(usual**2 + np.polynomial.polynomial.polyval(ahead, self.growth)) * (
-            ahead > 0
-        )
+    def scales(self, X: Array, usual_scales: Array) -> Array:
+        """Return the widened scale for each future row, and 0 for the others."""
+        horizons = np.maximum(X[:, self.column] - self.last_time, 0)
+        added = np.polynomial.polynomial.polyval(horizons, self.growth)
+        return np.sqrt(usual_scales**2 + added) * (horizons > 0)
 
 
-@saved_as("noise_model", "model factors knots multiples bounds strangers output quantiles")
+ExtrapolationCalibration: TypeAlias = UnseenCategoryCalibration | FutureDateCalibration
+
+
+@saved_as(
+    "noise_model",
+    "model factors knots multiples bounds strangers output quantiles",
+    model="scale_model",
+    factors="column_factors",
+    knots="prediction_knots",
+    strangers="extrapolations",
+)
 @dataclass(frozen=True, eq=False)
-class Noise:
-    # Predicts the size of a residual, up to a factor, from a row and its prediction's rank.
-    model: Predictor
-    factors: Array
-    knots: Array
-    multiples: Multiples
+class IntervalModel:
+    """The intervals and quantiles of one output."""
+
+    # Predicts the mean absolute residual from `scale_model_inputs`, which takes the next two.
+    scale_model: Predictor
+    column_factors: Array
+    prediction_knots: Array
+    multiples: ConformalMultiples
     # The natural range of y, which no bound leaves.
     bounds: tuple[float, float]
-    strangers: tuple[Unseen | Later, ...]
+    extrapolations: tuple[ExtrapolationCalibration, ...]
     output: int
-    # A model of format 2 has only its multiples.
-    quantiles: Quantiles | None
+    # A model of format 2 has none, and takes its quantiles from its multiples.
+    quantiles: ResidualQuantiles | None
 
-    def having_seen(self, X: Array, weights: Array, bounds: tuple[float, float]) -> Self:
-        strangers = tuple(own.having_seen(X, weights) for own in self.strangers)
-        return replace(self, strangers=strangers, bounds=bounds)
+    def updated(self, X: Array, weights: Array, bounds: tuple[float, float]) -> Self:
+        """Return the model after `partial_fit` has seen these rows, with this natural range."""
+        extrapolations = tuple(entry.updated(X, weights) for entry in self.extrapolations)
+        return replace(self, extrapolations=extrapolations, bounds=bounds)
 
-    def sizes(self, X: Array, predicted: Array) -> Array:
-        return self.model.single_output(noise_inputs(X, predicted, self.factors, self.knots))
+    def residual_scales(self, X: Array, predictions: Array) -> Array:
+        """Return the expected absolute residual (n) of encoded rows with these predictions."""
+        inputs = scale_model_inputs(X, predictions, self.column_factors, self.prediction_knots)
+        return self.scale_model.single_output(inputs)
 
-    def require(self, coverage: float) -> None:
-        if coverage - 1e-12 > (most := self.multiples.coverages.max(initial=0)):
+    def check_coverage(self, coverage: float) -> None:
+        """Refuse a coverage that too few rows were held out to calibrate."""
+        max_coverage = self.multiples.coverages.max(initial=0)
+        if coverage - _COVERAGE_TOLERANCE > max_coverage:
             raise ValueError(
                 f"coverage={coverage} cannot be calibrated on the rows that were held out, which "
-                f"allow at most {np.floor(1e4 * most + 1e-9) / 1e4}."
+                f"allow at most {np.floor(1e4 * max_coverage + 1e-9) / 1e4}."
             )
 
-    def interval(self, X: Array, centres: Array, coverage: float) -> Array:
-        """Return the lower and upper bounds of encoded rows with these predictions."""
-        sizes = self.sizes(X, centres)
-        usual = np.outer(sizes, self.multiples.at(coverage))
-        reaches = np.maximum(usual, self._strange(X, sizes, coverage))
-        return np.clip(centres[:, None] + reaches * [-1, 1], *self.bounds)
+    def predict_interval(self, X: Array, predictions: Array, coverage: float) -> Array:
+        """Return the lower and upper bounds (n×2)."""
+        scales = self.residual_scales(X, predictions)
+        usual_widths = np.outer(scales, self.multiples.at(coverage))
+        half_widths = np.maximum(usual_widths, self._extrapolation_widths(X, scales, coverage))
+        return np.clip(predictions[:, None] + half_widths * [-1, 1], *self.bounds)
 
-    def at_levels(self, X: Array, centres: Array, levels: Array) -> Array:
-        """Return their quantiles, which for ascending levels never fall."""
-        sizes, sides = self.sizes(X, centres), (levels > 0.5).astype(int)
-        pairs = list(zip(np.abs(2 * levels - 1), sides, strict=True))
-        if self.quantiles is None:
-            offsets = np.outer(
-                sizes, [self.multiples.at(own)[side] * (2 * side - 1) for own, side in pairs]
-            )
-        else:
-            offsets = self.quantiles.at(levels, sizes)
-        for own, (coverage, side) in zip(offsets.T, pairs, strict=True):
-            is_strange = (reach := self._strange(X, sizes, coverage)[:, side]) > 0
-            own[is_strange] = (np.maximum(own, reach) if side else np.minimum(own, -reach))[
-                is_strange
-            ]
-        return np.clip(centres[:, None] + offsets, *self.bounds)
+    def predict_quantiles(self, X: Array, predictions: Array, levels: Array) -> Array:
+        """Return the quantiles (n × levels). For a higher level, none is lower."""
+        scales = self.residual_scales(X, predictions)
+        offsets = np.empty((len(X), len(levels)))
+        if self.quantiles is not None:
+            offsets = self.quantiles.at(levels, scales)
+        for offset, level in zip(offsets.T, levels, strict=True):
+            # A quantile is one end of a central interval.
+            coverage = abs(2 * level - 1)
+            side, sign = (1, 1) if level > 0.5 else (0, -1)
+            if self.quantiles is None:
+                offset[:] = sign * scales * self.multiples.at(coverage)[side]
+            widths = self._extrapolation_widths(X, scales, coverage)[:, side]
+            is_wider = (widths > 0) & (widths > sign * offset)
+            offset[is_wider] = sign * widths[is_wider]
+        quantiles = np.clip(predictions[:, None] + offsets, *self.bounds)
+        return np.sort(quantiles)[:, levels.argsort().argsort()]
 
-    def _strange(self, X: Array, sizes: Array, coverage: float) -> Array:
-        """Return how far intervals reach for unseen levels and later dates, and 0 elsewhere."""
-        each = [np.outer(own.sizes(X, sizes), own.multiples.at(coverage)) for own in self.strangers]
-        return np.max([np.zeros((len(X), 2)), *each], axis=0)
+    def _extrapolation_widths(self, X: Array, scales: Array, coverage: float) -> Array:
+        """Return n×2: the half widths for unseen categories and future dates, and 0 elsewhere."""
+        widths = np.zeros((len(X), 2))
+        for entry in self.extrapolations:
+            entry_widths = np.outer(entry.scales(X, scales), entry.multiples.at(coverage))
+            widths = np.maximum(widths, entry_widths)
+        return widths
 
 
-def spread_of(
-    noises: tuple[Noise, ...], predictor: Predictor, asked: float | Array, X: Array
+def predict_intervals(
+    models: tuple[IntervalModel, ...], predictor: Predictor, coverage: float, X: Array
 ) -> Array:
-    """Return the bounds for a coverage, or the quantiles for an array of levels, of each output."""
-    centres = predictor.outputs(X)
-    if isinstance(asked, float):
-        found = [own.interval(X, centres[:, own.output], asked) for own in noises]
-    else:
-        ranks = asked.argsort().argsort()
-        found = [
-            np.sort(own.at_levels(X, centres[:, own.output], asked))[:, ranks] for own in noises
-        ]
-    return found[0] if predictor.targets.flat else np.stack(found, axis=1)
+    """Return the bounds for encoded rows: n×2, or n×P×2 if y had columns."""
+    predictions = predictor.outputs(X)
+    by_output = [m.predict_interval(X, predictions[:, m.output], coverage) for m in models]
+    return by_output[0] if predictor.targets.flat else np.stack(by_output, axis=1)
 
 
-def noise_inputs(X: Array, predicted: Array, factors: Array, knots: Array) -> Array:
-    """Return the rows and the ranks of their predictions, each with a total variance of 1."""
-    ranks = np.interp(predicted, knots, np.linspace(0, np.sqrt(12), len(knots)))
+def predict_quantiles(
+    models: tuple[IntervalModel, ...], predictor: Predictor, levels: Array, X: Array
+) -> Array:
+    """Return the quantiles for encoded rows: n × levels, or n×P×levels if y had columns."""
+    predictions = predictor.outputs(X)
+    by_output = [m.predict_quantiles(X, predictions[:, m.output], levels) for m in models]
+    return by_output[0] if predictor.targets.flat else np.stack(by_output, axis=1)
+
+
+def scale_model_inputs(X: Array, predictions: Array, factors: Array, knots: Array) -> Array:
+    """Return the kernel's columns times `factors`, and the rank of each prediction among `knots`.
+
+    The columns together have a variance of 1, and so has a rank that is uniform on [0, √12].
+    """
+    ranks = np.interp(predictions, knots, np.linspace(0, np.sqrt(12), len(knots)))
     return np.column_stack([X[:, : len(factors)] * factors, ranks])

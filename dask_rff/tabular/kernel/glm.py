@@ -1,194 +1,162 @@
-"""The smooth part of a self-tuned model: a fit to features in memory that finds its own penalty.
+"""A ridge-penalised GLM on kernel features in memory, which finds its penalty as it is fitted.
 
-Each Newton step is followed by one of MacKay's (1992) updates of the penalty. The result includes
-the score that each row would get from a fit without it, so the sparse part learns from residuals
-of the size that new rows will have.
+Minimising the loss alternates with MacKay's (1992) update of the penalty, which maximises the
+Laplace approximation to the marginal likelihood. The result includes each row's approximate
+leave-one-out score, so that trees and grids learn from residuals as large as new rows will have.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from dask_rff.features.base import FeatureMap
 from dask_rff.fit.losses import Loss
+from dask_rff.linear.glm.design_matrix import DesignMatrixObjective
+from dask_rff.linear.glm.lbfgs import descend
 from dask_rff.linear.ridge.marginal_likelihood import PenaltySearch
-from dask_rff.numerics import lapack, packed
-from dask_rff.numerics.products import products_for
-from dask_rff.numerics.simd import integers
+from dask_rff.numerics.reduction import MapFunction
+from dask_rff.tabular.kernel.hessian import (
+    ROWS_PER_BATCH,
+    FactorisedHessian,
+    as_float32,
+    weighted_cross_products,
+)
 from dask_rff.utils.arrays import Array, row_slices
 
-_MOST_STEPS, _BLOCK_ROWS = 8, 4096
-# Steps end once they lower the objective by less than this share, and the penalty has settled.
-_SMALL_GAIN = 3e-3
+# Each update of the penalty costs a Hessian for every output, unless the loss is quadratic.
+_MAX_PENALTY_UPDATES = 8
+# The updates end once the penalty has settled and the objective falls by less than this share.
+_MIN_RELATIVE_GAIN = 3e-3
+# Between two updates, the solver stops at this error of the scores, or after this many gradients.
+_SCORE_TOLERANCE = 0.01
+_MAX_GRADIENTS = 8
+# The bounds of the penalty: the lower is for each row per feature, and the upper for each row.
+_MIN_PENALTY_PER_ROW = 1e-6
+_MAX_PENALTY_PER_ROW = 1e4
+# Bounds 1 - leverage, and the residual share of the degrees of freedom, away from zero.
+_MIN_RESIDUAL_SHARE = 0.02
+# The mean of the features is estimated on this many rows.
+_CENTRING_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Smooth:
-    # Outputs × (D + 1), with the intercepts last.
+class KernelFit:
+    """A fitted GLM of P outputs on n rows of D features."""
+
+    # P×(D + 1), with the intercepts last.
     coef: Array
     penalty: float
-    # For each row and output, the score by a fit without that row.
-    left_out: Array
+    # n×P.
+    leave_one_out_scores: Array
 
 
-def features_of(feature_map: FeatureMap, X: Array, columns: Any = slice(None)) -> Array:
-    """Return the features of these columns in float32, with a last column of ones."""
-    Z, raw = np.ones((len(X), feature_map.n_components + 1), np.float32), feature_map.raw
+def design_matrix(feature_map: FeatureMap, X: Array, columns: Array | slice = slice(None)) -> Array:
+    """Return n×(D + 1) in float32: the Nyström features of these columns, and a column of ones."""
     assert feature_map.mixing is not None
-    mixing = _single(feature_map.mixing)
-    # The mixing is large where features nearly cancel, so their common part goes through it apart.
-    shift = raw.transform(X[:256, columns]).mean(axis=0)
-    for rows in row_slices(len(X), _BLOCK_ROWS):
-        raw.fill(
-            np.ascontiguousarray(X[rows, columns]),
-            block := np.empty((rows.stop - rows.start, len(shift)), np.float32),
-            shift,
-        )
-        Z[rows, :-1] = block @ mixing
-    Z[:, :-1] += (shift @ feature_map.mixing).astype(np.float32)
+    affinities = feature_map.raw
+    whitening = as_float32(feature_map.mixing)
+    # The whitening is large where affinities nearly cancel, so their mean is whitened in float64.
+    centre = affinities.transform(X[:_CENTRING_ROWS, columns]).mean(axis=0)
+    Z = np.ones((len(X), feature_map.n_components + 1), np.float32)
+    for rows in row_slices(len(X), ROWS_PER_BATCH):
+        centred = np.empty((rows.stop - rows.start, len(centre)), np.float32)
+        affinities.fill(np.ascontiguousarray(X[rows, columns]), centred, centre)
+        Z[rows, :-1] = centred @ whitening
+    Z[:, :-1] += (centre @ feature_map.mixing).astype(np.float32)
     return Z
 
 
-def fit_smooth(
+def fit_kernel_glm(
     Z: Array,
     Y: Array,
     weights: Array,
     loss: Loss,
-    penalty: float,
-    each: Callable[..., Iterable[Any]] = map,
-) -> Smooth:
-    """Minimise Σ w ℓ + (penalty/2) ‖coef‖² from a first penalty. The weights average 1.
+    initial_penalty: float,
+    map_function: MapFunction = map,
+) -> KernelFit:
+    """Minimise Σ w ℓ(Y, Z coef') + (penalty / 2) ‖coef‖², with the intercepts unpenalised.
 
-    `each` maps a function over items, perhaps in threads.
+    `Z` comes from `design_matrix`, `Y` is n×P, and the weights average 1.
     """
-    coef, is_penalised = np.zeros((Y.shape[1], Z.shape[1])), np.arange(Z.shape[1]) < Z.shape[1] - 1
+    n_rows, n_coefficients = Z.shape
+    is_penalised = np.arange(n_coefficients) < n_coefficients - 1
+    coef = np.zeros((Y.shape[1], n_coefficients))
     coef[:, -1] = loss.constant(Y, weights)
-    scores, hessians = np.tile(coef[:, -1], (len(Y), 1)), list[Array]()
+    scores = np.tile(coef[:, -1], (n_rows, 1))
+    gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
+    cross_products: list[Array] = []
+    min_penalty = _MIN_PENALTY_PER_ROW * n_rows / n_coefficients
+    search = PenaltySearch(initial_penalty, min_penalty, _MAX_PENALTY_PER_ROW * n_rows)
 
-    def objective(coef: Array, scores: Array) -> float:
-        return float(
-            weights @ loss.value(Y, scores).sum(1) + penalty / 2 * np.sum(coef[:, :-1] ** 2)
-        )
-
-    search = PenaltySearch(penalty, 1e-6 * len(Y) / Z.shape[1], 1e4 * len(Y))
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_PENALTY_UPDATES):
         penalty = search.penalty
-        slopes, curvatures = (weights[:, None] * own for own in loss.newton_terms(Y, scores))
-        if not (hessians and loss.is_quadratic):
-            hessians = [_products(Z, own, each) for own in curvatures.T]
-        roots = [_inverse_root(H, penalty * is_penalised) for H in hessians]
-        gradient = _times(slopes.T, Z) + penalty * is_penalised * coef
-        step = -np.array([root.T @ (root @ own) for root, own in zip(roots, gradient, strict=True)])
-        moves, before = _times(step, Z.T).T, objective(coef, scores)
-        size = next(
-            (
-                s
-                for s in 0.5 ** np.arange(8)
-                if objective(coef + s * step, scores + s * moves) <= before
-            ),
-            0,
-        )
-        coef, scores = coef + size * step, scores + size * moves
-        gain = 1 - objective(coef, scores) / max(before, 1e-300)
-        used = sum(is_penalised.sum() - penalty * np.sum(root[:, :-1] ** 2) for root in roots)
-        slopes, curvatures = (weights[:, None] * own for own in loss.newton_terms(Y, scores))
-        noise = loss.dispersion(slopes, curvatures) / max(1 - used / Y.size, 0.02)
-        better = noise * max(used, 1e-3) / max(np.sum(coef[:, :-1] ** 2), 1e-12)
-        if not search.moved(better, may_rest=loss.is_quadratic or gain < _SMALL_GAIN):
+        penalties = penalty * is_penalised
+        if not (cross_products and loss.is_quadratic):
+            cross_products = [weighted_cross_products(Z, h, map_function) for h in hessians.T]
+        inverse_hessian = FactorisedHessian.of(cross_products, penalties)
+        ridge = partial(np.multiply, penalties)
+        objective = DesignMatrixObjective(Z, Y, weights, loss, ridge, inverse_hessian)
+
+        value_before = objective.value(coef, scores)
+        coef = descend(objective, coef, _SCORE_TOLERANCE, _MAX_GRADIENTS).point
+        scores = objective.scores(coef)
+        relative_gain = 1 - objective.value(coef, scores) / max(value_before, 1e-300)
+        gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
+
+        # MacKay's update: the noise variance, over the mean square of the effective coefficients.
+        degrees_of_freedom = inverse_hessian.degrees_of_freedom(penalties)
+        residual_share = max(1 - degrees_of_freedom / Y.size, _MIN_RESIDUAL_SHARE)
+        dispersion = loss.dispersion(gradients, hessians) / residual_share
+        squared_norm = max(np.sum(coef[:, :-1] ** 2), 1e-12)
+        updated_penalty = dispersion * max(degrees_of_freedom, 1e-3) / squared_norm
+        is_hessian_current = loss.is_quadratic or relative_gain < _MIN_RELATIVE_GAIN
+        if not search.moved(updated_penalty, may_rest=is_hessian_current):
             break
-    spreads = np.column_stack([_spreads(Z, root, each) for root in roots])
-    return Smooth(
-        coef, penalty, scores + slopes * spreads / np.maximum(1 - curvatures * spreads, 0.02)
-    )
+
+    # One Newton step on the objective without a row, which is exact for the squared loss.
+    variances = inverse_hessian.score_variances(Z, map_function)
+    residual_shares = np.maximum(1 - hessians * variances, _MIN_RESIDUAL_SHARE)
+    return KernelFit(coef, penalty, scores + gradients * variances / residual_shares)
 
 
-def moved_smooth(
+def update_kernel_glm(
     Z: Array,
-    anchors: Array,
-    rows: tuple[Array, ...],
+    Y: Array,
+    weights: Array,
+    scores: Array,
     loss: Loss,
+    *,
+    anchors: Array,
     anchor_weight: float,
     penalty: float,
 ) -> Array:
-    """Return the change of coefficients that suits new rows, with their Y, weights and scores.
+    """Return the change of coefficients (P×(D + 1)) for new rows, whose present scores are given.
 
-    The `anchors` are features that stand for the earlier rows, whose scores were right as they are.
+    The earlier rows are gone, so `anchors`, the design matrix of the landmarks, stands for them.
+    Each anchor counts as `anchor_weight` rows whose scores should not move.
     """
-    (Y, weights, scores), moves = rows, np.zeros((rows[0].shape[1], Z.shape[1]))
+    no_change = np.zeros((Y.shape[1], Z.shape[1]))
     if not weights.any():
-        return moves
-    curvatures = weights[:, None] * loss.newton_terms(Y, scores)[1]
-    held = _products(anchors, np.ones(len(anchors)), map)
-    strengths = anchor_weight * curvatures.sum(axis=0) / weights.sum()
-    added = np.full(Z.shape[1], penalty)
-    roots = [
-        _inverse_root(_products(Z, own, map) + s * held, added)
-        for own, s in zip(curvatures.T, strengths, strict=True)
+        return no_change
+    _, hessians = _weighted_derivatives(loss, Y, scores, weights)
+    anchor_products = weighted_cross_products(anchors, np.ones(len(anchors)))
+    anchor_hessians = anchor_weight * hessians.sum(axis=0) / weights.sum()
+    cross_products = [
+        weighted_cross_products(Z, row_hessians) + anchor_hessian * anchor_products
+        for row_hessians, anchor_hessian in zip(hessians.T, anchor_hessians, strict=True)
     ]
 
-    def objective(moves: Array) -> float:
-        pull = strengths[:, None] * moves @ held + penalty * moves
-        return float(
-            weights @ loss.value(Y, scores + _times(moves, Z.T).T).sum(1) + np.vdot(pull, moves) / 2
-        )
+    def penalty_gradient(change: Array) -> Array:
+        return anchor_hessians[:, None] * change @ anchor_products + penalty * change
 
-    for _ in range(1 if loss.is_quadratic else _MOST_STEPS):
-        slopes = weights[:, None] * loss.gradient(Y, scores + _times(moves, Z.T).T)
-        gradient = _times(slopes.T, Z) + strengths[:, None] * moves @ held + penalty * moves
-        step = -np.array([root.T @ (root @ own) for root, own in zip(roots, gradient, strict=True)])
-        moves = min((moves + size * step for size in (1, 0.3, 0.05, 0)), key=objective)
-    return moves
+    preconditioner = FactorisedHessian.of(cross_products, penalty)
+    objective = DesignMatrixObjective(Z, Y, weights, loss, penalty_gradient, preconditioner, scores)
+    return descend(objective, no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS).point
 
 
-def _single(A: Array) -> Array:
-    """Return float32 without the tiny entries, whose products would be subnormal and slow."""
-    return np.where(np.abs(A) > 1e-10, A, 0).astype(np.float32)
-
-
-def _times(A: Array, Z: Array) -> Array:
-    return (A.astype(np.float32) @ Z).astype(np.float64)
-
-
-def _products(Z: Array, curvatures: Array, each: Callable[..., Iterable[Any]]) -> Array:
-    """Return Z' diag(curvatures) Z, without rows of next to no curvature."""
-    used = np.flatnonzero(curvatures > 0.02 * curvatures.mean())
-
-    def half(places: Array) -> Array:
-        order, step = Z.shape[1], integers.rows_at_once(16)
-        total, none = np.zeros(packed.packed_size(order)), np.zeros((0, order))
-        # The gradients are exact, so rounding the curvature can only slow the steps a little.
-        adder = products_for(order, "int16" if integers.best_instruction() else "float32", step)
-        for rows in row_slices(len(places), step):
-            own = Z[places[rows]]
-            own *= np.sqrt(curvatures[places[rows], None]).astype(np.float32)
-            adder.add(total, own, none, own[:, :0])
-        adder.flush(total)
-        return total
-
-    halves = each(half, np.array_split(used, 1 + (len(used) > _BLOCK_ROWS)))
-    return packed.unpack(reduce(add, halves), Z.shape[1])
-
-
-def _inverse_root(H: Array, added: Array) -> Array:
-    """Return the inverse of the lower Cholesky factor of H plus a diagonal."""
-    jitter = 1e-6
-    while True:
-        factor = H.copy(order="F")
-        np.fill_diagonal(factor, (1 + jitter) * H.diagonal() + added + 1e-9)
-        if lapack.cholesky(factor):
-            return lapack.invert_lower(factor)
-        jitter *= 10
-
-
-def _spreads(Z: Array, root: Array, each: Callable[..., Iterable[Any]]) -> Array:
-    """Return z H⁻¹ z' for each row."""
-    single = _single(root.T)
-
-    def some(rows: slice) -> Array:
-        return np.vecdot(block := Z[rows] @ single, block)
-
-    return np.concatenate(list(each(some, row_slices(len(Z), _BLOCK_ROWS))))
+def _weighted_derivatives(
+    loss: Loss, Y: Array, scores: Array, weights: Array
+) -> tuple[Array, Array]:
+    gradients, hessians = loss.newton_terms(Y, scores)
+    return weights[:, None] * gradients, weights[:, None] * hessians

@@ -1,13 +1,14 @@
 """A length scale for each column, by the marginal likelihood of a Gaussian process on landmarks.
 
 This is automatic relevance determination (MacKay 1994; Neal 1996) with the Matérn 3/2 kernel
-k = (1 + s) exp(-s), s = √3 ‖(x - l) / lengths‖. For Nyström features Z, S = Z'Z and G0 = Y'Z, and
-with the signal's variance profiled out, minus the log likelihood of n rows and P outputs is
+k = (1 + s) exp(-s), s = √3 ‖(x - l) / length scales‖. Let Z be the Nyström features, S = Z'Z,
+G0 = Y'Z, and a the ratio of the noise's variance to the signal's. With the signal's variance
+profiled out, the negative log likelihood of n rows and P outputs is
 
     (nP/2) log(‖Y‖² - tr G0 (S + aI)⁻¹ G0') + (P/2) log det(I + S/a).
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -15,91 +16,125 @@ import scipy.optimize
 
 from dask_rff.utils.arrays import Array
 
+# Added to the landmarks' kernel matrix, times the root of their number, so that it factorises.
 _JITTER = 1e-7
-# The prior deviation of each log length scale about their mean. It tells only where rows are few.
-_SPREAD = 2.0
-# Bounds on the natural logarithms of a length scale, beside the first guess, and of the penalty.
-_LENGTH_RANGE, _PENALTY_RANGE = (-5.0, 7.0), (-14.0, 7.0)
+# The prior standard deviation of each log length scale about their mean. It matters for few rows.
+_PRIOR_DEVIATION = 2.0
+# Bounds on the natural logarithms: of a length scale over the first guess, and of the penalty a.
+_LOG_LENGTH_RANGE = (-5.0, 7.0)
+_LOG_PENALTY_RANGE = (-14.0, 7.0)
+# L-BFGS-B's first step is the gradient itself. Over nP / 20, that is about 1 in the logarithms.
+_OBSERVATIONS_PER_UNIT_STEP = 20
+# Beyond this distance, products of the kernel's values would be subnormal and slow.
+_MAX_DISTANCE = 100.0
 
 
-@dataclass(frozen=True, eq=False)
-class Relevance:
+class LengthScales(NamedTuple):
+    """The hyperparameters of the Gaussian process."""
+
     lengths: Array
     # The ratio of the noise's variance to the signal's, for weights that average 1.
     penalty: float
 
 
-def learn_relevance(
+def learn_length_scales(
     X: Array, Y: Array, weights: Array, landmarks: Array, n_steps: int
-) -> Relevance:
-    """Maximise the likelihood of Y (n×P) by L-BFGS, from the same length scale for all columns."""
-    # A weight is a share of an observation, and together they count as (Σw)² / Σw² of those.
+) -> LengthScales:
+    """Maximise the posterior for X (n×p) and Y (n×P) by L-BFGS, from equal length scales."""
+    # The weights are rescaled to sum to Kish's effective sample size, (Σw)² / Σw².
     weights = weights / weights.mean()
-    unit = np.square(weights).mean()
-    roots = np.sqrt(weights / unit)[:, None]
-    Y = roots * (Y - np.average(Y, axis=0, weights=weights))
-    start = np.full(X.shape[1] + 1, np.log(max(2 * X.var(axis=0).sum(), 1e-12)) / 2)
-    start[-1] = 0.0
+    design_effect = np.square(weights).mean()
+    root_weights = np.sqrt(weights / design_effect)[:, None]
+    Y = root_weights * (Y - np.average(Y, axis=0, weights=weights))
+
+    n_columns = X.shape[1]
+    mean_squared_distance = max(2 * X.var(axis=0).sum(), 1e-12)
+    first_guess = np.log(mean_squared_distance) / 2
+    log_parameters = np.append(np.full(n_columns, first_guess), 0.0)
     if Y.any():
-        bounds = [np.add(start[0], _LENGTH_RANGE)] * X.shape[1] + [_PENALTY_RANGE]
-        options = {"maxfun": n_steps, "maxiter": n_steps, "maxcor": 30, "ftol": 1e-8}
-        data = X, Y / np.abs(Y).max(), roots, landmarks
-        start = scipy.optimize.minimize(
-            _posterior, start, data, "L-BFGS-B", jac=True, bounds=bounds, options=options
+        log_parameters = scipy.optimize.minimize(
+            _negative_log_posterior,
+            log_parameters,
+            args=(X, Y / np.abs(Y).max(), root_weights, landmarks),
+            method="L-BFGS-B",
+            jac=True,
+            bounds=[np.add(first_guess, _LOG_LENGTH_RANGE)] * n_columns + [_LOG_PENALTY_RANGE],
+            options={"maxfun": n_steps, "maxiter": n_steps, "maxcor": 30, "ftol": 1e-8},
         ).x
-    return Relevance(np.exp(start[:-1]), float(unit * np.exp(start[-1])))
+    penalty = design_effect * np.exp(log_parameters[-1])
+    return LengthScales(np.exp(log_parameters[:-1]), float(penalty))
 
 
-def _posterior(logs: Array, X: Array, Y: Array, roots: Array, L: Array) -> tuple[float, Array]:
-    value, gradient = negative_log_likelihood(logs, X, Y, roots, L)
-    apart = (logs[:-1] - logs[:-1].mean()) / _SPREAD
-    gradient[:-1] += apart / _SPREAD
-    # L-BFGS-B's first step is the gradient itself, so this is put at a size of about 1.
-    size = np.vdot(roots, roots) * Y.shape[1] / 20 + 1
-    return (value + apart @ apart / 2) / size, gradient / size
+def _negative_log_posterior(
+    log_parameters: Array, X: Array, Y: Array, root_weights: Array, landmarks: Array
+) -> tuple[float, Array]:
+    """Add the normal prior to `negative_log_likelihood`, and scale both results for L-BFGS-B."""
+    value, gradient = negative_log_likelihood(log_parameters, X, Y, root_weights, landmarks)
+    log_lengths = log_parameters[:-1]
+    z_scores = (log_lengths - log_lengths.mean()) / _PRIOR_DEVIATION
+    gradient[:-1] += z_scores / _PRIOR_DEVIATION
+    n_observations = np.vdot(root_weights, root_weights) * Y.shape[1]
+    scale = n_observations / _OBSERVATIONS_PER_UNIT_STEP + 1
+    return (value + z_scores @ z_scores / 2) / scale, gradient / scale
 
 
 def negative_log_likelihood(
-    logs: Array, X: Array, Y: Array, roots: Array, landmarks: Array
+    log_parameters: Array, X: Array, Y: Array, root_weights: Array, landmarks: Array
 ) -> tuple[float, Array]:
-    """Return it and its gradient, for the logarithms of the length scales and then the penalty.
+    """Return the formula above, and its gradient by the p log length scales and by log a.
 
-    The rows of Y have been multiplied by `roots`, the square roots of their weights (n×1).
-    A row counts as often as its weight says.
+    Y has been centred, and multiplied by the square roots of the rows' weights (n×1).
     """
-    n, P, penalty, eye = np.vdot(roots, roots), Y.shape[1], np.exp(logs[-1]), np.eye(len(landmarks))
-    U, V = (np.sqrt(3) * np.exp(-logs[:-1]) * points for points in (X, landmarks))
-    (cross, cross_decay), (own, own_decay) = _matern(U, V), _matern(V, V)
-    factor = np.linalg.cholesky(own + _JITTER * len(eye) ** 0.5 * eye)
-    T = scipy.linalg.solve_triangular(factor, eye, lower=True).T
-    cross *= roots
-    Z = cross @ T
-    factor = np.linalg.cholesky(Z.T @ Z + penalty * eye)
-    inverse = scipy.linalg.cho_solve((factor, True), eye)
+    n = np.vdot(root_weights, root_weights)
+    P = Y.shape[1]
+    m = len(landmarks)
+    identity = np.eye(m)
+    penalty = np.exp(log_parameters[-1])
+    factors = np.sqrt(3) * np.exp(-log_parameters[:-1])
+    scaled_rows = factors * X
+    scaled_landmarks = factors * landmarks
+
+    # Z = K_nm T, where T T' is the inverse of K_mm.
+    K_nm, decay_nm = _matern(scaled_rows, scaled_landmarks)
+    K_mm, decay_mm = _matern(scaled_landmarks, scaled_landmarks)
+    landmark_factor = np.linalg.cholesky(K_mm + _JITTER * m**0.5 * identity)
+    T = scipy.linalg.solve_triangular(landmark_factor, identity, lower=True).T
+    K_nm *= root_weights
+    Z = K_nm @ T
+
+    # The ridge fit, whose penalised sum of squares is ‖Y‖² - tr G0 (S + aI)⁻¹ G0'.
+    ridge_factor = np.linalg.cholesky(Z.T @ Z + penalty * identity)
+    inverse = scipy.linalg.cho_solve((ridge_factor, True), identity)
     coef = inverse @ (Z.T @ Y)
     residuals = Y - Z @ coef
-    unexplained = np.vdot(residuals, residuals) + penalty * np.vdot(coef, coef)
-    log_det = 2 * np.log(factor.diagonal()).sum() - len(eye) * logs[-1]
-    value = n * P / 2 * np.log(unexplained) + P / 2 * log_det
+    sum_of_squares = np.vdot(residuals, residuals) + penalty * np.vdot(coef, coef)
+    log_determinant = 2 * np.log(ridge_factor.diagonal()).sum() - m * log_parameters[-1]
+    value = n * P / 2 * np.log(sum_of_squares) + P / 2 * log_determinant
 
-    # The derivatives by each entry of the two kernel matrices, and from them by the length scales.
-    precision, raw = n * P / unexplained, T @ coef
-    by_cross = Z @ (P * inverse @ T.T)
-    by_cross -= precision * residuals @ raw.T
-    by_cross *= roots
-    by_own = (penalty * precision * raw @ raw.T + P * T @ (penalty * inverse - eye) @ T.T) / 2
-    by_lengths = _spread(by_cross * cross_decay, U, V) + _spread(by_own * own_decay, V, V)
-    by_penalty = penalty * (precision * np.vdot(coef, coef) + P * inverse.trace()) - P * len(eye)
+    # The derivatives by each entry of the two kernel matrices.
+    noise_precision = n * P / sum_of_squares
+    dual_coef = T @ coef
+    by_K_nm = Z @ (P * inverse @ T.T)
+    by_K_nm -= noise_precision * residuals @ dual_coef.T
+    by_K_nm *= root_weights
+    fit_term = penalty * noise_precision * dual_coef @ dual_coef.T
+    by_K_mm = (fit_term + P * T @ (penalty * inverse - identity) @ T.T) / 2
+
+    # An entry's derivative by a log length scale is exp(-s) times that column's squared distance.
+    by_lengths = _squared_differences(by_K_nm * decay_nm, scaled_rows, scaled_landmarks)
+    by_lengths += _squared_differences(by_K_mm * decay_mm, scaled_landmarks, scaled_landmarks)
+    by_penalty = penalty * (noise_precision * np.vdot(coef, coef) + P * inverse.trace()) - P * m
     return float(value), np.append(by_lengths, by_penalty / 2)
 
 
 def _matern(U: Array, V: Array) -> tuple[Array, Array]:
     """Return (1 + s) exp(-s) and exp(-s), for the distances s between the rows of U and of V."""
-    s = np.column_stack([U, np.vecdot(U, U), np.ones(len(U))]) @ np.vstack(
-        [-2 * V.T, np.ones(len(V)), np.vecdot(V, V)]
-    )
-    # Beyond this distance, products of the kernel would be subnormal and slow.
-    np.sqrt(np.clip(s, 0, 100.0**2, out=s), out=s)
+    # One product gives ‖u‖² - 2 u·v + ‖v‖², and the steps after it work in place.
+    left = np.column_stack([U, np.vecdot(U, U), np.ones(len(U))])
+    right = np.vstack([-2 * V.T, np.ones(len(V)), np.vecdot(V, V)])
+    s = left @ right
+    np.clip(s, 0, _MAX_DISTANCE**2, out=s)
+    np.sqrt(s, out=s)
     decay = np.negative(s)
     np.exp(decay, out=decay)
     s += 1
@@ -107,7 +142,7 @@ def _matern(U: Array, V: Array) -> tuple[Array, Array]:
     return s, decay
 
 
-def _spread(weights: Array, U: Array, V: Array) -> Array:
-    """Return, for each column, Σ weights[i, j] (U[i] - V[j])²."""
-    products = np.einsum("ik,ik->k", U, weights @ V)
-    return weights.sum(axis=1) @ U**2 + weights.sum(axis=0) @ V**2 - 2 * products
+def _squared_differences(weights: Array, U: Array, V: Array) -> Array:
+    """Return, for each column k, Σᵢⱼ weights[i, j] (U[i, k] - V[j, k])²."""
+    cross_terms = np.einsum("ik,ik->k", U, weights @ V)
+    return weights.sum(axis=1) @ U**2 + weights.sum(axis=0) @ V**2 - 2 * cross_terms

@@ -1,120 +1,183 @@
-"""The Matérn kernel of a self-tuned model: its length scales, its width and its landmarks."""
+"""Choosing the Matérn kernel of a self-tuning model: its size, length scales and landmarks."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from dask_rff.features.base import FeatureMap
 from dask_rff.features.landmarks import local_means
-from dask_rff.features.nystrom import NystromFeatures
+from dask_rff.features.nystrom import NystromFeatures, NystromMap
 from dask_rff.fit.losses import Loss, Poisson
 from dask_rff.numerics.flaws import clipped
-from dask_rff.tabular.examples import Examples
-from dask_rff.tabular.kernel.glm import features_of
-from dask_rff.tabular.kernel.length_scales import learn_relevance
+from dask_rff.tabular.kernel.glm import design_matrix
+from dask_rff.tabular.kernel.length_scales import learn_length_scales
+from dask_rff.tabular.rows import EncodedRows
 from dask_rff.utils.arrays import Array
 
-# The length scales are learnt in so many steps, on an eighth of the rows within these bounds.
-_STEPS, _FEWEST_ROWS, _MOST_ROWS = 20, 3000, 8000
-_EXACT_ROWS, _MOST_ONE_HOT = 300, 16
-# The few landmarks of that fit prefer a smoother kernel than many do. This halves the lengths.
+# D = 12 √N. The root keeps a Nyström model as accurate as the exact one (Rudi, Camoriano and
+# Rosasco 2015), and the factor is a heuristic.
+_LANDMARKS_PER_ROOT_ROW = 12
+# The design matrix takes at most 400 MB in float32, and all the D×D matrices 80 MB in float64.
+MAX_DESIGN_ENTRIES = 10**8
+_MAX_SQUARE_ENTRIES = 10**7
+
+# The length scales take this many steps of L-BFGS, on an eighth of the rows within these bounds.
+_N_STEPS = 20
+_ROW_SHARE = 1 / 8
+_MIN_ROWS = 3000
+_MAX_ROWS = 8000
+# Up to this many rows the Gaussian process is exact. Beyond, it has this many landmarks.
+_MAX_EXACT_ROWS = 300
+_N_LANDMARKS = 128
+# It is fitted to the indicators of this many classes, the most frequent.
+_MAX_CLASSES = 16
+
+# Few landmarks prefer a smoother kernel than many do, so the final map halves the length scales.
 _GAMMA = 2.0
-# D grows with the root of N, which keeps a Nyström model as accurate as the exact one (Rudi,
-# Camoriano and Rosasco 2015), until the features take too much memory or their products too long.
-_COMPONENTS_PER_ROOT, _MOST_FEATURES, _MOST_SQUARES = 12, 10**8, 10**7
-_USUAL_PENALTY = 0.05
+# Each of its landmarks is the mean of about this many rows, so that it reveals none of them.
+ROWS_PER_LANDMARK = 4
+# The first penalty for other losses than the squared one, whose noise ratio the process lacks.
+_INITIAL_PENALTY = 0.05
 
 
-def width_for(n_rows: int, n_outputs: int, loss: Loss) -> int:
-    """Return D. It depends on the table alone, and not on the machine."""
-    n_products = 2 if loss.is_quadratic else 1 + 4 * n_outputs
-    bounds = _MOST_FEATURES / n_rows, math.sqrt(_MOST_SQUARES / n_products)
-    return int(min(_COMPONENTS_PER_ROOT * math.sqrt(n_rows), *bounds))
+def default_n_components(n_rows: int, n_outputs: int, loss: Loss) -> int:
+    """Return D, the number of landmarks. It depends on the table alone, not on the machine."""
+    n_square_matrices = 2 if loss.is_quadratic else 1 + 4 * n_outputs
+    return int(
+        min(
+            _LANDMARKS_PER_ROOT_ROW * math.sqrt(n_rows),
+            MAX_DESIGN_ENTRIES / n_rows,
+            math.sqrt(_MAX_SQUARE_ENTRIES / n_square_matrices),
+        )
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It works on the encoded columns in an `order` that does not depend on the table's.
+    """A Nyström map of a Matérn 3/2 kernel, on the encoded columns in a canonical order.
 
-    Otherwise rounding would differ by that, and trees make much of the smallest difference.
+    That order does not depend on the table's. Otherwise reordering a table's columns would change
+    the rounding, and trees amplify the smallest difference.
     """
 
-    order: Array
-    # These three are in that order.
+    column_order: Array
+    # These three have their columns in that order.
     lengths: Array
     landmarks: Array
-    ordered_map: Any
-    # The penalty from which the search for one starts.
-    penalty: float
+    canonical_map: NystromMap
+    # Where the search for the ridge penalty starts.
+    initial_penalty: float
 
     @classmethod
     def learn(
         cls,
-        examples: Examples,
-        ranks: Sequence[int],
+        rows: EncodedRows,
+        column_ranks: Sequence[int],
         loss: Loss,
         n_components: int,
         *,
         is_hurried: bool = False,
     ) -> Self:
-        """Learn the length scales, with every row as a landmark or with other rows as landmarks.
+        """Learn the length scales on a subsample, and place `n_components` landmarks.
 
-        If only some of the rows were landmarks, tiny length scales would explain just those rows,
-        and for a rare class or an outlier that would outweigh any true signal.
+        `column_ranks` gives each of the encoder's columns its place in the canonical order.
         """
-        n_rows, columns = len(examples), np.argsort(ranks)
-        n_others = 0 if n_rows <= _EXACT_ROWS else 128 if n_rows < 15_000 or is_hurried else 256
-        size = min(max(n_rows // 8 * (not is_hurried), _FEWEST_ROWS), _MOST_ROWS, n_rows - n_others)
-        chosen = examples.favouring_rare(size + n_others)
-        order = np.random.RandomState(0).permutation(chosen)
-        rows, others = examples[order[n_others:]], examples[order[:n_others]]
-        if examples.is_labelled:
-            Y = rows.Y[:, np.argsort(-rows.Y.sum(axis=0), kind="stable")[:_MOST_ONE_HOT]]
-        else:
-            # The root of a count has about the same noise at any mean.
-            Y = np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y
-            Y = Y if loss.is_quadratic else clipped(Y)
-        X, points = (own.X.take(columns, 1) for own in (rows, others if n_others else rows))
-        found = learn_relevance(X, Y, rows.weights, points, _STEPS // (1 + is_hurried))
-        penalty = found.penalty if loss.is_quadratic else _USUAL_PENALTY
-        return cls._placed(columns, found.lengths, penalty, examples, n_components)
-
-    def on(self, examples: Examples, n_components: int) -> Self:
-        """Return the same kernel with landmarks among other rows."""
-        return self._placed(self.order, self.lengths, self.penalty, examples, n_components)
-
-    def features(self, X: Array) -> Array:
-        return features_of(self.ordered_map, X, self.order)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The arguments of `NystromFeatures` that give this map."""
-        places = self.order.argsort()
-        return _settings(self.lengths[places], self.landmarks.take(places, 1))
-
-    @property
-    def feature_map(self) -> FeatureMap:
-        """The map for the columns in the table's own order."""
-        given = self.settings
-        own = replace(
-            self.ordered_map.raw, landmarks=given["landmarks"], scale=given["length_scales"]
+        column_order = np.argsort(column_ranks)
+        fitted_rows, landmark_rows = _rows_for_length_scales(rows, is_hurried=is_hurried)
+        lengths, noise_ratio = learn_length_scales(
+            fitted_rows.X.take(column_order, axis=1),
+            _gaussian_targets(fitted_rows, loss),
+            fitted_rows.weights,
+            landmark_rows.X.take(column_order, axis=1),
+            n_steps=_N_STEPS // 2 if is_hurried else _N_STEPS,
         )
-        return replace(self.ordered_map, kernel=own)
+        penalty = noise_ratio if loss.is_quadratic else _INITIAL_PENALTY
+        return cls._with_landmarks(column_order, lengths, penalty, rows, n_components)
+
+    def with_landmarks_among(self, rows: EncodedRows, n_components: int) -> Self:
+        """Return a kernel with the same length scales, and new landmarks."""
+        return self._with_landmarks(
+            self.column_order, self.lengths, self.initial_penalty, rows, n_components
+        )
+
+    def design_matrix(self, X: Array) -> Array:
+        """Return the features of encoded rows, and a column of ones: n×(D + 1), in float32."""
+        return design_matrix(self.canonical_map, X, self.column_order)
+
+    @property
+    def length_scales(self) -> Array:
+        """The length scales, in the table's order of columns."""
+        return self.lengths[self.column_order.argsort()]
+
+    @property
+    def params(self) -> dict[str, object]:
+        """The arguments of `NystromFeatures` that give this map, in the table's order."""
+        return _nystrom_params(self.length_scales, self._landmarks_in_table_order)
+
+    @property
+    def feature_map(self) -> NystromMap:
+        """The map for columns in the table's order."""
+        affinities = replace(
+            self.canonical_map.kernel,
+            landmarks=self._landmarks_in_table_order,
+            scale=self.length_scales,
+        )
+        return replace(self.canonical_map, kernel=affinities)
+
+    @property
+    def _landmarks_in_table_order(self) -> Array:
+        return self.landmarks.take(self.column_order.argsort(), axis=1)
 
     @classmethod
-    def _placed(
-        cls, order: Array, lengths: Array, penalty: float, examples: Examples, n_components: int
+    def _with_landmarks(
+        cls, order: Array, lengths: Array, penalty: float, rows: EncodedRows, n_components: int
     ) -> Self:
-        rows = np.random.RandomState(0).permutation(examples.favouring_rare(4 * n_components))
-        means = local_means(examples.X[rows].take(order, 1), n_components, _GAMMA, lengths)
-        landmarks = means[np.sort(np.unique(means, axis=0, return_index=True)[1])]
-        built = NystromFeatures(**_settings(lengths, landmarks))._spec(len(lengths)).build(None)
-        return cls(order, lengths, landmarks, built, penalty)
+        drawn = rows.sample_favouring_rare_classes(ROWS_PER_LANDMARK * n_components)
+        drawn = np.random.RandomState(0).permutation(drawn)
+        means = local_means(rows.X[drawn].take(order, axis=1), n_components, _GAMMA, lengths)
+        _, first_occurrences = np.unique(means, axis=0, return_index=True)
+        landmarks = means[np.sort(first_occurrences)]
+        transformer = NystromFeatures().set_params(**_nystrom_params(lengths, landmarks))
+        feature_map = transformer._spec(len(lengths)).build(None)
+        return cls(order, lengths, landmarks, feature_map, penalty)
 
 
-def _settings(lengths: Array, landmarks: Array) -> dict[str, Any]:
-    kernel = {"gamma": _GAMMA, "kernel": "matern", "whiten": "damped", "length_scales": lengths}
-    return kernel | {"n_components": len(landmarks), "landmarks": landmarks}
+def _rows_for_length_scales(
+    rows: EncodedRows, *, is_hurried: bool
+) -> tuple[EncodedRows, EncodedRows]:
+    """Return the rows that the Gaussian process fits, and its landmarks: the same rows, or others.
+
+    If only some of the fitted rows were landmarks, tiny length scales would explain just those.
+    For a rare class or an outlier, that would outweigh any true signal.
+    """
+    n_landmarks = 0 if len(rows) <= _MAX_EXACT_ROWS else _N_LANDMARKS
+    n_wanted = _MIN_ROWS if is_hurried else max(int(_ROW_SHARE * len(rows)), _MIN_ROWS)
+    n_fitted = min(n_wanted, _MAX_ROWS, len(rows) - n_landmarks)
+    drawn = rows.sample_favouring_rare_classes(n_fitted + n_landmarks)
+    drawn = np.random.RandomState(0).permutation(drawn)
+    fitted_rows = rows[drawn[n_landmarks:]]
+    return fitted_rows, rows[drawn[:n_landmarks]] if n_landmarks else fitted_rows
+
+
+def _gaussian_targets(rows: EncodedRows, loss: Loss) -> Array:
+    """Return targets for which a Gaussian likelihood is a fair stand-in for the loss."""
+    if rows.is_classification:
+        most_frequent = np.argsort(-rows.Y.sum(axis=0), kind="stable")[:_MAX_CLASSES]
+        return rows.Y[:, most_frequent]
+    if loss.is_quadratic:
+        return rows.Y
+    # The square root stabilises the variance of a count.
+    return clipped(np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y)
+
+
+def _nystrom_params(lengths: Array, landmarks: Array) -> dict[str, object]:
+    return {
+        "n_components": len(landmarks),
+        "landmarks": landmarks,
+        "length_scales": lengths,
+        "gamma": _GAMMA,
+        "kernel": "matern",
+        "whiten": "damped",
+    }

@@ -3,7 +3,7 @@ import pytest
 import scipy.optimize
 from sklearn.gaussian_process.kernels import Matern
 
-from dask_rff.tabular.kernel.length_scales import learn_relevance, negative_log_likelihood
+from dask_rff.tabular.kernel.length_scales import learn_length_scales, negative_log_likelihood
 from tests.support import assert_close, regression
 
 
@@ -26,15 +26,15 @@ def test_with_every_row_a_landmark_it_is_the_exact_likelihood():
 def test_columns_without_an_effect_get_long_scales():
     X, _ = regression(400, 5)
     y = np.sin(2 * X[:, 3]) + np.random.default_rng(1).normal(0, 0.1, 400)
-    lengths = learn_relevance(X, y[:, None], np.ones(400), X[:50], 30).lengths
+    lengths = learn_length_scales(X, y[:, None], np.ones(400), X[:50], 30).lengths
     assert np.delete(lengths, 3).min() > 10 * lengths[3]
 
 
 def test_rows_of_little_weight_do_not_pass_for_observations_without_noise():
     X, _ = regression(300, 3)
     y = np.sin(2 * X[:, :1]) + np.random.default_rng(1).normal(0, 0.3, (300, 1))
-    found = learn_relevance(X, y, np.repeat([1, 1e-12], 150), X[:50], 10)
-    expected = learn_relevance(X[:150], y[:150], np.ones(150), X[:50], 10)
+    found = learn_length_scales(X, y, np.repeat([1, 1e-12], 150), X[:50], 10)
+    expected = learn_length_scales(X[:150], y[:150], np.ones(150), X[:50], 10)
     assert found.lengths[0] == pytest.approx(expected.lengths[0], rel=0.1)
     # The weights that average 1 are twice as large there.
     assert found.penalty == pytest.approx(2 * expected.penalty, rel=0.1)

@@ -1,0 +1,108 @@
+"""The Hessian Z' diag(h) Z of a kernel GLM in memory, and what follows from its Cholesky factor.
+
+The Hessian is summed in 16-bit integers or float32. That is enough, since it only preconditions
+exact gradients, and estimates leverages and degrees of freedom.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Self
+
+import numpy as np
+
+from dask_rff.numerics import lapack, packed
+from dask_rff.numerics.products import products_for
+from dask_rff.numerics.reduction import MapFunction
+from dask_rff.numerics.simd import integers
+from dask_rff.utils.arrays import Array, Precision, row_slices
+
+# The rows whose features are multiplied at once. Fewer are not worth a second thread.
+ROWS_PER_BATCH = 4096
+# Rows with less than this share of the mean Hessian, such as easy negatives, are left out.
+_MIN_HESSIAN_SHARE = 0.02
+# The diagonal is first raised by about the rounding error of float32, and by an absolute floor.
+_RELATIVE_JITTER = 1e-6
+_ABSOLUTE_JITTER = 1e-9
+# Products of smaller entries would be subnormal in float32, which is many times slower.
+_SMALLEST_ENTRY = 1e-10
+
+
+def weighted_cross_products(Z: Array, hessians: Array, map_function: MapFunction = map) -> Array:
+    """Return Z' diag(hessians) Z (D×D), for float32 features (n×D)."""
+    D = Z.shape[1]
+    precision: Precision = "int16" if integers.best_instruction() else "float32"
+    batch_size = integers.rows_at_once(16)
+
+    def packed_sum(rows: Array) -> Array:
+        total = np.zeros(packed.packed_size(D))
+        no_targets = np.zeros((0, D))
+        products = products_for(D, precision, batch_size)
+        for batch in row_slices(len(rows), batch_size):
+            scaled = Z[rows[batch]]
+            scaled *= np.sqrt(hessians[rows[batch], None]).astype(np.float32)
+            products.add(total, scaled, no_targets, scaled[:, :0])
+        products.flush(total)
+        return total
+
+    used_rows = np.flatnonzero(hessians > _MIN_HESSIAN_SHARE * hessians.mean())
+    # The number of parts is fixed, so that the sum does not depend on the number of threads.
+    n_parts = 2 if len(used_rows) > ROWS_PER_BATCH else 1
+    parts = map_function(packed_sum, np.array_split(used_rows, n_parts))
+    return packed.unpack(reduce(add, parts), D)
+
+
+@dataclass(frozen=True, eq=False)
+class FactorisedHessian:
+    """H⁻¹ = R'R for each of P outputs, where R is the inverse of H's lower Cholesky factor.
+
+    The outputs are taken as independent, so for a softmax this is only the block diagonal.
+    """
+
+    inverse_factors: list[Array]
+
+    @classmethod
+    def of(cls, cross_products: list[Array], penalties: Array | float) -> Self:
+        """Factorise each D×D matrix, with `penalties` added to its diagonal."""
+        return cls([_inverse_factor(matrix, penalties) for matrix in cross_products])
+
+    def __call__(self, gradient: Array) -> Array:
+        """Return H⁻¹ g for each row g of a P×D gradient."""
+        pairs = zip(self.inverse_factors, gradient, strict=True)
+        return np.array([R.T @ (R @ row) for R, row in pairs])
+
+    def degrees_of_freedom(self, penalties: Array) -> float:
+        """Return Σ (1 - penaltyⱼ H⁻¹ⱼⱼ) over the outputs and the penalised coefficients j."""
+        shrinkage = sum(np.square(R).sum(axis=0) @ penalties for R in self.inverse_factors)
+        return float(len(self.inverse_factors) * np.count_nonzero(penalties) - shrinkage)
+
+    def score_variances(self, Z: Array, map_function: MapFunction = map) -> Array:
+        """Return z H⁻¹ z' for each row and output (n×P). Times a row's Hessian, it is leverage."""
+        return np.column_stack([_squared_norms(Z, R, map_function) for R in self.inverse_factors])
+
+
+def as_float32(matrix: Array) -> Array:
+    """Return the matrix in float32, without entries whose products would be subnormal."""
+    return np.where(np.abs(matrix) > _SMALLEST_ENTRY, matrix, 0).astype(np.float32)
+
+
+def _inverse_factor(cross_products: Array, penalties: Array | float) -> Array:
+    """Rounding can leave the matrix indefinite, so the jitter grows until it factorises."""
+    jitter = _RELATIVE_JITTER
+    while True:
+        factor = cross_products.copy(order="F")
+        diagonal = (1 + jitter) * cross_products.diagonal() + penalties + _ABSOLUTE_JITTER
+        np.fill_diagonal(factor, diagonal)
+        if lapack.cholesky(factor):
+            return lapack.invert_lower(factor)
+        jitter *= 10
+
+
+def _squared_norms(Z: Array, inverse_factor: Array, map_function: MapFunction) -> Array:
+    whitening = as_float32(inverse_factor.T)
+
+    def of_batch(rows: slice) -> Array:
+        whitened = Z[rows] @ whitening
+        return np.vecdot(whitened, whitened)
+
+    return np.concatenate(list(map_function(of_batch, row_slices(len(Z), ROWS_PER_BATCH))))

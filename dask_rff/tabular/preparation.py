@@ -1,0 +1,171 @@
+"""From the raw rows of the sample to the encoded rows that a self-tuning model is fitted on.
+
+The pipeline has already fitted a `TableEncoder`. This step adds what needs the targets or the
+larger sample: numeric ids as categories, models of free text, and the codes of trees and grids.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_rff.encoding import cells
+from dask_rff.encoding.estimator import EncoderSpec
+from dask_rff.encoding.learning import require_columns
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.rows import Rows, checked_weights
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample, placing_errors
+from dask_rff.fit.job import Job
+from dask_rff.fit.losses import Huber, Loss, Squared
+from dask_rff.fit.pieces import Piece
+from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.raw import RawRows, as_text
+from dask_rff.linear.glm.hyperparameters import with_settings
+from dask_rff.linear.glm.method import piece_of
+from dask_rff.linear.glm.objective import Problem
+from dask_rff.numerics.flaws import clipped
+from dask_rff.numerics.moments import require_weight
+from dask_rff.numerics.trials import trial_responses
+from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.identifiers import with_identifiers_as_categories
+from dask_rff.tabular.columns.text import with_text_models
+from dask_rff.tabular.kernel.selection import Kernel
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.split import SplitKind
+from dask_rff.tabular.target_transform import TargetTransform
+from dask_rff.utils.arrays import Array, Matrix, RowError
+
+# Ids and free text are judged against the indicators of at most this many classes.
+_MAX_SCREENING_CLASSES = 32
+# Huber's delta comes from the held-out residuals of a small kernel on this many rows.
+_DELTA_ROWS = 3000
+_DELTA_COMPONENTS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class SplitRequest:
+    """How the user asked for rows to be held out."""
+
+    kind: SplitKind = "random"
+    # The input column that holds the groups or times. If None, they are the job's input "folds".
+    key_column: int | None = None
+    # The rows of `validation=`, for the kind "given".
+    validation: Dataset | None = None
+
+    @property
+    def time_column(self) -> int | None:
+        return self.key_column if self.kind == "time" else None
+
+
+class PreparedSample(NamedTuple):
+    # The job with its final encoding, which is also `encoding`.
+    job: Job
+    encoding: Coded
+    transform: TargetTransform
+    # The rows whose weight is above zero, class weights included.
+    rows: EncodedRows
+    # The mean weight of a row, over those that the user gave a weight above zero.
+    mean_weight: float
+
+
+def prepare_sample(
+    job: Job, raw: dict[str, Matrix], row_numbers: Array, loss: Loss, request: SplitRequest
+) -> PreparedSample:
+    """Finish the encoding and transform the targets. `raw` holds each input's sampled rows."""
+    weights = checked_weights(raw.get("sample_weight", np.ones(raw["X"].shape[0])))
+    require_weight(weights.sum())
+    job, encoding, X = _encode(job, raw, weights, request.time_column)
+
+    block = piece_of(job.targets, loss, Rows(X, raw["y"], weights))
+    if isinstance(loss, Huber):
+        loss = _with_huber_delta(loss, block, encoding)
+    transform = TargetTransform.of(loss, block)
+    Y, fitted_weights = transform.scaling.whole(block)
+
+    # `piece_of` has dropped the rows of weight zero, and a class weight may zero others.
+    is_weighted = weights > 0
+    keys = _split_keys(raw, request)
+    keys = None if keys is None else keys[is_weighted]
+    rows = EncodedRows(
+        block.X, Y, fitted_weights, job.targets.labels, keys, row_numbers[is_weighted]
+    )
+    if not fitted_weights.all():
+        rows = rows[np.flatnonzero(fitted_weights)]
+    return PreparedSample(job, encoding, transform, rows, float(fitted_weights.mean()))
+
+
+def read_validation_rows(sample: PreparedSample, validation: Dataset, draw: RowDraw) -> EncodedRows:
+    """Read a sample of the given validation rows, and encode it as the training rows were."""
+    job, encoding, transform = sample.job, sample.encoding, sample.transform
+    draw = RowDraw(draw.size, draw.seed, EVERY_INPUT)
+    drawn = draw_sample(replace(validation, encoding=encoding), [draw], job.runner)
+    row_numbers = drawn.numbers_of(draw)
+    targets = replace(job.targets, classes=transform.scaling.classes)
+    try:
+        with placing_errors(row_numbers):
+            block = piece_of(targets, transform.user_loss, drawn.rows(draw))
+    except ValueError as error:
+        raise ValueError(f"In the validation rows: {error}") from None
+    Y, weights = transform.scaling.whole(block)
+    return EncodedRows(block.X, Y, weights, job.targets.labels, row_numbers=row_numbers)
+
+
+def _encode(
+    job: Job, raw: dict[str, Matrix], weights: Array, time_column: int | None
+) -> tuple[Job, Coded, Array]:
+    """Return the job with the final encoding, that encoding, and the encoded sample."""
+    Y = trial_responses(raw["y"], job.targets, _MAX_SCREENING_CLASSES)
+    encoder = copy.copy(job.encoder.encoder)
+    plain = with_identifiers_as_categories(encoder._encoding, raw["X"], Y[:, 0], time_column)
+    plain, text_scores = with_text_models(plain, raw["X"], Y, weights)
+    require_columns(plain, len(weights))
+    encoder._fitted_encoding = plain
+
+    encoding = Coded.of(plain, raw["X"], time_column)
+    X = encoding(raw["X"])
+    # The rows that a text model was fitted on take its out-of-fold scores.
+    for position, scores in text_scores.items():
+        columns = [column for column in encoding.columns_of_input(position) if column < plain.width]
+        X[: len(scores), columns] = scores
+    dataset = replace(job.dataset, encoding=encoding)
+    return replace(job, dataset=dataset, encoder=EncoderSpec(plain.width, encoder)), encoding, X
+
+
+def _with_huber_delta(loss: Huber, block: Piece, encoding: Coded) -> Loss:
+    """Return the Huber loss with its delta chosen as `KernelRegressor` would choose it."""
+    subset = block.rows(np.arange(min(len(block.y), _DELTA_ROWS)))
+    subset = subset._replace(X=subset.X[:, : encoding.plain.width])
+    rows = EncodedRows(subset.X, clipped(subset.y), subset.weights, is_classification=False)
+    kernel = Kernel.learn(rows, encoding.plain.ranks, Squared(), _DELTA_COMPONENTS)
+    return with_settings(Problem(loss, 1.0), kernel.feature_map, subset, len(block.y)).loss
+
+
+def _split_keys(raw: dict[str, Matrix], request: SplitRequest) -> Array | None:
+    """Return each row's group or time as a number, if the split has them."""
+    if request.kind not in ("groups", "time"):
+        return None
+    if request.key_column is None:
+        [values] = RawRows.of(pd.DataFrame({request.kind: raw["folds"]})).columns
+    else:
+        values = RawRows.of(raw["X"]).columns[request.key_column]
+    if request.kind == "time":
+        return _read_times(values)
+    names = as_text(values).fill_null("").to_numpy(zero_copy_only=False)
+    return pd.factorize(names)[0]
+
+
+def _read_times(values: pa.Array) -> Array:
+    spelling = cells.spelling_of(values, "time", None)
+    if spelling.family == "date":
+        times = cells.read_dates(values, "time", spelling)[0]
+    else:
+        # Text that is no date must be a number, or else it is refused by name.
+        spelling = Spelling("number") if spelling.family == "text" else spelling
+        times = cells.read_numbers(values, "time", spelling)
+    if np.isnan(times).any():
+        row = int(np.isnan(times).argmax())
+        raise RowError("time has a missing value", row, "Every row needs one.")
+    return times

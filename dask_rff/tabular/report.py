@@ -1,0 +1,85 @@
+"""What a fitted self-tuning model reports: importances, its grids, and a notebook's table."""
+
+import numpy as np
+import pandas as pd
+
+from dask_rff.engine.rows import Rows
+from dask_rff.fit.permutation import PermutationSums
+from dask_rff.fit.predictor import Predictor
+from dask_rff.tabular.predictor import TabularPredictor
+from dask_rff.tabular.target_transform import ValidationReport
+from dask_rff.tabular.time_budget import TimeBudget
+from dask_rff.utils.arrays import Array
+
+# Importances get about a second of arithmetic, and less if under ten seconds of the limit are left.
+_IMPORTANCE_OPERATIONS = 1e10
+_SECONDS_FOR_FULL_IMPORTANCE = 10
+_MIN_IMPORTANCE_ROWS = 30
+# Rough costs of scoring one row, in operations: for a landmark beside its distance, and a look-up.
+_OPERATIONS_PER_LANDMARK = 100
+_OPERATIONS_PER_LOOKUP = 500
+
+
+def importance_shares(
+    predictor: TabularPredictor, X: Array, n_inputs: int, budget: TimeBudget
+) -> Array:
+    """Return each input column's share of the permutation importance, on some of these rows."""
+    input_of_column = np.array([position for position, _ in predictor.encoding.sources])
+    n_lookups = predictor.cells.n_trees + len(predictor.cells.grids)
+    kernel_operations = predictor.coef.shape[1] * (2 * X.shape[1] + _OPERATIONS_PER_LANDMARK)
+    operations_per_score = kernel_operations + _OPERATIONS_PER_LOOKUP * n_lookups
+    allowed = _IMPORTANCE_OPERATIONS * min(budget.seconds_left / _SECONDS_FOR_FULL_IMPORTANCE, 1)
+    # A row is scored once for each input, so a wide table can afford only a few rows.
+    affordable_rows = allowed / operations_per_score / len(np.unique(input_of_column))
+    X = X[: int(max(affordable_rows, _MIN_IMPORTANCE_ROWS))]
+    totals = PermutationSums(predictor.scores, X, input_of_column, n_inputs, 0)(Rows(X))
+    return totals / (totals.sum() or 1.0)
+
+
+def grid_table(predictor: Predictor, input_names: pd.Index) -> pd.DataFrame:
+    """Return `grids_`: the cells and the share of the gain, for each set of crossed columns."""
+    if not (isinstance(predictor, TabularPredictor) and predictor.cells.grids):
+        return pd.DataFrame(columns=["columns", "cells", "share"])
+    cells = predictor.cells
+    axis_labels = []
+    for axis in cells.axes.axes:
+        position, suffix = predictor.encoding.sources[axis.column]
+        suffix = "" if suffix in (":level", ":value") else suffix
+        axis_labels.append(f"{input_names[position]}{suffix}")
+    grid_labels = [
+        " × ".join(dict.fromkeys(axis_labels[axis] for axis, _, _ in grid)) for grid in cells.grids
+    ]
+    shares = np.array(cells.gains) / (sum(cells.gains) or 1.0)
+    table = pd.DataFrame({"columns": grid_labels, "cells": cells.sizes, "share": shares})
+    table = table.groupby("columns", as_index=False).sum()
+    return table.sort_values("share", ascending=False, ignore_index=True)
+
+
+def summary_facts(
+    predictor: Predictor,
+    encoder_report: pd.DataFrame,
+    importances: Array,
+    validation: ValidationReport,
+) -> dict[str, str]:
+    """Return the rows of the table that a notebook shows. Long lists are cut short."""
+    names = encoder_report.index
+    n_landmarks = predictor.feature_map.n_components
+    trees_and_grids = "none"
+    if isinstance(predictor, TabularPredictor):
+        cells = predictor.cells
+        trees_and_grids = f"{cells.n_trees:,} trees and {len(cells.grids):,} grids"
+    dropped = names[encoder_report["kind"] == "dropped"]
+    leading = [f"{names[i]} ({importances[i]:.0%})" for i in np.argsort(-importances)[:8]]
+    score = (
+        f"{np.mean(validation['score']):.4g} on {validation['n_rows']:,} held-out rows, "
+        f"beside {np.mean(validation['constant']):.4g} for a constant"
+    )
+    return {
+        validation["metric"]: score,
+        "smooth part": f"{n_landmarks:,} landmarks of a Matérn 3/2 kernel",
+        "sparse part": trees_and_grids,
+        "grids that matter": ", ".join(grid_table(predictor, names)["columns"][:5]) or "none",
+        "columns": f"{len(names):,}, encoded as {encoder_report['width'].sum():,}",
+        "dropped": ", ".join(map(str, dropped[:20])) or "none",
+        "most important": ", ".join(leading),
+    }

@@ -1,0 +1,94 @@
+"""Encoded rows in memory, on which a self-tuning model is fitted and validated."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from dask_rff.numerics.flaws import originals, row_groups
+from dask_rff.utils.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedRows:
+    """n rows of a table, as numbers. Indexing selects rows, and `+` stacks two sets of them.
+
+    A sample comes in random order, so any slice of it is a random sample too.
+    """
+
+    # n×p: the encoder's columns, followed by the codes of `columns/codes.py`.
+    X: Array
+    # n×P: standardised targets, or one-hot labels. Two classes have one column, for the second.
+    Y: Array
+    weights: Array
+    is_classification: bool
+    # Each row's group or time, if those decide which rows are held out.
+    split_keys: Array | None = None
+    # Each row's position in the table that it came from.
+    row_numbers: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.Y)
+
+    def __getitem__(self, rows: Array | slice) -> Self:
+        return replace(
+            self,
+            X=self.X[rows],
+            Y=self.Y[rows],
+            weights=self.weights[rows],
+            split_keys=None if self.split_keys is None else self.split_keys[rows],
+            row_numbers=None if self.row_numbers is None else self.row_numbers[rows],
+        )
+
+    def __add__(self, other: Self) -> Self:
+        row_numbers = None
+        if self.row_numbers is not None and other.row_numbers is not None:
+            row_numbers = np.append(self.row_numbers, other.row_numbers)
+        return replace(
+            self,
+            X=np.vstack([self.X, other.X]),
+            Y=np.vstack([self.Y, other.Y]),
+            weights=np.append(self.weights, other.weights),
+            split_keys=None,
+            row_numbers=row_numbers,
+        )
+
+    @property
+    def strata(self) -> Array:
+        """Each row's class, or else whether its target is zero: positive counts may be rare."""
+        if self.is_classification and self.Y.shape[1] > 1:
+            return self.Y.argmax(axis=1)
+        return (self.Y[:, 0] == 0).astype(int)
+
+    def without_duplicates(self) -> Self:
+        """Return each row once, with the total weight of its duplicates.
+
+        A held-out duplicate of a training row would reward a model for learning the noise. Rows
+        that agree in X but often not in y are separate observations, and stay as they are.
+        """
+        targets = self.strata[:, None] if self.is_classification else self.Y
+        first_occurrences = originals(self.X, targets)
+        if isinstance(first_occurrences, slice):
+            return self
+        total_weights = np.bincount(row_groups(self.X), self.weights)
+        return replace(self[first_occurrences], weights=total_weights)
+
+    def sample_favouring_rare_classes(self, size: int) -> Array:
+        """Return the ascending positions of up to `size` random rows.
+
+        A class is drawn in proportion to the square root of its count, and not to the count.
+        """
+        priorities = np.random.RandomState(0).random_sample(len(self))
+        if self.is_classification:
+            strata = self.strata
+            priorities *= np.sqrt(np.bincount(strata))[strata]
+        return np.sort(np.argsort(priorities)[:size])
+
+    def thinned(self, max_rows: int) -> Self:
+        """Return at most `max_rows` rows, evenly spaced."""
+        return self[every_nth(len(self), max_rows)]
+
+
+def every_nth(n_items: int, max_items: int) -> slice:
+    """Return the slice that takes at most `max_items` of `n_items`, evenly spaced."""
+    return slice(None, None, 1 + n_items // max_items)

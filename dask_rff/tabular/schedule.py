@@ -1,0 +1,97 @@
+"""How much work the fit of an ensemble does: its kernel's size, its members, folds and rounds.
+
+It follows from the size of the table. Only a `time_limit` that is too short makes it less.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_rff.fit.losses import Loss
+from dask_rff.tabular.kernel.selection import default_n_components
+from dask_rff.tabular.split import Split
+from dask_rff.tabular.time_budget import TimeBudget
+
+# These were chosen on the tables of benchmarks/real_tables.py.
+_LEARNING_RATE = 0.06
+_MAX_ROUNDS = 1200
+# A deep tree has a leaf for about every 2⁵ rows, within these bounds on its depth.
+_ROWS_PER_LEAF_BITS = 5
+_DEPTH_RANGE = (3, 10)
+# The more of the kernel a member starts from, the less is left for its trees.
+_MAX_DEPTH_ON_HALF_KERNEL = 6
+_MAX_DEPTH_ON_KERNEL = 5
+
+# A rough model of the time of a full fit on two cores, which only `time_limit` uses: a fixed part,
+# and a part for each row and column. A row costs some columns more, and trees try at most 40.
+_FIXED_SECONDS = 4.0
+_SECONDS_PER_ENTRY = 1e-5
+_OVERHEAD_COLUMNS = 15
+_MAX_COSTLY_COLUMNS = 40
+# In a hurry, N·D² may be this much for each second left, which takes about a tenth of the time.
+_PRODUCTS_PER_SECOND = 2e9
+_MIN_HURRIED_COMPONENTS = 20
+_MAX_HURRIED_LEARNING_RATE = 0.3
+_MIN_SECONDS_LEFT = 0.1
+
+
+class Member(NamedTuple):
+    """One boosted model of the blend."""
+
+    # The share of the kernel's scores from which it starts.
+    kernel_share: float
+    depth: int
+    has_grids: bool
+
+
+class Schedule(NamedTuple):
+    """The work of one fit."""
+
+    n_components: int
+    members: list[Member]
+    n_folds: int
+    learning_rate: float
+    max_rounds: int
+    is_hurried: bool = False
+
+
+def plan_schedule(split: Split, n_columns: int, loss: Loss, budget: TimeBudget) -> Schedule:
+    """Return the full schedule, or if time is short a smaller kernel, one fold and longer steps."""
+    n_rows, n_outputs = split.rows.Y.shape
+    n_components = default_n_components(split.training.stop, n_outputs, loss)
+    depth = int(np.clip(math.log2(n_rows) - _ROWS_PER_LEAF_BITS, *_DEPTH_RANGE))
+    without_kernel = Member(0.0, depth, has_grids=True)
+    on_half_kernel = Member(0.5, min(depth, _MAX_DEPTH_ON_HALF_KERNEL), has_grids=False)
+    on_kernel = Member(1.0, min(depth, _MAX_DEPTH_ON_KERNEL), has_grids=True)
+
+    n_entries = n_rows * (min(n_columns, _MAX_COSTLY_COLUMNS) + _OVERHEAD_COLUMNS)
+    seconds_needed = _FIXED_SECONDS + _SECONDS_PER_ENTRY * n_entries * math.sqrt(n_outputs)
+    if budget.allows(seconds_needed, "the kernel's size and the folds"):
+        members = [without_kernel, on_half_kernel, on_kernel]
+        return Schedule(n_components, members, len(split.folds), _LEARNING_RATE, _MAX_ROUNDS)
+
+    seconds_left = max(budget.seconds_left, _MIN_SECONDS_LEFT)
+    # Other losses than the squared one need about three Hessians for each output.
+    n_hessians = 1 if loss.is_quadratic else 3 * n_outputs
+    affordable = math.sqrt(_PRODUCTS_PER_SECOND * seconds_left / n_rows / n_hessians)
+    learning_rate = _LEARNING_RATE * math.sqrt(seconds_needed / seconds_left)
+    return Schedule(
+        n_components=int(min(n_components, max(affordable, _MIN_HURRIED_COMPONENTS))),
+        members=[without_kernel, on_kernel],
+        n_folds=1,
+        learning_rate=min(learning_rate, _MAX_HURRIED_LEARNING_RATE),
+        max_rounds=_MAX_ROUNDS,
+        is_hurried=True,
+    )
+
+
+def rough_schedule(max_components: int, kernel_share: float) -> Schedule:
+    """Return the schedule of a backtest's fit, which takes a small part of a full fit's time."""
+    return Schedule(
+        n_components=min(max_components, 128),
+        members=[Member(kernel_share, _MAX_DEPTH_ON_KERNEL, has_grids=True)],
+        n_folds=1,
+        learning_rate=0.25,
+        max_rounds=100,
+    )

@@ -1,0 +1,47 @@
+"""What a self-tuned model keeps of its training rows, so that it can weigh others against them."""
+
+from dataclasses import dataclass, replace
+
+from dask_rff.engine.rows import Rows
+from dask_rff.fit.losses import Loss
+from dask_rff.fit.pieces import Responses
+from dask_rff.linear.glm.method import piece_of
+from dask_rff.numerics.targets import Targets
+from dask_rff.tabular.cells.update import PosteriorPrecision
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.utils.arrays import Array
+from dask_rff.utils.saved import saved_as
+
+
+@saved_as(
+    "tuning_evidence",
+    "loss responses unit weight penalty firmness",
+    responses="scaling",
+    unit="mean_weight",
+    weight="total_weight",
+    firmness="precision",
+)
+@dataclass(frozen=True, eq=False)
+class WarmStartState:
+    """The aggregates from which the rows beyond the sample, and `partial_fit`, go on."""
+
+    # The loss of the transformed targets, and that transform.
+    loss: Loss
+    scaling: Responses
+    # The mean weight in the sample. All other weights here are in this unit.
+    mean_weight: float
+    # The weight of all the rows that the kernel has been fitted on, and its ridge penalty.
+    total_weight: float
+    penalty: float
+    precision: PosteriorPrecision
+
+    def transform_rows(self, targets: Targets, rows: Rows) -> EncodedRows:
+        """Return those encoded rows whose weight is above zero, with their targets transformed."""
+        block = piece_of(replace(targets, classes=self.scaling.classes), self.loss, rows)
+        Y, weights = self.scaling.whole(block)
+        return EncodedRows(block.X, Y, weights / self.mean_weight, targets.labels)
+
+    def standardise(self, scores: Array) -> Array:
+        """Return a predictor's scores as the loss takes them. Two classes have just the last."""
+        n_outputs = len(self.scaling.mean)
+        return (scores[:, -n_outputs:] - self.scaling.centre) / self.scaling.unit
