@@ -29,7 +29,7 @@ from dask_rff import (
     load,
     save,
 )
-from dask_rff.diffusion.rarefaction import thinned
+from dask_rff.diffusion.rarefaction import rarefy
 from tests.support import assert_close, explicit
 
 _rng = np.random.default_rng(0)
@@ -180,7 +180,7 @@ def test_classes_of_unequal_depth_are_thinned_to_one(depths, tmp_path):
     reads.loc[is_case, "g3":"g12"] *= 2
     model.fit(reads[:300], is_case[:300])
     assert roc_auc_score(is_case[300:], model.decision_function(reads[300:])) > 0.9
-    few = thinned(reads[:100].to_numpy(), model._geometry.reads)
+    few = rarefy(reads[:100].to_numpy(), model._geometry.target_reads)
     np.testing.assert_allclose(importance(model, reads[:100]), importance(model, few), atol=1e-9)
     assert model.fit(counts(np.full(300, 2000), 0), is_case[:300]).depth_ is None
 

@@ -125,7 +125,7 @@ def traffic(n_chunks):
     """The counts of each pass of a light fit and its predictions, in spans of four chunks."""
     rows, y = _generated(n_chunks, 4), _generated(n_chunks, 1)
     model = KernelRidge(RandomFourierFeatures(128), precision="float32", method="blas")
-    spans = mock.patch.multiple("dask_rff.engine.spans", _FEWEST_SPANS=n_chunks // 4)
+    spans = mock.patch.multiple("dask_rff.engine.spans", _MIN_SPANS=n_chunks // 4)
     with spans, counting(Client.current()) as runs:
         model.set_params(block_size=1024).fit(rows, y)
         write_array(model.predict(rows)[:, 0], "s3://data/predictions", overwrite=True)

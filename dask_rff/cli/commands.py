@@ -18,9 +18,9 @@ from dask_rff.cli.flags import given_flags, reject_flags, resolve_path
 from dask_rff.cli.reports import Report, describe
 from dask_rff.cli.sources import has_named_columns, is_saved_object, open_inputs
 from dask_rff.cli.writing import check_distinct_names, write_results
-from dask_rff.engine.checkpoints.folder import check_place
+from dask_rff.engine.checkpoints.folder import check_checkpoint_path
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.runner import Runner
 from dask_rff.inputs.frames import is_frame
 from dask_rff.inputs.opening import Input, open_input
@@ -204,12 +204,12 @@ def _open_and_count_rows(model: BaseEstimator, data: Selection) -> Input:
     The writer needs those lengths, and counting the rows of X costs far less than computing the
     results once more to count theirs.
     """
-    X = open_input(data.X, raw=hasattr(model, "_wanted") and model._wanted.raw)
+    X = open_input(data.X, raw=hasattr(model, "_input_request") and model._input_request.raw)
     has_numbers_for_names = X.names == tuple(map(str, range(X.values.shape[1])))
     if has_numbers_for_names and not hasattr(model, "feature_names_in_"):
         # "0", "1" and so on are only positions, and the model was fitted without names.
         X = replace(X, columns=None)
-    dataset = counted(Dataset.of(X), Runner(progress="auto"))
+    dataset = count_rows(Dataset.of(X), Runner(progress="auto"))
     return replace(X, values=dataset.X)
 
 
@@ -252,7 +252,7 @@ def _checked_output(
             raise ValueError(f"The output {output} overlaps {input_path}. Write it somewhere else.")
 
     check_target(output, args.overwrite)
-    check_place(models.checkpoint_location(args))
+    check_checkpoint_path(models.checkpoint_location(args))
     return output
 
 

@@ -11,13 +11,14 @@ from sklearn.base import BaseEstimator
 
 from dask_rff.cli.flags import given_flags, reject_flags, resolve_path
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
-from dask_rff.inputs.columns import Wanted
-from dask_rff.inputs.delimited.options import Reading, TextOptions
+from dask_rff.inputs.columns import InputRequest
+from dask_rff.inputs.delimited.options import TableFormat, TextOptions
+from dask_rff.inputs.lazy_table import Table
 from dask_rff.inputs.opening import Input, open_input, open_stored
-from dask_rff.inputs.selection import Choice, Selection, from_annotated, from_table
-from dask_rff.inputs.tables import Table, is_table, is_text_file, read_table
+from dask_rff.inputs.selection import ColumnChoice, Selection, from_annotated, from_table
+from dask_rff.inputs.tables import is_table, is_text_file, read_table
 from dask_rff.storage.location import Location
-from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.reading import HEADER_KEY
 from dask_rff.utils.warning import warn
 
 # Each option for reading a text file has a flag of the same name.
@@ -40,7 +41,7 @@ def is_saved_object(location: Location) -> bool:
     if has_named_columns(location):
         return False
     attributes = location.attributes() or {}
-    return "format" in attributes.get(OWN_KEY, {})
+    return "format" in attributes.get(HEADER_KEY, {})
 
 
 def open_inputs(args: Namespace, model: BaseEstimator | None = None) -> Selection:
@@ -58,20 +59,20 @@ def open_inputs(args: Namespace, model: BaseEstimator | None = None) -> Selectio
     return _open_zarr_arrays(args, choice)
 
 
-def _column_choice(args: Namespace, model: BaseEstimator | None) -> Choice:
+def _column_choice(args: Namespace, model: BaseEstimator | None) -> ColumnChoice:
     """Return the role that the arguments, and any fitted model, give to each named column."""
     roles = given_flags(args, "y", "weights", "keep", "columns", "drop", "dropna", "dropna_y")
     # --ids has two values: the column, and the array to write it to.
     ids = getattr(args, "ids", None)
     fitted_names = getattr(model, "feature_names_in_", None)
-    return Choice(
+    return ColumnChoice(
         **roles,
         ids=ids[0] if ids else None,
-        known=None if fitted_names is None else list(fitted_names),
+        fitted_names=None if fitted_names is None else list(fitted_names),
     )
 
 
-def _open_anndata(args: Namespace, location: Location, choice: Choice) -> Selection:
+def _open_anndata(args: Namespace, location: Location, choice: ColumnChoice) -> Selection:
     """Open an AnnData. Its matrix is X or, with --obsm, y, and X is then that entry of `obsm`."""
     reject_flags(args, *INPUT_FLAGS, context="with an .h5ad file or a 10x folder")
     data = from_annotated(open_annotated(location), choice)
@@ -83,7 +84,7 @@ def _open_anndata(args: Namespace, location: Location, choice: Choice) -> Select
     return replace(data, X=covariates, y=data.X)
 
 
-def _open_zarr_arrays(args: Namespace, choice: Choice) -> Selection:
+def _open_zarr_arrays(args: Namespace, choice: ColumnChoice) -> Selection:
     """Open X, and any y and weights, as separate Zarr arrays."""
     reject_flags(args, *_TABLE_FLAGS, "ids", "keep", context="with Zarr input, which is no table")
 
@@ -104,16 +105,16 @@ def _open_table(args: Namespace, location: Location, model: BaseEstimator | None
     text_options["missing"] = tuple(args.missing or ())
 
     # Without a model, the columns of --categorical are read as text, since they hold no quantities.
-    default_reading = Reading.with_text(getattr(args, "categorical", None) or ())
-    wanted = getattr(model, "_wanted", Wanted(reading=default_reading))
+    default_reading = TableFormat.with_text(getattr(args, "categorical", None) or ())
+    wanted = getattr(model, "_input_request", InputRequest(table_format=default_reading))
     fitted_names = wanted.names or ()
     text_columns = args.text or ()
     return read_table(
-        location, TextOptions(**text_options), wanted.reading, fitted_names, text_columns
+        location, TextOptions(**text_options), wanted.table_format, fitted_names, text_columns
     )
 
 
-def _select_from_table(args: Namespace, table: Table, choice: Choice) -> Selection:
+def _select_from_table(args: Namespace, table: Table, choice: ColumnChoice) -> Selection:
     """Select the columns of a table. A transposed table may take its y from a Zarr array."""
     # Only the commands that write a result for each row have --ids.
     writes_rows = "ids" in args

@@ -72,7 +72,9 @@ def _write_table(
         id_arrays = [(data.ids, id_output.draft) for id_output in id_outputs]
         write_arrays([*id_arrays, (values, staged_results)], overwrite=False)
 
-        kept_tables = data.kept(is_text_name(output)) if data.kept else None
+        kept_tables = (
+            data.read_kept_columns(is_text_name(output)) if data.read_kept_columns else None
+        )
         with staged_results.open() as results:
             assert isinstance(results, zarr.Array)
             write_draft(table, _table_batches(results, column_names, kept_tables))

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import scipy.sparse
 
-from dask_rff.utils.arrays import Array, Matrix, Names, RowError, column_name, locate
+from dask_rff.utils.arrays import Array, Matrix, Names, RowError, column_name, first_marked_entry
 
 # A feature is well counted if most landmarks have this many reads of it. A Poisson count with
 # this mean is zero about once in 20,000 rows.
@@ -113,7 +113,7 @@ def require_abundances(X: Matrix, column_names: Names, warn: Callable[[str], Non
     """Raise a `RowError` for a negative value, and call `warn` if a row is all zeros."""
     stored_values = X.data if scipy.sparse.issparse(X) else X
     if stored_values.size and stored_values.min() < 0:
-        value, row, column = locate(X, stored_values < 0)
+        value, row, column = first_marked_entry(X, stored_values < 0)
         name = column_name(column, column_names)
         raise RowError(
             f"Negative values in data: X contains {value} at column {name}",

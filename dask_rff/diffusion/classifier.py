@@ -164,7 +164,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         """
         arguments.choice("head", self.head, HEADS)
         alpha = arguments.number("alpha", self.alpha, positive=True)
-        min_features = self._panel_settings().min_features
+        min_features = self._checked_panel_settings().min_features
 
         X, y, sample_weight = split_table(X, y, sample_weight)
         rows = self._open_training_rows(X, feature_names)
@@ -198,7 +198,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     @property
     def depth_(self) -> float | None:
-        target_reads = self._geometry.reads
+        target_reads = self._geometry.target_reads
         return None if target_reads is None else float(target_reads.sum())
 
     def decision_function(self, X: Data, *, feature_names: ArrayLike | None = None) -> Data:
@@ -271,7 +271,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         -------
         float
         """
-        X, y, sample_weight = split_table(X, y, sample_weight, self._wanted)
+        X, y, sample_weight = split_table(X, y, sample_weight, self._input_request)
         rows, scorer = self._open_with_scorer(X, feature_names)
         dataset = Dataset.of(rows, sample_weight, y=open_targets(y))
         task_size = task_size_for(self._geometry)
@@ -284,7 +284,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         tags.classifier_tags.poor_score = self.preprocess is not None
         return tags
 
-    def _panel_settings(self) -> _PanelSettings:
+    def _checked_panel_settings(self) -> _PanelSettings:
         """Check these arguments anew at each use, since they may be changed after a fit."""
         mode = arguments.choice("missing_features", self.missing_features, ("align", "rederive"))
         min_features = arguments.integer("min_features", self.min_features)
@@ -315,7 +315,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         Too few features are an error under "align". Under "rederive", as in R, they give every row
         the mean coordinates of the training rows.
         """
-        min_features, mode = self._panel_settings()
+        min_features, mode = self._checked_panel_settings()
         n_used = self._geometry.count_used(columns)
         if mode == "align" and n_used < min_features:
             raise ValueError(
@@ -344,7 +344,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         n_landmarks = len(extension.values)
         landmark_scores = self.head_.scores(extension.values).reshape(n_landmarks, -1)
         # A full set of features is always enough, even if min_features was raised after the fit.
-        min_features = min(self._panel_settings().min_features, self.n_features_in_)
+        min_features = min(self._checked_panel_settings().min_features, self.n_features_in_)
         if rows.values.shape[1] < min_features:
             landmark_scores = np.zeros_like(landmark_scores)
         return rows, _Scorer(replace(extension, values=landmark_scores), self.classes_)

@@ -22,7 +22,7 @@ from dask_rff.diffusion.abundances import (
     require_abundances,
     warn_if_shallow,
 )
-from dask_rff.diffusion.rarefaction import thinned
+from dask_rff.diffusion.rarefaction import rarefy
 from dask_rff.features.landmarks import LandmarkKernel
 from dask_rff.utils import warning
 from dask_rff.utils.arrays import Array, Matrix, Names, dense, row_slices
@@ -58,7 +58,7 @@ class Extension:
     def __call__(self, X: Matrix) -> Array:
         if self.uses_rclr:
             require_abundances(X, self.column_names, self.warn)
-        X = mask_features(thinned(X, self.target_reads), self.feature_mask)
+        X = mask_features(rarefy(X, self.target_reads), self.feature_mask)
         if self.landmark_richness is not None:
             warn_if_shallow(X, self.landmark_richness, self.warn)
 

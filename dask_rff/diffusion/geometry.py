@@ -21,7 +21,7 @@ from dask_rff.diffusion.abundances import (
     well_counted_features,
 )
 from dask_rff.diffusion.extension import Extension
-from dask_rff.diffusion.rarefaction import thinned
+from dask_rff.diffusion.rarefaction import rarefy
 from dask_rff.features.landmarks import LandmarkKernel
 from dask_rff.numerics import lapack
 from dask_rff.utils.arrays import Array
@@ -48,7 +48,13 @@ class DiffusionSettings:
     rclr: bool
 
 
-@saved_as("geometry", "settings landmarks positive gamma eigenvalues modes used reads")
+@saved_as(
+    "geometry",
+    "settings landmarks positive gamma eigenvalues modes used reads",
+    positive="is_detected",
+    used="feature_mask",
+    reads="target_reads",
+)
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """The preprocessed landmarks, their kernel and their k leading diffusion modes."""
@@ -57,16 +63,16 @@ class Geometry:
     # The landmarks after all preprocessing (m×p).
     landmarks: Array
     # Where their abundances were above zero (m×p), which the rCLR values no longer show.
-    positive: Array
+    is_detected: Array
     gamma: float
     # λ (k), in descending order.
     eigenvalues: Array
     # ψ (m×k), scaled so that Σ degrees · ψ² = 1.
     modes: Array
     # Which features are used (p), or None for all.
-    used: Array | None
+    feature_mask: Array | None
     # Each feature's expected reads (p) at the depth to which rows are rarefied, if they are.
-    reads: Array | None
+    target_reads: Array | None
 
     @classmethod
     def fit(
@@ -83,7 +89,7 @@ class Geometry:
         Without a `gamma`, the median heuristic chooses one. With `filters_features`, only the
         well-counted features of deep counts are used.
         """
-        abundances = thinned(raw_landmarks, target_reads)
+        abundances = rarefy(raw_landmarks, target_reads)
         feature_mask = well_counted_features(abundances) if filters_features else None
         abundances = mask_features(abundances, feature_mask)
         landmarks = rclr(abundances) if settings.rclr else abundances.astype(np.float64)
@@ -95,12 +101,12 @@ class Geometry:
         return cls(
             settings=settings,
             landmarks=landmarks,
-            positive=abundances > 0,
+            is_detected=abundances > 0,
             gamma=gamma,
             eigenvalues=eigenvalues,
             modes=modes,
-            used=feature_mask,
-            reads=target_reads,
+            feature_mask=feature_mask,
+            target_reads=target_reads,
         )
 
     @property
@@ -110,7 +116,7 @@ class Geometry:
 
     def count_used(self, columns: Array) -> int:
         """Return how many of the features at these positions the model uses."""
-        return len(columns) if self.used is None else int(self.used[columns].sum())
+        return len(columns) if self.feature_mask is None else int(self.feature_mask[columns].sum())
 
     def extension(self, columns: Array | None = None) -> Extension:
         """Return Ψ(x) = λ^(t-1) p(x)·ψ, for rows that have every feature.
@@ -122,8 +128,8 @@ class Geometry:
             kernel=_gaussian_kernel(landmarks, self.gamma),
             values=self.modes * self.eigenvalues ** (self.settings.diffusion_time - 1),
             uses_rclr=self.settings.rclr,
-            feature_mask=_select(self.used, columns),
-            target_reads=_select(self.reads, columns),
+            feature_mask=_select(self.feature_mask, columns),
+            target_reads=_select(self.target_reads, columns),
         )
 
     def aligned_extension(self, columns: Array) -> Extension:
@@ -135,7 +141,7 @@ class Geometry:
         landmarks = self.landmarks[:, columns]
         if self.settings.rclr:
             # New rows will be centred over the panel's features alone.
-            centre_detected(landmarks, self.positive[:, columns])
+            centre_detected(landmarks, self.is_detected[:, columns])
         max_modes = _ALIGNMENT_MODES_FACTOR * self.settings.n_components
         panel = self._on_panel(landmarks, columns, max_modes)
 
@@ -172,8 +178,8 @@ class Geometry:
             landmarks=panel_landmarks,
             eigenvalues=eigenvalues,
             modes=modes,
-            used=_select(self.used, columns),
-            reads=_select(self.reads, columns),
+            feature_mask=_select(self.feature_mask, columns),
+            target_reads=_select(self.target_reads, columns),
         )
 
 

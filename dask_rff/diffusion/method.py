@@ -26,10 +26,10 @@ from dask_rff.diffusion.rarefaction import rarefaction_target
 from dask_rff.diffusion.reference_head import fit_reference_head
 from dask_rff.engine.cache import cached
 from dask_rff.engine.cluster import warn_from_task
-from dask_rff.engine.memory import MemoryNeeds, budget, require_driver_memory
+from dask_rff.engine.memory import MemoryNeeds, plan_budget, require_driver_memory
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
+from dask_rff.engine.sampling import RowDraw, Sample, locating_row_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.features.base import IdentityMap
@@ -101,7 +101,7 @@ class DiffusionMapMethod:
         return Plan.of(
             dataset,
             task_size,
-            budget(dataset, task_size, needs),
+            plan_budget(dataset, task_size, needs),
             n_components=self.settings.n_components,
             precision="float64",
             method="blas",
@@ -118,7 +118,7 @@ class DiffusionMapMethod:
         rows = sample.rows(replace(self.landmark_draw, given=row_numbers))
         landmarks = dense(rows.X)
         if self.settings.rclr:
-            with placing_errors(row_numbers):
+            with locating_row_errors(row_numbers):
                 require_abundances(landmarks, job.dataset.names, warn)
 
         target_reads = None
@@ -144,9 +144,9 @@ class DiffusionMapMethod:
         if n_rows < 2:
             raise ValueError(f"A diffusion map needs at least 2 rows, got n_samples={n_rows}.")
         if self.landmark_draw.given is None:
-            row_numbers = sample.numbers
+            row_numbers = sample.row_numbers
         else:
-            row_numbers = sample.numbers_of(self.landmark_draw)
+            row_numbers = sample.row_numbers_of(self.landmark_draw)
         if len(row_numbers) < 2:
             raise ValueError("Only 1 sample has a weight above zero, but each class needs one.")
         return row_numbers

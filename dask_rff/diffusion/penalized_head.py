@@ -19,7 +19,7 @@ import numpy as np
 
 from dask_rff.diffusion.head import ClassMoments, Head, HeadFit, LabelledCoordinates
 from dask_rff.fit.losses import Logistic, Loss, Softmax
-from dask_rff.linear.glm.lbfgs import Evaluation, Inverse, descend
+from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian, minimise_lbfgs
 from dask_rff.numerics.reduction import Reduction
 from dask_rff.utils.arrays import Array, row_slices
 
@@ -52,7 +52,7 @@ def fit_penalized_head(
     # Start from the best model without coordinates, which predicts the priors.
     intercepts = loss.link(np.clip(priors[1:] if is_binary else priors, *loss.mean_range))
     start = np.column_stack([np.zeros((len(intercepts), len(scale))), intercepts])
-    descent = descend(objective, start, _TOLERANCE, _MAX_PASSES)
+    descent = minimise_lbfgs(objective, start, _TOLERANCE, _MAX_PASSES)
 
     has_converged = descent.error <= _MAX_UNREPORTED_ERROR
     if has_converged:
@@ -164,7 +164,7 @@ class _PenalizedLogLoss:
         total_hessians = np.maximum(sums.total_hessians, _MIN_MEAN_HESSIAN * self.total_weight)
         return Evaluation(point, value, gradient, total_hessians, sums.hessian_blocks)
 
-    def inverse(self, at: Evaluation) -> Inverse:
+    def inverse(self, at: Evaluation) -> InverseHessian:
         """Return the function that multiplies a gradient by the inverses of the Hessian blocks."""
         # The solver hands back as `sample` whatever `evaluate` stored there.
         blocks = at.sample + np.diag(self._penalties)
@@ -178,7 +178,7 @@ class _PenalizedLogLoss:
         def precondition(gradient: Array) -> Array:
             step = np.einsum("pij,pj->pi", inverse_blocks, gradient)
             # The softmax ignores a shift that is common to all classes, and the minimum has none.
-            return self.loss.normalised(step)
+            return self.loss.minimum_norm(step)
 
         return precondition
 

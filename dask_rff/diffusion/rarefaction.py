@@ -62,7 +62,7 @@ def rarefaction_target(counts: Array, labels: Array) -> Array | None:
     return common_depth * mean_proportions
 
 
-def thinned(X: Matrix, target_reads: Array | None) -> Matrix:
+def rarefy(X: Matrix, target_reads: Array | None) -> Matrix:
     """Return the rows of X (n×p) subsampled to a depth of about `target_reads.sum()`.
 
     This is binomial thinning: each read is kept with probability depth / total. Rows that are no

@@ -23,7 +23,7 @@ from dask_rff.diffusion.method import DiffusionMapMethod, FittedLandmarks, for_t
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.runner import Progress, Runner, checked_progress
 from dask_rff.engine.sampling import RowDraw
 from dask_rff.features.routes.options import Options
@@ -206,7 +206,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
 
     @property
     def features_used_(self) -> Array:
-        feature_mask = self._geometry.used
+        feature_mask = self._geometry.feature_mask
         return np.ones(self.n_features_in_, bool) if feature_mask is None else feature_mask
 
     @property
@@ -248,7 +248,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         options = Options(progress=checked_progress(self.progress))
         if self.landmark_indices is not None:
             # The indices are checked against the number of rows.
-            dataset = counted(dataset, self._runner())
+            dataset = count_rows(dataset, self._runner())
         return Job(dataset, Targets(labels=True), options, EncoderSpec(dataset.width))
 
     def _map_method(self, job: Job) -> DiffusionMapMethod:
@@ -294,7 +294,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         """Set the fitted attributes, with the number and the names of the columns."""
         self._geometry = landmarks.geometry
         self.landmark_indices_ = landmarks.row_numbers
-        self._set_schema(landmarks.geometry.landmarks.shape[1], rows.names, rows.reading)
+        self._set_schema(landmarks.geometry.landmarks.shape[1], rows.names, rows.table_format)
 
     def _open_with_extension(
         self, X: Data, feature_names: ArrayLike | None
@@ -306,7 +306,10 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         check_is_fitted(self)
         position_of_name = {name: position for position, name in enumerate(self._names or ())}
         rows = open_named(
-            self._as_table(X), feature_names, position_of_name or None, self._wanted.reading
+            self._as_table(X),
+            feature_names,
+            position_of_name or None,
+            self._input_request.table_format,
         )
         if rows.columns is None or not position_of_name:
             self._require_fitted_width(rows.values.shape[1])
@@ -341,7 +344,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         extension = for_tasks(extension, rows.names)
         if not extension.uses_rclr:
             return extension
-        landmark_richness = self._geometry.positive[:, columns].sum(axis=1)
+        landmark_richness = self._geometry.is_detected[:, columns].sum(axis=1)
         return replace(extension, landmark_richness=landmark_richness)
 
     def _panel_extension(self, columns: Array) -> Extension:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.inputs.raw import RawRows, decoded
+from dask_rff.inputs.raw import RawRows, decode_dictionary
 from dask_rff.utils.arrays import Matrix
 
 # Columns with more distinct values than this get no census. It is a heuristic, just above the
@@ -61,7 +61,7 @@ class Census:
             return _concatenate(sampled, listed)
 
         # Concatenating brings both to a common type, in which they can be compared.
-        combined = decoded(_concatenate(sampled, listed))
+        combined = decode_dictionary(_concatenate(sampled, listed))
         distinct, n_listed = pc.value_counts(combined[len(sampled) :]).flatten()
         sampled_indices = pc.index_in(combined[: len(sampled)], distinct).drop_null().to_numpy()
         n_sampled = np.bincount(sampled_indices, minlength=len(distinct))
@@ -78,12 +78,12 @@ def _list_values(column: pa.Array) -> pa.Array | None:
     if len(distinct) > _MAX_DISTINCT_VALUES:
         return None
     capped_counts = np.minimum(counts.to_numpy(), _MAX_COUNT)
-    return decoded(distinct).take(np.repeat(np.arange(len(distinct)), capped_counts))
+    return decode_dictionary(distinct).take(np.repeat(np.arange(len(distinct)), capped_counts))
 
 
 def _concatenate(first: pa.Array, second: pa.Array) -> pa.Array:
     """Join two columns whose types may differ. The result is categorical if the first one is."""
     if pa.types.is_dictionary(first.type):
-        return _concatenate(decoded(first), second).dictionary_encode()
+        return _concatenate(decode_dictionary(first), second).dictionary_encode()
     tables = [RawRows((column,), len(column)) for column in (first, second)]
-    return RawRows.joined(tables).columns[0]
+    return RawRows.concatenate(tables).columns[0]

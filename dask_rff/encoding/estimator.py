@@ -15,17 +15,17 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.encoding.learning import EncoderSettings
+from dask_rff.encoding.fitting import EncoderSettings
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
 from dask_rff.engine.spans import TaskSize
-from dask_rff.inputs.columns import Wanted, open_rows
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.columns import InputRequest, open_rows
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.opening import Input, open_targets
-from dask_rff.inputs.schema import Reusable, reused
+from dask_rff.inputs.schema import Reusable, unwrap_fitted
 from dask_rff.numerics.targets import Targets
 from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.atomic import atomic
@@ -179,14 +179,14 @@ class TableEncoder(OneToOneFeatureMixin, TransformerMixin, Reusable):
         """Fit, and return X with the encoding for training rows attached."""
         # A clone is unfitted, so that an earlier fit is not reused.
         unfitted = clone(self)
-        table, y, _ = open_rows(X, y, wanted_by(unfitted))
+        table, y, _ = open_rows(X, y, table_request_of(unfitted))
         spec = encoder_spec(unfitted, table)
         sample = draw_sample(spec.dataset(table, y), spec.draws, Runner())
-        fitted, sample = spec.learn(sample, None)
+        fitted, sample = spec.fit(sample, None)
         assert fitted is not None
         self._set_encoding(fitted._encoding)
         self._check_schema(table, record=True)
-        return fitted_rows(table, sample.dataset, fitted)
+        return with_training_encoding(table, sample.dataset, fitted)
 
     def _transform(self, rows: Input) -> Any:
         """Return the encoded rows, as a NumPy array or, for lazy input, as a Dask array."""
@@ -250,7 +250,7 @@ class EncoderSpec:
             other_inputs["y"] = open_targets(y)
         return Dataset.of(replace(X, encoding=self.encoding), None, **other_inputs)
 
-    def learn(self, sample: Sample, targets: Targets | None) -> tuple[TableEncoder | None, Sample]:
+    def fit(self, sample: Sample, targets: Targets | None) -> tuple[TableEncoder | None, Sample]:
         """Fit a copy of the encoder on the sample, unless there is none or it is fitted already.
 
         Return the fitted encoder, and the sample with the encoding for training rows attached.
@@ -279,7 +279,7 @@ def encoder_spec(encoder: object, X: Input) -> EncoderSpec:
     """
     if encoder is None:
         return EncoderSpec(X.values.shape[1])
-    encoder, is_fitted = reused(encoder)
+    encoder, is_fitted = unwrap_fitted(encoder)
     if not isinstance(encoder, TableEncoder):
         raise TypeError(f"encoder must be None or a TableEncoder(), got {encoder!r}.")
 
@@ -294,21 +294,21 @@ def encoder_spec(encoder: object, X: Input) -> EncoderSpec:
     return EncoderSpec(settings.estimated_width, unfitted, settings)
 
 
-def wanted_by(encoder: Any) -> Wanted:
+def table_request_of(encoder: Any) -> InputRequest:
     """Return how a table is to be opened for this `encoder=`, which has not been validated yet.
 
     Any encoder takes the raw columns. A fitted one also fixes their names and formats. For an
     unfitted one, a file's `categorical` columns are read as text, so that "007" keeps its zeros.
     """
-    encoder, is_fitted = reused(encoder)
+    encoder, is_fitted = unwrap_fitted(encoder)
     if is_fitted:
-        return replace(encoder._wanted, raw=True)
+        return replace(encoder._input_request, raw=True)
     categorical: Any = getattr(encoder, "categorical", None)
     text_columns = categorical if np.ndim(categorical) == 1 else ()
-    return Wanted(raw=encoder is not None, reading=Reading.with_text(text_columns))
+    return InputRequest(raw=encoder is not None, table_format=TableFormat.with_text(text_columns))
 
 
-def fitted_rows(X: Input, dataset: Dataset, encoder: TableEncoder | None) -> Input:
+def with_training_encoding(X: Input, dataset: Dataset, encoder: TableEncoder | None) -> Input:
     """Return X with the encoding that `fit_transform` applies, just after a fit on `dataset`."""
     if encoder is None:
         return replace(X, encoding=None)

@@ -21,8 +21,8 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.encoding.scaling import soft_clip
-from dask_rff.numerics.draws import scramble
-from dask_rff.numerics.flaws import are_copies, clipped
+from dask_rff.numerics.cleaning import are_duplicates, clip_outliers
+from dask_rff.numerics.draws import hash_integers
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.numerics.targets import Classes, Targets
 from dask_rff.utils.arrays import Array, Matrix, Names, column_name, dense
@@ -196,7 +196,7 @@ def _row_keys(encoded: Array, groups: list[Array], salts: tuple[int, ...] | None
     bits = (encoded.astype(np.float32) + np.float32(0)).view(np.uint32)
     n_columns = bits.shape[1]
     salt_array = np.array(salts or range(n_columns + len(groups)))
-    multipliers = scramble(salt_array, 0) | np.uint64(1)
+    multipliers = hash_integers(salt_array, 0) | np.uint64(1)
     keys = np.einsum("ij,j->i", bits, multipliers[:n_columns], dtype=np.uint64)
     for group_of_row, multiplier in zip(groups, multipliers[n_columns:], strict=True):
         keys += group_of_row.astype(np.uint64) * multiplier
@@ -209,7 +209,7 @@ def _keys_to_split(keys: Array, Y: Array) -> Array:
     These are the keys that repeat, unless their rows are duplicates in y too. A duplicate in
     another fold would leak a row's own y.
     """
-    if are_copies(keys, Y):
+    if are_duplicates(keys, Y):
         return np.empty(0, keys.dtype)
     distinct, counts = np.unique_counts(keys)
     return np.sort(distinct[counts > 1])
@@ -282,7 +282,7 @@ def _standardised_means(groups: Array, n_groups: int, Y: Array, weights: Array) 
 
 def _centre_targets(Y: Array, weights: Array) -> Array:
     """Return Y with its outliers clipped, each column rescaled, and its weighted mean removed."""
-    centred = clipped(Y, tail=_OUTLIER_QUANTILE)
+    centred = clip_outliers(Y, tail=_OUTLIER_QUANTILE)
     # Subtracting one of the rows makes a constant target exactly zero. Subtracting its mean would
     # leave rounding error, which the next step would scale up.
     centred -= centred[0].copy()

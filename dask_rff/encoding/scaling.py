@@ -11,7 +11,7 @@ import numpy as np
 from dask_rff.numerics.microaggregation import quantile_knots
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 # The bound of `soft_clip`, in standard deviations. A heuristic, on which saved models depend.
@@ -48,7 +48,7 @@ class NumericScaler:
     # have thousands of columns.
     knots: tuple[tuple[float, ...], tuple[float, ...]]
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     @classmethod
     def fit(cls, values: Array) -> Self | None:

@@ -1,8 +1,8 @@
 """`Encoding`: the fitted function from the raw rows of a table to a float64 matrix.
 
 It is what a fitted `TableEncoder` holds, what is saved, and what each task applies to its rows. It
-implements the `Encode` protocol of `utils/arrays.py`. A group is a set of rows, such as those of
-one category, that share a target mean.
+implements the `RowEncoding` protocol of `utils/arrays.py`. A group is a set of rows, such as those
+of one category, that share a target mean.
 """
 
 import copy
@@ -13,11 +13,11 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding.cells import MAX_QUOTED_CHARACTERS
-from dask_rff.encoding.columns import Column
+from dask_rff.encoding.column_values import MAX_QUOTED_CHARACTERS
+from dask_rff.encoding.columns import ColumnEncoder
 from dask_rff.encoding.means import TargetMeans
 from dask_rff.engine.cluster import warn_from_task
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.raw import RawRows
 from dask_rff.utils.arrays import Array, Matrix, Names, RowError, column_name
 from dask_rff.utils.caching import cached_property
@@ -31,7 +31,7 @@ class Encoding:
     """Encodes each column of a table, in the order of the inputs, and appends any target means."""
 
     # One fitted encoder for each input column.
-    columns: tuple[Column, ...]
+    columns: tuple[ColumnEncoder, ...]
     # The names of the input columns. Without them, messages give their positions.
     names: Names
     means: TargetMeans | None = None
@@ -73,9 +73,9 @@ class Encoding:
         return tuple(np.argsort(canonical_order).tolist())
 
     @property
-    def spellings(self) -> tuple[Spelling, ...]:
+    def column_formats(self) -> tuple[ColumnFormat, ...]:
         """For each input column, the format in which its text is parsed."""
-        return tuple(encoder.spelling for encoder in self.columns)
+        return tuple(encoder.column_format for encoder in self.columns)
 
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
         """Return the n × width encoded rows. Only target means in training need `row_numbers`."""
@@ -145,7 +145,7 @@ class Encoding:
 
 
 def _require_represented(
-    encoder: Column, values: pa.Array, groups: Array | None, label: str
+    encoder: ColumnEncoder, values: pa.Array, groups: Array | None, label: str
 ) -> None:
     """Raise at the first value that the encoder loses, but a refitted one would keep."""
     row = encoder.first_unrepresented_row(values, groups)

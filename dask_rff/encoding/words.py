@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import scipy.sparse
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from dask_rff.encoding.columns import Column
-from dask_rff.inputs.grammar.spelling import is_ascii
-from dask_rff.inputs.raw import as_text, decoded
+from dask_rff.encoding.columns import ColumnEncoder
+from dask_rff.inputs.grammar.column_format import is_ascii
+from dask_rff.inputs.raw import as_text, decode_dictionary
 from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
@@ -33,7 +33,7 @@ _NORM_EPSILON = 1e-30
 
 @saved_as("word_column", "hashes", rarities="idf", coef="coef")
 @dataclass(frozen=True, eq=False)
-class Words(Column):
+class TextColumn(ColumnEncoder):
     """A free-text column, encoded as tfidf(text) @ coef, with one score for each output."""
 
     # The sorted hashes of the vocabulary: terms that several training rows had.
@@ -50,10 +50,10 @@ class Words(Column):
         return [":words" if output == 0 else f":words{output}" for output in range(n_outputs)]
 
     def encode_into(self, column: pa.Array, label: str, out: Array) -> None:
-        term_counts = counts_of(texts_of(column))
-        out[...] = self.weighted(term_counts) @ self.coef
+        term_counts = count_terms(read_texts(column))
+        out[...] = self.tfidf(term_counts) @ self.coef
 
-    def weighted(self, counts: Matrix) -> Matrix:
+    def tfidf(self, counts: Matrix) -> Matrix:
         """Turn n × N_HASHES term counts into the sparse n × terms TF-IDF matrix.
 
         An entry is (1 + log count) × idf, and each row is then scaled to unit Euclidean norm.
@@ -82,15 +82,15 @@ class Words(Column):
         return f"{len(self.hashes):,} words and pairs of words"
 
 
-def texts_of(column: pa.Array) -> Array:
+def read_texts(column: pa.Array) -> Array:
     """Return a column as an object array of strings ready to tokenise, with "" if missing."""
-    texts = as_text(decoded(column)).fill_null("")
+    texts = as_text(decode_dictionary(column)).fill_null("")
     if not is_ascii(texts):
         texts = pc.replace_substring_regex(texts, _UNSPACED_CHARACTER_PATTERN, r" \0 ")
     return texts.to_numpy(zero_copy_only=False)
 
 
-def counts_of(texts: Array) -> Matrix:
+def count_terms(texts: Array) -> Matrix:
     """Return the sparse n × N_HASHES counts of each text's words and pairs of words."""
     if len(texts) == 0:
         return scipy.sparse.csr_array((0, N_HASHES))

@@ -32,7 +32,7 @@ T = TypeVar("T")
 Entry: TypeAlias = tuple[object, ...]
 
 # Without a cluster, a cache larger than this (256 MiB) goes to a temporary file. A heuristic.
-MOST_BYTES_IN_MEMORY = 2**28
+MAX_BYTES_IN_MEMORY = 2**28
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def cached(
         return
 
     with ExitStack() as stack:
-        if dataset.X.shape[0] * row_bytes > MOST_BYTES_IN_MEMORY:
+        if dataset.X.shape[0] * row_bytes > MAX_BYTES_IN_MEMORY:
             spill_file = SpillFile(stack.enter_context(scratch_file()))
             derive = partial(_derive_and_spill, derive, spill_file)
             if get_scheduler() is dask.multiprocessing.get:

@@ -42,7 +42,7 @@ _SPILL_FRACTION = 0.7
 _PAUSE_FRACTION = 0.8
 # This many steps keep any cluster busy, so each can read its own chunks. With fewer, the reads are
 # better left as separate tasks that run in parallel. A heuristic.
-_MANY_STEPS = 512
+_MIN_STEPS_TO_INLINE_READS = 512
 # The setting for the size in bytes above which Dask warns of a large graph.
 _GRAPH_WARNING_SETTING = "distributed.admin.large-graph-warning-threshold"
 
@@ -268,7 +268,7 @@ def _prepare_for_workers(
     be assigned at once, and a fast worker's partials would pile up waiting for a slow one's. So the
     steps, and the tasks that depend on no other task, are marked as data producers to be queued.
     """
-    if len(step_keys) >= _MANY_STEPS:
+    if len(step_keys) >= _MIN_STEPS_TO_INLINE_READS:
         nodes = inline_reads(nodes, step_keys, protected_keys=output_keys)
     if task_memory is None:
         return nodes

@@ -25,10 +25,10 @@ from dask_rff.engine.chunks import ChunkedRead, ChunkLayout, assemble_span
 from dask_rff.engine.graph import Graph, Node, SpanTasks
 from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, encode_and_apply
 from dask_rff.engine.spans import Span, TaskSize, span_length
-from dask_rff.inputs.frames import FrameArray, stored_lengths, together
+from dask_rff.inputs.frames import FrameArray, frames_to_arrays, stored_lengths
 from dask_rff.inputs.opening import Input, Source, is_lazy, open_any, open_vector
 from dask_rff.inputs.text_numbers import parse_numbers
-from dask_rff.utils.arrays import FLOAT64_BYTES, Array, Data, Encode, Matrix, Names
+from dask_rff.utils.arrays import FLOAT64_BYTES, Array, Data, Matrix, Names, RowEncoding
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.keys import task_name
 from dask_rff.utils.warning import warn
@@ -53,13 +53,13 @@ class Dataset:
     # Whether a dataset with no rows is allowed.
     may_be_empty: bool = False
     # The names of the columns of y, if it has any.
-    outputs: Names = None
+    target_names: Names = None
     # If the chunks had to be counted, the dataset as it was before that.
     uncounted: "Dataset | None" = None
     # If X is a raw table, the function that turns its rows into numbers as they are read.
-    encoding: Encode | None = None
+    encoding: RowEncoding | None = None
     # Whether rows with a missing target are to be left out, rather than refused.
-    may_lack_y: bool = False
+    allows_missing_y: bool = False
     # Whether the sampling read found any such rows.
     has_missing_y: bool = False
 
@@ -73,7 +73,7 @@ class Dataset:
         _check_indexes(indexes)
         sources = {name: item.values for name, item in inputs.items()}
         target_names = others["y"].names if "y" in others else None
-        return cls(sources, X.names, outputs=target_names, encoding=X.encoding)
+        return cls(sources, X.names, target_names=target_names, encoding=X.encoding)
 
     def __post_init__(self) -> None:
         self._convert_frames_jointly()
@@ -102,7 +102,7 @@ class Dataset:
         return all(map(has_known_length, self.sources.values()))
 
     @property
-    def can_be_walked(self) -> bool:
+    def can_skip_counting(self) -> bool:
         """Whether a pass can start without first reading the rows to count them.
 
         It can if the lengths are known already. It can also try if every source has the same number
@@ -188,7 +188,7 @@ class Dataset:
             column_names=self.names,
             on_gpu=task_size.on_gpu,
             encoding=self.encoding,
-            expects_complete_y=self.may_lack_y and not self.has_missing_y,
+            expects_complete_y=self.allows_missing_y and not self.has_missing_y,
             has_missing_y=self.has_missing_y,
         )
         shared_function = DataNode(task_name("map"), row_function)
@@ -242,7 +242,7 @@ class Dataset:
             return
         frames = [source.frame for source in frame_sources.values()]
         is_raw = [source.raw for source in frame_sources.values()]
-        converted = dict(zip(frame_sources, together(frames, is_raw), strict=True))
+        converted = dict(zip(frame_sources, frames_to_arrays(frames, is_raw), strict=True))
         # The dataclass is frozen, so plain assignment would raise.
         object.__setattr__(self, "sources", {**self.sources, **converted})
 

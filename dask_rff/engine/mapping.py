@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.graph import NodesByKey
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.rows import RowFunction, Rows, call_shared
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import Span, TaskSize
@@ -72,7 +72,7 @@ def map_dataset(
     dataset: Dataset, function: Callable[[Rows], Array], width: int, size: TaskSize
 ) -> Any:
     """Like `map_rows`, for a function of several inputs that gives `width` floats for each row."""
-    dataset = counted(dataset, Runner())
+    dataset = count_rows(dataset, Runner())
     row_function = RowFunction(
         function,
         input_names=tuple(dataset.sources),
@@ -80,7 +80,7 @@ def map_dataset(
         encoding=dataset.encoding,
     )
     rows_that_fit = _MAX_CHUNK_BYTES // (FLOAT64_BYTES * width)
-    rows_per_span = max(1, min(rows_that_fit, size.longest))
+    rows_per_span = max(1, min(rows_that_fit, size.max_rows))
     spans = row_slices(dataset.n_rows or 0, rows_per_span)
     return _map_spans(dataset, row_function, spans, np.empty((0, width)), step="transform")
 
@@ -94,9 +94,9 @@ def _result_spans(dataset: Dataset, task_size: TaskSize, result_row_bytes: int) 
     if not (is_lazy(dataset.X) and dataset.is_counted):
         return dataset.spans(task_size)
     rows_that_fit = _MAX_CHUNK_BYTES // result_row_bytes
-    max_chunk_rows = max(1, min(rows_that_fit, _MAX_SPANS_PER_CHUNK * task_size.longest))
+    max_chunk_rows = max(1, min(rows_that_fit, _MAX_SPANS_PER_CHUNK * task_size.max_rows))
     if max(dataset.lengths) > max_chunk_rows:
-        return row_slices(dataset.X.shape[0], min(max_chunk_rows, task_size.longest))
+        return row_slices(dataset.X.shape[0], min(max_chunk_rows, task_size.max_rows))
     return [rows for rows in chunk_slices(dataset.lengths) if rows.stop > rows.start]
 
 

@@ -56,15 +56,15 @@ class Budget:
 
     task_memory: TaskMemory
     # The number of workers, which is 0 without a cluster.
-    workers: int
+    n_workers: int
     # The number of tasks that run at once, in the process that runs fewest.
-    threads: int
+    n_threads: int
     # The bytes that the pass takes in that process.
-    worker: int
+    worker_bytes: int
     # The bytes of the driver's work.
-    driver: int
+    driver_bytes: int
     # The peak bytes of the driver, including what it holds already.
-    peak: int
+    peak_bytes: int
     # If the job cannot run, the reason, such as "needs 20.0 GB on the driver, which has 8.0 GB".
     shortfall: str | None
 
@@ -86,7 +86,7 @@ def free_memory() -> int:
     return MEMORY_LIMIT - psutil.Process().memory_info().rss
 
 
-def budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
+def plan_budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
     """Return the budget of a pass. As many tasks run at once as fit, and at least one must fit."""
     spans = dataset.spans(task_size)
     free_bytes = free_memory()
@@ -117,11 +117,11 @@ def budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
     added_bytes = _local_peak(driver_bytes, worker_bytes) if client is None else driver_bytes
     return Budget(
         task_memory,
-        workers=capacity.n_workers,
-        threads=capacity.n_running,
-        worker=worker_bytes,
-        driver=driver_bytes,
-        peak=MEMORY_LIMIT - free_bytes + added_bytes,
+        n_workers=capacity.n_workers,
+        n_threads=capacity.n_running,
+        worker_bytes=worker_bytes,
+        driver_bytes=driver_bytes,
+        peak_bytes=MEMORY_LIMIT - free_bytes + added_bytes,
         shortfall=shortfall,
     )
 

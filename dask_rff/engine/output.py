@@ -12,7 +12,7 @@ from typing import Any
 from dask.task_spec import Task
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import counted, merge_tree
+from dask_rff.engine.passes import count_rows, merge_tree
 from dask_rff.engine.runner import Progress, Runner, checked_progress
 from dask_rff.engine.spans import span_length
 from dask_rff.inputs.opening import Input, is_lazy, open_any
@@ -103,7 +103,7 @@ def _open_and_check(array: Data, outputs: list[Output]) -> Input:
 
 def _write_draft(output: Output, array: Input, runner: Runner) -> None:
     """Create the draft of a Zarr array, and fill its chunks in parallel."""
-    dataset = counted(Dataset({"array": array.values}, may_be_empty=True), runner)
+    dataset = count_rows(Dataset({"array": array.values}, may_be_empty=True), runner)
     shape = dataset.sources["array"].shape
     dtype = array.values.dtype
     rows_per_chunk = _rows_per_stored_chunk(

@@ -78,10 +78,10 @@ def run_pass(plan: Pass[T], parts: PartStore[T] | None = None) -> T:
     """
     if isinstance(plan.rows, Cache):
         return _run_over(plan.rows, plan, parts)
-    if plan.rows.can_be_walked:
+    if plan.rows.can_skip_counting:
         with suppress(UnknownRowNumbers):
             return _run_over(plan.rows, plan, parts)
-    return _run_over(counted(plan.rows, plan.runner), plan, parts)
+    return _run_over(count_rows(plan.rows, plan.runner), plan, parts)
 
 
 def _run_over(rows: Dataset | Cache, plan: Pass[T], parts: PartStore[T] | None) -> T:
@@ -99,7 +99,7 @@ def _run_over(rows: Dataset | Cache, plan: Pass[T], parts: PartStore[T] | None) 
     return plan.runner.run(graph.with_tasks(tasks), root.key, plan.name.title(), remaining_steps)
 
 
-def counted(dataset: Dataset, runner: Runner) -> Dataset:
+def count_rows(dataset: Dataset, runner: Runner) -> Dataset:
     """Return the dataset with the length of every chunk known, reading the chunks if necessary."""
     dataset = dataset.with_stored_lengths()
     if dataset.is_counted:

@@ -55,7 +55,7 @@ class DaskReduction(Reduction[Block]):
         merge: Callable[[Result, Result], Result],
         to_arrays: Callable[[Result], NamedArrays],
     ) -> NamedArrays:
-        return self._journal.recorded(lambda: to_arrays(self.reduce(name, summarise, merge)))
+        return self._journal.replay_or_run(lambda: to_arrays(self.reduce(name, summarise, merge)))
 
 
 def _compose(

@@ -17,9 +17,9 @@ from dask_rff.engine.spans import Span
 from dask_rff.engine.threads import one_blas_thread
 from dask_rff.utils.arrays import (
     Array,
-    Encode,
     Matrix,
     Names,
+    RowEncoding,
     RowError,
     finite_numbers,
     on_host,
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # About how many encoded values a task holds at once when it maps rows: 32 MiB of float64.
 # A heuristic.
-_PIECE_SIZE = 2**22
+_MAX_ENCODED_VALUES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class RowFunction(Generic[T]):
     column_names: Names = None
     # Whether an X that is on a GPU stays there. The other inputs always move to the host.
     on_gpu: bool = False
-    encoding: Encode | None = None
+    encoding: RowEncoding | None = None
     # Whether a missing target raises `UncountedMissingTargets`. It does if such rows are to be left
     # out, but no read has found any yet.
     expects_complete_y: bool = False
@@ -132,7 +132,7 @@ class RowMapper(RowFunction[Array]):
 
 
 def encode_and_apply(
-    function: Callable[[Matrix], Array], encoding: Encode | None, rows: Rows
+    function: Callable[[Matrix], Array], encoding: RowEncoding | None, rows: Rows
 ) -> Array:
     """Apply a function that has one result for each row of X.
 
@@ -142,7 +142,7 @@ def encode_and_apply(
         return function(rows.X)
 
     X = on_host(rows.X)
-    rows_per_piece = 1 + _PIECE_SIZE // encoding.width
+    rows_per_piece = 1 + _MAX_ENCODED_VALUES // encoding.width
     # An empty span still needs one call, which gives the result its shape and dtype.
     pieces = row_slices(X.shape[0], rows_per_piece) or [slice(0, 0)]
     results = []

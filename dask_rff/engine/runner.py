@@ -99,7 +99,7 @@ class Runner:
             yield None
             return
 
-        n_threads = self.budget.threads if self.budget else dask.config.get("num_workers", None)
+        n_threads = self.budget.n_threads if self.budget else dask.config.get("num_workers", None)
         pool = dask.threaded.ContextAwareThreadPoolExecutor(n_threads or CPU_COUNT)
         try:
             yield pool
@@ -146,7 +146,7 @@ def progress_bar(progress: Progress, label: str, steps: Steps) -> Iterator[Calla
 
 
 @contextmanager
-def counter(progress: Progress, label: str) -> Iterator[Callable[[str], None]]:
+def pass_counter(progress: Progress, label: str) -> Iterator[Callable[[str], None]]:
     """Show a count of passes whose total is unknown, as for an iterative solver.
 
     Yields a function to call after each pass, with a remark to display, such as the current loss.

@@ -15,7 +15,7 @@ import numpy as np
 from dask.task_spec import Task
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.passes import counted, merge_tree
+from dask_rff.engine.passes import count_rows, merge_tree
 from dask_rff.engine.rows import Rows, checked_weights
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling_scan import (
@@ -71,7 +71,7 @@ class Sample:
     # The row numbers of each seed's largest draw, in the order of the draw.
     rows_by_seed: dict[int, Array]
     # The numbers of all rows that were read, ascending.
-    numbers: Array
+    row_numbers: Array
     # Each input's values in those rows.
     values: dict[str, Matrix]
     # The result of a draw's `census`, or None if none was taken.
@@ -84,7 +84,7 @@ class Sample:
         matching = (draw for draw in self.draws if draw.purpose == purpose)
         return max(matching, key=lambda draw: draw.size, default=None)
 
-    def numbers_of(self, draw: RowDraw) -> Array:
+    def row_numbers_of(self, draw: RowDraw) -> Array:
         """Return a draw's row numbers in the order of the draw, then any that `per_class` adds."""
         row_numbers = draw.given
         if row_numbers is None:
@@ -96,17 +96,17 @@ class Sample:
     def raw(self, numbers: Array, names: Sequence[str]) -> dict[str, Matrix]:
         """Return these rows of the named inputs, unchecked. Absent inputs are left out."""
         inputs = {name: values for name, values in self.values.items() if name in names}
-        if np.array_equal(numbers, self.numbers):
+        if np.array_equal(numbers, self.row_numbers):
             return inputs
-        positions = np.searchsorted(self.numbers, numbers)
+        positions = np.searchsorted(self.row_numbers, numbers)
         return {name: values[positions] for name, values in inputs.items()}
 
     def rows(self, draw: RowDraw) -> Rows:
         """Return a draw's rows as a task would get them: encoded and checked."""
-        row_numbers = self.numbers_of(draw)
+        row_numbers = self.row_numbers_of(draw)
         inputs = self.raw(row_numbers, draw.names)
         encoding = self.dataset.encoding
-        with placing_errors(row_numbers):
+        with locating_row_errors(row_numbers):
             if encoding is None:
                 X = finite_numbers(inputs["X"], "X", self.dataset.names)
             else:
@@ -129,7 +129,7 @@ def draw_sample(dataset: Dataset, draws: Sequence[RowDraw], runner: Runner) -> S
     request = _combine_draws(draws, dataset)
     given_rows = [draw.given for draw in draws if draw.given is not None]
     if given_rows:
-        dataset = counted(dataset, runner)
+        dataset = count_rows(dataset, runner)
     dataset, rows_by_seed, candidates = choose_rows(dataset, request, runner)
     dataset = _record_missing_targets(dataset, candidates)
 
@@ -154,7 +154,7 @@ def take_rows(dataset: Dataset, numbers: Array, runner: Runner) -> Rows:
 
 
 @contextmanager
-def placing_errors(numbers: Array) -> Iterator[None]:
+def locating_row_errors(numbers: Array) -> Iterator[None]:
     """Turn a `RowError` in a sample into an error that gives the row's number in the whole input.
 
     `numbers` holds that number for each row of the sample.
@@ -198,7 +198,7 @@ def _combine_draws(draws: Sequence[RowDraw], dataset: Dataset) -> ScanRequest:
     return ScanRequest(
         sizes_by_seed,
         census=next((draw.census for draw in partial_draws if draw.census), None),
-        skips_missing_y=dataset.may_lack_y,
+        skips_missing_y=dataset.allows_missing_y,
         rows_per_class=max((draw.per_class for draw in partial_draws), default=0),
     )
 

@@ -22,7 +22,7 @@ import pandas as pd
 from dask.task_spec import Task, TaskRef
 
 from dask_rff.engine.dataset import Dataset, has_known_length
-from dask_rff.engine.passes import counted, merge_tree
+from dask_rff.engine.passes import count_rows, merge_tree
 from dask_rff.engine.rows import UnknownRowNumbers, checked_weights, missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import Span
@@ -97,7 +97,7 @@ def choose_rows(dataset: Dataset, request: ScanRequest, runner: Runner) -> Chose
         with suppress(UnknownRowNumbers):
             candidates = _scan(Dataset(uncounted), request, runner)
             dataset = dataset.with_lengths(dict.fromkeys(uncounted, candidates.chunk_lengths))
-    dataset = counted(dataset, runner)
+    dataset = count_rows(dataset, runner)
     if candidates is None and request.sizes_by_seed and needed_inputs:
         candidates = _scan(_dataset_to_scan(dataset, needed_inputs), request, runner)
 

@@ -18,7 +18,7 @@ from dask_rff.utils.arrays import default_block_size
 Span: TypeAlias = slice | int
 
 # A short input is divided into this many spans, to keep every core busy. A heuristic.
-_FEWEST_SPANS = 16
+_MIN_SPANS = 16
 # A long input is divided into at most this many, where the limit on bytes allows, to keep the graph
 # small. A heuristic.
 _MAX_SPANS = 4096
@@ -38,11 +38,11 @@ class TaskSize:
     # The number of rows whose features are computed at once.
     block_size: int
     # The lower bound on the target length of a span, in rows. It overrides both upper bounds.
-    shortest: int
+    min_rows: int
     # The upper bound in rows. It is exceeded if there would be more than `_MAX_SPANS` spans.
-    longest: int
+    max_rows: int
     # The upper bound in bytes of input.
-    most_bytes: int = _MAX_SPAN_BYTES
+    max_bytes: int = _MAX_SPAN_BYTES
     # Whether a task accepts an X that is on a GPU, so that it need not be copied to the host.
     on_gpu: bool = False
 
@@ -83,11 +83,11 @@ class TaskSize:
 
     def _target_length(self, n_rows: int, row_bytes: float) -> int:
         """Return the number of rows to aim at in each span, which is a whole number of blocks."""
-        limit_for_parallelism = _ceil_divide(n_rows, _FEWEST_SPANS)
-        limit_from_rows = max(self.longest, n_rows // _MAX_SPANS)
-        limit_from_bytes = int(self.most_bytes / row_bytes)
+        limit_for_parallelism = _ceil_divide(n_rows, _MIN_SPANS)
+        limit_from_rows = max(self.max_rows, n_rows // _MAX_SPANS)
+        limit_from_bytes = int(self.max_bytes / row_bytes)
         length = min(limit_for_parallelism, limit_from_rows, limit_from_bytes)
-        return self._round_up_to_blocks(max(length, self.shortest))
+        return self._round_up_to_blocks(max(length, self.min_rows))
 
     def _round_up_to_blocks(self, n_rows: int) -> int:
         return _ceil_divide(n_rows, self.block_size) * self.block_size

@@ -26,7 +26,9 @@ Item = TypeVar("Item")
 
 # The threads for work on the driver that is bound by memory bandwidth, and gains nothing from more.
 # A heuristic.
-FEW_THREADS = min(CPU_COUNT, 4)
+N_DRIVER_THREADS = min(CPU_COUNT, 4)
+# The cores that this process may use, within any limit of its container.
+N_CORES: int = CPU_COUNT
 # The order of matrix from which a factorisation gains from BLAS's threads. A heuristic.
 _MIN_ORDER_FOR_BLAS_THREADS = 1024
 # The environment variables that limit the threads of BLAS.
@@ -155,7 +157,7 @@ def driver_threads(order: int) -> Iterator[None]:
             yield
 
 
-def in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
     """Return `[function(item) for item in items]`, computed by a few threads of this process.
 
     Each call has one BLAS thread. Python delivers Ctrl-C only to the main thread, so a function
@@ -166,11 +168,11 @@ def in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
 
     def run_item(item: Item) -> T:
         _pool_thread.interrupted = interrupted
-        stop_if_unwanted()
+        raise_if_interrupted()
         with one_blas_thread:
             return function(item)
 
-    with ThreadPoolExecutor(FEW_THREADS) as pool:
+    with ThreadPoolExecutor(N_DRIVER_THREADS) as pool:
         try:
             return list(pool.map(run_item, items))
         except KeyboardInterrupt:
@@ -178,7 +180,7 @@ def in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
             raise
 
 
-def stop_if_unwanted() -> None:
+def raise_if_interrupted() -> None:
     """Raise KeyboardInterrupt in a thread of `map_in_threads` whose caller was interrupted."""
     if hasattr(_pool_thread, "interrupted") and _pool_thread.interrupted.is_set():
         raise KeyboardInterrupt

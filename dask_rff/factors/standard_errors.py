@@ -22,10 +22,10 @@ from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.factors.basis import TINY
-from dask_rff.factors.estimators.base import Factors
+from dask_rff.factors.estimators.base import FactorModel
 from dask_rff.features.base import FeatureMap
 from dask_rff.features.transformer import map_of
-from dask_rff.numerics.targets import Targets, checked_entries
+from dask_rff.numerics.targets import Targets, split_missing_values
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, dense, row_slices
 
@@ -146,18 +146,18 @@ def coefficient_table(
     return pd.DataFrame(columns, index)
 
 
-def _fitted_factorisation(model: BaseEstimator) -> Factors:
+def _fitted_factorisation(model: BaseEstimator) -> FactorModel:
     """Return the model, or the best estimator of a search. Refuse any other kind of model."""
     check_is_fitted(model)
     model = getattr(model, "best_estimator_", model)
-    if not isinstance(model, Factors):
+    if not isinstance(model, FactorModel):
         raise TypeError(
             f"Standard errors need a SignedNMF or a KernelNMF; got {type(model).__name__}."
         )
     return model
 
 
-def _free_coefficients(model: Factors, is_poisson: bool) -> Array:
+def _free_coefficients(model: FactorModel, is_poisson: bool) -> Array:
     """Mark the entries of C (Q×D) that neither a bound nor `l1` holds at zero."""
     if model._signed and not model.l1:
         return np.ones(model.coef_.shape, dtype=bool)
@@ -209,7 +209,7 @@ class _SandwichTask:
         n_outputs, rank = W.shape
         parts = self.free_parts
         y = self.targets.responses(rows.y)[0] if self.targets.labels else rows.y
-        Y, missing = checked_entries(y, nonnegative=False)
+        Y, missing = split_missing_values(y, nonnegative=False)
         all_weights = rows.weights_or_ones()
         # Row j holds the outer product of W[j] with itself, flattened.
         basis_products = (W[:, :, None] * W[:, None]).reshape(n_outputs, -1)

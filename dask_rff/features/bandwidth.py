@@ -17,7 +17,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample
 from dask_rff.features.bandwidth_selection import MAX_TRIAL_ROWS
-from dask_rff.features.distances import column_scales, rule_lengths, scale_ratio
+from dask_rff.features.distances import column_scales, inverse_gammas_by_rule, scale_ratio
 from dask_rff.features.spectra import KERNELS
 from dask_rff.inputs.columns import split_table
 from dask_rff.inputs.opening import open_input
@@ -192,7 +192,7 @@ def _gamma_by_rule(sample: Matrix, rule: str, kernel: str, scale: Array | None) 
     """Return a rule's gamma for the columns divided by `scale`. Raise if no two rows differ."""
     if scale is None:
         _warn_if_one_column_dominates(sample)
-    [inverse_gamma] = rule_lengths(sample, [rule], kernel, scale)
+    [inverse_gamma] = inverse_gammas_by_rule(sample, [rule], kernel, scale)
     if not 0 < inverse_gamma < np.inf:
         raise ValueError(
             f"gamma={rule!r} needs rows that differ by a finite distance, and a sample of "

@@ -14,11 +14,11 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.threads import in_threads
+from dask_rff.engine.threads import map_in_threads
 from dask_rff.features.base import FeatureMap
-from dask_rff.features.distances import column_scales, rule_lengths
+from dask_rff.features.distances import column_scales, inverse_gammas_by_rule
 from dask_rff.inputs.opening import holds_text
-from dask_rff.numerics.flaws import clipped, originals
+from dask_rff.numerics.cleaning import clip_outliers, deduplicated_rows
 from dask_rff.numerics.targets import Targets
 from dask_rff.numerics.trials import Trial, trial_responses
 from dask_rff.utils.arrays import Array, Matrix, dense
@@ -123,7 +123,7 @@ def select_bandwidth(
         return default
 
     # A duplicate of a held-out row would reward a kernel for fitting the noise.
-    distinct_rows = originals(X, targets.Y)
+    distinct_rows = deduplicated_rows(X, targets.Y)
     X = X[distinct_rows]
     Y = targets.Y[distinct_rows]
     weights = targets.weights[distinct_rows]
@@ -134,7 +134,7 @@ def select_bandwidth(
             build_trial_map(candidate).transform(X), Y, weights, targets.sampled_share
         )
 
-    errors = np.array(in_threads(validation_error, candidates))
+    errors = np.array(map_in_threads(validation_error, candidates))
     if errors.min() >= _MAX_ERROR_RATIO * errors[0]:
         return default
 
@@ -161,7 +161,7 @@ def candidate_scalings(X: Matrix, standardize: bool) -> list[ColumnScaling]:
 
     # A long tail, or a few fill values such as -9999, inflate a standard deviation. Dividing by it
     # then squeezes the bulk of the column to nothing, so a robust deviation is tried as well.
-    _, robust_deviations = column_scales(clipped(X.astype(float), _OUTLIER_TAIL))
+    _, robust_deviations = column_scales(clip_outliers(X.astype(float), _OUTLIER_TAIL))
     _, deviations = column_scales(X)
     robust_shares = robust_deviations / deviations
     has_outliers = robust_shares < _MIN_ROBUST_DEVIATION_SHARE
@@ -192,7 +192,7 @@ def _candidate_gammas(X: Matrix, kernel: str, scaling: ColumnScaling) -> list[fl
     scale = column_scales(X)[1] if scaling.standardize else None
     if scaling.length_scales is not None:
         scale = scaling.length_scales if scale is None else scaling.length_scales * scale
-    inverse_median_gamma, inverse_nearest_gamma = rule_lengths(
+    inverse_median_gamma, inverse_nearest_gamma = inverse_gammas_by_rule(
         X[:_N_DISTANCE_ROWS], ("median", "nearest"), kernel, scale
     )
     if not 0 < inverse_median_gamma < np.inf:

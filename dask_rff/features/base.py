@@ -18,14 +18,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 # write(rows, out, shift) does `FeatureMap.fill` for a slice of the rows that it was made for.
 Writer: TypeAlias = Callable[[slice, Array, Array | None], None]
 # gradient(rows, scores) is the derivative of a loss with respect to the scores Z coef' of a slice
 # of the rows. The scores and the result are both n×Q.
-Slope: TypeAlias = Callable[[slice, Array], Array]
+ScoreGradient: TypeAlias = Callable[[slice, Array], Array]
 
 # A strip of this size stays in a core's private cache while it is used.
 _STRIP_BYTES = 2**19
@@ -58,7 +58,7 @@ class FeatureMap(ABC):
     # rounding error is then relative to their uncentred size, which the error estimates allow for.
     is_rounded: ClassVar[bool] = True
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     @property
     @abstractmethod
@@ -234,7 +234,9 @@ class FeatureMap(ABC):
         scores *= output_scales * self.amplitude
         return scores
 
-    def back_project(self, X: Matrix, coef: Array, slope: Slope, precision: Precision) -> Array:
+    def back_project(
+        self, X: Matrix, coef: Array, slope: ScoreGradient, precision: Precision
+    ) -> Array:
         """Return the gradient (Q×D, float64) of a loss with respect to the coefficients `coef`.
 
         `slope(rows, scores)` must give R, the derivative of the loss with respect to the scores
@@ -254,7 +256,7 @@ def _rows_per_strip(n_inputs: int, n_components: int, precision: Precision) -> i
 
 
 def back_project(
-    strips: Iterable[tuple[slice, Array]], amplitude: float, coef: Array, slope: Slope
+    strips: Iterable[tuple[slice, Array]], amplitude: float, coef: Array, slope: ScoreGradient
 ) -> Array:
     """Return the gradient R'Z of `FeatureMap.back_project`, from strips of Z / amplitude.
 

@@ -55,7 +55,7 @@ def scale_ratio(sample: Matrix) -> float:
     return float(np.sqrt(variances[-1] / median_variance))
 
 
-def rule_lengths(
+def inverse_gammas_by_rule(
     sample: Matrix, rules: Sequence[str], kernel: str, scale: Array | None
 ) -> list[float]:
     """Return 1 / gamma by each of these bandwidth rules, for the columns divided by `scale`.

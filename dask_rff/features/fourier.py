@@ -24,7 +24,7 @@ from dask_rff.features.spectra import FrequencyDraw, draw_phases
 from dask_rff.features.transformer import Features, MapSpec, map_of
 from dask_rff.numerics.simd import functions, kernels
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Matrix, typical_row
+from dask_rff.utils.arrays import Array, Matrix, median_row
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
@@ -189,7 +189,7 @@ class FourierMap(CompiledMap):
         centred = self._subtract_map_mean(X, np.float64)
         if len(X) and self._exceeds_float64(centred[0]):
             # Not the mean of the rows, with which one outlier would cost the others their digits.
-            centre = typical_row(X)
+            centre = median_row(X)
             centred = np.subtract(X, centre, order="C")
         if dtype == np.float32:
             return self._two_step_writer(centred, centre, dtype)
@@ -457,6 +457,6 @@ class RandomFourierFeatures(Features):
         return map_of(self).scale
 
 
-def or_default(features: Any) -> Any:
+def features_or_default(features: Any) -> Any:
     """Return a user's `features` argument, unchecked, with None replaced by the default map."""
     return RandomFourierFeatures() if features is None else features

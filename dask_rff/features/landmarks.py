@@ -18,14 +18,14 @@ from numpy.typing import DTypeLike
 from scipy.spatial.distance import cdist
 
 from dask_rff.features.base import CompiledMap, Writer
-from dask_rff.numerics.flaws import FEWEST_ORIGINALS, row_groups
+from dask_rff.numerics.cleaning import MIN_DISTINCT_ROWS, row_groups
 from dask_rff.numerics.simd import functions, kernels
 from dask_rff.utils.arrays import Array, Matrix, default_block_size, dense, row_slices
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 # The floor of a kernel value's logarithm. Products of smaller values would be subnormal, and slow.
-MIN_LOG_KERNEL = functions.SMALLEST_EXPONENT[64]
+MIN_LOG_KERNEL = functions.MIN_EXPONENT[64]
 # The floor of a normalised kernel value, for the same reason in float32.
 MIN_NORMALISED_KERNEL = 1e-18
 # `LandmarkKernel.largest_norm` for float32, whose squared distances then err by 1e-5 at most.
@@ -385,7 +385,7 @@ def _drop_repeated_subjects(sample: Matrix) -> Matrix:
     """
     _, first_occurrences = np.unique(row_groups(sample), return_index=True)
     n_distinct = len(first_occurrences)
-    if not FEWEST_ORIGINALS <= n_distinct < sample.shape[0] or scipy.sparse.issparse(sample):
+    if not MIN_DISTINCT_ROWS <= n_distinct < sample.shape[0] or scipy.sparse.issparse(sample):
         return sample
     distinct_rows = sample[first_occurrences]
     n_values = 1 + np.count_nonzero(np.diff(np.sort(distinct_rows, axis=0), axis=0), axis=0)

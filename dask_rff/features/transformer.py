@@ -28,14 +28,14 @@ from dask_rff.encoding.estimator import (
     EncoderSpec,
     TableEncoder,
     encoder_spec,
-    fitted_rows,
-    wanted_by,
+    table_request_of,
+    with_training_encoding,
 )
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.memory import require_driver_memory
 from dask_rff.engine.runner import Runner
-from dask_rff.engine.sampling import RowDraw, Sample, draw_sample, placing_errors
+from dask_rff.engine.sampling import RowDraw, Sample, draw_sample, locating_row_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.features.bandwidth_selection import (
@@ -48,9 +48,9 @@ from dask_rff.features.bandwidth_selection import (
     select_bandwidth,
 )
 from dask_rff.features.base import FeatureMap
-from dask_rff.inputs.columns import Wanted, open_rows
+from dask_rff.inputs.columns import InputRequest, open_rows
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
-from dask_rff.inputs.schema import Reusable, reused
+from dask_rff.inputs.schema import Reusable, unwrap_fitted
 from dask_rff.numerics.targets import Targets
 from dask_rff.numerics.trials import Trial, ridge_trial
 from dask_rff.utils import arguments
@@ -241,10 +241,10 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     @atomic
     def _fit(self, X: Data, y: Data) -> Input:
         """Fit any encoder and then the map. Return X, set to be encoded as training rows are."""
-        opened_X, y, _ = open_rows(X, y, wanted_by(self.encoder))
-        features = own_copy(_unfitted_clone(self), opened_X)
+        opened_X, y, _ = open_rows(X, y, table_request_of(self.encoder))
+        features = copy_features_for_job(_unfitted_clone(self), opened_X)
         encoder = features._encoder_spec(opened_X)
-        spec = features._spec_behind(encoder)
+        spec = features._spec_after_encoder(encoder)
         map_needs_y = any("y" in draw.names for draw in spec.draws)
         dataset = encoder.dataset(opened_X, y, map_needs_y)
 
@@ -255,11 +255,11 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         require_driver_memory("n_components", mixing_order, MIXING_MATRICES)
 
         sample = draw_sample(dataset, [*encoder.draws, *spec.draws], Runner())
-        fitted_encoder, encoded_sample = encoder.learn(sample, None)
-        fitted = features._built(fitted_encoder, encoded_sample, targets=None)
-        self._hold(fitted._map, fitted._encoder)
+        fitted_encoder, encoded_sample = encoder.fit(sample, None)
+        fitted = features._fitted_on_sample(fitted_encoder, encoded_sample, targets=None)
+        self._store_fit(fitted._map, fitted._encoder)
         self._check_schema(opened_X, record=True)
-        return fitted_rows(opened_X, encoded_sample.dataset, self._encoder)
+        return with_training_encoding(opened_X, encoded_sample.dataset, self._encoder)
 
     def _encoder_spec(self, X: Input) -> EncoderSpec:
         """Return how X is to be encoded: not at all, by a fitted encoder, or by a new one."""
@@ -267,7 +267,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
             return encoder_spec(self.encoder, X)
         return EncoderSpec(self._n_inputs or 0, self._encoder)
 
-    def _spec_behind(self, encoder: EncoderSpec) -> MapSpec:
+    def _spec_after_encoder(self, encoder: EncoderSpec) -> MapSpec:
         """Return the spec of this map, fitted or not, for the columns that the encoder gives."""
         if self.__sklearn_is_fitted__():
             return MapSpec.of(self._map)
@@ -288,7 +288,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
             return np.shape(settings["landmarks"])[1]
         return None
 
-    def _built(
+    def _fitted_on_sample(
         self,
         encoder: TableEncoder | None,
         sample: Sample,
@@ -319,7 +319,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
                 trial_targets = None
                 if trial is not None:
                     n_rows = sample.dataset.X.shape[0]
-                    with placing_errors(sample.numbers_of(draw)):
+                    with locating_row_errors(sample.row_numbers_of(draw)):
                         trial_targets = TrialTargets.from_rows(rows, n_rows, targets, trial)
                 trial_X = sampled_X[:MAX_TRIAL_ROWS]
                 configured = self._with_selected_bandwidth(trial_X, trial_targets, ranks)
@@ -328,9 +328,9 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         # BLAS is given more than one thread only for a factorisation of a large order.
         with driver_threads(spec.mixing_order if threaded else 0):
             feature_map = spec.build(sampled_X)
-        return fitted._hold(feature_map.ranked(ranks), encoder)
+        return fitted._store_fit(feature_map.ranked(ranks), encoder)
 
-    def _hold(self, feature_map: FeatureMap, encoder: TableEncoder | None) -> Self:
+    def _store_fit(self, feature_map: FeatureMap, encoder: TableEncoder | None) -> Self:
         """Store a map and its encoder as the fit of the current settings, and return self."""
         self._map = feature_map
         self._encoder = encoder
@@ -375,7 +375,7 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
     def _narrowed(self, n_components: int) -> Self:
         """Return a fitted copy with fewer components. See `FeatureMap.narrowed`."""
         narrowed = copy.copy(self).set_params(n_components=n_components)
-        return narrowed._hold(self._map.narrowed(n_components), self._encoder)
+        return narrowed._store_fit(self._map.narrowed(n_components), self._encoder)
 
     def _transform(self, rows: Input) -> Data:
         """Apply the map to an opened input, lazily if the input is lazy."""
@@ -398,13 +398,13 @@ class Features(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reusable, ABC)
         return tags
 
 
-def own_copy(features: object, X: Input) -> Features:
+def copy_features_for_job(features: object, X: Input) -> Features:
     """Return a private copy of a user's `features` argument, checked against the columns of X.
 
     Refitting the user's object then cannot change a model. The copy keeps an existing fit, unless
     the settings have changed since that fit and the map is not in a `FrozenEstimator`.
     """
-    features, is_fitted = reused(features)
+    features, is_fitted = unwrap_fitted(features)
     if not isinstance(features, Features):
         raise TypeError(
             f"features must be a feature map of dask_rff, such as RandomFourierFeatures(); "
@@ -412,38 +412,38 @@ def own_copy(features: object, X: Input) -> Features:
         )
     copied = copy.copy(features) if is_fitted else _unfitted_clone(features)
     copied._check_schema(X, record=not is_fitted)
-    copied._reading = X.reading or copied._reading
+    copied._table_format = X.table_format or copied._table_format
     if not is_fitted and hasattr(copied, "random_state"):
         # `_spec` is called several times, and must see the same seed each time.
         copied.random_state = arguments.seed(copied.random_state)
     return copied
 
 
-def open_for(features: object, X: Data, y: Data, weights: Data) -> tuple[Input, Input, Data]:
+def open_inputs_for(features: object, X: Data, y: Data, weights: Data) -> tuple[Input, Input, Data]:
     """Open X in the form that this map needs, and return it with the opened y and the weights.
 
     y and the weights may be names of columns of X, which are then split off from it.
     """
-    opened_X, y, weights = open_rows(X, y, wanted_for(features), weights)
+    opened_X, y, weights = open_rows(X, y, wanted_by_features(features), weights)
     return opened_X, open_targets(y), weights
 
 
-def wanted_for(features: object) -> Wanted:
+def wanted_by_features(features: object) -> InputRequest:
     """Return how a table should be read for a user's `features` argument.
 
     A fitted map wants the columns that it was fitted on, and a map with an encoder wants their raw
     values. An argument that is not a map gets the default here, and is refused later.
     """
-    features, is_fitted = reused(features)
+    features, is_fitted = unwrap_fitted(features)
     if not isinstance(features, Features):
-        return Wanted()
-    return features._wanted if is_fitted else wanted_by(features.encoder)
+        return InputRequest()
+    return features._input_request if is_fitted else table_request_of(features.encoder)
 
 
 def _unfitted_clone(features: Features) -> Features:
     """Return an unfitted clone that keeps a fitted encoder, as a model keeps a fitted map."""
     unfitted = clone(features)
-    _, encoder_is_fitted = reused(features.encoder)
+    _, encoder_is_fitted = unwrap_fitted(features.encoder)
     if encoder_is_fitted:
         unfitted.encoder = copy.copy(features.encoder)
     return unfitted

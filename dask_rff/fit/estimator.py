@@ -23,10 +23,10 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows, needs_no_task
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
-from dask_rff.features.fourier import or_default
+from dask_rff.features.fourier import features_or_default
 from dask_rff.features.routes.base import Route
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import Features, open_for, wanted_for
+from dask_rff.features.transformer import Features, open_inputs_for, wanted_by_features
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, Method, run
 from dask_rff.fit.plan import Plan
@@ -36,13 +36,13 @@ from dask_rff.fit.scoring import (
     label_targets,
     numeric_targets,
     parsed_numeric_targets,
-    residuals,
+    sum_residuals,
 )
 from dask_rff.inputs.opening import Input, Source
 from dask_rff.inputs.schema import Estimator
 from dask_rff.numerics.residuals import Residuals
 from dask_rff.numerics.targets import Targets, class_array
-from dask_rff.utils.arrays import Array, Data, Encode, Matrix, Precision, Shape
+from dask_rff.utils.arrays import Array, Data, Matrix, Precision, RowEncoding, Shape
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as, saved_fields
 
@@ -93,7 +93,7 @@ class Model(Estimator, ABC):
         -------
         self
         """
-        rows, targets, weights = open_for(self.features, X, y, sample_weight)
+        rows, targets, weights = open_inputs_for(self.features, X, y, sample_weight)
         job, method = self._method(self._job(rows, targets, weights, checkpoint=checkpoint))
         return self._assign(run(job, method))
 
@@ -111,13 +111,13 @@ class Model(Estimator, ABC):
             Print it for the passes, tasks and memory, which are its attributes too. For a fit by
             passes that cannot keep its rows, `n_passes` is an upper bound, from `max_iter`.
         """
-        rows, targets, weights = open_for(self.features, X, y, sample_weight)
+        rows, targets, weights = open_inputs_for(self.features, X, y, sample_weight)
         job, method = self._method(self._job(rows, targets, weights))
         return method.plan(job)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. With `features=None`, `features__<name>` sets up the default map."""
-        features = self._or_default(params.get("features", self.features))
+        features = self._features_or_default(params.get("features", self.features))
         changes_map = any(name.startswith("features__") for name in params)
         if changes_map and isinstance(features, Features):
             # A fitted map may serve other models, so it is left as it is.
@@ -129,18 +129,18 @@ class Model(Estimator, ABC):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        has_encoder = wanted_for(self.features).raw
+        has_encoder = wanted_by_features(self.features).raw
         tags.input_tags.allow_nan = has_encoder
         tags.input_tags.string = has_encoder
         return tags
 
     @property
-    def _encoding(self) -> Encode | None:
+    def _encoding(self) -> RowEncoding | None:
         return self._predictor.encoding
 
-    def _or_default(self, features: Any) -> Any:
+    def _features_or_default(self, features: Any) -> Any:
         """Return the user's feature map, or this model's default if that is None."""
-        return or_default(features)
+        return features_or_default(features)
 
     def _options(self) -> Options:
         """Check the arguments that say how a pass runs."""
@@ -151,8 +151,8 @@ class Model(Estimator, ABC):
     def _job(self, X: Input, y: Input, weights: Data, classes: Any = None, **others: Any) -> Job:
         """Open a job on these inputs. `others` holds any `checkpoint`, and inputs such as folds."""
         read_targets = partial(self._read_targets, classes=classes)
-        features = self._or_default(self.features)
-        parsed_y = self._parsed_targets(y)
+        features = self._features_or_default(self.features)
+        parsed_y = self._parse_targets(y)
         return Job.open(X, parsed_y, weights, read_targets, features, self._options(), **others)
 
     def _assign(self, fitted: Fitted) -> Self:
@@ -166,7 +166,7 @@ class Model(Estimator, ABC):
         features = fitted.features
         self._predictor = fitted.predictor
         self.features_ = features
-        self._set_schema(features.n_features_in_, features._names, features._reading)
+        self._set_schema(features.n_features_in_, features._names, features._table_format)
         return self
 
     def _route(self) -> Route:
@@ -181,7 +181,7 @@ class Model(Estimator, ABC):
         """
         predictor = self._predictor
         route_settings = (self.block_size, self.method, self.device)
-        return predictor.routed(
+        return predictor.with_projector(
             route_settings,
             lambda: self._route().projector(predictor.feature_map, predictor.precision),
         )
@@ -201,16 +201,16 @@ class Model(Estimator, ABC):
             return function(X.values)
         return map_rows(X, function, row, dtype, self._task_size(), "predict")
 
-    def _scored_rows(self, X: Data, y: Data, sample_weight: Data) -> Dataset:
+    def _open_for_scoring(self, X: Data, y: Data, sample_weight: Data) -> Dataset:
         """Open new rows with their targets and weights, and check them against the fit."""
         rows, targets, weights = self._open_with_targets(X, y, sample_weight)
         return Dataset.of(rows, weights, y=targets)
 
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
         """Return the sums of the residuals on these rows, from one pass."""
-        dataset = self._scored_rows(X, y, sample_weight)
+        dataset = self._open_for_scoring(X, y, sample_weight)
         runner = Runner(self._options().progress)
-        return residuals(dataset, self._routed(), self._task_size(), runner)
+        return sum_residuals(dataset, self._routed(), self._task_size(), runner)
 
 
 class Regressor(RegressorMixin, Model):
@@ -239,11 +239,11 @@ class Regressor(RegressorMixin, Model):
     def _read_targets(self, y: Source, classes: Any = None) -> Targets:
         return numeric_targets(y, type(self).__name__)
 
-    def _parsed_targets(self, y: Input) -> Input:
+    def _parse_targets(self, y: Input) -> Input:
         return parsed_numeric_targets(y, type(self).__name__)
 
 
-def flattened(fitted: Fitted) -> Fitted:
+def squeeze_single_output(fitted: Fitted) -> Fitted:
     """If y was a vector, make `coef_` a vector and `intercept_` a float, as scikit-learn does."""
     if not fitted.predictor.targets.flat:
         return fitted
@@ -289,9 +289,11 @@ class Classifier(ClassifierMixin, Model):
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
         """Return the accuracy, from one pass that gathers no rows."""
-        dataset = self._scored_rows(X, y, sample_weight)
+        dataset = self._open_for_scoring(X, y, sample_weight)
         runner = Runner(self._options().progress)
-        return accuracy(dataset, self._routed().choices, self.classes_, self._task_size(), runner)
+        return accuracy(
+            dataset, self._routed().class_positions, self.classes_, self._task_size(), runner
+        )
 
     @property
     def classes_(self) -> Array:

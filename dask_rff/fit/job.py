@@ -18,8 +18,8 @@ import numpy as np
 
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.memory import Budget, MemoryNeeds, budget
-from dask_rff.engine.passes import counted
+from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.rows import missing_targets
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, Sample
@@ -27,13 +27,13 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.features.base import FeatureMap
 from dask_rff.features.routes.base import Route, Workload
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import Features, MapSpec, map_of, own_copy
+from dask_rff.features.transformer import Features, MapSpec, copy_features_for_job, map_of
 from dask_rff.fit.plan import Plan
 from dask_rff.inputs.frames import FrameArray
 from dask_rff.inputs.opening import Input, Source, is_lazy
 from dask_rff.inputs.raw import RawRows
 from dask_rff.inputs.totals import warn_of_sampled_totals
-from dask_rff.numerics.targets import MOST_FOUND_CLASSES, Targets
+from dask_rff.numerics.targets import MAX_FOUND_CLASSES, Targets
 from dask_rff.numerics.trials import Trial, ridge_trial
 from dask_rff.utils.arrays import Data, Precision, dense
 from dask_rff.utils.caching import cached_property
@@ -100,17 +100,17 @@ class Job:
         """
         dataset = Dataset.of(X, weights, y=y, **others).with_stored_lengths()
         targets = read_targets(dataset.sources["y"])
-        features = own_copy(features, X)
+        features = copy_features_for_job(features, X)
         encoder = features._encoder_spec(X)
 
         # Rows without a target are left out only if y is a column of a table. Where the user holds
         # y in memory and can see them, a missing target is more likely a mistake.
-        is_y_a_column = X.held_y or isinstance(y.values, FrameArray)
+        is_y_a_column = X.contained_y or isinstance(y.values, FrameArray)
         may_lack_y = is_y_a_column and _may_have_missing_targets(dataset.sources["y"])
-        dataset = replace(dataset, encoding=encoder.encoding, may_lack_y=may_lack_y)
+        dataset = replace(dataset, encoding=encoder.encoding, allows_missing_y=may_lack_y)
 
         # Text files and frames in memory were searched for totals when they were opened.
-        is_text_file = bool(X.reading and X.reading.separator)
+        is_text_file = bool(X.table_format and X.table_format.separator)
         may_hold_totals = isinstance(X.values, FrameArray) and not is_text_file
         job = cls(dataset, targets, options, encoder, checkpoint, may_hold_totals=may_hold_totals)
         return job.with_map(features)
@@ -121,7 +121,7 @@ class Job:
 
         Y is read only if the number of its rows is unknown, to count them.
         """
-        counted_Y = counted(Dataset.of(Y), Runner(options.progress)).X
+        counted_Y = count_rows(Dataset.of(Y), Runner(options.progress)).X
         sources = dict(Dataset.of(replace(Y, values=counted_Y), weights).sources)
         matrix = sources.pop("X")
         dataset = _MatrixDataset({"y": matrix, **sources}).with_stored_lengths()
@@ -140,7 +140,7 @@ class Job:
     def fit_encoder(self, sample: Sample) -> tuple[Self, Sample]:
         """Fit any unfitted encoder. Return the job and the sample, which now encode their rows."""
         self._warn_of_totals(sample)
-        fitted_encoder, sample = self.encoder.learn(sample, self.targets)
+        fitted_encoder, sample = self.encoder.fit(sample, self.targets)
         encoder = EncoderSpec(sample.dataset.width, fitted_encoder)
         return replace(self, dataset=sample.dataset, encoder=encoder), sample
 
@@ -148,7 +148,7 @@ class Job:
         """Look for a row of totals, which can be recognised only if the sample has every row."""
         if not self.may_hold_totals or "X" not in sample.values:
             return
-        if len(sample.numbers) == sample.dataset.X.shape[0]:
+        if len(sample.row_numbers) == sample.dataset.X.shape[0]:
             warn_of_sampled_totals(RawRows.of(sample.values["X"]), sample.values.get("y"))
 
     def mapped(self, sample: Sample, trial: Trial | None = ridge_trial) -> Self:
@@ -159,7 +159,7 @@ class Job:
         """
         # Threads change the last bits. A resumed fit must get the very same map, on any cores.
         threaded = self.checkpoint is None
-        fitted_features = self.features._built(
+        fitted_features = self.features._fitted_on_sample(
             self.encoder.encoder, sample, self.targets, trial, threaded=threaded
         )
         return replace(self, features=fitted_features)
@@ -170,7 +170,7 @@ class Job:
         if self.encoder.draws:
             return self.encoder.draws
         # In memory, some targets are known to be missing. For a lazy y, `run` waits to see.
-        if self.dataset.may_lack_y and not is_lazy(self.dataset.sources.get("y")):
+        if self.dataset.allows_missing_y and not is_lazy(self.dataset.sources.get("y")):
             return [COUNTING_DRAW]
         return []
 
@@ -182,7 +182,7 @@ class Job:
     @cached_property
     def spec(self) -> MapSpec:
         """What is known of the feature map whether or not it is fitted: its size and its draws."""
-        return self.features._spec_behind(self.encoder)
+        return self.features._spec_after_encoder(self.encoder)
 
     @property
     def feature_map(self) -> FeatureMap:
@@ -251,7 +251,7 @@ class Job:
         labels = dense(y).ravel()
         # Objects of mixed types cannot be sorted.
         classes = set(labels.tolist()) if labels.dtype == object else np.unique_values(labels)
-        return len(classes) if len(classes) <= MOST_FOUND_CLASSES else None
+        return len(classes) if len(classes) <= MAX_FOUND_CLASSES else None
 
     @property
     def fitted_targets(self) -> Targets:
@@ -259,11 +259,11 @@ class Job:
         if self.targets.labels:
             return self.targets
         is_vector = self.dataset.sources["y"].ndim == 1
-        return Targets(labels=False, classes=None, flat=is_vector, names=self.dataset.outputs)
+        return Targets(labels=False, classes=None, flat=is_vector, names=self.dataset.target_names)
 
     def budget(self, needs: MemoryNeeds) -> Budget:
         """Return the memory budget of a pass, or raise MemoryError if the job cannot fit."""
-        memory = budget(self.dataset, self.task_size, needs)
+        memory = plan_budget(self.dataset, self.task_size, needs)
         if memory.shortfall:
             raise MemoryError(
                 f"This job, with n_components={self.spec.n_components:,}, {memory.shortfall}. "
@@ -281,7 +281,7 @@ class Job:
         after that. `kept` is the bytes that it caches between passes.
         """
         # One read comes first if there is a sample to draw or rows to count. It does both.
-        needs_first_read = bool(draws or self.encoder.draws) or not self.dataset.can_be_walked
+        needs_first_read = bool(draws or self.encoder.draws) or not self.dataset.can_skip_counting
         n_reads = reads + 1 if needs_first_read else reads
         return Plan.of(
             self.dataset,

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 from scipy.special import expit
 
-from dask_rff.fit.pieces import Responses, Survey
+from dask_rff.fit.training_rows import ResponseEncoder, TargetSummary
 from dask_rff.numerics.microaggregation import central_mean
 from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.targets import Classes
@@ -129,12 +129,12 @@ class Loss(ABC):
     def check(self, y: Array, weights: Array) -> None:  # noqa: B027
         """Raise a `RowError` if a row of y (n×P) with a weight above 0 is outside the domain."""
 
-    def constant(self, Y: Array, weights: Array) -> Array:
+    def best_constant(self, Y: Array, weights: Array) -> Array:
         """Return the P scores of the best model without features, or an approximation to them."""
         mean_response = np.average(Y, axis=0, weights=weights)
         return self.link(np.clip(mean_response, *self.mean_range))
 
-    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+    def newton_derivatives(self, Y: Array, f: Array) -> tuple[Array, Array]:
         """Return the gradient and a Hessian with which a full Newton step is safe (each n×P).
 
         Solvers without a line search, such as boosting, call this. Override it where `hessian`
@@ -150,7 +150,7 @@ class Loss(ABC):
         """
         return float(np.square(gradients).sum() / max(hessians.sum(), _MIN_TOTAL_HESSIAN))
 
-    def posed(self, summary: Survey, centred: bool) -> tuple["Loss", Responses]:
+    def prepare(self, summary: TargetSummary, centred: bool) -> tuple["Loss", ResponseEncoder]:
         """Return the loss that the solver is to minimise, and the encoder from y to its Y.
 
         `summary` describes the training targets, and `centred` says whether the model has an
@@ -160,27 +160,27 @@ class Loss(ABC):
         return self, _unscaled_responses(summary)
 
     @property
-    def kept(self) -> "Loss | None":
+    def predictor_link(self) -> "Loss | None":
         """The loss whose `mean` a fitted predictor applies, or None for the identity link."""
         has_identity_link = type(self).mean is Loss.mean
         return None if has_identity_link else self
 
-    def normalised(self, coef: Array) -> Array:
+    def minimum_norm(self, coef: Array) -> Array:
         """Return the coefficients (P×D) of least norm that give the same predictions as these."""
         return coef
 
 
-def _unscaled_responses(summary: Survey) -> Responses:
+def _unscaled_responses(summary: TargetSummary) -> ResponseEncoder:
     """Return the encoder that leaves numeric targets as they are. Refuse a total weight of 0."""
     moments = summary.moments
     assert moments is not None
     require_weight(moments.weight)
-    return Responses(mean=moments.means[0], weight=moments.weight)
+    return ResponseEncoder(mean=moments.means[0], weight=moments.weight)
 
 
 def _standardised_responses(
-    summary: Survey, location: Array, centred: bool, max_unit: Array | float
-) -> Responses:
+    summary: TargetSummary, location: Array, centred: bool, max_unit: Array | float
+) -> ResponseEncoder:
     """Return the encoder Y = (y - centre) / unit, for a loss that is equivariant to y's scale.
 
     `location` is a typical y for each output, from which the fit will start. It is the centre if
@@ -195,7 +195,7 @@ def _standardised_responses(
     if not np.isfinite(root_mean_square).all():
         raise ValueError("The squares of y overflow float64. Rescale y.")
     unit = np.minimum(np.where(root_mean_square > 0, root_mean_square, 1), max_unit)
-    return Responses(
+    return ResponseEncoder(
         mean=(location - centre) / unit, weight=moments.weight, centre=centre, unit=unit
     )
 
@@ -216,7 +216,7 @@ class Squared(Loss):
     def hessian(self, Y: Array, f: Array) -> Array:
         return np.ones_like(f)
 
-    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+    def prepare(self, summary: TargetSummary, centred: bool) -> tuple[Loss, ResponseEncoder]:
         mean_target = _unscaled_responses(summary).mean
         return self, _standardised_responses(summary, mean_target, centred, max_unit=np.inf)
 
@@ -240,17 +240,17 @@ class Huber(Loss):
         # The true Hessian is zero beyond δ, where all rows may be. This one decays as (δ/r)².
         return np.square(self._irls_weights(Y, f))
 
-    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+    def newton_derivatives(self, Y: Array, f: Array) -> tuple[Array, Array]:
         return self.gradient(Y, f), self._irls_weights(Y, f)
 
     def _irls_weights(self, Y: Array, f: Array) -> Array:
         """Return min(1, δ/|r|), the weights of iteratively reweighted least squares."""
         return self.delta / np.maximum(np.abs(f - Y), self.delta)
 
-    def constant(self, Y: Array, weights: Array) -> Array:
+    def best_constant(self, Y: Array, weights: Array) -> Array:
         return central_mean(Y)
 
-    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+    def prepare(self, summary: TargetSummary, centred: bool) -> tuple[Loss, ResponseEncoder]:
         assert summary.moments is not None
         require_weight(summary.moments.weight)
         # One outlier could put the mean too far from all other rows for the descent to start.
@@ -294,7 +294,7 @@ class Poisson(Loss):
             remedy = "The Poisson loss needs counts or rates, which are at least 0."
             raise RowError(f"y contains the negative value {y[row].min()}", row, remedy)
 
-    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+    def prepare(self, summary: TargetSummary, centred: bool) -> tuple[Loss, ResponseEncoder]:
         responses = _unscaled_responses(summary)
         if not responses.mean.all():
             raise ValueError(
@@ -339,7 +339,7 @@ class Tweedie(Poisson):
         p = self.power
         return (2 - p) * _bounded_exp((2 - p) * f) + (p - 1) * Y * _bounded_exp((1 - p) * f)
 
-    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+    def newton_derivatives(self, Y: Array, f: Array) -> tuple[Array, Array]:
         # The Hessian of a small y is far below what it will be a step later, so it gets a floor
         # of half the Fisher information.
         fisher_information = _bounded_exp((2 - self.power) * f)
@@ -383,7 +383,7 @@ class Logistic(Loss):
     def link(self, mean: Array) -> Array:
         return np.log(mean / (1 - mean))
 
-    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+    def newton_derivatives(self, Y: Array, f: Array) -> tuple[Array, Array]:
         probabilities = 1 / (1 + np.exp(-f.clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)))
         return probabilities - Y, probabilities * (1 - probabilities)
 
@@ -420,16 +420,16 @@ class Softmax(Loss):
         return probabilities
 
     def link(self, mean: Array) -> Array:
-        return self.normalised(np.log(np.maximum(mean, _MIN_CLASS_PROBABILITY)))
+        return self.minimum_norm(np.log(np.maximum(mean, _MIN_CLASS_PROBABILITY)))
 
-    def newton_terms(self, Y: Array, f: Array) -> tuple[Array, Array]:
+    def newton_derivatives(self, Y: Array, f: Array) -> tuple[Array, Array]:
         probabilities = self.mean(f)
         return probabilities - Y, probabilities * (1 - probabilities)
 
     def dispersion(self, gradients: Array, hessians: Array) -> float:
         return 1.0
 
-    def normalised(self, coef: Array) -> Array:
+    def minimum_norm(self, coef: Array) -> Array:
         return coef - coef.mean(axis=0)
 
 
@@ -459,7 +459,7 @@ class LogLoss(Softmax):
 
     class_weight: ClassWeight = None
 
-    def posed(self, summary: Survey, centred: bool) -> tuple[Loss, Responses]:
+    def prepare(self, summary: TargetSummary, centred: bool) -> tuple[Loss, ResponseEncoder]:
         assert summary.class_totals is not None
         classes = tuple(summary.class_totals)
         class_totals = np.array(list(summary.class_totals.values()))
@@ -470,7 +470,7 @@ class LogLoss(Softmax):
         priors = class_totals * factors / total_weight
 
         is_binary = len(classes) == 2
-        responses = Responses(
+        responses = ResponseEncoder(
             # Of two classes, only the second has a score.
             mean=priors[1:] if is_binary else priors,
             weight=total_weight,
@@ -481,7 +481,7 @@ class LogLoss(Softmax):
         return loss, responses
 
     @property
-    def kept(self) -> Loss:
+    def predictor_link(self) -> Loss:
         return Softmax()
 
 
@@ -507,7 +507,7 @@ def _class_weight_factors(class_weight: ClassWeight, classes: Classes, totals: A
 
 @saved_as("bounded", "link lowest highest", link="inner")
 @dataclass(frozen=True, eq=False)
-class Bounded(Squared):
+class ClippedLink(Squared):
     """An inverse link that clips predictions to the natural range of y, such as [0, ∞).
 
     It is never minimised. A self-tuned regressor's predictor uses only its `mean`.
@@ -524,7 +524,7 @@ class Bounded(Squared):
         return np.clip(unclipped, self.lowest, self.highest)
 
 
-def loss_named(name: str, delta: float | None = None, class_weight: ClassWeight = None) -> Loss:
+def loss_from_name(name: str, delta: float | None = None, class_weight: ClassWeight = None) -> Loss:
     """Return the loss "squared", "poisson", "huber" (with `delta`) or "log" (`class_weight`)."""
     losses = {
         "squared": Squared(),

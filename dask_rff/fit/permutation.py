@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.engine.rows import Rows
-from dask_rff.numerics.draws import scramble
+from dask_rff.numerics.draws import hash_integers
 from dask_rff.utils.arrays import Array, Matrix, dense
 
 # Takes (rows, columns, old values, new values) to the scores of those rows with the new values.
@@ -74,7 +74,7 @@ class PermutationSums:
     def _donors_for(self, rows: Rows) -> Matrix:
         """Return a donor for each row, drawn with replacement. It serves all the row's columns."""
         row_numbers = (rows.start or 0) + np.arange(rows.X.shape[0])
-        donor_numbers = scramble(row_numbers, self.seed) % np.uint64(self.donors.shape[0])
+        donor_numbers = hash_integers(row_numbers, self.seed) % np.uint64(self.donors.shape[0])
         return self.donors[donor_numbers]
 
 

@@ -26,7 +26,7 @@ How the work divides between the last two steps depends on the model:
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from dask_rff.engine.checkpoints.folder import check_place
+from dask_rff.engine.checkpoints.folder import check_checkpoint_path
 from dask_rff.engine.rows import UncountedMissingTargets
 from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
 from dask_rff.engine.threads import one_blas_thread
@@ -73,7 +73,7 @@ class Fitted:
 def run(job: Job, method: Method[SampleFit, Result_co]) -> Result_co:
     """Take an open job through the remaining steps, and return the method's result."""
     method.plan(job)
-    check_place(job.checkpoint)
+    check_checkpoint_path(job.checkpoint)
     draws = [*job.draws, *method.draws(job)]
     try:
         return _sample_and_fit(job, method, draws)

@@ -91,8 +91,8 @@ class Plan:
             for span in spans
             if isinstance(span, slice)
         )
-        cached_per_worker = cached_bytes // max(memory.workers, 1)
-        cached_on_driver = 0 if memory.workers else cached_bytes
+        cached_per_worker = cached_bytes // max(memory.n_workers, 1)
+        cached_on_driver = 0 if memory.n_workers else cached_bytes
         return cls(
             n_samples=dataset.n_rows,
             n_components=n_components,
@@ -103,11 +103,11 @@ class Plan:
             # A task for each span, and the inner nodes of a binary tree of merges.
             n_tasks=2 * len(spans) - 1,
             n_passes=n_passes,
-            n_workers=memory.workers,
-            n_threads=memory.threads,
-            worker_memory=memory.worker + cached_per_worker,
-            driver_memory=memory.driver,
-            peak_memory=memory.peak + cached_on_driver,
+            n_workers=memory.n_workers,
+            n_threads=memory.n_threads,
+            worker_memory=memory.worker_bytes + cached_per_worker,
+            driver_memory=memory.driver_bytes,
+            peak_memory=memory.peak_bytes + cached_on_driver,
         )
 
     def __repr__(self) -> str:
@@ -115,14 +115,14 @@ class Plan:
         return "\n".join(["Plan", *lines])
 
     def _repr_html_(self) -> str:
-        return as_html("Plan", self._table_rows())
+        return html_table("Plan", self._table_rows())
 
     def _table_rows(self) -> dict[str, str]:
         """Return the label and the text of each line of the displayed table."""
         place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
         return {
             "rows": _format_count(self.n_samples),
-            "features": f"{self.n_components:,}, {route_text(self.method, self.precision)}",
+            "features": f"{self.n_components:,}, {describe_route(self.method, self.precision)}",
             "blocks": f"{_format_count(self.n_blocks)}, of up to {self.block_size:,} rows",
             "tasks": f"{self.n_tasks:,}, {self.n_threads} at once {place}",
             "passes": str(self.n_passes),
@@ -136,7 +136,7 @@ def _format_count(count: int | None) -> str:
     return "unknown" if count is None else f"{count:,}"
 
 
-def route_text(method: str, precision: str) -> str:
+def describe_route(method: str, precision: str) -> str:
     """Describe how the features are summed. Any method but "blas" or "nufft" is a mix of both."""
     if method == "blas":
         return f"products in {precision}"
@@ -145,7 +145,7 @@ def route_text(method: str, precision: str) -> str:
     return f"by NUFFT and products in {precision}"
 
 
-def as_html(title: str, facts: Mapping[str, str]) -> str:
+def html_table(title: str, facts: Mapping[str, str]) -> str:
     """Return an HTML table with a row for each label and its text. Only `title` is not escaped."""
     style = 'style="text-align: left"'
     header = f'<thead><tr><th colspan="2" {style}>{title}</th></tr></thead>'

@@ -14,8 +14,15 @@ from dask_rff.features.base import FeatureMap
 from dask_rff.fit.losses import Loss
 from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.numerics.targets import Targets
-from dask_rff.utils.arrays import Array, Encode, Matrix, Precision, default_block_size, row_slices
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.arrays import (
+    Array,
+    Matrix,
+    Precision,
+    RowEncoding,
+    default_block_size,
+    row_slices,
+)
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 # Takes encoded rows (n×p) and coefficients (P×D) to Z coef' (n×P).
@@ -36,7 +43,7 @@ class Predictor:
     There are D features z and P outputs.
     """
 
-    encoding: Encode | None
+    encoding: RowEncoding | None
     # The map without its last linear step, such as a Nyström whitening, which is part of `coef`.
     feature_map: FeatureMap
     # P×D, and P.
@@ -52,11 +59,11 @@ class Predictor:
     # Computes the features' products another way, such as on a GPU. It is never saved.
     project: Projector | None = field(default=None, kw_only=True)
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     @staticmethod
     def of(
-        encoding: Encode | None,
+        encoding: RowEncoding | None,
         feature_map: FeatureMap,
         coef: Array,
         intercept: Array,
@@ -77,7 +84,9 @@ class Predictor:
             encoding, feature_map.raw, coef, intercept, link, targets, float_type, None
         )
 
-    def routed(self, settings: object, make_projector: Callable[[], Projector | None]) -> Self:
+    def with_projector(
+        self, settings: object, make_projector: Callable[[], Projector | None]
+    ) -> Self:
         """Return the predictor with this `project`, which is cached until the settings change."""
         cached_settings, predictor = self.__dict__.get("_routed", (None, None))
         if predictor is None or cached_settings != settings:
@@ -115,19 +124,19 @@ class Predictor:
         """Return the second of two classes' scores less the first (n)."""
         return np.diff(self.scores(X))[:, 0]
 
-    def choices(self, X: Matrix) -> Array:
+    def class_positions(self, X: Matrix) -> Array:
         """Return the position of each row's highest score (n)."""
-        return np.concatenate([self.scores(X[rows]).argmax(axis=1) for rows in self.steps(X)])
+        return np.concatenate([self.scores(X[rows]).argmax(axis=1) for rows in self.batches(X)])
 
     def labels(self, classes: Array, X: Matrix) -> Array:
         """Return each row's most likely class (n)."""
-        return classes[self.choices(X)]
+        return classes[self.class_positions(X)]
 
     def reordered(self, order: Array) -> Self:
         """Return the predictor whose output i is this one's output order[i]."""
         return replace(self, coef=self.coef[order], intercept=self.intercept[order])
 
-    def steps(self, X: Matrix) -> list[slice]:
+    def batches(self, X: Matrix) -> list[slice]:
         """Return batches of rows whose scores take little memory. There is always at least one."""
         rows_per_batch = max(1, _SCORES_PER_BATCH // self.n_outputs)
         return row_slices(X.shape[0], rows_per_batch) or [slice(0, 0)]

@@ -21,8 +21,8 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.predictor import Predictor
 from dask_rff.inputs.columns import output_order
-from dask_rff.inputs.grammar.levels import look_alikes
-from dask_rff.inputs.grammar.spelling import GAPS
+from dask_rff.inputs.grammar.categories import find_variants
+from dask_rff.inputs.grammar.column_format import MISSING_MARKERS
 from dask_rff.inputs.opening import Input, Source, holds_text, is_lazy
 from dask_rff.inputs.text_numbers import parse_numbers
 from dask_rff.numerics.moments import require_weight
@@ -31,15 +31,15 @@ from dask_rff.numerics.targets import (
     Classes,
     Targets,
     check_classes,
-    checked_entries,
-    number_labels,
+    factorise_labels,
     positions_in,
+    split_missing_values,
 )
 from dask_rff.utils.arrays import Array, Matrix, dense
 from dask_rff.utils.warning import warn
 
 # Markers of missing values that are suspicious as labels. Those left out often name real classes.
-_SUSPICIOUS_LABELS = frozenset(GAPS) - {"none", "-", "–", "—", "nat"}
+_SUSPICIOUS_LABELS = frozenset(MISSING_MARKERS) - {"none", "-", "–", "—", "nat"}
 
 
 def choose_targets(y: Source, classes: Any) -> Targets:
@@ -93,7 +93,7 @@ def check_class_labels(classes: Classes, remedy: str = "") -> None:
         raise ValueError(f"y holds one class, {classes[0]!r}, but a classifier needs two.{remedy}")
     text_labels = [label for label in classes if isinstance(label, str)]
 
-    first_spelling_of = look_alikes(text_labels)
+    first_spelling_of = find_variants(text_labels)
     if first_spelling_of:
         variant, first_spelling = next(iter(first_spelling_of.items()))
         warn(
@@ -110,7 +110,9 @@ def check_class_labels(classes: Classes, remedy: str = "") -> None:
         )
 
 
-def residuals(dataset: Dataset, predictor: Predictor, size: TaskSize, runner: Runner) -> Residuals:
+def sum_residuals(
+    dataset: Dataset, predictor: Predictor, size: TaskSize, runner: Runner
+) -> Residuals:
     """Return the weighted sums from which R² and the RMSE follow, in one pass.
 
     For a model of labels, the outputs are compared with one-hot labels. Named columns of y are
@@ -125,7 +127,7 @@ def residuals(dataset: Dataset, predictor: Predictor, size: TaskSize, runner: Ru
             raise ValueError(
                 f"y has shape {y.shape}, but the model has {predictor.n_outputs} outputs."
             )
-        order = output_order(targets.names, dataset.outputs)
+        order = output_order(targets.names, dataset.target_names)
         if order is not None:
             predictor = predictor.reordered(np.argsort(order))
 
@@ -140,7 +142,7 @@ def _compare_with_targets(predictor: Predictor, targets: Targets, rows: Rows) ->
     Y, _ = targets.responses(rows.y)
     weights = rows.weights_or_ones()
     # A sparse matrix that marks the missing entries, for a model that allows them.
-    missing = checked_entries(rows.y, nonnegative=False)[1] if targets.is_lenient else None
+    missing = split_missing_values(rows.y, nonnegative=False)[1] if targets.allows_missing else None
 
     def sum_batch(batch: slice) -> Residuals:
         observed = dense(Y[batch])
@@ -148,10 +150,10 @@ def _compare_with_targets(predictor: Predictor, targets: Targets, rows: Rows) ->
         if missing is None or missing[batch].nnz == 0:
             return Residuals.of(observed, predicted, weights[batch])
         entry_weights = weights[batch, None] * (1 - dense(missing[batch]))
-        return Residuals.of_present(observed, predicted, entry_weights)
+        return Residuals.of_observed(observed, predicted, entry_weights)
 
     # Batches keep the dense outputs small, however many columns y has.
-    return reduce(add, map(sum_batch, predictor.steps(rows.X)))
+    return reduce(add, map(sum_batch, predictor.batches(rows.X)))
 
 
 def accuracy(
@@ -176,7 +178,7 @@ def accuracy(
 
 def _count_correct(predict_codes: Callable[[Matrix], Array], classes: Classes, rows: Rows) -> Array:
     """Return the weight of one task's correctly classified rows, and that of all its rows."""
-    labels, label_codes = number_labels(dense(rows.y).ravel())
+    labels, label_codes = factorise_labels(dense(rows.y).ravel())
     classes_are_text = isinstance(classes[0], str)
     if any(isinstance(label, str) != classes_are_text for label in labels):
         raise ValueError(

@@ -35,7 +35,7 @@ _BYTES_PER_NONZERO = 12
 
 
 @dataclass(frozen=True, eq=False)
-class Annotated:
+class AnnotatedMatrix:
     """The matrix `X` of an AnnData, with its `var_names` and its `obs`."""
 
     # Lazy, unless it was given in memory.
@@ -64,7 +64,7 @@ def is_annotated(data: object) -> bool:
     return anndata is not None and isinstance(data, anndata.AnnData)
 
 
-def open_annotated(data: Data) -> Annotated:
+def open_annotated(data: Data) -> AnnotatedMatrix:
     """Open what `is_annotated` accepts. Of the matrices on a disk, only a 10x one is read now."""
     if not isinstance(data, str | Path | Location):
         return _open_anndata(data)
@@ -110,7 +110,7 @@ def _is_h5ad(location: Location) -> bool:
     return location.file_name.lower().endswith(".h5ad")
 
 
-def _open_anndata(adata: Data) -> Annotated:
+def _open_anndata(adata: Data) -> AnnotatedMatrix:
     """Open an AnnData object, whose X is in memory or is backed by a file."""
     if adata.isbacked:
         values = _lazy_matrix(Snapshot.of(Location.of(adata.filename)))
@@ -123,24 +123,24 @@ def _open_anndata(adata: Data) -> Annotated:
             raise ValueError(
                 f"This AnnData has no X. Pass one of its layers: {list(adata.layers)}."
             )
-    return Annotated(values, adata.var_names.tolist(), obs=lambda: adata.obs)
+    return AnnotatedMatrix(values, adata.var_names.tolist(), obs=lambda: adata.obs)
 
 
-def _open_h5ad(location: Location) -> Annotated:
+def _open_h5ad(location: Location) -> AnnotatedMatrix:
     """Open an .h5ad file. Only the names of its columns are read now."""
     file = Snapshot.of(location)
     values = _lazy_matrix(file)
     names = _read_element(file, "var").index.tolist()
-    return Annotated(values, names, obs=partial(_read_element, file, "obs"))
+    return AnnotatedMatrix(values, names, obs=partial(_read_element, file, "obs"))
 
 
-def _open_10x_folder(location: Location) -> Annotated:
+def _open_10x_folder(location: Location) -> AnnotatedMatrix:
     """Read a 10x folder into memory. Its matrix is wrapped as a Dask array, as a file's is."""
     counts, names, barcodes = read_10x_folder(location)
     chunk_rows = _rows_per_chunk(counts.shape[0], n_bytes=_BYTES_PER_NONZERO * counts.nnz)
     values = da.from_array(counts, chunks=(chunk_rows, -1), name=False, asarray=False, fancy=False)
     obs = pd.DataFrame(index=barcodes)
-    return Annotated(values, names, obs=lambda: obs)
+    return AnnotatedMatrix(values, names, obs=lambda: obs)
 
 
 def _rows_per_chunk(n_rows: int, n_bytes: int) -> int:

@@ -7,7 +7,7 @@ C stream interface, so the tables of other libraries that export it work too.
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.inputs.raw import TEXT, decoded
+from dask_rff.inputs.raw import TEXT, decode_dictionary
 from dask_rff.utils.arrays import Data
 
 # The number of digits of 2**128, which holds any of Polars' 128-bit integers.
@@ -50,7 +50,7 @@ def arrow_column_to_pandas(data: Data) -> pd.Series:
     """Return a column as a pandas Series of plain values, without dictionary encoding."""
     table = data.to_frame() if hasattr(data, "to_frame") else pa.table({"": data})
     column = arrow_table_to_pandas(table).iloc[:, 0]
-    return decoded(pa.array(column)).to_pandas()
+    return decode_dictionary(pa.array(column)).to_pandas()
 
 
 def _export_to_arrow(data: Data) -> pa.Table:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.arrow_frames import is_arrow_table
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.frames import Frame, is_frame, mask_missing_markers
 from dask_rff.inputs.names import match_names
 from dask_rff.inputs.opening import (
@@ -42,35 +42,37 @@ _MAX_LISTED_NAMES = 30
 
 
 @dataclass(frozen=True)
-class Wanted:
+class InputRequest:
     """How an estimator needs X to be opened."""
 
     # Whether it has an encoder, which takes the columns as they are.
     raw: bool = False
     # How to read a file, wherever that is ambiguous.
-    reading: Reading = field(default_factory=Reading)
+    table_format: TableFormat = field(default_factory=TableFormat)
     # Once the estimator is fitted: the names of its columns in order, if they had any.
     names: Names = None
     # Once the estimator is fitted: the number of its columns.
     width: int = 0
 
-    def frame(self, X: Data, y: Data = None, weights: Data = None) -> Data:
+    def open_frame(self, X: Data, y: Data = None, weights: Data = None) -> Data:
         """Return any kind of table as a pandas or Dask frame, and anything else unchanged.
 
         `y` and `weights` matter only if they name columns, which a file may have in another case.
         """
         names = [*(self.names or ()), *_possible_names(y), *_possible_names(weights)]
-        return as_frame(X, self.reading, names)
+        return as_frame(X, self.table_format, names)
 
 
-def open_rows(X: Data, y: Data, request: Wanted, weights: Data = None) -> tuple[Input, Data, Data]:
+def open_rows(
+    X: Data, y: Data, request: InputRequest, weights: Data = None
+) -> tuple[Input, Data, Data]:
     """Open X as the estimator requests, and return it with y and the weights, both unopened.
 
     If either of those names a column of X, it becomes that column, which is then not a feature.
     """
     X = covariates_of(X, y)
-    table = request.frame(X, y, weights)
-    markers = request.reading.options.missing
+    table = request.open_frame(X, y, weights)
+    markers = request.table_format.options.missing
     if markers and is_frame(table):
         table = mask_missing_markers(table, markers)
     if isinstance(table, pd.DataFrame) and y is not None:
@@ -84,14 +86,14 @@ def open_rows(X: Data, y: Data, request: Wanted, weights: Data = None) -> tuple[
     opened = _open_raw_columns(table, request) if request.raw else open_input(table)
     # Polars and Arrow tables have no index, though they come through pandas.
     index = None if is_arrow_table(X) else opened.index
-    return replace(opened, index=index, held_y=targets is not y), targets, weights
+    return replace(opened, index=index, contained_y=targets is not y), targets, weights
 
 
 def open_named(
     X: Data,
     feature_names: Data,
     fitted_names: Collection[str] | None = None,
-    fitted_format: Reading | None = None,
+    fitted_format: TableFormat | None = None,
 ) -> Input:
     """Open X as numbers, with the user's `feature_names` or else its own names.
 
@@ -132,12 +134,12 @@ def split_columns(X: Data, y: Data, weights: Data = None) -> tuple[Data, Data, D
 
 
 def split_table(
-    X: Data, y: Data, weights: Data, request: Wanted | None = None
+    X: Data, y: Data, weights: Data, request: InputRequest | None = None
 ) -> tuple[Data, Data, Data]:
     """Do as `split_columns` for any kind of table, which is opened only if a column is named."""
     if not (isinstance(y, str) or isinstance(weights, str)):
         return X, y, weights
-    table = (request or Wanted()).frame(X, y, weights)
+    table = (request or InputRequest()).open_frame(X, y, weights)
     return split_columns(table, y, weights)
 
 
@@ -160,7 +162,7 @@ def records_as_frame(X: Data, names: Names) -> Data:
     return X
 
 
-def require_no_other_columns(request: Wanted, X: Data, y: Data, weights: Data) -> None:
+def require_no_other_columns(request: InputRequest, X: Data, y: Data, weights: Data) -> None:
     """Raise if a table has columns that a fitted encoder would silently ignore.
 
     That is harmless in a prediction, but not when the table's rows are added to a fit.
@@ -253,7 +255,7 @@ def _labels_named_by(
     return []
 
 
-def _open_raw_columns(X: Data, request: Wanted) -> Input:
+def _open_raw_columns(X: Data, request: InputRequest) -> Input:
     """Open X for an encoder. If that is fitted, take its columns by name and in its order.
 
     If X or the training data had no names, the columns pair by position.

@@ -66,7 +66,7 @@ def read_delta_log(location: Location) -> TableFiles:
     # With a local copy of the log, deltalake needs none of the store's credentials.
     with tempfile.TemporaryDirectory(prefix="dask-rff-") as folder:
         local_copy = Location.of(folder)
-        for name in (location / LOG_FOLDER).listing():
+        for name in (location / LOG_FOLDER).list_files():
             files.put(local_copy / LOG_FOLDER / name, files.get(location / LOG_FOLDER / name))
         try:
             return _current_files(deltalake.DeltaTable(local_copy.address), location, local_copy)
@@ -153,7 +153,7 @@ def _read_deleted_rows(
             f"The Delta table {location} has deletion vectors outside its folder. Export it to "
             "plain Parquet."
         )
-    for name in location.listing():
+    for name in location.list_files():
         if _DELETION_VECTOR_FILE.search(name):
             files.put(local_copy / name, files.get(location / name))
 

@@ -14,8 +14,8 @@ import pyarrow.dataset
 from dask.utils import natural_sort_key
 
 from dask_rff.inputs import delta
-from dask_rff.inputs.grammar.spelling import Grammar, Spelling
-from dask_rff.inputs.grammar.survey import Survey, Unreadable
+from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
+from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer
 from dask_rff.inputs.raw import TEXT
 from dask_rff.storage import files
 from dask_rff.storage.location import Location
@@ -44,7 +44,7 @@ def find_parquet_files(location: Location) -> Iterator[Location]:
 
     A file without a Parquet suffix counts if it begins as a Parquet file does.
     """
-    file_system, root = location.files()
+    file_system, root = location.to_fsspec()
     if file_system.isfile(root):
         paths = [root]
     elif file_system.isdir(root):
@@ -66,12 +66,12 @@ def find_parquet_files(location: Location) -> Iterator[Location]:
                 yield file
 
 
-def list_table_files(location: Location, expected: Mapping[str, Spelling]) -> delta.TableFiles:
+def list_table_files(location: Location, expected: Mapping[str, ColumnFormat]) -> delta.TableFiles:
     """Return the current files of a Parquet file, a Parquet folder or a Delta table.
 
     `expected` has the formats that a fitted model, or the user, requires of any partition columns.
     """
-    file_system, path = location.files()
+    file_system, path = location.to_fsspec()
     if not location.is_on_web and file_system.isdir(path):
         if delta.LOG_FOLDER in files.children(location):
             return delta.read_delta_log(location)
@@ -97,16 +97,16 @@ def _partition_keys(file: Location, root: Location) -> dict[str, str | None]:
     return keys
 
 
-def _parse_partition_column(keys: list[str | None], expected: Spelling | None) -> pa.Array:
+def _parse_partition_column(keys: list[str | None], expected: ColumnFormat | None) -> pa.Array:
     """Return the keys as numbers, booleans or dates, or as text if that would lose or merge any."""
     texts = pa.array(keys, TEXT)
     # Months, days and hours are padded so that they sort. Their zero does not make an identifier.
     unpadded = pa.array([key and re.sub(r"^0(\d)$", r"\1", key) for key in keys], TEXT)
-    inferrer = Survey(Grammar(decimal="."), expected)
+    inferrer = FormatInferrer(CellOptions(decimal="."), expected)
     inferrer.add(unpadded)
     try:
-        column_format = inferrer.spelling()
-    except Unreadable:
+        column_format = inferrer.infer()
+    except CellParseError:
         return texts
     values = column_format.read(unpadded)
     merges_keys = len(values.unique()) != len(texts.unique())
@@ -118,7 +118,7 @@ def _parse_partition_column(keys: list[str | None], expected: Spelling | None) -
 
 def _refuse_transaction_logs(location: Location) -> None:
     """Raise if a folder holds, or is a partition of, a table whose log may delete rows."""
-    paths = list(location.listing())
+    paths = list(location.list_files())
     table_root = location
     while "=" in table_root.name and table_root.parent is not table_root:
         table_root = table_root.parent

@@ -46,7 +46,7 @@ def is_frame(data: Data) -> bool:
 def raw_values(frame: Frame) -> RawRows | FrameArray:
     """Return a frame's columns unencoded: as `RawRows`, or as a Dask array of such chunks."""
     if dask.is_dask_collection(frame):
-        return together([frame], raw=[True])[0]
+        return frames_to_arrays([frame], raw=[True])[0]
     return RawRows.of(frame)
 
 
@@ -60,7 +60,7 @@ def frame_values(frame: Frame, name: str, *, numeric: bool) -> Matrix | FrameArr
     if numeric:
         _require_numeric(frame, dtypes, name)
     if dask.is_dask_collection(frame):
-        return together([frame], raw=[False])[0]
+        return frames_to_arrays([frame], raw=[False])[0]
     # pandas offers the accessor only if every column is sparse.
     is_sparse = frame.ndim == 2 and dtypes and hasattr(frame, "sparse")
     if is_sparse and all(dtype.fill_value == 0 for dtype in frame.dtypes):
@@ -68,7 +68,7 @@ def frame_values(frame: Frame, name: str, *, numeric: bool) -> Matrix | FrameArr
     return _to_numpy(frame)
 
 
-def together(frames: Sequence[DaskFrame], raw: Sequence[bool]) -> list[FrameArray]:
+def frames_to_arrays(frames: Sequence[DaskFrame], raw: Sequence[bool]) -> list[FrameArray]:
     """Convert Dask frames and series to arrays on one shared graph, with a chunk per partition.
 
     Converted one by one, the columns of one frame would each read its source and each run its

@@ -14,12 +14,12 @@ import dask
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.delimited.reader import TextReader
 from dask_rff.inputs.delimited.scan import Block
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.names import match_names
-from dask_rff.inputs.raw import TEXT, decoded
+from dask_rff.inputs.raw import TEXT, decode_dictionary
 from dask_rff.inputs.typed import UNNAMED_INDEX, TypedPart, TypedReader
 from dask_rff.storage.location import Location
 from dask_rff.utils.arrays import Array, Data
@@ -65,11 +65,11 @@ class Table:
         return list(dict.fromkeys(addresses))
 
     @property
-    def table_format(self) -> Reading:
+    def table_format(self) -> TableFormat:
         """How the table is read, for a fitted model to keep."""
         inferred = self.reader.table_format
-        verbatim_formats = dict.fromkeys(self.verbatim, Spelling("verbatim"))
-        return replace(inferred, spellings=inferred.spellings | verbatim_formats)
+        verbatim_formats = dict.fromkeys(self.verbatim, ColumnFormat("verbatim"))
+        return replace(inferred, column_formats=inferred.column_formats | verbatim_formats)
 
     def resolve(self, names: Iterable[str]) -> list[str]:
         """Return the table's own names for these, which may differ in case. Raise if one lacks."""
@@ -139,7 +139,7 @@ class Table:
             if self.reader.parsing_is_lossy(name, for_text_output=for_text_output)
         }
         columns = self._read_arrow(part, names, verbatim=self.verbatim | lossy_names)
-        rows = pa.table(list(map(decoded, columns)), names=list(names))
+        rows = pa.table(list(map(decode_dictionary, columns)), names=list(names))
         if not self.required:
             return rows
         is_complete = self.read_pandas(part, self.required).notna().all(axis=1)
@@ -186,7 +186,7 @@ class _PartitionReader:
         return frame[columns]
 
 
-def table_format_of(frame: Data) -> Reading | None:
+def table_format_of(frame: Data) -> TableFormat | None:
     """Return how the file behind a Dask frame was read, or None if it has no `Table` behind it."""
     if not dask.is_dask_collection(frame):
         return None

@@ -34,8 +34,8 @@ def is_10x_folder(location: Location) -> bool:
     """Whether this is a folder with a matrix.mtx in it. A web server's cannot be listed."""
     if location.store is not None or location.is_on_web:
         return False
-    file_system, path = location.files()
-    with location.reaching():
+    file_system, path = location.to_fsspec()
+    with location.explaining_errors():
         if not file_system.isdir(path):
             return False
         return any(_MATRIX_FILE.fullmatch(name) for name in files.children(location))
@@ -84,5 +84,5 @@ def _read_tsv(file: Location) -> pd.DataFrame:
 
 
 def _open_decompressed(file: Location) -> fsspec.core.OpenFile:
-    file_system, path = file.files()
+    file_system, path = file.to_fsspec()
     return fsspec.core.OpenFile(file_system, path, compression="infer")

@@ -26,7 +26,7 @@ from dask_rff.inputs.arrow_frames import (
     is_arrow_column,
     is_arrow_table,
 )
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.frames import frame_values, is_frame, raw_values
 from dask_rff.inputs.lazy_table import table_format_of
 from dask_rff.inputs.names import match_names
@@ -40,7 +40,15 @@ from dask_rff.storage.reading import (
     open_transposed,
     stored_names,
 )
-from dask_rff.utils.arrays import ENCODER_REMEDY, Data, Encode, Matrix, Names, is_on_gpu, stacked
+from dask_rff.utils.arrays import (
+    ENCODER_REMEDY,
+    Data,
+    Matrix,
+    Names,
+    RowEncoding,
+    is_on_gpu,
+    stacked,
+)
 
 # Rows in memory (a NumPy array, a CSR array or `RawRows`), or a Dask array with such chunks.
 Source: TypeAlias = Any
@@ -64,11 +72,11 @@ class Input:
     # The index of a pandas object in memory. It serves only to check that inputs are aligned.
     index: pd.Index | None = None
     # The fitted encoder that makes numbers of raw values as they are read.
-    encoding: Encode | None = None
+    encoding: RowEncoding | None = None
     # How the file was read, if the values come from a table file.
-    reading: Reading | None = None
+    table_format: TableFormat | None = None
     # Whether y was named as a column of this table, and has been taken out of it.
-    held_y: bool = False
+    contained_y: bool = False
 
     @property
     def names(self) -> Names:
@@ -204,12 +212,12 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
     if hasattr(data, "iloc") or hasattr(data, "to_dask_array"):
         values = frame_values(data, name, numeric=numeric)
         columns = data.columns if data.ndim == 2 else None
-        return Input(values, columns, index, reading=table_format_of(data))
+        return Input(values, columns, index, table_format=table_format_of(data))
     return Input(as_matrix(data) if np.ma.isMaskedArray(data) else data)
 
 
 def as_frame(
-    data: Data, fitted_format: Reading | None = None, fitted_names: Collection[str] = ()
+    data: Data, fitted_format: TableFormat | None = None, fitted_names: Collection[str] = ()
 ) -> Data:
     """Return a table file as a Dask frame, and Arrow or Polars data in pandas. Leave the rest.
 
@@ -246,7 +254,7 @@ def join(parts: list[Matrix], axis: int = 0) -> Matrix:
     """Concatenate dense or sparse chunks along an axis, or `RawRows` along the rows."""
     if len(parts) == 1:
         return parts[0]
-    return RawRows.joined(parts) if isinstance(parts[0], RawRows) else stacked(parts, axis)
+    return RawRows.concatenate(parts) if isinstance(parts[0], RawRows) else stacked(parts, axis)
 
 
 def require_distinct(names: Iterable[str]) -> None:
@@ -270,7 +278,7 @@ def _unwrap_raw(X: Data) -> Input:
         raise ValueError("X has no columns (0 features); at least 1 is needed.")
     names = column_names(table.columns)
     require_distinct(names or ())
-    return Input(raw_values(table), names, _pandas_index(X), reading=table_format_of(table))
+    return Input(raw_values(table), names, _pandas_index(X), table_format=table_format_of(table))
 
 
 def _pandas_index(data: Data) -> pd.Index | None:

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow.parquet import FileMetaData, ParquetFile
 
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.delta import TableFiles
 from dask_rff.inputs.folders import list_table_files
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.parquet_schema import SchemaBuilder, find_range_indexes
 from dask_rff.inputs.typed import PART_BYTES, TypedReader
 from dask_rff.storage import files
@@ -75,14 +75,14 @@ class RowGroups:
 
 
 def open_parquet(
-    location: Location, fitted_format: Reading, text_names: Iterable[str]
+    location: Location, fitted_format: TableFormat, text_names: Iterable[str]
 ) -> tuple[TypedReader, list[RowGroups]]:
     """Return the reader of a table, and its parts. There is always one part, even without rows.
 
     The values of partition columns are text in the files' paths. They are parsed as they were in a
     model's `fitted_format`, or left as text if they are among `text_names`.
     """
-    expected = fitted_format.spellings | dict.fromkeys(text_names, Spelling("text"))
+    expected = fitted_format.column_formats | dict.fromkeys(text_names, ColumnFormat("text"))
     table = list_table_files(location, expected)
     if not table.locations:
         if not location.is_on_web and files.contents(location):

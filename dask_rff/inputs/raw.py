@@ -51,7 +51,7 @@ class RawRows:
         return cls(tuple(map(_from_values, columns)), len(matrix))
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Stack the parts vertically. A column whose type differs among them gets a common one."""
         pieces_of_columns = zip(*(part.columns for part in parts), strict=True)
         columns = tuple(map(_concatenate_column, pieces_of_columns))
@@ -87,7 +87,7 @@ class RawRows:
         return sum(column.nbytes for column in self.columns)
 
 
-def decoded(column: pa.Array) -> pa.Array:
+def decode_dictionary(column: pa.Array) -> pa.Array:
     """Return the plain values of a dictionary-encoded column, and any other column unchanged."""
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 

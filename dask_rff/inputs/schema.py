@@ -15,18 +15,18 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dask_rff.inputs.columns import Wanted, open_rows, records_as_frame
-from dask_rff.inputs.delimited.options import Reading
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.columns import InputRequest, open_rows, records_as_frame
+from dask_rff.inputs.delimited.options import TableFormat
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
-from dask_rff.utils.arrays import Data, Encode, Names, dense
+from dask_rff.utils.arrays import Data, Names, RowEncoding, dense
 from dask_rff.utils.saved import saved_as
 
 
 @saved_as(
     None,
     "n_features_in_ feature_names_in_",
-    reading="_reading",
+    reading="_table_format",
     sklearn_output_config="_sklearn_output_config",
 )
 class Estimator(BaseEstimator):
@@ -37,7 +37,7 @@ class Estimator(BaseEstimator):
     """
 
     # How the training file was read, or None if the fit was not on a file.
-    _reading: Reading | None = None
+    _table_format: TableFormat | None = None
 
     @property
     def _names(self) -> Names:
@@ -45,36 +45,36 @@ class Estimator(BaseEstimator):
         return tuple(getattr(self, "feature_names_in_", ())) or None
 
     @property
-    def _encoding(self) -> Encode | None:
+    def _encoding(self) -> RowEncoding | None:
         """The fitted function from raw rows to numbers. Subclasses with an encoder override it."""
         return None
 
     @property
-    def _wanted(self) -> Wanted:
+    def _input_request(self) -> InputRequest:
         """How the fitted estimator needs new rows to be opened.
 
         The expected format of a column is the one that the encoder learnt, or else the one that it
         had in the training file, or else that of a number. A verbatim column stays verbatim.
         """
-        table_format = self._reading or Reading()
+        table_format = self._table_format or TableFormat()
         encoding = self._encoding
         names = self._names
-        formats = dict.fromkeys(names or (), Spelling("number")) | table_format.spellings
+        formats = dict.fromkeys(names or (), ColumnFormat("number")) | table_format.column_formats
         if names and encoding:
-            for name, learnt_format in zip(names, encoding.spellings, strict=False):
+            for name, learnt_format in zip(names, encoding.column_formats, strict=False):
                 if formats[name].kind != "verbatim":
                     formats[name] = learnt_format
-        return Wanted(
+        return InputRequest(
             raw=encoding is not None,
-            reading=replace(table_format, spellings=formats),
+            table_format=replace(table_format, column_formats=formats),
             names=names,
             width=self.n_features_in_,
         )
 
-    def _set_schema(self, width: int, names: Names, reading: Reading | None) -> None:
+    def _set_schema(self, width: int, names: Names, reading: TableFormat | None) -> None:
         """Record the columns of a fit, in place of those of any earlier one."""
         self.n_features_in_ = width
-        self._reading = reading
+        self._table_format = reading
         self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
@@ -90,7 +90,7 @@ class Estimator(BaseEstimator):
             stand_in = pd.DataFrame(np.empty((0, len(X.columns))), columns=X.columns)
         validate_data(self, stand_in, reset=record, skip_check_array=True)
         if record:
-            self._reading = X.reading
+            self._table_format = X.table_format
 
     def _open(self, X: Data) -> Input:
         """Open new rows for a fitted estimator. One with an encoder picks its columns by name."""
@@ -100,9 +100,9 @@ class Estimator(BaseEstimator):
     def _open_with_targets(self, X: Data, y: Data, weights: Data) -> tuple[Input, Input, Data]:
         """Open new rows and their y. Both y and the weights may be the names of columns of X."""
         opened, y, weights = self._open_rows(X, y, weights)
-        return opened, self._parsed_targets(open_targets(y)), weights
+        return opened, self._parse_targets(open_targets(y)), weights
 
-    def _parsed_targets(self, y: Input) -> Input:
+    def _parse_targets(self, y: Input) -> Input:
         """Return y as the estimator uses it. Regressors override this, to parse text as numbers."""
         return y
 
@@ -114,7 +114,7 @@ class Estimator(BaseEstimator):
         if "n_features_in_" not in vars(self):
             check_is_fitted(self)
         X = records_as_frame(X, self._names)
-        opened, y, weights = open_rows(X, y, self._wanted, weights)
+        opened, y, weights = open_rows(X, y, self._input_request, weights)
         self._check_schema(opened)
         encoding = self._encoding
         if encoding is not None:
@@ -176,7 +176,7 @@ class Reusable(Estimator):
         self._fitted_params = self.get_params() if is_current else None
 
 
-def reused(argument: Any) -> tuple[Any, bool]:
+def unwrap_fitted(argument: Any) -> tuple[Any, bool]:
     """Unwrap a user's `features` or `encoder`, and say whether its existing fit is to be used.
 
     That is so if it was in a `FrozenEstimator`, or if it is fitted with its current parameters.

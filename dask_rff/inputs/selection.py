@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.inputs.annotated import Annotated
+from dask_rff.inputs.annotated import AnnotatedMatrix
 from dask_rff.inputs.lazy_table import Part, Table
 from dask_rff.inputs.names import match_names
 from dask_rff.inputs.opening import Input
-from dask_rff.inputs.raw import decoded
+from dask_rff.inputs.raw import decode_dictionary
 from dask_rff.storage.tables import as_text
 from dask_rff.utils.arrays import Array, Data
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ColumnChoice:
     """The role that a user gave to each column. In a table, names may differ in letter case."""
 
     # One name, or several with commas between.
@@ -46,7 +46,7 @@ class Choice:
     # Whether to leave out rows with a missing y or weight.
     dropna_y: bool = False
     # The columns of a fitted model, which then decide the features.
-    known: Sequence[str] | None = None
+    fitted_names: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +59,14 @@ class Selection:
     ids: Data = None
     # Yields the columns of `keep`, a run of rows at a time. Its argument says whether they will be
     # written to a text file.
-    kept: Callable[[bool], Iterable[pa.Table]] | None = None
+    read_kept_columns: Callable[[bool], Iterable[pa.Table]] | None = None
     # None if the rows would have to be read to be counted.
     n_rows: int | None = None
     # The features that the user has said are text.
     text: Sequence[str] = ()
 
 
-def from_table(table: Table, choice: Choice) -> Selection:
+def from_table(table: Table, choice: ColumnChoice) -> Selection:
     """Select lazy columns of a table."""
     targets = table.resolve(_split_targets(choice.y, table))
     weights = table.resolve(_as_list(choice.weights))
@@ -91,13 +91,13 @@ def from_table(table: Table, choice: Choice) -> Selection:
         y,
         weights=frame[weights[0]] if weights else None,
         ids=_lazy_ids(table, ids[0]) if ids else None,
-        kept=partial(_read_copied_columns, table, keep) if keep else None,
+        read_kept_columns=partial(_read_copied_columns, table, keep) if keep else None,
         n_rows=None if table.required else sum(part.n_rows for part in table.parts),
         text=[name for name in features if name in table.verbatim],
     )
 
 
-def from_annotated(data: Annotated, choice: Choice) -> Selection:
+def from_annotated(data: AnnotatedMatrix, choice: ColumnChoice) -> Selection:
     """Select from an AnnData, whose matrix is X and whose `obs` has all the other columns."""
     y = None
     if choice.y is not None:
@@ -106,7 +106,7 @@ def from_annotated(data: Annotated, choice: Choice) -> Selection:
         y = columns[0] if len(columns) == 1 else pd.concat(columns, axis=1)
 
     def arrow_column(name: str) -> pa.Array:
-        return decoded(pa.array(data.column(name)))
+        return decode_dictionary(pa.array(data.column(name)))
 
     copied = pa.table({name: arrow_column(name) for name in choice.keep})
     return Selection(
@@ -114,7 +114,7 @@ def from_annotated(data: Annotated, choice: Choice) -> Selection:
         y,
         weights=data.column(choice.weights) if choice.weights else None,
         ids=_storable_ids(arrow_column(choice.ids), choice.ids) if choice.ids else None,
-        kept=(lambda for_text_output: [copied]) if choice.keep else None,
+        read_kept_columns=(lambda for_text_output: [copied]) if choice.keep else None,
     )
 
 
@@ -130,7 +130,7 @@ def _split_targets(y: str | None, table: Table) -> list[str]:
 
 
 def _choose_features(
-    table: Table, choice: Choice, targets: list[str], weights: list[str], copied: list[str]
+    table: Table, choice: ColumnChoice, targets: list[str], weights: list[str], copied: list[str]
 ) -> dict[str, str]:
     """Map each of the table's columns that is a feature to the name that the model is to see.
 
@@ -144,18 +144,18 @@ def _choose_features(
             f"{leaked} cannot be both in columns={list(choice.columns)} and predicted."
         )
     excluded = {*targets, *weights, *table.resolve(choice.drop)}
-    if choice.known is None:
+    if choice.fitted_names is None:
         excluded.update(copied)
         features = listed or [name for name in table.columns if name not in excluded]
         return {name: name for name in features}
 
     allowed = set(listed) if listed else set(table.names) - excluded
     allowed.update(copied)
-    matches = match_names(choice.known, table.names)
+    matches = match_names(choice.fitted_names, table.names)
     model_names = {name: model_name for model_name, name in matches.items() if name in allowed}
     if not model_names:
         raise ValueError(
-            f"{table.location} has none of the model's columns, such as {choice.known[0]!r}. "
+            f"{table.location} has none of the model's columns, such as {choice.fitted_names[0]!r}. "
             + table.describe_columns()
         )
     return model_names

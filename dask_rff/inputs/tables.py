@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask_rff.inputs.delimited.content import DECOMPRESSORS
 from dask_rff.inputs.delimited.opening import open_text
-from dask_rff.inputs.delimited.options import Reading, TextOptions
+from dask_rff.inputs.delimited.options import TableFormat, TextOptions
 from dask_rff.inputs.delimited.workbook import is_workbook
 from dask_rff.inputs.feather import open_feather
 from dask_rff.inputs.folders import find_parquet_files, has_parquet_name
@@ -24,8 +24,6 @@ from dask_rff.storage.location import Location
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
-
-__all__ = ["Table", "is_table", "is_text_file", "open_table", "read_table"]
 
 _COMPRESSION_SUFFIX = "|".join(map(re.escape, DECOMPRESSORS))
 _TEXT_NAME = re.compile(rf"\.(csv|tsv|tab|txt)({_COMPRESSION_SUFFIX})?$", re.IGNORECASE)
@@ -133,7 +131,7 @@ def open_table(
 def read_table(
     location: Location,
     options: TextOptions | None = None,
-    fitted_format: Reading | None = None,
+    fitted_format: TableFormat | None = None,
     fitted_names: Collection[str] = (),
     text: Iterable[str] = (),
 ) -> Table:
@@ -153,14 +151,14 @@ def read_table(
         The columns to read as text, exactly as they are written.
     """
     options = options or TextOptions()
-    fitted_format = fitted_format or Reading()
-    file_system, path = location.files()
+    fitted_format = fitted_format or TableFormat()
+    file_system, path = location.to_fsspec()
     if options.given_keywords and not is_text_file(location):
         raise ValueError(
             f"{options.given_keywords} are for CSV and TSV files and workbooks, and {location} is "
             "named as none of those."
         )
-    with location.reaching():
+    with location.explaining_errors():
         if not _has_single_file_format(location):
             table = Table(location, *open_parquet(location, fitted_format, text))
         elif not location.is_on_web and file_system.isdir(path):
@@ -183,12 +181,12 @@ def is_table(location: Location) -> bool:
     # A web server cannot be listed, and may answer any address that has a query.
     if location.is_on_web:
         return has_table_name
-    file_system, path = location.files()
+    file_system, path = location.to_fsspec()
     is_local_file = location.is_local and file_system.isfile(path)
     # Anything with Zarr's metadata is a store, whatever its name.
     if not is_local_file and location.attributes() is not None:
         return False
-    with location.reaching():
+    with location.explaining_errors():
         return has_table_name or any(find_parquet_files(location))
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.inputs.frames import FrameArray, together
-from dask_rff.inputs.grammar.spelling import Grammar, Spelling
-from dask_rff.inputs.grammar.survey import Survey, Unreadable, read_like
+from dask_rff.inputs.frames import FrameArray, frames_to_arrays
+from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
+from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer, parse_as_fitted
 from dask_rff.inputs.opening import Input, holds_text, is_lazy
-from dask_rff.inputs.raw import RawRows, as_text, decoded
+from dask_rff.inputs.raw import RawRows, as_text, decode_dictionary
 from dask_rff.utils.arrays import Array
 
 # The format of a lazy column is inferred from this many first rows. A heuristic.
@@ -42,7 +42,7 @@ def parse_numbers(opened: Input, name: str, remedy: str) -> Input:
     numbers = frame.map_partitions(  # type: ignore[no-untyped-call]
         _parse_partition, reference_rows, name, remedy, meta=meta
     )
-    return replace(opened, values=together([numbers], raw=[False])[0])
+    return replace(opened, values=frames_to_arrays([numbers], raw=[False])[0])
 
 
 def _parse_partition(
@@ -67,10 +67,10 @@ def _parse_columns(values: Array, reference: Array | None, name: str, remedy: st
             parsed = [_infer_number_format(cells, name, remedy).read(cells) for cells in columns]
         else:
             parsed = [
-                read_like(_infer_number_format(reference_cells, name, remedy), cells)
+                parse_as_fitted(_infer_number_format(reference_cells, name, remedy), cells)
                 for reference_cells, cells in zip(_as_text_columns(reference), columns, strict=True)
             ]
-    except Unreadable as error:
+    except CellParseError as error:
         row, value = error.cell
         # A row's number within a partition would not help to find it.
         place = f" in row {row}" if reference is None else ""
@@ -85,14 +85,14 @@ def _parse_columns(values: Array, reference: Array | None, name: str, remedy: st
 def _as_text_columns(values: Array) -> list[pa.Array]:
     """Return each column of a vector or a matrix as Arrow text."""
     matrix = values[:, None] if values.ndim == 1 else values
-    return [as_text(decoded(column)) for column in RawRows.of(matrix).columns]
+    return [as_text(decode_dictionary(column)) for column in RawRows.of(matrix).columns]
 
 
-def _infer_number_format(cells: pa.Array, name: str, remedy: str) -> Spelling:
+def _infer_number_format(cells: pa.Array, name: str, remedy: str) -> ColumnFormat:
     """Return the format of a column, which must be one of numbers or booleans."""
-    inferrer = Survey(Grammar())
+    inferrer = FormatInferrer(CellOptions())
     inferrer.add(cells)
-    column_format = inferrer.spelling()
+    column_format = inferrer.infer()
     if column_format.family != "number" or column_format.kind == "duration":
         raise ValueError(f"{name} holds text, {remedy}")
     return column_format

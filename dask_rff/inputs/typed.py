@@ -12,8 +12,8 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from dask_rff.inputs.delimited.options import Reading
-from dask_rff.inputs.raw import TEXT, decoded
+from dask_rff.inputs.delimited.options import TableFormat
+from dask_rff.inputs.raw import TEXT, decode_dictionary
 from dask_rff.storage.files import Snapshot
 
 # A part takes about this much memory. A heuristic.
@@ -44,7 +44,7 @@ class TypedReader:
     # The columns that the file's metadata declares to be a pandas index.
     declared_index: tuple[str, ...] = ()
     # This stays empty, since no text is parsed.
-    table_format: Reading = field(default_factory=Reading)
+    table_format: TableFormat = field(default_factory=TableFormat)
 
     @property
     def index_names(self) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ def _cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array:
     if values.null_count == len(values):
         return pa.nulls(len(values), arrow_type)
     if not pa.types.is_dictionary(arrow_type):
-        return decoded(values).cast(arrow_type)
+        return decode_dictionary(values).cast(arrow_type)
     if pa.types.is_dictionary(values.type):
         return values.cast(arrow_type)
     return values.cast(arrow_type.value_type).dictionary_encode()

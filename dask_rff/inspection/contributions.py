@@ -18,7 +18,7 @@ from sklearn.base import BaseEstimator
 from dask_rff.diffusion.extension import Extension
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.sampling import take_rows
 from dask_rff.engine.spans import TaskSize
 from dask_rff.inspection.model_view import ModelView, fitted_model, open_table
@@ -26,7 +26,7 @@ from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.utils.arrays import Array, Data, Matrix, Names, Shape, dense, row_slices
 
 # A row is scored several times for each column, so even a few rows are worth a task. A heuristic.
-_TASK_SIZE = TaskSize(block_size=64, shortest=256, longest=4096)
+_TASK_SIZE = TaskSize(block_size=64, min_rows=256, max_rows=4096)
 # The random orders of the columns, not counting their reverses. Each costs two scores a column.
 _N_ORDERS = 2
 # The intermediate rows of a batch have about this many entries, or 16 MiB. A heuristic.
@@ -82,7 +82,7 @@ def named_contributions(
     if row is None:
         row_shape = (len(positions), *score_shape)
         return map_rows(view.rows, explain, row_shape, float, _TASK_SIZE, "contributions"), names
-    dataset = counted(Dataset.of(view.rows), view.runner)
+    dataset = count_rows(Dataset.of(view.rows), view.runner)
     n_rows = dataset.X.shape[0]
     if row >= n_rows:
         raise ValueError(f"row={row} is beyond the {n_rows:,} rows of X.")

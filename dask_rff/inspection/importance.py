@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from dask_rff.diffusion.extension import EditedRows, Extension
-from dask_rff.diffusion.rarefaction import thinned
+from dask_rff.diffusion.rarefaction import rarefy
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.sampling import placing_errors
+from dask_rff.engine.sampling import locating_row_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.permutation import PermutationSums, Rescorer
 from dask_rff.inspection.model_view import ModelView, fitted_model, open_table
@@ -29,7 +29,7 @@ from dask_rff.utils.arrays import Array, Data, Matrix, Names
 # The default number of rows, whose mean has a standard error of 0.02 standard deviations.
 _SAMPLE_SIZE = 2000
 # A row is scored once for each column, so even a few rows are worth a task. A heuristic.
-_TASK_SIZE = TaskSize(block_size=64, shortest=256, longest=8192)
+_TASK_SIZE = TaskSize(block_size=64, min_rows=256, max_rows=8192)
 
 
 def importance(
@@ -98,11 +98,11 @@ def named_importance(
 
     # The sampled rows are the donors, whose values replace those of other rows.
     sample, draw = view.sample(sample_size, seed)
-    row_numbers = sample.numbers_of(draw)
+    row_numbers = sample.row_numbers_of(draw)
     if len(row_numbers) < 2:
         raise ValueError("X has 1 row, but a column needs at least 2 to take another's value.")
     donors = sample.rows(draw).X
-    with placing_errors(row_numbers):
+    with locating_row_errors(row_numbers):
         donor_scores = view.scores(donors)
     dataset = sample.dataset
     if max_rows is not None:
@@ -128,7 +128,7 @@ class _DiffusionPermutationSums(PermutationSums):
     scores: Extension
 
     def preprocessed(self, X: Matrix) -> Matrix:
-        return thinned(X, self.scores.target_reads)
+        return rarefy(X, self.scores.target_reads)
 
     def rescorer(self, X: Matrix) -> Rescorer:
         return EditedRows(self.scores, X)

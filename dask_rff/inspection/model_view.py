@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.diffusion.classifier import DiffusionClassifier
 from dask_rff.diffusion.transformer import DiffusionMap
-from dask_rff.encoding.columns import Column
+from dask_rff.encoding.columns import ColumnEncoder
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner, checked_progress
 from dask_rff.engine.sampling import RowDraw, Sample, draw_sample
@@ -39,7 +39,7 @@ class TableEncoding(Protocol):
     """What the explanations need to know of a model's fitted encoder."""
 
     @property
-    def columns(self) -> tuple[Column, ...]:
+    def columns(self) -> tuple[ColumnEncoder, ...]:
         """The encoder of each input column."""
 
     @property
@@ -60,7 +60,7 @@ def fitted_model(model: BaseEstimator) -> Model | DiffusionMap:
 
 def open_table(model: Model | DiffusionMap, X: Data) -> Data:
     """Return any kind of table as a frame, so that a file is opened only once."""
-    return model._wanted.frame(X)
+    return model._input_request.open_frame(X)
 
 
 @dataclass(frozen=True, eq=False)

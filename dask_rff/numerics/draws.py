@@ -61,7 +61,7 @@ def generator(seed: int, stream: Stream, *branch: int) -> np.random.RandomState:
     return np.random.RandomState(np.random.PCG64(sequence))
 
 
-def scramble(numbers: Array, seed: int) -> Array:
+def hash_integers(numbers: Array, seed: int) -> Array:
     """Hash each integer to a uniform uint64, by SplitMix64 (Steele, Lea and Flood 2014).
 
     A number's hash depends on the seed, but not on the other numbers.

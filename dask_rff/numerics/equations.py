@@ -39,7 +39,7 @@ class Equations:
     # The size of the rounding error of S, as the D entries of a diagonal matrix.
     noise: Array
     # Whether many penalties are expected, so that one tridiagonal reduction of S pays off.
-    shared: bool = False
+    has_many_penalties: bool = False
 
     @property
     def varying(self) -> Array:
@@ -48,7 +48,7 @@ class Equations:
 
     def exceeds(self, penalty: float, floor: Array) -> bool:
         """Whether S + penalty·I - diag(floor) is positive definite."""
-        if self.shared and self._eigenvalues_exceed(penalty, floor):
+        if self.has_many_penalties and self._eigenvalues_exceed(penalty, floor):
             return True
         return exceeds(self.S, penalty, floor)
 
@@ -61,7 +61,7 @@ class Equations:
         error = self.noise + len(self.S) * _EPSILON * self.S.diagonal()
         if self.exceeds(penalty, floor=error):
             if (
-                self.shared
+                self.has_many_penalties
                 and not self._is_badly_scaled(penalty)
                 and self._eigenvalues_exceed(penalty, floor=error)
             ):

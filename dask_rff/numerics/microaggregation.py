@@ -8,7 +8,7 @@ functions for the knots and thresholds that they store.
 
 import numpy as np
 
-from dask_rff.numerics.flaws import FEWEST_ORIGINALS
+from dask_rff.numerics.cleaning import MIN_DISTINCT_ROWS
 from dask_rff.utils.arrays import Array
 
 # The number of distinct values behind each mean. A heuristic.
@@ -28,7 +28,7 @@ def quantile_knots(values: Array, max_knots: int) -> Array:
     """
     distinct, counts = np.unique(values, return_counts=True)
     is_common = counts > 1
-    if len(distinct) > FEWEST_ORIGINALS:
+    if len(distinct) > MIN_DISTINCT_ROWS:
         is_common &= counts >= _MIN_COMMON_SHARE * len(values)
     means = _group_means(distinct[~is_common], counts[~is_common], max_groups=max_knots)
     knots = np.union1d(distinct[is_common], means)

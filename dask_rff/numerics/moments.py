@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 
 from dask_rff.numerics import packed
-from dask_rff.numerics.targets import Classes, positions_in, unite
+from dask_rff.numerics.targets import Classes, positions_in, union_of_classes
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as, saved_fields
 
@@ -155,7 +155,7 @@ class Moments:
         noise = 2 * np.einsum("i,ij,ij->j", self.noise, mixing, mixing)
         return replace(self, z_mean=self.z_mean @ mixing, zz=zz, yz=self.yz @ mixing, noise=noise)
 
-    def selected(self, columns: Array, factor: float) -> "Moments":
+    def select_features(self, columns: Array, factor: float) -> "Moments":
         """Return the moments of the features factor · z[columns]."""
         return replace(
             self,
@@ -165,7 +165,7 @@ class Moments:
             noise=factor**2 * self.noise[columns],
         )
 
-    def reordered(self, order: Array) -> "Moments":
+    def reorder_responses(self, order: Array) -> "Moments":
         """Return the moments of the numeric responses y[order]."""
         return replace(
             self,
@@ -175,7 +175,7 @@ class Moments:
             y_cancelled=np.broadcast_to(self.y_cancelled, self.yy.shape)[order],
         )
 
-    def over(self, classes: Classes) -> "Moments":
+    def with_classes(self, classes: Classes) -> "Moments":
         """Return the moments with a one-hot response for each of a superset of their classes."""
         if self.classes is None or classes == self.classes:
             return self
@@ -200,7 +200,7 @@ def merge(first: Moments, second: Moments) -> Moments:
     return _add_or_subtract(first, second, sign=1)
 
 
-def absorb(first: Moments, second: Moments) -> Moments:
+def merge_in_place(first: Moments, second: Moments) -> Moments:
     """As `merge`, but reuse the memory of `first.zz`. `first` must not be used afterwards."""
     return _add_or_subtract(first, second, sign=1, zz_out=first.zz)
 
@@ -252,9 +252,9 @@ def _add_or_subtract(
     difference d of their means, that of zz is d'd · Wa Wb / (Wa + Wb).
     """
     if a.classes is not None and b.classes is not None:
-        classes = unite(a.classes, b.classes)
-        a = a.over(classes)
-        b = b.over(classes)
+        classes = union_of_classes(a.classes, b.classes)
+        a = a.with_classes(classes)
+        b = b.with_classes(classes)
     n_rows = a.n_rows + sign * b.n_rows
     n_blocks = max(0, a.n_blocks + sign * b.n_blocks)
     weight = a.weight + sign * b.weight

@@ -20,7 +20,7 @@ from dask_rff.numerics import lapack
 from dask_rff.utils.arrays import Array, row_slices
 
 # The largest D for which D(D+1), which LAPACK computes, fits a 32-bit integer.
-LARGEST_ORDER = 46_340
+MAX_ORDER = 46_340
 # `unpack` mirrors this many rows at a time, so that it needs no second matrix. A heuristic.
 _MIRRORED_ROWS = 64
 

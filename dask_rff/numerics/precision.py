@@ -28,7 +28,7 @@ _TOLERANCE = 1e-3
 # targets, which are pure noise. That leaves a margin below `_TOLERANCE`.
 TOLERATED_NOISE = 5e-3
 # The error from quantisation was at most 1.3 times its estimate in 99 of 100 random fits.
-INTEGER_MARGIN = 1.3
+QUANTISATION_MARGIN = 1.3
 # The random vectors that estimate that error, as in Hutchinson's trace estimator. A heuristic.
 _N_PROBES = 16
 
@@ -50,10 +50,10 @@ _MAX_CANCELLATION_ERROR = 1e-4
 _MIN_FLOAT32_TOL = 1e-5
 # What a preconditioner adds to the penalty makes a solver seem nearer convergence than it is, by up
 # to the square root of their ratio. So it adds at most this multiple of the penalty.
-MOST_PENALTIES = 100
+MAX_PENALTY_INFLATION = 100
 # What a preconditioner adds to its diagonal to outweigh the rounding error of its Cholesky factor,
 # in epsilons of the largest diagonal entry. A heuristic.
-JITTER = 30
+JITTER_EPSILONS = 30
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Rounding:
     # The floating-point type in which the features are computed.
     real: Precision
     # The error above which users are warned, as a multiple of the usual 0.1%.
-    slack: float = 1
+    tolerance_factor: float = 1
     # The precision that "auto" moves to if this one proves too coarse.
     fallback: Precision | None = None
     # The size of the integers to which the features are quantised, or 0 if they are not.
@@ -76,12 +76,12 @@ class Rounding:
     @property
     def tolerance(self) -> str:
         """The tolerated error as text for messages, such as "0.1%"."""
-        return f"{100 * _TOLERANCE * self.slack:g}%"
+        return f"{100 * _TOLERANCE * self.tolerance_factor:g}%"
 
 
 # The coarsest comes first. Users ask for int8 as an approximation, so it may err by 2%.
 ROUNDINGS: dict[Precision, Rounding] = {
-    "int8": Rounding("float32", slack=20, bits=8),
+    "int8": Rounding("float32", tolerance_factor=20, bits=8),
     "int16": Rounding("float32", fallback="float64", bits=16),
     "float32": Rounding("float32", fallback="float64"),
     "float64": Rounding("float64"),
@@ -131,7 +131,7 @@ def coef_is_inexact(
     if truncated:
         return True
     rounding = ROUNDINGS[precision]
-    slack *= rounding.slack
+    slack *= rounding.tolerance_factor
     if not equations.exceeds(penalty, floor=equations.noise / TOLERATED_NOISE / slack):
         return True
     if not rounding.bits:
@@ -154,22 +154,24 @@ def _quantisation_is_tolerable(
     # when few rows carry most of the weight.
     chance_variance = max(moments.weight_squares / moments.weight**2, 1 / moments.n_weighted)
 
-    allowed_squares = (tolerance / INTEGER_MARGIN) ** 2 * fitted_squares
+    allowed_squares = (tolerance / QUANTISATION_MARGIN) ** 2 * fitted_squares
     # The correlation with the features is charged in full. The other two effects perturb G0.
     allowed_squares -= chance_variance * len(noise) * (np.square(coef) @ noise).sum()
     from_added_penalty = noise * coef
-    from_residuals = chance_pushes(noise, chance_variance * sse)
+    from_residuals = random_perturbations(noise, chance_variance * sse)
     perturbations = np.vstack([from_added_penalty, from_residuals])
-    return moves_little(equations, penalty, perturbations, allowed_squares)
+    return perturbation_is_tolerable(equations, penalty, perturbations, allowed_squares)
 
 
-def chance_pushes(noise: Array, size: float) -> Array:
+def random_perturbations(noise: Array, size: float) -> Array:
     """Return random rows V of D entries with E[V'V] = size · diag(noise), the same at each call."""
     signs = np.random.RandomState(0).choice([-1.0, 1.0], (_N_PROBES, len(noise)))
     return signs * np.sqrt(size * noise / _N_PROBES)
 
 
-def moves_little(equations: Equations, penalty: float, pushes: Array, room: float) -> bool:
+def perturbation_is_tolerable(
+    equations: Equations, penalty: float, pushes: Array, room: float
+) -> bool:
     """Whether perturbing G0 by the rows `pushes` moves the fitted values by squares under `room`.
 
     For A = S + penalty·I, a row v moves them by the sum of squares v A⁻¹ S A⁻¹ v'.
@@ -178,7 +180,7 @@ def moves_little(equations: Equations, penalty: float, pushes: Array, room: floa
     if np.square(pushes).sum() <= 4 * penalty * room:
         return True
     # A⁻¹ S A⁻¹ = A⁻¹ - penalty · A⁻².
-    whitening = replace(equations, G0=pushes, shared=False).whiten(penalty)
+    whitening = replace(equations, G0=pushes, has_many_penalties=False).whiten(penalty)
     coef_change = whitening.restore(whitening.target)
     fitted_change = np.square(whitening.target).sum() - penalty * np.square(coef_change).sum()
     return bool(fitted_change <= room)
@@ -224,12 +226,12 @@ def residuals_are_inexact(
     # Quantisation noise is an average and not a bound, so the squared errors gain all of it.
     realised_share = 1 if rounding.bits else _REALISED_NOISE_SHARE
     rounding_error = realised_share * (quadratic_error + linear_error) + cancellation_error
-    return rounding_error > _TOLERANCE * rounding.slack * errors
+    return rounding_error > _TOLERANCE * rounding.tolerance_factor * errors
 
 
 def safe_penalty(moments: Moments, precision: Precision) -> float:
     """Return twice a penalty that outweighs the rounding error even if S is singular."""
-    for_sums = moments.noise.max() / (TOLERATED_NOISE * ROUNDINGS[precision].slack)
+    for_sums = moments.noise.max() / (TOLERATED_NOISE * ROUNDINGS[precision].tolerance_factor)
     n_features = len(moments.noise)
     for_factorisation = n_features * _FLOAT64_EPSILON * moments.feature_squares().max()
     return float(2 * (for_sums + for_factorisation))
@@ -252,5 +254,5 @@ def float32_gradient_suffices(penalty: float, tol: float, gain: float, diagonal:
 
 def float32_factor_suffices(penalty: float, diagonal: float) -> bool:
     """Whether a float32 preconditioner's jitter is harmless, given a Hessian's `diagonal` entry."""
-    jitter = JITTER * ROUNDINGS["float32"].epsilon * diagonal
-    return jitter <= MOST_PENALTIES * penalty
+    jitter = JITTER_EPSILONS * ROUNDINGS["float32"].epsilon * diagonal
+    return jitter <= MAX_PENALTY_INFLATION * penalty

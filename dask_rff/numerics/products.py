@@ -23,7 +23,7 @@ _ROWS_PER_FLUSH = 8192
 # Each block rounds the sums once more, so short blocks move after this many. A heuristic.
 _MAX_BLOCKS_PER_FLUSH = 16
 # The number of rows from which callers estimate `principal_directions`. A heuristic.
-COMMON_ROWS = 160
+N_DEFLATION_ROWS = 160
 
 
 class ProductAccumulator(Protocol):
@@ -68,7 +68,7 @@ class BlasProducts:
         self._n_pending_blocks = 0
 
 
-class WithoutCommonPart:
+class DeflatedProducts:
     """A `ProductAccumulator` that projects a few directions out of Z before `rest` quantises it.
 
     Kernel values at landmarks mostly rise and fall together, and a model depends on their small
@@ -117,7 +117,7 @@ class WithoutCommonPart:
             packed.add_products(zz, U * balance + sign * B / balance, factor=sign / 2)
 
 
-def common_directions(Z: Array, count: int) -> Array:
+def principal_directions(Z: Array, count: int) -> Array:
     """Return the first `count` principal axes of a few rows Z, as orthonormal float32 rows."""
     centred = np.subtract(Z, Z.mean(axis=0), dtype=np.float64)
     # With few rows, the n×n eigenproblem is the smaller one. `.T` gives LAPACK's Fortran order.
@@ -127,7 +127,7 @@ def common_directions(Z: Array, count: int) -> Array:
     return np.ascontiguousarray(axes.T, np.float32)
 
 
-def products_for(order: int, precision: Precision, most_rows: int) -> ProductAccumulator:
+def make_accumulator(order: int, precision: Precision, most_rows: int) -> ProductAccumulator:
     """Return the fastest accumulator for this precision, and blocks of at most `most_rows` rows."""
     rounding = ROUNDINGS[precision]
     # int8 is asked for only to gain speed, which it would lose without the instructions.
@@ -140,7 +140,7 @@ def products_for(order: int, precision: Precision, most_rows: int) -> ProductAcc
     return BlasProducts(order, rounding.real, most_rows)
 
 
-def products_memory(order: int, precision: Precision, most_rows: int) -> int:
+def accumulator_bytes(order: int, precision: Precision, most_rows: int) -> int:
     """Return a bound on the bytes that an accumulator holds.
 
     It covers every kind, since a worker's processor may differ from the one that plans the job.

@@ -71,7 +71,7 @@ class Residuals:
         return cls(total_weight, means, squares, absolute_error=weights @ np.abs(residuals))
 
     @classmethod
-    def of_present(cls, Y: Array, predicted: Array, weights: Array) -> "Residuals":
+    def of_observed(cls, Y: Array, predicted: Array, weights: Array) -> "Residuals":
         """As `of`, with a weight for each entry (n×P), which is zero for a missing value."""
         values = np.stack([Y, predicted, Y - predicted])
         total_weights = weights.sum(axis=0)

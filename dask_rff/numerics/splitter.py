@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_rff.numerics.draws import scramble
+from dask_rff.numerics.draws import hash_integers
 from dask_rff.utils.arrays import Array
 
 
@@ -49,7 +49,7 @@ class Splitter:
 
         Saved target encodings hold a table for each of these folds, so this must never change.
         """
-        return (scramble(keys, self.seed) % np.uint64(self.n_folds)).astype(np.intp)
+        return (hash_integers(keys, self.seed) % np.uint64(self.n_folds)).astype(np.intp)
 
 
 def time_cutoffs(times: Array, quantiles: Sequence[float]) -> Array:

@@ -15,7 +15,15 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from dask_rff.utils.arrays import Array, Matrix, Names, RowError, dense, finite_numbers, locate
+from dask_rff.utils.arrays import (
+    Array,
+    Matrix,
+    Names,
+    RowError,
+    dense,
+    finite_numbers,
+    first_marked_entry,
+)
 from dask_rff.utils.saved import saved_as
 
 # Distinct labels as plain Python values, which come from users and are of any one sortable type.
@@ -23,12 +31,14 @@ Classes: TypeAlias = tuple[Any, ...]
 
 # The limit on classes that are found and not listed. Each costs a row of Y'Z, so an identifier
 # column that is given as y must be stopped before it exhausts the memory. A heuristic.
-MOST_FOUND_CLASSES = 10_000
+MAX_FOUND_CLASSES = 10_000
 # How many of the classes an error message lists.
 _MAX_CLASSES_IN_MESSAGE = 20
 _LABEL_REMEDY = "Labels are text or finite numbers: drop such rows, or give them a label."
 # The first four words are those that scikit-learn's estimator checks look for.
-SIGNED_Y = "Negative values in data suit neither KernelNMF nor NMF; SignedNMF takes either sign."
+NEGATIVE_Y_REMEDY = (
+    "Negative values in data suit neither KernelNMF nor NMF; SignedNMF takes either sign."
+)
 
 
 @saved_as("targets", "labels classes flat names")
@@ -47,7 +57,7 @@ class Targets:
     # Whether a negative number is an error.
     nonnegative: bool = False
     # Whether sparse numbers stay sparse, and missing values are imputed and not refused.
-    is_lenient: bool = False
+    allows_missing: bool = False
 
     def responses(self, y: Matrix) -> tuple[Matrix, Classes | None]:
         """Return Y (n×P, float64), and for labels the classes of its columns.
@@ -57,9 +67,9 @@ class Targets:
         if self.labels:
             classes, codes = encode(dense(y).ravel(), self.classes)
             return _one_hot(codes, len(classes)), classes
-        if not self.is_lenient:
+        if not self.allows_missing:
             y = finite_numbers(dense(y), "y")
-        Y, missing = checked_entries(y, nonnegative=self.nonnegative)
+        Y, missing = split_missing_values(y, nonnegative=self.nonnegative)
         if missing.nnz:
             # Each missing value becomes the mean of its column's observed values in these rows.
             n_observed = np.maximum(Y.shape[0] - missing.sum(axis=0), 1)
@@ -91,7 +101,7 @@ def class_array(classes: Classes) -> Array:
     return array
 
 
-def number_labels(y: Array, name: str = "y") -> tuple[Classes, Array]:
+def factorise_labels(y: Array, name: str = "y") -> tuple[Classes, Array]:
     """Return the distinct labels of a vector, and each row's position among them.
 
     Numbers are sorted, and other labels come in order of appearance. `name` is for error messages.
@@ -122,7 +132,7 @@ def positions_in(classes: Classes, labels: Classes) -> Array:
 
 def encode(y: Array, classes: Classes | None) -> tuple[Classes, Array]:
     """Return the classes and each row's code. None stands for the sorted labels of `y`."""
-    labels, label_codes = number_labels(y)
+    labels, label_codes = factorise_labels(y)
     if classes is None:
         _refuse_unlikely_classes(labels, label_codes)
         classes = _as_found_classes(labels)
@@ -135,7 +145,7 @@ def encode(y: Array, classes: Classes | None) -> tuple[Classes, Array]:
     return classes, codes
 
 
-def unite(first: Classes, second: Classes) -> Classes:
+def union_of_classes(first: Classes, second: Classes) -> Classes:
     """Return the union: in the order of either one if it holds the other, and otherwise sorted."""
     union = {*first, *second}
     for classes in (first, second):
@@ -161,9 +171,9 @@ def _refuse_unlikely_classes(labels: Classes, codes: Array) -> None:
 
 def _as_found_classes(labels: Classes) -> Classes:
     """Sort labels that were found in the data, unless there are too many to be classes."""
-    if len(labels) > MOST_FOUND_CLASSES:
+    if len(labels) > MAX_FOUND_CLASSES:
         raise ValueError(
-            f"y has more than {MOST_FOUND_CLASSES:,} distinct labels, such as {labels[0]!r}. "
+            f"y has more than {MAX_FOUND_CLASSES:,} distinct labels, such as {labels[0]!r}. "
             "If these really are classes, list them in gram(classes=...)."
         )
     return _sort_labels(labels)
@@ -194,7 +204,7 @@ def _one_hot(codes: Array, n_classes: int) -> scipy.sparse.csr_array:
 # Numeric responses.
 
 
-def checked_entries(y: Matrix, *, nonnegative: bool) -> tuple[Matrix, Matrix]:
+def split_missing_values(y: Matrix, *, nonnegative: bool) -> tuple[Matrix, Matrix]:
     """Return y as an n×P matrix with zeros for NaN, and a CSR matrix with a one for each NaN.
 
     y is dense or CSR, and stays so. Infinity is refused, and with `nonnegative` so is a negative
@@ -213,9 +223,9 @@ def checked_entries(y: Matrix, *, nonnegative: bool) -> tuple[Matrix, Matrix]:
 
     values = _stored_values(finite_numbers(y, "y"))
     if nonnegative and values.min(initial=0) < 0:
-        value, row, column = locate(y, values < 0)
+        value, row, column = first_marked_entry(y, values < 0)
         place = "" if y.ndim == 1 else f" at column {column}"
-        raise RowError(f"y contains the negative value {value}{place}", row, SIGNED_Y)
+        raise RowError(f"y contains the negative value {value}{place}", row, NEGATIVE_Y_REMEDY)
     return y.reshape(shape), missing
 
 

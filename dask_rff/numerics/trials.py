@@ -13,8 +13,8 @@ import scipy.linalg
 import scipy.optimize
 
 from dask_rff.numerics import lapack
+from dask_rff.numerics.cleaning import clip_outliers
 from dask_rff.numerics.draws import Stream, generator
-from dask_rff.numerics.flaws import clipped
 from dask_rff.numerics.targets import Targets, mean_and_squares
 from dask_rff.utils.arrays import Array, Matrix, dense
 
@@ -52,7 +52,7 @@ def trial_responses(y: Matrix, targets: Targets, most: int = _MAX_RESPONSES) -> 
     importance = squares if classes is None else means
     Y = dense(Y[:, np.argsort(-importance, kind="stable")[:most]])
     if classes is None:
-        Y = clipped(Y)
+        Y = clip_outliers(Y)
     return Y / (np.abs(Y).max() or 1.0)
 
 

@@ -38,7 +38,7 @@ class Whitening(ABC):
 
     @property
     @abstractmethod
-    def lengths(self) -> Array:
+    def inverse_eigenvalues(self) -> Array:
         """The eigenvalues of E'E, which are 1 / (s + penalty) for the eigenvalues s of S.
 
         With `rotate`, they give the solution for another penalty without a new factorisation.
@@ -67,7 +67,7 @@ class CholeskyWhitening(Whitening):
         return lapack.invert_lower(self._factor.copy(order="F")).T
 
     @property
-    def lengths(self) -> Array:
+    def inverse_eigenvalues(self) -> Array:
         eigenvalues, _ = self._eigenpairs
         return eigenvalues
 
@@ -101,7 +101,7 @@ class SpectralWhitening(Whitening):
         return self._eigenvectors * self._scales
 
     @property
-    def lengths(self) -> Array:
+    def inverse_eigenvalues(self) -> Array:
         return self._scales**2
 
     def rotate(self, rows: Array, *, back: bool = False) -> Array:
@@ -153,14 +153,14 @@ class TridiagonalWhitening(Whitening):
         return self._solve(self._form.Q, transpose="N")
 
     @property
-    def lengths(self) -> Array:
+    def inverse_eigenvalues(self) -> Array:
         eigenvalues, _ = self._form.eigenpairs
         return 1 / (eigenvalues + self.penalty)
 
     def rotate(self, rows: Array, *, back: bool = False) -> Array:
         # For the eigenvectors U of T, those of E'E are V = L⁻¹ U diag(scales)⁻¹.
         _, U = self._form.eigenpairs
-        scales = np.sqrt(self.lengths)
+        scales = np.sqrt(self.inverse_eigenvalues)
         if back:
             return self._solve((rows / scales) @ U.T, transpose="N")
         return (self._solve(rows, transpose="T") @ U) / scales

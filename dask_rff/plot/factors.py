@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 
 from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.engine.threads import driver_threads
-from dask_rff.factors.estimators.base import Factors
+from dask_rff.factors.estimators.base import FactorModel
 from dask_rff.factors.estimators.nmf import NMF
 from dask_rff.factors.from_gram.rank import Spectrum
 from dask_rff.factors.from_gram.solver import spectrum_of
@@ -138,20 +138,20 @@ def spectrum(model: BaseEstimator, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def require_any_nmf(model: BaseEstimator) -> NMF | Factors:
+def require_any_nmf(model: BaseEstimator) -> NMF | FactorModel:
     """Return the factorisation, with or without features, or refuse another kind of model."""
     return model if isinstance(model, NMF) else require_nmf_with_features(model)
 
 
 def require_nmf_with_features(
     model: BaseEstimator, plot_takes_diffusion_map: bool = False
-) -> Factors:
+) -> FactorModel:
     """Return the fitted `SignedNMF` or `KernelNMF`, or refuse another kind of model.
 
     `plot_takes_diffusion_map` only adds that alternative to the error.
     """
     model = fitted_model(model)
-    if isinstance(model, Factors):
+    if isinstance(model, FactorModel):
         return model
     accepted = "SignedNMF or KernelNMF"
     if plot_takes_diffusion_map:
@@ -159,7 +159,7 @@ def require_nmf_with_features(
     raise TypeError(f"This plot needs a {accepted}, or its classifier; got {model!r}.")
 
 
-def _signal_spectrum(model: Factors) -> Spectrum:
+def _signal_spectrum(model: FactorModel) -> Spectrum:
     """Return the spectrum that chose the rank, or compute it from the model's `gram_`."""
     if hasattr(model, "spectrum_"):
         return Spectrum(model.spectrum_, model.noise_edge_)

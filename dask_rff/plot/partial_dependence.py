@@ -13,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 from sklearn.base import BaseEstimator
 
-from dask_rff.encoding import cells
-from dask_rff.encoding.columns import Dropped
-from dask_rff.inputs.grammar.levels import tidied
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.encoding import column_values as cells
+from dask_rff.encoding.columns import DroppedColumn
+from dask_rff.inputs.grammar.categories import normalize
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.raw import RawRows
 from dask_rff.inspection.model_view import ModelView
 from dask_rff.plot import canvas
@@ -151,25 +151,25 @@ def _make_grid(view: ModelView, values: pd.Series, position: int) -> _Grid:
     label = repr(values.name)
     encoding = view.encoding
     if encoding is None:
-        return _number_grid(cells.read_numbers(raw_column, label, Spelling("number")), label)
+        return _number_grid(cells.read_numbers(raw_column, label, ColumnFormat("number")), label)
 
     column_encoder = encoding.columns[position]
-    if isinstance(column_encoder, Dropped):
+    if isinstance(column_encoder, DroppedColumn):
         raise ValueError(
             f"Column {label} has no effect: it was dropped as {column_encoder.reason}."
         )
     if column_encoder.kind == "categories":
         return _category_grid(raw_column)
     if column_encoder.kind == "date":
-        seconds, _ = cells.read_dates(raw_column, label, column_encoder.spelling)
+        seconds, _ = cells.read_dates(raw_column, label, column_encoder.column_format)
         return _date_grid(seconds, label)
-    return _number_grid(cells.read_numbers(raw_column, label, column_encoder.spelling), label)
+    return _number_grid(cells.read_numbers(raw_column, label, column_encoder.column_format), label)
 
 
 def _category_grid(raw_column: pa.Array) -> _Grid:
     """Return the most frequent categories, in descending order of frequency."""
-    texts, codes = cells.read_levels(raw_column)
-    labels = np.array([text or "(missing)" for text in tidied(texts).to_pylist()], object)
+    texts, codes = cells.read_categories(raw_column)
+    labels = np.array([text or "(missing)" for text in normalize(texts).to_pylist()], object)
     categories, first_rows, counts = np.unique(labels[codes], return_index=True, return_counts=True)
     most_frequent = np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
     return _Grid(categories[most_frequent], first_rows[most_frequent])

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, draw_sample
-from dask_rff.factors.estimators.base import Factors
+from dask_rff.factors.estimators.base import FactorModel
 from dask_rff.factors.estimators.nmf import NMF
 from dask_rff.factors.estimators.signed_nmf import SignedNMF
 from dask_rff.inputs.annotated import covariates_of
@@ -83,7 +83,9 @@ def parts(
     return panels
 
 
-def _sample_amounts(model: NMF | Factors, X: Data, Y: Data, max_points: int) -> tuple[Array, Array]:
+def _sample_amounts(
+    model: NMF | FactorModel, X: Data, Y: Data, max_points: int
+) -> tuple[Array, Array]:
     """Return the two coordinates (n×2) and the amounts (n×rank) of up to `max_points` rows."""
     covariates = open_input(covariates_of(X, Y))
     if covariates.values.shape[1] < 2:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from dask_rff.diffusion.transformer import DiffusionMap
-from dask_rff.engine.sampling import placing_errors
+from dask_rff.engine.sampling import locating_row_errors
 from dask_rff.inputs.columns import split_columns
 from dask_rff.inputs.opening import open_targets
 from dask_rff.inspection.model_view import ModelView, fitted_model, open_table
@@ -79,13 +79,13 @@ def embedding(
     sample, draw = view.sample(arguments.integer("max_points", max_points), seed=0, y=targets)
     rows = sample.rows(draw)
     # An error about a sampled row, or about its label, must give its number in the whole input.
-    with placing_errors(sample.numbers_of(draw)):
+    with locating_row_errors(sample.row_numbers_of(draw)):
         points = view.scores(rows.X)[:, list(components)]
         ax = canvas.axes_or_new(ax)
         if y is None:
             _scatter(ax, points)
         else:
-            y_names = sample.dataset.outputs
+            y_names = sample.dataset.target_names
             title = y_names[0] if y_names else _series_name(y)
             _scatter_by_y(ax, points, dense(rows.y), title, getattr(model, "classes_", ()))
 
@@ -103,7 +103,7 @@ def _transform_view(model: BaseEstimator, X: Data, feature_names: ArrayLike | No
         return ModelView(model, rows, extension)
     nmf = require_nmf_with_features(model, plot_takes_diffusion_map=True)
     rows = ModelView.of(nmf, X, feature_names).rows
-    return ModelView(nmf, rows, nmf._components().scores)
+    return ModelView(nmf, rows, nmf._amounts_predictor().scores)
 
 
 def _series_name(y: Data) -> object:

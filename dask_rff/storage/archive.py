@@ -17,7 +17,7 @@ from typing import Any
 
 from dask_rff.storage import files
 from dask_rff.storage.location import Location
-from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.reading import HEADER_KEY
 from dask_rff.storage.staging import (
     ZARR_METADATA,
     Output,
@@ -47,7 +47,7 @@ def check_archive_target(location: Location, overwrite: bool) -> None:
         return
     if not overwrite:
         raise FileExistsError(f"{location} exists. Pass overwrite=True to replace it.")
-    header = (location.attributes() or {}).get(OWN_KEY, {})
+    header = (location.attributes() or {}).get(HEADER_KEY, {})
     if "format" not in header:
         raise FileExistsError(
             f"{location} is not a saved model or summary, so it is not overwritten."
@@ -71,12 +71,12 @@ def _write_zip(tree: dict[str, Any], location: Location, overwrite: bool) -> Non
     output = Output(location, partial(check_file_target, location, overwrite))
     header, arrays = _serialise(tree, output.token)
     with replacing([output]):
-        filesystem, path = output.draft.files()
+        filesystem, path = output.draft.to_fsspec()
         with (
             filesystem.open(path, "wb") as file,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zip_file,
         ):
-            for name, content in _group_files({OWN_KEY: header}, arrays):
+            for name, content in _group_files({HEADER_KEY: header}, arrays):
                 zip_file.writestr(name, content)
 
 
@@ -85,16 +85,16 @@ def _write_folder(tree: dict[str, Any], location: Location, overwrite: bool) -> 
     output = Output(
         location,
         partial(check_archive_target, location, overwrite),
-        placeholder_attributes={OWN_KEY: {"format": FORMAT_VERSION, "complete": False}},
+        placeholder_attributes={HEADER_KEY: {"format": FORMAT_VERSION, "complete": False}},
     )
     header, arrays = _serialise(tree, output.token)
     with drafting([output]):
         # Attributes that the user has added to the group are kept.
-        attributes = (location.attributes() or {}) | {OWN_KEY: header}
+        attributes = (location.attributes() or {}) | {HEADER_KEY: header}
         draft = output.draft
         for name, content in _group_files(attributes, arrays):
-            filesystem, path = (draft / name).files()
-            with location.reaching():
+            filesystem, path = (draft / name).to_fsspec()
+            with location.explaining_errors():
                 filesystem.pipe_file(path, content)
 
         with committing([output]):
@@ -112,7 +112,7 @@ def _remove_unused_arrays(location: Location) -> None:
     # A write of the header that seemed to fail may have gone through, so it is read again.
     with location.open() as group:
         attributes: dict[str, Any] = dict(group.attrs)
-    group_in_use = attributes[OWN_KEY].get("arrays")
+    group_in_use = attributes[HEADER_KEY].get("arrays")
     for name in files.children(location):
         if re.fullmatch(ARRAY_GROUP_PATTERN, name) and name != group_in_use:
             files.discard(location / name)
@@ -139,7 +139,7 @@ def _group_files(
 ) -> Iterator[tuple[str, bytes]]:
     """Yield the relative name and the bytes of each file of the archive."""
     yield ZARR_METADATA, _zarr_metadata("group", attributes=attributes)
-    array_group = attributes[OWN_KEY]["arrays"]
+    array_group = attributes[HEADER_KEY]["arrays"]
     yield f"{array_group}/{ZARR_METADATA}", _zarr_metadata("group")
     for path, flat in arrays.items():
         yield from _array_files(path, flat)

@@ -21,7 +21,7 @@ import numpy as np
 
 from dask_rff.storage.archive import FORMAT_VERSION
 from dask_rff.storage.location import Location
-from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.reading import HEADER_KEY
 from dask_rff.storage.staging import ZARR_METADATA
 from dask_rff.storage.tree import ArrayDescription, json_checksum, tree_from_json
 from dask_rff.storage.zipped import path_in_zip
@@ -49,7 +49,7 @@ class NotLoadable(ValueError):
 def open_archive(location: Location) -> Iterator["Archive"]:
     """Open an archive. Any error that its content causes in the block becomes a `NotLoadable`."""
     try:
-        with location.reaching(), _open_container(location) as container:
+        with location.explaining_errors(), _open_container(location) as container:
             yield Archive(location, container)
     except (NotLoadable, MemoryError, ImportError):
         raise
@@ -177,7 +177,7 @@ def _read_header(location: Location, container: "_Container") -> dict[str, Any]:
     except json.JSONDecodeError:
         raise ValueError("its metadata is not valid JSON") from None
 
-    header = metadata.get("attributes", {}).get(OWN_KEY, {})
+    header = metadata.get("attributes", {}).get(HEADER_KEY, {})
     version = header.get("format")
     if type(version) is not int or version < 1:
         raise NotLoadable(
@@ -216,10 +216,10 @@ class _Container(Protocol):
 def _open_container(location: Location) -> Iterator[_Container]:
     zip_location = location.zip_file()
     if zip_location is None:
-        filesystem, path = location.files()
+        filesystem, path = location.to_fsspec()
         yield _FolderContainer(filesystem, path)
         return
-    filesystem, path = zip_location.files()
+    filesystem, path = zip_location.to_fsspec()
     with filesystem.open(path) as file, zipfile.ZipFile(file) as zip_file:
         root = path_in_zip(zip_file, location.relative_to(zip_location))
         yield _ZipContainer(zip_file, root)

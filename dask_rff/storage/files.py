@@ -49,9 +49,9 @@ class Snapshot:
     @classmethod
     def of(cls, location: Location) -> Self:
         """Record the present version of a file. None of its content is read."""
-        filesystem, path = location.files()
+        filesystem, path = location.to_fsspec()
         try:
-            with location.reaching():
+            with location.explaining_errors():
                 details = filesystem.info(path)
         except FileNotFoundError:
             raise FileNotFoundError(
@@ -74,7 +74,7 @@ class Snapshot:
         """
         if self.of(self.location) != self:
             raise ValueError(f"{self} has changed since it was opened. Open it again.")
-        filesystem, path = self.location.files()
+        filesystem, path = self.location.to_fsspec()
         if not streaming:
             return filesystem.open(path, cache_type="none")
         if self.location.is_on_web:
@@ -83,14 +83,14 @@ class Snapshot:
 
 
 def is_file(location: Location) -> bool:
-    filesystem, path = location.files()
-    with location.reaching():
+    filesystem, path = location.to_fsspec()
+    with location.explaining_errors():
         return filesystem.isfile(path)
 
 
 def children(folder: Location) -> list[str]:
     """Return the sorted names directly inside a folder, work files included. It may be absent."""
-    filesystem, path = folder.files()
+    filesystem, path = folder.to_fsspec()
     try:
         entries = {entry.rstrip("/") for entry in filesystem.ls(path, detail=False)}
     except (FileNotFoundError, NotADirectoryError):
@@ -108,15 +108,15 @@ def contents(location: Location) -> list[str]:
     """
     if is_file(location):
         return [""]
-    with location.reaching():
-        names = children(location) if location.is_local else location.listing()
+    with location.explaining_errors():
+        names = children(location) if location.is_local else location.list_files()
     return [name for name in names if not name.startswith(WORK_PREFIX)]
 
 
 def get(location: Location) -> bytes:
     """Read a whole file."""
-    filesystem, path = location.files()
-    with location.reaching():
+    filesystem, path = location.to_fsspec()
+    with location.explaining_errors():
         return filesystem.cat_file(path)
 
 
@@ -124,8 +124,8 @@ def put(location: Location, content: bytes) -> None:
     """Write a file atomically: readers see all of it or none."""
     if not location.is_local:
         # An object store's writes are atomic already.
-        filesystem, path = location.files()
-        with location.reaching():
+        filesystem, path = location.to_fsspec()
+        with location.explaining_errors():
             filesystem.pipe_file(path, content)
         return
 
@@ -150,11 +150,11 @@ def move(source: Location, target: Location, names: list[str]) -> None:
             _rename(Path(source.address, name), destination)
         return
 
-    filesystem, _ = source.files()
+    filesystem, _ = source.to_fsspec()
 
     def copy_file(name: str) -> None:
-        _, source_path = (source / name).files()
-        _, target_path = (target / name).files()
+        _, source_path = (source / name).to_fsspec()
+        _, target_path = (target / name).to_fsspec()
         filesystem.cp_file(source_path, target_path)
 
     _run_concurrently(copy_file, names)
@@ -165,7 +165,7 @@ def remove(location: Location, names: list[str]) -> None:
     """Remove these of the `contents` of a location. Any that are gone already are skipped."""
 
     def remove_entry(name: str) -> None:
-        filesystem, path = (location / name).files()
+        filesystem, path = (location / name).to_fsspec()
         with suppress(FileNotFoundError):
             if location.is_local and Path(path).is_dir() and not Path(path).is_symlink():
                 shutil.rmtree(path)
@@ -180,7 +180,7 @@ def discard(folder: Location) -> None:
     if folder.is_local:
         shutil.rmtree(folder.address, ignore_errors=True)
     else:
-        remove(folder, list(folder.listing()))
+        remove(folder, list(folder.list_files()))
 
 
 def copy_permissions(source: Location, target: Location) -> None:

@@ -162,7 +162,7 @@ class Location:
 
     # Access as files, through fsspec.
 
-    def files(self) -> tuple[fsspec.AbstractFileSystem, str]:
+    def to_fsspec(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """Return an fsspec file system, and this location's path in it."""
         if self.is_local:
             return LocalFileSystem(auto_mkdir=True), LocalFileSystem._strip_protocol(self.address)
@@ -173,7 +173,7 @@ class Location:
         return {**(self.options or {}), "use_listings_cache": False}
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
         """Add this URL and a remedy to a remote client's errors, which may say only "Forbidden"."""
         try:
             yield
@@ -189,14 +189,14 @@ class Location:
                 "storage_options."
             ) from None
 
-    def listing(self) -> dict[str, dict[str, Any]]:
+    def list_files(self) -> dict[str, dict[str, Any]]:
         """Return fsspec's details of each file here or below, sorted by relative name.
 
         Folders are left out, and so are the keys by which an object store marks one.
         """
         try:
             if self.store is None:
-                filesystem, path = self.files()
+                filesystem, path = self.to_fsspec()
                 details = filesystem.find(path, detail=True)
             else:
                 assert isinstance(self.store, FsspecStore)
@@ -227,7 +227,7 @@ class Location:
         container = self.zip_file() or self
         return [
             [details.get(key) for key in _VERSION_KEYS]
-            for name, details in container.listing().items()
+            for name, details in container.list_files().items()
             if not name.startswith(WORK_PREFIX)
         ]
 
@@ -250,8 +250,8 @@ class Location:
                 raise PermissionError(f"{self} cannot be written: {folder} is no writable folder.")
             return
 
-        filesystem, probe_path = (self / f"{WORK_PREFIX}probe").files()
-        with self.reaching():
+        filesystem, probe_path = (self / f"{WORK_PREFIX}probe").to_fsspec()
+        with self.explaining_errors():
             try:
                 filesystem.pipe_file(probe_path, b"")
             except (FileNotFoundError, PermissionError) as error:
@@ -278,17 +278,17 @@ class Location:
         """
         zip_file = self.zip_file()
         if zip_file is None:
-            with self.reaching():
+            with self.explaining_errors():
                 yield self._open_node(mode, **self.zarr_arguments())
             return
 
         inner_path = self.relative_to(zip_file)
         try:
-            with self.reaching():
+            with self.explaining_errors():
                 if self.is_local:
                     zip_store = open_local_zip(zip_file.address, inner_path)
                 else:
-                    filesystem, zip_path = zip_file.files()
+                    filesystem, zip_path = zip_file.to_fsspec()
                     zip_store = open_remote_zip(filesystem, zip_path, inner_path)
                 with zip_store as (store, path):
                     yield self._open_node(mode, store=store, path=path)
@@ -350,7 +350,7 @@ class Location:
             return None
         for suffix in re.finditer(r"\.zip(?=/|$)", self.address, re.IGNORECASE):
             candidate = replace(self, address=self.address[: suffix.end()])
-            filesystem, remote_path = candidate.files()
+            filesystem, remote_path = candidate.to_fsspec()
             if filesystem.isfile(remote_path):
                 return candidate
         return None

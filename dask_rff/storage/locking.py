@@ -77,7 +77,7 @@ def _acquire_lease(folder: Location, key: str) -> None:
     first_seen: dict[tuple[str, str], float] = {}
     while True:
         _write_key(folder, key)
-        rivals = folder.listing()
+        rivals = folder.list_files()
         rivals.pop(key, None)
         if not rivals:
             return

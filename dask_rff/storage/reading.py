@@ -32,7 +32,7 @@ from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Matrix, Shape
 
 # The Zarr attribute in which this library keeps its header on whatever it writes.
-OWN_KEY = "dask_rff"
+HEADER_KEY = "dask_rff"
 
 # One task reads several small stored chunks, up to about this many bytes. A heuristic.
 _TARGET_READ_BYTES = 2**22
@@ -107,7 +107,7 @@ def stored_names(path: Any, axis: int = 1) -> list[Any] | None:
     """Return the names that `write_array`, AnnData or xarray stored for an axis of a matrix."""
     location = Location.of(path)
     with location.open() as node:
-        if OWN_KEY in node.attrs:
+        if HEADER_KEY in node.attrs:
             return _header_of(node).get("columns") if axis == 1 else None
         names_location = conventions.locate_axis_names(location, node, axis)
     if names_location is None or conventions.holds_times(names_location.attributes() or {}):
@@ -138,7 +138,7 @@ def check_chunks_behind(array: da.Array) -> None:
     """Check for absent chunks behind an array from `da.from_zarr`, as `open_array` would have."""
     for source in _graph_sources(array):
         if isinstance(source, zarr.Array):
-            check_chunks(Location.of(source), source, all_were_written=OWN_KEY in source.attrs)
+            check_chunks(Location.of(source), source, all_were_written=HEADER_KEY in source.attrs)
 
 
 def _graph_sources(array: da.Array) -> list[object]:
@@ -157,7 +157,7 @@ def _graph_sources(array: da.Array) -> list[object]:
 
 def _header_of(node: ZarrNode) -> dict[str, Any]:
     """Return this library's attribute of a node, which is empty if another program wrote it."""
-    header: Any = node.attrs.get(OWN_KEY, {})
+    header: Any = node.attrs.get(HEADER_KEY, {})
     return header
 
 

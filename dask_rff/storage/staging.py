@@ -23,7 +23,7 @@ from uuid import uuid4
 from dask_rff.storage import files
 from dask_rff.storage.location import WORK_PREFIX, Location
 from dask_rff.storage.locking import locked
-from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.reading import HEADER_KEY
 
 # The metadata file of Zarr format 3. It tells readers whether a store is complete, so it is always
 # moved in last.
@@ -141,7 +141,7 @@ def is_vacant(location: Location) -> bool:
     names = files.contents(location)
     if names != [ZARR_METADATA]:
         return not names
-    header = (location.attributes() or {}).get(OWN_KEY, {})
+    header = (location.attributes() or {}).get(HEADER_KEY, {})
     if header.get("complete") is not False:
         return False
     # A placeholder with a backup beside it means that a commit was killed, and an old result waits.
@@ -150,7 +150,7 @@ def is_vacant(location: Location) -> bool:
 
 def check_file_target(location: Location, overwrite: bool) -> None:
     """Raise unless a single file may be written at this location."""
-    filesystem, path = location.files()
+    filesystem, path = location.to_fsspec()
     if filesystem.isdir(path):
         raise FileExistsError(f"{location} is a folder, so it is not overwritten with a file.")
     if filesystem.exists(path) and not overwrite:

@@ -60,7 +60,7 @@ def table_output(location: Location, overwrite: bool) -> Output:
 def write_draft(output: Output, batches: Iterable[pa.Table]) -> None:
     """Write one or more batches of rows, in the format that the output's name asks for."""
     ending = _TEXT_NAME.search(output.location.name.lower())
-    filesystem, path = output.draft.files()
+    filesystem, path = output.draft.to_fsspec()
     with filesystem.open(path, "wb") as file:
         if ending:
             separator = "\t" if ending["format"] == "tsv" else ","

@@ -15,9 +15,9 @@ import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from dask_rff.storage.location import Location
-from dask_rff.storage.reading import OWN_KEY
+from dask_rff.storage.reading import HEADER_KEY
 from dask_rff.storage.staging import ZARR_METADATA, Output, is_vacant
-from dask_rff.utils.arrays import Array, Names, Shape, locate
+from dask_rff.utils.arrays import Array, Names, Shape, first_marked_entry
 
 # This library's header on the placeholder group that stands for an array until it is complete.
 _PLACEHOLDER_HEADER = {"complete": False}
@@ -35,7 +35,7 @@ class ArrayWriter:
             assert isinstance(array, zarr.Array)
             is_exact = _is_stored_exactly(values, array.dtype)
             if not is_exact.all():
-                value, row, _ = locate(values, ~is_exact)
+                value, row, _ = first_marked_entry(values, ~is_exact)
                 raise ValueError(
                     f"Row {rows.start + row} holds {value}, which the array's type "
                     f"({array.dtype}) cannot store. Convert it first, as with astype(float)."
@@ -61,7 +61,7 @@ def _is_stored_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
 def array_output(location: Location, overwrite: bool) -> Output:
     """Return the `Output` through which an array is written to this location."""
     check = partial(check_array_target, location, overwrite)
-    return Output(location, check, placeholder_attributes={OWN_KEY: _PLACEHOLDER_HEADER})
+    return Output(location, check, placeholder_attributes={HEADER_KEY: _PLACEHOLDER_HEADER})
 
 
 def new_array(
@@ -89,7 +89,7 @@ def new_array(
         fill_value=np.nan if dtype.kind == "f" else None,
         compressors=[ZstdCodec(), Crc32cCodec()],
         zarr_format=3,
-        attributes={OWN_KEY: header},
+        attributes={HEADER_KEY: header},
     )
     return ArrayWriter(output.draft)
 
@@ -103,14 +103,14 @@ def check_array_target(location: Location, overwrite: bool) -> None:
         return
     if not overwrite:
         raise FileExistsError(f"{location} exists. Pass overwrite=True to replace it.")
-    filesystem, path = location.files()
+    filesystem, path = location.to_fsspec()
     if not filesystem.isdir(path) or not _is_array_or_placeholder(location):
         raise FileExistsError(f"{location} is not a Zarr array, so it is not overwritten.")
 
 
 def _is_array_or_placeholder(location: Location) -> bool:
     with suppress(FileNotFoundError), location.open() as node:
-        return isinstance(node, zarr.Array) or node.attrs.get(OWN_KEY) == _PLACEHOLDER_HEADER
+        return isinstance(node, zarr.Array) or node.attrs.get(HEADER_KEY) == _PLACEHOLDER_HEADER
     return False
 
 
@@ -137,7 +137,7 @@ def _would_misread(
     A group of format 2 does not see one, and AnnData expects its own attributes on every member.
     Consolidated metadata would go on describing the array that was replaced.
     """
-    filesystem, path = group.files()
+    filesystem, path = group.to_fsspec()
     is_format_2 = filesystem.exists(f"{path}/.zgroup")
     is_anndata = "encoding-type" in attributes
     if is_format_2 or is_anndata:

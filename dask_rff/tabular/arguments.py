@@ -7,8 +7,8 @@ from sklearn.exceptions import DataConversionWarning
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.fit.estimator import Model
-from dask_rff.inputs.columns import Wanted, open_rows, output_order
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.columns import InputRequest, open_rows, output_order
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.opening import Input, open_targets, open_vector
 from dask_rff.numerics.targets import Targets
 from dask_rff.tabular.preparation import SplitRequest
@@ -58,13 +58,15 @@ def _open_validation(validation: object, training_X: Input, model: Model) -> Dat
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise TypeError("validation must be a pair (X, y).")
     n_columns = training_X.values.shape[1]
-    wanted = Wanted(True, training_X.reading or Reading(), training_X.names, n_columns)
+    wanted = InputRequest(
+        True, training_X.table_format or TableFormat(), training_X.names, n_columns
+    )
     X, y, _ = open_rows(validation[0], validation[1], wanted)
     if X.values.shape[1] != n_columns:
         raise ValueError(
             f"The validation X has {X.values.shape[1]} columns, but X has {n_columns}."
         )
-    return Dataset.of(X, y=model._parsed_targets(open_targets(y)))
+    return Dataset.of(X, y=model._parse_targets(open_targets(y)))
 
 
 def flatten_column_vector(y: Input) -> Input:

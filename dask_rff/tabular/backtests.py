@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dask_rff.encoding.columns import Numbers
-from dask_rff.engine.threads import in_threads
+from dask_rff.encoding.numeric_column import NumericColumn
+from dask_rff.engine.threads import map_in_threads
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.tabular.columns.identifiers import MIN_SUBJECTS, subject_variance
 from dask_rff.tabular.ensemble import Ensemble, EnsembleFitter
@@ -85,7 +85,7 @@ class Backtester:
         variances = {
             column: subject_variance(self.rows.X[:, column], self.rows.Y[:, 0])
             for column, (position, suffix) in enumerate(encoding.plain.sources)
-            if isinstance(encoding.columns[position], Numbers) and not suffix
+            if isinstance(encoding.columns[position], NumericColumn) and not suffix
         }
         predictions = self.fitter.loss.mean(self.ensemble.held_out_scores)
         squared_error = np.square(self.ensemble.held_out.Y - predictions)[:, 0].mean()
@@ -99,10 +99,10 @@ class Backtester:
 
         def score_fold(fold: int) -> tuple[EncodedRows, Array]:
             rows = self.test_rows(folds == fold)
-            if not isinstance(encoding.columns[position], Numbers):
+            if not isinstance(encoding.columns[position], NumericColumn):
                 # This is how the encoder gives a category that it never saw.
                 rows.X[:, encoding.columns_of_input(position)] = 0
             return rows, self.refit(folds != fold)(rows.X)
 
-        rows, scores = zip(*in_threads(score_fold, range(_N_FOLDS)), strict=True)
+        rows, scores = zip(*map_in_threads(score_fold, range(_N_FOLDS)), strict=True)
         return UnseenCategoryBacktest(column, reduce(add, rows), np.vstack(scores))

@@ -18,11 +18,11 @@ from sklearn.utils import Tags
 from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.engine.runner import Progress
 from dask_rff.features.nystrom import NystromFeatures
-from dask_rff.features.transformer import open_for
+from dask_rff.features.transformer import open_inputs_for
 from dask_rff.fit.best_estimator import BestEstimatorMixin
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
-from dask_rff.fit.plan import Plan, as_html
+from dask_rff.fit.plan import Plan, html_table
 from dask_rff.fit.scoring import numeric_targets, parsed_numeric_targets
 from dask_rff.linear.glm.estimators import KernelClassifier, KernelRegressor
 from dask_rff.tabular.arguments import (
@@ -171,7 +171,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         )
         estimator = self._make_best_estimator(features)
 
-        X, y, weights = open_for(features, X, y, weights)
+        X, y, weights = open_inputs_for(features, X, y, weights)
         if not is_classifier(self):
             y = parsed_numeric_targets(y, type(self).__name__)
             # This refuses a y that is not numeric, under this estimator's name.
@@ -181,7 +181,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         job = estimator._job(X, y, weights, checkpoint=checkpoint, **other_inputs)
         # A table of nothing but free text is usable, once the text models have been fitted.
         assert job.encoder.settings is not None
-        settings = replace(job.encoder.settings, awaits_words=True)
+        settings = replace(job.encoder.settings, allows_no_features=True)
         job = replace(job, encoder=replace(job.encoder, settings=settings))
         return job, SelfTuning(estimator._loss(), n_components, seed, budget, request)
 
@@ -229,11 +229,11 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
 
     def _repr_html_(self) -> str:
         if not hasattr(self, "best_estimator_"):
-            return as_html(type(self).__name__, {"state": "not fitted"})
+            return html_table(type(self).__name__, {"state": "not fitted"})
         best = self._best
         report = best.features_.encoder_.report_
         facts = summary_facts(best._predictor, report, self.feature_importances_, self.validation_)
-        return as_html(type(self).__name__, facts)
+        return html_table(type(self).__name__, facts)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

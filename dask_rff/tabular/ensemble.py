@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_rff.engine.threads import in_threads, stop_if_unwanted
+from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.fit.losses import Loss
 from dask_rff.tabular.blending import blend_shares
 from dask_rff.tabular.cells.axes import Axes
 from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, BoostingRun, boost
 from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.cells.refit import RefittedCells
-from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.kernel.glm import KernelFit, fit_kernel_glm
 from dask_rff.tabular.kernel.selection import Kernel, default_n_components
 from dask_rff.tabular.rows import EncodedRows
@@ -83,7 +83,7 @@ class _KernelScores(NamedTuple):
 class EnsembleFitter:
     """What stays the same between the fit of a model and the rough fits of its backtests."""
 
-    encoding: Coded
+    encoding: CodedEncoding
     # The loss of the transformed targets.
     loss: Loss
     # The room for the grids' cells times outputs.
@@ -155,7 +155,9 @@ class EnsembleFitter:
             Z: Array, penalty: float, training: Array | slice
         ) -> tuple[KernelFit, Array]:
             Y = rows.Y[training]
-            fit = fit_kernel_glm(Z[training], Y, weights[training], self.loss, penalty, in_threads)
+            fit = fit_kernel_glm(
+                Z[training], Y, weights[training], self.loss, penalty, map_in_threads
+            )
             scores = (Z @ fit.coef.T.astype(Z.dtype)).astype(float)
             scores[training] = fit.leave_one_out_scores
             return fit, scores
@@ -172,13 +174,13 @@ class EnsembleFitter:
 
         fit, scores = fit_and_score(Z, kernel.initial_penalty, split.training)
         if len(split.folds) > 1 and _length_scales_overfit(len(rows), len(kernel.lengths)):
-            by_fold = in_threads(scores_with_new_length_scales, split.folds)
+            by_fold = map_in_threads(scores_with_new_length_scales, split.folds)
         elif split.kind in ("random", "given"):
             by_fold = [scores] * len(split.folds)
         else:
             # Leaving one row out would keep the rest of its group, or later rows, in the fit.
             by_fold = [scores_without(fold) for fold in split.folds]
-        constant = self.loss.constant(rows.Y[split.training], weights[split.training])
+        constant = self.loss.best_constant(rows.Y[split.training], weights[split.training])
         return _KernelScores(fit, constant, by_fold)
 
     def _bin(self, split: Split, weights: Array) -> tuple[BinnedRows, list[BinnedRows]]:
@@ -193,7 +195,7 @@ class EnsembleFitter:
             axes = Axes.learn(training.X, training.Y, roles, rows_for_order)
             bins = axes(split.rows.X)
             Y = split.rows.Y
-            return BinnedRows(axes, bins, Y, weights, self.loss, split.blocks, stop_if_unwanted)
+            return BinnedRows(axes, bins, Y, weights, self.loss, split.blocks, raise_if_interrupted)
 
         data = binned(split.training)
         if not roles.ordered:
@@ -227,7 +229,7 @@ class EnsembleFitter:
             seed = (self.seed + 97 * member.depth + fold) % 2**32
             return boost(data_by_fold[fold], initial_scores, split.folds[fold], params, seed)
 
-        first_runs = in_threads(run, [(member, 0) for member in schedule.members])
+        first_runs = map_in_threads(run, [(member, 0) for member in schedule.members])
         losses = [
             data_by_fold[0].mean_loss(first.validation_scores, first.validation_rows)
             for first in first_runs
@@ -239,7 +241,7 @@ class EnsembleFitter:
             if loss <= max_loss
         }
         tasks = [(member, fold) for member in runs for fold in range(1, n_folds)]
-        for (member, _), later_run in zip(tasks, in_threads(run, tasks), strict=True):
+        for (member, _), later_run in zip(tasks, map_in_threads(run, tasks), strict=True):
             runs[member].append(later_run)
         return runs
 
@@ -273,4 +275,4 @@ def _refit(
         for run in member_runs
         if share > 0
     ]
-    return RefittedCells.sum_of(data, in_threads(refit, tasks))
+    return RefittedCells.sum_of(data, map_in_threads(refit, tasks))

@@ -212,7 +212,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
         self,
         n_components: int | str = "auto",
         *,
-        class_weight: Mapping[Hashable, float] | str | None = None,
+        class_weight: Literal["balanced"] | Mapping[Hashable, float] | None = None,
         categorical: Sequence[str | int] | None = None,
         time_limit: float | None = None,
         progress: Progress = "auto",

@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_rff.engine.runner import counter
-from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
+from dask_rff.engine.runner import pass_counter
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
 from dask_rff.features.nystrom import NystromFeatures
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Huber, Loss
@@ -119,8 +119,8 @@ class SelfTuning:
     def fit_sample(self, job: Job, sample: Sample) -> TuningResult:
         self._require_time_left()
         [draw] = self.draws(job)
-        row_numbers = sample.numbers_of(draw)
-        with placing_errors(row_numbers):
+        row_numbers = sample.row_numbers_of(draw)
+        with locating_row_errors(row_numbers):
             raw = sample.raw(row_numbers, draw.names)
             prepared = prepare_sample(job, raw, row_numbers, self.loss, self.split)
             del raw
@@ -136,7 +136,7 @@ class SelfTuning:
         fitter = EnsembleFitter(
             prepared.encoding, transform.loss, max_cells, self.seed, self.budget
         )
-        with counter(job.options.progress, "Tuning") as report:
+        with pass_counter(job.options.progress, "Tuning") as report:
             ensemble = self._fit_ensemble(replace(fitter, report=report), split)
             report("forecasts and intervals")
             backtester = Backtester(fitter, ensemble, training)
@@ -224,7 +224,7 @@ def _misses_a_level_shift(ensemble: Ensemble, loss: Loss) -> bool:
     """Whether, even after its refit, a constant shift improves the model on its held-out rows."""
     rows = ensemble.held_out.thinned(_PROBE_ROWS)
     scores = ensemble(rows.X)
-    gradients, hessians = loss.newton_terms(rows.Y, scores)
+    gradients, hessians = loss.newton_derivatives(rows.Y, scores)
     # For a rare class under a link, a whole Newton step would overshoot.
     shift = -(rows.weights @ gradients) / (rows.weights @ hessians + 1e-12)
     shift = shift if loss.is_quadratic else shift.clip(-1, 1)
@@ -242,7 +242,7 @@ def _in_units_of_y(
     feature_map = ensemble.kernel.feature_map
     features: NystromFeatures = copy.copy(job.features).set_params(**ensemble.kernel.params)
     # Predictions need no whitening matrix, which would be most of a saved model.
-    features._hold(replace(feature_map, root=None), job.encoder.encoder)
+    features._store_fit(replace(feature_map, root=None), job.encoder.encoder)
 
     coef = units[:, None] * ensemble.coef[:, :-1]
     intercept = units * ensemble.coef[:, -1] + scaling.centre

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from dask_rff.encoding.columns import Levels
-from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
+from dask_rff.encoding.categorical_column import CategoricalColumn
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
 from dask_rff.features.landmarks import local_means
 from dask_rff.features.nystrom import NystromFeatures, NystromMap
 from dask_rff.fit.job import Job
-from dask_rff.fit.losses import Bounded
+from dask_rff.fit.losses import ClippedLink
 from dask_rff.numerics.moments import require_weight
 from dask_rff.tabular.cells.update import add_empty_grid
 from dask_rff.tabular.forecasts.update import with_corrected_forecast
@@ -65,7 +65,7 @@ class PartialFit:
         [draw] = self.draws(job)
         job = replace(job, dataset=replace(job.dataset, encoding=model.predictor.encoding))
         drawn = replace(sample, dataset=job.dataset).rows(draw)
-        with placing_errors(sample.numbers_of(draw)):
+        with locating_row_errors(sample.row_numbers_of(draw)):
             rows = model.state.transform_rows(model.predictor.targets, drawn)
         require_weight(rows.weights.sum())
 
@@ -95,7 +95,11 @@ def _with_grids_for_new_categories(model: TabularModel, X: Array) -> tuple[Tabul
         position, _ = encoding.sources[axis.column]
         source = encoding.columns[position]
         # Where only frequent categories are one-hot, the kernel is used to rows of no category.
-        if axis.kind == "exact" and isinstance(source, Levels) and source.marks_all_shared_levels:
+        if (
+            axis.kind == "exact"
+            and isinstance(source, CategoricalColumn)
+            and source.has_all_repeated_categories
+        ):
             one_hot = [j for j in encoding.columns_of_input(position) if j < encoding.plain.width]
             is_new = ~X[:, one_hot].any(axis=1)
             if is_new.any():
@@ -109,7 +113,7 @@ def _with_grids_for_new_categories(model: TabularModel, X: Array) -> tuple[Tabul
 def _with_widened_range(model: TabularModel, rows: EncodedRows) -> TabularModel:
     """Return a regression whose natural range holds the new targets, and whose intervals know X."""
     link = model.predictor.link
-    if not isinstance(link, Bounded):
+    if not isinstance(link, ClippedLink):
         return model
     y = rows.Y * model.state.scaling.unit + model.state.scaling.centre
     interval_models = tuple(
@@ -117,7 +121,7 @@ def _with_widened_range(model: TabularModel, rows: EncodedRows) -> TabularModel:
         for old in model.interval_models
     )
     lower, upper = np.transpose([new.bounds for new in interval_models])
-    predictor = replace(model.predictor, link=Bounded(link.inner, lower, upper))
+    predictor = replace(model.predictor, link=ClippedLink(link.inner, lower, upper))
     return replace(model, predictor=predictor, interval_models=interval_models)
 
 
@@ -175,7 +179,7 @@ def _with_new_landmarks(features: NystromFeatures, X: Array) -> NystromFeatures:
     landmarks = np.vstack([old.kernel.landmarks, means[is_novel]])
     features = copy.copy(features).set_params(landmarks=landmarks, n_components=len(landmarks))
     feature_map = replace(old, kernel=replace(old.kernel, landmarks=landmarks), root=None)
-    return features._hold(feature_map, features._encoder)
+    return features._store_fit(feature_map, features._encoder)
 
 
 def _map_of(features: NystromFeatures) -> NystromMap:

@@ -6,10 +6,10 @@ import numpy as np
 
 from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.cells.predictor import Cells
-from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.utils.arrays import Array, Matrix
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 
@@ -22,12 +22,12 @@ class TabularPredictor(Predictor):
     columns. The trees and grids of `cells` also see the codes that follow them.
     """
 
-    encoding: Coded
+    encoding: CodedEncoding
     cells: Cells
     # Gives the scores of rows after the last training date, if the table has dates.
     forecast: Forecast | None
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     def scores(self, X: Matrix) -> Array:
         scores = self._scores_without_forecast(X)

@@ -12,24 +12,24 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.encoding import cells
+from dask_rff.encoding import column_values as cells
 from dask_rff.encoding.estimator import EncoderSpec
-from dask_rff.encoding.learning import require_columns
+from dask_rff.encoding.fitting import require_columns
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.rows import Rows, checked_weights
-from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample, placing_errors
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample, locating_row_errors
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Huber, Loss, Squared
-from dask_rff.fit.pieces import Piece
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.fit.training_rows import TrainingRows
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.raw import RawRows, as_text
-from dask_rff.linear.glm.hyperparameters import with_settings
-from dask_rff.linear.glm.method import piece_of
-from dask_rff.linear.glm.objective import Problem
-from dask_rff.numerics.flaws import clipped
+from dask_rff.linear.glm.hyperparameters import choose_hyperparameters
+from dask_rff.linear.glm.method import prepare_rows
+from dask_rff.linear.glm.objective import GLMProblem
+from dask_rff.numerics.cleaning import clip_outliers
 from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.trials import trial_responses
-from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.columns.identifiers import with_identifiers_as_categories
 from dask_rff.tabular.columns.text import with_text_models
 from dask_rff.tabular.kernel.selection import Kernel
@@ -63,7 +63,7 @@ class SplitRequest:
 class PreparedSample(NamedTuple):
     # The job with its final encoding, which is also `encoding`.
     job: Job
-    encoding: Coded
+    encoding: CodedEncoding
     transform: TargetTransform
     # The rows whose weight is above zero, class weights included.
     rows: EncodedRows
@@ -79,13 +79,13 @@ def prepare_sample(
     require_weight(weights.sum())
     job, encoding, X = _encode(job, raw, weights, request.time_column)
 
-    block = piece_of(job.targets, loss, Rows(X, raw["y"], weights))
+    block = prepare_rows(job.targets, loss, Rows(X, raw["y"], weights))
     if isinstance(loss, Huber):
         loss = _with_huber_delta(loss, block, encoding)
     transform = TargetTransform.of(loss, block)
-    Y, fitted_weights = transform.scaling.whole(block)
+    Y, fitted_weights = transform.scaling.encode(block)
 
-    # `piece_of` has dropped the rows of weight zero, and a class weight may zero others.
+    # `prepare_rows` has dropped the rows of weight zero, and a class weight may zero others.
     is_weighted = weights > 0
     keys = _split_keys(raw, request)
     keys = None if keys is None else keys[is_weighted]
@@ -102,20 +102,20 @@ def read_validation_rows(sample: PreparedSample, validation: Dataset, draw: RowD
     job, encoding, transform = sample.job, sample.encoding, sample.transform
     draw = RowDraw(draw.size, draw.seed, EVERY_INPUT)
     drawn = draw_sample(replace(validation, encoding=encoding), [draw], job.runner)
-    row_numbers = drawn.numbers_of(draw)
+    row_numbers = drawn.row_numbers_of(draw)
     targets = replace(job.targets, classes=transform.scaling.classes)
     try:
-        with placing_errors(row_numbers):
-            block = piece_of(targets, transform.user_loss, drawn.rows(draw))
+        with locating_row_errors(row_numbers):
+            block = prepare_rows(targets, transform.user_loss, drawn.rows(draw))
     except ValueError as error:
         raise ValueError(f"In the validation rows: {error}") from None
-    Y, weights = transform.scaling.whole(block)
+    Y, weights = transform.scaling.encode(block)
     return EncodedRows(block.X, Y, weights, job.targets.labels, row_numbers=row_numbers)
 
 
 def _encode(
     job: Job, raw: dict[str, Matrix], weights: Array, time_column: int | None
-) -> tuple[Job, Coded, Array]:
+) -> tuple[Job, CodedEncoding, Array]:
     """Return the job with the final encoding, that encoding, and the encoded sample."""
     Y = trial_responses(raw["y"], job.targets, _MAX_SCREENING_CLASSES)
     encoder = copy.copy(job.encoder.encoder)
@@ -124,7 +124,7 @@ def _encode(
     require_columns(plain, len(weights))
     encoder._fitted_encoding = plain
 
-    encoding = Coded.of(plain, raw["X"], time_column)
+    encoding = CodedEncoding.of(plain, raw["X"], time_column)
     X = encoding(raw["X"])
     # The rows that a text model was fitted on take its out-of-fold scores.
     for position, scores in text_scores.items():
@@ -134,13 +134,15 @@ def _encode(
     return replace(job, dataset=dataset, encoder=EncoderSpec(plain.width, encoder)), encoding, X
 
 
-def _with_huber_delta(loss: Huber, block: Piece, encoding: Coded) -> Loss:
+def _with_huber_delta(loss: Huber, block: TrainingRows, encoding: CodedEncoding) -> Loss:
     """Return the Huber loss with its delta chosen as `KernelRegressor` would choose it."""
-    subset = block.rows(np.arange(min(len(block.y), _DELTA_ROWS)))
+    subset = block.subset(np.arange(min(len(block.y), _DELTA_ROWS)))
     subset = subset._replace(X=subset.X[:, : encoding.plain.width])
-    rows = EncodedRows(subset.X, clipped(subset.y), subset.weights, is_classification=False)
+    rows = EncodedRows(subset.X, clip_outliers(subset.y), subset.weights, is_classification=False)
     kernel = Kernel.learn(rows, encoding.plain.ranks, Squared(), _DELTA_COMPONENTS)
-    return with_settings(Problem(loss, 1.0), kernel.feature_map, subset, len(block.y)).loss
+    return choose_hyperparameters(
+        GLMProblem(loss, 1.0), kernel.feature_map, subset, len(block.y)
+    ).loss
 
 
 def _split_keys(raw: dict[str, Matrix], request: SplitRequest) -> Array | None:
@@ -158,13 +160,13 @@ def _split_keys(raw: dict[str, Matrix], request: SplitRequest) -> Array | None:
 
 
 def _read_times(values: pa.Array) -> Array:
-    spelling = cells.spelling_of(values, "time", None)
-    if spelling.family == "date":
-        times = cells.read_dates(values, "time", spelling)[0]
+    column_format = cells.infer_format(values, "time", None)
+    if column_format.family == "date":
+        times = cells.read_dates(values, "time", column_format)[0]
     else:
         # Text that is no date must be a number, or else it is refused by name.
-        spelling = Spelling("number") if spelling.family == "text" else spelling
-        times = cells.read_numbers(values, "time", spelling)
+        column_format = ColumnFormat("number") if column_format.family == "text" else column_format
+        times = cells.read_numbers(values, "time", column_format)
     if np.isnan(times).any():
         row = int(np.isnan(times).argmax())
         raise RowError("time has a missing value", row, "Every row needs one.")

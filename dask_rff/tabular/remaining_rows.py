@@ -11,10 +11,10 @@ import numpy as np
 
 from dask_rff.engine.cache import cached
 from dask_rff.engine.checkpoints.provenance import digest
-from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.runner import Runner, counter
+from dask_rff.engine.runner import Runner, pass_counter
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
@@ -26,7 +26,7 @@ from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils.arrays import Array
 
 # A task returns four bytes for each cell, so it takes enough rows to outweigh that.
-TASK_SIZE = TaskSize(block_size=4096, shortest=2**17, longest=2**18, most_bytes=2**27)
+TASK_SIZE = TaskSize(block_size=4096, min_rows=2**17, max_rows=2**18, max_bytes=2**27)
 # A rough model of a row's time on two cores, which only `time_limit` uses.
 _SECONDS_TO_READ = 2e-6
 _SECONDS_PER_TREE = 5e-9
@@ -47,13 +47,13 @@ def memory_budget(job: Job, sample_bytes: float = 0) -> Budget:
         per_row=16 * job.encoder.width,
         shared=3 * partial_bytes,
     )
-    return budget(job.dataset, TASK_SIZE, needs)
+    return plan_budget(job.dataset, TASK_SIZE, needs)
 
 
 def update_grids(
     job: Job, model: TabularModel, fitted_rows: Array, time_budget: TimeBudget
 ) -> TabularModel:
-    """Update the grids' values on the job's rows, except the ascending `fitted_rows`."""
+    """Update the grids' values on the job's rows, except the ascending `with_training_encoding`."""
     predictor = model.predictor
     state = model.state
     grids = predictor.cells.grids_only()
@@ -76,7 +76,7 @@ def update_grids(
     row_bytes = 4 * len(grids.axes.axes) + 16 * grids.n_outputs + 8
     with (
         cached(job.dataset, binner, row_bytes, TASK_SIZE, runner, "bin") as cache,
-        counter(job.options.progress, "Passes") as report,
+        pass_counter(job.options.progress, "Passes") as report,
     ):
         rows = DaskReduction(
             cache,
@@ -102,7 +102,7 @@ def update_grids(
 
 @dataclass(frozen=True, eq=False)
 class _Binner:
-    """The task that bins and scores those of its encoded rows that are not among `fitted_rows`."""
+    """The task that bins and scores those of its encoded rows that are not among `with_training_encoding`."""
 
     predictor: TabularPredictor
     trees: Cells

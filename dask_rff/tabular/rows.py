@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from dask_rff.numerics.flaws import originals, row_groups
+from dask_rff.numerics.cleaning import deduplicated_rows, row_groups
 from dask_rff.utils.arrays import Array
 
 
@@ -67,7 +67,7 @@ class EncodedRows:
         that agree in X but often not in y are separate observations, and stay as they are.
         """
         targets = self.strata[:, None] if self.is_classification else self.Y
-        first_occurrences = originals(self.X, targets)
+        first_occurrences = deduplicated_rows(self.X, targets)
         if isinstance(first_occurrences, slice):
             return self
         total_weights = np.bincount(row_groups(self.X), self.weights)

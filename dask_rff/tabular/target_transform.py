@@ -9,9 +9,9 @@ from typing import Self, TypedDict
 
 import numpy as np
 
-from dask_rff.fit.losses import Bounded, Loss, Poisson
-from dask_rff.fit.pieces import Piece, Responses, Survey
+from dask_rff.fit.losses import ClippedLink, Loss, Poisson
 from dask_rff.fit.scoring import check_class_labels
+from dask_rff.fit.training_rows import ResponseEncoder, TargetSummary, TrainingRows
 from dask_rff.tabular.held_out import HeldOutRows
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.utils.arrays import Array
@@ -42,20 +42,20 @@ class TargetTransform:
     user_loss: Loss
     # The same loss for the transformed targets. Huber's delta, for one, is in their units.
     loss: Loss
-    scaling: Responses
+    scaling: ResponseEncoder
     # The `natural_range` of each numeric target. Labels have none.
     bounds: list[tuple[float, float]]
 
     @classmethod
-    def of(cls, user_loss: Loss, sample: Piece) -> Self:
+    def of(cls, user_loss: Loss, sample: TrainingRows) -> Self:
         """Learn the transform from the sample, and refuse labels that cannot be tuned for."""
         if sample.classes is not None:
             _check_number_of_classes(len(sample.classes), len(sample.y))
-        statistics = Survey.of(sample)
+        statistics = TargetSummary.of(sample)
         with np.errstate(divide="ignore"):
-            loss, scaling = user_loss.posed(statistics, True)
+            loss, scaling = user_loss.prepare(statistics, True)
         if scaling.classes is not None:
-            check_class_labels(scaling.weighted_classes(statistics))
+            check_class_labels(scaling.classes_with_weight(statistics))
             return cls(user_loss, loss, scaling, [])
         return cls(user_loss, loss, scaling, [natural_range(y) for y in sample.y.T])
 
@@ -63,9 +63,9 @@ class TargetTransform:
     def link(self) -> Loss | None:
         """The predictor's inverse link, which also clips numbers to their natural range."""
         if not self.bounds:
-            return self.user_loss.kept
+            return self.user_loss.predictor_link
         lower, upper = np.transpose(self.bounds)
-        return Bounded(self.user_loss.kept, lower, upper)
+        return ClippedLink(self.user_loss.predictor_link, lower, upper)
 
     def inverse(self, Y: Array) -> Array:
         """Return transformed numeric targets (n×P) in the units of y."""
@@ -96,7 +96,7 @@ class TargetTransform:
         self, training: EncodedRows, held_out: EncodedRows, scores: Array, split: str
     ) -> ValidationReport:
         """Score the held-out rows, beside the best constant for the training rows."""
-        constant = self.loss.constant(training.Y, training.weights)
+        constant = self.loss.best_constant(training.Y, training.weights)
         return ValidationReport(
             metric=self.user_loss.metric,
             score=self._metric(held_out, scores),

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from dask_rff.engine.rows import Rows
 from dask_rff.fit.losses import Loss
-from dask_rff.fit.pieces import Responses
-from dask_rff.linear.glm.method import piece_of
+from dask_rff.fit.training_rows import ResponseEncoder
+from dask_rff.linear.glm.method import prepare_rows
 from dask_rff.numerics.targets import Targets
 from dask_rff.tabular.cells.update import PosteriorPrecision
 from dask_rff.tabular.rows import EncodedRows
@@ -27,7 +27,7 @@ class WarmStartState:
 
     # The loss of the transformed targets, and that transform.
     loss: Loss
-    scaling: Responses
+    scaling: ResponseEncoder
     # The mean weight in the sample. All other weights here are in this unit.
     mean_weight: float
     # The weight of all the rows that the kernel has been fitted on, and its ridge penalty.
@@ -37,8 +37,8 @@ class WarmStartState:
 
     def transform_rows(self, targets: Targets, rows: Rows) -> EncodedRows:
         """Return those encoded rows whose weight is above zero, with their targets transformed."""
-        block = piece_of(replace(targets, classes=self.scaling.classes), self.loss, rows)
-        Y, weights = self.scaling.whole(block)
+        block = prepare_rows(replace(targets, classes=self.scaling.classes), self.loss, rows)
+        Y, weights = self.scaling.encode(block)
         return EncodedRows(block.X, Y, weights / self.mean_weight, targets.labels)
 
     def standardise(self, scores: Array) -> Array:

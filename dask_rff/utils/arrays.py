@@ -57,7 +57,7 @@ _CACHED_BLOCK_VALUES = 2**20
 _MAX_BLOCK_VALUES = 2**25
 
 
-class Encode(Protocol):
+class RowEncoding(Protocol):
     """A fitted function from raw rows of a table to finite numbers.
 
     `encoding/table.py` implements it. The protocol lets lower layers call it without importing it.
@@ -68,13 +68,13 @@ class Encode(Protocol):
         """The number of encoded columns."""
 
     @property
-    def spellings(self) -> tuple[Any, ...]:
+    def column_formats(self) -> tuple[Any, ...]:
         """For each input column, the format in which any text in it is expected to be written."""
 
-    def for_new_rows(self) -> "Encode":
+    def for_new_rows(self) -> "RowEncoding":
         """Return a copy for prediction, which warns of columns that do not match those fitted."""
 
-    def strict(self) -> "Encode":
+    def strict(self) -> "RowEncoding":
         """Return a copy that refuses values which it would lose, but a new encoder would keep."""
 
     def __call__(self, X: Matrix, row_numbers: Array | None = None) -> Array:
@@ -146,7 +146,7 @@ def spaced_rows(X: Matrix, about: int) -> Matrix:
     return on_host(X[::stride])
 
 
-def typical_row(X: Matrix) -> Array:
+def median_row(X: Matrix) -> Array:
     """Return the column-wise median of a few evenly spaced rows: a cheap, robust centre of X."""
     rows = dense(spaced_rows(X, _N_MEDIAN_ROWS))
     return np.median(rows.astype(np.float64), axis=0)
@@ -182,7 +182,7 @@ def finite_numbers(values: Matrix, name: str, labels: Names = None) -> Matrix:
     if stored.size == 0 or (np.isfinite(stored.min()) and np.isfinite(stored.max())):
         return values
 
-    entry = locate(on_host(values), ~np.isfinite(on_host(stored)))
+    entry = first_marked_entry(on_host(values), ~np.isfinite(on_host(stored)))
     remedy = "Drop or impute such rows first."
     if np.isnan(entry.value):
         problem = f"{name} contains NaN"
@@ -194,7 +194,7 @@ def finite_numbers(values: Matrix, name: str, labels: Names = None) -> Matrix:
     raise RowError(problem, entry.row, remedy)
 
 
-def locate(values: Matrix, marked: Array) -> MatrixEntry:
+def first_marked_entry(values: Matrix, marked: Array) -> MatrixEntry:
     """Return the first entry, in row-major order, at which the boolean mask `marked` is true.
 
     For dense values the mask has their shape. For a CSR matrix it has the shape of `values.data`.

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 
-def fields_alone(instance: Any) -> dict[str, Any]:
+def state_without_caches(instance: Any) -> dict[str, Any]:
     """Return the declared fields of a dataclass instance, for use as its `__getstate__`.
 
     Cached values in the instance's `__dict__` are left out. Each worker derives them again, once.

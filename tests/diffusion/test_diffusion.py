@@ -190,7 +190,7 @@ def many():
 def test_newton_steps_do_not_read_again_and_spill_to_the_same_bits(many, monkeypatch, tmp_path):
     expected = DiffusionClassifier().fit(da.from_array(many[0], chunks=500), many[1])
     x, y, spilled, write = CountingSource(many[0]), CountingSource(many[1]), [], SpillFile.write
-    monkeypatch.setattr(cache, "MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 1000)
     monkeypatch.setattr(SpillFile, "write", lambda *a: spilled.append(len(a[1])) or write(*a))
     with dask.config.set({"temporary-directory": tmp_path}):
         model = DiffusionClassifier().fit(x.lazy(500), y.lazy(700))

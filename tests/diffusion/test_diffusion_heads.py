@@ -92,7 +92,7 @@ def test_classes_and_weights_that_no_span_sees_together(monkeypatch):
     rows, labels = abundances(4000, 4)
     weights, order = np.arange(4000) % 3 * (labels != "d"), np.argsort(labels)
     expected = DiffusionClassifier(5, landmark_indices=order[::100]).fit(rows, labels, weights)
-    monkeypatch.setattr(cache, "MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 1000)
     lazy = [da.from_array(part[order], chunks=400) for part in (rows, labels, weights)]
     found = DiffusionClassifier(5, landmark_indices=np.arange(0, 4000, 100)).fit(*lazy)
     scores = found.decision_function(da.from_array(rows, chunks=900))

@@ -132,7 +132,7 @@ def test_a_row_predicts_the_same_alone(encoder, monkeypatch):
     together = model.predict(NEW)
     alone = [model.predict(pd.DataFrame([row]))[0] for row in NEW[:20].to_dict("records")]
     assert_close(alone, together[:20])
-    monkeypatch.setattr(rows, "_PIECE_SIZE", 500)
+    monkeypatch.setattr(rows, "_MAX_ENCODED_VALUES", 500)
     assert_close(model.predict(NEW), together)
     with pytest.raises(ValueError, match="column 'size' in row 140"):
         model.predict(NEW.assign(size=NEW["size"].mask(NEW.index == 140, np.inf)))

@@ -77,7 +77,7 @@ def sent(request, monkeypatch):
     """Send small graphs whole, as usual, and then in batches, as if they were large."""
     if request.param == "in batches":
         monkeypatch.setattr(batches, "_BATCH_SIZE", 16)
-        monkeypatch.setattr("dask_rff.engine.cluster._MANY_STEPS", 1)
+        monkeypatch.setattr("dask_rff.engine.cluster._MIN_STEPS_TO_INLINE_READS", 1)
 
 
 def kill(client):
@@ -113,7 +113,7 @@ def test_batches_change_no_bit(client, monkeypatch, caplog, job, chunks):
         expected = JOBS[job](rows)
     before = client.cluster.scheduler.generation
     monkeypatch.setattr(batches, "_BATCH_SIZE", 32)
-    monkeypatch.setattr("dask_rff.engine.cluster._MANY_STEPS", 1)
+    monkeypatch.setattr("dask_rff.engine.cluster._MIN_STEPS_TO_INLINE_READS", 1)
     monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
     np.testing.assert_array_equal(JOBS[job](rows), expected)
     assert client.cluster.scheduler.generation > before + 1

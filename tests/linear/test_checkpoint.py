@@ -138,7 +138,7 @@ def test_the_same_expression_of_a_store_is_not_read_again(tmp_path, monkeypatch)
     write_array(X, tmp_path / "X")
     job = {"y": Y, "features": FEATURES, "checkpoint": tmp_path / "work"}
     expected = gram(np.tanh(open_array(tmp_path / "X") / 3), **job)
-    monkeypatch.delattr("dask_rff.engine.checkpoints.tree._digests_now")
+    monkeypatch.delattr("dask_rff.engine.checkpoints.tree._recompute_digests")
     with resuming(r"are done\.$"):
         resumed = gram(np.tanh(open_array(tmp_path / "X") / 3), **job)
     np.testing.assert_array_equal(resumed.S, expected.S)

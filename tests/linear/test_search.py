@@ -178,7 +178,7 @@ def test_short_memory_takes_more_passes_for_the_same_bits(monkeypatch):
     search = GramSearchCV(FixedRidge(FixedFourier(512)), grid, cv=20)
     expected, source = split_scores(search.fit(X, Y)), CountingSource(X)
     # Each map's folds take 21 MB, and a solve 13 MB.
-    monkeypatch.setattr(scoring, "CPU_COUNT", 1)
+    monkeypatch.setattr(scoring, "N_CORES", 1)
     monkeypatch.setattr(memory, "free_memory", lambda: 65e6)
     with pytest.warns(UserWarning, match="reads the data 2 times"):
         search.fit(source.lazy(240), Y)

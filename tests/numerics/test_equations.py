@@ -15,5 +15,5 @@ def test_every_factorisation_whitens(D, shared):
     assert_close(E.T @ system @ E, np.eye(D))
     assert_close(whitening.restore(whitening.target), np.linalg.solve(system, G0.T).T)
     rotation = whitening.rotate(np.eye(D))
-    assert_close(rotation.T @ E.T @ E @ rotation, np.diag(whitening.lengths))
+    assert_close(rotation.T @ E.T @ E @ rotation, np.diag(whitening.inverse_eigenvalues))
     assert_close(whitening.rotate(rotation, back=True), np.eye(D))

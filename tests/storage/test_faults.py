@@ -116,7 +116,7 @@ def test_a_killed_fit_leaves_no_rows_on_disk(tmp_path):
         from dask_rff.engine import cache
         from dask_rff.storage.scratch import SpillFile
         dask.config.set({{"temporary-directory": {str(tmp_path)!r}}})
-        cache.MOST_BYTES_IN_MEMORY, SpillFile.read = 1000, hang
+        cache.MAX_BYTES_IN_MEMORY, SpillFile.read = 1000, hang
         DiffusionClassifier(preprocess=None).fit(X, Y[:, 0] > 0)
     """
     kill_when_ready(code)

@@ -40,7 +40,7 @@ def test_a_whole_model_is_there_before_and_after_each_move(root, monkeypatch):
     monkeypatch.setattr(files, "move", move)
     rff.save(NEW, path, overwrite=True)
     assert sizes == [4, 8]
-    assert list(root.listing()) == ["model.zip"]
+    assert list(root.list_files()) == ["model.zip"]
 
 
 def test_a_save_waits_for_a_reader_or_leaves_it_the_old_file(tmp_path):
@@ -98,7 +98,7 @@ def test_spilled_arrays_come_back_as_they_were():
 def test_a_scheduler_of_processes_can_spill(monkeypatch):
     rows, labels = da.from_array(COUNTS, chunks=300), COUNTS[:, 0] > 9
     expected = rff.DiffusionClassifier(2).fit(rows, labels)
-    monkeypatch.setattr(cache, "MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 1000)
     with dask.config.set(scheduler="processes", num_workers=1):
         found = rff.DiffusionClassifier(2).fit(rows, labels)
     np.testing.assert_array_equal(found.head_.coef, expected.head_.coef)
@@ -119,7 +119,7 @@ def test_an_unusable_temporary_folder_is_named_with_the_remedy(job, fault, tmp_p
         "spill": lambda: rff.DiffusionClassifier(2).fit(COUNTS, COUNTS[:, 0] > 9),
         "unpack": lambda: rff.open_table(packed),
     }
-    monkeypatch.setattr(cache, "MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 1000)
     if fault == "full":
         monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: FullDisk())
     folder = tmp_path / "scratch"

@@ -132,7 +132,7 @@ def test_a_checkpoint_knows_an_open_array(bucket, options, tmp_path, convert):
 
 
 def test_the_path_of_a_table_is_literal(root, capsys):
-    files, path = root.files()
+    files, path = root.to_fsspec()
     for name, n_rows in {"run1": 5, "run[1]": 7}.items():
         files.pipe_file(f"{path}/{name}/t.parquet", pd.DataFrame({"a": range(n_rows)}).to_parquet())
     for name in ("run[1]", "run[1]/t.parquet"):
@@ -147,7 +147,7 @@ def test_tables_in_and_out(root, name, tmp_path):
     local = tmp_path / "local" / name
     local.parent.mkdir(parents=True)
     (table.to_csv if "csv" in name else table.to_parquet)(local, index=False)
-    files, path = root.files()
+    files, path = root.to_fsspec()
     files.pipe_file(f"{path}/{name}", local.read_bytes())
     model = KernelRidge(RandomFourierFeatures(8)).fit(table[["a"]], table["id"])
     save(model, tmp_path / "model")

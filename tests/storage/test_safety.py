@@ -49,11 +49,11 @@ def test_a_path_is_literal(root, name):
 
     store(root / "run1", X)
     gram(X, Y, MODEL.features_, block_size=10, checkpoint=root / "run1/work")
-    before = (root / "run1").listing()
+    before = (root / "run1").list_files()
     for values in (X + 1, Y):
         store(root / name, values)
     gram(X, Y, MODEL.features_, block_size=10, checkpoint=root / name / "work")
-    assert (root / "run1").listing() == before
+    assert (root / "run1").list_files() == before
     np.testing.assert_array_equal(open_array(root / name / "a"), Y)
     np.testing.assert_array_equal(load(root / name / "model").coef_, MODEL.coef_)
 
@@ -112,7 +112,7 @@ def test_a_writer_that_is_overtaken_is_refused(root, exists):
     ):
         write_array(slow, root / "a", overwrite=exists)
     np.testing.assert_array_equal(open_array(root / "a"), Y)
-    assert list(root.listing()) == ["a/c/0/0", "a/zarr.json"]
+    assert list(root.list_files()) == ["a/c/0/0", "a/zarr.json"]
 
 
 def test_a_failed_prediction_keeps_the_old_ids(tmp_path, monkeypatch):
@@ -145,11 +145,11 @@ def last_move_fails(monkeypatch):
 def test_a_failure_while_replacing_puts_every_array_back(root, last_move_fails, version):
     for name in "ab":
         zarr.create_array(**(root / name).zarr_arguments(), data=X, zarr_format=version)
-    before = list(root.listing())
+    before = list(root.list_files())
     last_move_fails()
     with pytest.raises(OSError, match="No space left"):
         write_arrays([(Y, root / "a"), (Y, root / "b")], overwrite=True)
-    assert list(root.listing()) == before
+    assert list(root.list_files()) == before
     for name in "ab":
         np.testing.assert_array_equal(open_array(root / name), X)
 
@@ -166,7 +166,7 @@ def test_plain_files_and_folders_are_replaced_together(root, last_move_fails):
     last_move_fails()
     with pytest.raises(OSError, match="No space left"):
         write(b"third")
-    found = {name: files.get(root / name) for name in root.listing()}
+    found = {name: files.get(root / name) for name in root.list_files()}
     assert found == {"a": b"second", "b/second": b"second"}
 
 

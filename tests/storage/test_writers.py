@@ -86,7 +86,7 @@ def require_a_fair_winner(value, errors):
 
 
 def work_files(place):
-    return [name for name in place.listing() if WORK_PREFIX in name]
+    return [name for name in place.list_files() if WORK_PREFIX in name]
 
 
 @pytest.mark.slow
@@ -169,4 +169,4 @@ def test_a_lock_admits_one_holder_at_a_time(root, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(hold, range(100 if root.is_local else 12)))
-    assert not root.listing()
+    assert not root.list_files()

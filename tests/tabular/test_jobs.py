@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 
 import dask_rff as rff
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
-from dask_rff.engine.threads import in_threads, stop_if_unwanted
+from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.tabular.time_budget import TimeBudget
 from tests.platforms import needs_signals
 from tests.support import FixedFourier, assert_close, explicit, labelled, regression
@@ -397,10 +397,10 @@ def test_an_interrupt_stops_the_threads():
         if number == 0:
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         while True:
-            stop_if_unwanted()
+            raise_if_interrupted()
 
     with pytest.raises(KeyboardInterrupt):
-        in_threads(endless, range(5))
+        map_in_threads(endless, range(5))
 
 
 @pytest.mark.parametrize("is_labelled", [False, True])

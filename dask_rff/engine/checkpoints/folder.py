@@ -40,7 +40,7 @@ class UnusablePart(ValueError):
     """A part that is missing, damaged or left by another job."""
 
 
-def check_place(path: Any) -> None:
+def check_checkpoint_path(path: Any) -> None:
     """Raise now, before any row is read, if a new checkpoint could not be written at this path."""
     if path is None:
         return

@@ -42,7 +42,7 @@ class Journal:
             warn(f"Resuming from the checkpoint {folder.location}, after {n_finished:,} passes.")
         return cls(folder, n_finished)
 
-    def recorded(self, run: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    def replay_or_run(self, run: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         """Return the stored result of the next pass, or else call `run` and store its result."""
         if self.folder is None:
             return run()

@@ -212,10 +212,10 @@ def _has_same_rows(
     }
     if not digests_in_doubt:
         return True
-    return _digests_now(plan, list(digests_in_doubt)) == list(digests_in_doubt.values())
+    return _recompute_digests(plan, list(digests_in_doubt)) == list(digests_in_doubt.values())
 
 
-def _digests_now(plan: Pass[Result], parts: list[PartRange]) -> list[int]:
+def _recompute_digests(plan: Pass[Result], parts: list[PartRange]) -> list[int]:
     """Read the rows of these parts, and return each part's digest. No features are computed."""
     dataset = _dataset_of(plan)
     graph, leaves, steps = dataset.span_tasks(_digest_function(dataset), plan.size, "check")

@@ -26,7 +26,7 @@ from dask_rff.features.transformer import map_of
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.predictor import Predictor
-from dask_rff.fit.scoring import residuals
+from dask_rff.fit.scoring import sum_residuals
 from dask_rff.inputs.annotated import covariates_of
 from dask_rff.inputs.columns import output_order
 from dask_rff.linear.gram.estimator import GramClassifier, GramModel
@@ -38,7 +38,7 @@ from dask_rff.utils.warning import warn
 
 
 @saved_as(None, "spectrum_ noise_edge_")
-class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
+class FactorModel(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, GramModel):
     """Y' ≈ W C Z'. Each public subclass has its own constructor, which scikit-learn reads."""
 
     # The constructor's arguments, which are checked only when the model is fitted.
@@ -73,7 +73,7 @@ class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Gra
         rows = self._open(X)
         # This refuses a choice of `set_output` that would gather a lazy X.
         self._output_kind(rows)
-        return self._map_rows(rows, self._components().scores, (self.rank_,))
+        return self._map_rows(rows, self._amounts_predictor().scores, (self.rank_,))
 
     def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Any:
         """`fit`, and then `transform` of the same X."""
@@ -113,7 +113,7 @@ class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Gra
     def _method(self, job: Job) -> tuple[Job, Any]:
         # Missing entries of y are imputed by further passes. Only `fit` comes through here: a
         # search, or a later batch of `partial_fit`, cannot read its rows again.
-        targets = replace(job.targets, is_lenient=True)
+        targets = replace(job.targets, allows_missing=True)
         return super()._method(replace(job, targets=targets))
 
     def _solver(self) -> NMFSolver:
@@ -162,7 +162,7 @@ class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Gra
             warn(f"l1={self.l1} makes every coefficient zero, and so every output. Lower l1.")
         return self
 
-    def _components(self) -> Predictor:
+    def _amounts_predictor(self) -> Predictor:
         """Return the predictor whose scores are the amounts B, and not the outputs B W'."""
         coef = map_of(self.features_).raw_coefficients(self.coef_)
         return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)), basis=None)
@@ -173,15 +173,17 @@ class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Gra
 
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
         """Sum the residuals as any model does, but leave out missing entries of a numeric y."""
-        dataset = self._scored_rows(X, y, sample_weight)
+        dataset = self._open_for_scoring(X, y, sample_weight)
         predictor = self._routed()
-        targets = replace(predictor.targets, is_lenient=not predictor.targets.labels)
+        targets = replace(predictor.targets, allows_missing=not predictor.targets.labels)
         runner = Runner(self._options().progress)
-        return residuals(dataset, replace(predictor, targets=targets), self._task_size(), runner)
+        return sum_residuals(
+            dataset, replace(predictor, targets=targets), self._task_size(), runner
+        )
 
     def _rows_and_basis(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
         """Open rows with their outputs. Also return the basis in the order of the columns of Y."""
-        dataset = self._scored_rows(X, Y, weights)
+        dataset = self._open_for_scoring(X, Y, weights)
         targets = self._predictor.targets
         row_shape = dataset.sources["y"].shape[1:]
         n_outputs = len(self.basis_)
@@ -189,7 +191,7 @@ class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Gra
             raise ValueError(
                 f"Y has rows of shape {row_shape}, but the model has {n_outputs} outputs."
             )
-        order = output_order(targets.names, dataset.outputs)
+        order = output_order(targets.names, dataset.target_names)
         if order is None:
             return dataset, self.basis_
         return dataset, self.basis_[np.argsort(order)]
@@ -212,7 +214,7 @@ class Factors(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Gra
         return list(range(self.coef_.shape[1]))
 
 
-class FactorClassifier(GramClassifier, Factors):
+class FactorClassifier(GramClassifier, FactorModel):
     """A factorisation of one-hot labels. Its outputs are fitted indicators of the classes."""
 
     probability: str
@@ -230,19 +232,23 @@ class FactorClassifier(GramClassifier, Factors):
             In the order of `classes_`. Lazy for Dask or Zarr input.
         """
         rows = self._open(X)
-        to_probabilities = predict_shares if self._clips() else _predict_on_simplex
+        to_probabilities = predict_shares if self._clips_probabilities() else _predict_on_simplex
         return self._map_rows(rows, partial(to_probabilities, self._routed()), (len(self.basis_),))
 
     def _margin(self, predictor: Predictor) -> Callable[[Matrix], Array]:
-        return partial(_margin_of_shares, predictor) if self._clips() else predictor.margin
+        return (
+            partial(_margin_of_shares, predictor)
+            if self._clips_probabilities()
+            else predictor.margin
+        )
 
-    def _clips(self) -> bool:
+    def _clips_probabilities(self) -> bool:
         """Check `probability`, and return whether it is "clip"."""
         return arguments.choice("probability", self.probability, ("clip", "simplex")) == "clip"
 
     def _solver(self) -> NMFSolver:
         # A bad `probability` is refused before the fit, and not at the first prediction.
-        self._clips()
+        self._clips_probabilities()
         return super()._solver()
 
 

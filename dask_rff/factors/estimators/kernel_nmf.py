@@ -16,7 +16,7 @@ from sklearn.utils import Tags
 from dask_rff.engine.mapping import map_dataset
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.runner import Progress, Runner
-from dask_rff.factors.estimators.base import FactorClassifier, Factors, predict_shares
+from dask_rff.factors.estimators.base import FactorClassifier, FactorModel, predict_shares
 from dask_rff.factors.estimators.parts import LOSSES
 from dask_rff.factors.from_gram.solver import NMFSolver
 from dask_rff.factors.from_rows.method import TASK_SIZE, KernelPoissonMethod
@@ -29,7 +29,7 @@ from dask_rff.inputs.opening import Input, Source
 from dask_rff.linear.gram.estimator import GramRegressor
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.numerics.residuals import Residuals
-from dask_rff.numerics.targets import SIGNED_Y, Targets
+from dask_rff.numerics.targets import NEGATIVE_Y_REMEDY, Targets
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix
 from dask_rff.utils.saved import saved_as
@@ -48,7 +48,7 @@ _SQUARED_LOSS_PARAMETERS = (
 )
 
 
-class _NonNegativeFactors(Factors):
+class _NonNegativeFactors(FactorModel):
     """What the regressor and the classifier share: clusters, and the check that Z ≥ 0."""
 
     _signed = False
@@ -66,7 +66,9 @@ class _NonNegativeFactors(Factors):
             Uniform for a row whose B is all zero. Lazy for Dask or Zarr input.
         """
         rows = self._open(X)
-        return self._map_rows(rows, partial(predict_shares, self._components()), (self.rank_,))
+        return self._map_rows(
+            rows, partial(predict_shares, self._amounts_predictor()), (self.rank_,)
+        )
 
     def clusters(self, X: Data) -> Any:
         """Return the part in which each row has its largest membership.
@@ -81,9 +83,9 @@ class _NonNegativeFactors(Factors):
             Numbers of columns of `basis_`; -1 for a row whose B is all zero. Lazy if X is.
         """
         rows = self._open(X)
-        return self._map_rows(rows, partial(_largest_part, self._components()), (), int)
+        return self._map_rows(rows, partial(_largest_part, self._amounts_predictor()), (), int)
 
-    def _or_default(self, features: Any) -> Any:
+    def _features_or_default(self, features: Any) -> Any:
         return NystromFeatures(whiten=False) if features is None else features
 
     def _job(self, X: Input, y: Input, weights: Data, classes: Any = None, **others: Any) -> Job:
@@ -96,7 +98,7 @@ class _NonNegativeFactors(Factors):
         if g.signed:
             raise self._signed_features_error(g.features)
         if g._signed_targets:
-            raise ValueError(f"The summary's y has negative values. {SIGNED_Y}")
+            raise ValueError(f"The summary's y has negative values. {NEGATIVE_Y_REMEDY}")
         super()._check_summary(g)
 
     def _signed_features_error(self, features: Features) -> ValueError:
@@ -216,7 +218,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         dataset, basis = self._rows_and_basis(X, y, sample_weight)
         runner = Runner(self._options().progress).quieter()
         return explained_deviance(
-            DaskReduction(dataset, TASK_SIZE, runner), self._components(), basis
+            DaskReduction(dataset, TASK_SIZE, runner), self._amounts_predictor(), basis
         )
 
     @property
@@ -229,10 +231,10 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
         """Whether the fit used the Poisson loss, whatever `loss` has been set to since."""
         return hasattr(self, "prior_counts_")
 
-    def _or_default(self, features: Any) -> Any:
+    def _features_or_default(self, features: Any) -> Any:
         if features is None and self.loss == "poisson":
             return NystromFeatures(whiten="shares")
-        return super()._or_default(features)
+        return super()._features_or_default(features)
 
     def _read_targets(self, y: Source, classes: Any = None) -> Targets:
         return replace(super()._read_targets(y, classes), nonnegative=True)
@@ -267,7 +269,7 @@ class KernelNMF(GramRegressor, _NonNegativeFactors):
     def _posterior_amounts(self, X: Data, Y: Data) -> Any:
         dataset, basis = self._rows_and_basis(X, Y, None)
         prior_counts = self.prior_counts_ if self._was_fitted_to_counts else None
-        function = partial(posterior_amounts, self._components(), basis, prior_counts)
+        function = partial(posterior_amounts, self._amounts_predictor(), basis, prior_counts)
         return map_dataset(dataset, function, self.rank_, TASK_SIZE)
 
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:

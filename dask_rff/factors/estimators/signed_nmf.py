@@ -9,14 +9,14 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from dask_rff.engine.runner import Progress
-from dask_rff.factors.estimators.base import FactorClassifier, Factors
+from dask_rff.factors.estimators.base import FactorClassifier, FactorModel
 from dask_rff.factors.from_gram.factoriser import SOLVERS
 from dask_rff.linear.gram.estimator import GramRegressor
 from dask_rff.utils import arguments
 from dask_rff.utils.saved import saved_as
 
 
-class _SignedFactors(Factors):
+class _SignedFactors(FactorModel):
     """What the regressor and the classifier share: a choice of solver, and a start for C."""
 
     solver: str

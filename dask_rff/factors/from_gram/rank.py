@@ -53,7 +53,7 @@ def signal_spectrum(equations: Equations, n_rows: float) -> Spectrum:
 
     # Each of these has a row for each penalty. Shrinking a projection by h leaves (1 - h)² of its
     # square in the residuals, and so explains h (2 - h) of it.
-    shrinkage = _shrinkage_factors(whitening.lengths, n_rows)
+    shrinkage = _shrinkage_factors(whitening.inverse_eigenvalues, n_rows)
     explained_fractions = shrinkage * (2 - shrinkage)
     residual_squares = y_squares - explained_fractions @ np.square(projections).T
     residual_squares = np.maximum(residual_squares, _MIN_RESIDUAL_FRACTION * y_squares)

@@ -71,7 +71,7 @@ class RidgeCoefficients:
             return G0_Tt, T_Tt
         rotated_T = self._solve_in_eigenbasis(U, penalties)
         G0_Tt = self._rotated_target @ rotated_T.T
-        T_Tt = rotated_T * self._whitening.lengths @ rotated_T.T
+        T_Tt = rotated_T * self._whitening.inverse_eigenvalues @ rotated_T.T
         return G0_Tt, T_Tt
 
     def _match_whitening(self, penalties: Array) -> bool:
@@ -82,7 +82,7 @@ class RidgeCoefficients:
 
     def _solve_in_eigenbasis(self, U: Array, penalties: Array) -> Array:
         """Return T in whitened coordinates, rotated so that each ridge problem is diagonal."""
-        inverse_eigenvalues = self._whitening.lengths
+        inverse_eigenvalues = self._whitening.inverse_eigenvalues
         # These are σ / (σ + λ), the eigenvalues of E'SE.
         whitened_eigenvalues = np.maximum(1 - self._whitening.penalty * inverse_eigenvalues, 0)
         diagonals = whitened_eigenvalues + penalties[:, None] * inverse_eigenvalues

@@ -17,11 +17,11 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dask_rff.engine.checkpoints.provenance import digest
-from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.runner import Runner, counter
-from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
+from dask_rff.engine.runner import Runner, pass_counter
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
 from dask_rff.engine.spans import TaskSize
 from dask_rff.factors.basis import MIN_ENTRY, part_order
 from dask_rff.factors.descent import Iterate
@@ -31,7 +31,7 @@ from dask_rff.factors.from_rows.on_sample import Factorisation, Settings, factor
 from dask_rff.factors.from_rows.selection import choose_hyperparameters, choose_rank
 from dask_rff.factors.from_rows.spectral import MAX_AUTO_RANK
 from dask_rff.features.base import FeatureMap
-from dask_rff.features.distances import rule_lengths
+from dask_rff.features.distances import inverse_gammas_by_rule
 from dask_rff.features.landmarks import LandmarkKernel
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
@@ -39,13 +39,13 @@ from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.reduction import Reduction
-from dask_rff.utils.arrays import Array, Matrix, RowError, locate
+from dask_rff.utils.arrays import Array, Matrix, RowError, first_marked_entry
 from dask_rff.utils.warning import warn
 
 # All of the constants here are heuristics.
 
 # The bounds on the rows of one task.
-TASK_SIZE = TaskSize(block_size=256, shortest=1024, longest=8192)
+TASK_SIZE = TaskSize(block_size=256, min_rows=1024, max_rows=8192)
 # The sample has about this many entries of Y, zeros included.
 _SAMPLE_ENTRIES = 5 * 10**7
 # The least and the most rows that it may have.
@@ -113,7 +113,7 @@ class _RowMethod:
             per_row=_TASK_ROW_COPIES * dataset.row_bytes + feature_bytes,
             shared=map_bytes,
         )
-        memory = budget(dataset, TASK_SIZE, needs)
+        memory = plan_budget(dataset, TASK_SIZE, needs)
         if memory.shortfall:
             raise MemoryError(f"This factorisation {memory.shortfall}. Store y as a sparse matrix.")
         return memory
@@ -152,7 +152,7 @@ class _RowMethod:
             blocks.open_checkpoint(job.checkpoint, description)
 
         max_iter = min(self.max_passes, self.settings.max_iter)
-        with counter(job.options.progress, "Passes") as report:
+        with pass_counter(job.options.progress, "Passes") as report:
             settings = replace(self.settings, max_iter=max_iter, report=report)
             refined = run_descent(partial(step, blocks), start, settings)
         # Using up the few passes is no failure, so `converged` stays that of the sample.
@@ -195,11 +195,14 @@ class PlainMethod(_RowMethod):
 
     def fit_sample(self, job: Job, sample: Sample) -> SampleFit:
         """Choose the rank if need be, and fit both factors on the sample."""
-        row_numbers = sample.numbers_of(self._row_draw(job))
+        row_numbers = sample.row_numbers_of(self._row_draw(job))
         inputs = sample.raw(row_numbers, EVERY_INPUT)
         # The sampling read has checked the weights.
         weights = inputs["sample_weight"].astype(float) if "sample_weight" in inputs else None
-        with placing_errors(row_numbers), counter(job.options.progress, "Steps") as report:
+        with (
+            locating_row_errors(row_numbers),
+            pass_counter(job.options.progress, "Steps") as report,
+        ):
             settings = replace(self.settings, report=report)
             Y = self._checked_sample(inputs["y"], weights)
             rank = choose_rank(Y, settings)
@@ -241,8 +244,8 @@ class KernelPoissonMethod(_RowMethod):
         is_gamma_auto = getattr(job.features, "gamma", None) == "auto"
         search_bandwidth = is_gamma_auto and not job.features.__sklearn_is_fitted__()
         with (
-            placing_errors(sample.numbers_of(draw)),
-            counter(job.options.progress, "Steps") as report,
+            locating_row_errors(sample.row_numbers_of(draw)),
+            pass_counter(job.options.progress, "Steps") as report,
         ):
             settings = replace(self.settings, report=report)
             Y = self._checked_sample(rows.y, rows.weights)
@@ -255,7 +258,7 @@ class KernelPoissonMethod(_RowMethod):
                 settings=settings,
                 search_bandwidth=search_bandwidth,
             )
-            job.features._hold(map_at(chosen.bandwidth_index), job.encoder.encoder)
+            job.features._store_fit(map_at(chosen.bandwidth_index), job.encoder.encoder)
             Z = _checked_features(job.feature_map, rows.X)
             weighted_Y = Y.weighted(rows.weights, is_poisson=True)
             factorisation = factorise(weighted_Y, Z, chosen.rank, settings)
@@ -307,7 +310,9 @@ def _bandwidth_grid(feature_map: FeatureMap, is_searched: bool) -> Callable[[int
     # No other built-in map both has a bandwidth and is never negative.
     assert isinstance(feature_map, LandmarkKernel)
     landmarks = feature_map.landmarks[:_MAX_LANDMARKS_FOR_SPACING]
-    [spacing] = rule_lengths(landmarks, ["nearest"], feature_map.family, feature_map.scale)
+    [spacing] = inverse_gammas_by_rule(
+        landmarks, ["nearest"], feature_map.family, feature_map.scale
+    )
     first_gamma = _GAMMA_RATIO / spacing if 0 < spacing < np.inf else 1.0
     return lambda index: replace(feature_map, gamma=first_gamma * _GAMMA_RATIO**index)
 
@@ -316,7 +321,7 @@ def _checked_features(feature_map: FeatureMap, X: Matrix) -> Array:
     """Return Z in float32, and refuse a negative feature."""
     Z = feature_map.transform(X, "float32")
     if Z.min(initial=0) < 0:
-        value, row, column = locate(Z, Z < 0)
+        value, row, column = first_marked_entry(Z, Z < 0)
         remedy = "KernelNMF needs non-negative features."
         raise RowError(f"The feature {column} is negative ({value})", row, remedy)
     # Smaller numbers change nothing, and their products would be subnormal and slow.

@@ -13,7 +13,7 @@ import scipy.sparse
 
 from dask_rff.factors import compiled
 from dask_rff.numerics.simd.compiler import run
-from dask_rff.numerics.targets import checked_entries
+from dask_rff.numerics.targets import split_missing_values
 from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.caching import cached_property
 
@@ -56,7 +56,7 @@ class Observations:
     @classmethod
     def of(cls, y: Matrix, *, as_counts: bool) -> Self:
         """Take NaN in y as missing, and refuse a negative or infinite entry."""
-        values, missing = checked_entries(y, nonnegative=True)
+        values, missing = split_missing_values(y, nonnegative=True)
         if not as_counts:
             return cls(values.astype(np.float64, copy=False), missing)
         counts = scipy.sparse.csr_array(values, dtype=np.float32, copy=True)

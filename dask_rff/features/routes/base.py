@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeAlias
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import MemoryNeeds
 from dask_rff.engine.spans import TaskSize
-from dask_rff.features.base import FeatureMap, Slope
+from dask_rff.features.base import FeatureMap, ScoreGradient
 from dask_rff.features.transformer import Features
 from dask_rff.numerics.moments import Moments
 from dask_rff.numerics.targets import Targets
@@ -27,7 +27,7 @@ from dask_rff.utils.arrays import Array, Matrix, Precision
 Projector: TypeAlias = Callable[[Matrix, Array], Array]
 # Takes rows X, coefficients and the derivative of a loss in the scores to the loss's gradient in
 # the coefficients (Q×D), as `FeatureMap.back_project` does.
-BackProjector: TypeAlias = Callable[[Matrix, Array, Slope], Array]
+BackProjector: TypeAlias = Callable[[Matrix, Array, ScoreGradient], Array]
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,11 @@ from dask_rff.numerics import packed
 from dask_rff.numerics.moments import Moments, merge
 from dask_rff.numerics.precision import ROUNDINGS, rounding_noise
 from dask_rff.numerics.products import (
-    COMMON_ROWS,
-    WithoutCommonPart,
-    common_directions,
-    products_for,
-    products_memory,
+    N_DEFLATION_ROWS,
+    DeflatedProducts,
+    accumulator_bytes,
+    make_accumulator,
+    principal_directions,
 )
 from dask_rff.numerics.simd import integers
 from dask_rff.numerics.targets import Classes, Targets, mean_and_squares
@@ -73,7 +73,7 @@ class BlasRoute:
         n_rows = self._rows_per_block(work) * self._blocks_at_once(D, precision)
         feature_bytes = np.dtype(ROUNDINGS[precision].real).itemsize * n_rows * D
         input_bytes = _BYTES_PER_INPUT * min(n_rows * work.n_inputs, _MAX_COUNTED_INPUTS)
-        product_bytes = products_memory(D, precision, n_rows)
+        product_bytes = accumulator_bytes(D, precision, n_rows)
         return MemoryNeeds(buffers=feature_bytes + input_bytes + product_bytes)
 
     def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
@@ -113,7 +113,7 @@ class BlasRoute:
         if self.block_size or not integer_bits:
             return 1
         block_size = self.task_size(n_components).block_size
-        return max(1, integers.rows_at_once(integer_bits) // block_size)
+        return max(1, integers.max_rows_per_step(integer_bits) // block_size)
 
     def _rows_per_block(self, work: Workload) -> int:
         """Return the block size, or the number of rows if that is known to be smaller."""
@@ -334,12 +334,12 @@ class BlasAccumulator:
         zz = np.zeros(packed.packed_size(D))
         rz = np.zeros((responses.n_columns, D))
 
-        products = products_for(D, self.precision, max_rows)
+        products = make_accumulator(D, self.precision, max_rows)
         n_common = self.feature_map.n_common
         if rounding.bits == 16 and n_common:
             # The leading principal directions are summed apart, and only the rest is quantised.
-            probe = self.feature_map.transform(spaced_rows(X, COMMON_ROWS), rounding.real)
-            products = WithoutCommonPart(products, common_directions(probe, n_common))
+            probe = self.feature_map.transform(spaced_rows(X, N_DEFLATION_ROWS), rounding.real)
+            products = DeflatedProducts(products, principal_directions(probe, n_common))
 
         root_weights = responses.root_weights
         for rows in self._row_blocks(n_rows, root_weights, max_rows):

@@ -13,22 +13,22 @@ import pandas as pd
 import scipy.sparse
 
 from dask_rff.features.routes.base import Accumulator
-from dask_rff.numerics.moments import Moments, absorb
+from dask_rff.numerics.moments import Moments, merge_in_place
 from dask_rff.utils.arrays import Array, Matrix, on_host
 
 
 @dataclass(frozen=True, eq=False)
-class Signed:
+class FlaggedPartial:
     """The wrapped accumulator's result for some rows, with flags for what those rows held."""
 
     # Of whatever type the wrapped accumulator uses.
     partial: Any
     # Three booleans: X had a negative value; y had a negative value; y had a missing value.
-    negative: Array
+    flags: Array
 
     def to_arrays(self) -> dict[str, Array]:
         """Return the arrays that stand for this result in a checkpoint."""
-        return self.partial.to_arrays() | {"negative": self.negative}
+        return self.partial.to_arrays() | {"negative": self.flags}
 
     def __sizeof__(self) -> int:
         # Dask schedules and spills by this size.
@@ -46,28 +46,30 @@ class SignWatcher:
         self._watches_x = watches_x
         self._watches_y = watches_y
 
-    def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> Signed:
+    def __call__(self, X: Matrix, y: Matrix, weights: Array | None) -> FlaggedPartial:
         partial = self._inner(X, y, weights)
         x_has_negative = self._watches_x and _has_negative(X, weights)
         y_has_negative = self._watches_y and _has_negative(y, weights)
         y_has_missing = self._watches_y and pd.isna(_stored_values(y)).any()
-        return Signed(partial, np.array([x_has_negative, y_has_negative, y_has_missing]))
+        return FlaggedPartial(partial, np.array([x_has_negative, y_has_negative, y_has_missing]))
 
-    def merge(self, first: Signed, second: Signed) -> Signed:
+    def merge(self, first: FlaggedPartial, second: FlaggedPartial) -> FlaggedPartial:
         partial = self._inner.merge(first.partial, second.partial)
-        return Signed(partial, first.negative | second.negative)
+        return FlaggedPartial(partial, first.flags | second.flags)
 
-    def absorb(self, first: Signed, second: Signed) -> Signed:
+    def absorb(self, first: FlaggedPartial, second: FlaggedPartial) -> FlaggedPartial:
         """Return what `merge` does, but save a D×D copy by overwriting `first` where possible."""
         if not isinstance(first.partial, Moments):
             return self.merge(first, second)
-        return Signed(absorb(first.partial, second.partial), first.negative | second.negative)
+        return FlaggedPartial(
+            merge_in_place(first.partial, second.partial), first.flags | second.flags
+        )
 
-    def finish(self, partial: Signed) -> Moments:
+    def finish(self, partial: FlaggedPartial) -> Moments:
         return self._inner.finish(partial.partial)
 
-    def restore(self, arrays: dict[str, Array]) -> Signed:
-        return Signed(self._inner.restore(arrays), arrays["negative"])
+    def restore(self, arrays: dict[str, Array]) -> FlaggedPartial:
+        return FlaggedPartial(self._inner.restore(arrays), arrays["negative"])
 
 
 def _stored_values(values: Matrix) -> Matrix:

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_rff.inputs.delimited.layout import Layout
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.delimited.reader import TextReader, contiguous_columns
 from dask_rff.inputs.delimited.scan import Block, scan
 from dask_rff.inputs.delimited.total_rows import TOTAL_LABEL
 from dask_rff.inputs.grammar import dates
-from dask_rff.inputs.grammar.spelling import Spelling
-from dask_rff.inputs.grammar.survey import Survey, Unreadable
+from dask_rff.inputs.grammar.column_format import ColumnFormat
+from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer
 from dask_rff.inputs.names import match_names
 
 # A word in one of this many first rows of a numeric column may be the real header. A heuristic.
@@ -38,17 +38,20 @@ class ScannedTable(NamedTuple):
 
 
 def infer_columns(
-    layout: Layout, table_format: Reading, fitted_format: Reading, max_rows: int | None = None
+    layout: Layout,
+    table_format: TableFormat,
+    fitted_format: TableFormat,
+    max_rows: int | None = None,
 ) -> ScannedTable:
     """Scan the text, and return a reader for its first `max_rows` rows, or for all of them.
 
     `table_format` has this file's keywords and separator, and the reader's copy of it gains the
     column formats. `fitted_format` is that of a model's training file, or empty.
     """
-    matches = match_names(fitted_format.spellings, layout.header)
-    expected = {name: fitted_format.spellings[fitted] for fitted, name in matches.items()}
+    matches = match_names(fitted_format.column_formats, layout.header)
+    expected = {name: fitted_format.column_formats[fitted] for fitted, name in matches.items()}
     cell_options = table_format.options.cell_options
-    inferrers = [Survey(cell_options, expected.get(name)) for name in layout.header]
+    inferrers = [FormatInferrer(cell_options, expected.get(name)) for name in layout.header]
 
     blocks = []
     n_rows = 0
@@ -70,7 +73,7 @@ def infer_columns(
 
 
 def _find_total_label(
-    inferrers: list[Survey], columns: list[pa.Array], first_row: int
+    inferrers: list[FormatInferrer], columns: list[pa.Array], first_row: int
 ) -> int | None:
     """Return the first row of a block whose first text column says "Total" or the like."""
     for inferrer, column in zip(inferrers, columns, strict=True):
@@ -81,7 +84,10 @@ def _find_total_label(
 
 
 def _build_reader(
-    layout: Layout, table_format: Reading, fitted_format: Reading, inferrers: list[Survey]
+    layout: Layout,
+    table_format: TableFormat,
+    fitted_format: TableFormat,
+    inferrers: list[FormatInferrer],
 ) -> TextReader:
     """Choose each column's format, once the inferrers have seen all the rows."""
     positions = _name_columns(layout, inferrers)
@@ -94,23 +100,23 @@ def _build_reader(
     formats = {}
     column_errors = {}
     for name, outcome in _choose_formats(inferrer_by_name, table_format, fitted_format):
-        if isinstance(outcome, Spelling):
+        if isinstance(outcome, ColumnFormat):
             formats[name] = outcome
         elif name in index_names:
-            formats[name] = Spelling("text")
+            formats[name] = ColumnFormat("text")
         else:
-            formats[name] = Spelling("date" if outcome.family == "date" else "number")
+            formats[name] = ColumnFormat("date" if outcome.family == "date" else "number")
             column_errors[name] = _describe_error(outcome, name, layout)
 
     schema = pa.schema(
         pa.field(name, formats[name].type, nullable=inferrer.has_missing)
         for name, inferrer in inferrer_by_name.items()
     )
-    table_format = replace(table_format, spellings=formats)
+    table_format = replace(table_format, column_formats=formats)
     return TextReader(layout, table_format, schema, index_names, positions, column_errors)
 
 
-def _name_columns(layout: Layout, inferrers: list[Survey]) -> dict[str, int]:
+def _name_columns(layout: Layout, inferrers: list[FormatInferrer]) -> dict[str, int]:
     """Map each column's name to its position. One with neither a name nor a value is left out."""
     names = []
     positions = []
@@ -133,8 +139,8 @@ def _name_columns(layout: Layout, inferrers: list[Survey]) -> dict[str, int]:
 
 
 def _choose_formats(
-    inferrers: dict[str, Survey], table_format: Reading, fitted_format: Reading
-) -> Iterator[tuple[str, Spelling | Unreadable]]:
+    inferrers: dict[str, FormatInferrer], table_format: TableFormat, fitted_format: TableFormat
+) -> Iterator[tuple[str, ColumnFormat | CellParseError]]:
     """Yield each column's name with its format, or with the error that it has none.
 
     An ambiguous column takes the first of these styles that its cells allow:
@@ -164,13 +170,13 @@ def _choose_formats(
     for name, inferrer in inferrers.items():
         hints = [*new_styles, fitted_styles.get(name, ""), *shared_styles]
         try:
-            yield name, inferrer.spelling(hints, assume_decimal_point=assume_decimal_point)
-        except Unreadable as error:
+            yield name, inferrer.infer(hints, assume_decimal_point=assume_decimal_point)
+        except CellParseError as error:
             yield name, error
 
 
 def _fitted_styles(
-    inferrers: dict[str, Survey], separator: str | None, fitted_separator: str | None
+    inferrers: dict[str, FormatInferrer], separator: str | None, fitted_separator: str | None
 ) -> dict[str, str]:
     """Return each column's style in the fit. Decimal marks count only if the separator is alike."""
     is_separator_alike = None in (separator, fitted_separator) or separator == fitted_separator
@@ -190,7 +196,7 @@ def _uncontested(styles: set[str]) -> set[str]:
     return uncontested
 
 
-def _describe_error(error: Unreadable, name: str, layout: Layout) -> str:
+def _describe_error(error: CellParseError, name: str, layout: Layout) -> str:
     """Return the message for a column that cannot be parsed."""
     row, value = error.cell
     remedy = error.remedy

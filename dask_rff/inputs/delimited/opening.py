@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from dask_rff.inputs.delimited.content import FileText, TransposedText
 from dask_rff.inputs.delimited.inference import infer_columns
 from dask_rff.inputs.delimited.layout import Layout, find_layout
-from dask_rff.inputs.delimited.options import Reading, TextOptions
+from dask_rff.inputs.delimited.options import TableFormat, TextOptions
 from dask_rff.inputs.delimited.reader import KEYWORDS_NOTE, TextReader
 from dask_rff.inputs.delimited.records import Quoting
 from dask_rff.inputs.delimited.scan import BadLineError, Block, scan
@@ -32,7 +32,7 @@ _CELLS_PER_BATCH = 100_000
 
 
 def open_text(
-    file: Snapshot, options: TextOptions, fitted_format: Reading, fitted_names: Collection[str]
+    file: Snapshot, options: TextOptions, fitted_format: TableFormat, fitted_names: Collection[str]
 ) -> tuple[TextReader, list[Block]]:
     """Return the reader of a file, and the blocks that it can read.
 
@@ -67,7 +67,7 @@ def _fallback_options(options: TextOptions, fitted_options: TextOptions) -> list
 
 
 def _open_in_any_quoting(
-    file: Snapshot, options: TextOptions, fitted_format: Reading, fitted_names: Collection[str]
+    file: Snapshot, options: TextOptions, fitted_format: TableFormat, fitted_names: Collection[str]
 ) -> tuple[TextReader, list[Block]]:
     """Open the file with standard quoting, and start again if a bad line suggests another kind.
 
@@ -91,7 +91,7 @@ def _open(
     file: Snapshot,
     options: TextOptions,
     quoting: Quoting,
-    fitted_format: Reading,
+    fitted_format: TableFormat,
     fitted_names: Collection[str],
 ) -> tuple[TextReader, list[Block]]:
     """Open the file with exactly these keywords and this quoting."""
@@ -102,7 +102,7 @@ def _open(
 
     # The separator is kept as evidence of the decimal mark, and a single column shows none.
     separator = stored_layout.dialect.separator if len(stored_layout.header) > 1 else None
-    table_format = Reading(options, separator)
+    table_format = TableFormat(options, separator)
     table = infer_columns(layout, table_format, fitted_format)
 
     if options.skip_footer != 0:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Self
 
-from dask_rff.inputs.grammar.spelling import Grammar, Spelling
+from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
 from dask_rff.utils import arguments
 from dask_rff.utils.saved import saved_as
 
@@ -50,9 +50,9 @@ class TextOptions:
             raise ValueError(f"encoding={self.encoding!r} is not a known encoding.") from None
 
     @property
-    def cell_options(self) -> Grammar:
+    def cell_options(self) -> CellOptions:
         """The keywords that concern single cells, as opposed to the layout of the file."""
-        return Grammar(self.decimal, self.thousands, self.missing, self.date_format)
+        return CellOptions(self.decimal, self.thousands, self.missing, self.date_format)
 
     @property
     def given_keywords(self) -> list[str]:
@@ -64,9 +64,9 @@ class TextOptions:
         ]
 
 
-@saved_as("reading", "options separator spellings")
+@saved_as("reading", "options separator spellings", spellings="column_formats")
 @dataclass(frozen=True, eq=False)
-class Reading:
+class TableFormat:
     """How a table was read. A model keeps this, to resolve what is ambiguous in a new file."""
 
     options: TextOptions = field(default_factory=TextOptions)
@@ -74,7 +74,7 @@ class Reading:
     # or was not a text file.
     separator: str | None = None
     # The format in which each column is written, by the column's name.
-    spellings: dict[str, Spelling] = field(default_factory=dict)
+    column_formats: dict[str, ColumnFormat] = field(default_factory=dict)
 
     def __dask_tokenize__(self) -> str:
         # Dask's own walk over the formats of 20,000 columns would take seconds.
@@ -83,7 +83,7 @@ class Reading:
     @classmethod
     def with_text(cls, names: Iterable[object]) -> Self:
         """Return the format in which these columns are text, even if they look like numbers."""
-        return cls(spellings={str(name): Spelling("text") for name in names})
+        return cls(column_formats={str(name): ColumnFormat("text") for name in names})
 
 
 def _check_mark(keyword: str, mark: object, *, must_be_ascii: bool) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from dask_rff.inputs.delimited.layout import Layout
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.delimited.scan import Block, drop_blank_lines
 
 # Added to errors that suggest a keyword, for users who passed a path straight to `fit`.
@@ -22,7 +22,7 @@ class TextReader:
     """Reads the columns of any block, in the formats that were inferred for the whole file."""
 
     layout: Layout
-    table_format: Reading
+    table_format: TableFormat
     # A field is nullable if its column has missing values.
     schema: pa.Schema
     # The name of the column of row labels, if there is one.
@@ -41,7 +41,7 @@ class TextReader:
                 error.add_note(KEYWORDS_NOTE)
                 raise error
         cells = self._read_cells(block, [self.positions[name] for name in names])
-        formats = self.table_format.spellings
+        formats = self.table_format.column_formats
         markers = self.table_format.options.missing
         # Asked for no columns, Arrow returns all of them, so the lengths may differ.
         return [
@@ -54,7 +54,7 @@ class TextReader:
 
         If the copy is text again, only plain integers would look as they did: 1.10 is not 1.1.
         """
-        column_format = self.table_format.spellings[name]
+        column_format = self.table_format.column_formats[name]
         if name in self.column_errors or column_format.unit:
             return True
         if for_text_output:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from dask_rff.inputs.grammar import dates
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 
 
 class Diagnosis(NamedTuple):
@@ -23,7 +23,7 @@ class Diagnosis(NamedTuple):
     remedy: str
 
 
-def ambiguous_decimal_mark(cell: str, formats: list[Spelling]) -> Diagnosis:
+def ambiguous_decimal_mark(cell: str, formats: list[ColumnFormat]) -> Diagnosis:
     """Explain a number such as 1,200, which has a different value in each of these formats."""
     values = []
     keywords = []
@@ -34,7 +34,7 @@ def ambiguous_decimal_mark(cell: str, formats: list[Spelling]) -> Diagnosis:
     return _offer_choice(values, keywords)
 
 
-def ambiguous_date_order(cell: str, formats: list[Spelling]) -> Diagnosis:
+def ambiguous_date_order(cell: str, formats: list[ColumnFormat]) -> Diagnosis:
     """Explain a date such as 03/04/2024, which has a different value in each of these formats."""
     values = []
     keywords = []
@@ -45,7 +45,7 @@ def ambiguous_date_order(cell: str, formats: list[Spelling]) -> Diagnosis:
     return _offer_choice(values, keywords)
 
 
-def ambiguous_century(cell: str, date_format: Spelling) -> Diagnosis:
+def ambiguous_century(cell: str, date_format: ColumnFormat) -> Diagnosis:
     """Explain a date whose year of two digits may be in either of two centuries."""
     year = _parse_date(cell, date_format).year
     return Diagnosis(
@@ -54,7 +54,7 @@ def ambiguous_century(cell: str, date_format: Spelling) -> Diagnosis:
     )
 
 
-def ambiguous_year_or_day(cell: str, date_format: Spelling) -> Diagnosis:
+def ambiguous_year_or_day(cell: str, date_format: ColumnFormat) -> Diagnosis:
     """Explain a date such as Aug-03, whose number may be a year or a day."""
     month = _parse_date(cell, date_format)
     directive = "%b" if len(cell) == len("Aug-03") else "%B"
@@ -101,5 +101,5 @@ def _offer_choice(values: list[str], keywords: list[str]) -> Diagnosis:
     )
 
 
-def _parse_date(cell: str, date_format: Spelling) -> datetime:
+def _parse_date(cell: str, date_format: ColumnFormat) -> datetime:
     return date_format.read(pa.array([cell]))[0].as_py()

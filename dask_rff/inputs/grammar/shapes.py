@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from dask_rff.inputs.grammar import dates, numbers
-from dask_rff.inputs.grammar.spelling import (
-    GAPS,
+from dask_rff.inputs.grammar.column_format import (
+    MISSING_MARKERS,
+    CellOptions,
+    ColumnFormat,
     Family,
-    Grammar,
-    Spelling,
     strip_formulas,
     to_ascii_digits,
 )
@@ -29,10 +29,10 @@ _N_CACHED_SHAPES = 2**14
 # The number of distinct number formats that are interned. A heuristic.
 _N_INTERNED_FORMATS = 2**10
 
-_DURATION_FORMATS = frozenset([Spelling("duration", "h"), Spelling("duration", "m")])
+_DURATION_FORMATS = frozenset([ColumnFormat("duration", "h"), ColumnFormat("duration", "m")])
 
 # One object for each format lets sets of them be compared by identity, which is quicker.
-_interned_format = lru_cache(maxsize=_N_INTERNED_FORMATS)(Spelling)
+_interned_format = lru_cache(maxsize=_N_INTERNED_FORMATS)(ColumnFormat)
 
 
 class Trait(StrEnum):
@@ -106,12 +106,12 @@ def shapes_of(cells: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(TEXT, len(cells), buffers)
 
 
-def families_of(cells: list[str], options: Grammar) -> dict[str, Family]:
+def families_of(cells: list[str], options: CellOptions) -> dict[str, Family]:
     """Return the family of each cell, judged by itself. Missing values are left out."""
     shapes = shapes_of(pa.array(cells, TEXT)).to_pylist()
     families: dict[str, Family] = {}
     for cell, shape in zip(cells, shapes, strict=True):
-        if shape.lower() in GAPS or cell in options.missing:
+        if shape.lower() in MISSING_MARKERS or cell in options.missing:
             continue
         # All the formats of one shape are of one family.
         any_format = next(iter(_formats_of(shape, options)), None)
@@ -121,8 +121,8 @@ def families_of(cells: list[str], options: Grammar) -> dict[str, Family]:
 
 @lru_cache(maxsize=_N_CACHED_SHAPES)
 def allowed_formats(
-    shape: str, options: Grammar, date_format: str, expected: Spelling | None
-) -> frozenset[Spelling]:
+    shape: str, options: CellOptions, date_format: str, expected: ColumnFormat | None
+) -> frozenset[ColumnFormat]:
     """Return the formats that a column may have if it holds a cell of this shape.
 
     `date_format` is a `strptime` format to consider as well, or "". `expected` is the column's
@@ -132,7 +132,7 @@ def allowed_formats(
     if date_format:
         # Such a format may suit any shape, so only parsing the cells can rule it out.
         zone = "UTC" if "%z" in date_format.lower() else ""
-        formats |= {Spelling("date", date_format, zone)}
+        formats |= {ColumnFormat("date", date_format, zone)}
     if expected is None:
         return formats
     if expected.kind == "duration":
@@ -191,15 +191,15 @@ def apparent_family(shape: str, allow_words: bool) -> Family:
 
 
 @lru_cache(maxsize=_N_CACHED_SHAPES)
-def _formats_of(shape: str, options: Grammar) -> frozenset[Spelling]:
+def _formats_of(shape: str, options: CellOptions) -> frozenset[ColumnFormat]:
     """Return every format, other than text, under which a cell of this shape may be valid."""
     if shape.lower() in ("true", "false"):
-        return frozenset([Spelling("boolean")])
+        return frozenset([ColumnFormat("boolean")])
     duration_styles = dates.duration_styles(shape)
     if duration_styles:
-        return frozenset(Spelling("duration", style) for style in duration_styles)
+        return frozenset(ColumnFormat("duration", style) for style in duration_styles)
     zone = dates.time_zone_of(shape)
     if zone is not None:
-        return frozenset(Spelling("date", order, zone) for order in dates.ORDERS)
+        return frozenset(ColumnFormat("date", order, zone) for order in dates.ORDERS)
     number_formats = numbers.possible_formats(shape, options.decimal, options.thousands)
     return frozenset(_interned_format(kind, mark, unit) for kind, mark, unit in number_formats)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_rff.fit.losses import Loss
-from dask_rff.linear.glm.lbfgs import Evaluation, Inverse
+from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian
 from dask_rff.utils.arrays import Array, Matrix
 
 
@@ -27,7 +27,7 @@ class DesignMatrixObjective:
     # A linear function of the coefficients. For a ridge penalty it multiplies them by alpha.
     penalty_gradient: Callable[[Array], Array]
     # Multiplies a gradient by an approximate inverse of the penalised Hessian.
-    preconditioner: Inverse
+    preconditioner: InverseHessian
     offsets: Array | float = 0.0
     # The preconditioner is given, so the solver never renews it.
     passes_per_inverse = math.inf
@@ -50,12 +50,12 @@ class DesignMatrixObjective:
         # A trial step may overshoot. The line search then meets infinities, and shortens it.
         with np.errstate(over="ignore", invalid="ignore"):
             scores = self.scores(point)
-            gradients, hessians = self.loss.newton_terms(self.Y, scores)
+            gradients, hessians = self.loss.newton_derivatives(self.Y, scores)
             weighted_gradients = (self.weights[:, None] * gradients).astype(self.Z.dtype)
             gradient = weighted_gradients.T @ self.Z + self.penalty_gradient(point)
             total_hessians = self.weights @ hessians + 1e-30
             value = self.value(point, scores)
         return Evaluation(point, value, gradient, total_hessians, with_sample or None)
 
-    def inverse(self, at: Evaluation) -> Inverse:
+    def inverse(self, at: Evaluation) -> InverseHessian:
         return self.preconditioner

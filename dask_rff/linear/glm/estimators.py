@@ -1,7 +1,8 @@
 """The public estimators `KernelRegressor` and `KernelClassifier`: penalised GLMs on features.
 
-This file validates their parameters and states the `Problem`. `glm/method.py` solves it by L-BFGS,
-with one *pass* over all rows for each gradient. Prediction and scoring come from the base classes.
+This file validates their parameters and states the `GLMProblem`. `glm/method.py` solves it by
+L-BFGS, with one *pass* over all rows for each gradient. Prediction and scoring come from the base
+classes.
 """
 
 from abc import abstractmethod
@@ -14,12 +15,12 @@ from sklearn.utils import Tags
 
 from dask_rff.engine.runner import Progress
 from dask_rff.features.transformer import Features
-from dask_rff.fit.estimator import Classifier, Model, Regressor, flattened
+from dask_rff.fit.estimator import Classifier, Model, Regressor, squeeze_single_output
 from dask_rff.fit.job import Job
-from dask_rff.fit.losses import LogLoss, Loss, Tweedie, loss_named
+from dask_rff.fit.losses import LogLoss, Loss, Tweedie, loss_from_name
 from dask_rff.fit.pipeline import Fitted, Method
 from dask_rff.linear.glm.method import choose_method
-from dask_rff.linear.glm.objective import Problem
+from dask_rff.linear.glm.objective import GLMProblem
 from dask_rff.linear.ridge.solver import TYPICAL_PENALTY
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
@@ -44,13 +45,13 @@ class GLMModel(Model):
     def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
         # None stands for "auto".
         alpha = arguments.number_or_auto("alpha", self.alpha)
-        problem = Problem(
+        problem = GLMProblem(
             loss=self._loss(),
             penalty=TYPICAL_PENALTY if alpha is None else alpha,
             centred=arguments.flag("fit_intercept", self.fit_intercept),
             tol=arguments.number("tol", self.tol),
             max_iter=arguments.integer("max_iter", self.max_iter),
-            finds_penalty=alpha is None,
+            chooses_penalty=alpha is None,
         )
         return choose_method(job, problem)
 
@@ -60,7 +61,7 @@ class GLMModel(Model):
         # the summary is not kept.
         attributes = {"n_iter_": 1, "n_passes_": 1} | fitted.attributes
         attributes.pop("gram_", None)
-        return super()._assign(flattened(replace(fitted, attributes=attributes)))
+        return super()._assign(squeeze_single_output(replace(fitted, attributes=attributes)))
 
 
 @saved_as("KernelRegressor")
@@ -164,7 +165,7 @@ class KernelRegressor(Regressor, GLMModel):
             return self.loss
         name = arguments.choice("loss", self.loss, _REGRESSION_LOSSES)
         if name != "tweedie":
-            return loss_named(name, delta)
+            return loss_from_name(name, delta)
         power = arguments.number("power", self.power)
         if not 1 < power <= 2:
             raise ValueError(

@@ -2,7 +2,7 @@
 
 A row's *scores* are z(x) @ coef.T + intercept, one for each of P outputs, and its *curvature* is
 its weight times the second derivative of its loss by a score. `glm/objective.py` runs a
-`GradientTask` on each `Piece` of the rows, merges the `GradientSums`, and adds the penalty.
+`GradientTask` on each `TrainingRows` of the rows, merges the `GradientSums`, and adds the penalty.
 """
 
 from collections.abc import Callable
@@ -12,16 +12,16 @@ from typing import Self, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from dask_rff.features.base import Slope, back_project
+from dask_rff.features.base import ScoreGradient, back_project
 from dask_rff.fit.losses import Loss
-from dask_rff.fit.pieces import Piece, Responses
+from dask_rff.fit.training_rows import ResponseEncoder, TrainingRows
 from dask_rff.linear.glm.preconditioner import PrioritySample
 from dask_rff.numerics.reduction import NamedArrays
 from dask_rff.utils.arrays import Array, Matrix, Precision
 
 # Takes rows X, coefficients and a function f to f(Z @ coef.T)' Z, computing each feature once.
 # `FeatureMap.back_project` does so on the CPU.
-GradientKernel: TypeAlias = Callable[[Matrix, Array, Slope], Array]
+GradientKernel: TypeAlias = Callable[[Matrix, Array, ScoreGradient], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class GradientTask:
 
     loss: Loss
     # Converts a piece's y to the Y of the loss: standardised numbers, or one-hot labels.
-    responses: Responses
+    responses: ResponseEncoder
     kernel: GradientKernel
     # Cached features are stored without this constant factor of the map.
     amplitude: float
@@ -111,7 +111,7 @@ class GradientTask:
     # Whether one factor will serve all outputs, so that rows are sampled by their mean curvature.
     shares_factor: bool
 
-    def __call__(self, piece: Piece) -> GradientSums:
+    def __call__(self, piece: TrainingRows) -> GradientSums:
         n_scores, n_components = self.coef.shape
         loss = 0.0
         gradient = np.zeros((n_scores, n_components + 1))
@@ -121,8 +121,8 @@ class GradientTask:
 
         # Too long a trial step may overflow. The line search then rejects it.
         with np.errstate(over="ignore", invalid="ignore"):
-            for batch_number, (rows, Y, weights) in enumerate(self.responses.batches(piece)):
-                cached_strips = piece.kept_strips(batch_number, self.precision)
+            for batch_number, (rows, Y, weights) in enumerate(self.responses.encode_batches(piece)):
+                cached_strips = piece.cached_strips(batch_number, self.precision)
                 scores = self._add_gradient(gradient, piece.X[rows], cached_strips, Y, weights)
                 loss += float((weights @ self.loss.value(Y, scores)).sum())
                 curvatures = weights[:, None] * self.loss.hessian(Y, scores)

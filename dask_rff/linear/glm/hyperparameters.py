@@ -3,7 +3,7 @@
 Trying each penalty on all rows would cost many passes over them. So the candidates are fitted in
 memory, on a few thousand rows and a random projection of their features. The loss is a sum over
 rows, not a mean, so the penalty that suits the sample is used as it is for all rows.
-`glm/method.py` and the self-tuning models call `with_settings`.
+`glm/method.py` and the self-tuning models call `choose_hyperparameters`.
 """
 
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ import numpy as np
 
 from dask_rff.features.base import FeatureMap, IdentityMap
 from dask_rff.fit.losses import Huber, LogLoss, Loss, Squared
-from dask_rff.fit.pieces import Piece, Survey
+from dask_rff.fit.training_rows import TargetSummary, TrainingRows
 from dask_rff.linear.glm.cost_model import CostModel
-from dask_rff.linear.glm.objective import GLMFit, GLMObjective, Problem
+from dask_rff.linear.glm.objective import GLMFit, GLMObjective, GLMProblem
 from dask_rff.linear.ridge.solver import TYPICAL_PENALTY
+from dask_rff.numerics.cleaning import clip_outliers, deduplicated_rows
 from dask_rff.numerics.draws import Stream, generator
-from dask_rff.numerics.flaws import clipped, originals
 from dask_rff.numerics.reduction import InMemoryReduction
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.utils.arrays import Array, Matrix, default_block_size
@@ -57,30 +57,32 @@ _FIT_MAX_ITER = 30
 _MIN_RELATIVE_RESIDUAL = 1e-6
 
 
-def with_settings(problem: Problem, feature_map: FeatureMap, sample: Piece, n_rows: int) -> Problem:
+def choose_hyperparameters(
+    problem: GLMProblem, feature_map: FeatureMap, sample: TrainingRows, n_rows: int
+) -> GLMProblem:
     """Return the problem with its automatic penalty, and any automatic Huber delta, chosen.
 
     `sample` is a random sample of the `n_rows` rows that will be fitted. If its y is constant, the
     placeholder penalty is left as it is.
     """
     # A validation row that is a copy of a training row would reward too small a penalty.
-    sample = sample.rows(originals(sample.X, sample.y.reshape(len(sample.y), -1)))
+    sample = sample.subset(deduplicated_rows(sample.X, sample.y.reshape(len(sample.y), -1)))
     sample = sample._replace(X=_sketch_features(feature_map, sample.X))
 
     if isinstance(problem.loss, Huber):
         # One outlier would outweigh the validation loss of all other rows.
-        sample = sample._replace(y=clipped(sample.y))
+        sample = sample._replace(y=clip_outliers(sample.y))
         if problem.loss.delta is None:
             problem = replace(problem, loss=Huber(_choose_delta(sample, problem.centred)))
 
     loss = _loss_for_sample(problem.loss, sample)
-    if not (problem.finds_penalty and _has_varying_targets(sample, loss)):
+    if not (problem.chooses_penalty and _has_varying_targets(sample, loss)):
         return problem
     # A signal that is too weak to show in the sample may well show in all rows, so the penalty is
     # not raised as far if there are more.
     max_steps_up = _MAX_STEPS_UP if n_rows <= N_SAMPLE_ROWS else _MAX_STEPS_UP // 2
     penalty = _CrossValidation(sample, loss, problem.centred).choose_penalty(max_steps_up)
-    return replace(problem, penalty=penalty, finds_penalty=False)
+    return replace(problem, penalty=penalty, chooses_penalty=False)
 
 
 def _sketch_features(feature_map: FeatureMap, X: Matrix) -> Array:
@@ -93,7 +95,7 @@ def _sketch_features(feature_map: FeatureMap, X: Matrix) -> Array:
     return feature_map.raw.project(X, projection, "float64", default_block_size(n_components))
 
 
-def _choose_delta(sample: Piece, centred: bool) -> Array:
+def _choose_delta(sample: TrainingRows, centred: bool) -> Array:
     """Return Huber's delta for each output, from the validation residuals of a ridge fit."""
     ridge = _CrossValidation(sample, Squared(), centred)
     residuals = ridge.validation_residuals(ridge.choose_penalty(_MAX_STEPS_UP))
@@ -104,7 +106,7 @@ def _choose_delta(sample: Piece, centred: bool) -> Array:
     return _DELTA_PER_MEDIAN_RESIDUAL * np.where(scale > 0, scale, 1)
 
 
-def _loss_for_sample(loss: Loss, sample: Piece) -> Loss:
+def _loss_for_sample(loss: Loss, sample: TrainingRows) -> Loss:
     """Return the loss with an explicit weight for each class of the sample, if some have one.
 
     The sample may lack a rare class that `class_weight` names, and the loss would take that label
@@ -117,27 +119,27 @@ def _loss_for_sample(loss: Loss, sample: Piece) -> Loss:
     return LogLoss(dict.fromkeys(sample.classes, 1.0) | dict(loss.class_weight))
 
 
-def _has_varying_targets(sample: Piece, loss: Loss) -> bool:
+def _has_varying_targets(sample: TrainingRows, loss: Loss) -> bool:
     """Whether every output varies in the sample, or for labels, whether two classes have weight."""
     if sample.classes is None:
         return bool(np.ptp(sample.y, axis=0).all())
-    survey = Survey.of(sample)
-    _, responses = loss.posed(survey, True)
-    return len(responses.weighted_classes(survey)) > 1
+    survey = TargetSummary.of(sample)
+    _, responses = loss.prepare(survey, True)
+    return len(responses.classes_with_weight(survey)) > 1
 
 
 class _Split(NamedTuple):
-    training: Piece
-    validation: Piece
+    training: TrainingRows
+    validation: TrainingRows
 
 
-def _split_sample(sample: Piece) -> list[_Split]:
+def _split_sample(sample: TrainingRows) -> list[_Split]:
     """Return the splits to validate on: every fold of a small sample, and one of a full one."""
     n_rows = len(sample.y)
     folds = Splitter(_N_FOLDS).by_row(np.arange(n_rows))
     n_splits = max(1, 2 * N_SAMPLE_ROWS // n_rows - 1)
     return [
-        _Split(training=sample.rows(folds != fold), validation=sample.rows(folds == fold))
+        _Split(training=sample.subset(folds != fold), validation=sample.subset(folds == fold))
         for fold in np.unique(folds)[:n_splits]
     ]
 
@@ -145,11 +147,11 @@ def _split_sample(sample: Piece) -> list[_Split]:
 class _CrossValidation:
     """Fits of one loss, at any penalty, to the splits of a sample whose X is already features."""
 
-    def __init__(self, sample: Piece, loss: Loss, centred: bool) -> None:
+    def __init__(self, sample: TrainingRows, loss: Loss, centred: bool) -> None:
         self._sample = sample
         self._centred = centred
         # The responses convert y to the Y of the loss: standardised numbers, or one-hot labels.
-        self._loss, self._responses = loss.posed(Survey.of(sample), centred)
+        self._loss, self._responses = loss.prepare(TargetSummary.of(sample), centred)
         self._splits = _split_sample(sample)
         # Each split's latest fit, from which its next one starts.
         self._warm_starts: list[GLMFit | None] = [None] * len(self._splits)
@@ -192,7 +194,7 @@ class _CrossValidation:
             curvature = _LOGISTIC_CURVATURE
         squared_norm = np.square(sample.X - sample.X.mean(axis=0)).sum(axis=1).mean() or 1.0
         # These weights include any class weights.
-        _, weights = self._responses.whole(sample)
+        _, weights = self._responses.encode(sample)
         return float(TYPICAL_PENALTY * curvature * squared_norm * weights.mean())
 
     def _validation_loss(self, penalty: float) -> float:
@@ -202,7 +204,7 @@ class _CrossValidation:
             # The solver's point predicts the Y of the loss, where `fit.coef` predicts y.
             coef = fit.lbfgs.point[:, :-1]
             intercept = fit.lbfgs.point[:, -1]
-            for rows, Y, weights in self._responses.batches(split.validation):
+            for rows, Y, weights in self._responses.encode_batches(split.validation):
                 scores = split.validation.X[rows] @ coef.T + intercept
                 total += float((weights @ self._loss.value(Y, scores)).sum())
         return total
@@ -220,7 +222,7 @@ class _CrossValidation:
             penalty=penalty,
             total_weight=n_rows,
         )
-        problem = Problem(
+        problem = GLMProblem(
             self._loss, penalty, self._centred, tol=_FIT_TOLERANCE, max_iter=_FIT_MAX_ITER
         )
         identity = IdentityMap(n_components)

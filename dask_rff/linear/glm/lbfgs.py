@@ -6,8 +6,8 @@ Hessian, which takes the place of L-BFGS's initial matrix and is rebuilt when it
 quadratic, the exact line search costs no further evaluation, and the method is then preconditioned
 conjugate gradients.
 
-A caller implements `Objective` and calls `descend`, as `glm/objective.py` does. A *score* is the
-model's linear predictor for one row and output.
+A caller implements `Objective` and calls `minimise_lbfgs`, as `glm/objective.py` does. A *score* is
+the model's linear predictor for one row and output.
 """
 
 from collections import deque
@@ -20,10 +20,10 @@ import numpy as np
 from dask_rff.utils.arrays import Array
 
 # Multiplies a gradient by an approximate inverse of the Hessian, and returns a new array.
-Inverse: TypeAlias = Callable[[Array], Array]
+InverseHessian: TypeAlias = Callable[[Array], Array]
 
 # The past steps that L-BFGS remembers by default. A heuristic.
-MEMORY = 30
+DEFAULT_HISTORY_SIZE = 30
 # The preconditioner is stale once the objective has fallen by this share of the total curvature.
 # Moving every score by d lowers it by about d²/2 of that, so this is a move of 0.2. A heuristic.
 _STALE_DECREASE = 0.02
@@ -74,12 +74,12 @@ class Objective(Protocol):
         The value may be infinite or NaN after too long a step, which is then shortened.
         """
 
-    def inverse(self, at: Evaluation) -> Inverse:
+    def inverse(self, at: Evaluation) -> InverseHessian:
         """Return a symmetric positive definite preconditioner, from an evaluation with a sample."""
 
 
 @dataclass(frozen=True, eq=False)
-class Descent:
+class LBFGSResult:
     """Where the solver stopped. It converged if `error` is at most the tolerance."""
 
     point: Array
@@ -96,9 +96,13 @@ class _Correction(NamedTuple):
     gradient_change: Array
 
 
-def descend(
-    objective: Objective, start: Array, tol: float, max_iter: int, memory: int = MEMORY
-) -> Descent:
+def minimise_lbfgs(
+    objective: Objective,
+    start: Array,
+    tol: float,
+    max_iter: int,
+    memory: int = DEFAULT_HISTORY_SIZE,
+) -> LBFGSResult:
     """Minimise the objective from the point `start`, remembering the last `memory` steps.
 
     It stops when the estimated error of the scores is at most `tol`, after `max_iter` evaluations,
@@ -124,7 +128,7 @@ def descend(
         error = float(np.sqrt(abs(np.vdot(current.gradient, step)) / total_curvature))
         if error <= tol:
             # So short a step is safe to take without evaluating it.
-            return Descent(current.point + step, n_evaluations, error)
+            return LBFGSResult(current.point + step, n_evaluations, error)
 
         is_stale = value_at_rebuild - current.value > _STALE_DECREASE * total_curvature
         should_rebuild = (
@@ -141,7 +145,7 @@ def descend(
         )
         n_evaluations += n_tried
         if accepted is None:
-            return Descent(current.point, n_evaluations, error)
+            return LBFGSResult(current.point, n_evaluations, error)
 
         correction = _Correction(
             step=accepted.point - current.point,
@@ -154,7 +158,7 @@ def descend(
 
 
 def _two_loop_recursion(
-    gradient: Array, corrections: Sequence[_Correction], preconditioner: Inverse
+    gradient: Array, corrections: Sequence[_Correction], preconditioner: InverseHessian
 ) -> Array:
     """Return the gradient times L-BFGS's inverse Hessian. The corrections come oldest first."""
     result = gradient.copy()

@@ -7,7 +7,8 @@ A *method* supplies the steps that `fit/pipeline.py` takes in order. Here they a
 3. `fit_all_rows` caches the rows or their features if they fit, surveys y in one pass, and runs
    L-BFGS with one more pass for each gradient.
 
-A *pass* has a task for each *span* of consecutive rows, which it takes in the form of a `Piece`.
+A *pass* has a task for each *span* of consecutive rows, which it takes in the form of a
+`TrainingRows`.
 """
 
 from collections.abc import Iterator
@@ -22,24 +23,29 @@ from sklearn.exceptions import ConvergenceWarning
 
 from dask_rff.engine.cache import cached
 from dask_rff.engine.checkpoints.provenance import digest
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.runner import Runner, counter
-from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
+from dask_rff.engine.runner import Runner, pass_counter
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
 from dask_rff.engine.threads import driver_threads
 from dask_rff.features.base import FeatureMap
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Huber, Loss
-from dask_rff.fit.pieces import Piece, Responses, Survey, with_features
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
 from dask_rff.fit.scoring import check_class_labels
+from dask_rff.fit.training_rows import (
+    ResponseEncoder,
+    TargetSummary,
+    TrainingRows,
+    with_cached_features,
+)
 from dask_rff.inputs.opening import is_lazy
-from dask_rff.linear.glm.hyperparameters import N_SAMPLE_ROWS, with_settings
-from dask_rff.linear.glm.lbfgs import Descent
-from dask_rff.linear.glm.objective import GLMFit, GLMObjective, Problem
+from dask_rff.linear.glm.hyperparameters import N_SAMPLE_ROWS, choose_hyperparameters
+from dask_rff.linear.glm.lbfgs import LBFGSResult
+from dask_rff.linear.glm.objective import GLMFit, GLMObjective, GLMProblem
 from dask_rff.linear.glm.resources import Resources, choose_gradient_precision
 from dask_rff.linear.gram.method import OnePassMethod
 from dask_rff.linear.ridge.solver import RidgeSolver
@@ -59,7 +65,7 @@ _MIN_TOL_FOR_ROUNDING = 1e-5
 _DIGEST_LENGTH = 32
 
 
-def choose_method(job: Job, problem: Problem) -> tuple[Job, "OnePassMethod | GradientMethod"]:
+def choose_method(job: Job, problem: GLMProblem) -> tuple[Job, "OnePassMethod | GradientMethod"]:
     """Return the cheaper method for this problem, and the job as that method should run it.
 
     The squared loss is ridge regression, which one pass can solve through the summary Z'Z. That is
@@ -72,7 +78,7 @@ def choose_method(job: Job, problem: Problem) -> tuple[Job, "OnePassMethod | Gra
     ridge_job = job
     if job.options.precision is None and problem.tol < _MIN_TOL_FOR_ROUNDING:
         ridge_job = replace(job, options=replace(job.options, precision="float64"))
-    alpha = None if problem.finds_penalty else problem.penalty
+    alpha = None if problem.chooses_penalty else problem.penalty
     ridge_method = OnePassMethod(RidgeSolver(alpha, problem.centred, reports_residuals=True))
     try:
         ridge_method.plan(ridge_job)
@@ -93,7 +99,7 @@ def _prefers_summary(job: Job) -> bool:
 class GradientMethod:
     """Minimises any convex loss. No task holds a D×D matrix: only the preconditioner is one."""
 
-    problem: Problem
+    problem: GLMProblem
 
     def plan(self, job: Job) -> Plan:
         """Return the costs. Without a cache, the number of reads is an upper bound."""
@@ -106,7 +112,7 @@ class GradientMethod:
         # The rows must be counted first. `Job.plan` includes that read if it samples them too, or
         # if no pass could do without it.
         is_sampled = bool(draws or job.encoder.draws)
-        if not (job.dataset.is_counted or is_sampled) and job.dataset.can_be_walked:
+        if not (job.dataset.is_counted or is_sampled) and job.dataset.can_skip_counting:
             n_reads += 1
         return resources.job.plan(
             resources.budget, resources.precision, draws, n_reads, cache_plan.n_bytes
@@ -116,35 +122,37 @@ class GradientMethod:
         """Return the rows that the feature map needs, and those for any automatic setting."""
         loss = self.problem.loss
         chooses_delta = isinstance(loss, Huber) and loss.delta is None
-        if not (self.problem.finds_penalty or chooses_delta):
+        if not (self.problem.chooses_penalty or chooses_delta):
             return job.spec.draws
         # With one seed, a smaller draw is the start of a larger, so the map's rows are reused.
         seed = job.spec.draw.seed if job.spec.draw else 0
         draw = RowDraw(N_SAMPLE_ROWS, seed, EVERY_INPUT, purpose=_HYPERPARAMETER_PURPOSE)
         return [*job.spec.draws, draw]
 
-    def fit_sample(self, job: Job, sample: Sample) -> tuple[Problem, Resources]:
+    def fit_sample(self, job: Job, sample: Sample) -> tuple[GLMProblem, Resources]:
         """Return the problem with its settings chosen, and the resources of the fitted job."""
         job = job.mapped(sample)
         # The preconditioner samples rows by their numbers, which needs the lengths of the chunks.
-        job = replace(job, dataset=counted(job.dataset, job.runner))
+        job = replace(job, dataset=count_rows(job.dataset, job.runner))
 
         problem = self.problem
         draw = sample.largest(_HYPERPARAMETER_PURPOSE)
         if draw is not None:
-            with placing_errors(sample.numbers_of(draw)):
-                piece = piece_of(job.targets, problem.loss, sample.rows(draw))
+            with locating_row_errors(sample.row_numbers_of(draw)):
+                piece = prepare_rows(job.targets, problem.loss, sample.rows(draw))
             require_weight(piece.weights.sum())
-            problem = with_settings(problem, job.feature_map, piece, n_rows=job.dataset.X.shape[0])
+            problem = choose_hyperparameters(
+                problem, job.feature_map, piece, n_rows=job.dataset.X.shape[0]
+            )
         # The chosen penalty may allow another precision than its placeholder did.
         return problem, GradientMethod(problem)._resources(job)
 
-    def fit_all_rows(self, choice: tuple[Problem, Resources]) -> Fitted:
+    def fit_all_rows(self, choice: tuple[GLMProblem, Resources]) -> Fitted:
         """Run the passes, and return the predictor with its fitted attributes."""
         problem, resources = choice
         job = resources.job
         with (
-            counter(job.options.progress, "Passes") as report,
+            pass_counter(job.options.progress, "Passes") as report,
             _open_reduction(resources, problem.loss) as rows,
         ):
             standardised_problem, responses = _survey_targets(rows, problem, resources)
@@ -166,7 +174,7 @@ class GradientMethod:
             job.feature_map,
             solution.fit.coef,
             solution.fit.intercept,
-            link=problem.loss.kept,
+            link=problem.loss.predictor_link,
             targets=replace(job.fitted_targets, classes=responses.classes),
             precision=solution.precision,
         )
@@ -195,7 +203,7 @@ class GradientMethod:
         return Resources(job, choose_gradient_precision(job, self.problem.tol))
 
 
-def piece_of(targets: Targets, loss: Loss, rows: Rows) -> Piece:
+def prepare_rows(targets: Targets, loss: Loss, rows: Rows) -> TrainingRows:
     """Return these rows as a gradient pass takes them: checked, and without those of weight zero.
 
     A numeric y becomes n×P, and a label becomes the number of its class. Raises `RowError` for a
@@ -206,18 +214,18 @@ def piece_of(targets: Targets, loss: Loss, rows: Rows) -> Piece:
     y = Y if classes is None else Y.indices
     weights = rows.weights_or_ones()
     loss.check(y, weights)
-    return Piece(rows.start or 0, rows.X, y, classes, weights).weighted()
+    return TrainingRows(rows.start or 0, rows.X, y, classes, weights).without_zero_weights()
 
 
 def _piece_with_features(
     targets: Targets, loss: Loss, raw_map: FeatureMap, precision: Precision, rows: Rows
-) -> Piece:
-    """Return what `piece_of` does, with the rows' features attached for caching."""
-    return with_features(raw_map, precision, piece_of(targets, loss, rows))
+) -> TrainingRows:
+    """Return what `prepare_rows` does, with the rows' features attached for caching."""
+    return with_cached_features(raw_map, precision, prepare_rows(targets, loss, rows))
 
 
 @contextmanager
-def _open_reduction(resources: Resources, loss: Loss) -> Iterator[DaskReduction[Piece]]:
+def _open_reduction(resources: Resources, loss: Loss) -> Iterator[DaskReduction[TrainingRows]]:
     """Yield the reduction over the job's rows. Any cache is filled first, and freed on leaving."""
     job = resources.job
     # The passes share one progress bar, so each shows its own only if it is long.
@@ -228,7 +236,7 @@ def _open_reduction(resources: Resources, loss: Loss) -> Iterator[DaskReduction[
             _piece_with_features, job.targets, loss, job.feature_map.raw, resources.precision
         )
     else:
-        to_piece = partial(piece_of, job.targets, loss)
+        to_piece = partial(prepare_rows, job.targets, loss)
 
     if cache_contents is None:
         yield DaskReduction(job.dataset, job.task_size, runner, to_block=to_piece)
@@ -237,12 +245,12 @@ def _open_reduction(resources: Resources, loss: Loss) -> Iterator[DaskReduction[
     row_bytes = 0
     with cached(job.dataset, to_piece, row_bytes, job.task_size, runner, "keep") as cache:
         # The cache hands each piece back as a plain sequence of its fields.
-        yield DaskReduction(cache, job.task_size, runner, to_block=Piece._make)
+        yield DaskReduction(cache, job.task_size, runner, to_block=TrainingRows._make)
 
 
 def _survey_targets(
-    rows: DaskReduction[Piece], problem: Problem, resources: Resources
-) -> tuple[Problem, Responses]:
+    rows: DaskReduction[TrainingRows], problem: GLMProblem, resources: Resources
+) -> tuple[GLMProblem, ResponseEncoder]:
     """Find the classes or the moments of y in one pass, and then open any checkpoint.
 
     Returns the problem with the loss that the solver minimises, and the conversion of y to the Y
@@ -251,9 +259,9 @@ def _survey_targets(
     job = resources.job
     has_checkpoint = job.checkpoint is not None
     survey = rows.reduce("survey", partial(_survey_piece, with_digest=has_checkpoint), add)
-    loss, responses = problem.loss.posed(survey, problem.centred)
+    loss, responses = problem.loss.prepare(survey, problem.centred)
     if responses.classes is not None:
-        check_class_labels(responses.weighted_classes(survey))
+        check_class_labels(responses.classes_with_weight(survey))
 
     if has_checkpoint:
         loss_digest = digest(*vars(loss).values(), responses.class_weights)
@@ -261,7 +269,7 @@ def _survey_targets(
         # This is all that determines the passes, since `tol` and `max_iter` only end them. A key
         # appears in the error for a checkpoint that differs in it.
         description = {
-            "data, chunks or block_size": survey.rows,
+            "data, chunks or block_size": survey.digest,
             "features": digest(*job.feature_map.definition()),
             "loss, alpha or class_weight": loss_settings,
             "precision": resources.precision,
@@ -270,12 +278,12 @@ def _survey_targets(
     return replace(problem, loss=loss), responses
 
 
-def _survey_piece(piece: Piece, *, with_digest: bool) -> Survey:
+def _survey_piece(piece: TrainingRows, *, with_digest: bool) -> TargetSummary:
     """Summarise one piece's y. `with_digest` adds a hash of its rows, which merging sums up."""
     if not with_digest:
-        return Survey.of(piece)
+        return TargetSummary.of(piece)
     hexadecimal = digest(piece.start, on_host(piece.X), piece.y, repr(piece.classes), piece.weights)
-    return Survey.of(piece, int(hexadecimal[:_DIGEST_LENGTH], base=16))
+    return TargetSummary.of(piece, int(hexadecimal[:_DIGEST_LENGTH], base=16))
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,7 +312,7 @@ def _minimise(objective: GLMObjective, *, may_change_precision: bool) -> _Soluti
     return _Solution(refined, fallback, fit.lbfgs.n_evaluations + refined.lbfgs.n_evaluations)
 
 
-def _warn_if_unconverged(problem: Problem, result: Descent, precision: Precision) -> None:
+def _warn_if_unconverged(problem: GLMProblem, result: LBFGSResult, precision: Precision) -> None:
     """Warn if the solver stopped short of `tol`, with the cause and its remedy."""
     if result.error <= problem.tol:
         return

@@ -18,10 +18,10 @@ import numpy as np
 
 from dask_rff.features.base import FeatureMap
 from dask_rff.fit.losses import Loss
-from dask_rff.fit.pieces import Piece, Responses
+from dask_rff.fit.training_rows import ResponseEncoder, TrainingRows
 from dask_rff.linear.glm.cost_model import CostModel
 from dask_rff.linear.glm.gradient import GradientKernel, GradientSums, GradientTask
-from dask_rff.linear.glm.lbfgs import Descent, Evaluation, Inverse, descend
+from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian, LBFGSResult, minimise_lbfgs
 from dask_rff.linear.glm.preconditioner import Preconditioner, PrioritySample
 from dask_rff.numerics.precision import float32_factor_suffices
 from dask_rff.numerics.reduction import NamedArrays, Reduction
@@ -38,7 +38,7 @@ _MIN_MEAN_CURVATURE = 1e-30
 
 
 @dataclass(frozen=True)
-class Problem:
+class GLMProblem:
     """Minimise Σ w ℓ(y, z(x) A + c) + (penalty/2) ‖A‖² over the coefficients A and intercepts c."""
 
     loss: Loss
@@ -50,7 +50,7 @@ class Problem:
     # The limit on evaluations of the gradient.
     max_iter: int = 500
     # Whether `penalty` is only a placeholder, until one is chosen on a sample.
-    finds_penalty: bool = False
+    chooses_penalty: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class GLMFit:
     coef: Array
     intercept: Array
     # The solver's own result, whose point is for the standardised y.
-    lbfgs: Descent
+    lbfgs: LBFGSResult
 
 
 def _cpu_kernel(feature_map: FeatureMap, precision: Precision) -> GradientKernel:
@@ -72,12 +72,12 @@ def _cpu_kernel(feature_map: FeatureMap, precision: Precision) -> GradientKernel
 class GLMObjective:
     """The penalised loss of all rows. It implements the `Objective` of `glm/lbfgs.py`."""
 
-    rows: Reduction[Piece]
+    rows: Reduction[TrainingRows]
     feature_map: FeatureMap
-    # `Loss.posed` gives both the problem's loss and the `responses`, which convert y to the Y of
+    # `Loss.prepare` gives both the problem's loss and the `responses`, which convert y to the Y of
     # that loss: standardised numbers, or one-hot labels.
-    problem: Problem
-    responses: Responses
+    problem: GLMProblem
+    responses: ResponseEncoder
     # It also holds the precision of the passes.
     cost_model: CostModel
     # Returns the function with which tasks compute the gradient, on the CPU or on a GPU.
@@ -93,7 +93,7 @@ class GLMObjective:
         """Run L-BFGS from the best constant model, or from another fit to the same rows."""
         responses = self.responses
         start = self._constant_point() if warm_start is None else warm_start.lbfgs.point
-        result = descend(self, start, self.problem.tol, self.problem.max_iter)
+        result = minimise_lbfgs(self, start, self.problem.tol, self.problem.max_iter)
         # Undo the standardisation of y.
         rescaled = result.point * np.reshape(responses.unit, (-1, 1))
         coef = rescaled[:, :-1]
@@ -104,7 +104,7 @@ class GLMObjective:
         """Return the same objective, with its passes in another precision."""
         return replace(self, cost_model=replace(self.cost_model, precision=precision))
 
-    def is_inexact(self, result: Descent) -> bool:
+    def is_inexact(self, result: LBFGSResult) -> bool:
         """Whether rounding stalled the solver, or float32 gives other scores than float64 does."""
         if result.n_evaluations >= self.problem.max_iter:
             # The solver ran out of passes, which a finer precision would not mend.
@@ -147,7 +147,7 @@ class GLMObjective:
         curvature = np.maximum(sums.curvature, _MIN_MEAN_CURVATURE * total_weight)
         return Evaluation(point, value, gradient, curvature, sums.sample)
 
-    def inverse(self, at: Evaluation) -> Inverse:
+    def inverse(self, at: Evaluation) -> InverseHessian:
         """Build the preconditioner from the rows that this evaluation sampled."""
         sample: PrioritySample = at.sample
         if self._probe_rows is None:
@@ -169,7 +169,7 @@ class GLMObjective:
                 precision=precision,
             )
         # A softmax ignores a shift of all its scores, so steps in that direction are removed.
-        return lambda gradient: self.problem.loss.normalised(preconditioner(gradient))
+        return lambda gradient: self.problem.loss.minimum_norm(preconditioner(gradient))
 
     def _constant_point(self) -> Array:
         """Return the point with zero coefficients that predicts the mean, given an intercept."""

@@ -15,8 +15,8 @@ import numpy as np
 
 from dask_rff.features.base import FeatureMap
 from dask_rff.numerics import lapack
-from dask_rff.numerics.draws import scramble
-from dask_rff.numerics.precision import JITTER, MOST_PENALTIES
+from dask_rff.numerics.draws import hash_integers
+from dask_rff.numerics.precision import JITTER_EPSILONS, MAX_PENALTY_INFLATION
 from dask_rff.utils.arrays import (
     Array,
     Matrix,
@@ -68,7 +68,7 @@ class PrioritySample:
         """Sample up to `size` of these rows, which are numbered from `first_row` in the input."""
         row_numbers = first_row + np.arange(len(curvatures))
         # A hash of the row's number, so that any worker draws the same value.
-        bits = scramble(row_numbers, seed=0) >> np.uint64(64 - _MANTISSA_BITS)
+        bits = hash_integers(row_numbers, seed=0) >> np.uint64(64 - _MANTISSA_BITS)
         uniforms = (bits + 1.0) / 2.0**_MANTISSA_BITS
         return cls(on_host(X), curvatures, uniforms)._keep_highest(size)
 
@@ -142,7 +142,7 @@ class Preconditioner:
         scales = total_curvatures.reshape(n_factors, -1).mean(axis=1)
         weights = sample.weights / scales
 
-        jitter = JITTER * float(np.finfo(precision).eps)
+        jitter = JITTER_EPSILONS * float(np.finfo(precision).eps)
         while True:
             hessians, means = _weighted_cross_products(
                 feature_map, sample.X, weights, centred=centred, precision=precision
@@ -196,7 +196,7 @@ def _factorise_in_place(
         # The trace is about the mean of ‖z‖², and a sampled row has a weight of about `threshold`.
         damping = _DAMPING * threshold * diagonal.sum()
         # More damping than this would make the solver underestimate its error.
-        damping = min(damping, MOST_PENALTIES * penalty)
+        damping = min(damping, MAX_PENALTY_INFLATION * penalty)
         limits = np.finfo(hessian.dtype)
         ridge = np.clip((penalty + damping) / scale, limits.tiny**0.5, limits.max**0.5)
         np.fill_diagonal(hessian, (1 + jitter) * diagonal + ridge)

@@ -21,7 +21,7 @@ from dask_rff.linear.glm.cost_model import (
     CostModel,
     feature_flops,
 )
-from dask_rff.linear.glm.lbfgs import MEMORY
+from dask_rff.linear.glm.lbfgs import DEFAULT_HISTORY_SIZE
 from dask_rff.linear.glm.preconditioner import HESSIAN_BLOCK_ROWS
 from dask_rff.numerics.precision import float32_gradient_suffices
 from dask_rff.utils.arrays import Precision
@@ -120,7 +120,7 @@ class Resources:
         sample_bytes = sizes.sample_size * (sampled_x_bytes + _SAMPLED_ROW_OVERHEAD_BYTES)
         strip_bytes = _FLOAT64_BYTES * _STRIP_ROWS * D
         block_bytes = _HESSIAN_BLOCK_ENTRY_BYTES * HESSIAN_BLOCK_ROWS * D
-        lbfgs_bytes = (2 * MEMORY + _N_DRIVER_COEF_ARRAYS) * coef_bytes
+        lbfgs_bytes = (2 * DEFAULT_HISTORY_SIZE + _N_DRIVER_COEF_ARRAYS) * coef_bytes
         map_bytes = self.job.map_bytes
         needs = MemoryNeeds(
             partial=coef_bytes + sample_bytes,
@@ -138,11 +138,11 @@ class Resources:
         weight_bytes = _FLOAT64_BYTES
         rows_bytes = self.cost_model.n_rows * (self._x_row_bytes + self._y_row_bytes + weight_bytes)
         feature_bytes = self.cost_model.feature_bytes
-        if budget.workers:
+        if budget.n_workers:
             # A cluster's workers manage the cache themselves, and spill it if they must.
             spare_bytes = math.inf
         else:
-            spare_bytes = (free_memory() - budget.driver - budget.worker) / 2
+            spare_bytes = (free_memory() - budget.driver_bytes - budget.worker_bytes) / 2
 
         # Features that need no matrix product, or that a GPU computes, are cheap to recompute.
         are_features_costly = self.job.spec.n_weights > 0 and self.job.options.device == "cpu"
@@ -150,7 +150,7 @@ class Resources:
         features_fit = feature_bytes <= MAX_CACHED_FEATURE_BYTES and total_bytes <= spare_bytes
         if are_features_costly and features_fit:
             return CachePlan("features", int(total_bytes))
-        n_processes = max(budget.workers, 1)
+        n_processes = max(budget.n_workers, 1)
         if rows_bytes <= min(MAX_CACHED_ROW_BYTES * n_processes, spare_bytes):
             return CachePlan("rows", int(rows_bytes))
         return CachePlan(None, 0)

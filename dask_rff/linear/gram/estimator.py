@@ -16,7 +16,7 @@ import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.features.transformer import open_for
+from dask_rff.features.transformer import open_inputs_for
 from dask_rff.fit.estimator import Classifier, Model, Regressor
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
@@ -101,7 +101,7 @@ class GramModel(Model):
             raise ValueError(
                 f"The summary has the classes {sorted(unknown_classes)}, which the model lacks."
             )
-        return moments.over(classes)
+        return moments.with_classes(classes)
 
     def _copy_with_params(self, params: Mapping[str, object]) -> Self:
         """Return an unfitted copy with these parameters. Unlike a clone, it keeps a fitted map."""
@@ -120,7 +120,7 @@ class GramModel(Model):
         if self.__sklearn_is_fitted__():
             batch_summary = self._summarise_batch(X, y, weights, classes)
             return self.fit_gram(self.gram_._add_allowing_overlap(batch_summary))
-        X, y, weights = open_for(self.features, X, y, weights)
+        X, y, weights = open_inputs_for(self.features, X, y, weights)
         job, method = self._method(self._job(X, y, weights, classes))
         return self._assign(run(job, method))
 
@@ -128,8 +128,8 @@ class GramModel(Model):
         self, X: Data, y: Data, weights: Data, classes: Sequence[object] | None
     ) -> Gram:
         """Return the summary of new rows, with the feature map and the precision of the fit."""
-        X = self._wanted.frame(X, y, weights)
-        require_no_other_columns(self._wanted, X, y, weights)
+        X = self._input_request.open_frame(X, y, weights)
+        require_no_other_columns(self._input_request, X, y, weights)
         X, y, weights = self._open_with_targets(X, y, weights)
         read_targets = partial(self._read_targets, classes=classes)
         options = replace(self._options(), precision=self.precision_)

@@ -12,9 +12,9 @@ from os import PathLike
 from sklearn.frozen import FrozenEstimator
 
 from dask_rff.engine.runner import Progress
-from dask_rff.features.fourier import or_default
+from dask_rff.features.fourier import features_or_default
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import Features, open_for, wanted_for
+from dask_rff.features.transformer import Features, open_inputs_for, wanted_by_features
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.plan import Plan
@@ -148,12 +148,12 @@ def _open_job(
     checkpoint: str | PathLike[str] | Location | None,
 ) -> Job:
     """Open and align the inputs, and resolve precision="auto". Reads no rows."""
-    wanted_columns = wanted_for(features)
-    X = wanted_columns.frame(X, y, weights)
+    wanted_columns = wanted_by_features(features)
+    X = wanted_columns.open_frame(X, y, weights)
     # An encoder that is already fitted would silently ignore a column that it does not know.
     require_no_other_columns(wanted_columns, X, y, weights)
-    X, y, weights = open_for(features, X, y, weights)
+    X, y, weights = open_inputs_for(features, X, y, weights)
     read_targets = partial(choose_targets, classes=classes)
-    job = Job.open(X, y, weights, read_targets, or_default(features), options, checkpoint)
+    job = Job.open(X, y, weights, read_targets, features_or_default(features), options, checkpoint)
     resolved_options = replace(job.options, precision=precision_from_input(job))
     return replace(job, options=resolved_options)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
-from dask_rff.engine.runner import Progress, counter
+from dask_rff.engine.runner import Progress, pass_counter
 from dask_rff.engine.sampling import RowDraw, Sample
 from dask_rff.engine.threads import driver_threads
 from dask_rff.features.transformer import map_of
@@ -128,7 +128,7 @@ class OnePassMethod:
         system = System.of(summary._moments, summary.precision, centred=self.solver.centred)
         # Most solves are quick, so even progress=True shows a bar only after a delay.
         progress: Progress = "auto" if self.progress else False
-        with driver_threads(summary.n_components), counter(progress, "Solving") as report:
+        with driver_threads(summary.n_components), pass_counter(progress, "Solving") as report:
             return self.solver.solve(replace(system, start=warm_start, report=report))
 
     def _build_fitted(self, summary: Gram, solved: Solved) -> Fitted:

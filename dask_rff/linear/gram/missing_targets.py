@@ -16,7 +16,7 @@ from dask_rff.engine.rows import Rows
 from dask_rff.features.base import FeatureMap
 from dask_rff.fit.job import Job
 from dask_rff.linear.gram.summary import Gram
-from dask_rff.numerics.targets import checked_entries
+from dask_rff.numerics.targets import split_missing_values
 from dask_rff.utils.arrays import Array, row_slices
 
 # The limit on EM iterations, each of which reads all rows. A heuristic.
@@ -68,7 +68,7 @@ def has_converged(summary: Gram, previous_coef: Array, coef: Array) -> bool:
 def _sum_imputed_targets(raw_map: FeatureMap, raw_coef: Array, rows: Rows) -> Array:
     """Return one task's sums, P×(2 + D), in the columns that are named above."""
     # Y has zeros in place of the missing values, and the mask is sparse.
-    Y, is_missing = checked_entries(rows.y, nonnegative=False)
+    Y, is_missing = split_missing_values(rows.y, nonnegative=False)
     weights = rows.weights_or_ones()
     n_rows, n_outputs = Y.shape
     sums = np.zeros((n_outputs, _SUM_YZ.start + raw_coef.shape[1]))

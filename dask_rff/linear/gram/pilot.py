@@ -19,13 +19,13 @@ from dask_rff.features.base import FeatureMap
 from dask_rff.numerics import lapack
 from dask_rff.numerics.equations import Equations, exceeds
 from dask_rff.numerics.precision import (
-    INTEGER_MARGIN,
+    QUANTISATION_MARGIN,
     TOLERATED_NOISE,
-    chance_pushes,
-    moves_little,
+    perturbation_is_tolerable,
+    random_perturbations,
     rounding_noise,
 )
-from dask_rff.numerics.products import COMMON_ROWS, common_directions
+from dask_rff.numerics.products import N_DEFLATION_ROWS, principal_directions
 from dask_rff.numerics.simd import integers
 from dask_rff.utils.arrays import Array, Precision
 from dask_rff.utils.caching import cached_property
@@ -96,8 +96,8 @@ class Pilot:
         # Random perturbations of G0 of the expected size, and the squared change in the fitted
         # values that they may cause, both for fitted values of norm 1. The pilot allows half of
         # what the final check does.
-        perturbations = chance_pushes(noise, noise_to_signal / n_rows)
-        max_squared_change = (_PREDICTION_TOLERANCE / INTEGER_MARGIN) ** 2 / 2
+        perturbations = random_perturbations(noise, noise_to_signal / n_rows)
+        max_squared_change = (_PREDICTION_TOLERANCE / QUANTISATION_MARGIN) ** 2 / 2
 
         # Along an eigenvector of S with the eigenvalue s, a squared perturbation reaches the fitted
         # values times s / (s + penalty)². That is at most 1 / (4·penalty), which needs no S.
@@ -105,7 +105,9 @@ class Pilot:
             return True
         equations = Equations(self._S, perturbations, perturbations, noise)
         if not self._is_consecutive:
-            return moves_little(equations, self.penalty, perturbations, max_squared_change)
+            return perturbation_is_tolerable(
+                equations, self.penalty, perturbations, max_squared_change
+            )
         # The eigenvalues for all rows may be larger, and the factor above may rise with s. Its
         # upper bound 1 / (s + penalty) can only fall.
         whitened = equations.whiten(self.penalty).target
@@ -134,7 +136,7 @@ class Pilot:
             quantised_squares = centred_squares
             if feature_map.raw.n_common:
                 # The dominant directions of such features are projected out before quantisation.
-                directions = common_directions(Z[:COMMON_ROWS], feature_map.raw.n_common)
+                directions = principal_directions(Z[:N_DEFLATION_ROWS], feature_map.raw.n_common)
                 quantised_squares = self._centred_squares(Z - Z @ directions.T @ directions)
             noise = noise + integers.expected_noise(quantised_squares)
 

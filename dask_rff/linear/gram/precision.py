@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 from scipy.linalg import LinAlgWarning
 
 from dask_rff.engine.rows import Rows
-from dask_rff.engine.sampling import RowDraw, Sample, placing_errors
+from dask_rff.engine.sampling import RowDraw, Sample, locating_row_errors
 from dask_rff.fit.job import Job
 from dask_rff.inputs.opening import is_lazy
 from dask_rff.linear.gram.pilot import Pilot
@@ -186,7 +186,7 @@ def _pilot_rows(job: Job, sample: Sample) -> Rows | None:
     # The first rows may be the Nyström landmarks. Those reach the directions of least variance
     # far more than other rows do, and would make S look better conditioned than it is.
     after_landmarks = slice(job.spec.mixing_order, _pilot_size(job))
-    with placing_errors(sample.numbers_of(draw)):
+    with locating_row_errors(sample.row_numbers_of(draw)):
         Y = trial_responses(rows.y, job.targets)[after_landmarks]
     is_random = draw.given is None
     return Rows(rows.X[after_landmarks], Y, start=None if is_random else 0)

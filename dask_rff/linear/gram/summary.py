@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import format_bytes
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import take_rows
 from dask_rff.features.transformer import Features, map_of
-from dask_rff.fit.plan import as_html, route_text
+from dask_rff.fit.plan import describe_route, html_table
 from dask_rff.inputs.columns import output_order
 from dask_rff.numerics.moments import Moments, merge, remove
 from dask_rff.numerics.precision import ROUNDINGS, warn_if_cancelled
@@ -150,7 +150,7 @@ class Gram:
                 "This summary does not refer to one X: it was combined, pickled or kept by a "
                 "model. Use g.features.transform(X[rows])."
             )
-        dataset = counted(self._source, Runner())
+        dataset = count_rows(self._source, Runner())
         row_numbers = _to_row_numbers(rows, n_rows=dataset.X.shape[0])
         selected = take_rows(dataset, row_numbers, Runner())
         return map_of(self.features).transform(selected.X)
@@ -211,10 +211,10 @@ class Gram:
             "columns": columns,
             "responses": targets,
             "features": f"{self.n_components:,} from {type(self.features).__name__}",
-            "route": f"{route_text(self.method, self.precision)}, in {self.n_blocks:,} blocks",
+            "route": f"{describe_route(self.method, self.precision)}, in {self.n_blocks:,} blocks",
             "size": format_bytes(self._moments.__sizeof__()),
         }
-        return as_html("Gram", table)
+        return html_table("Gram", table)
 
     @property
     def _fingerprints(self) -> tuple[str, ...]:
@@ -263,7 +263,7 @@ class Gram:
         if targets != other_targets:
             raise ValueError(f"One summary's y has {targets} and the other's {other_targets}.")
         order = output_order(self.output_names, other.output_names)
-        return other._moments if order is None else other._moments.reordered(order)
+        return other._moments if order is None else other._moments.reorder_responses(order)
 
 
 def _require_same_features(first: Features, second: Features) -> None:

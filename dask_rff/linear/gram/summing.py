@@ -16,12 +16,12 @@ from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.checkpoints.tree import Checkpoint
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import Budget, MemoryNeeds
-from dask_rff.engine.passes import Pass, counted, run_pass
+from dask_rff.engine.passes import Pass, count_rows, run_pass
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.threads import driver_threads
 from dask_rff.features.base import IdentityMap
-from dask_rff.features.routes.signs import Signed, SignWatcher
+from dask_rff.features.routes.signs import FlaggedPartial, SignWatcher
 from dask_rff.features.transformer import MIXING_MATRICES
 from dask_rff.fit.job import ASSUMED_CLASSES, Job
 from dask_rff.linear.gram.summary import Gram
@@ -87,9 +87,9 @@ class GramPass:
         """Return how the job fits in the memory at hand, or raise MemoryError if it does not."""
         budget = self.job.budget(self.memory_needs(n_matrices))
         n_components = self.job.spec.n_components
-        if n_components > packed.LARGEST_ORDER:
+        if n_components > packed.MAX_ORDER:
             raise ValueError(
-                f"n_components must be at most {packed.LARGEST_ORDER:,}, got {n_components:,}."
+                f"n_components must be at most {packed.MAX_ORDER:,}, got {n_components:,}."
             )
         return budget
 
@@ -111,7 +111,7 @@ class GramPass:
         job = self.job
         if job.checkpoint is not None and not job.dataset.is_counted:
             # A checkpoint identifies its parts by their spans, which needs the chunks' lengths.
-            counted_job = replace(job, dataset=counted(job.dataset, job.runner))
+            counted_job = replace(job, dataset=count_rows(job.dataset, job.runner))
             return GramPass(counted_job).run()
 
         accumulator = self.accumulator
@@ -136,11 +136,11 @@ class GramPass:
             )
             total = checkpoint.run(summing)
 
-        flags = total.negative
+        flags = total.flags
         summary = self.to_summary(self.to_moments(total), flags)
         return summary, bool(flags[_Y_HAS_MISSING])
 
-    def to_moments(self, total: Signed) -> Moments:
+    def to_moments(self, total: FlaggedPartial) -> Moments:
         """Convert the merged partials, which are of the raw features, to the moments of the map."""
         raw_moments = self.accumulator.finish(total)
         with driver_threads(self.job.spec.mixing_order):
@@ -179,5 +179,5 @@ class GramPass:
         }
 
 
-def _summarise_span(accumulator: SignWatcher, rows: Rows) -> Signed:
+def _summarise_span(accumulator: SignWatcher, rows: Rows) -> FlaggedPartial:
     return accumulator(rows.X, rows.y, rows.weights)

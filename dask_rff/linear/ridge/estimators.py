@@ -18,7 +18,7 @@ from dask_rff.engine.runner import Progress
 from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import driver_threads
 from dask_rff.features.transformer import Features, map_of
-from dask_rff.fit.estimator import flattened
+from dask_rff.fit.estimator import squeeze_single_output
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.linear.gram.estimator import GramClassifier, GramModel, GramRegressor
 from dask_rff.linear.gram.summary import Gram
@@ -186,7 +186,7 @@ class KernelRidge(GramRegressor, _RidgeModel):
 
     def _assign(self, fitted: Fitted) -> Self:
         """Adopt a fit, and record the penalty that it used in place of any "auto"."""
-        super()._assign(flattened(fitted))
+        super()._assign(squeeze_single_output(fitted))
         self._solved_by = replace(self._solver(), alpha=self.alpha_)
         return self
 

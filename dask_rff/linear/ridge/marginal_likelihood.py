@@ -46,11 +46,11 @@ class PenaltySearch:
     # The penalty to fit with next.
     penalty: float
     # Its lower and upper bounds.
-    least: float
-    most: float
+    min_penalty: float
+    max_penalty: float
     _previous: _Iterate | None = None
 
-    def moved(self, update: float, *, may_rest: bool = True) -> bool:
+    def advance(self, update: float, *, may_rest: bool = True) -> bool:
         """Step to the next penalty, given MacKay's update of the current one.
 
         Returns False, and leaves `penalty` as it is, once the search has converged. A caller whose
@@ -59,7 +59,7 @@ class PenaltySearch:
         ratio = max(update / self.penalty, _MIN_UPDATE_RATIO)
         current = _Iterate(log_penalty=math.log(self.penalty), log_ratio=math.log(ratio))
         log_step = _clip(current.log_ratio / self._slope(current), -_MAX_LOG_STEP, _MAX_LOG_STEP)
-        next_penalty = _clip(self.penalty * math.exp(log_step), self.least, self.most)
+        next_penalty = _clip(self.penalty * math.exp(log_step), self.min_penalty, self.max_penalty)
         if may_rest and abs(math.log(next_penalty / self.penalty)) < _MIN_LOG_STEP:
             return False
         self._previous = current

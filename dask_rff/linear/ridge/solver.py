@@ -230,7 +230,7 @@ def _choose_penalty(system: System, slack: float) -> tuple[Whitening, float]:
             return whitening, 0.0
         # ‖coef‖² / σ², averaged over the outputs.
         signal_to_noise = np.mean(np.square(coef).sum(axis=1)[varies] / noise_variance[varies])
-        if not search.moved(degrees_of_freedom / max(signal_to_noise, _TINY)):
+        if not search.advance(degrees_of_freedom / max(signal_to_noise, _TINY)):
             break
 
     is_near_lower_bound = search.penalty < 2 * min_penalty

@@ -14,7 +14,7 @@ from sklearn.model_selection import ParameterGrid
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
-from dask_rff.features.transformer import open_for
+from dask_rff.features.transformer import open_inputs_for
 from dask_rff.fit.best_estimator import BestEstimatorMixin
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
@@ -117,7 +117,7 @@ class GramSearchCV(BestEstimatorMixin, MetaEstimatorMixin, BaseEstimator):
         in the scores.
         """
         features = getattr(self.estimator, "features", None)
-        X, y, sample_weight = open_for(features, X, y, sample_weight)
+        X, y, sample_weight = open_inputs_for(features, X, y, sample_weight)
         extra_inputs = {}
         if folds is not None:
             extra_inputs["folds"] = open_vector(folds, "folds", _FOLD_DTYPE_KINDS)

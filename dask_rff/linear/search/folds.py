@@ -18,11 +18,11 @@ from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
-from dask_rff.features.routes.signs import Signed, SignWatcher
+from dask_rff.features.routes.signs import FlaggedPartial, SignWatcher
 from dask_rff.inputs.opening import Source
 from dask_rff.numerics.moments import Moments, merge
 from dask_rff.numerics.splitter import Splitter
-from dask_rff.numerics.targets import number_labels
+from dask_rff.numerics.targets import factorise_labels
 from dask_rff.utils.arrays import Array, RowError, dense
 
 # The value in `folds=` of a row that is in every training set and is never scored, as in
@@ -72,14 +72,14 @@ class Folds:
     def assign(self, rows: Rows) -> tuple[tuple[FoldName, ...], Array]:
         """Return the names of some folds, and for each of these rows an index into those names."""
         if self.splitter is None:
-            return number_labels(rows.folds, "folds")
+            return factorise_labels(rows.folds, "folds")
         assert rows.start is not None
         row_numbers = rows.start + np.arange(rows.X.shape[0])
         return self.names, self.splitter.by_row(row_numbers)
 
 
 def _distinct_folds(rows: Rows) -> frozenset[FoldName]:
-    names, _ = number_labels(rows.folds, "folds")
+    names, _ = factorise_labels(rows.folds, "folds")
     _check_fold_count(len(names))
     return frozenset(names)
 
@@ -104,7 +104,7 @@ def _check_fold_count(n_folds: int) -> None:
 # The unfinished summaries of some rows, by (the index of a feature map in its pass, fold). A fold
 # without any of those rows has no entry. The keys are plain tuples, since a cluster's
 # serialisation would strip the names from a NamedTuple.
-Partials: TypeAlias = dict[tuple[int, FoldName], Signed]
+Partials: TypeAlias = dict[tuple[int, FoldName], FlaggedPartial]
 
 
 @dataclass(frozen=True)
@@ -169,8 +169,8 @@ class FoldMoments:
                 )
         if total.classes is not None:
             # A fold knows only the classes of its own rows.
-            validation = [fold.over(total.classes) for fold in validation]
-            train_only = train_only.over(total.classes)
+            validation = [fold.with_classes(total.classes) for fold in validation]
+            train_only = train_only.with_classes(total.classes)
         return cls(validation, train_only, total)
 
     def splits(self) -> Iterator[tuple[Moments, Moments]]:

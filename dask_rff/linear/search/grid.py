@@ -16,7 +16,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import ParameterGrid
 
 from dask_rff.features.base import FeatureMap
-from dask_rff.features.transformer import own_copy
+from dask_rff.features.transformer import copy_features_for_job
 from dask_rff.fit.job import Job
 from dask_rff.inputs.opening import Input
 from dask_rff.linear.gram.estimator import GramModel
@@ -73,7 +73,7 @@ def build_candidates(
         solver_params, map_params = _split_params(params)
         features = job.features
         if map_params:
-            features = own_copy(clone(features).set_params(**map_params), X)
+            features = copy_features_for_job(clone(features).set_params(**map_params), X)
         solver = estimator._copy_with_params(solver_params)._solver()
         candidates.append(Candidate(index, params, solver, job.with_map(features)))
     if not candidates:
@@ -116,7 +116,7 @@ def narrow_moments(moments: Moments, widest_map: FeatureMap, n_components: int) 
     if n_components >= widest_map.n_components:
         return moments
     columns, scale = widest_map.leading(n_components)
-    return moments.selected(columns, scale)
+    return moments.select_features(columns, scale)
 
 
 def widen_coef(coef: Array, widest_map: FeatureMap) -> Array:

@@ -15,7 +15,7 @@ from operator import add
 
 import numpy as np
 
-from dask_rff.engine.passes import counted
+from dask_rff.engine.passes import count_rows
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
@@ -91,7 +91,7 @@ class SearchMethod:
         """
         if self._folds.splitter is not None:
             # Random folds follow from the rows' numbers, which needs the lengths of the chunks.
-            job = replace(job, dataset=counted(job.dataset, job.runner))
+            job = replace(job, dataset=count_rows(job.dataset, job.runner))
         self._sample = sample
         self._schedule = self._build_schedule(job)
         return self._schedule.jobs
@@ -148,7 +148,7 @@ class SearchMethod:
         """
         names = [name for index, name in partials if index == map_index]
         # Whether any fold met a negative or a missing value.
-        flags: Array = np.any([partials[map_index, name].negative for name in names], axis=0)
+        flags: Array = np.any([partials[map_index, name].flags for name in names], axis=0)
         moments_by_fold = {
             name: gram_pass.to_moments(partials.pop((map_index, name))) for name in names
         }

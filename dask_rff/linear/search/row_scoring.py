@@ -103,7 +103,7 @@ class FoldScorer:
         """Return the weighted sum of the rows' scores, for each candidate in this predictor."""
         n_candidates = len(predictor.coef) // self.n_outputs
         totals = np.zeros(n_candidates)
-        for batch in predictor.steps(X):
+        for batch in predictor.batches(X):
             y = self._in_form_of_y(dense(Y[batch]))
             outputs_by_candidate = np.split(predictor.outputs(X[batch]), n_candidates, axis=1)
             for candidate, outputs in enumerate(outputs_by_candidate):

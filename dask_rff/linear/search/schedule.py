@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_rff.engine.memory import Budget, MemoryNeeds, budget
+from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
 from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.linear.gram.summing import GramPass
@@ -60,7 +60,7 @@ class Schedule:
         task_sizes = [
             family_job.route.task_size(max_components, folds.n_summaries) for family_job in jobs
         ]
-        task_size = max(task_sizes, key=lambda size: size.longest)
+        task_size = max(task_sizes, key=lambda size: size.max_rows)
         return cls(families, jobs, folds, task_size, keeps_fits)
 
     def family_of(self, job: Job) -> list[Candidate]:
@@ -123,7 +123,7 @@ class Schedule:
             shared=sum(needs.shared for needs in needs_by_job),
             per_row=max(needs.per_row for needs in needs_by_job) + dataset.row_bytes,
         )
-        return budget(dataset, self.task_size, batch_needs)
+        return plan_budget(dataset, self.task_size, batch_needs)
 
     def _kept_bytes(self) -> float:
         """Return the size of what waits for the scoring pass: each family's summary and fits."""

@@ -12,9 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from dask.system import CPU_COUNT
-
-from dask_rff.engine.threads import driver_threads, one_blas_thread
+from dask_rff.engine.threads import N_CORES, driver_threads, one_blas_thread
 from dask_rff.features.base import FeatureMap
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.linear.gram.system import Solved, Solver, System, sum_squared_errors
@@ -61,7 +59,7 @@ def n_parallel_folds(n_components: int, n_folds: int) -> int:
     """Return how many folds are solved at once."""
     if n_components > _MAX_COMPONENTS_FOR_PARALLEL_FOLDS:
         return 1
-    return min(CPU_COUNT, n_folds, _MAX_PARALLEL_FOLDS)
+    return min(N_CORES, n_folds, _MAX_PARALLEL_FOLDS)
 
 
 def shares_factorisation(candidates: Sequence[Candidate]) -> bool:

@@ -19,7 +19,7 @@ Function: TypeAlias = Callable[[Value], list[Value]]
 
 # By the bits of the float, the least x for which exp(x) is computed. Products of smaller results
 # would be subnormal numbers, which are many times slower.
-SMALLEST_EXPONENT = {32: -40.0, 64: -300.0}
+MIN_EXPONENT = {32: -40.0, 64: -300.0}
 # For these values of nu, the Matérn kernel is p(s) exp(-s), where s is the scaled distance. These
 # are the coefficients of the polynomial p, from the constant upwards.
 MATERN_POLYNOMIALS = {0.5: [1.0], 1.5: [1.0, 1.0], 2.5: [1.0, 1.0, 1 / 3]}
@@ -92,7 +92,7 @@ def _sine_of_small_turns(turns: Value) -> Value:
 
 def _cap_distance(distance: Value) -> Value:
     # NaN, which only the overflow of a huge distance gives, is capped too.
-    return distance.at_most(-SMALLEST_EXPONENT[distance.finfo.bits])
+    return distance.at_most(-MIN_EXPONENT[distance.finfo.bits])
 
 
 def _exp_of_negative(x: Value) -> Value:

@@ -83,14 +83,14 @@ def best_instruction() -> Instruction | None:
     return None
 
 
-def rows_at_once(bits: int) -> int:
+def max_rows_per_step(bits: int) -> int:
     """Return the largest number of rows that share their quantisation steps."""
     return _MAX_WORDS * _WORD_BITS // bits
 
 
 def expected_noise(squares: Array) -> Array:
     """Predict `QuantisedProducts.noise` at 16 bits, for features with these sums of squares."""
-    return squares * rows_at_once(16) / (_UNIFORM_VARIANCE_DIVISOR * _MAX_NORM**2)
+    return squares * max_rows_per_step(16) / (_UNIFORM_VARIANCE_DIVISOR * _MAX_NORM**2)
 
 
 class QuantisedProducts:

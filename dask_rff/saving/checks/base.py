@@ -37,7 +37,7 @@ _MIN_INTEGER = -(2**63)
 _MAX_INTEGER = 2**64 - 1
 
 
-def layout_of(cls: type) -> Callable[[CheckT], CheckT]:
+def layout_check(cls: type) -> Callable[[CheckT], CheckT]:
     """Return a decorator that registers a layout check for a class and its subclasses.
 
     The check runs before any array is read, so it must not look at the entries of arrays.
@@ -45,7 +45,7 @@ def layout_of(cls: type) -> Callable[[CheckT], CheckT]:
     return _registering_in(_LAYOUT_CHECKS[cls])
 
 
-def entries_of(cls: type) -> Callable[[CheckT], CheckT]:
+def entry_check(cls: type) -> Callable[[CheckT], CheckT]:
     """Return a decorator that registers an entry check, which runs once the arrays are read."""
     return _registering_in(_ENTRY_CHECKS[cls])
 

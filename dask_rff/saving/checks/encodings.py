@@ -6,37 +6,39 @@ was read from a file satisfies the invariants on which that class relies.
 
 import numpy as np
 
-from dask_rff.encoding.columns import Dates, Levels, Numbers
+from dask_rff.encoding.categorical_column import CategoricalColumn
+from dask_rff.encoding.date_column import DateColumn
 from dask_rff.encoding.means import N_FOLDS, TargetMeans
+from dask_rff.encoding.numeric_column import NumericColumn
 from dask_rff.encoding.scaling import NumericScaler
 from dask_rff.encoding.table import Encoding
-from dask_rff.encoding.words import N_HASHES, Words
+from dask_rff.encoding.words import N_HASHES, TextColumn
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.grammar.dates import ORDERS
-from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.saving.checks.base import (
-    entries_of,
-    layout_of,
+    entry_check,
+    layout_check,
     require,
     require_array,
     require_positions,
     require_positive,
 )
-from dask_rff.tabular.columns.codes import Coded, possible_parts
+from dask_rff.tabular.columns.codes import CodedEncoding, possible_parts
 
 
-@layout_of(Spelling)
-def _check_spelling(spelling: Spelling) -> None:
+@layout_check(ColumnFormat)
+def _check_spelling(column_format: ColumnFormat) -> None:
     """A date's style is an order such as "dmy" or a strptime format. Others have one character."""
-    style = spelling.style
-    if spelling.kind == "date":
+    style = column_format.style
+    if column_format.kind == "date":
         is_known_style = style in ("", *ORDERS) or "%" in style
-        is_known_zone = spelling.unit in ("", "UTC")
-        require(is_known_style and is_known_zone, f"{spelling} is not a known date format")
+        is_known_zone = column_format.unit in ("", "UTC")
+        require(is_known_style and is_known_zone, f"{column_format} is not a known date format")
     else:
-        require(len(style) <= 1, f"{spelling} has an unknown style")
+        require(len(style) <= 1, f"{column_format} has an unknown style")
 
 
-@layout_of(NumericScaler)
+@layout_check(NumericScaler)
 def _check_scaler(scaler: NumericScaler) -> None:
     """Require finite parameters, and one rank for each knot."""
     require_positive("the standard deviation of a column", scaler.std)
@@ -45,36 +47,36 @@ def _check_scaler(scaler: NumericScaler) -> None:
     require(np.isfinite([scaler.mean, *knots, *ranks]).all(), "a column's scale is not finite")
 
 
-@layout_of(Numbers)
-def _check_numeric_column(column: Numbers) -> None:
+@layout_check(NumericColumn)
+def _check_numeric_column(column: NumericColumn) -> None:
     """Require a numeric format and, if values have target means, at least one such value."""
-    require(column.spelling.family == "number", "a numeric column has another type's format")
+    require(column.column_format.family == "number", "a numeric column has another type's format")
     if column.group_values is not None:
         [n_values] = require_array("the repeated values", column.group_values, (None,))
         require(n_values > 0, "a column has no repeated values")
 
 
-@layout_of(Dates)
-def _check_date_column(column: Dates) -> None:
+@layout_check(DateColumn)
+def _check_date_column(column: DateColumn) -> None:
     """Require a date format, some feature and, if days have target means, at least one such day."""
-    require(column.spelling.family == "date", "a date column has another type's format")
+    require(column.column_format.family == "date", "a date column has another type's format")
     require(column.suffixes, "a date column gives no features")
     if column.group_days is not None:
         [n_days] = require_array("the repeated days", column.group_days, (None,))
         require(n_days > 0, "a column has no repeated days")
 
 
-@layout_of(Levels)
-def _check_categorical_column(column: Levels) -> None:
+@layout_check(CategoricalColumn)
+def _check_categorical_column(column: CategoricalColumn) -> None:
     """Categories with indicators are among the stored ones, and those among the non-singletons."""
     n_storable = column.n_seen - column.n_singletons
-    are_nested = 1 <= column.n_indicators <= len(column.levels) <= n_storable
+    are_nested = 1 <= column.n_indicators <= len(column.categories) <= n_storable
     require(are_nested and column.n_singletons >= 0, "a column's counts of categories disagree")
     require(0 <= column.coverage <= 1, "the coverage of a column's categories is not in [0, 1]")
 
 
-@layout_of(Words)
-def _check_text_column(column: Words) -> None:
+@layout_check(TextColumn)
+def _check_text_column(column: TextColumn) -> None:
     """Require a hash, an inverse document frequency and a row of coefficients for each term."""
     [n_terms] = require_array("the hashes of words", column.hashes, (None,), kinds="iu")
     require_array("the inverse document frequencies", column.idf, (n_terms,))
@@ -82,8 +84,8 @@ def _check_text_column(column: Words) -> None:
     require(column.coef.size > 0, "a text column has no words")
 
 
-@entries_of(Words)
-def _check_word_hashes(column: Words) -> None:
+@entry_check(TextColumn)
+def _check_word_hashes(column: TextColumn) -> None:
     """Terms are found by binary search, so the hashes must be increasing and in range."""
     hashes = column.hashes
     is_increasing = (hashes[1:] > hashes[:-1]).all()
@@ -91,7 +93,7 @@ def _check_word_hashes(column: Words) -> None:
     require(is_increasing and is_in_range, "word hashes are out of order or out of range")
 
 
-@layout_of(TargetMeans)
+@layout_check(TargetMeans)
 def _check_target_means(means: TargetMeans) -> None:
     """Check what needs no knowledge of the columns. `_check_encoding` checks the tables' shapes."""
     require(len(means.input_positions) == len(means.tables) > 0, "target means lack a table")
@@ -100,7 +102,7 @@ def _check_target_means(means: TargetMeans) -> None:
     require(all(salt >= 0 for salt in means.salts or ()), "a hash salt is negative")
 
 
-@layout_of(Encoding)
+@layout_check(Encoding)
 def _check_encoding(encoding: Encoding) -> None:
     """Require some feature, and names and target means that match the columns."""
     columns = encoding.columns
@@ -122,8 +124,8 @@ def _check_encoding(encoding: Encoding) -> None:
     require(n_features > 0, "an encoding gives no features")
 
 
-@layout_of(Coded)
-def _check_coded_encoding(encoding: Coded) -> None:
+@layout_check(CodedEncoding)
+def _check_coded_encoding(encoding: CodedEncoding) -> None:
     """Each code is a distinct (input column, part) that suits the column, sorted by column."""
     positions = [position for position, _ in encoding.codes]
     require_positions("a coded column", positions, len(encoding.columns))

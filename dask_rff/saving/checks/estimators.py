@@ -18,14 +18,14 @@ from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.runner import checked_progress
-from dask_rff.factors.estimators.base import FactorClassifier, Factors
+from dask_rff.factors.estimators.base import FactorClassifier, FactorModel
 from dask_rff.factors.estimators.nmf import NMF
 from dask_rff.factors.estimators.parts import LOSSES
 from dask_rff.features.base import FeatureMap
 from dask_rff.features.transformer import Features
 from dask_rff.fit.estimator import Model
 from dask_rff.fit.predictor import Predictor
-from dask_rff.inputs.delimited.options import Reading
+from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.schema import Estimator
 from dask_rff.linear.gram.estimator import GramModel
 from dask_rff.linear.gram.summary import Gram
@@ -34,7 +34,7 @@ from dask_rff.linear.ridge.solver import RidgeSolver
 from dask_rff.linear.search.estimator import GramSearchCV
 from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.saving.checks.base import (
-    layout_of,
+    layout_check,
     require,
     require_array,
     require_per_output,
@@ -42,11 +42,11 @@ from dask_rff.saving.checks.base import (
     require_type,
 )
 from dask_rff.saving.checks.maps import require_classes, require_input_width
-from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.utils.saved import saved_fields
 
 # Saved attributes that an unfitted estimator may have too.
-_NOT_FITTED_ATTRIBUTES = {"_reading", "_encoder", "_sklearn_output_config"}
+_NOT_FITTED_ATTRIBUTES = {"_table_format", "_encoder", "_sklearn_output_config"}
 
 
 def has_fitted_fields(estimator: object) -> bool:
@@ -62,10 +62,10 @@ def require_fitted(name: str, estimator: object, cls: object) -> None:
     check_is_fitted(estimator)
 
 
-@layout_of(Estimator)
+@layout_check(Estimator)
 def _check_input_schema(estimator: Estimator) -> None:
     """Check what every estimator records of its input: the reading options and the columns."""
-    require_type("how the table was read", estimator._reading, Reading | None)
+    require_type("how the table was read", estimator._table_format, TableFormat | None)
     output_config = getattr(estimator, "_sklearn_output_config", {})
     require_type("the choice of set_output", output_config, dict[str, str])
     if not has_fitted_fields(estimator):
@@ -78,14 +78,14 @@ def _check_input_schema(estimator: Estimator) -> None:
         require_type("feature_names_in_", names.tolist(), list[str])
 
 
-@layout_of(TableEncoder)
+@layout_check(TableEncoder)
 def _check_table_encoder(encoder: TableEncoder) -> None:
     if has_fitted_fields(encoder):
         require_type("the encoding", encoder._fitted_encoding, Encoding)
         _require_encoding_fits(encoder._fitted_encoding, encoder)
 
 
-@layout_of(Features)
+@layout_check(Features)
 def _check_feature_transformer(features: Features) -> None:
     """Require a feature map that takes the transformer's columns, after any encoding."""
     if not has_fitted_fields(features):
@@ -96,7 +96,7 @@ def _check_feature_transformer(features: Features) -> None:
     _require_map_fits(features._map, features._encoding, features)
 
 
-@layout_of(Gram)
+@layout_check(Gram)
 def _check_summary(gram: Gram) -> None:
     """Require that a summary's moments match its feature map and its description of y."""
     require_fitted("the map of a summary", gram.features, Features)
@@ -112,7 +112,7 @@ def _check_summary(gram: Gram) -> None:
         require(len(gram.output_names) == n_outputs, "the outputs and their names do not match")
 
 
-@layout_of(Model)
+@layout_check(Model)
 def _check_model(model: Model) -> None:
     """Check what all models on a feature map share.
 
@@ -138,7 +138,7 @@ def _check_model_inputs(model: Model) -> None:
     features = model.features_
     # A self-tuning model appends integer codes for its trees, which the feature map does not see.
     encoding = predictor.encoding
-    map_encoding = encoding.plain if isinstance(encoding, Coded) else encoding
+    map_encoding = encoding.plain if isinstance(encoding, CodedEncoding) else encoding
     assert isinstance(map_encoding, Encoding | None)
 
     _require_map_fits(predictor.feature_map, map_encoding, model)
@@ -165,7 +165,7 @@ def _check_model_coefficients(model: Model) -> None:
         require_array("coef_", model.coef_, (n_features,))
         n_coef_rows = 1
 
-    if isinstance(model, Factors):
+    if isinstance(model, FactorModel):
         # A factorisation has a row of coefficients for each part, and a basis of outputs × parts.
         require(is_matrix and n_coef_rows > 0, "a factorisation has no parts")
         require_array("basis_", model.basis_, (n_outputs, n_coef_rows))
@@ -179,7 +179,7 @@ def _check_model_coefficients(model: Model) -> None:
     require_per_output("intercept_", model.intercept_, n_coef_rows)
 
 
-@layout_of(GramModel)
+@layout_check(GramModel)
 def _check_gram_model(model: GramModel) -> None:
     """Require that the summary which a model keeps for `partial_fit` has the model's dimensions."""
     if not has_fitted_fields(model):
@@ -201,21 +201,21 @@ def _check_gram_model(model: GramModel) -> None:
     )
 
 
-@layout_of(KernelRidge)
+@layout_check(KernelRidge)
 def _check_ridge(model: KernelRidge) -> None:
     if has_fitted_fields(model):
         require_type("the settings of the solve", model._solved_by, RidgeSolver)
         require(0 <= model._solved_by.penalty < np.inf, "the penalty is out of range")
 
 
-@layout_of(FactorClassifier)
+@layout_check(FactorClassifier)
 def _check_factor_classifier(model: FactorClassifier) -> None:
     if has_fitted_fields(model):
         # This validates the parameter that every prediction reads again.
-        model._clips()
+        model._clips_probabilities()
 
 
-@layout_of(NMF)
+@layout_check(NMF)
 def _check_nmf(model: NMF) -> None:
     """Require a basis of columns × parts, with at least one part, and a known loss."""
     if has_fitted_fields(model):
@@ -224,7 +224,7 @@ def _check_nmf(model: NMF) -> None:
         require(model.loss_ in LOSSES, "loss_ is unknown")
 
 
-@layout_of(DiffusionMap)
+@layout_check(DiffusionMap)
 def _check_diffusion_map(model: DiffusionMap) -> None:
     """Require a geometry, with a row of the input's width for each landmark."""
     if not has_fitted_fields(model):
@@ -236,13 +236,13 @@ def _check_diffusion_map(model: DiffusionMap) -> None:
     require_array("landmarks_", model.landmarks_, (n_landmarks, model.n_features_in_))
 
 
-@layout_of(DiffusionClassifier)
+@layout_check(DiffusionClassifier)
 def _check_diffusion_classifier(model: DiffusionClassifier) -> None:
     """Require two or more classes, and a head that maps the diffusion coordinates to them."""
     if not has_fitted_fields(model):
         return
     # This validates the parameters that every prediction reads again.
-    model._panel_settings()
+    model._checked_panel_settings()
     [n_classes] = require_array("classes_", model.classes_, (None,), kinds="biufOSU")
     require(n_classes >= 2, "a classifier has fewer than two classes")
     # Numeric labels are still placeholders here, so only the others can be compared.
@@ -260,7 +260,7 @@ def _check_diffusion_classifier(model: DiffusionClassifier) -> None:
     require_array("the head's scale", head.scale, (n_coordinates,))
 
 
-@layout_of(GramSearchCV)
+@layout_check(GramSearchCV)
 def _check_search(search: GramSearchCV) -> None:
     """Require a fitted best estimator of the searched class, and results of the right types."""
     if not has_fitted_fields(search):

@@ -14,7 +14,7 @@ from dask_rff.numerics.moments import Moments
 from dask_rff.numerics.packed import packed_size
 from dask_rff.numerics.targets import Classes, Targets, check_classes
 from dask_rff.saving.checks.base import (
-    layout_of,
+    layout_check,
     require,
     require_array,
     require_optional_array,
@@ -44,12 +44,12 @@ def require_classes(classes: Classes | None, n_outputs: int) -> None:
         require(len(check_classes(classes)) == n_outputs, "the classes do not match the outputs")
 
 
-@layout_of(IdentityMap)
+@layout_check(IdentityMap)
 def _check_identity_map(feature_map: IdentityMap) -> None:
     require_positive("the number of inputs", feature_map.n_inputs)
 
 
-@layout_of(FourierMap)
+@layout_check(FourierMap)
 def _check_fourier_map(feature_map: FourierMap) -> None:
     """The frequencies are inputs × frequencies, and the other arrays match one of those axes."""
     n_inputs, n_frequencies = require_array("the frequencies", feature_map.source, (None, None))
@@ -59,7 +59,7 @@ def _check_fourier_map(feature_map: FourierMap) -> None:
     require_optional_array("the scale of the columns", feature_map.scale, (n_inputs,))
 
 
-@layout_of(LandmarkKernel)
+@layout_check(LandmarkKernel)
 def _check_landmark_kernel(kernel: LandmarkKernel) -> None:
     """The landmarks are landmarks × inputs, and the kernel is a known one with valid parameters."""
     n_landmarks, n_inputs = require_array("the landmarks", kernel.landmarks, (None, None))
@@ -70,7 +70,7 @@ def _check_landmark_kernel(kernel: LandmarkKernel) -> None:
     require_positive("nu", kernel.nu)
 
 
-@layout_of(NystromMap)
+@layout_check(NystromMap)
 def _check_nystrom_map(feature_map: NystromMap) -> None:
     """The inverse square root of the landmarks' kernel matrix is landmarks × at most as many."""
     n_landmarks = feature_map.kernel.n_components
@@ -80,33 +80,35 @@ def _check_nystrom_map(feature_map: NystromMap) -> None:
     )
 
 
-@layout_of(DiffusionSettings)
+@layout_check(DiffusionSettings)
 def _check_diffusion_settings(settings: DiffusionSettings) -> None:
     require_positive("n_components", settings.n_components)
     require_positive("eps", settings.eps)
 
 
-@layout_of(Geometry)
+@layout_check(Geometry)
 def _check_geometry(geometry: Geometry) -> None:
     """Require consistent numbers of landmarks, input columns and eigenvectors."""
     n_landmarks, n_inputs = require_array("the landmarks", geometry.landmarks, (None, None))
     require(n_landmarks > 0 and n_inputs > 0, "a diffusion map has no landmarks")
-    require_array("the landmarks' presence", geometry.positive, (n_landmarks, n_inputs), kinds="b")
+    require_array(
+        "the landmarks' presence", geometry.is_detected, (n_landmarks, n_inputs), kinds="b"
+    )
     [n_eigenvalues] = require_array("the eigenvalues", geometry.eigenvalues, (None,))
     require_array("the eigenvectors", geometry.modes, (n_landmarks, n_eigenvalues))
-    require_optional_array("the features in use", geometry.used, (n_inputs,), kinds="b")
-    require_optional_array("the mean reads", geometry.reads, (n_inputs,))
+    require_optional_array("the features in use", geometry.feature_mask, (n_inputs,), kinds="b")
+    require_optional_array("the mean reads", geometry.target_reads, (n_inputs,))
     require_positive("gamma", geometry.gamma)
 
 
-@layout_of(Targets)
+@layout_check(Targets)
 def _check_targets(targets: Targets) -> None:
     """There are classes exactly if y holds labels."""
     has_classes = targets.classes is not None
     require(targets.labels == has_classes, "labels and classes do not match")
 
 
-@layout_of(Moments)
+@layout_check(Moments)
 def _check_moments(moments: Moments) -> None:
     """Require that every mean and sum of products is for the same features and outputs."""
     [n_features] = require_array("the mean of the features", moments.z_mean, (None,))

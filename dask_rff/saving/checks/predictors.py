@@ -3,11 +3,11 @@
 import numpy as np
 
 from dask_rff.encoding.table import Encoding
-from dask_rff.fit.losses import Bounded, Tweedie
+from dask_rff.fit.losses import ClippedLink, Tweedie
 from dask_rff.fit.predictor import Predictor
 from dask_rff.saving.checks.base import (
-    entries_of,
-    layout_of,
+    entry_check,
+    layout_check,
     require,
     require_array,
     require_optional_array,
@@ -23,7 +23,7 @@ from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.tabular.predictor import TabularPredictor
 
 
-@layout_of(Axis)
+@layout_check(Axis)
 def _axis(axis: Axis) -> None:
     require(axis.kind in ("ranked", "ordered", "exact"), f"the axis {axis.kind!r} is unknown")
     n_bins = 0 if axis.kind == "exact" else len(axis.knots) + 1
@@ -32,12 +32,12 @@ def _axis(axis: Axis) -> None:
     require_positions("a bin", axis.bins, BINS)
 
 
-@layout_of(Axes)
+@layout_check(Axes)
 def _axes(axes: Axes) -> None:
     require(axes.axes, "the trees and grids have no axes")
 
 
-@layout_of(Cells)
+@layout_check(Cells)
 def _cells(cells: Cells) -> None:
     require(len(cells.grids) == len(cells.sizes) == len(cells.gains), "the grids do not match")
     require(min(cells.sizes, default=0) >= 0, "a grid has a negative size")
@@ -60,7 +60,7 @@ def _cells(cells: Cells) -> None:
     require(cells.values.dtype in (np.float32, np.float64), "the cells have another precision")
 
 
-@entries_of(Cells)
+@entry_check(Cells)
 def _splits(cells: Cells) -> None:
     for array in (*cells.forests, cells.values):
         require(array.flags.c_contiguous, "the trees or their values are not in row order")
@@ -69,19 +69,19 @@ def _splits(cells: Cells) -> None:
         require_positions("the axis of a split", [axes.min(), axes.max()], len(cells.axes.axes))
 
 
-@layout_of(Forecast)
+@layout_check(Forecast)
 def _forecast(forecast: Forecast) -> None:
     [n_times] = require_array("the times of a forecast", forecast.times, (None,))
     require(n_times >= 2, "a forecast has no span of time")
     require_array("the encoded times of a forecast", forecast.standardised_times, (n_times,))
 
 
-@layout_of(Tweedie)
+@layout_check(Tweedie)
 def _tweedie(loss: Tweedie) -> None:
     require(1 < loss.power <= 2, f"the power of a Tweedie loss is {loss.power}")
 
 
-@layout_of(Predictor)
+@layout_check(Predictor)
 def _predictor(predictor: Predictor) -> None:
     feature_map = predictor.feature_map
     targets = predictor.targets
@@ -96,8 +96,8 @@ def _predictor(predictor: Predictor) -> None:
     require_classes(targets.classes, n_outputs)
     require(n_outputs == 1 or not targets.flat, "a vector y has several outputs")
     require(targets.names is None or len(targets.names) == n_outputs, "an output lacks its name")
-    if isinstance(predictor.link, Bounded):
-        require(not isinstance(predictor.link.inner, Bounded), "a link is bounded twice")
+    if isinstance(predictor.link, ClippedLink):
+        require(not isinstance(predictor.link.inner, ClippedLink), "a link is bounded twice")
         require_per_output("the lower bound", predictor.link.lowest, n_outputs)
         require_per_output("the upper bound", predictor.link.highest, n_outputs)
 

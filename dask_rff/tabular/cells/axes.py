@@ -15,7 +15,7 @@ from dask_rff.numerics.microaggregation import point_between
 from dask_rff.tabular.cells.compiled import BINS
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 # Rarer categories share one bin in trees, since their means are mostly noise. A heuristic.
@@ -69,7 +69,7 @@ class Axes:
     axes: tuple[Axis, ...]
     n_kernel_columns: int
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     @classmethod
     def learn(

@@ -58,7 +58,7 @@ class BinnedRows:
     def derivatives(self, scores: Array) -> Array:
         """Return n×2×P: each row's weighted gradients, and then its weighted Hessians."""
         self.check_interrupt()
-        gradients, hessians = self.loss.newton_terms(self.Y, scores)
+        gradients, hessians = self.loss.newton_derivatives(self.Y, scores)
         derivatives = np.empty((len(scores), 2, scores.shape[1]))
         np.multiply(gradients, self.weights[:, None], out=derivatives[:, 0])
         np.multiply(hessians, self.weights[:, None], out=derivatives[:, 1])

@@ -14,7 +14,7 @@ from dask_rff.tabular.cells.axes import Axes
 from dask_rff.tabular.cells.lookup import Grid, GridIndex, add_cell_values, find_leaves
 from dask_rff.utils.arrays import Array, row_slices
 from dask_rff.utils.caching import cached_property
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 # The documented limit on the grids' cells times outputs. At 12 bytes each, it is 50 MB.
@@ -47,7 +47,7 @@ class Cells:
     # Cells × outputs, in float32.
     values: Array
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     @property
     def n_outputs(self) -> int:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dask_rff.fit.losses import Loss
-from dask_rff.linear.glm.lbfgs import Evaluation, Inverse, descend
+from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian, minimise_lbfgs
 from dask_rff.numerics.reduction import NamedArrays, Reduction
 from dask_rff.tabular.cells.lookup import Grid, add_cell_values, add_to_cells, cell_keys
 from dask_rff.tabular.cells.predictor import MAX_CELLS, ROWS_PER_BATCH, Cells
@@ -158,7 +158,7 @@ def update_values(
     """Minimise this module's objective by L-BFGS, and add the new rows to the precision."""
     objective = _UpdateObjective(grids, precision.cells, loss, rows)
     no_change = np.zeros_like(grids.values)
-    change = descend(objective, no_change, _TOLERANCE, max_passes, _LBFGS_MEMORY).point
+    change = minimise_lbfgs(objective, no_change, _TOLERANCE, max_passes, _LBFGS_MEMORY).point
     cell_precisions = precision.cells + objective.cell_hessians
     return objective.grids_at(change), replace(precision, cells=cell_precisions)
 
@@ -200,7 +200,7 @@ class _UpdateObjective:
             hessians if with_sample else None,
         )
 
-    def inverse(self, at: Evaluation) -> Inverse:
+    def inverse(self, at: Evaluation) -> InverseHessian:
         """Return a diagonal preconditioner, damped since all of a row's cells fit its residual."""
         self.cell_hessians = at.sample
         diagonal = self.cell_precisions + math.sqrt(len(self.grids.grids)) * at.sample
@@ -234,7 +234,7 @@ class _CellDerivatives:
                 add_cell_values(scores, self.grids.values, cells)
 
             total_loss += float(weights @ self.loss.value(Y, scores).sum(axis=1))
-            derivatives = weights[:, None] * np.hstack(self.loss.newton_terms(Y, scores))
+            derivatives = weights[:, None] * np.hstack(self.loss.newton_derivatives(Y, scores))
             total_hessian += derivatives[:, n_outputs:].sum()
             entries = np.ascontiguousarray(derivatives[:, :width])
             all_rows = np.array([[0, len(Y)]], np.int64)

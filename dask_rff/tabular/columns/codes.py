@@ -25,17 +25,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.encoding import cells
-from dask_rff.encoding.columns import Column, Dates, Levels, Numbers
+from dask_rff.encoding import column_values as cells
+from dask_rff.encoding.categorical_column import CategoricalColumn
+from dask_rff.encoding.columns import ColumnEncoder
+from dask_rff.encoding.date_column import DateColumn
+from dask_rff.encoding.numeric_column import NumericColumn
 from dask_rff.encoding.table import Encoding
-from dask_rff.inputs.grammar.levels import tidied
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.categories import normalize
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.raw import TEXT, RawRows
 from dask_rff.tabular.cells.axes import ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
 from dask_rff.utils.arrays import Array, Matrix, column_name
 from dask_rff.utils.caching import cached_property
-from dask_rff.utils.pickling import fields_alone
+from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 _SECONDS_PER_DAY = 86_400
@@ -53,14 +56,14 @@ _Coder: TypeAlias = Callable[[pa.Array], list[Array]]
 
 @saved_as("coded_encoding", "plain codes")
 @dataclass(frozen=True, eq=False)
-class Coded:
+class CodedEncoding:
     """The frozen function from raw rows to the encoder's columns and then the codes."""
 
     plain: Encoding
     # For each code, the position of its input column and the name of its part.
     codes: tuple[tuple[int, str], ...]
 
-    __getstate__ = fields_alone
+    __getstate__ = state_without_caches
 
     @classmethod
     def of(cls, plain: Encoding, X: Matrix, time_column: int | None = None) -> Self:
@@ -72,7 +75,7 @@ class Coded:
         for position, values in enumerate(RawRows.of(X).columns):
             column = plain.columns[position]
             parts = _candidate_parts(column, values)
-            if position == time_column and isinstance(column, Numbers):
+            if position == time_column and isinstance(column, NumericColumn):
                 parts.append("time")
             if parts:
                 coder = _coder(column, column_name(position, plain.names), parts)
@@ -101,12 +104,12 @@ class Coded:
         return len(self.sources)
 
     @property
-    def columns(self) -> tuple[Column, ...]:
+    def columns(self) -> tuple[ColumnEncoder, ...]:
         return self.plain.columns
 
     @property
-    def spellings(self) -> tuple[Spelling, ...]:
-        return self.plain.spellings
+    def column_formats(self) -> tuple[ColumnFormat, ...]:
+        return self.plain.column_formats
 
     def columns_of_part(self, *parts: str) -> list[int]:
         """Return the encoded columns that hold these kinds of code, in the canonical order."""
@@ -127,8 +130,8 @@ class Coded:
         ranked = self.columns_of_part(*(part for part in _DATE_PARTS if part not in _EXACT_PARTS))
         for column, (position, suffix) in enumerate(self.plain.sources):
             source = self.columns[position]
-            is_date_wave = isinstance(source, Dates) and suffix not in (":weekday", ":missing")
-            if not (isinstance(source, Levels) or is_date_wave):
+            is_date_wave = isinstance(source, DateColumn) and suffix not in (":weekday", ":missing")
+            if not (isinstance(source, CategoricalColumn) or is_date_wave):
                 ranked.append(column)
         return ColumnRoles(
             ranked=sorted(ranked, key=self.ranks.__getitem__),
@@ -159,14 +162,14 @@ class Coded:
             for position, parts in parts_of_input.items()
         }
 
-    def for_new_rows(self) -> "Coded":
+    def for_new_rows(self) -> "CodedEncoding":
         """Return the encoding for predictions, which warns of rows unlike those of the fit."""
         watched = replace(self, plain=self.plain.for_new_rows())
         # A single row's prediction would otherwise spend most of its time rebuilding these.
         vars(watched).update(sources=self.sources, _coders=self._coders)
         return watched
 
-    def strict(self) -> "Coded":
+    def strict(self) -> "CodedEncoding":
         return self
 
     def definition(self) -> tuple[object, ...]:
@@ -174,21 +177,21 @@ class Coded:
         return *self.plain.definition(), repr(self.codes)
 
 
-def possible_parts(column: Column) -> tuple[str, ...]:
+def possible_parts(column: ColumnEncoder) -> tuple[str, ...]:
     """Return the parts of a column of this type that can be codes."""
-    if isinstance(column, Dates):
+    if isinstance(column, DateColumn):
         return _DATE_PARTS
-    return ("value", "time") if isinstance(column, Numbers) else ("level",)
+    return ("value", "time") if isinstance(column, NumericColumn) else ("level",)
 
 
-def _candidate_parts(column: Column, values: pa.Array) -> list[str]:
-    if isinstance(column, Dates):
+def _candidate_parts(column: ColumnEncoder, values: pa.Array) -> list[str]:
+    if isinstance(column, DateColumn):
         return list(_DATE_PARTS)
-    if isinstance(column, Numbers):
+    if isinstance(column, NumericColumn):
         return ["value"]
     # The encoder drops text with very many categories, which its smaller sample takes for ids.
     is_text = values.type == TEXT or pa.types.is_dictionary(values.type)
-    return ["level"] if isinstance(column, Levels) or is_text else []
+    return ["level"] if isinstance(column, CategoricalColumn) or is_text else []
 
 
 def _informative_parts(coded: dict[str, Array]) -> list[str]:
@@ -204,18 +207,18 @@ def _informative_parts(coded: dict[str, Array]) -> list[str]:
     return informative
 
 
-def _coder(column: Column, label: str, parts: list[str]) -> _Coder:
+def _coder(column: ColumnEncoder, label: str, parts: list[str]) -> _Coder:
     """Return the function that gives these parts of a column. `label` names it in errors."""
-    if isinstance(column, Dates):
+    if isinstance(column, DateColumn):
         return partial(_date_codes, column, label, parts)
-    if isinstance(column, Numbers):
+    if isinstance(column, NumericColumn):
         return partial(_number_codes, column, label, parts)
-    code_of_category = cells.ByLevel(partial(_category_codes, column))
+    code_of_category = cells.CategoryLookup(partial(_category_codes, column))
     return lambda values: [code_of_category(values)]
 
 
-def _date_codes(column: Dates, label: str, parts: list[str], values: pa.Array) -> list[Array]:
-    times = cells.read_dates(values, label, column.spelling)[0]
+def _date_codes(column: DateColumn, label: str, parts: list[str], values: pa.Array) -> list[Array]:
+    times = cells.read_dates(values, label, column.column_format)[0]
     is_missing = np.isnan(times)
     days, seconds = np.divmod(np.where(is_missing, 0, times), _SECONDS_PER_DAY)
     return [np.where(is_missing, MISSING_CODE, _date_part(days, seconds, part)) for part in parts]
@@ -235,20 +238,22 @@ def _date_part(days: Array, seconds: Array, part: str) -> Array:
     return times % 2**31 if part == "instant" else times
 
 
-def _number_codes(column: Numbers, label: str, parts: list[str], values: pa.Array) -> list[Array]:
-    numbers = cells.read_numbers(values, label, column.spelling)
+def _number_codes(
+    column: NumericColumn, label: str, parts: list[str], values: pa.Array
+) -> list[Array]:
+    numbers = cells.read_numbers(values, label, column.column_format)
     # Adding 0 makes -0.0 hash as 0.0 does.
     codes = [numbers if part == "time" else hash_codes(numbers + 0.0) for part in parts]
     return [np.where(np.isnan(numbers), MISSING_CODE, code) for code in codes]
 
 
-def _category_codes(column: Column, texts: pa.Array) -> Array:
-    names = tidied(texts).to_numpy(zero_copy_only=False)
-    if isinstance(column, Levels):
+def _category_codes(column: ColumnEncoder, texts: pa.Array) -> Array:
+    names = normalize(texts).to_numpy(zero_copy_only=False)
+    if isinstance(column, CategoricalColumn):
         # A frequent category has one code, however it is spelt.
         positions = column.find(texts)
-        is_known = positions < len(column.levels)
-        names[is_known] = np.array(column.levels, object)[positions[is_known]]
+        is_known = positions < len(column.categories)
+        names[is_known] = np.array(column.categories, object)[positions[is_known]]
     return hash_codes(names)
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_rff.encoding import cells
-from dask_rff.encoding.columns import Numbers
-from dask_rff.encoding.deciding import learn_column
+from dask_rff.encoding import column_values as cells
+from dask_rff.encoding.column_choice import fit_column
+from dask_rff.encoding.numeric_column import NumericColumn
 from dask_rff.encoding.table import Encoding
 from dask_rff.inputs.raw import RawRows
 from dask_rff.numerics.paired_test import is_improvement
@@ -98,14 +98,14 @@ def with_identifiers_as_categories(
     columns = list(encoding.columns)
     for position, values in enumerate(RawRows.of(X).columns):
         column = columns[position]
-        if not isinstance(column, Numbers) or position == time_column:
+        if not isinstance(column, NumericColumn) or position == time_column:
             continue
         label = column_name(position, encoding.names)
-        x = cells.read_numbers(values, label, column.spelling)
+        x = cells.read_numbers(values, label, column.column_format)
         if np.nan_to_num(x % 1).any() or (np.abs(x) >= _MAX_IDENTIFIER).any():
             continue
         if subject_variance(x, y) > _MIN_EXPLAINED_SHARE * y.var():
-            columns[position] = learn_column(
-                values, label, None, most_levels=MAX_ONE_HOT_CATEGORIES, grouped=False
+            columns[position] = fit_column(
+                values, label, None, max_categories=MAX_ONE_HOT_CATEGORIES, with_groups=False
             )
     return replace(encoding, columns=tuple(columns))

@@ -13,13 +13,14 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse
 
-from dask_rff.encoding.columns import Column, Dropped, Levels
+from dask_rff.encoding.categorical_column import CategoricalColumn
+from dask_rff.encoding.columns import ColumnEncoder, DroppedColumn
 from dask_rff.encoding.table import Encoding
-from dask_rff.encoding.words import Words, counts_of, texts_of
+from dask_rff.encoding.words import TextColumn, count_terms, read_texts
 from dask_rff.fit.losses import Logistic, Loss, Squared
-from dask_rff.inputs.raw import TEXT, RawRows, decoded
+from dask_rff.inputs.raw import TEXT, RawRows, decode_dictionary
 from dask_rff.linear.glm.design_matrix import DesignMatrixObjective
-from dask_rff.linear.glm.lbfgs import descend
+from dask_rff.linear.glm.lbfgs import minimise_lbfgs
 from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.utils.arrays import Array, Matrix
@@ -44,7 +45,7 @@ _LBFGS_MEMORY = 5
 def with_text_models(
     encoding: Encoding, X: Matrix, Y: Array, weights: Array
 ) -> tuple[Encoding, dict[int, Array]]:
-    """Return the encoding with `Words` for each column of raw rows whose words predict Y (n×P).
+    """Return the encoding with `TextColumn` for each column of raw rows whose words predict Y (n×P).
 
     Also return, by the position of each such column, the out-of-fold scores of the first rows.
     """
@@ -56,35 +57,37 @@ def with_text_models(
     for position, values in enumerate(RawRows.of(X).columns):
         if not _may_be_free_text(columns[position], values):
             continue
-        learnt = _learn_words(texts_of(values), Y, weights)
+        learnt = _learn_words(read_texts(values), Y, weights)
         if learnt is not None:
             columns[position], out_of_fold_scores[position] = learnt
     return replace(encoding, columns=tuple(columns)), out_of_fold_scores
 
 
-def _may_be_free_text(column: Column, values: pa.Array) -> bool:
+def _may_be_free_text(column: ColumnEncoder, values: pa.Array) -> bool:
     """Whether the column has many distinct texts, most of which have more than one word."""
-    has_many_categories = isinstance(column, Levels) and column.n_seen > _MIN_DISTINCT_TEXTS
-    if not (has_many_categories or isinstance(column, Dropped)):
+    has_many_categories = (
+        isinstance(column, CategoricalColumn) and column.n_seen > _MIN_DISTINCT_TEXTS
+    )
+    if not (has_many_categories or isinstance(column, DroppedColumn)):
         return False
-    if decoded(values[:1]).type != TEXT:
+    if decode_dictionary(values[:1]).type != TEXT:
         return False
-    texts = [text for text in texts_of(values[:_PROBED_ROWS]) if text]
+    texts = [text for text in read_texts(values[:_PROBED_ROWS]) if text]
     n_phrases = sum(len(text.split(maxsplit=1)) > 1 for text in texts)
     return n_phrases > len(texts) / 2
 
 
-def _learn_words(texts: Array, Y: Array, weights: Array) -> tuple[Words, Array] | None:
+def _learn_words(texts: Array, Y: Array, weights: Array) -> tuple[TextColumn, Array] | None:
     """Return the model and its out-of-fold scores, or None if it is no better than a constant."""
     cumulative_lengths = np.cumsum([len(text) for text in texts[:_MAX_ROWS]])
     n_rows = int(cumulative_lengths.searchsorted(_MAX_CHARACTERS, "right"))
     # Equal texts count once in a word's document frequency, and are held out together.
     text_of_row, distinct_texts = pd.factorize(texts[:n_rows])
-    word_counts = counts_of(distinct_texts)
+    word_counts = count_terms(distinct_texts)
     vocabulary = _vocabulary(word_counts, Y.shape[1])
     if vocabulary is None or len(distinct_texts) < _N_FOLDS:
         return None
-    tf_idf = vocabulary.weighted(word_counts)[text_of_row]
+    tf_idf = vocabulary.tfidf(word_counts)[text_of_row]
     model = _WordGLM.of(tf_idf, Y[:n_rows], weights[:n_rows])
     folds = Splitter(_N_FOLDS).by_group(text_of_row)
 
@@ -109,7 +112,7 @@ def _learn_words(texts: Array, Y: Array, weights: Array) -> tuple[Words, Array] 
     return replace(vocabulary, coef=coef.astype(np.float32)), scores / deviations
 
 
-def _vocabulary(word_counts: scipy.sparse.csr_array, n_outputs: int) -> Words | None:
+def _vocabulary(word_counts: scipy.sparse.csr_array, n_outputs: int) -> TextColumn | None:
     """Return the most frequent words that several texts share, with no coefficients yet."""
     hashes, document_frequencies = np.unique(word_counts.indices, return_counts=True)
     n_words = min(np.sum(document_frequencies > 1), _MAX_COEFFICIENTS // n_outputs)
@@ -117,7 +120,7 @@ def _vocabulary(word_counts: scipy.sparse.csr_array, n_outputs: int) -> Words | 
         return None
     chosen = np.sort(np.argsort(-document_frequencies, kind="stable")[:n_words])
     idf = np.log(word_counts.shape[0] / document_frequencies[chosen]).astype(np.float32) + 1
-    return Words(hashes[chosen], idf, np.empty((0, n_outputs)))
+    return TextColumn(hashes[chosen], idf, np.empty((0, n_outputs)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +137,7 @@ class _WordGLM:
     def of(cls, tf_idf: scipy.sparse.csr_array, Y: Array, weights: Array) -> "_WordGLM":
         weights = weights / weights.mean()
         loss = Logistic() if np.isin(Y, (0, 1)).all() else Squared()
-        return cls(tf_idf, Y, weights, loss, loss.constant(Y, weights))
+        return cls(tf_idf, Y, weights, loss, loss.best_constant(Y, weights))
 
     def row_losses(self, rows: Array | slice, word_scores: Array) -> Array:
         return self.loss.value(self.Y[rows], self.constant + word_scores).sum(axis=1)
@@ -157,4 +160,4 @@ class _WordGLM:
         score_scale = self.Y.std() if self.loss.is_quadratic else 1.0
         start = np.zeros((self.Y.shape[1], Z.shape[1]))
         tolerance = _RELATIVE_TOLERANCE * score_scale
-        return descend(objective, start, tolerance, _MAX_GRADIENTS, _LBFGS_MEMORY).point.T
+        return minimise_lbfgs(objective, start, tolerance, _MAX_GRADIENTS, _LBFGS_MEMORY).point.T

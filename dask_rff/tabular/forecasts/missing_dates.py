@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dask_rff.tabular.columns.codes import MISSING_CODE, Coded
+from dask_rff.tabular.columns.codes import MISSING_CODE, CodedEncoding
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.utils.arrays import Array
 
@@ -59,7 +59,7 @@ class MissingDateWeights:
     dates: tuple[_WeightedDate, ...]
 
     @classmethod
-    def learn(cls, encoding: Coded, rows: EncodedRows) -> Self:
+    def learn(cls, encoding: CodedEncoding, rows: EncodedRows) -> Self:
         if rows.is_classification:
             return cls(())
         dates = []

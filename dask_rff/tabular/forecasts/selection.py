@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_rff.encoding.columns import Dates, Numbers
-from dask_rff.engine.threads import in_threads
+from dask_rff.encoding.date_column import DateColumn
+from dask_rff.encoding.numeric_column import NumericColumn
+from dask_rff.engine.threads import map_in_threads
 from dask_rff.numerics.microaggregation import enclosing_range
 from dask_rff.numerics.splitter import time_cutoffs
 from dask_rff.tabular.backtests import MIN_ROWS, Backtester
-from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.forecasts.missing_dates import is_in_range, main_time_range
 from dask_rff.tabular.forecasts.predictor import Forecast, ForecastTerms
 from dask_rff.tabular.rows import EncodedRows
@@ -84,7 +85,7 @@ def choose_forecast(backtester: Backtester, time_input: int | None) -> ForecastB
         terms = [kind.apply(flat).terms(model, later_rows.X) for kind in seasonalities]
         return later_rows, np.array(terms)
 
-    rows_by_cutoff, terms_by_cutoff = zip(*in_threads(backtest, cutoffs), strict=True)
+    rows_by_cutoff, terms_by_cutoff = zip(*map_in_threads(backtest, cutoffs), strict=True)
     rows = reduce(add, rows_by_cutoff)
     all_terms = [ForecastTerms(*terms) for terms in np.concatenate(terms_by_cutoff, axis=2)]
     flat = _flat_forecast(encoding, column, *enclosing_range(times[is_dated]))
@@ -121,7 +122,9 @@ def _time_column(backtester: Backtester, time_input: int | None) -> int | None:
     return min(preferences, key=preferences.__getitem__, default=None)
 
 
-def _seasonalities(encoding: Coded, column: int, *, may_be_seasonal: bool) -> list[_Seasonality]:
+def _seasonalities(
+    encoding: CodedEncoding, column: int, *, may_be_seasonal: bool
+) -> list[_Seasonality]:
     """Return the kinds to try for the time in this encoded column, the least seasonal first."""
     position, _ = encoding.sources[column]
     kinds = []
@@ -134,12 +137,12 @@ def _seasonalities(encoding: Coded, column: int, *, may_be_seasonal: bool) -> li
     return kinds
 
 
-def _flat_forecast(encoding: Coded, column: int, first: float, last: float) -> Forecast:
+def _flat_forecast(encoding: CodedEncoding, column: int, first: float, last: float) -> Forecast:
     """Return a forecast without drift, for a model that saw these times in this encoded column."""
     position, _ = encoding.sources[column]
     source = encoding.columns[position]
-    assert isinstance(source, Dates | Numbers)
-    standardise = source.time if isinstance(source, Dates) else source.scale
+    assert isinstance(source, DateColumn | NumericColumn)
+    standardise = source.time_scaler if isinstance(source, DateColumn) else source.scaler
     assert standardise is not None
     times = np.linspace(first, last, _N_TIME_KNOTS)
     return Forecast((column, encoding.sources.index((position, ""))), times, standardise(times))
@@ -149,5 +152,5 @@ def _noise(backtester: Backtester) -> Array:
     """Return the standard error (P) of a score that is estimated from four rows."""
     ensemble = backtester.ensemble
     loss = backtester.fitter.loss
-    gradients, hessians = loss.newton_terms(ensemble.held_out.Y, ensemble.held_out_scores)
+    gradients, hessians = loss.newton_derivatives(ensemble.held_out.Y, ensemble.held_out_scores)
     return np.sqrt(np.square(gradients).mean(axis=0)) / (2 * hessians.mean(axis=0) + 1e-12)

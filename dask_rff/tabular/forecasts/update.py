@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_rff.encoding.columns import Levels
+from dask_rff.encoding.categorical_column import CategoricalColumn
 from dask_rff.numerics.microaggregation import point_between
-from dask_rff.tabular.columns.codes import Coded
+from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.tabular.intervals.predictor import FORECAST_PRIOR_ROWS, IntervalModel
 from dask_rff.tabular.predictor import TabularPredictor
@@ -72,7 +72,7 @@ def _level_corrections(
     # Periods × rows: a row's weight in its own period, and 0 in the others.
     membership = (period_of_row == np.arange(len(periods))[:, None]) * rows.weights
 
-    gradients, hessians = state.loss.newton_terms(rows.Y, scores)
+    gradients, hessians = state.loss.newton_derivatives(rows.Y, scores)
     # Under a link, a badly wrong score has a tiny Hessian, and the squared gradient is safer.
     information = hessians if state.loss.is_quadratic else np.maximum(hessians, gradients**2)
     prior_precision = FORECAST_PRIOR_ROWS * information.mean(axis=0)
@@ -123,12 +123,12 @@ def _known_codes(predictor: TabularPredictor, column: int) -> tuple[float, ...]:
     return ()
 
 
-def _series_column(encoding: Coded) -> int | None:
+def _series_column(encoding: CodedEncoding) -> int | None:
     """Return the encoded column that most likely names the series: that of the most categories."""
     preferences = {}
     for column in encoding.columns_of_part("level"):
         position, _ = encoding.sources[column]
         source = encoding.columns[position]
-        if isinstance(source, Levels) and source.n_seen <= _MAX_SERIES:
+        if isinstance(source, CategoricalColumn) and source.n_seen <= _MAX_SERIES:
             preferences[column] = source.n_seen, encoding.ranks[column]
     return max(preferences, key=preferences.__getitem__, default=None)

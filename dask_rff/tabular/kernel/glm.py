@@ -13,7 +13,7 @@ import numpy as np
 from dask_rff.features.base import FeatureMap
 from dask_rff.fit.losses import Loss
 from dask_rff.linear.glm.design_matrix import DesignMatrixObjective
-from dask_rff.linear.glm.lbfgs import descend
+from dask_rff.linear.glm.lbfgs import minimise_lbfgs
 from dask_rff.linear.ridge.marginal_likelihood import PenaltySearch
 from dask_rff.numerics.reduction import MapFunction
 from dask_rff.tabular.kernel.hessian import (
@@ -82,7 +82,7 @@ def fit_kernel_glm(
     n_rows, n_coefficients = Z.shape
     is_penalised = np.arange(n_coefficients) < n_coefficients - 1
     coef = np.zeros((Y.shape[1], n_coefficients))
-    coef[:, -1] = loss.constant(Y, weights)
+    coef[:, -1] = loss.best_constant(Y, weights)
     scores = np.tile(coef[:, -1], (n_rows, 1))
     gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
     cross_products: list[Array] = []
@@ -99,7 +99,7 @@ def fit_kernel_glm(
         objective = DesignMatrixObjective(Z, Y, weights, loss, ridge, inverse_hessian)
 
         value_before = objective.value(coef, scores)
-        coef = descend(objective, coef, _SCORE_TOLERANCE, _MAX_GRADIENTS).point
+        coef = minimise_lbfgs(objective, coef, _SCORE_TOLERANCE, _MAX_GRADIENTS).point
         scores = objective.scores(coef)
         relative_gain = 1 - objective.value(coef, scores) / max(value_before, 1e-300)
         gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
@@ -111,7 +111,7 @@ def fit_kernel_glm(
         squared_norm = max(np.sum(coef[:, :-1] ** 2), 1e-12)
         updated_penalty = dispersion * max(degrees_of_freedom, 1e-3) / squared_norm
         is_hessian_current = loss.is_quadratic or relative_gain < _MIN_RELATIVE_GAIN
-        if not search.moved(updated_penalty, may_rest=is_hessian_current):
+        if not search.advance(updated_penalty, may_rest=is_hessian_current):
             break
 
     # One Newton step on the objective without a row, which is exact for the squared loss.
@@ -152,11 +152,11 @@ def update_kernel_glm(
 
     preconditioner = FactorisedHessian.of(cross_products, penalty)
     objective = DesignMatrixObjective(Z, Y, weights, loss, penalty_gradient, preconditioner, scores)
-    return descend(objective, no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS).point
+    return minimise_lbfgs(objective, no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS).point
 
 
 def _weighted_derivatives(
     loss: Loss, Y: Array, scores: Array, weights: Array
 ) -> tuple[Array, Array]:
-    gradients, hessians = loss.newton_terms(Y, scores)
+    gradients, hessians = loss.newton_derivatives(Y, scores)
     return weights[:, None] * gradients, weights[:, None] * hessians

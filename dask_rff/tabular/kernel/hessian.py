@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from dask_rff.numerics import lapack, packed
-from dask_rff.numerics.products import products_for
+from dask_rff.numerics.products import make_accumulator
 from dask_rff.numerics.reduction import MapFunction
 from dask_rff.numerics.simd import integers
 from dask_rff.utils.arrays import Array, Precision, row_slices
@@ -32,12 +32,12 @@ def weighted_cross_products(Z: Array, hessians: Array, map_function: MapFunction
     """Return Z' diag(hessians) Z (D×D), for float32 features (n×D)."""
     D = Z.shape[1]
     precision: Precision = "int16" if integers.best_instruction() else "float32"
-    batch_size = integers.rows_at_once(16)
+    batch_size = integers.max_rows_per_step(16)
 
     def packed_sum(rows: Array) -> Array:
         total = np.zeros(packed.packed_size(D))
         no_targets = np.zeros((0, D))
-        products = products_for(D, precision, batch_size)
+        products = make_accumulator(D, precision, batch_size)
         for batch in row_slices(len(rows), batch_size):
             scaled = Z[rows[batch]]
             scaled *= np.sqrt(hessians[rows[batch], None]).astype(np.float32)

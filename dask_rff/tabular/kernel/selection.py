@@ -10,7 +10,7 @@ import numpy as np
 from dask_rff.features.landmarks import local_means
 from dask_rff.features.nystrom import NystromFeatures, NystromMap
 from dask_rff.fit.losses import Loss, Poisson
-from dask_rff.numerics.flaws import clipped
+from dask_rff.numerics.cleaning import clip_outliers
 from dask_rff.tabular.kernel.glm import design_matrix
 from dask_rff.tabular.kernel.length_scales import learn_length_scales
 from dask_rff.tabular.rows import EncodedRows
@@ -169,7 +169,7 @@ def _gaussian_targets(rows: EncodedRows, loss: Loss) -> Array:
     if loss.is_quadratic:
         return rows.Y
     # The square root stabilises the variance of a count.
-    return clipped(np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y)
+    return clip_outliers(np.sqrt(rows.Y) if isinstance(loss, Poisson) else rows.Y)
 
 
 def _nystrom_params(lengths: Array, landmarks: Array) -> dict[str, object]:

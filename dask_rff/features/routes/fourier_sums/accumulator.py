@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from dask_rff.engine.threads import FEW_THREADS
+from dask_rff.engine.threads import N_DRIVER_THREADS
 from dask_rff.features.fourier import FourierMap
 from dask_rff.features.routes.blas import BlasAccumulator, drop_zero_weight_rows, require_finite
 from dask_rff.features.routes.fourier_sums.costs import PassCostModel, max_lattice_values
@@ -110,7 +110,7 @@ class LatticeAccumulator:
     def finish(self, partial: LatticePartial) -> Moments:
         lattice_moments = None
         if partial.gridded is not None:
-            lattice_moments = partial.gridded.to_moments(self.feature_map, FEW_THREADS)
+            lattice_moments = partial.gridded.to_moments(self.feature_map, N_DRIVER_THREADS)
         moments = _merge_optional(partial.summed, lattice_moments)
         assert moments is not None
         return moments

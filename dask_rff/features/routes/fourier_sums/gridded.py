@@ -91,7 +91,7 @@ class GriddedRows:
             all_grids[0] = grids[0]
             all_grids[class_channels] = grids[1:]
             grids = all_grids
-            totals = totals.over(all_classes)
+            totals = totals.with_classes(all_classes)
         # w (y - new mean) = w (y - old mean) + (old mean - new mean) w.
         grids[1:] += np.multiply.outer(totals.y_mean - merged_totals.y_mean, grids[0])
         return grids

@@ -66,8 +66,8 @@ class FourierSumRoute(BlasRoute):
             return blas_size
         return replace(
             blas_size,
-            shortest=max(blas_size.shortest, _MIN_SPAN_ROWS),
-            longest=_MAX_SPAN_ROWS * n_folds,
+            min_rows=max(blas_size.min_rows, _MIN_SPAN_ROWS),
+            max_rows=_MAX_SPAN_ROWS * n_folds,
         )
 
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:

@@ -24,7 +24,7 @@ from dask_rff.features.routes.pytorch.sizes import (
     INPUTS_PER_BAND_FEATURE,
 )
 from dask_rff.numerics.simd.functions import MATERN_POLYNOMIALS
-from dask_rff.utils.arrays import Matrix, dense, on_host, row_slices, typical_row
+from dask_rff.utils.arrays import Matrix, dense, median_row, on_host, row_slices
 
 # Takes a slice of the features to a new tensor (features × n), which the caller may overwrite.
 _BandFunction: TypeAlias = Callable[[slice], torch.Tensor]
@@ -82,7 +82,7 @@ def _fourier_evaluator(
     feature_map: FourierMap, X: Matrix, dtype: torch.dtype, session: Session
 ) -> _Evaluator:
     """Return the evaluator of cos((x - c)·w + the angles of c), for a centre c among the rows X."""
-    centre = typical_row(X)
+    centre = median_row(X)
     extremes = np.vstack([dense(on_host(X.min(axis=0))), dense(on_host(X.max(axis=0)))])
     max_deviations = np.abs(extremes - centre).max(axis=0)
     if not feature_map.angles_fit_float32(max_deviations[None]):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from dask_rff.features.base import FeatureMap, Slope
+from dask_rff.features.base import FeatureMap, ScoreGradient
 from dask_rff.features.routes.blas import BlasAccumulator, CrossProducts, ScaledResponses
 from dask_rff.features.routes.pytorch.devices import integer_product, open_session
 from dask_rff.features.routes.pytorch.features import TensorMap
@@ -168,7 +168,7 @@ def back_project_on_device(
     device: str,
     X: Matrix,
     coef: Array,
-    score_gradient: Slope,
+    score_gradient: ScoreGradient,
 ) -> Array:
     """Return the gradient R'Z (Q×D, float64), as `FeatureMap.back_project` does, from a device.
 

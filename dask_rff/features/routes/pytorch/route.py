@@ -71,9 +71,9 @@ class TorchRoute(BlasRoute):
             block_size = min(block_size, _MAX_INT8_BLOCK_ROWS)
         return TaskSize(
             block_size=block_size,
-            shortest=_MIN_BLOCKS_PER_SPAN * min(block_size, default_rows) * n_folds,
-            longest=_MAX_BLOCKS_PER_SPAN * default_rows * n_folds,
-            most_bytes=_MAX_SPAN_BYTES,
+            min_rows=_MIN_BLOCKS_PER_SPAN * min(block_size, default_rows) * n_folds,
+            max_rows=_MAX_BLOCKS_PER_SPAN * default_rows * n_folds,
+            max_bytes=_MAX_SPAN_BYTES,
             on_gpu=True,
         )
 

@@ -12,7 +12,7 @@ import scipy.sparse
 from dask_rff.utils.arrays import Array, Matrix
 
 # With fewer distinct rows than this, repeats are categories and not duplicates. A heuristic.
-FEWEST_ORIGINALS = 20
+MIN_DISTINCT_ROWS = 20
 # So are rows that occur more often than this on average, even if y never differs. A heuristic.
 _MAX_MEAN_OCCURRENCES = 20
 # If two random rows agree in y less often than this, agreement is good evidence. A heuristic.
@@ -27,7 +27,7 @@ _N_SCALE_ROWS = 1000
 _FENCE_FACTOR = 12
 
 
-def are_copies(keys: Array, Y: Array) -> bool:
+def are_duplicates(keys: Array, Y: Array) -> bool:
     """Whether rows that share a key are duplicates of one observation, judging by Y (n×P).
 
     Duplicates agree in y, apart from a few that were edited. Rows with the same key that often
@@ -66,7 +66,7 @@ def row_groups(X: Matrix) -> Array:
     return codes
 
 
-def originals(X: Matrix, Y: Array) -> Array | slice:
+def deduplicated_rows(X: Matrix, Y: Array) -> Array | slice:
     """Return an index of the rows without their duplicates.
 
     It takes the first of each set of equal rows of X if Y (n×P) shows them to be duplicates, and
@@ -74,12 +74,12 @@ def originals(X: Matrix, Y: Array) -> Array | slice:
     """
     groups = row_groups(X)
     _, first_rows = np.unique(groups, return_index=True)
-    if len(first_rows) >= FEWEST_ORIGINALS and are_copies(groups, Y):
+    if len(first_rows) >= MIN_DISTINCT_ROWS and are_duplicates(groups, Y):
         return first_rows
     return slice(None)
 
 
-def clipped(Y: Array, tail: float = 0.25) -> Array:
+def clip_outliers(Y: Array, tail: float = 0.25) -> Array:
     """Clip each column to fences beyond its quantiles `tail` and 1 - `tail`.
 
     The fences lie 12 · `tail` times the range between those quantiles outside it. For quartiles,

@@ -23,15 +23,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_rff.inputs.grammar import dates, diagnoses, shapes
-from dask_rff.inputs.grammar.shapes import Trait
-from dask_rff.inputs.grammar.spelling import (
-    GAPS,
-    Grammar,
+from dask_rff.inputs.grammar.column_format import (
+    MISSING_MARKERS,
+    CellOptions,
+    ColumnFormat,
     Resolution,
-    Spelling,
     clean_for_parsing,
     mask_user_markers,
 )
+from dask_rff.inputs.grammar.shapes import Trait
 from dask_rff.utils.arrays import Array
 
 _NUMBER_KINDS = ("integer", "whole", "number")
@@ -55,7 +55,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(eq=False)
-class Unreadable(ValueError):
+class CellParseError(ValueError):
     """A column of the family "number" or "date" cannot be parsed, because of this cell."""
 
     family: str
@@ -65,14 +65,14 @@ class Unreadable(ValueError):
     remedy: str
 
 
-class Survey:
+class FormatInferrer:
     """Infers the format of one column. Call `add` with each block of cells, and then `infer`.
 
     `options` are the user's keywords. `expected` is the column's format in a fitted model, if there
     is one. New cells must then be of its family, though they may be in another style.
     """
 
-    def __init__(self, options: Grammar, expected: Spelling | None = None) -> None:
+    def __init__(self, options: CellOptions, expected: ColumnFormat | None = None) -> None:
         self.options = options
         self.expected = expected
         self._expects_text = expected is not None and expected.family == "text"
@@ -80,7 +80,9 @@ class Survey:
         self._date_format = options.date_format or fitted_date_format
 
         # The formats that every cell so far allows, or None until there has been a value.
-        self._candidates: frozenset[Spelling] | None = frozenset() if self._expects_text else None
+        self._candidates: frozenset[ColumnFormat] | None = (
+            frozenset() if self._expects_text else None
+        )
         self._traits: set[Trait] = set()
         self._has_missing_markers = False
         self._overflows_int64 = False
@@ -93,7 +95,7 @@ class Survey:
         # The first cell to which two candidates give different values.
         self._ambiguous_cell: Cell | None = None
         # For each candidate, the first cell whose century it would have to guess.
-        self._ambiguous_century_cells: dict[Spelling, Cell] = {}
+        self._ambiguous_century_cells: dict[ColumnFormat, Cell] = {}
         # The first date such as Aug-03.
         self._month_and_number_cell: Cell | None = None
 
@@ -139,24 +141,26 @@ class Survey:
         elif self.is_text:
             self._count_by_appearance(cells)
 
-    def spelling(self, hints: Iterable[str] = (), *, assume_decimal_point: bool = True) -> Spelling:
+    def infer(
+        self, hints: Iterable[str] = (), *, assume_decimal_point: bool = True
+    ) -> ColumnFormat:
         """Return the column's format, or raise `CellParseError`.
 
         `hints` are styles, such as "," or "dmy". The first that the cells allow resolves any
         ambiguity. Failing that, with `assume_decimal_point` the point in 1.234 is a decimal point.
         """
         if self._candidates is None or self._expects_text:
-            return self._resolve_ambiguous_cells(self.expected or Spelling("number"))
+            return self._resolve_ambiguous_cells(self.expected or ColumnFormat("number"))
         if not self._candidates:
             self._require_text_is_intended()
-            return Spelling("text")
+            return ColumnFormat("text")
         chosen = self._choose_candidate(self._candidates, hints, assume_decimal_point)
         if self.expected is not None:
             self._require_compatible_unit(chosen, self.expected)
             if self._overflows_int64:
                 chosen = replace(chosen, kind="number")
         elif self._holds_labels(chosen):
-            chosen = Spelling("text")
+            chosen = ColumnFormat("text")
         return self._resolve_ambiguous_cells(chosen)
 
     def _eliminate_candidates(self, cells: pa.Array, first_row: int) -> None:
@@ -175,7 +179,7 @@ class Survey:
                 self._traits |= dash_traits
                 continue
             shape = untrimmed_shape.strip()
-            if shape.lower() in GAPS:
+            if shape.lower() in MISSING_MARKERS:
                 self._has_missing_markers = True
                 continue
 
@@ -205,7 +209,7 @@ class Survey:
         may_disagree = Trait.AMBIGUOUS_ORDER in block_traits or bool(self._date_format)
         self._eliminate_invalid_times(cells, first_row, may_disagree)
 
-    def _narrow_to(self, candidates: frozenset[Spelling], cause: Cell) -> None:
+    def _narrow_to(self, candidates: frozenset[ColumnFormat], cause: Cell) -> None:
         """Keep only these candidates, and blame the cell for each family that has none left."""
         self._candidates = candidates
         remaining_families = {candidate.family for candidate in candidates}
@@ -235,7 +239,7 @@ class Survey:
         groups = [[candidate] for candidate in temporal] if may_disagree else [temporal]
 
         is_present = clean_for_parsing(cells).is_valid()
-        invalid_cells: dict[Spelling, Cell] = {}
+        invalid_cells: dict[ColumnFormat, Cell] = {}
         reference_values = None
         for group in groups:
             values = group[0].read(cells)
@@ -261,7 +265,7 @@ class Survey:
             # The candidate that lasted longest is the most likely one, so its failure is reported.
             self._narrow_to(candidates.difference(invalid_cells), max(invalid_cells.values()))
 
-    def _count_parsable_cells(self, cells: pa.Array, candidate: Spelling) -> None:
+    def _count_parsable_cells(self, cells: pa.Array, candidate: ColumnFormat) -> None:
         """Count a block that this candidate can parse, in case a later block rules it out."""
         n_distinct = len(pc.unique(cells[:_N_SAMPLED_VALUES]))
         # A stray word among booleans makes the column text, and is no error.
@@ -277,17 +281,17 @@ class Survey:
         value_shapes = shapes.shapes_of(values).to_pylist()
         for untrimmed_shape, count in zip(value_shapes, counts.to_pylist(), strict=True):
             shape = untrimmed_shape.strip()
-            if shape.lower() in GAPS or shapes.dash_traits_of(untrimmed_shape):
+            if shape.lower() in MISSING_MARKERS or shapes.dash_traits_of(untrimmed_shape):
                 continue
             family = shapes.apparent_family(shape, self._has_many_values)
             self._n_cells[family] += count
             self._n_distinct[family] += 1
 
     def _choose_candidate(
-        self, candidates: frozenset[Spelling], hints: Iterable[str], assume_decimal_point: bool
-    ) -> Spelling:
+        self, candidates: frozenset[ColumnFormat], hints: Iterable[str], assume_decimal_point: bool
+    ) -> ColumnFormat:
         """Return the narrowest candidate in the hinted style, or raise if the style is in doubt."""
-        narrowest_by_style: dict[str, Spelling] = {}
+        narrowest_by_style: dict[str, ColumnFormat] = {}
         for candidate in sorted(candidates, key=_preference):
             narrowest_by_style.setdefault(candidate.style, candidate)
 
@@ -307,7 +311,7 @@ class Survey:
         chosen = finalists[0]
         cell = self._ambiguous_century_cells.get(chosen)
         if cell and "%" not in chosen.style:
-            raise Unreadable("date", cell, *diagnoses.ambiguous_century(cell.value, chosen))
+            raise CellParseError("date", cell, *diagnoses.ambiguous_century(cell.value, chosen))
         # If several styles give the same values, later data remains free to show its own.
         return replace(chosen, style="") if len(finalists) > 1 else chosen
 
@@ -320,7 +324,7 @@ class Survey:
         cell_family = shapes.families_of([cell.value], self.options).get(cell.value)
         is_valid_alone = cell_family == family and cell > self._first_value
         diagnosis = diagnoses.mismatch(cell.value, family, is_valid_alone=is_valid_alone)
-        raise Unreadable(family, cell, *diagnosis)
+        raise CellParseError(family, cell, *diagnosis)
 
     def _majority_family(self) -> str:
         """Return "date" or "number" if at least half of the column looks like it, else "text"."""
@@ -332,7 +336,7 @@ class Survey:
             return family
         return "text"
 
-    def _holds_labels(self, chosen: Spelling) -> bool:
+    def _holds_labels(self, chosen: ColumnFormat) -> bool:
         """Whether the numbers are really identifiers, or a few categories such as "36 months"."""
         would_lose_digits = Trait.IDENTIFIER in self._traits or self._overflows_int64
         if chosen.kind in ("integer", "whole") and would_lose_digits:
@@ -340,15 +344,15 @@ class Survey:
         has_words = chosen.family == "number" and Trait.WORD in self._traits
         return has_words and not self._has_many_values
 
-    def _require_compatible_unit(self, chosen: Spelling, expected: Spelling) -> None:
+    def _require_compatible_unit(self, chosen: ColumnFormat, expected: ColumnFormat) -> None:
         """Refuse numbers whose unit may put them on another scale than those of the fit."""
         if chosen.family != "number" or chosen.unit in ("", expected.unit):
             return
         if expected.unit or _SCALING_UNITS.intersection(chosen.unit.split()):
             diagnosis = diagnoses.changed_unit(chosen.unit, expected.unit)
-            raise Unreadable("number", self._first_value, *diagnosis)
+            raise CellParseError("number", self._first_value, *diagnosis)
 
-    def _resolve_ambiguous_cells(self, chosen: Spelling) -> Spelling:
+    def _resolve_ambiguous_cells(self, chosen: ColumnFormat) -> ColumnFormat:
         """Return the format with its `resolution`: the meaning of a dash, or of Aug-03."""
         if chosen.kind in _NUMBER_KINDS:
             return replace(chosen, resolution=self._meaning_of_dash())
@@ -358,7 +362,7 @@ class Survey:
         was_year_in_fit = self.expected is not None and self.expected.resolution == "month-year"
         if was_year_in_fit or self._has_year_after_month:
             return replace(chosen, resolution="month-year")
-        raise Unreadable("date", cell, *diagnoses.ambiguous_year_or_day(cell.value, chosen))
+        raise CellParseError("date", cell, *diagnoses.ambiguous_year_or_day(cell.value, chosen))
 
     def _meaning_of_dash(self) -> Resolution:
         """A dash means what it did in the fit. Otherwise it is zero among money, or missing."""
@@ -369,18 +373,18 @@ class Survey:
         return "gap" if Trait.DASH in self._traits else ""
 
 
-def read_like(expected: Spelling, cells: pa.Array) -> pa.Array:
+def parse_as_fitted(expected: ColumnFormat, cells: pa.Array) -> pa.Array:
     """Parse new text in a column that a fitted model knows as numbers or as dates.
 
     The cells may be in any format of the `expected` family. Where they are ambiguous, they are read
     as in the fit. Raises `CellParseError` for a cell that cannot be parsed.
     """
-    inferrer = Survey(Grammar(), expected)
+    inferrer = FormatInferrer(CellOptions(), expected)
     inferrer.add(cells)
-    return inferrer.spelling(hints=[expected.style]).read(cells)
+    return inferrer.infer(hints=[expected.style]).read(cells)
 
 
-def _preference(candidate: Spelling) -> tuple[int, str]:
+def _preference(candidate: ColumnFormat) -> tuple[int, str]:
     """Return a sort key that puts the narrowest kind first, and breaks ties by style."""
     return _NARROWEST_FIRST.index(candidate.kind), candidate.style
 
@@ -391,7 +395,7 @@ def _first_cell(cells: pa.Array, mask: Array, first_row: int) -> Cell:
     return Cell(first_row + position, cells[position].as_py().strip())
 
 
-def _has_both_decimal_marks(candidates: frozenset[Spelling]) -> bool:
+def _has_both_decimal_marks(candidates: frozenset[ColumnFormat]) -> bool:
     return {".", ","} <= {candidate.style for candidate in candidates}
 
 
@@ -405,9 +409,9 @@ def _has_ambiguous_century(cells: pa.Array, timestamps: pa.Array) -> Array:
     return np.asarray(is_ambiguous.fill_null(False))
 
 
-def _ambiguous_style_error(cell: Cell, finalists: list[Spelling]) -> Unreadable:
+def _ambiguous_style_error(cell: Cell, finalists: list[ColumnFormat]) -> CellParseError:
     """Return the error for a cell to which these formats give different values."""
     formats = [finalist for finalist in finalists if finalist.style]
     if formats[0].family == "date":
-        return Unreadable("date", cell, *diagnoses.ambiguous_date_order(cell.value, formats))
-    return Unreadable("number", cell, *diagnoses.ambiguous_decimal_mark(cell.value, formats))
+        return CellParseError("date", cell, *diagnoses.ambiguous_date_order(cell.value, formats))
+    return CellParseError("number", cell, *diagnoses.ambiguous_decimal_mark(cell.value, formats))

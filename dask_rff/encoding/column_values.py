@@ -1,7 +1,7 @@
 """Reading one Arrow column as numbers, dates or categories, whatever its Arrow type.
 
 The same values can arrive as a typed column or as text, such as "1,200.50" or "2024-01-31". A
-`Spelling` says what kind of value a column holds and how its text is formatted. The column
+`ColumnFormat` says what kind of value a column holds and how its text is formatted. The column
 encoders, the self-tuning models and the plots all read raw columns through this module. In every
 function, `label` is the name by which error messages refer to the column.
 """
@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.inputs.grammar.spelling import Grammar, Spelling
-from dask_rff.inputs.grammar.survey import Survey, Unreadable, read_like
+from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
+from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer, parse_as_fitted
 from dask_rff.inputs.raw import TEXT, as_text
 from dask_rff.utils.arrays import Array, RowError
 
@@ -26,7 +26,7 @@ _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MAX_CACHED_VALUES = 10_000
 
 
-def spelling_of(column: pa.Array, label: str, in_file: Spelling | None) -> Spelling:
+def infer_format(column: pa.Array, label: str, in_file: ColumnFormat | None) -> ColumnFormat:
     """Infer whether a column holds numbers, dates, durations or categories ("text").
 
     A text column is judged by its contents, and any other by its Arrow type. Booleans count as
@@ -39,29 +39,29 @@ def spelling_of(column: pa.Array, label: str, in_file: Spelling | None) -> Spell
             f"Column {label} of X holds {arrow_type}. Flatten it into columns, or drop it."
         )
     if pa.types.is_boolean(arrow_type) or pa.types.is_dictionary(arrow_type):
-        return Spelling("text")
+        return ColumnFormat("text")
 
     if arrow_type == TEXT:
         with _reporting_unreadable_cells(label):
-            survey = Survey(Grammar())
+            survey = FormatInferrer(CellOptions())
             survey.add(column)
-            spelling = survey.spelling()
+            column_format = survey.infer()
     else:
-        spelling = _spelling_of_type(column)
-        if in_file is not None and in_file.family == spelling.family:
-            spelling = in_file
-    return Spelling("text") if spelling.kind == "boolean" else spelling
+        column_format = _spelling_of_type(column)
+        if in_file is not None and in_file.family == column_format.family:
+            column_format = in_file
+    return ColumnFormat("text") if column_format.kind == "boolean" else column_format
 
 
-def _spelling_of_type(column: pa.Array) -> Spelling:
+def _spelling_of_type(column: pa.Array) -> ColumnFormat:
     if _is_date(column):
-        return Spelling("date")
+        return ColumnFormat("date")
     if pa.types.is_temporal(column.type):
-        return Spelling("duration")
-    return Spelling("number")
+        return ColumnFormat("duration")
+    return ColumnFormat("number")
 
 
-def read_numbers(column: pa.Array, label: str, spelling: Spelling) -> Array:
+def read_numbers(column: pa.Array, label: str, column_format: ColumnFormat) -> Array:
     """Return the column as float64, with NaN for missing values. Infinity is an error.
 
     Durations and times of day are in seconds.
@@ -70,7 +70,7 @@ def read_numbers(column: pa.Array, label: str, spelling: Spelling) -> Array:
         # Going through text rounds each decimal to the nearest float.
         column = as_text(column).cast(pa.float64())
     elif not pa.types.is_primitive(column.type) or _is_date(column):
-        column = _parse_text(column, label, spelling)
+        column = _parse_text(column, label, column_format)
 
     arrow_type = column.type
     if pa.types.is_duration(arrow_type) or pa.types.is_time(arrow_type):
@@ -86,20 +86,20 @@ def read_numbers(column: pa.Array, label: str, spelling: Spelling) -> Array:
     return values
 
 
-def read_dates(column: pa.Array, label: str, spelling: Spelling) -> tuple[Array, bool]:
+def read_dates(column: pa.Array, label: str, column_format: ColumnFormat) -> tuple[Array, bool]:
     """Return the seconds since 1970 (NaN if missing), and whether the dates have a time zone.
 
     Dates with a time zone are counted in UTC.
     """
     if not _is_date(column):
-        column = _parse_text(column, label, spelling)
+        column = _parse_text(column, label, column_format)
     time_zone = getattr(column.type, "tz", None)
     microseconds = column.cast(pa.timestamp("us", time_zone), safe=False).view(pa.int64())
     seconds = _to_float64(microseconds) / _TICKS_PER_SECOND["us"]
     return seconds, time_zone is not None
 
 
-def read_levels(column: pa.Array) -> tuple[pa.Array, Array]:
+def read_categories(column: pa.Array) -> tuple[pa.Array, Array]:
     """Dictionary-encode a column: return its distinct values as text, and each row's index there.
 
     The last text is always "", and the rows with a missing value point to it.
@@ -115,7 +115,7 @@ def read_levels(column: pa.Array) -> tuple[pa.Array, Array]:
 
 
 @dataclass(eq=False)
-class ByLevel:
+class CategoryLookup:
     """Maps each row of a column to an integer code, by applying `convert` to its distinct texts.
 
     Results for columns of a single row are cached. `convert` runs regular expressions, which Arrow
@@ -137,7 +137,7 @@ class ByLevel:
         return codes
 
     def _look_up(self, column: pa.Array) -> Array:
-        texts, text_of_row = read_levels(column)
+        texts, text_of_row = read_categories(column)
         return self.convert(texts)[text_of_row]
 
 
@@ -145,10 +145,10 @@ def _is_date(column: pa.Array) -> bool:
     return pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
 
 
-def _parse_text(column: pa.Array, label: str, spelling: Spelling) -> pa.Array:
-    """Parse the column's text as the kind of value that `spelling` describes."""
+def _parse_text(column: pa.Array, label: str, column_format: ColumnFormat) -> pa.Array:
+    """Parse the column's text as the kind of value that `column_format` describes."""
     with _reporting_unreadable_cells(label):
-        return read_like(spelling, as_text(column))
+        return parse_as_fitted(column_format, as_text(column))
 
 
 @contextmanager
@@ -156,7 +156,7 @@ def _reporting_unreadable_cells(label: str) -> Iterator[None]:
     """Turn a parser's error into a `RowError` with the cell's value, column and row."""
     try:
         yield
-    except Unreadable as error:
+    except CellParseError as error:
         row, value = error.cell
         raise RowError(
             f"X contains {value[:MAX_QUOTED_CHARACTERS]!r}, which {error.fault}, at column {label}",

@@ -44,14 +44,14 @@ _DASHES = ("-", "–", "—")
 _SPREADSHEET_ERRORS = ("#n/a", "#nv", "#div/0!", "#value!", "#null!", "#num!", "#ref!")
 # These mark a missing value among numbers, dates and booleans, in any letter case. Among text they
 # are categories, since NA may be Namibia.
-GAPS = (*_PLACEHOLDERS, *_DASHES, *_SPREADSHEET_ERRORS)
+MISSING_MARKERS = (*_PLACEHOLDERS, *_DASHES, *_SPREADSHEET_ERRORS)
 # Only these mark a missing value among text. \N is the null of MySQL's and PostgreSQL's exports.
 _TEXT_MISSING_MARKERS = ("", "\\N")
 
 
 @saved_as("spelling", "kind style unit", settled="resolution")
 @dataclass(frozen=True)
-class Spelling:
+class ColumnFormat:
     """One format in which all the cells of a column can be parsed.
 
     Attributes
@@ -123,7 +123,7 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Grammar:
+class CellOptions:
     """The keywords of `open_table` that say how cells are written. None means "infer it"."""
 
     decimal: str | None = None
@@ -142,7 +142,7 @@ def mask_user_markers(cells: pa.Array, markers: tuple[str, ...]) -> pa.Array:
 def clean_for_parsing(cells: pa.Array) -> pa.Array:
     """Return the text of numbers or dates, trimmed, in ASCII digits, and null where missing."""
     trimmed = pc.utf8_trim_whitespace(to_ascii_digits(strip_formulas(cells)))
-    return _mask_where_in(trimmed, keys=pc.ascii_lower(trimmed), markers=GAPS)
+    return _mask_where_in(trimmed, keys=pc.ascii_lower(trimmed), markers=MISSING_MARKERS)
 
 
 def is_ascii(cells: pa.Array) -> bool:

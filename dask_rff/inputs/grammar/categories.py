@@ -15,23 +15,23 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_rff.inputs.grammar.spelling import GAPS, Spelling
+from dask_rff.inputs.grammar.column_format import MISSING_MARKERS, ColumnFormat
 from dask_rff.inputs.raw import TEXT, as_text
 
 # Categories that are all this short, such as genotypes, may well depend on case. A heuristic.
 _MAX_CODE_LENGTH = 2
 
 
-def tidied(texts: pa.Array) -> pa.Array:
+def normalize(texts: pa.Array) -> pa.Array:
     """Return each category's canonical name: "1" for " 1.0", "true" for "True", "" if missing."""
-    texts = Spelling("text").read(texts).fill_null("")
+    texts = ColumnFormat("text").read(texts).fill_null("")
     texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$", r"\1")
     lower_case = pc.ascii_lower(texts)
     is_boolean = pc.is_in(lower_case, pa.array(["true", "false"], TEXT))
     return pc.if_else(is_boolean, lower_case, texts)
 
 
-def folded(texts: pa.Array) -> pa.Array:
+def typing_keys(texts: pa.Array) -> pa.Array:
     """Return keys that ignore case, spacing, width, kinds of quotes and dashes, and a full stop."""
     keys = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
     # Spaces and invisible formatting characters.
@@ -42,10 +42,10 @@ def folded(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(keys, r"^'(.+)'$|^(.*[^.])\.$", r"\1\2")
 
 
-def loosened(texts: pa.Array) -> pa.Array:
+def loose_keys(texts: pa.Array) -> pa.Array:
     """Return `typing_keys` of normalised categories, without what files often lose or add."""
     # A spreadsheet's formula, as in ="007". Its quotes are single by now.
-    keys = pc.replace_substring_regex(folded(texts), "^='(.*)'$", r"\1")
+    keys = pc.replace_substring_regex(typing_keys(texts), "^='(.*)'$", r"\1")
 
     # Scientific notation, as in 1e+06.
     has_exponent = pc.match_substring_regex(keys, r"^-?\d(\.\d+)?e[-+]\d\d?$")
@@ -66,15 +66,15 @@ def loosened(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(keys, "^false$", "0")
 
 
-def is_gap_mark(texts: pa.Array) -> pa.Array:
+def is_missing_marker(texts: pa.Array) -> pa.Array:
     """Return which texts would mark a missing value among numbers, as NA and null do."""
-    return pc.is_in(pc.ascii_lower(texts), pa.array(GAPS, texts.type))
+    return pc.is_in(pc.ascii_lower(texts), pa.array(MISSING_MARKERS, texts.type))
 
 
-def look_alikes(categories: Iterable[str]) -> dict[str, str]:
+def find_variants(categories: Iterable[str]) -> dict[str, str]:
     """Map each category that has the typing key of an earlier one to the first with that key."""
     names = list(categories)
-    keys = folded(pa.array(names, TEXT)).to_pylist()
+    keys = typing_keys(pa.array(names, TEXT)).to_pylist()
     first_by_key: dict[str, str] = {}
     variants = {}
     for name, key in zip(names, keys, strict=True):
@@ -84,7 +84,7 @@ def look_alikes(categories: Iterable[str]) -> dict[str, str]:
     return variants
 
 
-def may_be_codes(categories: Iterable[str], variants: dict[str, str]) -> bool:
+def may_be_case_sensitive(categories: Iterable[str], variants: dict[str, str]) -> bool:
     """Whether letter case may carry meaning, as it does in AA, Aa and aa, or in xQz7.
 
     `variants` is the result of `find_variants` for the categories.

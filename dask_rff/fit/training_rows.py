@@ -21,7 +21,7 @@ import numpy as np
 from dask_rff.features.base import FeatureMap
 from dask_rff.numerics.microaggregation import central_mean
 from dask_rff.numerics.residuals import Residuals
-from dask_rff.numerics.targets import Classes, positions_in, unite
+from dask_rff.numerics.targets import Classes, positions_in, union_of_classes
 from dask_rff.utils.arrays import Array, Matrix, Precision, row_slices
 from dask_rff.utils.saved import saved_as
 
@@ -36,7 +36,7 @@ _MAX_BATCH_ROWS = 4096
 Strips: TypeAlias = list[tuple[slice, Array]]
 
 
-class Piece(NamedTuple):
+class TrainingRows(NamedTuple):
     """The n rows of one span, with their targets and sample weights."""
 
     # The number of the span's first row in the whole input.
@@ -50,19 +50,19 @@ class Piece(NamedTuple):
     # The features of each batch, if they are cached between passes.
     strips: list[Strips] | None = None
 
-    def weighted(self) -> "Piece":
+    def without_zero_weights(self) -> "TrainingRows":
         """Return the same span without its rows of weight zero."""
         if self.weights.all():
             return self
-        return self.rows(np.flatnonzero(self.weights))
+        return self.subset(np.flatnonzero(self.weights))
 
-    def rows(self, selection: Array | slice) -> "Piece":
+    def subset(self, selection: Array | slice) -> "TrainingRows":
         """Return a subset of the rows. Take it before any features are cached."""
         return self._replace(
             X=self.X[selection], y=self.y[selection], weights=self.weights[selection]
         )
 
-    def kept_strips(self, batch: int, precision: Precision) -> Strips | None:
+    def cached_strips(self, batch: int, precision: Precision) -> Strips | None:
         """Return the cached features of this batch, or None if there are none in this precision."""
         if not self.strips or not self.strips[batch]:
             return None
@@ -70,7 +70,9 @@ class Piece(NamedTuple):
         return self.strips[batch] if first_features.dtype == precision else None
 
 
-def with_features(feature_map: FeatureMap, precision: Precision, span: Piece) -> Piece:
+def with_cached_features(
+    feature_map: FeatureMap, precision: Precision, span: TrainingRows
+) -> TrainingRows:
     """Return the rows with their features cached, so that later passes need not compute them."""
     cached = []
     for batch in _batch_slices(span):
@@ -80,7 +82,7 @@ def with_features(feature_map: FeatureMap, precision: Precision, span: Piece) ->
     return span._replace(strips=cached)
 
 
-def _batch_slices(span: Piece) -> list[slice]:
+def _batch_slices(span: TrainingRows) -> list[slice]:
     """Split the rows into batches, which are the same in every pass."""
     n_outputs = span.y.shape[1] if span.classes is None else len(span.classes)
     batch_rows = _N_SCORES_PER_BATCH // max(n_outputs, 1)
@@ -89,7 +91,7 @@ def _batch_slices(span: Piece) -> list[slice]:
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class TargetSummary:
     """Summary statistics of the targets of some rows. Those of two sets of rows merge with `+`."""
 
     # For labels: the total weight of each class.
@@ -97,35 +99,35 @@ class Survey:
     # For numeric targets: their total weight, and in row 0 their `means` and centred `squares`.
     moments: Residuals | None
     # The sum of the spans' hashes, by which a checkpoint recognises its data. Otherwise 0.
-    rows: int
+    digest: int
     # For numeric targets: a median (P) from each span that has rows. It is the mean of a few
     # central values, so that a saved model holds no target of a single row.
     medians: tuple[Array, ...] = ()
 
     @classmethod
-    def of(cls, span: Piece, digest: int = 0) -> Self:
+    def of(cls, span: TrainingRows, digest: int = 0) -> Self:
         """Summarise the targets of one span. `digest` is the hash of its rows, if needed."""
         if span.classes is None:
             moments = Residuals.of(span.y, span.y, span.weights)
             medians = (central_mean(span.y),) if len(span.y) else ()
-            return cls(class_totals=None, moments=moments, rows=digest, medians=medians)
+            return cls(class_totals=None, moments=moments, digest=digest, medians=medians)
         totals = np.bincount(span.y, span.weights, minlength=len(span.classes))
         class_totals = dict(zip(span.classes, totals.tolist(), strict=True))
-        return cls(class_totals=class_totals, moments=None, rows=digest)
+        return cls(class_totals=class_totals, moments=None, digest=digest)
 
-    def __add__(self, other: "Survey") -> "Survey":
-        digest = self.rows + other.rows
+    def __add__(self, other: "TargetSummary") -> "TargetSummary":
+        digest = self.digest + other.digest
         if self.class_totals is None or other.class_totals is None:
             assert self.moments is not None
             assert other.moments is not None
             moments = self.moments + other.moments
             medians = self.medians + other.medians
-            return Survey(class_totals=None, moments=moments, rows=digest, medians=medians)
+            return TargetSummary(class_totals=None, moments=moments, digest=digest, medians=medians)
         class_totals = {
             label: self.class_totals.get(label, 0.0) + other.class_totals.get(label, 0.0)
-            for label in unite(tuple(self.class_totals), tuple(other.class_totals))
+            for label in union_of_classes(tuple(self.class_totals), tuple(other.class_totals))
         }
-        return Survey(class_totals=class_totals, moments=None, rows=digest)
+        return TargetSummary(class_totals=class_totals, moments=None, digest=digest)
 
 
 class ResponseBatch(NamedTuple):
@@ -138,7 +140,7 @@ class ResponseBatch(NamedTuple):
 
 @saved_as("responses", "mean weight centre unit classes class_weights")
 @dataclass(frozen=True, eq=False)
-class Responses:
+class ResponseEncoder:
     """Turns the user's targets y into the responses Y (n×P) on which a loss is evaluated.
 
     Numeric targets become (y - centre) / unit. Labels become one-hot rows; of two classes only the
@@ -155,23 +157,23 @@ class Responses:
     classes: Classes | None = None
     class_weights: Array | None = None
 
-    def weighted_classes(self, summary: Survey) -> Classes:
+    def classes_with_weight(self, summary: TargetSummary) -> Classes:
         """Return the classes whose total weight is above zero, once class weights are applied."""
         assert summary.class_totals is not None
         assert self.class_weights is not None
         pairs = zip(summary.class_totals.items(), self.class_weights, strict=True)
         return tuple(label for (label, total), factor in pairs if total * factor > 0)
 
-    def whole(self, span: Piece) -> tuple[Array, Array]:
+    def encode(self, span: TrainingRows) -> tuple[Array, Array]:
         """Return the responses (n×P) and the weights (n) of all the rows of a span at once."""
-        batches = list(self.batches(span))
+        batches = list(self.encode_batches(span))
         if not batches:
             return np.empty((0, len(self.mean))), span.weights
         Y = np.vstack([batch.Y for batch in batches])
         weights = np.concatenate([batch.weights for batch in batches])
         return Y, weights
 
-    def batches(self, span: Piece) -> Iterator[ResponseBatch]:
+    def encode_batches(self, span: TrainingRows) -> Iterator[ResponseBatch]:
         """Yield the responses and the weights of a span, one batch at a time."""
         if self.classes is None or self.class_weights is None:
             for rows in _batch_slices(span):

@@ -10,11 +10,19 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding.cells import MAX_QUOTED_CHARACTERS, read_dates, read_levels, read_numbers
-from dask_rff.encoding.columns import Column, Dates, Dropped, Levels, Numbers
+from dask_rff.encoding.categorical_column import CategoricalColumn
+from dask_rff.encoding.column_values import (
+    MAX_QUOTED_CHARACTERS,
+    read_categories,
+    read_dates,
+    read_numbers,
+)
+from dask_rff.encoding.columns import ColumnEncoder, DroppedColumn
+from dask_rff.encoding.date_column import DateColumn
+from dask_rff.encoding.numeric_column import NumericColumn
+from dask_rff.inputs.grammar.categories import find_variants, may_be_case_sensitive, normalize
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.grammar.dates import lacks_year
-from dask_rff.inputs.grammar.levels import look_alikes, may_be_codes, tidied
-from dask_rff.inputs.grammar.spelling import Spelling
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.warning import warn
 
@@ -39,44 +47,51 @@ _MIN_YYYYMMDD = 1900_01_01
 _MAX_YYYYMMDD = 2100_12_31
 
 
-def learn_column(
-    column: pa.Array, label: str, spelling: Spelling | None, *, most_levels: int, grouped: bool
-) -> Column:
+def fit_column(
+    column: pa.Array,
+    label: str,
+    column_format: ColumnFormat | None,
+    *,
+    max_categories: int,
+    with_groups: bool,
+) -> ColumnEncoder:
     """Return a fitted encoder for a sample of one column.
 
-    `label` names the column in messages. `spelling` is its kind and text format, or None if it was
-    declared categorical. A categorical column gets at most `most_levels` indicators. `grouped`
-    keeps the repeated values and rarer categories that target means need.
+    `label` names the column in messages. `column_format` is its kind and text format, or None if it
+    was declared categorical. A categorical column gets at most `max_categories` indicators.
+    `with_groups` keeps the repeated values and rarer categories that target means need.
     """
-    if spelling is None or spelling.family == "text":
+    if column_format is None or column_format.family == "text":
         return _fit_categorical(
             column,
             label,
-            max_categories=most_levels,
-            is_declared=spelling is None,
-            with_groups=grouped,
+            max_categories=max_categories,
+            is_declared=column_format is None,
+            with_groups=with_groups,
         )
 
-    encoder: Numbers | Dates
-    if spelling.family == "date":
-        values, has_time_zone = read_dates(column, label, spelling)
-        encoder = Dates.fit(values, spelling, has_time_zone=has_time_zone, with_groups=grouped)
+    encoder: NumericColumn | DateColumn
+    if column_format.family == "date":
+        values, has_time_zone = read_dates(column, label, column_format)
+        encoder = DateColumn.fit(
+            values, column_format, has_time_zone=has_time_zone, with_groups=with_groups
+        )
     else:
-        values = read_numbers(column, label, spelling)
-        encoder = Numbers.fit(values, spelling, with_groups=grouped)
+        values = read_numbers(column, label, column_format)
+        encoder = NumericColumn.fit(values, column_format, with_groups=with_groups)
         _warn_of_numeric_dates(values[~np.isnan(values)], label)
 
     if np.isnan(values).all():
-        return Dropped("no values")
+        return DroppedColumn("no values")
     if not encoder.suffixes:
-        first_texts, _ = read_levels(column[:1])
-        return Dropped("constant", tidied(first_texts)[0].as_py())
+        first_texts, _ = read_categories(column[:1])
+        return DroppedColumn("constant", normalize(first_texts)[0].as_py())
     return encoder
 
 
 def _fit_categorical(
     column: pa.Array, label: str, *, max_categories: int, is_declared: bool, with_groups: bool
-) -> Column:
+) -> ColumnEncoder:
     """Fit a one-hot encoder, or drop a column that is constant or holds row identifiers.
 
     A column that `is_declared` categorical skips the check for identifiers, and keeps apart the
@@ -88,23 +103,23 @@ def _fit_categorical(
         if len(counts) > max(_MAX_CATEGORIES_WITHOUT_ID_CHECK, _MAX_DISTINCT_SHARE * n_present):
             texts = [category for category in counts if category]
             _warn_of_unparsed_values(texts[:_N_VALUES_TO_INSPECT], label)
-            return Dropped("nearly all distinct")
+            return DroppedColumn("nearly all distinct")
         _merge_typing_variants(counts, label)
 
     categories = _sort_by_frequency(counts)
     if categories == [""]:
-        return Dropped("no values")
+        return DroppedColumn("no values")
     if len(categories) == 1:
-        return Dropped("constant", categories[0])
+        return DroppedColumn("constant", categories[0])
 
     # In a saved model, a category of one row would identify that row. A missing value would not.
     storable = [category for category in categories if counts[category] > 1 or category == ""]
     if not storable:
-        return Dropped("nearly all distinct")
+        return DroppedColumn("nearly all distinct")
     n_indicators = min(len(storable), max_categories)
     stored = storable if with_groups else storable[:n_indicators]
     n_covered = sum(counts[category] for category in stored if category != "")
-    return Levels(
+    return CategoricalColumn(
         tuple(stored),
         n_indicators,
         n_seen=len(categories),
@@ -115,10 +130,10 @@ def _fit_categorical(
 
 def _count_categories(column: pa.Array) -> Counter[str]:
     """Count the rows of each category that occurs, by its normalised text. "" is missing."""
-    texts, text_of_row = read_levels(column)
+    texts, text_of_row = read_categories(column)
     text_counts = np.bincount(text_of_row, minlength=len(texts)).tolist()
     counts: Counter[str] = Counter()
-    for category, count in zip(tidied(texts).to_pylist(), text_counts, strict=True):
+    for category, count in zip(normalize(texts).to_pylist(), text_counts, strict=True):
         counts[category] += count
     # Unary plus drops the zero counts, such as those of a categorical type's unused categories.
     return +counts
@@ -134,10 +149,10 @@ def _merge_typing_variants(counts: Counter[str], label: str) -> None:
 
     They stay apart if letter case seems to carry meaning, as in the genotypes "Aa" and "AA".
     """
-    main_form_of = look_alikes(_sort_by_frequency(counts))
+    main_form_of = find_variants(_sort_by_frequency(counts))
     if not main_form_of:
         return
-    if may_be_codes(counts, main_form_of):
+    if may_be_case_sensitive(counts, main_form_of):
         outcome = (
             "which may be codes, and count as two categories. If they are one, spell them alike. "
             "If not"

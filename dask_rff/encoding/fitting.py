@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from dask_rff.encoding.cells import spelling_of
 from dask_rff.encoding.census import Census
-from dask_rff.encoding.deciding import learn_column
+from dask_rff.encoding.column_choice import fit_column
+from dask_rff.encoding.column_values import infer_format
 from dask_rff.encoding.means import Grouping, TargetMeans, columns_to_average
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.rows import Rows, checked_weights
-from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, placing_errors
+from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
 from dask_rff.inputs.frames import count_text_columns
-from dask_rff.inputs.grammar.spelling import Spelling
+from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.opening import Input, holds_text
 from dask_rff.inputs.raw import RawRows
 from dask_rff.numerics.targets import Targets
@@ -64,9 +64,9 @@ class EncoderSettings:
     # A generous estimate of the number of encoded columns, to plan memory before any row is read.
     estimated_width: int
     # If X comes from a text file, the format in which it wrote each column, by position.
-    file_spellings: dict[int, Spelling]
+    file_spellings: dict[int, ColumnFormat]
     # Whether all columns may be dropped, since the caller may yet encode some of them as free text.
-    awaits_words: bool = False
+    allows_no_features: bool = False
 
     @classmethod
     def validate(cls, encoder: EncoderArguments, X: Input) -> Self:
@@ -81,7 +81,7 @@ class EncoderSettings:
         if target_means:
             estimated_width += n_columns
 
-        spellings_by_name = X.reading.spellings if X.reading else {}
+        spellings_by_name = X.table_format.column_formats if X.table_format else {}
         file_spellings = {
             position: spellings_by_name[name]
             for position, name in enumerate(X.names or ())
@@ -110,16 +110,16 @@ class EncoderSettings:
         `targets` says whether y holds labels or numbers. If it is None, text counts as labels.
         """
         # Sorted, so that an error names the first bad cell of the sample.
-        row_numbers = np.sort(sample.numbers_of(self.draw))
+        row_numbers = np.sort(sample.row_numbers_of(self.draw))
         inputs = sample.raw(row_numbers, self.draw.names)
-        with placing_errors(row_numbers):
+        with locating_row_errors(row_numbers):
             encoding = self._fit_columns(inputs["X"], sample.census)
             if not self.target_means:
                 return FittedEncodings(encoding, encoding)
 
             if targets is None:
                 targets = Targets(labels=holds_text(inputs["y"]))
-            targets = replace(targets, names=sample.dataset.outputs)
+            targets = replace(targets, names=sample.dataset.target_names)
             weights = checked_weights(inputs.get("sample_weight", np.ones(len(row_numbers))))
             rows = Rows(inputs["X"], inputs["y"], weights)
             return self._add_target_means(encoding, rows, row_numbers, targets)
@@ -132,16 +132,20 @@ class EncoderSettings:
             if census is not None:
                 values = census.extend_sample(position, values)
             label = column_name(position, self.names)
-            spelling = None
+            column_format = None
             if position not in self.categorical:
-                spelling = spelling_of(values, label, self.file_spellings.get(position))
-            encoder = learn_column(
-                values, label, spelling, most_levels=self.max_categories, grouped=self.target_means
+                column_format = infer_format(values, label, self.file_spellings.get(position))
+            encoder = fit_column(
+                values,
+                label,
+                column_format,
+                max_categories=self.max_categories,
+                with_groups=self.target_means,
             )
             encoders.append(encoder)
 
         encoding = Encoding(tuple(encoders), self.names)
-        if not self.awaits_words:
+        if not self.allows_no_features:
             require_columns(encoding, rows.n_rows)
         return encoding
 

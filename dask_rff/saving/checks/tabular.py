@@ -6,8 +6,8 @@ from dask_rff.fit.estimator import Classifier, Regressor
 from dask_rff.fit.losses import Huber
 from dask_rff.fit.predictor import Predictor
 from dask_rff.saving.checks.base import (
-    entries_of,
-    layout_of,
+    entry_check,
+    layout_check,
     require,
     require_array,
     require_optional_array,
@@ -32,14 +32,14 @@ from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils.arrays import Array
 
 
-@layout_of(ConformalMultiples)
+@layout_check(ConformalMultiples)
 def _multiples(multiples: ConformalMultiples) -> None:
     shape = require_array("the coverages of intervals", multiples.coverages, (None,))
     require_array("the lower multiples of intervals", multiples.below, shape)
     require_array("the upper multiples of intervals", multiples.above, shape)
 
 
-@layout_of(ResidualQuantiles)
+@layout_check(ResidualQuantiles)
 def _quantiles(quantiles: ResidualQuantiles) -> None:
     [n_levels] = require_array("the levels of quantiles", quantiles.levels, (None,))
     [n_scales] = require_array("the scales of quantiles", quantiles.log_scales, (None,))
@@ -47,24 +47,24 @@ def _quantiles(quantiles: ResidualQuantiles) -> None:
     require(quantiles.table.size, "there are no quantiles")
 
 
-@layout_of(UnseenCategoryCalibration)
+@layout_check(UnseenCategoryCalibration)
 def _unseen(unseen: UnseenCategoryCalibration) -> None:
     require_array("the known levels", unseen.known_codes, (None,))
 
 
-@entries_of(UnseenCategoryCalibration)
+@entry_check(UnseenCategoryCalibration)
 def _known_levels(unseen: UnseenCategoryCalibration) -> None:
     require(
         unseen.known_codes[-1:].tolist() == [float("inf")], "the known levels lack their end mark"
     )
 
 
-@layout_of(FutureDateCalibration)
+@layout_check(FutureDateCalibration)
 def _later(later: FutureDateCalibration) -> None:
     require(later.growth, "intervals lack their growth with time")
 
 
-@layout_of(IntervalModel)
+@layout_check(IntervalModel)
 def _interval_model(model: IntervalModel) -> None:
     [n_columns] = require_array("the factors of an interval model", model.column_factors, (None,))
     [n_knots] = require_array("the knots of an interval model", model.prediction_knots, (None,))
@@ -73,7 +73,7 @@ def _interval_model(model: IntervalModel) -> None:
     require(model.scale_model.encoding is None, "an interval model has an encoding")
 
 
-@layout_of(HeldOutRows)
+@layout_check(HeldOutRows)
 def _held_out_rows(rows: HeldOutRows) -> None:
     n_rows, n_outputs = require_array("the held-out predictions", rows.predictions, (None, None))
     require_array("the held-out weights", rows.weights, (n_rows,))
@@ -83,20 +83,20 @@ def _held_out_rows(rows: HeldOutRows) -> None:
         require_array("the held-out targets", rows.y, (n_rows, n_outputs))
 
 
-@entries_of(HeldOutRows)
+@entry_check(HeldOutRows)
 def _held_out_labels(rows: HeldOutRows) -> None:
     if rows.y.ndim == 1:
         require_positions("a held-out label", rows.y.tolist(), rows.predictions.shape[1])
 
 
-@layout_of(HeldOutSummary)
+@layout_check(HeldOutSummary)
 def _held_out_summary(summary: HeldOutSummary) -> None:
     shape = require_array("the held-out counts", summary.n_rows, (None, None), "iu")
     for field in fields(summary):
         require_array(f"the held-out {field.name}", getattr(summary, field.name), shape, "fiu")
 
 
-@layout_of(AutoModel)
+@layout_check(AutoModel)
 def _auto_model(model: AutoModel) -> None:
     if not has_fitted_fields(model):
         return
