@@ -6,6 +6,8 @@ from dask_rff.features.transformer import Features, MapSpec
 from dask_rff.fit.losses import Loss
 from dask_rff.linear.gram.estimator import GramClassifier, GramRegressor
 from dask_rff.linear.gram.system import Solved, Solver, System
+from dask_rff.numerics.trials import ridge_trial
+from dask_rff.utils.arrays import dense
 from dask_rff.utils.saved import saved_as
 
 __all__ = [
@@ -19,5 +21,7 @@ __all__ = [
     "Solved",
     "Solver",
     "System",
+    "dense",
+    "ridge_trial",
     "saved_as",
 ]

@@ -24,7 +24,7 @@ def test_page(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("name", ["architecture.md", "format.md"])
+@pytest.mark.parametrize("name", ["architecture.md", "extending.md", "format.md"])
 def test_the_files_that_a_page_names_exist(name):
     paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / name).read_text(encoding="utf-8"))
     assert paths

@@ -1,4 +1,4 @@
-"""A new feature map, a new loss and a new solver, each written as docs/architecture.md says."""
+"""A new feature map, a new loss and a new solver, each written as docs/extending.md says."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,19 @@ import pytest
 from sklearn.linear_model import GammaRegressor, Ridge
 
 import dask_rff as rff
-from dask_rff.engine.sampling import RowDraw
-from dask_rff.features.base import FeatureMap
-from dask_rff.features.transformer import Features, MapSpec
-from dask_rff.fit.losses import Poisson
-from dask_rff.linear.gram.estimator import GramRegressor
-from dask_rff.linear.gram.system import Solved
-from dask_rff.numerics.trials import ridge_trial
+from dask_rff.extend import (
+    FeatureMap,
+    Features,
+    GramRegressor,
+    Loss,
+    MapSpec,
+    RowDraw,
+    Solved,
+    dense,
+    ridge_trial,
+    saved_as,
+)
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import dense
-from dask_rff.utils.saved import saved_as
 from tests.support import CountingSource, assert_close, regression
 
 X, Y = regression(240)
@@ -90,7 +93,7 @@ class ComponentRegressor(GramRegressor):
 
 
 @saved_as("toy_gamma_loss")
-class GammaLoss(Poisson):
+class GammaLoss(Loss):
     """f + y exp(-f), for positive amounts whose noise grows with their mean exp(f)."""
 
     def value(self, Y, f):
@@ -101,6 +104,12 @@ class GammaLoss(Poisson):
 
     def hessian(self, Y, f):
         return Y * np.exp(-f)
+
+    def link(self, mean):
+        return np.log(mean)
+
+    def mean(self, f):
+        return np.exp(f)
 
 
 FOURIER = rff.RandomFourierFeatures(30, gamma=0.2).fit(X)

@@ -155,8 +155,8 @@ def _choose_features(
     model_names = {name: model_name for model_name, name in matches.items() if name in allowed}
     if not model_names:
         raise ValueError(
-            f"{table.location} has none of the model's columns, such as {choice.fitted_names[0]!r}. "
-            + table.describe_columns()
+            f"{table.location} has none of the model's columns, such as "
+            f"{choice.fitted_names[0]!r}. " + table.describe_columns()
         )
     return model_names
 

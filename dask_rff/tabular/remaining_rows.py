@@ -53,7 +53,7 @@ def memory_budget(job: Job, sample_bytes: float = 0) -> Budget:
 def update_grids(
     job: Job, model: TabularModel, fitted_rows: Array, time_budget: TimeBudget
 ) -> TabularModel:
-    """Update the grids' values on the job's rows, except the ascending `with_training_encoding`."""
+    """Update the grids' values on the job's rows, except the ascending `fitted_rows`."""
     predictor = model.predictor
     state = model.state
     grids = predictor.cells.grids_only()
@@ -102,7 +102,7 @@ def update_grids(
 
 @dataclass(frozen=True, eq=False)
 class _Binner:
-    """The task that bins and scores those of its encoded rows that are not among `with_training_encoding`."""
+    """The task that bins and scores those of its encoded rows that are not among `fitted_rows`."""
 
     predictor: TabularPredictor
     trees: Cells

@@ -39,6 +39,7 @@ FIELDS = {
     "weight_squares z_cancelled y_cancelled",
     "nystrom_map": "kernel inverse_root",
     "predictor": "encoding map coef intercept link targets precision",
+    "tabular_predictor": "encoding map coef intercept link targets precision cells forecast",
     "reading": "options separator spellings",
     "spelling": "kind style unit settled",
     "ridge_settings": "penalty centred reports_residuals",

@@ -5,7 +5,7 @@ cross-product matrices S = Z'WZ and G0 = Y'WZ, with the means. These are suffici
 the squared error of any linear model, so a `Solver` never sees a row.
 
 `gram/method.py` calls a solver for a fit, and `search/scoring.py` for each fold of a search.
-`RidgeSolver` is an example, and docs/architecture.md describes how to add another.
+`RidgeSolver` is an example, and docs/extending.md describes how to add another.
 """
 
 from collections.abc import Callable, Sequence

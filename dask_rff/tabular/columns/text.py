@@ -45,7 +45,7 @@ _LBFGS_MEMORY = 5
 def with_text_models(
     encoding: Encoding, X: Matrix, Y: Array, weights: Array
 ) -> tuple[Encoding, dict[int, Array]]:
-    """Return the encoding with `TextColumn` for each column of raw rows whose words predict Y (n×P).
+    """Return the encoding with a `TextColumn` for each raw column whose words predict Y (n×P).
 
     Also return, by the position of each such column, the out-of-fold scores of the first rows.
     """
