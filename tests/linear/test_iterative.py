@@ -20,9 +20,11 @@ from dask_rff import (
     KernelRidge,
     TableEncoder,
 )
+from dask_rff.features.transformer import map_of
 from dask_rff.linear.glm.cost_model import CostModel
-from dask_rff.linear.glm.preconditioner import PrioritySample
+from dask_rff.linear.glm.preconditioner import Preconditioner, PrioritySample
 from dask_rff.linear.glm.resources import CachePlan, Resources
+from dask_rff.numerics import lapack
 from tests.support import FixedFourier, FixedNystrom
 
 MAPS = [
@@ -293,3 +295,30 @@ def test_huber_resists_a_fill_value(wild):
     # Beyond delta, the size of a residual no longer matters.
     expected = model.fit(X, np.r_[np.sign(wild) * 100, X[1:, 0]]).predict(X)
     assert np.abs(model.fit(X, np.r_[wild, X[1:, 0]]).predict(X) - expected).max() < 2e-3
+
+
+def test_a_preconditioner_is_built_when_centring_leaves_negative_variances(monkeypatch):
+    # One row holds all the curvature, so the centred Hessian is rounding error of either sign.
+    X = np.random.default_rng(0).normal(size=(8, 40))
+    curvatures = np.zeros((8, 1))
+    curvatures[0] = 3
+    sample = PrioritySample(X, curvatures, uniforms=np.ones(8))
+    cholesky = lapack.cholesky
+    diagonals = []
+
+    def limited_cholesky(hessian):
+        diagonals.append(hessian.diagonal().copy())
+        assert len(diagonals) < 20, "The factorisation is retried without end."
+        return cholesky(hessian)
+
+    monkeypatch.setattr(lapack, "cholesky", limited_cholesky)
+    preconditioner = Preconditioner.build(
+        map_of(IdentityFeatures().fit(X)),
+        sample,
+        np.array([7.0]),
+        penalty=1e-30,
+        centred=True,
+        precision="float32",
+    )
+    assert (diagonals[0] < 0).any()
+    assert np.isfinite(preconditioner(np.ones((1, 41)))).all()

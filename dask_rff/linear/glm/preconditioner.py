@@ -1,4 +1,4 @@
-"""The preconditioner of L-BFGS: the Cholesky factor of a Hessian that is estimated from a sample.
+"""The preconditioner of L-BFGS: Cholesky factors of Hessians that are estimated from a sample.
 
 For one output, the Hessian of the penalised loss is Σ h z'z + penalty·I over all rows. Here z is a
 row's features, and its *curvature* h is its weight times the second derivative of its loss. Tasks
@@ -6,6 +6,13 @@ draw a `PrioritySample`, which favours rows of large h, during a gradient pass (
 `glm/objective.py` then builds the `Preconditioner` from it. Terms between outputs are ignored.
 
 A preconditioner changes how fast the solver converges, and not where to, so it may be rough.
+
+There are P outputs and D features. Each output has its own Cholesky factor, unless the curvature is
+the same for all of them, or `glm/cost_model.py` finds P factors too large. Then all share one.
+
+A feature map is z = raw(x) @ mixing. The *mixing* is an optional last matrix, such as the whitening
+of Nyström features. The *amplitude* is a constant factor of raw(x), such as √(2/D) for Fourier
+features, which is left out when they are evaluated and applied to their sums.
 """
 
 from dataclasses import dataclass
@@ -55,8 +62,8 @@ class PrioritySample:
     """
 
     X: Matrix
-    # n × (number of factors): a column for each output, or one for all. A row's priority follows
-    # from its largest entry.
+    # n × (number of Cholesky factors): a column for each output, or one for all. A row's priority
+    # follows from its largest entry.
     curvatures: Array
     # Each row's random number, in (0, 1].
     uniforms: Array
@@ -108,7 +115,7 @@ class Preconditioner:
     """Multiplies a gradient of P×(D + 1), with the intercepts last, by an inverse Hessian.
 
     The features are centred about their curvature-weighted mean, which decouples the intercept
-    from the coefficients. There are F factors: one for each output, or one that all share.
+    from the coefficients. There are F Cholesky factors: one for each output, or one for all.
     """
 
     # F lower Cholesky factors (D×D), each of a Hessian divided by its entry of `scales`.
@@ -143,15 +150,19 @@ class Preconditioner:
         weights = sample.weights / scales
 
         jitter = JITTER_EPSILONS * float(np.finfo(precision).eps)
+        is_retry = False
         while True:
             hessians, means = _weighted_cross_products(
                 feature_map, sample.X, weights, centred=centred, precision=precision
             )
+            if is_retry:
+                _decouple_cancelled_features(hessians)
             if _factorise_in_place(hessians, scales, penalty, sample.threshold, jitter):
                 break
             # The failure has overwritten the matrices. They are freed before new ones are made.
             del hessians
             jitter *= _JITTER_GROWTH
+            is_retry = True
 
         inverse_curvatures = 1 / total_curvatures if centred else np.zeros_like(total_curvatures)
         return cls(hessians, means, scales, inverse_curvatures)
@@ -179,6 +190,20 @@ def _cholesky_solve(factor: Array, rows: Array) -> Array:
     """Return rows (L L')⁻¹ for the lower triangular factor L."""
     half_solved = lapack.solve_lower(factor, rows, b"N")
     return lapack.solve_lower(factor, half_solved, b"T")
+
+
+def _decouple_cancelled_features(hessians: list[Array]) -> None:
+    """Leave only a non-negative diagonal entry for each feature whose variance is not positive.
+
+    Centring has cancelled all of such a feature's digits, so its row and column are rounding
+    error. The jitter is relative to the diagonal, and so could never outweigh them.
+    """
+    for hessian in hessians:
+        cancelled = np.flatnonzero(hessian.diagonal() <= 0)
+        rounding_errors = np.abs(hessian[cancelled, cancelled])
+        hessian[cancelled, :] = 0
+        hessian[:, cancelled] = 0
+        hessian[cancelled, cancelled] = rounding_errors
 
 
 def _factorise_in_place(
