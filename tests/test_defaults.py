@@ -120,7 +120,7 @@ def test_rows_without_a_target_are_left_out_and_counted(lazy):
 def test_a_column_that_is_all_gaps_is_not_taken_for_its_centre_in_silence():
     table = pd.DataFrame(X).add_prefix("x")
     model = KernelRidge(RandomFourierFeatures(50, encoder=TableEncoder())).fit(table, Y)
-    with pytest.warns(UserWarning, match="x1.* only gaps"):
+    with pytest.warns(UserWarning, match="x1.* only missing values"):
         model.predict(table.assign(x1=np.nan))
 
 

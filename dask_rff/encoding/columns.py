@@ -97,8 +97,8 @@ def describe_all_missing(column: pa.Array, read: Callable[[pa.Array], Array]) ->
     if not np.isnan(read(column)).all():
         return None
     return (
-        "has only gaps (missing values) in a whole chunk of rows, and had none in the fit. They "
-        "are predicted as if they had a typical value."
+        "has only missing values in a whole chunk of rows, and had none in the fit. They are "
+        "predicted as if they had a typical value."
     )
 
 

@@ -236,8 +236,8 @@ def _isolated_share(grouping: Grouping, folds: Array) -> float:
 
 def _warn_of_duplicates(label: str) -> None:
     warn(
-        f"The rows of each level of {label} look like copies of one row, so the column gets no "
-        "target means, which would give each row its own y. If new rows will have these same "
+        f"The rows of each category of {label} look like copies of one row, so the column gets "
+        "no target means, which would give each row its own y. If new rows will have these same "
         "categories, look their y up directly."
     )
 

@@ -79,7 +79,7 @@ def test_a_gap_is_the_centre_and_is_marked_if_the_sample_had_any():
     assert_allclose(found, np.c_[[*by_formula(SMALL), 0], [0] * 8 + [1]], atol=1e-12)
     assert list(found) == ["c", "c:missing"]
     for gap in (column([np.nan]), column([None]), column([pd.NA], "Int8"), column(["n/a"])):
-        with pytest.warns(UserWarning, match="'c' of X has only gaps"):
+        with pytest.warns(UserWarning, match="'c' of X has only missing values"):
             assert TableEncoder().fit(column(SMALL)).transform(gap).tolist() == [[0]]
     assert list(encoded([7, None, 7])) == ["c:missing"]
 

@@ -131,7 +131,7 @@ def test_the_search_finds_rows_that_are_landmarks(tmp_path):
     assert len(found_among(numbers, TABLE["income"].to_numpy())) == 10
 
 
-@pytest.mark.filterwarnings("ignore:The rows of each level")
+@pytest.mark.filterwarnings("ignore:The rows of each category")
 @pytest.mark.parametrize("repeats", [2, 8])
 def test_the_numbers_of_subjects_with_several_rows_are_no_knots(repeats, tmp_path):
     numbers, _ = contents(rff.TableEncoder().fit(pd.concat([NUMBERS] * repeats)), tmp_path)
