@@ -63,11 +63,11 @@ def catboost(X, y):
     return kind(cat_features=levels, verbose=0, allow_writing_files=False).fit(X, y)
 
 
-def scored(contender, name, most_rows=None):
+def scored(contender, name, max_rows=None):
     """The test RMSE or log loss, and the CPU seconds of the fit."""
     X, y = real_tables.load(name)
     y = y if y.dtype.kind == "f" else y.astype("category").cat.codes
-    X, new, y, new_y = real_tables.split(X if contender is ours else for_trees(X), y, most_rows)
+    X, new, y, new_y = real_tables.split(X if contender is ours else for_trees(X), y, max_rows)
     start = time.process_time()
     model = contender(X, y)
     seconds = time.process_time() - start

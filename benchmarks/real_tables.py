@@ -74,7 +74,7 @@ def load(name):
     return X, table[target].astype(str if name in CLASSIFIED else float)
 
 
-def split(X, y, most_rows=None):
+def split(X, y, max_rows=None):
     """Training and test features, then targets. The test is the last fifth of the shuffled rows."""
     train, test = np.split(np.random.default_rng(0).permutation(len(X)), [len(X) - len(X) // 5])
-    return X.iloc[train[:most_rows]], X.iloc[test], y.iloc[train[:most_rows]], y.iloc[test]
+    return X.iloc[train[:max_rows]], X.iloc[test], y.iloc[train[:max_rows]], y.iloc[test]

@@ -2,6 +2,8 @@
 
 A *summary* is a `Gram`: the sums of products of a feature map's features and the targets, from
 which a ridge or NMF model can be fitted without the rows.
+
+`parser.py` binds each to its subcommand, and `main.py` runs it.
 """
 
 from argparse import Namespace

@@ -3,6 +3,8 @@
 Flags are referred to by their attribute in the `Namespace`, as `n_components` for --n-components.
 That attribute is None if the flag was not given, and is absent if the command has no such flag. So
 defaults are left to the library, and a flag that would have no effect can be rejected.
+
+The other modules of `cli/` call this.
 """
 
 import re

@@ -4,6 +4,8 @@ To add a kind, write one function that fits it, and add one entry to `MODEL_KIND
 
 A *summary* is a saved `Gram`: the sums of products of the features and the targets, which
 `dask-rff gram` computes in one pass over the rows. Ridge and NMF models need nothing else.
+
+`commands.py` calls this, and `options.py` lists the kinds.
 """
 
 from argparse import Namespace

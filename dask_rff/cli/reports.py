@@ -2,6 +2,9 @@
 
 A report on an object starts from the report on what it contains, such as its feature map, and then
 adds or overrides entries. Scripts read these keys from --json, so they must not change.
+
+`commands.py` builds the reports, and `main.py` prints them. A *summary* is the means and
+cross-products of some rows' features and targets (a `Gram`).
 """
 
 import math

@@ -2,6 +2,8 @@
 
 X is one of three things. For a table file or an AnnData file, the other arguments name its columns.
 For a Zarr array, they are the paths of further arrays.
+
+`commands.py` and `models.py` call this.
 """
 
 from argparse import Namespace
@@ -105,12 +107,12 @@ def _open_table(args: Namespace, location: Location, model: BaseEstimator | None
     text_options["missing"] = tuple(args.missing or ())
 
     # Without a model, the columns of --categorical are read as text, since they hold no quantities.
-    default_reading = TableFormat.with_text(getattr(args, "categorical", None) or ())
-    wanted = getattr(model, "_input_request", InputRequest(table_format=default_reading))
-    fitted_names = wanted.names or ()
+    default_format = TableFormat.with_text(getattr(args, "categorical", None) or ())
+    request = getattr(model, "_input_request", InputRequest(table_format=default_format))
+    fitted_names = request.names or ()
     text_columns = args.text or ()
     return read_table(
-        location, TextOptions(**text_options), wanted.table_format, fitted_names, text_columns
+        location, TextOptions(**text_options), request.table_format, fitted_names, text_columns
     )
 
 

@@ -3,6 +3,8 @@
 A table may also hold *kept* columns, which --keep copies from the input. --ids writes one column of
 the input to a second Zarr array. Each output is first written as a *draft*, and the drafts replace
 their destinations together, only once all are complete.
+
+`commands.py` calls this.
 """
 
 from collections import Counter
@@ -90,18 +92,18 @@ def _table_batches(
     n_results = results.shape[0]
     rows_per_batch = max(1, _VALUES_PER_BATCH // max(len(column_names), _MIN_BATCH_WIDTH))
     offset = 0
-    for kept in kept_tables or [_table_without_columns(n_results)]:
+    for kept_table in kept_tables or [_table_without_columns(n_results)]:
         # Even with no rows there is one batch, which gives the file its columns.
-        for rows in row_slices(len(kept), rows_per_batch) or [slice(0, 0)]:
+        for rows in row_slices(len(kept_table), rows_per_batch) or [slice(0, 0)]:
             stored_rows = slice(offset + rows.start, offset + rows.stop)
             values = np.reshape(results[stored_rows], (-1, len(column_names)))
             result_columns = [_to_arrow(column) for column in np.ascontiguousarray(values.T)]
-            kept_rows = kept.slice(rows.start, len(values))
+            kept_rows = kept_table.slice(rows.start, len(values))
             yield pa.table(
                 [*kept_rows.columns, *result_columns],
                 names=[*kept_rows.column_names, *column_names],
             )
-        offset += len(kept)
+        offset += len(kept_table)
     if offset != n_results:
         raise ValueError(f"There are {n_results:,} results for {offset:,} rows that are kept.")
 

@@ -3,6 +3,9 @@
 A row is a specimen and a column is a feature, such as a miRNA or a taxon. A feature is *detected*
 in a row if its abundance is above zero, and a row's *depth* is its total. The diffusion map applies
 `rclr` to its landmarks (the training rows that it stores) and to every row that it transforms.
+
+The rCLR is not only here. `geometry.py` and `extension.py` build its formula into their own, for
+subsets of the features and for changes to one feature. A change to it must be made in all three.
 """
 
 from collections.abc import Callable

@@ -6,6 +6,8 @@ landmarks' values, and scoring a row takes one weighted mean.
 
 Of two classes, the *case* has the higher scores and the *control* the lower. A *panel* is a subset
 of the features, as a cheaper assay would measure.
+
+N is the number of rows.
 """
 
 from collections.abc import Hashable

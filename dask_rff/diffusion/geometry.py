@@ -7,6 +7,8 @@ gives the landmarks the coordinate λ^t ψ.
 
 `Geometry` is the fitted state of `DiffusionMap`. It hands out `Extension` objects, which compute
 the coordinates Ψ of any row, from all the features or from a subset of them (a *panel*).
+
+`method.py` builds it from the sample.
 """
 
 from dataclasses import dataclass, replace

@@ -9,6 +9,8 @@ over the cached coordinates. A *point* is an array of P×(k + 1), with the inter
 
 The preconditioner is the block diagonal of the Hessian: a (k + 1)×(k + 1) matrix for each score.
 For two classes that is the whole Hessian. For more, its size grows with K, and not with K².
+
+A *head* is the linear classifier on the coordinates. `method.py` fits it.
 """
 
 from dataclasses import dataclass

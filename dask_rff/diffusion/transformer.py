@@ -4,6 +4,8 @@ It checks its arguments, runs `DiffusionMapMethod` through the fitting pipeline,
 columns of later inputs with those of the fit. *Landmarks* are the training rows that it stores.
 A *panel* is a subset of the features, as a cheaper assay would measure. An `Extension` is the
 frozen function from rows to coordinates, which is sent to the tasks that transform them.
+
+A *method* supplies one family's steps to `fit/pipeline.py`. N is the number of rows.
 """
 
 from collections.abc import Callable

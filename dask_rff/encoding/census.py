@@ -3,6 +3,8 @@
 The encoder is fitted on a random sample, which can miss a rare flag or a rare category. So the
 read that draws the sample also takes a `Census` of each chunk, and adds them up. The values that
 the sample missed are then appended to it before each column's encoder is fitted.
+
+`fitting.py` calls this, for `TableEncoder`.
 """
 
 from dataclasses import dataclass

@@ -43,17 +43,17 @@ def infer_format(column: pa.Array, label: str, in_file: ColumnFormat | None) -> 
 
     if arrow_type == TEXT:
         with _reporting_unreadable_cells(label):
-            survey = FormatInferrer(CellOptions())
-            survey.add(column)
-            column_format = survey.infer()
+            inferrer = FormatInferrer(CellOptions())
+            inferrer.add(column)
+            column_format = inferrer.infer()
     else:
-        column_format = _spelling_of_type(column)
+        column_format = _format_of_type(column)
         if in_file is not None and in_file.family == column_format.family:
             column_format = in_file
     return ColumnFormat("text") if column_format.kind == "boolean" else column_format
 
 
-def _spelling_of_type(column: pa.Array) -> ColumnFormat:
+def _format_of_type(column: pa.Array) -> ColumnFormat:
     if _is_date(column):
         return ColumnFormat("date")
     if pa.types.is_temporal(column.type):

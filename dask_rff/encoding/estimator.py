@@ -3,6 +3,8 @@
 An encoder is usually the `encoder=` of a feature map. It is then fitted on the same sampling read
 as the map: the fit asks `encoder_spec` for an `EncoderSpec`, reads the rows that its `draws` name,
 and hands them to its `fit`. `TableEncoder.fit` takes the same three steps by itself.
+
+There are N rows and P outputs.
 """
 
 import copy

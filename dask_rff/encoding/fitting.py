@@ -64,7 +64,7 @@ class EncoderSettings:
     # A generous estimate of the number of encoded columns, to plan memory before any row is read.
     estimated_width: int
     # If X comes from a text file, the format in which it wrote each column, by position.
-    file_spellings: dict[int, ColumnFormat]
+    file_formats: dict[int, ColumnFormat]
     # Whether all columns may be dropped, since the caller may yet encode some of them as free text.
     allows_no_features: bool = False
 
@@ -81,11 +81,11 @@ class EncoderSettings:
         if target_means:
             estimated_width += n_columns
 
-        spellings_by_name = X.table_format.column_formats if X.table_format else {}
-        file_spellings = {
-            position: spellings_by_name[name]
+        formats_by_name = X.table_format.column_formats if X.table_format else {}
+        file_formats = {
+            position: formats_by_name[name]
             for position, name in enumerate(X.names or ())
-            if name in spellings_by_name
+            if name in formats_by_name
         }
         return cls(
             names=X.names,
@@ -95,7 +95,7 @@ class EncoderSettings:
             sample_size=arguments.integer("sample_size", encoder.sample_size),
             seed=arguments.seed(encoder.random_state),
             estimated_width=estimated_width,
-            file_spellings=file_spellings,
+            file_formats=file_formats,
         )
 
     @property
@@ -134,7 +134,7 @@ class EncoderSettings:
             label = column_name(position, self.names)
             column_format = None
             if position not in self.categorical:
-                column_format = infer_format(values, label, self.file_spellings.get(position))
+                column_format = infer_format(values, label, self.file_formats.get(position))
             encoder = fit_column(
                 values,
                 label,
@@ -178,7 +178,7 @@ class EncoderSettings:
         )
 
 
-def _hash_salts(encoding: Encoding, grouped_inputs: list[int]) -> tuple[int, ...]:
+def _hash_salts(encoding: Encoding, inputs_with_groups: list[int]) -> tuple[int, ...]:
     """Return a distinct integer for each encoded column, and then for each input with groups.
 
     Rows are hashed into folds with them. They follow the canonical order of the columns, so that
@@ -187,7 +187,7 @@ def _hash_salts(encoding: Encoding, grouped_inputs: list[int]) -> tuple[int, ...
     rank_of_input = {
         position: rank for (position, _), rank in zip(encoding.sources, encoding.ranks, strict=True)
     }
-    group_salts = [encoding.width + rank_of_input[position] for position in grouped_inputs]
+    group_salts = [encoding.width + rank_of_input[position] for position in inputs_with_groups]
     return (*encoding.ranks, *group_salts)
 
 

@@ -96,12 +96,12 @@ class MemoryGate:
         self._bytes_in_use = 0
 
     @contextmanager
-    def entered(self, need: int, room: float) -> Iterator[None]:
-        """Wait until `need` more bytes fit in a total of `room`, and hold them until exit."""
+    def entered(self, need: int, capacity: float) -> Iterator[None]:
+        """Wait until `need` more bytes fit in a total of `capacity`, and hold them until exit."""
         ticket = object()
 
         def can_enter() -> bool:
-            fits = self._bytes_in_use == 0 or self._bytes_in_use + need <= room
+            fits = self._bytes_in_use == 0 or self._bytes_in_use + need <= capacity
             return self._queue[0] is ticket and fits
 
         with self._condition:
@@ -128,7 +128,7 @@ def run_gated(task_memory: TaskMemory, function: Callable[..., T], *arguments: o
     """Call the function once the worker that runs this task has enough free memory for it."""
     worker = get_worker()
     capacity = task_memory.gate_capacity(worker.memory_manager.memory_limit, worker.state.nthreads)
-    with _gate.entered(need=math.ceil(task_memory.work), room=capacity):
+    with _gate.entered(need=math.ceil(task_memory.work), capacity=capacity):
         return function(*arguments)
 
 

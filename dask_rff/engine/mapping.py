@@ -2,6 +2,8 @@
 
 Inputs in memory give a NumPy array, and Dask inputs give a lazy Dask array. Either way, one task
 processes each *span* of consecutive rows, and its result is one chunk of the output.
+
+The estimators and transformers of every family call this. N is the number of rows.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""The `Reduction` over rows in Dask: a task for each span, and a tree of merges."""
+"""The `Reduction` over rows in Dask: a task for each span, and a tree of merges.
+
+A *span* is the consecutive rows that one task processes. Every model family makes its passes over
+the rows through this, except for the pass that sums a `Gram`. `numerics/reduction.py` has the
+interface.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -3,6 +3,8 @@
 Each task gets a *span* of consecutive rows. `RowFunction`, which `dataset.py` puts in the graph,
 encodes and validates them, limits BLAS to one thread, and calls the function. If a value is bad, it
 reports the row's number in the whole input instead of its position in the span.
+
+P is the number of outputs.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,9 @@
 
 A *part* is one column of W. A factorisation fixes neither the scale nor the order of its parts, so
 this module gives them both, and compares the parts that different starts reach.
+
+This serves every NMF model, in `from_gram/` and `from_rows/`. B holds each row's amounts of the
+parts. P is the number of columns of Y.
 """
 
 import numpy as np

@@ -2,6 +2,9 @@
 
 A solver supplies a `Step`, which updates both factors once, and `descend` repeats it. `from_rows/`
 fits every model in this way, and `from_gram/active_set.py` uses it to compare its starts cheaply.
+
+This serves the NMF models. B holds the rows' amounts of the parts. The *basis* W has a column for
+each of the Q parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from collections.abc import Callable

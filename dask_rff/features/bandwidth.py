@@ -6,6 +6,8 @@ estimates gamma and the column scales from those rows.
 
 The rules themselves are in `distances.py`. gamma="auto" also looks at the targets, and is replaced
 by a number beforehand, in `bandwidth_selection.py`.
+
+N is the number of rows.
 """
 
 from dataclasses import dataclass, replace

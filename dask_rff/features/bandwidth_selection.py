@@ -4,6 +4,8 @@
 gamma with a `ColumnScaling`. It is scored by a *trial*: a quick fit of the sample's targets on a
 small version of the map, which estimates the error on new rows (see `numerics/trials.py`). The
 median heuristic is the default, and is kept unless another candidate is clearly better.
+
+P is the number of outputs.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,8 @@ is reused.
 
 Throughout, n is a number of rows and Q a number of outputs. The *driver* is the process that calls
 `fit`, as opposed to the workers that run its tasks.
+
+A *mixing* is the last linear step of a feature map, such as the whitening of Nyström features.
 """
 
 from abc import ABC, abstractmethod
@@ -118,7 +120,7 @@ class FeatureMap(ABC):
         return False
 
     @property
-    def n_common(self) -> int:
+    def n_dominant_directions(self) -> int:
         """The number of leading principal directions that may hold nearly all the variance of Z.
 
         With precision="int16" these directions are summed separately in floating point, so that
@@ -235,15 +237,15 @@ class FeatureMap(ABC):
         return scores
 
     def back_project(
-        self, X: Matrix, coef: Array, slope: ScoreGradient, precision: Precision
+        self, X: Matrix, coef: Array, score_gradient: ScoreGradient, precision: Precision
     ) -> Array:
         """Return the gradient (Q×D, float64) of a loss with respect to the coefficients `coef`.
 
-        `slope(rows, scores)` must give R, the derivative of the loss with respect to the scores
-        Z coef' of those rows. The gradient is then R'Z. Each strip of Z is computed once and used
-        for both products.
+        `score_gradient(rows, scores)` must give R, the derivative of the loss with respect to
+        the scores Z coef' of those rows. The gradient is then R'Z. Each strip of Z is computed once
+        and used for both products.
         """
-        return back_project(self.strips(X, precision), self.amplitude, coef, slope)
+        return back_project(self.strips(X, precision), self.amplitude, coef, score_gradient)
 
 
 def _rows_per_strip(n_inputs: int, n_components: int, precision: Precision) -> int:
@@ -256,7 +258,10 @@ def _rows_per_strip(n_inputs: int, n_components: int, precision: Precision) -> i
 
 
 def back_project(
-    strips: Iterable[tuple[slice, Array]], amplitude: float, coef: Array, slope: ScoreGradient
+    strips: Iterable[tuple[slice, Array]],
+    amplitude: float,
+    coef: Array,
+    score_gradient: ScoreGradient,
 ) -> Array:
     """Return the gradient R'Z of `FeatureMap.back_project`, from strips of Z / amplitude.
 
@@ -270,7 +275,7 @@ def back_project(
             # The type is known only once the first strip has arrived.
             gradient = np.zeros(coef.shape, Z.dtype)
             scaled_coef = (amplitude * coef).astype(Z.dtype).T
-        gradient += slope(rows, Z @ scaled_coef).astype(Z.dtype).T @ Z
+        gradient += score_gradient(rows, Z @ scaled_coef).astype(Z.dtype).T @ Z
     if gradient is None:
         return np.zeros(coef.shape)
     return np.multiply(gradient, amplitude, dtype=float)

@@ -1,6 +1,8 @@
 """Column scales and typical distances between rows, measured on a sample that is in memory.
 
 The bandwidth rules of `bandwidth.py` and the trials of `bandwidth_selection.py` are built on these.
+So is the bandwidth of the Poisson `KernelNMF`, in `factors/from_rows/method.py`.
+
 A sample is n×p, dense or sparse. Distances are computed for all pairs of rows, in O(n²) memory.
 """
 
@@ -56,9 +58,11 @@ def scale_ratio(sample: Matrix) -> float:
 
 
 def inverse_gammas_by_rule(
-    sample: Matrix, rules: Sequence[str], kernel: str, scale: Array | None
+    sample: Matrix, rules: Sequence[str], kernel: str, column_divisors: Array | None
 ) -> list[float]:
-    """Return 1 / gamma by each of these bandwidth rules, for the columns divided by `scale`.
+    """Return 1 / gamma by each of these bandwidth rules, after any scaling of the columns.
+
+    `column_divisors` has a number for each of the p columns, or is None to leave them as they are.
 
     With d the Euclidean distance between two rows, or the L1 distance for the Laplacian kernel:
 
@@ -72,17 +76,21 @@ def inverse_gammas_by_rule(
     asked for. If no two rows differ, a result is not a positive finite number.
     """
     if list(rules) == ["scale"]:
-        return [_total_variance(sample, scale)]
+        return [_total_variance(sample, column_divisors)]
     is_l1 = kernel == "laplacian"
-    distances = _l1_distances(sample, scale) if is_l1 else _squared_distances(sample, scale)
+    distances = (
+        _l1_distances(sample, column_divisors)
+        if is_l1
+        else _squared_distances(sample, column_divisors)
+    )
     return [_inverse_gamma(distances, rule, is_l1=is_l1) for rule in rules]
 
 
-def _total_variance(sample: Matrix, scale: Array | None) -> float:
+def _total_variance(sample: Matrix, column_divisors: Array | None) -> float:
     """Return p times the variance of all entries. Scaled columns are taken to be centred too."""
     mean, variance = _column_moments(sample)
-    if scale is not None:
-        return float((variance / scale**2).sum())
+    if column_divisors is not None:
+        return float((variance / column_divisors**2).sum())
     variance_between_columns = (mean - mean[0]).var()
     return float((variance + variance_between_columns).sum())
 
@@ -121,13 +129,13 @@ def _column_moments(sample: Matrix) -> tuple[Array, Array]:
     return mean, variance
 
 
-def _squared_distances(sample: Matrix, scale: Array | None) -> Array:
+def _squared_distances(sample: Matrix, column_divisors: Array | None) -> Array:
     """Return an n×n matrix with squared Euclidean distances below the diagonal, and else zeros.
 
     They are ‖x‖² + ‖x'‖² - 2 x·x', and are set to exactly zero where that is only rounding error.
     """
     # The inner products are replaced by the distances in place, a row at a time.
-    lower = _inner_products(sample, scale).T
+    lower = _inner_products(sample, column_divisors).T
     squared_norms = lower.diagonal().copy()
     for index, row in enumerate(lower):
         norm_sums = squared_norms[: index + 1] + squared_norms[index]
@@ -137,7 +145,7 @@ def _squared_distances(sample: Matrix, scale: Array | None) -> Array:
     return lower
 
 
-def _inner_products(sample: Matrix, scale: Array | None) -> Array:
+def _inner_products(sample: Matrix, column_divisors: Array | None) -> Array:
     """Return the upper triangle (n×n, Fortran order) of the products of centred, scaled rows."""
     n_rows, n_columns = sample.shape
     products = np.zeros((n_rows, n_rows), order="F")
@@ -146,25 +154,25 @@ def _inner_products(sample: Matrix, scale: Array | None) -> Array:
         n_entries = np.bincount(sample.indices, minlength=n_columns)
         stays_sparse = n_entries < n_rows / _SPARSE_ROWS_PER_ENTRY
         sparse_part = sample[:, stays_sparse].astype(np.float64)
-        if scale is not None:
-            sparse_part = sparse_part.multiply(1 / scale[stays_sparse])
-            scale = scale[~stays_sparse]
+        if column_divisors is not None:
+            sparse_part = sparse_part.multiply(1 / column_divisors[stays_sparse])
+            column_divisors = column_divisors[~stays_sparse]
         products += np.triu((sparse_part @ sparse_part.T).toarray())
         sample = sample[:, ~stays_sparse]
 
     for columns, block in _dense_column_blocks(sample):
         # Norms measured from the median cancel least, whatever the offset or the outliers.
         block -= np.median(block[:: max(1, n_rows // _N_CENTRING_ROWS)], axis=0)
-        if scale is not None:
-            block /= scale[columns]
+        if column_divisors is not None:
+            block /= column_divisors[columns]
         products = dsyrk(1.0, block.T, beta=1.0, c=products, trans=1, overwrite_c=1)
     return products
 
 
-def _l1_distances(sample: Matrix, scale: Array | None) -> Array:
+def _l1_distances(sample: Matrix, column_divisors: Array | None) -> Array:
     """Return an n×n matrix with L1 distances below the diagonal, and zeros elsewhere."""
     condensed = sum(
-        pdist(block if scale is None else block / scale[columns], "cityblock")
+        pdist(block if column_divisors is None else block / column_divisors[columns], "cityblock")
         for columns, block in _dense_column_blocks(sample)
     )
     return np.tril(squareform(condensed))
@@ -183,7 +191,7 @@ def _nearest_neighbour_distances(lower: Array) -> Array:
 
 
 def _has_many_zeros(distances: Array) -> bool:
-    """Return whether so many distances are those of duplicate rows as to bias their median."""
+    """Return whether duplicate rows give enough zero distances to bias the median."""
     return int(np.count_nonzero(distances == 0)) > _MAX_DUPLICATE_SHARE * len(distances)
 
 

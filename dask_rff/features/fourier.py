@@ -6,6 +6,8 @@ the frozen function that tasks evaluate. `spectra.py` draws the frequencies.
 Most of `FourierMap` is about accuracy. The error of a cosine is the *absolute* error of its angle,
 so large angles need more digits. The map therefore measures rows from a centre near them, adds that
 centre's angles modulo 2π (see `angles.py`), and uses float32 only for angles that are small.
+
+D is the number of features.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 This is the transformer that users pass to a model. The frozen function that tasks evaluate is
 `IdentityMap`, in `base.py`.
+
+D is the number of features.
 """
 
 from dask_rff.encoding.estimator import TableEncoder

@@ -30,9 +30,9 @@ MIN_LOG_KERNEL = functions.MIN_EXPONENT[64]
 MIN_NORMALISED_KERNEL = 1e-18
 # `LandmarkKernel.largest_norm` for float32, whose squared distances then err by 1e-5 at most.
 _MAX_FLOAT32_SQUARED_NORM = 30.0
-# `n_common` is one direction for this many landmarks. A heuristic.
+# `n_dominant_directions` is one direction for this many landmarks. A heuristic.
 _LANDMARKS_PER_COMMON_DIRECTION = 12
-# The largest `n_common`. A heuristic.
+# The largest `n_dominant_directions`. A heuristic.
 _MAX_COMMON_DIRECTIONS = 42
 # About this many evenly spaced landmarks give the median on which all are centred. A heuristic.
 _N_CENTRING_LANDMARKS = 64
@@ -96,7 +96,7 @@ class LandmarkKernel(CompiledMap):
         return False
 
     @property
-    def n_common(self) -> int:
+    def n_dominant_directions(self) -> int:
         return min(_MAX_COMMON_DIRECTIONS, self.n_components // _LANDMARKS_PER_COMMON_DIRECTION)
 
     def definition(self) -> tuple[Any, ...]:

@@ -5,6 +5,9 @@ T T' is the inverse of K. Then z(x)·z(x') = k(x, L) K⁻¹ k(L, x'), which appr
 
 `NystromFeatures` is the transformer that users configure. Fitting it gives a `NystromMap`, the
 frozen function that models use. `landmarks.py` places the landmarks and evaluates k(x, L).
+
+T is the map's *mixing*: a last linear step, which can be applied to sums instead of to each row. D
+is the number of features.
 """
 
 from collections.abc import Callable, Iterator

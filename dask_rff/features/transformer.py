@@ -9,6 +9,9 @@ produces a frozen `FeatureMap` (see `base.py`), in three steps:
 
 `Features.fit` takes these steps by itself. A *job*, which is one fit of a model (`fit/job.py`),
 takes them through the private methods of `Features` and the functions at the end of this module.
+
+A *mixing* is the last linear step of a feature map, such as the whitening of Nyström features. The
+*driver* is the process that calls `fit`. There are N rows, D features and P outputs.
 """
 
 import copy
@@ -424,11 +427,11 @@ def open_inputs_for(features: object, X: Data, y: Data, weights: Data) -> tuple[
 
     y and the weights may be names of columns of X, which are then split off from it.
     """
-    opened_X, y, weights = open_rows(X, y, wanted_by_features(features), weights)
+    opened_X, y, weights = open_rows(X, y, input_request_of(features), weights)
     return opened_X, open_targets(y), weights
 
 
-def wanted_by_features(features: object) -> InputRequest:
+def input_request_of(features: object) -> InputRequest:
     """Return how a table should be read for a user's `features` argument.
 
     A fitted map wants the columns that it was fitted on, and a map with an encoder wants their raw

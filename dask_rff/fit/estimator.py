@@ -6,6 +6,8 @@ applies that function, lazily for lazy input. Scoring sums its errors in one pas
 
 X is N×p, and there are P outputs or classes. A *route* is how the features are computed: with BLAS,
 with Fourier sums, or on a GPU.
+
+A *method* supplies one family's steps to `fit/pipeline.py`. N is the number of rows.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +28,7 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.features.fourier import features_or_default
 from dask_rff.features.routes.base import Route
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import Features, open_inputs_for, wanted_by_features
+from dask_rff.features.transformer import Features, input_request_of, open_inputs_for
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted, Method, run
 from dask_rff.fit.plan import Plan
@@ -129,7 +131,7 @@ class Model(Estimator, ABC):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        has_encoder = wanted_by_features(self.features).raw
+        has_encoder = input_request_of(self.features).raw
         tags.input_tags.allow_nan = has_encoder
         tags.input_tags.string = has_encoder
         return tags

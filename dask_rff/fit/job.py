@@ -1,7 +1,10 @@
 """A `Job`: the inputs and the checked settings of one fit.
 
-An estimator opens a job, and `pipeline.run` hands it to a method. Terms used here:
+Every model family uses this. An estimator opens a job, and `pipeline.run` hands it to a method.
+Terms used here:
 
+- A *method* is the object that holds one family's steps of a fit, such as `OnePassMethod` for
+  ridge. It plans the memory, works on the sample, and then on all rows.
 - The *encoder* turns a raw table into p numeric columns. The *feature map* turns those into D
   features. Either may be unfitted when the job is opened. y has P outputs.
 - A *draw* is a request for random rows. The *sample* is the rows of all draws, read at once.
@@ -151,7 +154,7 @@ class Job:
         if len(sample.row_numbers) == sample.dataset.X.shape[0]:
             warn_of_sampled_totals(RawRows.of(sample.values["X"]), sample.values.get("y"))
 
-    def mapped(self, sample: Sample, trial: Trial | None = ridge_trial) -> Self:
+    def fit_feature_map(self, sample: Sample, trial: Trial | None = ridge_trial) -> Self:
         """Return the job with its feature map fitted on the sample.
 
         `trial` is the quick fit that scores each candidate for gamma="auto". With None, the
@@ -180,7 +183,7 @@ class Job:
         return Runner(self.options.progress)
 
     @cached_property
-    def spec(self) -> MapSpec:
+    def map_spec(self) -> MapSpec:
         """What is known of the feature map whether or not it is fitted: its size and its draws."""
         return self.features._spec_after_encoder(self.encoder)
 
@@ -190,22 +193,25 @@ class Job:
         return map_of(self.features)
 
     @property
-    def n_fitted(self) -> int | None:
+    def n_components_if_known(self) -> int | None:
         """D, or None if only fitting will tell, as when whitening may drop features."""
-        if self.spec.mixing_order or self.encoder.settings:
+        may_drop_features = bool(self.map_spec.mixing_order)
+        # An encoder has settings only until it is fitted. Its width is unknown until then.
+        is_encoder_unfitted = bool(self.encoder.settings)
+        if may_drop_features or is_encoder_unfitted:
             return None
-        return self.spec.n_components
+        return self.map_spec.n_components
 
     @property
     def map_bytes(self) -> int:
         """The memory that the feature map takes in each process."""
-        return _BYTES_PER_MAP_WEIGHT * self.spec.n_weights
+        return _BYTES_PER_MAP_WEIGHT * self.map_spec.n_weights
 
     @cached_property
     def workload(self) -> Workload:
         """The sizes from which the route and the precision are chosen."""
         n_inputs = self.encoder.width
-        n_components = self.spec.n_components
+        n_components = self.map_spec.n_components
         n_outputs = self._n_declared_outputs() or None
         total_weight = self._total_weight()
         return Workload(
@@ -266,19 +272,24 @@ class Job:
         memory = plan_budget(self.dataset, self.task_size, needs)
         if memory.shortfall:
             raise MemoryError(
-                f"This job, with n_components={self.spec.n_components:,}, {memory.shortfall}. "
+                f"This job, with n_components={self.map_spec.n_components:,}, {memory.shortfall}. "
                 "Lower n_components: memory grows with its square. Very large chunks, blocks or "
                 "widths, and very many outputs, also count."
             )
         return memory
 
     def plan(
-        self, memory: Budget, precision: Precision, draws: list[RowDraw], reads: int, kept: int = 0
+        self,
+        memory: Budget,
+        precision: Precision,
+        draws: list[RowDraw],
+        reads: int,
+        cached_bytes: int = 0,
     ) -> Plan:
         """Return the costs as users see them.
 
         `draws` are the method's requests for a sample, and `reads` is the number of its passes
-        after that. `kept` is the bytes that it caches between passes.
+        after that. `cached_bytes` is what it caches between passes.
         """
         # One read comes first if there is a sample to draw or rows to count. It does both.
         needs_first_read = bool(draws or self.encoder.draws) or not self.dataset.can_skip_counting
@@ -287,11 +298,11 @@ class Job:
             self.dataset,
             self.task_size,
             memory,
-            self.spec.n_components,
+            self.map_spec.n_components,
             precision,
             self.route.name,
             n_reads,
-            kept,
+            cached_bytes,
         )
 
 

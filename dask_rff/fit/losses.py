@@ -7,6 +7,8 @@ and 1.
 
 The solvers in `linear/glm/`, the boosting in `tabular/` and the heads in `diffusion/` minimise
 these losses. A fitted `Predictor` holds one too, to turn its scores into predictions.
+
+D is the number of features.
 """
 
 from abc import ABC, abstractmethod

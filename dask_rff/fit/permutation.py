@@ -4,6 +4,8 @@ It works on *encoded* rows, in which an input column may have become several num
 as the one-hot columns of a category. These are permuted together. A *score* is a model's output
 before any inverse link. `inspection/importance.py` runs this in each task of a pass over the rows,
 and the self-tuning models run it on their sample for `feature_importances_`.
+
+P is the number of outputs.
 """
 
 from collections.abc import Callable

@@ -21,6 +21,8 @@ How the work divides between the last two steps depends on the model:
   `fit_sample`. If the sample holds every row, `fit_all_rows` reads nothing. Otherwise its passes
   refine that fit.
 - A diffusion map is built on the sample. Only its classifier goes on to read all rows.
+
+A *method* is the object that holds one model family's steps.
 """
 
 from dataclasses import dataclass, field

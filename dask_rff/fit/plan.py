@@ -5,6 +5,8 @@ Every fitting method makes a `Plan` before it reads a row. A *pass* is one visit
 whose features are in memory at once. The *driver* is the process that calls `fit`.
 
 `Gram` and the self-tuning models display themselves in notebooks with the same HTML table.
+
+A *method* supplies one family's steps to `fit/pipeline.py`.
 """
 
 from collections.abc import Mapping

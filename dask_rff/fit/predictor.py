@@ -2,6 +2,9 @@
 
 A `Predictor` is what is saved and what workers are sent. It needs only NumPy, and knows nothing of
 the estimator that fitted it.
+
+The linear, NMF and self-tuning models all end in one, which `fit/estimator.py` applies. There are D
+features and P outputs.
 """
 
 from collections.abc import Callable

@@ -10,6 +10,8 @@ span. The fits in `linear/glm/` and `tabular/` use this module in three steps:
 
 Within a span, rows are processed in *batches*, to bound the memory of their scores. The features
 of a batch are computed in still smaller *strips* of rows.
+
+P is the number of outputs.
 """
 
 from collections.abc import Iterator

@@ -4,6 +4,8 @@ Every X, y and vector of weights comes through here. Its values become a NumPy a
 or a Dask array if they are *lazy*. An X for an encoder is opened *raw*, which keeps its text, dates
 and missing values. Only shapes and types are checked here. The engine checks the values later, as
 it reads them.
+
+N is the number of rows.
 """
 
 import math

@@ -71,10 +71,10 @@ class Estimator(BaseEstimator):
             width=self.n_features_in_,
         )
 
-    def _set_schema(self, width: int, names: Names, reading: TableFormat | None) -> None:
+    def _set_schema(self, width: int, names: Names, table_format: TableFormat | None) -> None:
         """Record the columns of a fit, in place of those of any earlier one."""
         self.n_features_in_ = width
-        self._table_format = reading
+        self._table_format = table_format
         self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)

@@ -1,4 +1,7 @@
-"""What the readers of Parquet, Feather and JSON Lines share. These formats record their own types.
+"""What the readers of Parquet, Feather and JSON Lines share.
+
+Their values arrive with types, so none is inferred from text as for CSV. Parquet and Feather store
+a schema, and Arrow's parser derives one from JSON's syntax. `lazy_table.py` calls the reader.
 
 Each format cuts its table into *parts*, which are runs of rows that become Dask partitions. A part
 returns columns in the types that its own file has, and the `TypedReader` casts them to the types
@@ -60,7 +63,10 @@ class TypedReader:
     def read(
         self, part: TypedPart, names: Sequence[str], verbatim: Collection[str]
     ) -> list[pa.Array]:
-        """Return these columns of a part. Those in `verbatim` are cast to text."""
+        """Return these columns of a part.
+
+        `verbatim` is the columns that the user named in `text=`, which are cast to text.
+        """
         columns = []
         for name, values in zip(names, part.read(names), strict=True):
             arrow_type = TEXT if name in verbatim else self.schema.field(name).type
@@ -78,12 +84,14 @@ class TypedReader:
         return False
 
 
-def plain_field(field: pa.Field) -> pa.Field:
+def plain_field(original: pa.Field) -> pa.Field:
     """Return a nullable field without dictionary encoding, and with `TEXT` for any string type."""
-    arrow_type = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    arrow_type = original.type
+    if pa.types.is_dictionary(arrow_type):
+        arrow_type = arrow_type.value_type
     if arrow_type in (pa.string(), pa.string_view()):
         arrow_type = TEXT
-    return pa.field(field.name, arrow_type)
+    return pa.field(original.name, arrow_type)
 
 
 def require_distinct_columns(file: Snapshot, schema: pa.Schema) -> None:

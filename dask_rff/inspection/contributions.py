@@ -7,6 +7,8 @@ is antithetic permutation sampling. An input column that an encoder turns into s
 columns changes them all at once.
 
 `plot.contributions` calls `named_contributions`.
+
+There are N rows and P outputs.
 """
 
 from collections.abc import Callable

@@ -4,6 +4,8 @@ Breiman's (2001) measure is the loss of accuracy when a column is permuted. This
 of the *scores*, the outputs before any inverse link, so it needs no y. This module samples the rows
 and runs the pass over them; `fit/permutation.py` has what each task computes. The command line and
 `plot.importances` call `named_importance`.
+
+N is the number of rows.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,8 @@ into several encoded columns; without an encoder the two are the same.
 
 `importance.py`, `contributions.py` and `plot/` use this, so that they need not know how each
 family of models opens and scores its rows.
+
+P is the number of outputs.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 The equations are C (S + penalty·I) = G0, for the coefficients C (P×D), the cross-product matrix
 S = Z'Z (D×D) of the features, and G0 = Y'Z (P×D). The solvers of ridge and NMF call
 `Equations.whiten`, which returns one of the factorisations of `whitening`.
+
+There are D features and P outputs.
 """
 
 from dataclasses import dataclass

@@ -5,6 +5,9 @@ result as a `Gram`. Uncentred sums would lose all their digits to an offset in y
 so summaries are centred, and combine by the pairwise formulas of Chan, Golub and LeVeque.
 
 z is a row's D features, y its P responses and w its weight. Z and Y are the matrices of all rows.
+
+A *summary* is one `Moments`, from which ridge and NMF models are solved. A *mixing* is the last
+linear step of a feature map, such as the whitening of Nyström features.
 """
 
 import json

@@ -6,6 +6,8 @@ With dᵢ the weighted loss of row i under the baseline less that under the cand
 
 This is the statistic of Diebold and Mariano (1995), with the variance taken about zero, which is
 the mean under the null hypothesis. So z ≤ √n, and one wild row cannot give more than z = 1.
+
+The self-tuning models and the model selection of NMF call this.
 """
 
 import numpy as np

@@ -6,7 +6,15 @@ features and G0 = Y'Z. Its fitted values should be within 0.1% of those of exact
 The rounding error of S is modelled as a diagonal matrix, called its `noise`. It moves the fitted
 values by about its size relative to the smallest eigenvalue of S + penalty·I. The linear models
 apply these rules twice: to a sample, to choose a precision, and after the solve, to decide whether
-to warn or to sum again in float64.
+to warn or to sum again in float64. `linear/gram/`, `linear/ridge/`, `linear/search/` and
+`factors/from_gram/` call them.
+
+The last two functions serve the L-BFGS fits of `linear/glm/`, which never sum S over all rows. They
+say whether float32 is accurate enough for the gradients, and for the preconditioner.
+
+There are D features and P outputs. A *summary* is the means and cross-products of some rows, held
+as `Moments`. A *mixing matrix* is the last linear step of a feature map, such as the whitening of
+Nyström features, and the *raw* features are those before it.
 """
 
 from dataclasses import dataclass, replace
@@ -52,7 +60,7 @@ _MIN_FLOAT32_TOL = 1e-5
 # to the square root of their ratio. So it adds at most this multiple of the penalty.
 MAX_PENALTY_INFLATION = 100
 # What a preconditioner adds to its diagonal to outweigh the rounding error of its Cholesky factor,
-# in epsilons of the largest diagonal entry. A heuristic.
+# in epsilons of each diagonal entry itself. A heuristic.
 JITTER_EPSILONS = 30
 
 
@@ -116,9 +124,9 @@ def coef_is_inexact(
     penalty: float,
     precision: Precision,
     truncated: bool,
-    slack: float = 1,
+    tolerance_factor: float = 1,
 ) -> bool:
-    """Whether rounding may have moved the fitted values by over `slack` times the tolerance.
+    """Whether rounding may have moved the fitted values by over `tolerance_factor` tolerances.
 
     `coef` (P×D) solves `equations` at this penalty. The solve was `truncated` if it left out
     eigenvectors of S whose eigenvalues were lost in the rounding error.
@@ -131,12 +139,14 @@ def coef_is_inexact(
     if truncated:
         return True
     rounding = ROUNDINGS[precision]
-    slack *= rounding.tolerance_factor
-    if not equations.exceeds(penalty, floor=equations.noise / TOLERATED_NOISE / slack):
+    tolerance_factor *= rounding.tolerance_factor
+    if not equations.exceeds(penalty, floor=equations.noise / TOLERATED_NOISE / tolerance_factor):
         return True
     if not rounding.bits:
         return False
-    return not _quantisation_is_tolerable(moments, equations, coef, penalty, _TOLERANCE * slack)
+    return not _quantisation_is_tolerable(
+        moments, equations, coef, penalty, _TOLERANCE * tolerance_factor
+    )
 
 
 def _quantisation_is_tolerable(
@@ -170,20 +180,21 @@ def random_perturbations(noise: Array, size: float) -> Array:
 
 
 def perturbation_is_tolerable(
-    equations: Equations, penalty: float, pushes: Array, room: float
+    equations: Equations, penalty: float, perturbations: Array, allowed_squares: float
 ) -> bool:
-    """Whether perturbing G0 by the rows `pushes` moves the fitted values by squares under `room`.
+    """Whether adding `perturbations` to G0 changes the fitted values little enough.
 
-    For A = S + penalty·I, a row v moves them by the sum of squares v A⁻¹ S A⁻¹ v'.
+    For A = S + penalty·I, a row v (of D entries) moves them by the sum of squares v A⁻¹ S A⁻¹ v'.
+    The total over the rows must be at most `allowed_squares`.
     """
     # An eigenvalue s of S contributes s / (s + penalty)², which is at most 1 / (4 penalty).
-    if np.square(pushes).sum() <= 4 * penalty * room:
+    if np.square(perturbations).sum() <= 4 * penalty * allowed_squares:
         return True
     # A⁻¹ S A⁻¹ = A⁻¹ - penalty · A⁻².
-    whitening = replace(equations, G0=pushes, has_many_penalties=False).whiten(penalty)
+    whitening = replace(equations, G0=perturbations, has_many_penalties=False).whiten(penalty)
     coef_change = whitening.restore(whitening.target)
     fitted_change = np.square(whitening.target).sum() - penalty * np.square(coef_change).sum()
-    return bool(fitted_change <= room)
+    return bool(fitted_change <= allowed_squares)
 
 
 def warn_if_cancelled(moments: Moments, precision: Precision, penalty: float | None = None) -> None:

@@ -3,6 +3,8 @@
 Z (n×D) is a block of features and R (n×P) a block of responses. D is called the `order` of the
 cross-product matrix Z'Z, of which one triangle is held as in `packed`. Each task of a fit gets an
 accumulator from `make_accumulator`, and feeds it one block of rows after another.
+
+P is the number of outputs.
 """
 
 from typing import Protocol
@@ -127,26 +129,26 @@ def principal_directions(Z: Array, count: int) -> Array:
     return np.ascontiguousarray(axes.T, np.float32)
 
 
-def make_accumulator(order: int, precision: Precision, most_rows: int) -> ProductAccumulator:
-    """Return the fastest accumulator for this precision, and blocks of at most `most_rows` rows."""
+def make_accumulator(order: int, precision: Precision, max_rows: int) -> ProductAccumulator:
+    """Return the fastest accumulator for this precision, and blocks of at most `max_rows` rows."""
     rounding = ROUNDINGS[precision]
     # int8 is asked for only to gain speed, which it would lose without the instructions.
     if precision == "int16" or (precision == "int8" and best_instruction() is not None):
-        return QuantisedProducts(order, rounding.bits, most_rows)
+        return QuantisedProducts(order, rounding.bits, max_rows)
     # With AVX-512 our tiles are about as fast as OpenBLAS's, and need no float32 copy of the sums.
     # Elsewhere BLAS may have matrix units, as Apple's has.
     if has_avx512():
-        return TiledProducts(order, rounding.real, most_rows)
-    return BlasProducts(order, rounding.real, most_rows)
+        return TiledProducts(order, rounding.real, max_rows)
+    return BlasProducts(order, rounding.real, max_rows)
 
 
-def accumulator_bytes(order: int, precision: Precision, most_rows: int) -> int:
+def accumulator_bytes(order: int, precision: Precision, max_rows: int) -> int:
     """Return a bound on the bytes that an accumulator holds.
 
     It covers every kind, since a worker's processor may differ from the one that plans the job.
     """
     float64_bytes = 8
-    panel_bytes = min(float64_bytes * most_rows, DEPTH_BYTES) * order
+    panel_bytes = min(float64_bytes * max_rows, DEPTH_BYTES) * order
     if precision == "int8":
         # The panels are held twice: signed and unsigned.
         panel_bytes *= 2

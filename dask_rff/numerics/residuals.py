@@ -2,6 +2,8 @@
 
 `fit.scoring` takes these sums for each run of rows and adds them up, so that `score` and
 `diagnostics` never hold all the predictions.
+
+There are N rows and P outputs.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 A fold follows from a hash of a row's number or key, so a task can find the folds of its own rows
 without seeing any other. Nothing here depends on the chunking.
+
+Target encoding, the searches for hyperparameters and the self-tuning models call this. N is the
+number of rows.
 """
 
 from collections.abc import Sequence

@@ -4,6 +4,8 @@ Tasks call this on their own rows, so two of them may find different classes, wh
 `union_of_classes` reconciles. A *label* is a string, bytes or a finite number. Its *code* is its
 position among the classes. A bad value raises a `RowError`, to which the engine adds the row's
 place in the whole input.
+
+P is the number of outputs.
 """
 
 import math

@@ -3,6 +3,8 @@
 A *trial* estimates the squared error on new rows of the kind of model that will be fitted. A
 feature map whose bandwidth is left open calls its model's trial for each candidate, and takes the
 one with the least error. Only the errors of one trial are comparable with each other.
+
+There are D features and P outputs.
 """
 
 from collections.abc import Callable
@@ -41,8 +43,8 @@ _ABSOLUTE_JITTER = 1e-300
 _NNLS_ITERATIONS_PER_FEATURE = 100
 
 
-def trial_responses(y: Matrix, targets: Targets, most: int = _MAX_RESPONSES) -> Array:
-    """Return at most `most` dense columns that stand for y in trials, scaled into [-1, 1].
+def trial_responses(y: Matrix, targets: Targets, max_columns: int = _MAX_RESPONSES) -> Array:
+    """Return at most `max_columns` dense columns that stand for y in trials, scaled into [-1, 1].
 
     They are the indicators of the commonest classes, or else the outputs of largest variance with
     their outliers clipped.
@@ -50,7 +52,7 @@ def trial_responses(y: Matrix, targets: Targets, most: int = _MAX_RESPONSES) -> 
     Y, classes = targets.responses(y)
     means, squares = mean_and_squares(Y, weights=np.ones(Y.shape[0]))
     importance = squares if classes is None else means
-    Y = dense(Y[:, np.argsort(-importance, kind="stable")[:most]])
+    Y = dense(Y[:, np.argsort(-importance, kind="stable")[:max_columns]])
     if classes is None:
         Y = clip_outliers(Y)
     return Y / (np.abs(Y).max() or 1.0)

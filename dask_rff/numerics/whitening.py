@@ -4,6 +4,8 @@ S = Z'Z (D×D) is the cross-product matrix of the features, and G0 = Y'Z (P×D).
 the penalised cross-product matrix is the identity, so ridge and reduced-rank problems are solved
 entry by entry. `Equations.whiten` chooses among the three factorisations here, and the solvers of
 ridge and NMF use the result through `Whitening`. Coefficients are rows throughout.
+
+There are D features and P outputs.
 """
 
 from abc import ABC, abstractmethod

@@ -2,6 +2,8 @@
 
 `inspection/` computes the values, in the units of the model's *scores*: its outputs before any
 inverse link.
+
+N is the number of rows.
 """
 
 from collections.abc import Iterable

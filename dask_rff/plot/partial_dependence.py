@@ -3,6 +3,8 @@
 For each point of a grid, the column is overwritten in a sample of rows, and the model's results
 are averaged. The new values are copied from *donor* rows of the same sample. So they are always in
 the form that the model expects, be that a number, a date or a text such as "$2,104.50".
+
+N is the number of rows.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,8 @@
 
 Those columns are the coordinates of a diffusion map, or the components of a non-negative matrix
 factorisation (NMF). Only a random sample of the rows is read.
+
+N is the number of rows.
 """
 
 from collections.abc import Collection

@@ -43,7 +43,7 @@ def _to_format_3(node: dict[str, Any]) -> None:
     if node["kind"] == "target_means":
         fields["salts"] = None
     if node["kind"] == "level_column":
-        # The levels that were kept are the most frequent, so they cover at least this share.
+        # The categories that were kept are the most frequent, so they cover at least this share.
         fields["coverage"] = len(fields["levels"]) / fields["n_seen"]
     if node["kind"] in _MODELS and "precision_" in fields:
         _add_predictor(node["kind"], fields)

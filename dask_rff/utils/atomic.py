@@ -1,4 +1,7 @@
-"""A decorator that makes a method such as `fit` change its estimator fully or not at all."""
+"""A decorator that makes a method such as `fit` change its estimator fully or not at all.
+
+The estimators and transformers of every family use it.
+"""
 
 from collections.abc import Callable
 from functools import wraps

@@ -1,4 +1,7 @@
-"""Names for the Dask tasks that the library creates."""
+"""Names for the Dask tasks that the library creates.
+
+The modules of `engine/` call this.
+"""
 
 from uuid import uuid4
 

@@ -8,6 +8,8 @@
 
 Dask's own names for arrays cannot serve as provenance. Those of stores are random, so that stale
 chunks are never served for a rewritten store, and every array derived from a store inherits that.
+
+A *span* is the consecutive rows that one task processes.
 """
 
 import hashlib

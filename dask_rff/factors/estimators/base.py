@@ -4,6 +4,9 @@ The model is Y' ≈ W C Z', for the features Z (N×D) of X, the basis W (`basis_
 coefficients C (`coef_`, Q×D). Each row's *amounts* of the Q parts are B = Z C'. Fitting and
 prediction come from `GramModel`, which sums the rows into cross-product matrices (a `Gram`) and
 hands those to the solver that is built here.
+
+The *basis* W has a column for each of the Q parts, and Q is the rank. There are N rows, D features
+and P columns of Y.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 The model is Y' ≈ W C Z'. With features Z ≥ 0 and coefficients C ≥ 0, each row's amounts of the
 parts, B = Z C', are non-negative, and so give a soft clustering. `base.py` holds the shared
 methods. The squared loss is solved in `from_gram/`, and the Poisson loss in `from_rows/`.
+
+The *basis* W has a column for each of the Q parts, and Q is the rank. There are N rows, D features
+and P columns of Y.
 """
 
 from dataclasses import replace
@@ -90,7 +93,7 @@ class _NonNegativeFactors(FactorModel):
 
     def _job(self, X: Input, y: Input, weights: Data, classes: Any = None, **others: Any) -> Job:
         job = super()._job(X, y, weights, classes, **others)
-        if job.spec.signed:
+        if job.map_spec.signed:
             raise self._signed_features_error(job.features)
         return job
 

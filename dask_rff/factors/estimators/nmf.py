@@ -2,6 +2,8 @@
 
 The Q columns of the basis W are the *parts*, and B holds each row's *amount* of each part. Only W
 is kept: `transform` finds the amounts of any rows for it. The fit is in `from_rows/`.
+
+There are N rows and P columns of Y.
 """
 
 from functools import partial

@@ -2,6 +2,8 @@
 
 The *parts* are the Q columns of `basis_` (P×Q), which has a row for each column of Y. A row's
 *amounts* say how much of each part it holds.
+
+P is the number of columns of Y.
 """
 
 from typing import Any

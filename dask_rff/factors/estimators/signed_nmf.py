@@ -2,6 +2,9 @@
 
 Only the basis is non-negative, as in semi-NMF (Ding, Li and Jordan 2010). `base.py` holds the
 methods, and `from_gram/` the solvers.
+
+The model is Y' ≈ W C Z', for features Z and coefficients C. The *basis* W has a column for each of
+the Q parts, and Q is the rank. There are N rows, D features and P columns of Y.
 """
 
 from typing import Any

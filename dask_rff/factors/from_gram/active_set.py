@@ -11,6 +11,9 @@ entries to the support, solves the system, and drops the entries that change sig
 Kernel features are so nearly collinear that gradient or coordinate descent would need many
 thousands of sweeps to get as far. But a large support comes from features that overlap less. There
 coordinate descent does most of the work, and rounds only finish it.
+
+This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
+Q parts, and Q is the rank. D is the number of features.
 """
 
 from typing import NamedTuple

@@ -6,6 +6,9 @@ valleys, so each step on W is a short run of L-BFGS-B instead.
 
 L-BFGS-B can keep W non-negative, but cannot fix the scale of its columns. So it moves an unscaled
 matrix, which is rescaled to the constraint inside f.
+
+This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
+Q parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from typing import NamedTuple, Protocol

@@ -3,6 +3,9 @@
 `solver.py` calls it with the `Equations` of the rows: S = Z'Z (D×D), G0 = Y'Z (P×D) and each
 output's sum of squares. `problem.py` states the objective in the basis W (P×Q) and the
 coefficients C (Q×D).
+
+This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
+Q parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from collections.abc import Callable, Iterator

@@ -6,6 +6,9 @@ Cn or W, is split into a positive and a negative term. Each factor is then multi
 entry, by the negative term over the positive one, which keeps it non-negative.
 
 S = Z'Z (D×D) and G0 = Y'Z (P×D). For any matrix, A₊ = max(A, 0) and A₋ = max(-A, 0).
+
+This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
+Q parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from typing import NamedTuple

@@ -7,6 +7,9 @@ matrices S = Z'Z (D×D) and G0 = Y'Z (P×D), and through ‖Y‖²:
     f = ‖Y‖² - 2⟨W'G0, C⟩ + ⟨C, W'W C S⟩                       (the residual sum of squares)
         + alpha ‖C‖² + l1 Σ|C|                                  (the penalties on C)
         + (ortho/2) ‖offdiag(W'W)‖² + (smooth/2) Σ ‖W[i+1] - W[i]‖²       (the penalties on W)
+
+The *basis* W has a column for each of the Q parts, and Q is the rank. There are N rows, D features
+and P columns of Y.
 """
 
 from collections.abc import Callable

@@ -1,11 +1,14 @@
 """rank="auto" from cross-products: the number of directions of a ridge fit that exceed its noise.
 
+This is for NMF with covariates and the squared loss, which models P outputs Y by D features Z of N
+rows. Its *basis* is a non-negative matrix of P×Q, whose Q columns are the parts. Q is the rank.
+
 Ridge regression of Y on the features Z gives fitted values F (N×P). Each output is divided by its
 residual standard deviation. If Y were pure noise and the fit had df degrees of freedom, F'F would
 be about a Wishart matrix, whose largest eigenvalue is near the Marchenko-Pastur edge (√df + √P)².
 The rank is the number of eigenvalues above that edge.
 
-Cross-validation cannot choose the rank. A copy of a basis column halves the penalty on its
+Cross-validation by rows cannot choose the rank. A copy of a basis column halves the penalty on its
 coefficients, and so always scores better. `solver.py` calls this module.
 """
 

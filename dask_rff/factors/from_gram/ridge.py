@@ -8,8 +8,11 @@ decomposition W = U diag(s) V',
 where row q of T is the ridge solution for the response Y U[:, q], with the penalty alpha / s_q².
 
 The ridge problems are solved through a `Whitening`: a matrix E with E'(S + λI)E = I, for S = Z'Z
-and one penalty λ. Its `target` is G0 E, for G0 = Y'Z. Its `lengths` are the eigenvalues of E'E,
+and one penalty λ. Its `target` is G0 E, for G0 = Y'Z. Its `inverse_eigenvalues` are those of E'E,
 which are 1 / (σ + λ) for the eigenvalues σ of S.
+
+This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
+Q parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 import numpy as np

@@ -3,6 +3,9 @@
 That package sums the rows into cross-product matrices, and hands them over as a `System`. This
 module chooses the rank if need be, has the `Factoriser` fit Y' ≈ W C Z', and returns W C as the
 coefficients of a linear model, with W and C among the fitted attributes.
+
+This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
+Q parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from dataclasses import dataclass, replace
@@ -143,7 +146,7 @@ class NMFSolver:
         max_rank = max(1, _MAX_BASIS_ENTRIES // n_outputs)
         if self.is_classifier and n_outputs >= _MANY_CLASSES and rank > max_rank:
             raise ValueError(
-                f"y has {n_outputs:,} classes, and a basis of rank={rank:,} for so many would take "
+                f"y has {n_outputs:,} classes, and a basis of rank={rank:,} for them would take "
                 f"minutes to hours. If y is not an identifier, lower rank to {max_rank} or use "
                 "KernelRidgeClassifier."
             )

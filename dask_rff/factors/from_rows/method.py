@@ -4,6 +4,9 @@ Both fit the whole model Y ≈ B W' on a random sample of rows in memory, and ch
 hyperparameters there. If the sample left rows out, the descent goes on from that fit, with one
 *pass* over all rows for each step. W (P×Q) is the basis and B (N×Q) the amounts. With features Z
 (N×D), B = Z A.
+
+A *method* supplies one family's steps to `fit/pipeline.py`. The *driver* is the process that calls
+`fit`. There are N rows, D features and P columns of Y.
 """
 
 import math
@@ -231,11 +234,11 @@ class KernelPoissonMethod(_RowMethod):
     max_passes = 30
 
     def plan(self, job: Job) -> Plan:
-        n_features = job.spec.n_components
+        n_features = job.map_spec.n_components
         return self._plan(job, self._budget(job, n_features, job.map_bytes), n_features)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        return [self._row_draw(job), *job.spec.draws]
+        return [self._row_draw(job), *job.map_spec.draws]
 
     def fit_sample(self, job: Job, sample: Sample) -> SampleFit:
         """Fit the feature map, choose the hyperparameters, and fit both factors on the sample."""
@@ -250,7 +253,7 @@ class KernelPoissonMethod(_RowMethod):
             settings = replace(self.settings, report=report)
             Y = self._checked_sample(rows.y, rows.weights)
             # The map's own search for gamma is left out, since it scores by least squares.
-            job = job.mapped(sample, None)
+            job = job.fit_feature_map(sample, None)
             map_at = _bandwidth_grid(job.feature_map, search_bandwidth)
             chosen = choose_hyperparameters(
                 Y,
@@ -274,7 +277,7 @@ class KernelPoissonMethod(_RowMethod):
                 step=poisson.em_step,
                 start=factorisation.factors,
                 feature_map=job.feature_map,
-                memory=self._budget(job, job.spec.n_components, job.map_bytes),
+                memory=self._budget(job, job.map_spec.n_components, job.map_bytes),
             )
 
         A, W = factorisation.factors

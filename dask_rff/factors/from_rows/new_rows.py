@@ -2,6 +2,8 @@
 
 W (P×Q) is the fitted basis. `amounts_predictor` gives each row's amounts of the parts, B (n×Q),
 from X alone. For counts those are shares, and the model of a row is its total times B W'.
+
+`estimators/kernel_nmf.py` calls this. P is the number of columns of Y.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 All of `from_rows/` holds Y in this form. The model is Y ≈ B W', for amounts B (n×Q) and a basis W
 (P×Q). The dense product B W' is never formed: compiled loops evaluate it only at the entries that
 are needed, so the cost follows the number of non-zero and missing entries.
+
+This is part of `NMF` and of the Poisson `KernelNMF`. The *basis* W has a column for each of the Q
+parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from dataclasses import dataclass, replace

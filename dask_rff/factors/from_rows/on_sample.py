@@ -2,6 +2,9 @@
 
 W (P×Q) is the basis, and B (n×Q) the amounts. For counts B may be Z A, for features Z (n×D).
 `method.py` calls this on the sample, and `selection.py` for each of its trial fits.
+
+This is part of `NMF` and of the Poisson `KernelNMF`. The *basis* W has a column for each of the Q
+parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from collections.abc import Callable

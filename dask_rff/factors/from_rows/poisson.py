@@ -8,6 +8,9 @@ The EM step is the multiplicative update of Lee and Seung (2001) for the Kullbac
 divergence, with each missing entry imputed by its expected value. It needs only sums over rows. So
 a step takes a `Reduction`, and is the same code for the sample in memory (`on_sample.py`) and for
 a pass over rows in Dask (`method.py`). The loss is half the Poisson deviance.
+
+This is part of `NMF` and of the Poisson `KernelNMF`. The *basis* W has a column for each of the Q
+parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from collections.abc import Callable

@@ -10,6 +10,9 @@ two other kinds of validation:
 
 Y is n×P, the features Z are n×D, and the model is Y ≈ B W' with amounts B and a basis W. Rows are
 unweighted here, and in random order. All of the constants are heuristics.
+
+This is part of `NMF` and of the Poisson `KernelNMF`. The *basis* W has a column for each of the Q
+parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,9 @@
 
 `on_sample.py` takes its starts from here, and `selection.py` its first estimate of the rank. A
 row's *profile* is the row divided by its total. All of the constants are heuristics.
+
+This is part of `NMF` and of the Poisson `KernelNMF`. The *basis* W has a column for each of the Q
+parts, and Q is the rank. There are D features and P columns of Y.
 """
 
 from dataclasses import dataclass

@@ -5,6 +5,9 @@ update, the missing entries of Y are imputed by the current B W', as in EM.
 
 `on_sample.py` updates both factors in turn. A pass over all rows (`method.py`) cannot keep N×Q
 amounts, so there each block finds its own anew, and only W is carried from step to step.
+
+This is part of `NMF`. The *basis* W has a column for each of the Q parts, and Q is the rank. There
+are N rows and P columns of Y.
 """
 
 from functools import partial

@@ -8,6 +8,8 @@ task computes: by BLAS, by Fourier sums or on a GPU. It supplies three kinds of 
   cross-products), from which ridge and NMF models are solved;
 - a `Projector`, for predictions;
 - a `BackProjector`, for the gradients of other losses.
+
+There are D features and P outputs.
 """
 
 from collections.abc import Callable
@@ -64,7 +66,7 @@ class Accumulator(Protocol):
     def merge(self, first: Any, second: Any, /) -> Any:
         """Return the partial of the rows of both, and leave the two unchanged."""
 
-    def finish(self, partial: Any) -> Moments:
+    def finish(self, partial: Any, /) -> Moments:
         """Return the moments that the partial of all the rows stands for."""
 
     def restore(self, arrays: dict[str, Array]) -> Any:
@@ -94,7 +96,7 @@ class Route(Protocol):
     def memory(self, work: Workload, n_outputs: int, precision: Precision) -> MemoryNeeds:
         """Return the bytes that the route needs beside the moments themselves."""
 
-    def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
+    def has_free_float64_accuracy(self, feature_map: FeatureMap, sample: Matrix) -> bool:
         """Return whether rows like these are summed to float64's accuracy at no extra cost."""
 
     def accumulator(

@@ -76,7 +76,8 @@ class BlasRoute:
         product_bytes = accumulator_bytes(D, precision, n_rows)
         return MemoryNeeds(buffers=feature_bytes + input_bytes + product_bytes)
 
-    def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
+    def has_free_float64_accuracy(self, feature_map: FeatureMap, sample: Matrix) -> bool:
+        # Here that accuracy takes float64 products, which are slower than those of float32.
         return False
 
     def accumulator(
@@ -132,7 +133,10 @@ def drop_zero_weight_rows(
 
 
 def require_finite(moments: Moments, precision: Precision) -> None:
-    """Raise ValueError if a sum has overflowed. `noise` stands in for Z'Z, as it is far smaller."""
+    """Raise ValueError if a sum has overflowed.
+
+    `noise` is checked in place of Z'Z. It follows from that diagonal, and has only D entries.
+    """
     if all(np.isfinite(sums).all() for sums in (moments.noise, moments.yz, moments.yy)):
         return
     remedy = "Rescale X, y or the weights"
@@ -213,8 +217,8 @@ class BlasAccumulator:
         X, Y, weights = drop_zero_weight_rows(X, Y, weights)
         return self.summarise(X, Y, weights, classes, n_rows)
 
-    def finish(self, partial: Moments) -> Moments:
-        return partial
+    def finish(self, moments: Moments, /) -> Moments:
+        return moments
 
     def summarise(
         self, X: Matrix, Y: Matrix, weights: Array | None, classes: Classes | None, n_rows: int
@@ -335,11 +339,13 @@ class BlasAccumulator:
         rz = np.zeros((responses.n_columns, D))
 
         products = make_accumulator(D, self.precision, max_rows)
-        n_common = self.feature_map.n_common
-        if rounding.bits == 16 and n_common:
+        n_dominant_directions = self.feature_map.n_dominant_directions
+        if rounding.bits == 16 and n_dominant_directions:
             # The leading principal directions are summed apart, and only the rest is quantised.
             probe = self.feature_map.transform(spaced_rows(X, N_DEFLATION_ROWS), rounding.real)
-            products = DeflatedProducts(products, principal_directions(probe, n_common))
+            products = DeflatedProducts(
+                products, principal_directions(probe, n_dominant_directions)
+            )
 
         root_weights = responses.root_weights
         for rows in self._row_blocks(n_rows, root_weights, max_rows):

@@ -2,6 +2,8 @@
 
 A *route* is how a task computes (see `base.py`). Estimators and `gram` validate their arguments
 into an `Options`, and a fit or a prediction then asks that for its route.
+
+D is the number of features.
 """
 
 import re

@@ -3,6 +3,8 @@
 Non-negative models must know whether any value was negative, and sums cannot show that. So the pass
 that accumulates a `Gram` wraps its accumulator (see `base.py`) in a `SignWatcher`, which carries
 three flags beside each partial result and needs no further read of the rows.
+
+D is the number of features.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,8 @@
 
 Either every row arrives, or a `BadLineError` names the line at fault. Opening a file scans it to
 infer the column types, and keeps the `Block` offsets, so that workers can read blocks in parallel.
+
+`opening.py` and `inference.py` call this.
 """
 
 import re

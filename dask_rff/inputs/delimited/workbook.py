@@ -1,6 +1,8 @@
 """Convert a sheet of an Excel or OpenDocument workbook to CSV text, with `python_calamine`.
 
 The CSV reader then treats the sheet's titles, totals and cells exactly as it treats a file's.
+
+`opening.py` calls this.
 """
 
 import csv

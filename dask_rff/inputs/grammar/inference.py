@@ -297,8 +297,8 @@ class FormatInferrer:
 
         styles = [self._date_format, *hints]
         # A program that writes decimals would give 950.000 or 1.2, and not 950 beside 1.200.
-        looks_grouped = {Trait.NO_MARK, Trait.TRAILING_ZERO} <= self._traits
-        if assume_decimal_point and not looks_grouped and Trait.COMMA not in self._traits:
+        looks_like_thousands = {Trait.NO_MARK, Trait.TRAILING_ZERO} <= self._traits
+        if assume_decimal_point and not looks_like_thousands and Trait.COMMA not in self._traits:
             styles.append(".")
         hinted_styles = [style for style in styles if style and style in narrowest_by_style]
         if hinted_styles:

@@ -159,5 +159,5 @@ def _is_whole_part(digits: str, decimal_mark: str, thousands: str | None) -> boo
     else:
         group_marks = thousands
     # One mark is used throughout. India groups all but the last three digits in twos.
-    grouped = rf"1[01]{{0,2}}([{re.escape(group_marks)}])([01]{{2,3}}\1)*[01]{{3}}"
-    return bool(re.fullmatch(rf"[01]*|{grouped}", digits))
+    digit_groups = rf"1[01]{{0,2}}([{re.escape(group_marks)}])([01]{{2,3}}\1)*[01]{{3}}"
+    return bool(re.fullmatch(rf"[01]*|{digit_groups}", digits))

@@ -6,6 +6,9 @@ Hessian of a sample of rows. A larger sample costs more to factorise, and saves 
 Costs are fixed counts of floating-point operations in float32, never timings, so that a job makes
 the same choices on every machine. `glm/objective.py`, `glm/resources.py` and `glm/method.py` use
 them.
+
+This serves `KernelRegressor` and `KernelClassifier`. A *mixing* is the last linear step of a
+feature map, such as the whitening of Nyström features. There are N rows, D features and P outputs.
 """
 
 import math

@@ -3,6 +3,9 @@
 This file validates their parameters and states the `GLMProblem`. `glm/method.py` solves it by
 L-BFGS, with one *pass* over all rows for each gradient. Prediction and scoring come from the base
 classes.
+
+A *summary* is the means and cross-products of some rows' features and targets (a `Gram`). There are
+N rows, D features and P outputs.
 """
 
 from abc import abstractmethod

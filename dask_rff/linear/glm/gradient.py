@@ -2,7 +2,9 @@
 
 A row's *scores* are z(x) @ coef.T + intercept, one for each of P outputs, and its *curvature* is
 its weight times the second derivative of its loss by a score. `glm/objective.py` runs a
-`GradientTask` on each `TrainingRows` of the rows, merges the `GradientSums`, and adds the penalty.
+`GradientTask` on each task's `TrainingRows`, merges the `GradientSums`, and adds the penalty.
+
+This serves `KernelRegressor` and `KernelClassifier`. D is the number of features.
 """
 
 from collections.abc import Callable
@@ -90,13 +92,13 @@ class GradientSums:
 
 @dataclass(frozen=True, eq=False)
 class GradientTask:
-    """Takes a piece of the rows to its `GradientSums`.
+    """Takes the rows of one task to its `GradientSums`.
 
-    Beside the piece, it holds O(D·P) numbers, a few rows of Z and one batch of scores.
+    Beside those rows, it holds O(D·P) numbers, a few rows of Z and one batch of scores.
     """
 
     loss: Loss
-    # Converts a piece's y to the Y of the loss: standardised numbers, or one-hot labels.
+    # Converts the rows' y to the Y of the loss: standardised numbers, or one-hot labels.
     responses: ResponseEncoder
     kernel: GradientKernel
     # Cached features are stored without this constant factor of the map.
@@ -111,19 +113,21 @@ class GradientTask:
     # Whether one factor will serve all outputs, so that rows are sampled by their mean curvature.
     shares_factor: bool
 
-    def __call__(self, piece: TrainingRows) -> GradientSums:
+    def __call__(self, task_rows: TrainingRows) -> GradientSums:
         n_scores, n_components = self.coef.shape
         loss = 0.0
         gradient = np.zeros((n_scores, n_components + 1))
         total_curvature = np.zeros(n_scores)
-        row_curvatures = np.empty((len(piece.y), 1 if self.shares_factor else n_scores))
+        row_curvatures = np.empty((len(task_rows.y), 1 if self.shares_factor else n_scores))
         sample = None
 
         # Too long a trial step may overflow. The line search then rejects it.
         with np.errstate(over="ignore", invalid="ignore"):
-            for batch_number, (rows, Y, weights) in enumerate(self.responses.encode_batches(piece)):
-                cached_strips = piece.cached_strips(batch_number, self.precision)
-                scores = self._add_gradient(gradient, piece.X[rows], cached_strips, Y, weights)
+            for batch_number, (rows, Y, weights) in enumerate(
+                self.responses.encode_batches(task_rows)
+            ):
+                cached_strips = task_rows.cached_strips(batch_number, self.precision)
+                scores = self._add_gradient(gradient, task_rows.X[rows], cached_strips, Y, weights)
                 loss += float((weights @ self.loss.value(Y, scores)).sum())
                 curvatures = weights[:, None] * self.loss.hessian(Y, scores)
                 total_curvature += curvatures.sum(axis=0)
@@ -131,7 +135,9 @@ class GradientTask:
                     curvatures = curvatures.mean(axis=1, keepdims=True)
                 row_curvatures[rows] = curvatures
             if self.sample_size:
-                sample = PrioritySample.draw(piece.X, row_curvatures, piece.start, self.sample_size)
+                sample = PrioritySample.draw(
+                    task_rows.X, row_curvatures, task_rows.start, self.sample_size
+                )
         return GradientSums(loss, gradient, total_curvature, sample)
 
     def _add_gradient(

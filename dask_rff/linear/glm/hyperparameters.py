@@ -4,6 +4,8 @@ Trying each penalty on all rows would cost many passes over them. So the candida
 memory, on a few thousand rows and a random projection of their features. The loss is a sum over
 rows, not a mean, so the penalty that suits the sample is used as it is for all rows.
 `glm/method.py` and the self-tuning models call `choose_hyperparameters`.
+
+P is the number of outputs.
 """
 
 from collections.abc import Mapping
@@ -123,9 +125,9 @@ def _has_varying_targets(sample: TrainingRows, loss: Loss) -> bool:
     """Whether every output varies in the sample, or for labels, whether two classes have weight."""
     if sample.classes is None:
         return bool(np.ptp(sample.y, axis=0).all())
-    survey = TargetSummary.of(sample)
-    _, responses = loss.prepare(survey, True)
-    return len(responses.classes_with_weight(survey)) > 1
+    target_summary = TargetSummary.of(sample)
+    _, responses = loss.prepare(target_summary, True)
+    return len(responses.classes_with_weight(target_summary)) > 1
 
 
 class _Split(NamedTuple):

@@ -66,7 +66,7 @@ class Objective(Protocol):
 
     @property
     def passes_per_inverse(self) -> float:
-        """The cost of `inverse`, in evaluations. At least so many separate two calls of it."""
+        """The cost of `inverse`, in evaluations. Its calls are at least that far apart."""
 
     def evaluate(self, point: Array, with_sample: bool) -> Evaluation:
         """Return the value and the gradient, and a `sample` that is not None if `with_sample`.

@@ -4,11 +4,13 @@ A *method* supplies the steps that `fit/pipeline.py` takes in order. Here they a
 
 1. `plan` checks the memory, and `draws` asks for sample rows.
 2. `fit_sample` fits the feature map, and chooses any automatic penalty or Huber delta.
-3. `fit_all_rows` caches the rows or their features if they fit, surveys y in one pass, and runs
+3. `fit_all_rows` caches the rows or their features if they fit, summarises y in one pass, and runs
    L-BFGS with one more pass for each gradient.
 
 A *pass* has a task for each *span* of consecutive rows, which it takes in the form of a
 `TrainingRows`.
+
+There are D features and P outputs.
 """
 
 from collections.abc import Iterator
@@ -61,7 +63,7 @@ _HYPERPARAMETER_PURPOSE = "hyperparameters"
 _INTEGER_PRECISIONS = ("int16", "int8")
 # A smaller `tol` needs float64, as in `float32_gradient_suffices`.
 _MIN_TOL_FOR_ROUNDING = 1e-5
-# The hexadecimal digits that are kept of each piece's hash, which make 128 bits.
+# The hexadecimal digits that are kept of each span's hash, which make 128 bits.
 _DIGEST_LENGTH = 32
 
 
@@ -107,7 +109,7 @@ class GradientMethod:
         cache_plan = resources.cache_plan
         draws = self.draws(job)
 
-        # One read fills the cache. Without one, the survey and each gradient read the input.
+        # One read fills the cache. Without one, the pass for y and each gradient read the input.
         n_reads = 1 if cache_plan.contents else 1 + self.problem.max_iter
         # The rows must be counted first. `Job.plan` includes that read if it samples them too, or
         # if no pass could do without it.
@@ -123,15 +125,15 @@ class GradientMethod:
         loss = self.problem.loss
         chooses_delta = isinstance(loss, Huber) and loss.delta is None
         if not (self.problem.chooses_penalty or chooses_delta):
-            return job.spec.draws
+            return job.map_spec.draws
         # With one seed, a smaller draw is the start of a larger, so the map's rows are reused.
-        seed = job.spec.draw.seed if job.spec.draw else 0
+        seed = job.map_spec.draw.seed if job.map_spec.draw else 0
         draw = RowDraw(N_SAMPLE_ROWS, seed, EVERY_INPUT, purpose=_HYPERPARAMETER_PURPOSE)
-        return [*job.spec.draws, draw]
+        return [*job.map_spec.draws, draw]
 
     def fit_sample(self, job: Job, sample: Sample) -> tuple[GLMProblem, Resources]:
         """Return the problem with its settings chosen, and the resources of the fitted job."""
-        job = job.mapped(sample)
+        job = job.fit_feature_map(sample)
         # The preconditioner samples rows by their numbers, which needs the lengths of the chunks.
         job = replace(job, dataset=count_rows(job.dataset, job.runner))
 
@@ -139,10 +141,10 @@ class GradientMethod:
         draw = sample.largest(_HYPERPARAMETER_PURPOSE)
         if draw is not None:
             with locating_row_errors(sample.row_numbers_of(draw)):
-                piece = prepare_rows(job.targets, problem.loss, sample.rows(draw))
-            require_weight(piece.weights.sum())
+                sample_rows = prepare_rows(job.targets, problem.loss, sample.rows(draw))
+            require_weight(sample_rows.weights.sum())
             problem = choose_hyperparameters(
-                problem, job.feature_map, piece, n_rows=job.dataset.X.shape[0]
+                problem, job.feature_map, sample_rows, n_rows=job.dataset.X.shape[0]
             )
         # The chosen penalty may allow another precision than its placeholder did.
         return problem, GradientMethod(problem)._resources(job)
@@ -155,7 +157,7 @@ class GradientMethod:
             pass_counter(job.options.progress, "Passes") as report,
             _open_reduction(resources, problem.loss) as rows,
         ):
-            standardised_problem, responses = _survey_targets(rows, problem, resources)
+            standardised_problem, responses = _summarise_targets(rows, problem, resources)
             objective = GLMObjective(
                 rows,
                 job.feature_map,
@@ -217,7 +219,7 @@ def prepare_rows(targets: Targets, loss: Loss, rows: Rows) -> TrainingRows:
     return TrainingRows(rows.start or 0, rows.X, y, classes, weights).without_zero_weights()
 
 
-def _piece_with_features(
+def _rows_with_features(
     targets: Targets, loss: Loss, raw_map: FeatureMap, precision: Precision, rows: Rows
 ) -> TrainingRows:
     """Return what `prepare_rows` does, with the rows' features attached for caching."""
@@ -232,23 +234,23 @@ def _open_reduction(resources: Resources, loss: Loss) -> Iterator[DaskReduction[
     runner = Runner(job.options.progress, resources.budget).quieter()
     cache_contents = resources.cache_plan.contents
     if cache_contents == "features":
-        to_piece = partial(
-            _piece_with_features, job.targets, loss, job.feature_map.raw, resources.precision
+        to_training_rows = partial(
+            _rows_with_features, job.targets, loss, job.feature_map.raw, resources.precision
         )
     else:
-        to_piece = partial(prepare_rows, job.targets, loss)
+        to_training_rows = partial(prepare_rows, job.targets, loss)
 
     if cache_contents is None:
-        yield DaskReduction(job.dataset, job.task_size, runner, to_block=to_piece)
+        yield DaskReduction(job.dataset, job.task_size, runner, to_block=to_training_rows)
         return
     # The plan caches only what fits in memory. A row size of 0 keeps it from going to a file.
     row_bytes = 0
-    with cached(job.dataset, to_piece, row_bytes, job.task_size, runner, "keep") as cache:
-        # The cache hands each piece back as a plain sequence of its fields.
+    with cached(job.dataset, to_training_rows, row_bytes, job.task_size, runner, "keep") as cache:
+        # The cache hands each span back as a plain sequence of its fields.
         yield DaskReduction(cache, job.task_size, runner, to_block=TrainingRows._make)
 
 
-def _survey_targets(
+def _summarise_targets(
     rows: DaskReduction[TrainingRows], problem: GLMProblem, resources: Resources
 ) -> tuple[GLMProblem, ResponseEncoder]:
     """Find the classes or the moments of y in one pass, and then open any checkpoint.
@@ -258,10 +260,12 @@ def _survey_targets(
     """
     job = resources.job
     has_checkpoint = job.checkpoint is not None
-    survey = rows.reduce("survey", partial(_survey_piece, with_digest=has_checkpoint), add)
-    loss, responses = problem.loss.prepare(survey, problem.centred)
+    target_summary = rows.reduce(
+        "survey", partial(_summarise_span, with_digest=has_checkpoint), add
+    )
+    loss, responses = problem.loss.prepare(target_summary, problem.centred)
     if responses.classes is not None:
-        check_class_labels(responses.classes_with_weight(survey))
+        check_class_labels(responses.classes_with_weight(target_summary))
 
     if has_checkpoint:
         loss_digest = digest(*vars(loss).values(), responses.class_weights)
@@ -269,7 +273,7 @@ def _survey_targets(
         # This is all that determines the passes, since `tol` and `max_iter` only end them. A key
         # appears in the error for a checkpoint that differs in it.
         description = {
-            "data, chunks or block_size": survey.digest,
+            "data, chunks or block_size": target_summary.digest,
             "features": digest(*job.feature_map.definition()),
             "loss, alpha or class_weight": loss_settings,
             "precision": resources.precision,
@@ -278,12 +282,18 @@ def _survey_targets(
     return replace(problem, loss=loss), responses
 
 
-def _survey_piece(piece: TrainingRows, *, with_digest: bool) -> TargetSummary:
-    """Summarise one piece's y. `with_digest` adds a hash of its rows, which merging sums up."""
+def _summarise_span(span_rows: TrainingRows, *, with_digest: bool) -> TargetSummary:
+    """Summarise one span's y. `with_digest` adds a hash of its rows, which merging sums up."""
     if not with_digest:
-        return TargetSummary.of(piece)
-    hexadecimal = digest(piece.start, on_host(piece.X), piece.y, repr(piece.classes), piece.weights)
-    return TargetSummary.of(piece, int(hexadecimal[:_DIGEST_LENGTH], base=16))
+        return TargetSummary.of(span_rows)
+    hexadecimal = digest(
+        span_rows.start,
+        on_host(span_rows.X),
+        span_rows.y,
+        repr(span_rows.classes),
+        span_rows.weights,
+    )
+    return TargetSummary.of(span_rows, int(hexadecimal[:_DIGEST_LENGTH], base=16))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,8 @@ A *point* is an array of P×(D + 1): for each output, the coefficients of the D 
 intercept. The features are z(x) = raw(x) @ mixing, where only Nyström features have a mixing. Tasks
 compute only raw(x), so the mixing is applied here: to the coefficients before a pass, and to the
 gradient after it.
+
+P is the number of outputs.
 """
 
 from collections.abc import Callable
@@ -195,7 +197,7 @@ class GLMObjective:
         return arrays["point"], GradientSums.from_arrays(arrays)
 
     def _gradient_task(self, point: Array, with_sample: bool) -> GradientTask:
-        """Return the function that a pass at this point applies to each piece of the rows."""
+        """Return the function that a pass at this point applies to each task's rows."""
         raw_map = self.feature_map.raw
         precision = self.cost_model.precision
         coef = point[:, :-1]

@@ -3,6 +3,8 @@
 `glm/method.py` asks for these before any row is read, to refuse a job that cannot fit, and again
 once the feature map is fitted. The *driver* is the process that called `fit`. A *mixing* is the
 last linear step of a feature map, such as the whitening of Nyström features.
+
+This serves `KernelRegressor` and `KernelClassifier`. There are N rows and D features.
 """
 
 import math
@@ -62,10 +64,10 @@ def choose_gradient_precision(job: Job, tol: float) -> Precision:
     if job.options.precision:
         return job.options.precision
     workload = job.workload
-    n_components = job.spec.n_components
+    n_components = job.map_spec.n_components
     n_rows = workload.dataset.n_rows or math.inf
     flops = n_rows * n_components * feature_flops(workload.n_inputs)
-    if flops <= MIN_FLOPS_FOR_FLOAT32 or not job.spec.tries_float32:
+    if flops <= MIN_FLOPS_FOR_FLOAT32 or not job.map_spec.tries_float32:
         return "float64"
 
     error_gain = _MIN_ERROR_GAIN
@@ -104,7 +106,7 @@ class Resources:
             n_inputs=job.workload.n_inputs,
             n_components=job.workload.n_components,
             n_scores=1 if is_binary else n_outputs,
-            has_mixing=bool(job.spec.mixing_order),
+            has_mixing=bool(job.map_spec.mixing_order),
             precision=self.precision,
             penalty=job.penalty,
             total_weight=job.workload.total_weight,
@@ -145,7 +147,7 @@ class Resources:
             spare_bytes = (free_memory() - budget.driver_bytes - budget.worker_bytes) / 2
 
         # Features that need no matrix product, or that a GPU computes, are cheap to recompute.
-        are_features_costly = self.job.spec.n_weights > 0 and self.job.options.device == "cpu"
+        are_features_costly = self.job.map_spec.n_weights > 0 and self.job.options.device == "cpu"
         total_bytes = feature_bytes + rows_bytes
         features_fit = feature_bytes <= MAX_CACHED_FEATURE_BYTES and total_bytes <= spare_bytes
         if are_features_costly and features_fit:

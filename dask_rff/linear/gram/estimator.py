@@ -3,6 +3,8 @@
 A `Gram` is the summary of the rows, S = Z'Z and G0 = Y'Z for the features Z. A subclass of
 `GramRegressor` or `GramClassifier` supplies only a `Solver`, and inherits `fit`, `fit_gram`,
 `partial_fit`, `plan`, prediction and scoring.
+
+There are D features and P outputs.
 """
 
 import copy

@@ -2,6 +2,10 @@
 
 Both open the inputs as a `Job` (the rows and the settings of one fit) and hand it to
 `SummaryMethod`. Neither fits a model: that is left to a model's `fit_gram`.
+
+A *method* supplies one family's steps to `fit/pipeline.py`. A *summary* is the means and
+cross-products of some rows' features and targets (a `Gram`). There are N rows, D features and P
+outputs.
 """
 
 from collections.abc import Sequence
@@ -14,7 +18,7 @@ from sklearn.frozen import FrozenEstimator
 from dask_rff.engine.runner import Progress
 from dask_rff.features.fourier import features_or_default
 from dask_rff.features.routes.options import Options
-from dask_rff.features.transformer import Features, open_inputs_for, wanted_by_features
+from dask_rff.features.transformer import Features, input_request_of, open_inputs_for
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.plan import Plan
@@ -148,10 +152,10 @@ def _open_job(
     checkpoint: str | PathLike[str] | Location | None,
 ) -> Job:
     """Open and align the inputs, and resolve precision="auto". Reads no rows."""
-    wanted_columns = wanted_by_features(features)
-    X = wanted_columns.open_frame(X, y, weights)
+    request = input_request_of(features)
+    X = request.open_frame(X, y, weights)
     # An encoder that is already fitted would silently ignore a column that it does not know.
-    require_no_other_columns(wanted_columns, X, y, weights)
+    require_no_other_columns(request, X, y, weights)
     X, y, weights = open_inputs_for(features, X, y, weights)
     read_targets = partial(choose_targets, classes=classes)
     job = Job.open(X, y, weights, read_targets, features_or_default(features), options, checkpoint)

@@ -4,6 +4,9 @@ A *method* supplies the steps that `fit/pipeline.py` takes in order: `plan` chec
 `draws` asks for sample rows, `fit_sample` fits the feature map and chooses the precision, and
 `fit_all_rows` reads every row. `SummaryMethod` ends with the summary, a `Gram`, and `OnePassMethod`
 goes on to solve a model from it.
+
+They serve `gram`, the ridge models, and NMF with covariates and the squared loss. D is the number
+of features.
 """
 
 import copy
@@ -41,10 +44,10 @@ class SummaryMethod:
         """Return the cost of the pass, and of a solve that holds `n_matrices` of D×D."""
         expected = precision.expected_precision(job)
         budget = GramPass(replace(job, precision=expected)).budget(n_matrices)
-        return job.plan(budget, expected, job.spec.draws, reads=1)
+        return job.plan(budget, expected, job.map_spec.draws, reads=1)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        return job.spec.draws
+        return job.map_spec.draws
 
     def fit_sample(self, job: Job, sample: Sample) -> Job:
         """Return the job with its feature map fitted."""
@@ -54,7 +57,7 @@ class SummaryMethod:
         if encoding is not None and not was_fitted_here:
             # Refuse a new category, say, whose information the encoder would silently lose.
             job = replace(job, dataset=replace(job.dataset, encoding=encoding.strict()))
-        return replace(job.mapped(sample), precision=job.options.precision)
+        return replace(job.fit_feature_map(sample), precision=job.options.precision)
 
     def fit_all_rows(self, job: Job) -> Gram:
         summary, _ = GramPass(job).run()
@@ -75,15 +78,15 @@ class OnePassMethod:
     progress: Progress = False
 
     def plan(self, job: Job) -> Plan:
-        n_matrices = self.solver.matrices(job.n_outputs, job.n_fitted)
+        n_matrices = self.solver.matrices(job.n_outputs, job.n_components_if_known)
         return SummaryMethod().plan(replace(job, penalty=self.solver.penalty), n_matrices)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        return [*job.spec.draws, *precision.pilot_draws(job)]
+        return [*job.map_spec.draws, *precision.pilot_draws(job)]
 
     def fit_sample(self, job: Job, sample: Sample) -> Job:
         """Return the job with its feature map fitted and its precision chosen."""
-        job = job.mapped(sample, self.solver.trial)
+        job = job.fit_feature_map(sample, self.solver.trial)
         job = replace(job, penalty=self.solver.penalty)
         chosen = precision.choose_precision(
             job, sample, self.solver, needs_residuals=self.solver.reports_residuals

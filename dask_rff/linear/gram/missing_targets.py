@@ -4,6 +4,9 @@ The first pass over the rows takes the missing entries of Y as zero. `OnePassMet
 between solving (the M-step) and `impute`, which replaces those entries by the model's predictions
 (Dempster, Laird and Rubin 1977). Z'Z does not depend on Y, so each further pass sums only the
 terms of the summary that do, at O(N·D·P).
+
+A *summary* is the means and cross-products of some rows' features and targets (a `Gram`). There are
+N rows, D features and P outputs.
 """
 
 from dataclasses import replace

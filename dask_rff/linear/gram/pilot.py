@@ -8,6 +8,9 @@ estimates from the sample. `gram/precision.py` calls it.
 
 A feature map is its `raw` map times an optional `mixing` matrix, such as the whitening of Nyström
 features. It is the raw features that are rounded, and the mixing can amplify their error.
+
+A *summary* is the means and cross-products of some rows' features and targets (a `Gram`). There are
+D features and P outputs.
 """
 
 from dataclasses import dataclass
@@ -134,9 +137,11 @@ class Pilot:
 
         if precision == "int16":
             quantised_squares = centred_squares
-            if feature_map.raw.n_common:
+            if feature_map.raw.n_dominant_directions:
                 # The dominant directions of such features are projected out before quantisation.
-                directions = principal_directions(Z[:N_DEFLATION_ROWS], feature_map.raw.n_common)
+                directions = principal_directions(
+                    Z[:N_DEFLATION_ROWS], feature_map.raw.n_dominant_directions
+                )
                 quantised_squares = self._centred_squares(Z - Z @ directions.T @ directions)
             noise = noise + integers.expected_noise(quantised_squares)
 

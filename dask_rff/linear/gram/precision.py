@@ -9,7 +9,10 @@ cases, and in both a precision that the user gave (`job.options.precision`) come
   pilot shares the one sampling read with which the feature map is fitted.
 
 A *mixing* is the last linear step of a feature map, such as the whitening of Nyström features. It
-amplifies rounding error. `job.spec.mixing_order` is its size, or 0 for a map without one.
+amplifies rounding error. `job.map_spec.mixing_order` is its size, or 0 for a map without one.
+
+`gram/method.py` and `search/method.py` call this, for ridge and NMF. A *summary* is the means and
+cross-products of some rows' features and targets (a `Gram`). D is the number of features.
 """
 
 import math
@@ -55,7 +58,7 @@ def precision_from_input(job: Job) -> Precision:
         return job.options.precision
     dtype = job.dataset.X.dtype
     is_double = dtype.kind == "O" or (dtype.kind == "f" and dtype.itemsize >= 8)
-    return "float64" if is_double or job.spec.mixing_order else "float32"
+    return "float64" if is_double or job.map_spec.mixing_order else "float32"
 
 
 def expected_precision(job: Job) -> Precision:
@@ -73,7 +76,7 @@ def pilot_draws(job: Job) -> list[RowDraw]:
     if size == 0:
         return []
     dataset = job.dataset
-    map_draw = job.spec.draw
+    map_draw = job.map_spec.draw
     inputs = ("X", "y")
 
     is_sampled_anyway = map_draw is not None or job.encoder.encoder is not None
@@ -102,7 +105,7 @@ def choose_precision(
         return job.options.precision
     if rows is None or _pilot_size(job) == 0 or rows.X.shape[0] == 0:
         return "float64"
-    if job.route.is_exact(job.feature_map, rows.X):
+    if job.route.has_free_float64_accuracy(job.feature_map, rows.X):
         # Fourier sums reach float64's accuracy at no extra cost.
         return "float64"
 
@@ -166,9 +169,9 @@ def _pilot_size(job: Job) -> int:
 
     # With fewer than 2·D rows, the pilot's smallest eigenvalue says nothing about that of S.
     size = max(2 * D, _MIN_PILOT_ROWS)
-    if not job.spec.mixing_order:
+    if not job.map_spec.mixing_order:
         return size
-    if job.spec.tries_float32 and n_rows >= _MIN_ROWS_PER_MIXED_FEATURE * D:
+    if job.map_spec.tries_float32 and n_rows >= _MIN_ROWS_PER_MIXED_FEATURE * D:
         # `_pilot_rows` skips the first D.
         return D + size
     return 0
@@ -185,7 +188,7 @@ def _pilot_rows(job: Job, sample: Sample) -> Rows | None:
     rows = sample.rows(draw)
     # The first rows may be the Nyström landmarks. Those reach the directions of least variance
     # far more than other rows do, and would make S look better conditioned than it is.
-    after_landmarks = slice(job.spec.mixing_order, _pilot_size(job))
+    after_landmarks = slice(job.map_spec.mixing_order, _pilot_size(job))
     with locating_row_errors(sample.row_numbers_of(draw)):
         Y = trial_responses(rows.y, job.targets)[after_landmarks]
     is_random = draw.given is None

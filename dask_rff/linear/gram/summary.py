@@ -3,6 +3,8 @@
 The numbers themselves are a `Moments`: the means and centred cross-products of the features z and
 the targets y. `Gram` adds the fitted feature map that gave z, and checks that two summaries are
 compatible before it combines them. `gram/summing.py` makes one from a pass over the rows.
+
+There are N rows, D features and P outputs.
 """
 
 from collections.abc import Callable, Sequence

@@ -7,6 +7,8 @@ accumulator that does both. Tasks evaluate only the `raw` feature map. Its last 
 
 `gram/method.py` runs the whole pass. `search/method.py` uses its parts, in a pass that sums several
 maps and folds at once.
+
+There are D features and P outputs.
 """
 
 from dataclasses import dataclass, replace
@@ -62,7 +64,7 @@ class GramPass:
         precision = job.precision or job.options.precision or "float32"
         route_needs = job.route.memory(job.workload, P, precision)
 
-        if job.spec.mixing_order:
+        if job.map_spec.mixing_order:
             # The mixing stays in memory during the solve, and computing it has a peak of its own.
             n_matrices = max(n_matrices + 1, MIXING_MATRICES)
         solve_bytes = n_matrices * _FLOAT64_BYTES * D**2
@@ -86,7 +88,7 @@ class GramPass:
     def budget(self, n_matrices: float = CHOLESKY_MATRICES) -> Budget:
         """Return how the job fits in the memory at hand, or raise MemoryError if it does not."""
         budget = self.job.budget(self.memory_needs(n_matrices))
-        n_components = self.job.spec.n_components
+        n_components = self.job.map_spec.n_components
         if n_components > packed.MAX_ORDER:
             raise ValueError(
                 f"n_components must be at most {packed.MAX_ORDER:,}, got {n_components:,}."
@@ -143,7 +145,7 @@ class GramPass:
     def to_moments(self, total: FlaggedPartial) -> Moments:
         """Convert the merged partials, which are of the raw features, to the moments of the map."""
         raw_moments = self.accumulator.finish(total)
-        with driver_threads(self.job.spec.mixing_order):
+        with driver_threads(self.job.map_spec.mixing_order):
             return raw_moments.mixed(self.job.feature_map.mixing)
 
     def to_summary(self, moments: Moments, flags: Array) -> Gram:

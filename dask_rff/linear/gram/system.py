@@ -6,6 +6,8 @@ the squared error of any linear model, so a `Solver` never sees a row.
 
 `gram/method.py` calls a solver for a fit, and `search/scoring.py` for each fold of a search.
 `RidgeSolver` is an example, and docs/extending.md describes how to add another.
+
+There are N rows, D features and P outputs.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,6 +3,8 @@
 They inherit fitting and prediction from `gram/estimator.py`, which summarises the rows in one pass
 as a `Gram` (Z'Z and Y'Z, for the features Z). The mathematics is in `ridge/solver.py`. This file
 adds the parameters, and the posterior standard deviation of a regressor's predictions.
+
+There are N rows, D features and P outputs.
 """
 
 from dataclasses import dataclass, replace

@@ -4,8 +4,12 @@ The summary gives S = Z'Z (D×D) and G0 = Y'Z (P×D), and the coefficients are G
 Every formula here goes through a `Whitening`, which is a matrix E with E E' = (S + penalty·I)⁻¹,
 such as the inverse of a Cholesky factor. Its `target` is G0 E, and `restore` multiplies by E'.
 
-In the Bayesian reading, y has normal noise of variance σ², and each coefficient a normal prior of
+In the Bayesian view, y has normal noise of variance σ², and each coefficient a normal prior of
 variance σ² / penalty. That gives both alpha="auto" and `return_std` to `ridge/estimators.py`.
+
+A *summary* is the means and cross-products of some rows' features and targets (a `Gram`). A
+*mixing* is the last linear step of a feature map, such as the whitening of Nyström features. There
+are D features and P outputs.
 """
 
 from dataclasses import dataclass
@@ -45,7 +49,7 @@ _MIN_ROWS_PER_FEATURE_TO_PROBE = 4
 
 # A chosen penalty is itself only a rough estimate. So rounding may move its fit by this many times
 # the usual tolerance. A heuristic.
-_CHOSEN_PENALTY_SLACK = 10.0
+_CHOSEN_PENALTY_TOLERANCE_FACTOR = 10.0
 # Rounding may also force the penalty above the best one, by up to this `excess`: see
 # `_choose_penalty`. That costs about 0.1% of the root mean squared error.
 _MAX_EXCESS = 0.01
@@ -91,18 +95,20 @@ class RidgeSolver:
         moments = system.moments
         equations = system.equations
         # Only the precisions that "auto" may choose as a shortcut, and can fall back from.
-        has_slack = self.alpha is None and ROUNDINGS[system.precision].fallback is not None
-        slack = _CHOSEN_PENALTY_SLACK if has_slack else 1.0
+        is_tolerance_widened = (
+            self.alpha is None and ROUNDINGS[system.precision].fallback is not None
+        )
+        tolerance_factor = _CHOSEN_PENALTY_TOLERANCE_FACTOR if is_tolerance_widened else 1.0
 
         if self.alpha is None:
-            whitening, excess = _choose_penalty(system, slack)
+            whitening, excess = _choose_penalty(system, tolerance_factor)
         else:
             whitening = equations.whiten(self.alpha)
             excess = 0.0
         coef, rss = _coef_and_rss(system, whitening)
         intercept = moments.y_mean - coef @ moments.z_mean if self.centred else np.zeros(len(coef))
 
-        if has_slack and _is_overpenalised(excess, rss, equations.y_squares):
+        if is_tolerance_widened and _is_overpenalised(excess, rss, equations.y_squares):
             inexact_coef = True
         else:
             inexact_coef = coef_is_inexact(
@@ -112,7 +118,7 @@ class RidgeSolver:
                 whitening.penalty,
                 system.precision,
                 whitening.truncated,
-                slack,
+                tolerance_factor,
             )
         return Solved(
             coef,
@@ -200,11 +206,11 @@ class PosteriorStd:
         return np.multiply.outer(np.sqrt(variances + self.intercept_variance), self.noise_std)
 
 
-def _choose_penalty(system: System, slack: float) -> tuple[Whitening, float]:
+def _choose_penalty(system: System, tolerance_factor: float) -> tuple[Whitening, float]:
     """Maximise the marginal likelihood of y over one penalty for all outputs (MacKay 1992).
 
     The penalty is kept high enough to outweigh the summary's rounding error, whose tolerance is
-    widened by the factor `slack`. Returns the whitening at that penalty, and the *excess*. This is
+    widened by `tolerance_factor`. Returns the whitening at that penalty, and the *excess*. This is
     0 unless that lower bound holds the penalty up, and is then about four times the relative
     increase in the squared error that the bound causes.
     """
@@ -212,7 +218,9 @@ def _choose_penalty(system: System, slack: float) -> tuple[Whitening, float]:
     n_rows = system.moments.n_weighted
     trace = float(equations.S.trace()) or 1.0
     exact_min_penalty = _MIN_RELATIVE_PENALTY * trace / n_rows
-    min_penalty = max(safe_penalty(system.moments, system.precision) / slack, exact_min_penalty)
+    min_penalty = max(
+        safe_penalty(system.moments, system.precision) / tolerance_factor, exact_min_penalty
+    )
     max_penalty = _MAX_RELATIVE_PENALTY * trace
     initial_penalty = max(TYPICAL_PENALTY * trace / n_rows, min_penalty)
     needs_exact_trace = n_rows < _MIN_ROWS_PER_FEATURE_TO_PROBE * len(equations.S)

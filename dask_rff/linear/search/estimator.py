@@ -3,6 +3,8 @@
 It validates its arguments, has `search/method.py` score the candidates, and refits the best. All
 fits are solved from *summaries* of the rows (Z'Z and Y'Z, which users see as a `Gram`), so one read
 of the rows serves every candidate, every fold and the refit.
+
+There are N rows and P outputs.
 """
 
 from collections.abc import Callable, Sequence

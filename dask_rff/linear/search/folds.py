@@ -4,6 +4,8 @@ A *summary* holds the means and cross-products of some rows' features and target
 Summaries add up. So one pass over the rows, which keeps a summary for each fold, gives every
 training set of a cross-validation as the sum of the other folds. `search/method.py` runs that pass
 with a `FoldAccumulator`, and `search/scoring.py` takes the result as `FoldMoments`.
+
+D is the number of features.
 """
 
 from collections.abc import Iterator, Mapping

@@ -46,7 +46,7 @@ class Candidate:
 
     @property
     def n_components(self) -> int:
-        return self.job.spec.n_components
+        return self.job.map_spec.n_components
 
 
 def build_candidates(

@@ -80,7 +80,7 @@ class SearchMethod:
         """Return the rows that each family needs to fit its map and to choose its precision."""
         draws = []
         for family_job in self._build_schedule(job).jobs:
-            draws += family_job.spec.draws
+            draws += family_job.map_spec.draws
             draws += precision.pilot_draws(family_job)
         return draws
 
@@ -132,7 +132,7 @@ class SearchMethod:
         # The smallest penalty asks the most of the bandwidth and of the precision.
         solvers = [candidate.solver for candidate in self._schedule.family_of(job)]
         solver = min(solvers, key=lambda solver: solver.penalty)
-        job = job.mapped(self._sample, solver.trial)
+        job = job.fit_feature_map(self._sample, solver.trial)
         if job.precision is not None:
             return job
         # A score is a residual sum of squares, so that must be accurate too.

@@ -1,4 +1,7 @@
-"""What `GramSearchCV` reports of a finished search: its `cv_results_`, and its warnings."""
+"""What `GramSearchCV` reports of a finished search: its `cv_results_`, and its warnings.
+
+`search/estimator.py` calls this, once every candidate has been scored.
+"""
 
 from numbers import Real
 from typing import Any

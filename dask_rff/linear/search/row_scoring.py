@@ -3,6 +3,8 @@
 Only the squared error can be computed from a fold's cross-products. For any other metric,
 `search/method.py` keeps every candidate's fit without each fold, and reads the rows again. A
 `FoldScorer` then predicts each row by the fits that left out its fold.
+
+P is the number of outputs.
 """
 
 import inspect

@@ -3,6 +3,8 @@
 A *family* is the candidates that share the summaries (Z'Z and Y'Z, for each fold) of one feature
 map. Each family has one `Job`, that of its widest map. A *batch* is the jobs of one pass. One batch
 usually holds them all, but its summaries must fit in memory together. `search/method.py` runs them.
+
+D is the number of features.
 """
 
 from collections.abc import Hashable
@@ -56,7 +58,7 @@ class Schedule:
             min_penalty = min(candidate.solver.penalty for candidate in family)
             jobs.append(replace(family[0].job, penalty=min_penalty))
 
-        max_components = max(family_job.spec.n_components for family_job in jobs)
+        max_components = max(family_job.map_spec.n_components for family_job in jobs)
         task_sizes = [
             family_job.route.task_size(max_components, folds.n_summaries) for family_job in jobs
         ]
@@ -71,7 +73,8 @@ class Schedule:
         """Return the peak memory of solving this job's family on one fold, in D×D matrices."""
         family = self.family_of(job)
         n_matrices = max(
-            candidate.solver.matrices(job.n_outputs, candidate.job.n_fitted) for candidate in family
+            candidate.solver.matrices(job.n_outputs, candidate.job.n_components_if_known)
+            for candidate in family
         )
         return max(n_matrices, SPECTRAL_MATRICES) if shares_factorisation(family) else n_matrices
 
@@ -112,7 +115,7 @@ class Schedule:
             for needs, job in zip(needs_by_job, batch, strict=True)
         )
         driver_bytes = (
-            folds_bytes + mixing_bytes + extra_summary_bytes + solve_bytes + self._kept_bytes()
+            folds_bytes + mixing_bytes + extra_summary_bytes + solve_bytes + self._retained_bytes()
         )
 
         # A task works on one map at a time, and on a copy of one fold's rows.
@@ -125,7 +128,7 @@ class Schedule:
         )
         return plan_budget(dataset, self.task_size, batch_needs)
 
-    def _kept_bytes(self) -> float:
+    def _retained_bytes(self) -> float:
         """Return the size of what waits for the scoring pass: each family's summary and fits."""
         if not self.keeps_fits:
             return 0
@@ -144,4 +147,4 @@ class Schedule:
 
 def _mixing_bytes(job: Job) -> int:
     """Return the size of the last linear step of the job's map, which only a Nyström map has."""
-    return _FLOAT64_BYTES * job.spec.mixing_order**2
+    return _FLOAT64_BYTES * job.map_spec.mixing_order**2

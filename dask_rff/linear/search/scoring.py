@@ -4,6 +4,8 @@ A *summary* holds the means and cross-products of some rows' features and target
 fit needs only the summary of its training rows, and its squared error is a quadratic form in the
 summary of the validation rows. So nothing here reads a row. A *family* is the candidates that share
 the summaries of one feature map.
+
+`search/method.py` calls this, for `GramSearchCV`. D is the number of features.
 """
 
 from collections import deque

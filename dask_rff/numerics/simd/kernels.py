@@ -8,6 +8,8 @@ The sum has the structure of a matrix product, and is organised as BLAS organise
 are held in *panels*: bands of columns that are one vector wide, so that memory is read in order.
 A *tile* is the sums of `TILE_ROWS` rows with one panel, which stay in registers until the function
 has been applied to them.
+
+D is the number of features.
 """
 
 import math

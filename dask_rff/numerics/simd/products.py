@@ -7,6 +7,8 @@ Z is first copied into *panels*: bands of columns that are one vector wide. A *t
 of `TILE_ROWS` columns of Z, or of R, with one panel. It is summed in registers over all the rows of
 the panel, which are its `depth`, and then added to the totals. `numerics.products` chooses between
 this module and BLAS, and `integers` reuses the tiles.
+
+P is the number of outputs.
 """
 
 from collections.abc import Callable, Iterator

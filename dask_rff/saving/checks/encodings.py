@@ -27,7 +27,7 @@ from dask_rff.tabular.columns.codes import CodedEncoding, possible_parts
 
 
 @layout_check(ColumnFormat)
-def _check_spelling(column_format: ColumnFormat) -> None:
+def _check_column_format(column_format: ColumnFormat) -> None:
     """A date's style is an order such as "dmy" or a strptime format. Others have one character."""
     style = column_format.style
     if column_format.kind == "date":

@@ -1,4 +1,10 @@
-"""Checks of a loaded predictor, with its trees, grids and forecast."""
+"""Checks of a loaded predictor, with its trees, grids and forecast.
+
+A *predictor* is the frozen function in which a fit ends. Only those of the self-tuning models
+(`tabular/`) have trees, grids or a forecast. `load` runs each check on every object of the class
+for which it is registered (see `base.py`). A *layout* check sees only types, shapes and scalars,
+and an *entry* check sees the values in the arrays.
+"""
 
 import numpy as np
 
@@ -28,7 +34,7 @@ def _axis(axis: Axis) -> None:
     require(axis.kind in ("ranked", "ordered", "exact"), f"the axis {axis.kind!r} is unknown")
     n_bins = 0 if axis.kind == "exact" else len(axis.knots) + 1
     require(len(axis.bins) == n_bins, "the knots of an axis and its bins do not match")
-    require(axis.knots or axis.kind != "ordered", "an axis has no levels")
+    require(axis.knots or axis.kind != "ordered", "an ordered axis has no knots")
     require_positions("a bin", axis.bins, BINS)
 
 

@@ -1,4 +1,11 @@
-"""Checks of what a loaded self-tuned model keeps beside its predictor."""
+"""Load-time checks of what a self-tuning model (`tabular/`) keeps beside its predictor.
+
+That is its prediction intervals, its held-out rows and its state for `partial_fit`. `load` runs
+each check on every object of the class for which it is registered (see `base.py`). A *layout* check
+sees only types, shapes and scalars, and an *entry* check sees the values in the arrays.
+
+A *grid* crosses the bins of a few columns, and a *cell* is one combination that holds rows.
+"""
 
 from dataclasses import fields
 
@@ -41,27 +48,28 @@ def _multiples(multiples: ConformalMultiples) -> None:
 
 @layout_check(ResidualQuantiles)
 def _quantiles(quantiles: ResidualQuantiles) -> None:
-    [n_levels] = require_array("the levels of quantiles", quantiles.levels, (None,))
+    [n_probabilities] = require_array("the probabilities of quantiles", quantiles.levels, (None,))
     [n_scales] = require_array("the scales of quantiles", quantiles.log_scales, (None,))
-    require_array("the quantiles", quantiles.table, (n_scales, n_levels))
+    require_array("the quantiles", quantiles.table, (n_scales, n_probabilities))
     require(quantiles.table.size, "there are no quantiles")
 
 
 @layout_check(UnseenCategoryCalibration)
-def _unseen(unseen: UnseenCategoryCalibration) -> None:
-    require_array("the known levels", unseen.known_codes, (None,))
+def _unseen_categories(unseen: UnseenCategoryCalibration) -> None:
+    require_array("the known categories", unseen.known_codes, (None,))
 
 
 @entry_check(UnseenCategoryCalibration)
-def _known_levels(unseen: UnseenCategoryCalibration) -> None:
+def _known_categories(unseen: UnseenCategoryCalibration) -> None:
     require(
-        unseen.known_codes[-1:].tolist() == [float("inf")], "the known levels lack their end mark"
+        unseen.known_codes[-1:].tolist() == [float("inf")],
+        "the known categories lack their end mark",
     )
 
 
 @layout_check(FutureDateCalibration)
-def _later(later: FutureDateCalibration) -> None:
-    require(later.growth, "intervals lack their growth with time")
+def _future_dates(calibration: FutureDateCalibration) -> None:
+    require(calibration.growth, "intervals lack their growth with time")
 
 
 @layout_check(IntervalModel)
@@ -113,7 +121,7 @@ def _auto_model(model: AutoModel) -> None:
     require_type("cut_short_", getattr(model, "cut_short_", []), list[str])
     if not is_classifier:
         _check_interval_models(model._interval_models, predictor)
-    # A model of format 2 has no cells, and none of the following.
+    # A model of saved-model format 2 has no cells, and none of the following.
     if isinstance(predictor, TabularPredictor):
         _check_warm_start(model._warm_start, predictor)
         _check_held_out(model, predictor)
@@ -133,24 +141,27 @@ def _check_interval_models(models: tuple[IntervalModel, ...], predictor: Predict
 def _check_warm_start(state: WarmStartState, predictor: TabularPredictor) -> None:
     require_type("the state for partial_fit", state, WarmStartState)
     cells = predictor.cells
-    responses = state.scaling
+    scaling = state.scaling
     precision = state.precision
     n_outputs = cells.n_outputs
     n_grids = len(cells.grids)
     require_positive("the mean weight", state.mean_weight)
     require_positive("the total weight", state.total_weight)
-    require_array("the mean response", responses.mean, (n_outputs,))
-    require_per_output("the centre of the responses", responses.centre, n_outputs)
-    require_per_output("the unit of the responses", responses.unit, n_outputs)
-    require(responses.classes == predictor.targets.classes, "the classes do not match")
-    require((responses.classes is None) == (responses.class_weights is None), "weights are lost")
-    require_optional_array("the class weights", responses.class_weights, (predictor.n_outputs,))
+    require_array("the mean response", scaling.mean, (n_outputs,))
+    require_per_output("the centre of the responses", scaling.centre, n_outputs)
+    require_per_output("the unit of the responses", scaling.unit, n_outputs)
+    require(scaling.classes == predictor.targets.classes, "the classes do not match")
+    require((scaling.classes is None) == (scaling.class_weights is None), "weights are lost")
+    require_optional_array("the class weights", scaling.class_weights, (predictor.n_outputs,))
     if isinstance(state.loss, Huber):
         require_per_output("Huber's delta", state.loss.delta, n_outputs)
     require_array("the precision of the cells", precision.cells, (len(cells.keys), n_outputs))
     require_array("the prior precision of the grids", precision.priors, (n_grids, n_outputs))
     require_array(
-        "the counts of thin cells", precision.singletons_and_doubletons, (n_grids, 2), "fiu"
+        "the counts of cells with one or two rows",
+        precision.singletons_and_doubletons,
+        (n_grids, 2),
+        "fiu",
     )
 
 

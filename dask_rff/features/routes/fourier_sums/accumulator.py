@@ -4,6 +4,8 @@ This is the `Accumulator` (see `routes/base.py`) of the Fourier-sum route. A *la
 grid that preserves the Fourier sums of the rows that are spread on it (see `lattice.py`). Its size
 grows with their range, which only the task that reads them knows. So each task decides for its own
 span of rows: all on a lattice, all but the outliers on a lattice, or all through BLAS.
+
+A *route* is how a task computes. A *span* is the consecutive rows that one task processes.
 """
 
 from dataclasses import astuple, dataclass, replace

@@ -6,6 +6,9 @@ route asks these models before a pass, and each task asks again once it has seen
 
 All times are nanoseconds that were measured on one core. They are constants, and not timings of the
 machine at hand, so that the same fit always takes the same route.
+
+A *route* is how a task computes. A *span* is the consecutive rows that one task processes. There
+are N rows, D features and P outputs.
 """
 
 from dataclasses import dataclass

@@ -86,7 +86,7 @@ class FourierSumRoute(BlasRoute):
             per_row=_BYTES_PER_ROW,
         )
 
-    def is_exact(self, feature_map: FeatureMap, sample: Matrix) -> bool:
+    def has_free_float64_accuracy(self, feature_map: FeatureMap, sample: Matrix) -> bool:
         assert self.work is not None
         accumulator = self.accumulator(feature_map, self.work.targets, "float64")
         return accumulator.will_use_lattice(sample, self.work.n_outputs or _ASSUMED_N_CLASSES)

@@ -6,6 +6,8 @@ library works without PyTorch.
 
 The process that calls `fit` may have no GPU itself, so questions about the device are put to every
 worker.
+
+A *span* is the consecutive rows that one task processes.
 """
 
 from dataclasses import dataclass
