@@ -106,8 +106,8 @@ class CategoricalColumn(ColumnEncoder):
         if chance_of_no_match > MISMATCH_P_VALUE or (groups < n_categories).any():
             return None
         return (
-            "matches no level of the fit in a whole chunk of rows, which are predicted as unseen "
-            "categories. The most frequent in the fit was "
+            "matches no category of the fit in a whole chunk of rows, which are predicted as "
+            "unseen categories. The most frequent in the fit was "
             f"{self.categories[0][:MAX_QUOTED_CHARACTERS]!r}."
         )
 

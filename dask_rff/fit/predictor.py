@@ -1,7 +1,7 @@
 """What a fit ends in: a frozen function from a row to its predictions.
 
-A `Predictor` is what is saved and what workers are sent. It needs only NumPy, and knows nothing of
-the estimator that fitted it.
+A `Predictor` is what is saved and what workers are sent. It knows nothing of Dask, or of the
+estimator that fitted it.
 
 The linear, NMF and self-tuning models all end in one, which `fit/estimator.py` applies. There are D
 features and P outputs.

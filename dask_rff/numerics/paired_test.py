@@ -14,7 +14,8 @@ import numpy as np
 
 from dask_rff.utils.arrays import Array
 
-# A candidate that is no better than the baseline passes with a probability of about 2.3%.
+# A candidate that is no better than the baseline passes with a probability of about 2.3%. One that
+# fits a few parameters to the tested rows, as a blend does, has a slightly different rate.
 CRITICAL_Z = 2.0
 
 

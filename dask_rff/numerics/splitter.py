@@ -1,7 +1,8 @@
 """The one way in which rows are held out: at random, stratified, by group, by content or by time.
 
-A fold follows from a hash of a row's number or key, so a task can find the folds of its own rows
-without seeing any other. Nothing here depends on the chunking.
+With `by_row` and `by_hash`, a fold follows from a hash of the row's number or key. So a task can
+find the folds of its rows without seeing any other, in any chunking. The others take rows in
+memory.
 
 Target encoding, the searches for hyperparameters and the self-tuning models call this. N is the
 number of rows.
@@ -33,10 +34,14 @@ class Splitter:
         return (row_numbers + first_fold) % self.n_folds
 
     def stratified(self, strata: Array) -> Array:
-        """Return folds that share out each stratum, such as a class, nearly evenly."""
+        """Return folds that share out each stratum, such as a class, evenly to within one row.
+
+        The rows must be in random order, as those of a sample are. A stratum's rows then go to the
+        folds in turn.
+        """
         position_when_sorted = np.empty(len(strata), np.intp)
         position_when_sorted[np.argsort(strata, kind="stable")] = np.arange(len(strata))
-        return self.by_row(position_when_sorted)
+        return (position_when_sorted + self.seed) % self.n_folds
 
     def by_group(self, groups: Array) -> Array:
         """Return folds that keep each group whole, and hold equally many groups, to within one.

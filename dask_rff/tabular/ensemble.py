@@ -24,7 +24,7 @@ from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.cells.refit import RefittedCells
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.kernel.glm import KernelFit, fit_kernel_glm
-from dask_rff.tabular.kernel.selection import Kernel, default_n_components
+from dask_rff.tabular.kernel.selection import Kernel
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.schedule import Member, Schedule, plan_schedule, rough_schedule
 from dask_rff.tabular.split import Split
@@ -38,7 +38,8 @@ _HOPELESS_LOSS_RATIO = 1.25
 _BOOSTING_TIME_SHARE = 0.55
 # With fewer rows than this for each length scale, the length scales overfit noticeably.
 _MIN_ROWS_PER_LENGTH_SCALE = 10
-# Beyond this many rows most rows take no part in learning them, so held-out scores stay honest.
+# From this many rows on, relearning them in each fold costs more than their slight overfit is
+# worth.
 _MAX_ROWS_TO_RELEARN = 5000
 
 
@@ -110,7 +111,7 @@ class EnsembleFitter:
     def fit_roughly(self, rows: EncodedRows, like: Ensemble) -> Ensemble:
         """Return a quick model of these rows, with the length scales and the blend of another."""
         rows = replace(rows, split_keys=None)
-        schedule = rough_schedule(default_n_components(len(rows), 1, self.loss), like.kernel_share)
+        schedule = rough_schedule(len(rows), self.loss, like.kernel_share)
         kernel = like.kernel.with_landmarks_among(rows, schedule.n_components)
         return self._fit_on_kernel(Split.of("random", rows), kernel, schedule)
 
@@ -218,8 +219,9 @@ class EnsembleFitter:
             member, fold = task
             self.report(f"trees and grids, fold {fold + 1} of {n_folds}")
             params = BoostingParams(
-                learning_rate=schedule.learning_rate,
-                max_rounds=schedule.max_rounds,
+                learning_rate=schedule.pace.learning_rate,
+                max_rounds=schedule.pace.max_rounds,
+                max_proposals=schedule.pace.max_proposals,
                 depth=member.depth,
                 max_cells=self.max_cells // n_runs_with_grids if member.has_grids else 0,
                 is_out_of_time=is_out_of_time,

@@ -225,11 +225,11 @@ def _misses_a_level_shift(ensemble: Ensemble, loss: Loss) -> bool:
     rows = ensemble.held_out.thinned(_PROBE_ROWS)
     scores = ensemble(rows.X)
     gradients, hessians = loss.newton_derivatives(rows.Y, scores)
-    # For a rare class under a link, a whole Newton step would overshoot.
-    shift = -(rows.weights @ gradients) / (rows.weights @ hessians + 1e-12)
-    shift = shift if loss.is_quadratic else shift.clip(-1, 1)
-    losses = loss.value(rows.Y, scores).sum(axis=1)
-    return is_improvement(losses, loss.value(rows.Y, scores + shift).sum(axis=1), rows.weights)
+    shifts = -(rows.weights @ gradients) / (rows.weights @ hessians + 1e-12)
+    # Each output is tested alone, by the change in each row's loss to second order.
+    loss_changes = gradients * shifts + hessians * shifts**2 / 2
+    no_change = np.zeros(len(rows))
+    return any(is_improvement(no_change, changes, rows.weights) for changes in loss_changes.T)
 
 
 def _in_units_of_y(

@@ -71,7 +71,9 @@ def update_grids(
     # The passes work on the transformed targets, and the predictor is in the units of y.
     unit = np.float32(state.scaling.unit)
     grids = grids.with_values(grids.values / unit)
-    binner = _Binner(predictor, trees, state, fitted_rows)
+    # Only a forecast needs the grids, which every worker would otherwise be sent.
+    sent = predictor if predictor.forecast is not None else replace(predictor, cells=trees)
+    binner = _Binner(sent, trees, state, fitted_rows)
     runner = Runner(job.options.progress, memory_budget(job)).quieter()
     row_bytes = 4 * len(grids.axes.axes) + 16 * grids.n_outputs + 8
     with (

@@ -1,4 +1,8 @@
-"""What a fitted self-tuning model reports: importances, its grids, and a notebook's table."""
+"""What a fitted self-tuning model reports: importances, its grids, and a notebook's table.
+
+`base.py` calls these. `cells/predictor.py` defines grids and their cells, and `cells/axes.py` their
+axes. A model from a file of format 2 has no trees or grids, and so has a plain `Predictor`.
+"""
 
 import numpy as np
 import pandas as pd
@@ -15,7 +19,7 @@ from dask_rff.utils.arrays import Array
 _IMPORTANCE_OPERATIONS = 1e10
 _SECONDS_FOR_FULL_IMPORTANCE = 10
 _MIN_IMPORTANCE_ROWS = 30
-# Rough costs of scoring one row, in operations: for a landmark beside its distance, and a look-up.
+# Rough costs of scoring one row, in operations: per landmark, excluding its distance, and per cell.
 _OPERATIONS_PER_LANDMARK = 100
 _OPERATIONS_PER_LOOKUP = 500
 
@@ -23,7 +27,10 @@ _OPERATIONS_PER_LOOKUP = 500
 def importance_shares(
     predictor: TabularPredictor, X: Array, n_inputs: int, budget: TimeBudget
 ) -> Array:
-    """Return each input column's share of the permutation importance, on some of these rows."""
+    """Return each input column's share of the importance, on some of these encoded rows.
+
+    A column's importance is the mean change in the scores when it is permuted. y is not used.
+    """
     input_of_column = np.array([position for position, _ in predictor.encoding.sources])
     n_lookups = predictor.cells.n_trees + len(predictor.cells.grids)
     kernel_operations = predictor.coef.shape[1] * (2 * X.shape[1] + _OPERATIONS_PER_LANDMARK)
@@ -32,7 +39,8 @@ def importance_shares(
     # A row is scored once for each input, so a wide table can afford only a few rows.
     affordable_rows = allowed / operations_per_score / len(np.unique(input_of_column))
     X = X[: int(max(affordable_rows, _MIN_IMPORTANCE_ROWS))]
-    totals = PermutationSums(predictor.scores, X, input_of_column, n_inputs, 0)(Rows(X))
+    sum_changes = PermutationSums(predictor.scores, X, input_of_column, n_inputs, seed=0)
+    totals = sum_changes(Rows(X))
     return totals / (totals.sum() or 1.0)
 
 
@@ -71,8 +79,8 @@ def summary_facts(
     dropped = names[encoder_report["kind"] == "dropped"]
     leading = [f"{names[i]} ({importances[i]:.0%})" for i in np.argsort(-importances)[:8]]
     score = (
-        f"{np.mean(validation['score']):.4g} on {validation['n_rows']:,} held-out rows, "
-        f"beside {np.mean(validation['constant']):.4g} for a constant"
+        f"{_listed(validation['score'])} on {validation['n_rows']:,} held-out rows, "
+        f"beside {_listed(validation['constant'])} for a constant"
     )
     return {
         validation["metric"]: score,
@@ -83,3 +91,10 @@ def summary_facts(
         "dropped": ", ".join(map(str, dropped[:20])) or "none",
         "most important": ", ".join(leading),
     }
+
+
+def _listed(scores: float | list[float]) -> str:
+    """Return the first targets' scores. They may have different units, so they have no mean."""
+    values = np.atleast_1d(scores)
+    text = ", ".join(f"{value:.4g}" for value in values[:8])
+    return text if len(values) <= 8 else f"{text}, …"

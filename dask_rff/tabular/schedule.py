@@ -13,9 +13,26 @@ from dask_rff.tabular.kernel.selection import default_n_components
 from dask_rff.tabular.split import Split
 from dask_rff.tabular.time_budget import TimeBudget
 
-# These were chosen on the tables of benchmarks/real_tables.py.
-_LEARNING_RATE = 0.06
-_MAX_ROUNDS = 1200
+
+class Pace(NamedTuple):
+    """How finely boosting works."""
+
+    learning_rate: float
+    max_rounds: int
+    # The candidate grids of one round.
+    max_proposals: int
+
+
+# These were chosen on the tables of benchmarks/real_tables.py. On a short table a round costs
+# mostly overhead, so the usual pace would take about twice as long there, for a gain within the
+# noise.
+_USUAL_PACE = Pace(learning_rate=0.06, max_rounds=1200, max_proposals=8)
+_SHORT_TABLE_PACE = Pace(learning_rate=0.1, max_rounds=300, max_proposals=4)
+_SHORT_TABLE_ROWS = 6000
+# A backtest needs only a rough model, in a small part of a full fit's time.
+_BACKTEST_LEARNING_RATE = 0.25
+_BACKTEST_ROUNDS = 100
+_BACKTEST_COMPONENTS = 128
 # A deep tree has a leaf for about every 2⁵ rows, within these bounds on its depth.
 _ROWS_PER_LEAF_BITS = 5
 _DEPTH_RANGE = (3, 10)
@@ -51,8 +68,7 @@ class Schedule(NamedTuple):
     n_components: int
     members: list[Member]
     n_folds: int
-    learning_rate: float
-    max_rounds: int
+    pace: Pace
     is_hurried: bool = False
 
 
@@ -60,6 +76,7 @@ def plan_schedule(split: Split, n_columns: int, loss: Loss, budget: TimeBudget) 
     """Return the full schedule, or if time is short a smaller kernel, one fold and longer steps."""
     n_rows, n_outputs = split.rows.Y.shape
     n_components = default_n_components(split.training.stop, n_outputs, loss)
+    pace = _pace_for(n_rows)
     depth = int(np.clip(math.log2(n_rows) - _ROWS_PER_LEAF_BITS, *_DEPTH_RANGE))
     without_kernel = Member(0.0, depth, has_grids=True)
     on_half_kernel = Member(0.5, min(depth, _MAX_DEPTH_ON_HALF_KERNEL), has_grids=False)
@@ -69,29 +86,31 @@ def plan_schedule(split: Split, n_columns: int, loss: Loss, budget: TimeBudget) 
     seconds_needed = _FIXED_SECONDS + _SECONDS_PER_ENTRY * n_entries * math.sqrt(n_outputs)
     if budget.allows(seconds_needed, "the kernel's size and the folds"):
         members = [without_kernel, on_half_kernel, on_kernel]
-        return Schedule(n_components, members, len(split.folds), _LEARNING_RATE, _MAX_ROUNDS)
+        return Schedule(n_components, members, len(split.folds), pace)
 
     seconds_left = max(budget.seconds_left, _MIN_SECONDS_LEFT)
     # Other losses than the squared one need about three Hessians for each output.
     n_hessians = 1 if loss.is_quadratic else 3 * n_outputs
     affordable = math.sqrt(_PRODUCTS_PER_SECOND * seconds_left / n_rows / n_hessians)
-    learning_rate = _LEARNING_RATE * math.sqrt(seconds_needed / seconds_left)
+    learning_rate = pace.learning_rate * math.sqrt(seconds_needed / seconds_left)
     return Schedule(
         n_components=int(min(n_components, max(affordable, _MIN_HURRIED_COMPONENTS))),
         members=[without_kernel, on_kernel],
         n_folds=1,
-        learning_rate=min(learning_rate, _MAX_HURRIED_LEARNING_RATE),
-        max_rounds=_MAX_ROUNDS,
+        pace=pace._replace(learning_rate=min(learning_rate, _MAX_HURRIED_LEARNING_RATE)),
         is_hurried=True,
     )
 
 
-def rough_schedule(max_components: int, kernel_share: float) -> Schedule:
-    """Return the schedule of a backtest's fit, which takes a small part of a full fit's time."""
+def rough_schedule(n_rows: int, loss: Loss, kernel_share: float) -> Schedule:
+    """Return the schedule of a backtest's fit, which has one member and one fold."""
     return Schedule(
-        n_components=min(max_components, 128),
+        n_components=min(default_n_components(n_rows, 1, loss), _BACKTEST_COMPONENTS),
         members=[Member(kernel_share, _MAX_DEPTH_ON_KERNEL, has_grids=True)],
         n_folds=1,
-        learning_rate=0.25,
-        max_rounds=100,
+        pace=Pace(_BACKTEST_LEARNING_RATE, _BACKTEST_ROUNDS, _pace_for(n_rows).max_proposals),
     )
+
+
+def _pace_for(n_rows: int) -> Pace:
+    return _SHORT_TABLE_PACE if n_rows < _SHORT_TABLE_ROWS else _USUAL_PACE

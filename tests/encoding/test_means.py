@@ -50,7 +50,7 @@ def test_predictions_take_the_smoothed_means_of_all_rows():
     for name in list(found)[-4:]:
         assert_allclose(found[name], by_formula(table[name.split(":")[0]], y[name[-1]]))
     unseen = pd.DataFrame({"shop": ["new", None], "x": 0, "price": [5.0, np.nan]})
-    with pytest.warns(UserWarning, match="'shop' of X matches no level"):
+    with pytest.warns(UserWarning, match="'shop' of X matches no category"):
         assert not fitted.transform(unseen).iloc[:, -4:].any(axis=None)
 
 

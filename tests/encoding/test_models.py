@@ -95,7 +95,7 @@ def test_a_map_with_an_encoder_is_the_two_in_turn(features, encoder):
 
 @pytest.mark.parametrize("encoder", ENCODERS.values(), ids=ENCODERS)
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.filterwarnings("ignore:Column .* (matches no level|has only missing values)")
+@pytest.mark.filterwarnings("ignore:Column .* (matches no category|has only missing values)")
 def test_every_form_of_a_table_gives_the_same_predictions(form, encoder):
     convert, expected = FORMS[form], ridge(encoder).fit(TABLE, Y).predict(NEW)
     model = ridge(encoder, block_size=16).fit(convert(TABLE), Y)
@@ -126,7 +126,7 @@ def test_partitions_may_disagree_about_a_column_s_type():
 
 
 @pytest.mark.parametrize("encoder", ENCODERS.values(), ids=ENCODERS)
-@pytest.mark.filterwarnings("ignore:Column .* (matches no level|has only missing values)")
+@pytest.mark.filterwarnings("ignore:Column .* (matches no category|has only missing values)")
 def test_a_row_predicts_the_same_alone(encoder, monkeypatch):
     model = ridge(encoder).fit(TABLE, Y)
     together = model.predict(NEW)

@@ -192,6 +192,7 @@ def test_a_model_of_format_3_reads_cells_as_it_did(cells, cell, value):
     store = Store("model.zip")
     store.header["format"] = 3
     del store.content["map"]["format"]
+    store.fields("predictor").update(cells=None, forecast=None)
     old = load(store.write("old.zip"))
     assert old.predict({"v": cell}) == model.predict(pd.DataFrame({"v": [value]}))
 

@@ -145,7 +145,7 @@ def test_a_part_in_which_a_column_is_empty_fits_the_others(tmp_path):
 
 def test_a_column_that_matches_no_level_is_pointed_out():
     model = fitted(TABLE)
-    with pytest.warns(UserWarning, match="'town' of X matches no level"):
+    with pytest.warns(UserWarning, match="'town' of X matches no category"):
         model.predict(TABLE.assign(town="Looe"))
 
 

@@ -30,7 +30,7 @@ def test_a_period_in_the_rows_does_not_line_up_with_the_folds():
 def test_each_stratum_is_shared_out(splitter, strata):
     folds = splitter.stratified(strata)
     for stratum in np.unique(strata):
-        assert np.ptp(np.bincount(folds[strata == stratum], minlength=splitter.n_folds)) <= 2
+        assert np.ptp(np.bincount(folds[strata == stratum], minlength=splitter.n_folds)) <= 1
 
 
 @given(splitters, small_integers)

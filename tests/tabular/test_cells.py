@@ -61,7 +61,7 @@ def test_a_tree_splits_where_scikit_learn_s_does():
 
 def test_a_grid_s_gain_is_that_of_leaving_each_row_out():
     X, y, axes, blocks = table(60)
-    search = GridSearch(axes, axes(X), 1000, np.random.RandomState(0))
+    search = GridSearch(axes, axes(X), 1000, 8, np.random.RandomState(0))
     scored = search.score(((0, 0, 0), (1, 0, 0)), -y, np.ones_like(y), blocks)
     others = (scored.cell_of_row[:, None] == scored.cell_of_row) & ~np.eye(60, dtype=bool)
     errors = y - others @ y / (others.sum(axis=1) + scored.penalty)

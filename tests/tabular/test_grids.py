@@ -123,7 +123,7 @@ def covered(model, table):
 def test_intervals_and_scores_hold_for_new_subjects():
     table, strangers = visits(150, 0), visits(300, 1)
     model = AutoKernelRegressor(50).fit(table, "y")
-    with pytest.warns(UserWarning, match="matches no level"):
+    with pytest.warns(UserWarning, match="matches no category"):
         assert 0.84 < covered(model, strangers) < 0.96
     assert model.validation_["split"] == "random"
     assert model.validation_["score"] < 0.3

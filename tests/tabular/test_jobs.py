@@ -172,7 +172,7 @@ def test_a_series_that_shifts_leaves_the_others_where_they_were(tmp_path):
     assert np.abs(errors.reshape(-1, 4).mean(axis=0)).max() < 1.5
 
 
-@pytest.mark.filterwarnings("ignore:Column 'age' of X matches no level")
+@pytest.mark.filterwarnings("ignore:Column 'age' of X matches no category")
 @pytest.mark.parametrize("form", ["ids", "traits", "groups"])
 def test_intervals_hold_for_new_subjects_that_have_only_numbers(form):
     shares = []
@@ -227,7 +227,7 @@ def test_rows_of_a_new_region_leave_the_old_one_as_it_was(is_labelled, tmp_path)
     assert first.score(*new) < 0.75 < 0.88 < model.score(*new)
 
 
-@pytest.mark.filterwarnings("ignore:Column 'kind' of X matches no level")
+@pytest.mark.filterwarnings("ignore:Column 'kind' of X matches no category")
 def test_a_new_level_is_learnt_and_leaves_the_old_ones_as_they_were():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"x": rng.normal(size=1200), "kind": rng.choice(list("abc"), 1200)})

@@ -1,7 +1,9 @@
 """A penalised generalised linear model on a design matrix that is held in memory.
 
-It is the objective that `lbfgs.descend` minimises when the features are already at hand, as dense
-float32 or as a sparse matrix. For features that are computed in each pass, see `objective.py`.
+The self-tuning models use it, for their kernel (`tabular/kernel/glm.py`) and for free text
+(`tabular/columns/text.py`). `KernelRegressor` and `KernelClassifier` use `objective.py` instead.
+Both are minimised by `minimise_lbfgs`. There are n rows, D columns and P outputs, and an intercept
+is a column of ones.
 """
 
 import math
@@ -11,8 +13,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_rff.fit.losses import Loss
-from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian
+from dask_rff.linear.glm.lbfgs import (
+    DEFAULT_HISTORY_SIZE,
+    Evaluation,
+    InverseHessian,
+    minimise_lbfgs,
+)
 from dask_rff.utils.arrays import Array, Matrix
+
+# The solver divides by the total Hessian, which underflows where every row is fitted perfectly.
+_MIN_TOTAL_HESSIAN = 1e-30
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +46,18 @@ class DesignMatrixObjective:
     def is_quadratic(self) -> bool:
         return self.loss.is_quadratic
 
+    def minimise(
+        self, start: Array, tol: float, max_gradients: int, memory: int = DEFAULT_HISTORY_SIZE
+    ) -> Array:
+        """Return the best coefficients that `minimise_lbfgs` finds from `start`.
+
+        A preconditioner that leaves out light rows can make the solver's last, unchecked step
+        overshoot on them. Here an evaluation is cheap, so that step is checked too.
+        """
+        result = minimise_lbfgs(self, start, tol, max_gradients, memory)
+        candidates = result.last_accepted_point, result.point
+        return min(candidates, key=lambda coef: self.value(coef, self.scores(coef)))
+
     def scores(self, coef: Array) -> Array:
         """Return the linear predictor (n×P) in float64."""
         products = self.Z @ coef.T.astype(self.Z.dtype)
@@ -53,8 +75,9 @@ class DesignMatrixObjective:
             gradients, hessians = self.loss.newton_derivatives(self.Y, scores)
             weighted_gradients = (self.weights[:, None] * gradients).astype(self.Z.dtype)
             gradient = weighted_gradients.T @ self.Z + self.penalty_gradient(point)
-            total_hessians = self.weights @ hessians + 1e-30
+            total_hessians = self.weights @ hessians + _MIN_TOTAL_HESSIAN
             value = self.value(point, scores)
+        # The solver asks for the preconditioner whenever the sample is not None.
         return Evaluation(point, value, gradient, total_hessians, with_sample or None)
 
     def inverse(self, at: Evaluation) -> InverseHessian:

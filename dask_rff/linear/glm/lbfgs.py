@@ -87,6 +87,8 @@ class LBFGSResult:
     # The estimated root mean square distance of the scores from the optimal ones, with rows
     # weighted by their curvature: sqrt(g' H⁻¹ g / total curvature), a scaled Newton decrement.
     error: float
+    # The point before the last short step, which is taken without evaluating the objective.
+    last_accepted_point: Array
 
 
 class _Correction(NamedTuple):
@@ -128,7 +130,7 @@ def minimise_lbfgs(
         error = float(np.sqrt(abs(np.vdot(current.gradient, step)) / total_curvature))
         if error <= tol:
             # So short a step is safe to take without evaluating it.
-            return LBFGSResult(current.point + step, n_evaluations, error)
+            return LBFGSResult(current.point + step, n_evaluations, error, current.point)
 
         is_stale = value_at_rebuild - current.value > _STALE_DECREASE * total_curvature
         should_rebuild = (
@@ -145,7 +147,7 @@ def minimise_lbfgs(
         )
         n_evaluations += n_tried
         if accepted is None:
-            return LBFGSResult(current.point, n_evaluations, error)
+            return LBFGSResult(current.point, n_evaluations, error, current.point)
 
         correction = _Correction(
             step=accepted.point - current.point,

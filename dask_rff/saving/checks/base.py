@@ -85,8 +85,9 @@ def _stored_field_annotations(cls: type) -> dict[str, object]:
     if not dataclasses.is_dataclass(cls):
         return {}
     annotations = typing.get_type_hints(cls)
-    # The stored fields come first. Any later ones keep their defaults.
-    stored_fields = dataclasses.fields(cls)[: len(saved_fields(cls))]
+    # The stored fields are the first positional ones. Any others keep their defaults.
+    positional_fields = [field for field in dataclasses.fields(cls) if not field.kw_only]
+    stored_fields = positional_fields[: len(saved_fields(cls))]
     return {field.name: annotations[field.name] for field in stored_fields}
 
 

@@ -1,7 +1,8 @@
 """Gradient boosting (Friedman 2001) of trees and grids, with early stopping on held-out rows.
 
 Each round adds one tree and, if the search of `grid_search.py` finds a useful one, one grid. A run
-keeps only their structure. `refit.py` then finds their values again on all rows.
+keeps only their structure. `refit.py` then finds their values again on all rows. `schedule.py`, in
+the folder above, sets the learning rate and the depths.
 """
 
 import math
@@ -75,6 +76,8 @@ class BoostingParams(NamedTuple):
     learning_rate: float
     max_rounds: int
     depth: int
+    # The candidate grids of one round.
+    max_proposals: int
     # The room for the grids' cells times outputs. With 0 there are only trees.
     max_cells: int
     is_out_of_time: Callable[[], bool] = lambda: False
@@ -122,7 +125,8 @@ def boost(
     scores = initial_scores.copy()
     training_blocks = np.delete(data.blocks, list(validation_blocks), axis=0)
     validation_rows = rows_of_blocks(data.blocks, validation_blocks)
-    grid_search = GridSearch(data.axes, data.binned, params.max_cells // scores.shape[1], rng)
+    max_cells = params.max_cells // scores.shape[1]
+    grid_search = GridSearch(data.axes, data.binned, max_cells, params.max_proposals, rng)
 
     rounds: list[Round] = []
     best_round = 0

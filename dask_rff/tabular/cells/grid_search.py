@@ -23,8 +23,9 @@ from dask_rff.utils.arrays import Array
 _MIN_GAIN = 10.0
 # The L2 penalties that are tried for the cells, in units of a row's mean Hessian.
 _PENALTIES = 3.0 ** np.arange(8)
-# A round proposes up to this many grids: fewer, the fewer recent rounds have had a winner.
-_MAX_PROPOSALS = 8
+# A round tries up to this many exact axes alone, until all have been tried.
+_UNTRIED_PER_ROUND = 8
+# A round proposes fewer grids, the fewer recent rounds have had a winner, but this many on average.
 _MIN_MEAN_PROPOSALS = 0.3
 # The weight of the latest round in the moving average of the success rate.
 _SUCCESS_SMOOTHING = 0.05
@@ -54,13 +55,19 @@ class GridSearch:
     """The search of one run of boosting. Its winners hold at most `max_cells` cells together."""
 
     def __init__(
-        self, axes: Axes, binned: Array, max_cells: int, rng: np.random.RandomState
+        self,
+        axes: Axes,
+        binned: Array,
+        max_cells: int,
+        max_proposals: int,
+        rng: np.random.RandomState,
     ) -> None:
         self._axes = axes
         self._binned = binned
         self._rng = rng
         self._proposer = GridProposer(axes, rng)
         self._cells_left = max_cells
+        self._max_proposals = max_proposals
         self._success_rate = 1.0
         # Every exact axis is tried alone once, in the first rounds.
         self._untried: list[Grid] = [((axis, 0, 0),) for axis in self._proposer.exact_axes]
@@ -100,10 +107,10 @@ class GridSearch:
         return ScoredGrid(grid, cell_of_row, sums, penalties[best], gains[best])
 
     def _candidates(self, tree_axes: Array) -> list[Grid]:
-        mean_proposals = _MAX_PROPOSALS * self._success_rate + _MIN_MEAN_PROPOSALS
+        mean_proposals = self._max_proposals * self._success_rate + _MIN_MEAN_PROPOSALS
         n_proposals = int(mean_proposals + self._rng.random_sample())
-        grids = self._untried[:_MAX_PROPOSALS]
-        del self._untried[:_MAX_PROPOSALS]
+        grids = self._untried[:_UNTRIED_PER_ROUND]
+        del self._untried[:_UNTRIED_PER_ROUND]
         grids += [self._proposer.propose(tree_axes) for _ in range(n_proposals)]
         return list(dict.fromkeys(grids))
 

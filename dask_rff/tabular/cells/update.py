@@ -165,7 +165,7 @@ def update_values(
 
 @dataclass(eq=False)
 class _UpdateObjective:
-    """The objective of `descend`, as a function of v - v₀ (cells × outputs)."""
+    """The objective of `minimise_lbfgs`, as a function of v - v₀ (cells × outputs)."""
 
     grids: Cells
     cell_precisions: Array

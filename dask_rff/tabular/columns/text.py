@@ -20,7 +20,6 @@ from dask_rff.encoding.words import TextColumn, count_terms, read_texts
 from dask_rff.fit.losses import Logistic, Loss, Squared
 from dask_rff.inputs.raw import TEXT, RawRows, decode_dictionary
 from dask_rff.linear.glm.design_matrix import DesignMatrixObjective
-from dask_rff.linear.glm.lbfgs import minimise_lbfgs
 from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.utils.arrays import Array, Matrix
@@ -160,4 +159,4 @@ class _WordGLM:
         score_scale = self.Y.std() if self.loss.is_quadratic else 1.0
         start = np.zeros((self.Y.shape[1], Z.shape[1]))
         tolerance = _RELATIVE_TOLERANCE * score_scale
-        return minimise_lbfgs(objective, start, tolerance, _MAX_GRADIENTS, _LBFGS_MEMORY).point.T
+        return objective.minimise(start, tolerance, _MAX_GRADIENTS, _LBFGS_MEMORY).T

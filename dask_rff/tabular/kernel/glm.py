@@ -13,7 +13,6 @@ import numpy as np
 from dask_rff.features.base import FeatureMap
 from dask_rff.fit.losses import Loss
 from dask_rff.linear.glm.design_matrix import DesignMatrixObjective
-from dask_rff.linear.glm.lbfgs import minimise_lbfgs
 from dask_rff.linear.ridge.marginal_likelihood import PenaltySearch
 from dask_rff.numerics.reduction import MapFunction
 from dask_rff.tabular.kernel.hessian import (
@@ -99,7 +98,7 @@ def fit_kernel_glm(
         objective = DesignMatrixObjective(Z, Y, weights, loss, ridge, inverse_hessian)
 
         value_before = objective.value(coef, scores)
-        coef = minimise_lbfgs(objective, coef, _SCORE_TOLERANCE, _MAX_GRADIENTS).point
+        coef = objective.minimise(coef, _SCORE_TOLERANCE, _MAX_GRADIENTS)
         scores = objective.scores(coef)
         relative_gain = 1 - objective.value(coef, scores) / max(value_before, 1e-300)
         gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
@@ -152,7 +151,7 @@ def update_kernel_glm(
 
     preconditioner = FactorisedHessian.of(cross_products, penalty)
     objective = DesignMatrixObjective(Z, Y, weights, loss, penalty_gradient, preconditioner, scores)
-    return minimise_lbfgs(objective, no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS).point
+    return objective.minimise(no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS)
 
 
 def _weighted_derivatives(
