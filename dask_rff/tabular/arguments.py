@@ -1,4 +1,7 @@
-"""Checking and opening the arguments that only the self-tuning estimators take."""
+"""Checking and opening the arguments that only the self-tuning estimators take.
+
+`base.py` calls these for `AutoKernelRegressor` and `AutoKernelClassifier`. No row is read here.
+"""
 
 import math
 from dataclasses import replace

@@ -2,6 +2,8 @@
 
 A random split says nothing of new categories or later dates. This module holds out whole
 categories, which calibrates their prediction intervals. `forecasts/selection.py` holds out dates.
+
+`method.py` runs them after the main fit of `AutoKernelRegressor` or `AutoKernelClassifier`.
 """
 
 from dataclasses import dataclass

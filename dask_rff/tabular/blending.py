@@ -1,4 +1,7 @@
-"""Stacking (Breiman 1996): the convex combination of several models' held-out scores."""
+"""Stacking (Breiman 1996): the convex combination of several models' held-out scores.
+
+`ensemble.py` blends the kernel of a self-tuning model with its boosted members in this way.
+"""
 
 import numpy as np
 import scipy.optimize

@@ -1,4 +1,7 @@
-"""The predictions for held-out rows: row by row in memory, and in bins in a saved model."""
+"""The predictions for held-out rows: row by row in memory, and in bins in a saved model.
+
+They are `held_out_` and `held_out_summary_` of `AutoKernelRegressor` and `AutoKernelClassifier`.
+"""
 
 from dataclasses import dataclass, fields
 

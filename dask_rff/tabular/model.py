@@ -1,4 +1,8 @@
-"""All that a fit or a `partial_fit` of a self-tuning model produces, before an estimator has it."""
+"""The fitted state of `AutoKernelRegressor` or `AutoKernelClassifier`, apart from the estimator.
+
+It is a kernel of D features plus boosted trees and grids, for P outputs. `method.py` and
+`partial_fit.py` build it, and `base.py` stores it in the estimator's `best_estimator_`.
+"""
 
 from dataclasses import dataclass
 
@@ -23,7 +27,7 @@ class TabularModel:
     huber_delta: Array | float | None
     # One for each output of a regression.
     interval_models: tuple[IntervalModel, ...] = ()
-    # The passes that the latest call made over rows beyond the sample.
+    # The passes that the latest call made over rows beyond the sample that it held in memory.
     n_passes: int = 0
 
     @property
@@ -32,9 +36,10 @@ class TabularModel:
         return self.state.penalty * self.state.mean_weight
 
     def as_fitted(self) -> Fitted:
-        """Return the model as a `KernelRegressor` or `KernelClassifier` takes it."""
+        """Return the model in the form that `base.py` assigns to `best_estimator_`."""
         attributes = {
             "coef_": self.coef,
+            # For two classes the predictor has a zero score for the first, which users do not see.
             "intercept_": self.predictor.intercept[-len(self.coef) :],
             "alpha_": self.alpha,
             "precision_": "float64",

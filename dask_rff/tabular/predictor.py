@@ -1,4 +1,7 @@
-"""The frozen function of a self-tuned model, which is saved and sent to workers."""
+"""The frozen function of a self-tuned model, which is saved and sent to workers.
+
+`AutoKernelRegressor` and `AutoKernelClassifier` predict by it. There are n rows and P outputs.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""Encoded rows in memory, on which a self-tuning model is fitted and validated."""
+"""Encoded rows in memory, on which a self-tuning model is fitted and validated.
+
+Used throughout `AutoKernelRegressor` and `AutoKernelClassifier`. There are p encoded columns and P
+outputs. The *sample* is the up to 500,000 rows that `method.py` fits in memory.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self

@@ -1,6 +1,8 @@
 """How much work the fit of an ensemble does: its kernel's size, its members, folds and rounds.
 
 It follows from the size of the table. Only a `time_limit` that is too short makes it less.
+
+`ensemble.py` follows it, for `AutoKernelRegressor` and `AutoKernelClassifier`.
 """
 
 import math

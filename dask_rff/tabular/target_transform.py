@@ -2,6 +2,8 @@
 
 Numbers are standardised where the loss allows it, and labels are one-hot. This module takes
 scores back to predictions in the units of y, and reports the held-out loss in those units.
+
+`preparation.py` learns it for `AutoKernelRegressor` and `AutoKernelClassifier`.
 """
 
 from dataclasses import dataclass

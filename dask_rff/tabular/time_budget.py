@@ -1,4 +1,7 @@
-"""The `time_limit` of a self-tuning fit. Without one, no clock has any effect on a model."""
+"""The `time_limit` of a self-tuning fit. Without one, no clock has any effect on a model.
+
+`AutoKernelRegressor` and `AutoKernelClassifier` start one in `fit`, and pass it to every step.
+"""
 
 import math
 import time

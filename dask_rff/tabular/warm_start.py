@@ -1,4 +1,8 @@
-"""What a self-tuned model keeps of its training rows, so that it can weigh others against them."""
+"""What a self-tuned model keeps of its training rows, so that it can weigh others against them.
+
+`remaining_rows.py` and `partial_fit.py` go on from it, for `AutoKernelRegressor` and its
+classifier.
+"""
 
 from dataclasses import dataclass, replace
 

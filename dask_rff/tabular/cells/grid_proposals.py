@@ -3,6 +3,8 @@
 While a grid is being drawn it is a dict from each of its axes to a *resolution* r, which cuts that
 axis into about 2^r pieces. The probabilities here are heuristics. They affect only how soon a good
 grid is found, since every candidate is scored before it is used.
+
+`grid_search.py` scores them for the self-tuning models. An *axis* is a binned column (`axes.py`).
 """
 
 from typing import TypeAlias

@@ -3,6 +3,8 @@
 A grid crosses the coarsened bins of up to eight axes, and gives each cell a value. Candidates are
 mostly mutations of earlier winners. Each is scored by the leave-one-out fall in the loss, which has
 a closed form, so no rows need be held out for it. See "Trees and grids" in docs/methods.md.
+
+`boosting.py` calls it in each round of a self-tuning fit. An *axis* is a binned column (`axes.py`).
 """
 
 import math

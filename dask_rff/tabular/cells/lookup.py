@@ -3,6 +3,8 @@
 A tree or a grid partitions the rows into *cells*: a tree's are its leaves, and a grid's are the
 combinations of bins that hold rows. These functions wrap the loops of `compiled.py`, which check
 no index. `binned` is always the output of `Axes`: int32, axes × n.
+
+Only the self-tuning models use them. `predictor.py` describes trees and grids, and `axes.py` bins.
 """
 
 from collections.abc import Sequence

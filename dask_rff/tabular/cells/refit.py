@@ -2,6 +2,8 @@
 
 A run of boosting chose its splits and grids without its validation rows. Here its rounds are
 repeated with those structures fixed, so that the cells' values use every row.
+
+`ensemble.py` calls it for the self-tuning models. `predictor.py` defines grids and cells.
 """
 
 from collections.abc import Sequence

@@ -3,6 +3,9 @@
 A tree is complete, and is grown level by level. With G and H the sums of the rows' gradients and
 Hessians in a node, a split maximises the sum of G² / (H + penalty) over the two children (Chen
 and Guestrin 2016).
+
+`boosting.py` and `refit.py` call these for the self-tuning models. An *axis* is a binned column
+(`axes.py`), and there are n rows and P outputs.
 """
 
 import math

@@ -6,6 +6,8 @@ The earlier rows leave each cell a value v₀ and a posterior precision k. The u
 
 over the new rows, which is a Laplace approximation to a fit on both. Grids also gain the cells
 that only new rows fall in. Trees have large leaves, which are already well estimated, so they stay.
+
+`remaining_rows.py` calls it for the self-tuning models. `predictor.py` defines grids and cells.
 """
 
 import math

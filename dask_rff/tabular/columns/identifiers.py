@@ -2,6 +2,9 @@
 
 In such a column each value has its own effect on y, unrelated to the effects of the values next to
 it. In a true quantity, neighbouring values have similar effects.
+
+The self-tuning models re-encode such columns (`preparation.py`), and widen their intervals for new
+values of them (`backtests.py`).
 """
 
 from dataclasses import replace

@@ -3,6 +3,8 @@
 Words and pairs of words are hashed and weighted by TF-IDF. A ridge-penalised GLM of them gives one
 score for each output, which the rest of the model sees as an ordinary column. Training rows get
 out-of-fold scores, so that this column is no more accurate for them than for new rows.
+
+`preparation.py` calls it for `AutoKernelRegressor` and `AutoKernelClassifier`.
 """
 
 from dataclasses import dataclass, replace

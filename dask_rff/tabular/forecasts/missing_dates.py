@@ -3,6 +3,8 @@
 If the date explains much of y, a row without one has a larger residual variance. So it gets a
 smaller weight, as in generalised least squares. Otherwise the errors of a few such rows would
 choose trees over the kernel that carries a trend.
+
+`method.py` applies the weights for `AutoKernelRegressor`.
 """
 
 from dataclasses import dataclass, replace

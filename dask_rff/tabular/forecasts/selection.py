@@ -2,6 +2,8 @@
 
 The model is refitted roughly on the rows up to each of three cutoffs, and forecasts all later
 rows. The rule with the least loss over those backtests is kept.
+
+`method.py` calls it for any self-tuning model whose table has a date, or a column named by `time=`.
 """
 
 from dataclasses import replace

@@ -2,6 +2,8 @@
 
 The scale of the residuals is a kernel GLM of their absolute values, with a log link. Each residual
 is then divided by a scale that was predicted without it, and those ratios are calibrated.
+
+`method.py` calls it for `AutoKernelRegressor`. `predictor.py` describes the result.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,9 @@
 Minimising the loss alternates with MacKay's (1992) update of the penalty, which maximises the
 Laplace approximation to the marginal likelihood. The result includes each row's approximate
 leave-one-out score, so that trees and grids learn from residuals as large as new rows will have.
+
+It is the first term of `AutoKernelRegressor` and `AutoKernelClassifier`, and also models the scale
+of the residuals for their intervals. There are n rows, D features and P outputs.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,8 @@
 
 The Hessian is summed in 16-bit integers or float32. That is enough, since it only preconditions
 exact gradients, and estimates leverages and degrees of freedom.
+
+`glm.py` uses it for the self-tuning models. Z is n rows × D features, and there are P outputs.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,8 @@ G0 = Y'Z, and a the ratio of the noise's variance to the signal's. With the sign
 profiled out, the negative log likelihood of n rows and P outputs is
 
     (nP/2) log(‖Y‖² - tr G0 (S + aI)⁻¹ G0') + (P/2) log det(I + S/a).
+
+`selection.py` calls it for the self-tuning models. X is n×p, and there are m landmarks.
 """
 
 from typing import NamedTuple

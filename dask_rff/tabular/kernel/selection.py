@@ -1,4 +1,7 @@
-"""Choosing the Matérn kernel of a self-tuning model: its size, length scales and landmarks."""
+"""Choosing the Matérn kernel of a self-tuning model: its size, length scales and landmarks.
+
+`ensemble.py` calls `Kernel.learn`. There are N rows, and D landmarks of a Nyström map.
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,20 +33,23 @@ _MIN_ROWS = 3000
 _MAX_ROWS = 8000
 # Up to this many rows the Gaussian process is exact. Beyond, it has this many landmarks.
 _MAX_EXACT_ROWS = 300
-_N_LANDMARKS = 128
+_N_LENGTH_SCALE_LANDMARKS = 128
 # It is fitted to the indicators of this many classes, the most frequent.
 _MAX_CLASSES = 16
 
 # Few landmarks prefer a smoother kernel than many do, so the final map halves the length scales.
 _GAMMA = 2.0
-# Each of its landmarks is the mean of about this many rows, so that it reveals none of them.
+# This many rows are drawn for each of its landmarks, which `local_means` makes a mean of several.
 ROWS_PER_LANDMARK = 4
 # The first penalty for other losses than the squared one, whose noise ratio the process lacks.
 _INITIAL_PENALTY = 0.05
 
 
 def default_n_components(n_rows: int, n_outputs: int, loss: Loss) -> int:
-    """Return D, the number of landmarks. It depends on the table alone, not on the machine."""
+    """Return D, the number of landmarks. It depends on the table alone, not on the machine.
+
+    `local_means` later caps it at half the rows.
+    """
     n_square_matrices = 2 if loss.is_quadratic else 1 + 4 * n_outputs
     return int(
         min(
@@ -152,7 +158,7 @@ def _rows_for_length_scales(
     If only some of the fitted rows were landmarks, tiny length scales would explain just those.
     For a rare class or an outlier, that would outweigh any true signal.
     """
-    n_landmarks = 0 if len(rows) <= _MAX_EXACT_ROWS else _N_LANDMARKS
+    n_landmarks = 0 if len(rows) <= _MAX_EXACT_ROWS else _N_LENGTH_SCALE_LANDMARKS
     n_wanted = _MIN_ROWS if is_hurried else max(int(_ROW_SHARE * len(rows)), _MIN_ROWS)
     n_fitted = min(n_wanted, _MAX_ROWS, len(rows) - n_landmarks)
     drawn = rows.sample_favouring_rare_classes(n_fitted + n_landmarks)
