@@ -3,7 +3,13 @@
 A *summary* is a `Gram`: the sums of products of a feature map's features and the targets, from
 which a ridge or NMF model can be fitted without the rows.
 
-`parser.py` binds each to its subcommand, and `main.py` runs it.
+`args.model` has two meanings. In `fit` it is --model, a kind of model such as "ridge". In the other
+commands it is the argument MODEL, the path of a saved model.
+
+In an AnnData (.h5ad) file, `obsm` holds further matrices with a row for each cell, such as spatial
+coordinates. With --obsm KEY, that matrix is X, and the file's main matrix is y.
+
+`parser.py` binds each function to its subcommand, and `main.py` runs it.
 """
 
 from argparse import Namespace
@@ -35,8 +41,8 @@ from dask_rff.storage.writing import check_array_target
 
 # For some choices of --write, how to fit a model that offers it.
 _REMEDY_FOR_RESULT = {
-    "interval": "Fit numbers with --auto.",
-    "quantiles": "Fit numbers with --auto.",
+    "interval": "Fit a regression with --auto.",
+    "quantiles": "Fit a regression with --auto.",
     "predict_proba": "Fit with --auto or --loss log, and add --labels if the classes are numbers.",
 }
 
@@ -58,7 +64,8 @@ def fit(args: Namespace) -> Report:
         model = models.fit_on_summary(args, partial(_load_summary, location))
         return _save(model, output, args)
 
-    needs_y = not args.obsm and args.model != "plain-nmf"
+    model_kind = args.model
+    needs_y = not args.obsm and model_kind != "plain-nmf"
     if needs_y and args.y is None:
         raise ValueError("Give y, what to predict, after X.")
     return _save(models.fit_on_rows(args), output, args)
@@ -107,7 +114,11 @@ def transform(args: Namespace) -> Report:
 
 
 def importance(args: Namespace) -> Report:
-    """Report the permutation importance of each column, the most important first."""
+    """Report the permutation importance of each column, the most important first.
+
+    It is the change in the model's scores (its outputs before any inverse link), and not a loss of
+    accuracy, so no y is needed.
+    """
     model = _load_model(args).model
     X = open_inputs(args, model).X
     max_rows = None if args.all_rows else args.max_rows
@@ -119,7 +130,11 @@ def importance(args: Namespace) -> Report:
 
 
 def errors(args: Namespace) -> Report:
-    """Report an NMF's coefficients, with their standard errors and confidence intervals."""
+    """Report an NMF's coefficients, with their standard errors and confidence intervals.
+
+    There is one for each feature and *part*: one of the non-negative patterns over the columns of
+    y that the NMF adds up.
+    """
     model = _load_model(args).model
     data = open_inputs(args, model)
     table = rff.coefficient_table(model, data.X, data.y, data.weights).dropna()
@@ -134,7 +149,7 @@ def info(args: Namespace) -> Report:
     if args.y is not None:
         return asdict(rff.plan(**_gram_arguments(args)))
 
-    reject_flags(args, *maps.MAP_FLAGS, *models.ROUTE_FLAGS, "map_from", context="without y")
+    reject_flags(args, *maps.MAP_FLAGS, *models.COMPUTE_FLAGS, "map_from", context="without y")
     data = open_inputs(args)
     if not is_frame(data.X):
         return describe(data.X.values)
@@ -152,7 +167,7 @@ def _gram_arguments(args: Namespace) -> dict[str, Any]:
         "features": features,
         "classes": "auto" if models.has_class_labels(args, data) else None,
         "sample_weight": data.weights,
-        **given_flags(args, *models.ROUTE_FLAGS),
+        **given_flags(args, *models.COMPUTE_FLAGS),
     }
 
 
@@ -206,7 +221,9 @@ def _open_and_count_rows(model: BaseEstimator, data: Selection) -> Input:
     The writer needs those lengths, and counting the rows of X costs far less than computing the
     results once more to count theirs.
     """
-    X = open_input(data.X, raw=hasattr(model, "_input_request") and model._input_request.raw)
+    # A model with a table encoder takes X raw: with its text, dates and missing values.
+    takes_raw_table = hasattr(model, "_input_request") and model._input_request.raw
+    X = open_input(data.X, raw=takes_raw_table)
     has_numbers_for_names = X.names == tuple(map(str, range(X.values.shape[1])))
     if has_numbers_for_names and not hasattr(model, "feature_names_in_"):
         # "0", "1" and so on are only positions, and the model was fitted without names.
@@ -225,7 +242,8 @@ def _load_summary(location: Location) -> rff.Gram:
 
 def _load_model(args: Namespace) -> _LoadedModel:
     """Load the argument MODEL, and set it to compute on --device and to return plain arrays."""
-    saved = rff.load(resolve_path(args, args.model))
+    model_path = resolve_path(args, args.model)
+    saved = rff.load(model_path)
     model = getattr(saved, "best_estimator_", saved)
     if hasattr(model, "device"):
         model.set_params(device=args.device or "cpu")

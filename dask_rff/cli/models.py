@@ -33,9 +33,9 @@ from dask_rff.inputs.selection import Selection
 from dask_rff.storage.location import Location
 
 # The flags that choose how features are computed and summed, without changing the model.
-ROUTE_FLAGS = ("precision", "method", "device")
+COMPUTE_FLAGS = ("precision", "method", "device")
 # The flags of any model that computes a feature map in passes over the rows.
-_PASS_FLAGS = (*maps.MAP_FLAGS, *ROUTE_FLAGS, "map_from", "checkpoint")
+_PASS_FLAGS = (*maps.MAP_FLAGS, *COMPUTE_FLAGS, "map_from", "checkpoint")
 # The flags of any model that is fitted from a summary.
 _GRAM_FLAGS = (*_PASS_FLAGS, "alpha", "search", "cv")
 _NMF_FLAGS = ("rank", "l1", "probability", "tol", "max_iter", "n_init")
@@ -139,7 +139,7 @@ def _build_gram_model(
         reject_flags(args, "probability", context="unless y holds classes")
     elif args.loss:
         raise ValueError(f"--loss {args.loss} needs numbers, but y holds classes.")
-    settings = given_flags(args, *_NMF_FLAGS, *ROUTE_FLAGS, "loss")
+    settings = given_flags(args, *_NMF_FLAGS, *COMPUTE_FLAGS, "loss")
     settings |= single_valued_flag(args, "alpha")
     estimator_class = estimators.classifier if is_classifier else estimators.regressor
     return estimator_class(features, **settings)
@@ -184,7 +184,9 @@ def _fit_glm(args: Namespace) -> BaseEstimator:
     """Fit a kernel model with the loss of --loss, by several passes over the rows."""
     if args.loss != "huber":
         reject_flags(args, "delta", context=f"with --loss {args.loss}")
-    settings = given_flags(args, "delta", "power", "class_weight", "tol", "max_iter", *ROUTE_FLAGS)
+    settings = given_flags(
+        args, "delta", "power", "class_weight", "tol", "max_iter", *COMPUTE_FLAGS
+    )
     settings |= single_valued_flag(args, "alpha")
     features, data = open_map_and_inputs(args)
 

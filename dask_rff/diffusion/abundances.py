@@ -1,8 +1,10 @@
 """Preprocessing and checks for tables of abundances, such as sequencing read counts.
 
 A row is a specimen and a column is a feature, such as a miRNA or a taxon. A feature is *detected*
-in a row if its abundance is above zero, and a row's *depth* is its total. The diffusion map applies
-`rclr` to its landmarks (the training rows that it stores) and to every row that it transforms.
+in a row if its abundance is above zero, and a row's *richness* is its number of detected features.
+Its *depth* is its total, and less depth tends to mean less richness. `DiffusionMap` and
+`DiffusionClassifier` apply `rclr` to their landmarks (the training rows that they store) and to
+every row that they transform.
 
 The rCLR is not only here. `geometry.py` and `extension.py` build its formula into their own, for
 subsets of the features and for changes to one feature. A change to it must be made in all three.
@@ -24,13 +26,13 @@ _MIN_WELL_COUNTED_FEATURES = 20
 # The well-counted features must also hold this fraction of all reads. A heuristic.
 _MIN_WELL_COUNTED_FRACTION = 0.9
 
-# A shallow row detects under this fraction of the features of a median landmark. A heuristic.
-_SHALLOW_FRACTION = 0.75
-# It also detects fewer than this quantile of the landmarks do. A heuristic.
-_SHALLOW_QUANTILE = 0.05
+# A row's richness is low if it is under this fraction of the landmarks' median. A heuristic.
+_LOW_RICHNESS_FRACTION = 0.75
+# It must also be under this quantile of the landmarks' richness. A heuristic.
+_LOW_RICHNESS_QUANTILE = 0.05
 # Of fewer rows than this, most could be under that quantile by chance. A heuristic.
 _MIN_ROWS_FOR_QUANTILE = 20
-# And it falls short of the median by this many Poisson standard deviations. A heuristic.
+# And it must fall short of the median by this many Poisson standard deviations. A heuristic.
 _N_STANDARD_DEVIATIONS = 3
 
 # The table of logarithms covers every uint16, and takes 512 KiB.
@@ -87,7 +89,7 @@ def _log_table() -> Array:
 
 
 def well_counted_features(landmarks: Array) -> Array | None:
-    """Return a mask (p) of the features that any likely depth would detect, or None to use all.
+    """Return a boolean for each feature: whether any likely depth would detect it. None means all.
 
     The rCLR leaves out zeros, so a deeper specimen would show more rare features and have another
     centre. That alone can tell two groups apart. The filter applies only to deep counts, in which
@@ -130,7 +132,7 @@ def require_abundances(X: Matrix, column_names: Names, warn: Callable[[str], Non
         )
 
 
-def warn_if_shallow(X: Matrix, landmark_richness: Array, warn: Callable[[str], None]) -> None:
+def warn_if_low_richness(X: Matrix, landmark_richness: Array, warn: Callable[[str], None]) -> None:
     """Call `warn` if most rows of X detect far fewer features than the landmarks did.
 
     `landmark_richness` is the number of X's features that each landmark detected.
@@ -144,15 +146,15 @@ def warn_if_shallow(X: Matrix, landmark_richness: Array, warn: Callable[[str], N
 
     median = np.median(landmark_richness)
     # A few rows may be unusual by chance, so they are compared with the poorest landmark.
-    quantile = _SHALLOW_QUANTILE if len(richness) >= _MIN_ROWS_FOR_QUANTILE else 0
+    quantile = _LOW_RICHNESS_QUANTILE if len(richness) >= _MIN_ROWS_FOR_QUANTILE else 0
     threshold = min(
         np.quantile(landmark_richness, quantile),
-        _SHALLOW_FRACTION * median,
+        _LOW_RICHNESS_FRACTION * median,
         # Among few features, counting noise alone can reach the other two limits.
         median - _N_STANDARD_DEVIATIONS * np.sqrt(median),
     )
-    n_shallow = np.count_nonzero(richness < threshold)
-    if n_shallow > len(richness) / 2:
+    n_low_richness = np.count_nonzero(richness < threshold)
+    if n_low_richness > len(richness) / 2:
         warn(
             "Rows of X detect far fewer features than the training rows did: under "
             f"{threshold:.0f}, against a median of {median:.0f}. Results shift with sequencing "

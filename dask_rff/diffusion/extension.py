@@ -7,6 +7,8 @@ p(x) of one step of a random walk, and the extension is the weighted mean p(x) Â
 Since p(x) sums to 1, any affine function of the result is the extension of other values. So one
 class gives the diffusion coordinates, a classifier's scores, and either from a subset of the
 features. `Geometry` builds it, and the estimators send it to the tasks that transform rows.
+
+`DiffusionMap` and `DiffusionClassifier` use it to transform and predict new rows.
 """
 
 from collections.abc import Callable
@@ -20,7 +22,7 @@ from dask_rff.diffusion.abundances import (
     mask_features,
     rclr,
     require_abundances,
-    warn_if_shallow,
+    warn_if_low_richness,
 )
 from dask_rff.diffusion.rarefaction import rarefy
 from dask_rff.features.landmarks import LandmarkKernel
@@ -60,7 +62,7 @@ class Extension:
             require_abundances(X, self.column_names, self.warn)
         X = mask_features(rarefy(X, self.target_reads), self.feature_mask)
         if self.landmark_richness is not None:
-            warn_if_shallow(X, self.landmark_richness, self.warn)
+            warn_if_low_richness(X, self.landmark_richness, self.warn)
 
         n_rows, n_features = X.shape
         n_landmarks, n_values = self.values.shape

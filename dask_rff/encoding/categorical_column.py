@@ -1,6 +1,8 @@
 """The fitted encoder of a categorical column: one indicator for each frequent category.
 
 `columns.py` describes the interface, and what a group of rows is.
+
+This is part of `TableEncoder`.
 """
 
 from dataclasses import dataclass, field

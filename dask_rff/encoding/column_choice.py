@@ -2,6 +2,8 @@
 
 `fitting.py` calls `fit_column` for every column of a table. This module also warns of columns that
 were probably meant to be read in another way.
+
+This is part of `TableEncoder`.
 """
 
 import re

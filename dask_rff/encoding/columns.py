@@ -5,6 +5,8 @@ The others are in `numeric_column.py`, `date_column.py`, `categorical_column.py`
 `column_choice.py` chooses and fits one for each column, and `Encoding` applies them. They are
 frozen, and are saved with a model. An encoder can also assign rows to groups: sets of rows, such
 as those of one category, that share a target mean (see `means.py`).
+
+This is part of `TableEncoder`.
 """
 
 from abc import ABC, abstractmethod

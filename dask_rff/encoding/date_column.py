@@ -1,6 +1,8 @@
 """The fitted encoder of a date column: a scaled time, and its calendar features.
 
 `columns.py` describes the interface, and what a group of rows is.
+
+This is part of `TableEncoder`.
 """
 
 from dataclasses import dataclass, field

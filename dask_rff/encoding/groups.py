@@ -3,6 +3,8 @@
 A group is a set of rows that share one target mean (see `means.py`). For a categorical column the
 groups are its categories. A numeric column has groups only if its values repeat often, as round
 prices do. The encoders of numbers and dates use these functions to find them.
+
+This is part of `TableEncoder`.
 """
 
 import numpy as np

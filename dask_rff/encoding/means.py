@@ -12,6 +12,8 @@ on the order of the rows. But then rows with identical X share a fold, and in a 
 column no group would have any rows outside it. So in the fit that creates the encoder, rows whose
 key repeats get their folds from their row numbers instead. Later fits cannot do that, since the
 rows may have been reordered. Duplicates of whole rows, y included, always stay in one fold.
+
+This is part of `TableEncoder`.
 """
 
 from dataclasses import dataclass, replace

@@ -1,6 +1,8 @@
 """The fitted encoder of a numeric column: a scaled value, and an indicator of missing values.
 
 `columns.py` describes the interface, and what a group of rows is.
+
+This is part of `TableEncoder`.
 """
 
 from dataclasses import dataclass, field

@@ -1,6 +1,8 @@
 """Scaling a numeric column so that neither outliers nor skew dominate a kernel's distances.
 
 The encoders of numbers and dates use `NumericScaler`. Target encoding uses `soft_clip`.
+
+This is part of `TableEncoder`.
 """
 
 from dataclasses import dataclass

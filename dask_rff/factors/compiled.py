@@ -1,6 +1,7 @@
 """Compiled loops of the matrix factorisations, in the kernel language of docs/kernels.md.
 
-No index is checked, so only `from_rows/observations.py` and `from_gram/active_set.py` call them.
+A *kernel* here is a compiled routine, not a statistical kernel. No index is checked, so only
+`from_rows/observations.py` and `from_gram/active_set.py` call them.
 
 The first two serve Y ≈ B W' for a sparse n×P matrix Y. The factors B (n×Q) and W (P×Q) are
 float32, with the rank Q padded to a power of two, so that a row is exactly one vector. `indptr` and

@@ -7,8 +7,9 @@ H be the Hessian of the loss in the free entries of C, and gᵢ the gradient of 
 
 For the squared loss, H and g are those of half the sum of squares. One pass sums both matrices.
 
-Users call this on a fitted NMF with covariates. The *basis* W has a column for each of the Q parts,
-and Q is the rank. There are N rows, D features and P columns of Y.
+Users call `standard_errors` or `coefficient_table` on a fitted NMF with covariates. The *basis* W
+has a column for each of the Q parts, and Q is the rank. There are N rows, D features and P columns
+of Y.
 """
 
 from dataclasses import dataclass

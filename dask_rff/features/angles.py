@@ -7,6 +7,8 @@ with extra precision until its whole turns have been removed.
 
 The extra precision comes from splitting each float64 into a high and a low part, as in Dekker
 (1971). It cannot come from `np.longdouble`, which is only float64 on Windows and on Arm Macs.
+
+This serves `RandomFourierFeatures`.
 """
 
 import math

@@ -1,9 +1,10 @@
 """gamma="auto": choose a kernel's bandwidth, and how to scale the columns, by validation.
 
-`Features` calls this when it fits a kernel map on a sample of rows. Each candidate is a value of
-gamma with a `ColumnScaling`. It is scored by a *trial*: a quick fit of the sample's targets on a
-small version of the map, which estimates the error on new rows (see `numerics/trials.py`). The
-median heuristic is the default, and is kept unless another candidate is clearly better.
+`Features`, the base of `RandomFourierFeatures` and `NystromFeatures`, calls this when it fits a
+kernel map on a sample of rows. Each candidate is a value of gamma with a `ColumnScaling`. It is
+scored by a *trial*: a quick fit of the sample's targets on a small version of the map, which
+estimates the error on new rows (see `numerics/trials.py`). The median heuristic is the default, and
+is kept unless another candidate is clearly better.
 
 P is the number of outputs.
 """

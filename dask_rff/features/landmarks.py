@@ -6,6 +6,8 @@ landmarks among the rows of a sample in such a way that no landmark reveals a si
 
 There are m landmarks and p inputs. A *writer* is a function that computes the features of a slice
 of some rows (see `FeatureMap.writer`).
+
+This serves `NystromFeatures` and `DiffusionMap`.
 """
 
 from dataclasses import dataclass

@@ -8,6 +8,8 @@ from that distribution.
     "laplacian"  exp(-gamma ‖x - x'‖₁)    independent Cauchy entries, with scale gamma
     "matern"     smoothness nu            multivariate t, with 2·nu degrees of freedom and
                                           scale sqrt(2·gamma)
+
+This serves `RandomFourierFeatures`.
 """
 
 import math

@@ -44,9 +44,12 @@ _SUPPORTED_FEATURES = {
 
 @dataclass(frozen=True)
 class TableFiles:
-    """The Parquet files of a table, with the facts that are not in the files themselves."""
+    """The Parquet files of a table, with the facts that are not in the files themselves.
 
-    # In the order of the table's rows.
+    It serves plain Parquet too, for which `folders.py` sets only the first two fields.
+    """
+
+    # Sorted by path, which sets the row order. Numbers in a path sort by value: 2 before 10.
     locations: list[Location]
     # For each partition column, an array with its value in each file.
     partition_values: dict[str, pa.Array]

@@ -2,6 +2,9 @@
 
 Files may have different columns, and different types for one column. The table has all the
 columns, each in a type that holds its values in every file.
+
+A field's `nullable` flag is reliable only for integers and booleans, whose pandas type depends on
+it. A column of floats or strings may have missing values and still get `nullable=False`.
 """
 
 import base64
@@ -22,7 +25,8 @@ class SchemaBuilder:
         self._table = table
         # Each distinct schema, with the first file that has it.
         self._schemas: dict[pa.Schema, Snapshot] = {}
-        self._nullable_names: set[str] = set()
+        # Integers and booleans that may have nulls, and floats that are all null in some file.
+        self._names_to_mark_nullable: set[str] = set()
         self._categorical_names: set[str] = set()
         # The levels of a pandas index. The dictionary serves as an ordered set.
         self._index_names: dict[str, None] = {}
@@ -42,18 +46,18 @@ class SchemaBuilder:
         ]
         fields += [pa.field(name, pa.int64()) for name in range_names]
         self._schemas.setdefault(pa.schema(fields), file)
-        self._nullable_names |= _integer_columns_with_nulls(metadata) | empty_names
+        self._names_to_mark_nullable |= _maybe_null_integers_and_booleans(metadata) | empty_names
         self._categorical_names |= _categorical_columns(metadata)
 
     def reader(self) -> TypedReader:
         """Return the reader with the table's schema, or raise if the files do not fit together."""
         in_every_file = set.intersection(*(set(schema.names) for schema in self._schemas))
-        complete_names = in_every_file - self._nullable_names
         fields = {}
         for name, arrow_type in _common_types(self._schemas).items():
             if name in self._categorical_names and arrow_type != pa.null():
                 arrow_type = pa.dictionary(pa.int32(), arrow_type)
-            fields[name] = pa.field(name, arrow_type, nullable=name not in complete_names)
+            is_marked_nullable = name in self._names_to_mark_nullable or name not in in_every_file
+            fields[name] = pa.field(name, arrow_type, nullable=is_marked_nullable)
 
         if self._table.stored_names is not None:
             fields = self._apply_delta_names(fields, self._table.stored_names)
@@ -128,8 +132,8 @@ def _empty_float_columns(metadata: FileMetaData) -> set[str]:
     }
 
 
-def _integer_columns_with_nulls(metadata: FileMetaData) -> set[str]:
-    """Return the integer and boolean columns that the statistics do not prove to be complete.
+def _maybe_null_integers_and_booleans(metadata: FileMetaData) -> set[str]:
+    """Return the integer and boolean columns that have nulls, or whose null count is unknown.
 
     Only for those types does a missing value change the pandas type.
     """

@@ -42,7 +42,8 @@ class TypedPart(Protocol):
 class TypedReader:
     """Reads the columns of any part, in the types that they have in the whole table."""
 
-    # A field is nullable if its column may have missing values.
+    # An integer or boolean field is nullable if its column may have missing values. For other
+    # types the flag is not reliable, and does not affect the pandas type.
     schema: pa.Schema
     # The columns that the file's metadata declares to be a pandas index.
     declared_index: tuple[str, ...] = ()

@@ -1,4 +1,7 @@
-"""Opening a Zarr store that lies inside a zip file. `Location` and `archive_reader.py` use this.
+"""Opening a Zarr store that lies inside a zip file.
+
+`Location` opens zipped data with this. `archive_reader.py`, which reads saved models for `load`,
+uses only `path_in_zip`.
 
 A path such as "data.zip/X" has two parts: the zip file, and the inner path "X".
 """
@@ -50,8 +53,9 @@ def open_remote_zip(
 def path_in_zip(zip_file: zipfile.ZipFile, inner_path: str) -> str:
     """Return the full name of `inner_path` among the members of a zip file.
 
-    Zipping a folder puts that folder's path before every member's name, and users may leave it
-    out. An empty `inner_path` stands for the deepest folder that holds all the files.
+    Zipping a folder puts that folder's path before every member's name, and users may leave
+    some of it out. An empty `inner_path` stands for the deepest folder that holds all the files.
+    Any other may omit only one top folder, and only if that folder holds every member.
     """
     # The Finder of macOS adds a folder of metadata.
     names = [name for name in zip_file.namelist() if not name.startswith("__MACOSX")]

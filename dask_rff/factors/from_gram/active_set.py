@@ -14,6 +14,8 @@ coordinate descent does most of the work, and rounds only finish it.
 
 This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
 Q parts, and Q is the rank. D is the number of features.
+
+This serves `SignedNMF`, `KernelNMF` and their classifiers, under the squared loss.
 """
 
 from typing import NamedTuple

@@ -9,6 +9,8 @@ matrix, which is rescaled to the constraint inside f.
 
 This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
 Q parts, and Q is the rank. There are D features and P columns of Y.
+
+This serves `SignedNMF`, `KernelNMF` and their classifiers, under the squared loss.
 """
 
 from typing import NamedTuple, Protocol

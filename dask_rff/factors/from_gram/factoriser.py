@@ -4,8 +4,9 @@
 output's sum of squares. `problem.py` states the objective in the basis W (P×Q) and the
 coefficients C (Q×D).
 
-This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
-Q parts, and Q is the rank. There are D features and P columns of Y.
+This is part of NMF with covariates and the squared loss: `SignedNMF`, `KernelNMF` and their
+classifiers. The *basis* W has a column for each of the Q parts, and Q is the rank. There are D
+features and P columns of Y.
 """
 
 from collections.abc import Callable, Iterator

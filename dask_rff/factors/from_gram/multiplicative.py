@@ -9,6 +9,8 @@ S = Z'Z (D×D) and G0 = Y'Z (P×D). For any matrix, A₊ = max(A, 0) and A₋ = 
 
 This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
 Q parts, and Q is the rank. There are D features and P columns of Y.
+
+This serves `SignedNMF` and `SignedNMFClassifier`.
 """
 
 from typing import NamedTuple

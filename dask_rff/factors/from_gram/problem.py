@@ -10,6 +10,8 @@ matrices S = Z'Z (D×D) and G0 = Y'Z (P×D), and through ‖Y‖²:
 
 The *basis* W has a column for each of the Q parts, and Q is the rank. There are N rows, D features
 and P columns of Y.
+
+This serves `SignedNMF`, `KernelNMF` and their classifiers, under the squared loss.
 """
 
 from collections.abc import Callable

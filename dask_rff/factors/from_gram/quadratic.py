@@ -1,4 +1,7 @@
-"""The non-negative quadratic programme that `active_set.py` solves in each of its rounds."""
+"""The non-negative quadratic programme that `active_set.py` solves in each of its rounds.
+
+This serves `SignedNMF`, `KernelNMF` and their classifiers, under the squared loss.
+"""
 
 from dataclasses import dataclass
 

@@ -10,6 +10,8 @@ The rank is the number of eigenvalues above that edge.
 
 Cross-validation by rows cannot choose the rank. A copy of a basis column halves the penalty on its
 coefficients, and so always scores better. `solver.py` calls this module.
+
+This serves `SignedNMF`, `KernelNMF` and their classifiers, under the squared loss.
 """
 
 from dataclasses import dataclass

@@ -13,6 +13,8 @@ which are 1 / (σ + λ) for the eigenvalues σ of S.
 
 This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
 Q parts, and Q is the rank. There are D features and P columns of Y.
+
+This serves `SignedNMF` and `SignedNMFClassifier`, and not `KernelRidge`.
 """
 
 import numpy as np

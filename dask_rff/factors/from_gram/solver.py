@@ -4,8 +4,9 @@ That package sums the rows into cross-product matrices, and hands them over as a
 module chooses the rank if need be, has the `Factoriser` fit Y' ≈ W C Z', and returns W C as the
 coefficients of a linear model, with W and C among the fitted attributes.
 
-This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
-Q parts, and Q is the rank. There are D features and P columns of Y.
+This is part of NMF with covariates and the squared loss: `SignedNMF`, `KernelNMF` and their
+classifiers. The *basis* W has a column for each of the Q parts, and Q is the rank. There are D
+features and P columns of Y.
 """
 
 from dataclasses import dataclass, replace

@@ -3,8 +3,9 @@
 `responses` is any matrix with a row for each of the P outputs, such as the cross-product matrix
 G0 = Y'Z. Its leading left singular vectors span roughly what a good basis must span.
 
-This is part of NMF with covariates and the squared loss. The *basis* W has a column for each of the
-Q parts, and Q is the rank. D is the number of features.
+This is part of NMF with covariates and the squared loss: `SignedNMF`, `KernelNMF` and their
+classifiers. The *basis* W has a column for each of the Q parts, and Q is the rank. D is the number
+of features.
 """
 
 import numpy as np

@@ -64,7 +64,7 @@ class Preview:
     @property
     def score(self) -> tuple[float, ...]:
         """How well the separator explains the lines. Of two tuples, the greater is the better."""
-        header, *body = self.records[self.n_titles :]
+        header, *body = self.records[self.n_records_above_header :]
         if self.width == 1 or self.align_names(tuple(header.fields), header) is None:
             # Either this is one column, perhaps with decimal commas, or some line is at fault.
             is_plausible = header.width > 1 or (self.width == 1 and bool(self._typed_columns))
@@ -73,11 +73,11 @@ class Preview:
         regular_fraction = n_regular / len(body) if body else 1
         typed_fraction = len(self._typed_columns) / len(header.fields)
         # The rounding lets the later criteria decide between nearly equal fractions.
-        return 1, round(regular_fraction, 1), -self.n_titles, typed_fraction
+        return 1, round(regular_fraction, 1), -self.n_records_above_header, typed_fraction
 
     @cached_property
-    def n_titles(self) -> int:
-        """The number of records above the header. It is 0 if the user has placed the header."""
+    def n_records_above_header(self) -> int:
+        """The header's position in `records`. It is 0 if the user has placed the header."""
         if self._options.skip_rows is not None or self._options.header is not None:
             return 0
         position = self._find_header_above_typed_columns()
@@ -86,9 +86,9 @@ class Preview:
     @property
     def units_record(self) -> Record | None:
         """The record below the header, if it only gives units for two or more typed columns."""
-        if self.n_titles + 1 >= len(self.records):
+        if self.n_records_above_header + 1 >= len(self.records):
             return None
-        record = self.records[self.n_titles + 1]
+        record = self.records[self.n_records_above_header + 1]
         filled = {position: cell for position, cell in enumerate(record.fields) if cell}
         fills_typed_columns = len(filled) > 1 and filled.keys() <= self._typed_columns.keys()
         return record if fills_typed_columns and all(map(self._is_unit, filled.values())) else None
@@ -102,7 +102,7 @@ class Preview:
             return names
         if header.width == self.width + 1:
             return names[:-1] if self._ends_with_separator(header) else None
-        rows = [row for row in self._rows if row.start > header.start]
+        rows = [row for row in self._rows if row.start_line > header.start_line]
         if header.width != self.width - 1 or not rows:
             return None
         if all(map(self._ends_with_separator, rows)):
@@ -170,7 +170,7 @@ class Preview:
             return 0
         header = self.records[len(titles)]
         # In a narrow table, such a line could be the header or a row, unless a blank line follows.
-        is_set_apart = self.width > 2 or header.start > titles[-1].stop
+        is_set_apart = self.width > 2 or header.start_line > titles[-1].stop_line
         return len(titles) if is_set_apart and not self.looks_like_row(header) else 0
 
     def _has_unnamed_row_labels(self, header: Record, first_row: Record) -> bool:

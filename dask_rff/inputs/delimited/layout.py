@@ -59,11 +59,11 @@ def find_layout(text: TextSource, options: TextOptions, quoting: Quoting) -> Lay
     first_lines, declared_separator = _strip_separator_declaration(first_lines)
     separators = options.separator or declared_separator or _SEPARATORS
     preview = _best_preview(text, first_lines, separators, options, quoting)
-    top_record = preview.records[preview.n_titles]
+    top_record = preview.records[preview.n_records_above_header]
 
     if options.header is False:
         names = tuple(map(str, range(top_record.width)))
-        start = first_lines.offset_of(top_record.start)
+        start = first_lines.offset_of(top_record.start_line)
         return Layout(text, preview.dialect, names, start, options)
 
     # The header of a file with samples in its columns has their ids, which may well be numbers.
@@ -74,12 +74,15 @@ def find_layout(text: TextSource, options: TextOptions, quoting: Quoting) -> Lay
             "header=False if it is one, or header=True if these are the names of the columns."
         )
     names = _parse_names(top_record, first_lines.lines, preview.dialect)
+    # The header may have one field more or fewer than the rows, as with a trailing separator or
+    # an unnamed column of row labels.
     names = preview.align_names(names, top_record) or names
 
     units = preview.units_record if options.header is None else None
     if units is None:
-        return Layout(text, preview.dialect, names, first_lines.offset_of(top_record.stop), options)
-    start = first_lines.offset_of(units.stop)
+        start = first_lines.offset_of(top_record.stop_line)
+        return Layout(text, preview.dialect, names, start, options)
+    start = first_lines.offset_of(units.stop_line)
     return Layout(text, preview.dialect, names, start, options, units_line=units.text)
 
 
@@ -147,7 +150,11 @@ def _best_preview(
 
 
 def _parse_names(header: Record, lines: list[bytes], dialect: Dialect) -> tuple[str, ...]:
-    """Return all the fields of the header, trimmed and in NFC. A `Record` has only the first."""
-    cells = dialect.parse_cells(b"".join(lines[header.start : header.stop]), header.width)
+    """Return all the fields of the header, trimmed and in NFC.
+
+    Its lines are parsed again, since `Record.fields` holds only the first few fields.
+    """
+    header_bytes = b"".join(lines[header.start_line : header.stop_line])
+    cells = dialect.parse_cells(header_bytes, header.width)
     names = (column[0].as_py() or "" for column in cells.columns)
     return tuple(unicodedata.normalize("NFC", name).strip() for name in names)

@@ -36,11 +36,12 @@ _MAX_INSPECTED_FIELDS = 64
 class Record(NamedTuple):
     """One of the first records of a text, among which the header is sought."""
 
-    # The record is `lines[start:stop]`.
-    start: int
-    stop: int
+    # The record is `lines[start_line:stop_line]`.
+    start_line: int
+    stop_line: int
+    # The number of all its fields.
     width: int
-    # Its first fields, trimmed.
+    # Only its first few fields (see `_MAX_INSPECTED_FIELDS`), trimmed.
     fields: list[str]
     text: str
 
@@ -103,12 +104,13 @@ class Dialect:
         fields_by_text = self._split_padded_rows(rows)
 
         records = []
-        start = 0
+        start_line = 0
         for row in rows:
-            stop = start + count_line_ends(row.text.encode()) + 1
+            stop_line = start_line + count_line_ends(row.text.encode()) + 1
             fields = [(field or "").strip() for field in fields_by_text.get(row.text, ())]
-            records.append(Record(start, stop, row.actual_columns - 1, fields, text=row.text[1:]))
-            start = stop
+            width = row.actual_columns - 1
+            records.append(Record(start_line, stop_line, width, fields, text=row.text[1:]))
+            start_line = stop_line
         return records
 
     def _split_padded_rows(self, rows: list[InvalidRow]) -> dict[str, tuple[str | None, ...]]:

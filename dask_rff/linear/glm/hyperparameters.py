@@ -6,6 +6,8 @@ rows, not a mean, so the penalty that suits the sample is used as it is for all 
 `glm/method.py` and the self-tuning models call `choose_hyperparameters`.
 
 P is the number of outputs.
+
+This serves `KernelRegressor` and `KernelClassifier`, and the self-tuning models that build on them.
 """
 
 from collections.abc import Mapping

@@ -9,6 +9,8 @@ compute only raw(x), so the mixing is applied here: to the coefficients before a
 gradient after it.
 
 P is the number of outputs.
+
+This serves `KernelRegressor` and `KernelClassifier`, and the self-tuning models that build on them.
 """
 
 from collections.abc import Callable

@@ -13,6 +13,8 @@ the same for all of them, or `glm/cost_model.py` finds P factors too large. Then
 A feature map is z = raw(x) @ mixing. The *mixing* is an optional last matrix, such as the whitening
 of Nyström features. The *amplitude* is a constant factor of raw(x), such as √(2/D) for Fourier
 features, which is left out when they are evaluated and applied to their sums.
+
+This serves `KernelRegressor` and `KernelClassifier`, and the self-tuning models that build on them.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,8 @@ MacKay's update takes a fit at one penalty to a better penalty,
 
 and the best penalty is its fixed point. The caller makes the fits and computes the updates, and
 `PenaltySearch` says which penalty to try next. `ridge/solver.py` and the self-tuning models use it.
+
+This is how `KernelRidge` chooses alpha="auto".
 """
 
 import math

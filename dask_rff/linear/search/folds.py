@@ -1,11 +1,14 @@
-"""The folds of a search: which fold each row is in, a summary for each, and the training sums.
+"""The folds of `GramSearchCV`: each row's fold, a summary for each, and the training sums.
 
-A *summary* holds the means and cross-products of some rows' features and targets, as `Moments`.
-Summaries add up. So one pass over the rows, which keeps a summary for each fold, gives every
-training set of a cross-validation as the sum of the other folds. `search/method.py` runs that pass
-with a `FoldAccumulator`, and `search/scoring.py` takes the result as `FoldMoments`.
+A *summary* holds the means and cross-products of some rows' features and targets, as `Moments`. For
+users a summary is a `Gram`, which wraps `Moments` with their feature map. Summaries add up. So one
+pass over the rows, which keeps a summary for each fold, gives every training set of a
+cross-validation as the sum of the other folds. `search/method.py` runs that pass with a
+`FoldAccumulator`, and `search/scoring.py` takes the result as `FoldMoments`.
 
 D is the number of features.
+
+`GramSearchCV` tunes NMF with covariates as well as ridge models.
 """
 
 from collections.abc import Iterator, Mapping
@@ -103,9 +106,9 @@ def _check_fold_count(n_folds: int) -> None:
         )
 
 
-# The unfinished summaries of some rows, by (the index of a feature map in its pass, fold). A fold
-# without any of those rows has no entry. The keys are plain tuples, since a cluster's
-# serialisation would strip the names from a NamedTuple.
+# The running sums of some rows, which become `Moments` when the pass ends. The key is (the index of
+# a feature map in its pass, fold), and a fold without any of those rows has no entry. The keys are
+# plain tuples, since a cluster's serialisation would strip the names from a NamedTuple.
 Partials: TypeAlias = dict[tuple[int, FoldName], FlaggedPartial]
 
 
@@ -113,7 +116,8 @@ Partials: TypeAlias = dict[tuple[int, FoldName], FlaggedPartial]
 class FoldAccumulator:
     """The task and the merge of a search's pass, which sums every map on every fold."""
 
-    # One for each feature map.
+    # One for each feature map. A `SignWatcher` sums the rows, and also flags negative values, which
+    # non-negative models must know of and which sums cannot show.
     accumulators: list[SignWatcher]
     folds: Folds
 

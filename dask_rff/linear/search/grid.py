@@ -4,6 +4,8 @@ A *summary* is Z'Z and Y'Z for the features Z of one map, and is what costs a re
 Candidates that differ only in the solver's settings, such as alpha, share one. So do Fourier maps
 that differ only in `n_components`, since a narrow one is a rescaled subset of the columns of a wide
 one. `search/estimator.py` builds the candidates, and `search/method.py` groups them.
+
+This is part of `GramSearchCV`.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence

@@ -5,6 +5,8 @@ Only the squared error can be computed from a fold's cross-products. For any oth
 `FoldScorer` then predicts each row by the fits that left out its fold.
 
 P is the number of outputs.
+
+This is part of `GramSearchCV`.
 """
 
 import inspect

@@ -5,6 +5,8 @@ map. Each family has one `Job`, that of its widest map. A *batch* is the jobs of
 usually holds them all, but its summaries must fit in memory together. `search/method.py` runs them.
 
 D is the number of features.
+
+This is part of `GramSearchCV`.
 """
 
 from collections.abc import Hashable

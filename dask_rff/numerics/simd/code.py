@@ -1,8 +1,9 @@
 """The statements of the kernel language: loops, branches, and reading and writing vectors.
 
-`compiler.run` passes a `Code` to each kernel as its first argument. Python's own `for` and `if`
-run once, while the kernel is traced, so they unroll and specialise it. `Code.loop` and `Code.when`
-become part of the machine code. See docs/kernels.md.
+A *kernel* here is a compiled routine, not a statistical kernel. `compiler.run` passes a `Code` to
+each one as its first argument. Python's own `for` and `if` run once, while the kernel is traced, so
+they unroll and specialise it. `Code.loop` and `Code.when` become part of the machine code. See
+docs/kernels.md.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,8 +1,9 @@
 """Compile kernels to machine code through LLVM, and call them.
 
-A kernel is a Python function in the small language of `values` and `code`, which docs/kernels.md
-describes. `run` is the one way to call it. The machine code is made for the processor at hand, and
-is cached in memory. Compiling takes some tens of milliseconds, so nothing is written to disk.
+A *kernel* here is a compiled routine, not a statistical kernel. It is a Python function in the
+small language of `values` and `code`, which docs/kernels.md describes. `run` is the one way to call
+it. The machine code is made for the processor at hand, and is cached in memory. Compiling takes
+some tens of milliseconds, so nothing is written to disk.
 """
 
 import ctypes

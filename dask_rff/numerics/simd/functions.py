@@ -1,5 +1,7 @@
 """Elementwise functions in the kernel language: cosine, sine, exponential and Matérn.
 
+A *kernel* here is a compiled routine, not a statistical kernel.
+
 A feature map names one of these, and `kernels` applies it to vectors of angles or distances to
 make features. Each reduces its argument to a short interval and sums a Taylor series there. The
 absolute error is a few machine epsilons, in float32 and in float64.

@@ -1,5 +1,7 @@
 """Z'Z from features quantised to 16 or 8 bits, which multiply two or four times as fast as float32.
 
+A *kernel* here is a compiled routine, not a statistical kernel.
+
 This is the route of `precision="int16"` and `"int8"`, which `numerics.products` chooses. Within a
 run of rows, each feature is rounded to whole multiples of a quantisation *step* of its own. The
 integers of two or four consecutive rows share a 32-bit *word*, and one x86 instruction multiplies

@@ -1,5 +1,8 @@
 """Compiled loops that compute a feature matrix, for the Fourier and landmark feature maps.
 
+A *kernel* here is a compiled routine, not a statistical kernel. These ones serve
+`RandomFourierFeatures` and `NystromFeatures`, whose features approximate a statistical kernel.
+
 The feature of a row x and a point w (a frequency or a landmark) is
 
     function(offset + Σₖ term(xₖ, wₖ)) - shift.

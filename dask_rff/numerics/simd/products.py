@@ -1,5 +1,7 @@
 """Compiled floating-point products Z'Z and R'Z, added straight into float64 totals.
 
+A *kernel* here is a compiled routine, not a statistical kernel.
+
 Z (n×D) is a block of features, and R (n×P) a block of responses. D is called the `order` of the
 cross-product matrix Z'Z, of which one triangle is held as in `numerics.packed`.
 

@@ -1,9 +1,15 @@
 """The values of the kernel language: numbers, vectors, conditions and pointers.
 
-A kernel is a Python function that is *traced*: it is run once on placeholders, and each operation
-on a placeholder appends an instruction to an LLVM function. `Value` and `Pointer` are those
-placeholders. An operator either means what it does in Python or raises a TypeError while tracing.
-The exception is that integers have a fixed width, and wrap around. See docs/kernels.md.
+A *kernel* here is a compiled routine, not a statistical kernel. It is written as a Python function
+that is *traced*: it is run once on placeholders, and each operation on a placeholder appends an
+instruction to an LLVM function. `Value` and `Pointer` are those placeholders. An operator either
+means what it does in Python or raises a TypeError while tracing. There are two exceptions: integers
+have a fixed width and wrap around, and a float divided by zero is infinite or NaN. See
+docs/kernels.md.
+
+In the error messages, `code` is the kernel's first argument: a `Code` (see `code.py`), which emits
+loops and branches. A *setting* is a plain Python value that `compiler.run` passes to the kernel
+untraced, and that is compiled in as a constant.
 """
 
 from __future__ import annotations
