@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.importorskip("fcntl", reason="Windows has no network namespaces")
+
 from benchmarks.hosts import JOBS, Cluster
 from benchmarks.hosts.network import Network, obstacle
 
