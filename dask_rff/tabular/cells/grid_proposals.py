@@ -40,7 +40,7 @@ class GridProposer:
     def __init__(self, axes: Axes, rng: np.random.RandomState) -> None:
         self._axes = axes
         self._rng = rng
-        self.exact_axes = range(axes.n_tree_axes, len(axes.axes))
+        self._exact_axes = range(axes.n_tree_axes, len(axes.axes))
         self.winners: list[Grid] = []
 
     def propose(self, tree_axes: Array) -> Grid:
@@ -81,8 +81,8 @@ class GridProposer:
     def _draw_axis(self, tree_axes: Array) -> int:
         rng = self._rng
         draw = rng.random_sample()
-        if draw < _EXACT_AXIS_PROBABILITY and self.exact_axes:
-            return self.exact_axes[rng.randint(len(self.exact_axes))]
+        if draw < _EXACT_AXIS_PROBABILITY and self._exact_axes:
+            return self._exact_axes[rng.randint(len(self._exact_axes))]
         if draw < _EXACT_AXIS_PROBABILITY + _TREE_AXIS_PROBABILITY and len(tree_axes):
             return int(tree_axes[rng.randint(len(tree_axes))])
         return rng.randint(self._axes.n_tree_axes)
@@ -90,7 +90,7 @@ class GridProposer:
     def _term(self, axis: int, resolution: int) -> GridTerm:
         """Return the axis at this resolution and a random shift, or whole if it has few bins."""
         n_bins = len(self._axes.axes[axis].bins)
-        if axis in self.exact_axes or 2**resolution >= 2 * n_bins or resolution >= BITS:
+        if axis in self._exact_axes or 2**resolution >= 2 * n_bins or resolution >= BITS:
             return axis, 0, 0
         dropped_bits = BITS - max(resolution, 1)
         return axis, self._rng.randint(2**dropped_bits), dropped_bits

@@ -25,8 +25,6 @@ from dask_rff.utils.arrays import Array
 _MIN_GAIN = 10.0
 # The L2 penalties that are tried for the cells, in units of a row's mean Hessian.
 _PENALTIES = 3.0 ** np.arange(8)
-# A round tries up to this many exact axes alone, until all have been tried.
-_UNTRIED_PER_ROUND = 8
 # A round proposes fewer grids, the fewer recent rounds have had a winner, but this many on average.
 _MIN_MEAN_PROPOSALS = 0.3
 # The weight of the latest round in the moving average of the success rate.
@@ -71,8 +69,6 @@ class GridSearch:
         self._cells_left = max_cells
         self._max_proposals = max_proposals
         self._success_rate = 1.0
-        # Every exact axis is tried alone once, in the first rounds.
-        self._untried: list[Grid] = [((axis, 0, 0),) for axis in self._proposer.exact_axes]
         self._distinct_winners: set[Grid] = set()
         # Each row's cell and the number of cells, for the winners from least to most recent.
         self._cache: dict[Grid, tuple[Array, int]] = {}
@@ -111,9 +107,7 @@ class GridSearch:
     def _candidates(self, tree_axes: Array) -> list[Grid]:
         mean_proposals = self._max_proposals * self._success_rate + _MIN_MEAN_PROPOSALS
         n_proposals = int(mean_proposals + self._rng.random_sample())
-        grids = self._untried[:_UNTRIED_PER_ROUND]
-        del self._untried[:_UNTRIED_PER_ROUND]
-        grids += [self._proposer.propose(tree_axes) for _ in range(n_proposals)]
+        grids = [self._proposer.propose(tree_axes) for _ in range(n_proposals)]
         return list(dict.fromkeys(grids))
 
     def _find_cells(self, grid: Grid) -> tuple[Array, int]:
