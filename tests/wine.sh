@@ -22,6 +22,22 @@ add_process_prng() {
         -o "$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll"
 }
 
+# As it starts, distributed waits until time.time() repeats a value. On Windows that clock ticks 64
+# times a second, but under Wine it never repeats. And under Wine, an idle event loop sometimes
+# misses a wake-up from another thread, which would leave Zarr waiting, so each loop polls too.
+adapt_python() {
+    cat >"$packages/sitecustomize.py" <<'END'
+import asyncio, functools, time
+time.time = functools.partial(lambda exact: exact() * 64 // 1 / 64, time.time)
+
+def poll(loop):
+    loop.call_later(0.05, poll, loop)
+    return loop
+
+asyncio.new_event_loop = lambda plain=asyncio.new_event_loop: poll(plain())
+END
+}
+
 if [ ! "$folder/.ready" -nt pyproject.toml ]; then
     rm -rf "$folder"
     mkdir -p "$folder"
@@ -32,6 +48,7 @@ if [ ! "$folder/.ready" -nt pyproject.toml ]; then
     touch "$folder/.ready"
 fi
 install --no-deps --reinstall .
+adapt_python
 
 # PyTorch's OpenMP asks for a processor topology that Wine does not give.
 export KMP_AFFINITY=disabled OPENBLAS_NUM_THREADS=1
