@@ -1,10 +1,13 @@
 import signal
 
 import dask
+import matplotlib
 import pytest
 from distributed import Client, LocalCluster
 from hypothesis import settings
 
+# On a desktop, the default backend would open a window for each figure.
+matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -55,7 +55,6 @@ def test_public_names_are_documented(name):
 )
 def test_example(name, expected, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [name, str(tmp_path / "figure.png")])
-    plt.switch_backend("agg")
     runpy.run_path(str(ROOT / f"examples/{name}.py"))
     plt.close("all")
     assert re.search(expected, capsys.readouterr().out)

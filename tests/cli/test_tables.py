@@ -21,6 +21,7 @@ import dask_rff as rff
 from dask_rff.cli import flags, writing
 from dask_rff.cli.main import main
 from dask_rff.inputs import parquet
+from tests.platforms import needs_time_zones
 from tests.support import assert_close, labelled, regression
 
 X, Y = regression(60)
@@ -99,6 +100,7 @@ def test_kept_rows_stay_beside_their_results(run, model, monkeypatch):
 
 
 @pytest.mark.usefixtures("model")
+@needs_time_zones
 def test_kept_columns_are_exact(run):
     columns = AWKWARD | {"gaps": pa.array([2**62 + 1, None])}
     two_rows(**columns)
@@ -111,7 +113,9 @@ def test_kept_columns_are_exact(run):
 
 
 @pytest.mark.usefixtures("model")
-@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=needs_time_zones) if n == "zoned" else n for n in AWKWARD]
+)
 def test_ids_are_exact(run, name):
     two_rows(id=AWKWARD[name])
     run("predict model t.parquet -o out --ids id ids")

@@ -19,6 +19,7 @@ from dask_rff.inputs.delimited import content
 from dask_rff.inputs.tables import is_table
 from dask_rff.storage.location import Location
 from tests.inputs.files import TEXT, opened, read
+from tests.platforms import needs_wildcard_names
 
 CLEAN = "day,city,km,price,paid\n2024-01-31,Zürich,1200,1234.5,true\n2024-02-01,New York,7,,false\n"
 EXPECTED = pd.DataFrame(
@@ -278,7 +279,14 @@ def test_samples_in_columns():
     )
 
 
-@pytest.mark.parametrize("name", ["t[1].csv", "t*.csv", "it's'); DROP TABLE x; --.csv"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "t[1].csv",
+        pytest.param("t*.csv", marks=needs_wildcard_names),
+        "it's'); DROP TABLE x; --.csv",
+    ],
+)
 def test_a_path_is_literal(name):
     Path("t1.csv").write_text("a\n1\n")
     assert read("a\n2\n", name)["a"].tolist() == [2]

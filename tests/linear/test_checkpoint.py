@@ -1,3 +1,4 @@
+import re
 import shutil
 import warnings
 from collections import Counter
@@ -163,7 +164,7 @@ def test_a_function_that_may_read_anything_resumes_only_on_the_same_rows(tmp_pat
 def test_a_damaged_description_is_a_plain_error(tmp_path, content):
     gram(X, Y, FEATURES, checkpoint=tmp_path)
     (tmp_path / "checkpoint.json").write_bytes(content)
-    with pytest.raises(ValueError, match=f"The checkpoint {tmp_path} is damaged"):
+    with pytest.raises(ValueError, match=re.escape(f"The checkpoint {tmp_path} is damaged")):
         gram(X, Y, FEATURES, checkpoint=tmp_path)
 
 

@@ -25,10 +25,9 @@ from dask_rff.storage import files, reading
 from dask_rff.storage.archive_reader import Archive
 from dask_rff.storage.location import Location
 from dask_rff.storage.staging import Output, replacing
-from tests.platforms import not_on_windows
+from tests.platforms import needs_wildcard_names
 from tests.support import regression
 
-NO_WILDCARDS = not_on_windows("allows neither * nor ? in a name")
 X, Y = regression(100)
 MODEL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
 
@@ -37,7 +36,7 @@ MODEL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
     ("root", "name"),
     [
         ("disk", "run[1]"),
-        *(pytest.param("disk", name, marks=NO_WILDCARDS) for name in ("run*", "run?")),
+        *(pytest.param("disk", name, marks=needs_wildcard_names) for name in ("run*", "run?")),
         ("s3", "r?n[1]*"),
     ],
     indirect=["root"],
@@ -74,7 +73,7 @@ def test_a_chunk_damaged_after_opening_is_an_error(root, damage):
     write_array(X, root / "X")
     lazy, chunk = open_array(root / "X"), root / "X/c/0/0"
     files.put(chunk, damage(files.get(chunk))) if damage else files.remove(chunk, [""])
-    with pytest.raises(ValueError, match=re.escape(f"{root}/X is damaged")):
+    with pytest.raises(ValueError, match=re.escape(f"{root / 'X'} is damaged")):
         lazy.compute()
 
 
@@ -82,7 +81,7 @@ def test_an_array_replaced_after_opening_is_an_error(root):
     write_array(X, root / "X")
     lazy = open_array(root / "X")
     write_array(X + 1, root / "X", overwrite=True)
-    with pytest.raises(ValueError, match=re.escape(f"{root}/X has been replaced")):
+    with pytest.raises(ValueError, match=re.escape(f"{root / 'X'} has been replaced")):
         lazy.compute()
 
 
@@ -179,7 +178,9 @@ def test_a_model_replaced_while_it_loads_is_an_error(tmp_path, monkeypatch):
     save(MODEL, tmp_path)
     read_tree = Archive.read_tree
     monkeypatch.setattr(Archive, "read_tree", decode_late)
-    with pytest.raises(ValueError, match=f"{tmp_path} was replaced while it was being loaded"):
+    with pytest.raises(
+        ValueError, match=re.escape(f"{tmp_path} was replaced while it was being loaded")
+    ):
         load(tmp_path)
 
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_rff import KernelRidge, open_array, write_array
+from tests.platforms import needs_symlinks
 from tests.support import chunkings, labelled, regression, unknown_lengths
 
 X, Y = regression(100)
@@ -63,10 +64,13 @@ def test_only_an_array_is_overwritten_and_only_on_request(tmp_path):
 
 
 @pytest.mark.parametrize("opener", [open_array, da.from_zarr])
-@pytest.mark.parametrize("target", ["X", "link", "X/inside", "."])
+@pytest.mark.parametrize(
+    "target", ["X", pytest.param("link", marks=needs_symlinks), "X/inside", "."]
+)
 def test_never_over_its_own_input(tmp_path, opener, target):
     write_array(X, tmp_path / "X")
-    (tmp_path / "link").symlink_to(tmp_path / "X")
+    if target == "link":
+        (tmp_path / "link").symlink_to(tmp_path / "X")
     prediction = KernelRidge().fit(X, Y).predict(opener(tmp_path / "X") + 1)
     with pytest.raises(ValueError, match="is computed from"):
         write_array(prediction, tmp_path / target, overwrite=True)
