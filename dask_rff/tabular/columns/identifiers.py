@@ -8,7 +8,6 @@ values of them (`backtests.py`).
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from dask_rff.encoding.column_choice import fit_column
 from dask_rff.encoding.numeric_column import NumericColumn
 from dask_rff.encoding.table import Encoding
 from dask_rff.inputs.raw import RawRows
-from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.tabular.rows import every_nth
 from dask_rff.utils.arrays import Array, Matrix, column_name
 
@@ -30,6 +28,9 @@ _MIN_ROWS_PER_SUBJECT = 3
 _MAX_SHARE_OF_ONE_SUBJECT = 0.2
 # The documented share of the variance of y from which ids are treated as categories.
 _MIN_EXPLAINED_SHARE = 0.05
+# A subject's mean must be two thirds signal. This is an effect size and no test: trees overfit on
+# categories whose means are noisier, however significant their effects are.
+_MIN_SIGNAL_TO_NOISE = 2
 # This many rows estimate the variances well enough.
 _MAX_ROWS = 100_000
 # For normal effects, the mean of the squared steps is 2.2 times their median. This allows more.
@@ -38,19 +39,11 @@ _MAX_MEAN_OVER_MEDIAN = 4
 _MAX_IDENTIFIER = 1e15
 
 
-class _ValueMeans(NamedTuple):
-    """The rows grouped by their distinct values of x, in ascending order."""
-
-    value_of_row: Array
-    counts: Array
-    sums: Array
-
-
 def subject_variance(x: Array, y: Array) -> float:
     """Return the variance of the effects on y that neighbouring values of x do not share.
 
     It is 0 unless the values look like subjects: that variance is over half of all that x
-    explains, and a value's other rows predict a row significantly better than its neighbours do.
+    explains, and large beside the sampling variance of one value's mean.
     """
     rows = every_nth(len(x), _MAX_ROWS)
     x = x[rows]
@@ -60,8 +53,7 @@ def subject_variance(x: Array, y: Array) -> float:
         return 0.0
     if counts.max() > _MAX_SHARE_OF_ONE_SUBJECT * len(x):
         return 0.0
-    groups = _ValueMeans(value_of_row, counts, np.bincount(value_of_row, y))
-    means = groups.sums / counts
+    means = np.bincount(value_of_row, y) / counts
     within_variance = np.square(y - means[value_of_row]).sum() / (len(x) - len(counts))
 
     # Half the squared step between neighbouring means estimates that variance (von Neumann 1941),
@@ -73,21 +65,11 @@ def subject_variance(x: Array, y: Array) -> float:
         np.average(half_squared_steps, weights=harmonic_counts),
         _MAX_MEAN_OVER_MEDIAN * np.median(half_squared_steps),
     )
-    unshared_variance = step_variance - within_variance / harmonic_counts.mean()
-    explained_variance = max(y.var() - within_variance, 0)
-    if unshared_variance > explained_variance / 2 and _beats_neighbours(groups, y):
-        return float(unshared_variance)
-    return 0.0
-
-
-def _beats_neighbours(groups: _ValueMeans, y: Array) -> bool:
-    """Test the leave-one-out mean of each row's value against the mean of the next value's rows."""
-    has_other_rows = groups.counts[groups.value_of_row] > 1
-    value = groups.value_of_row[has_other_rows]
-    y = y[has_other_rows]
-    leave_one_out_means = (groups.sums[value] - y) / (groups.counts[value] - 1)
-    next_means = np.roll(groups.sums / groups.counts, -1)[value]
-    return is_improvement(np.square(y - next_means), np.square(y - leave_one_out_means))
+    sampling_variance = within_variance / harmonic_counts.mean()
+    unshared_variance = step_variance - sampling_variance
+    explained_variance = y.var() - within_variance
+    min_variance = max(explained_variance / 2, _MIN_SIGNAL_TO_NOISE * sampling_variance)
+    return float(unshared_variance) if unshared_variance > min_variance else 0.0
 
 
 def with_identifiers_as_categories(

@@ -31,9 +31,11 @@ _N_STEPS = 20
 _ROW_SHARE = 1 / 8
 _MIN_ROWS = 3000
 _MAX_ROWS = 8000
-# Up to this many rows the Gaussian process is exact. Beyond, it has this many landmarks.
+# Up to this many rows the Gaussian process is exact. Beyond, it has this many landmarks, and twice
+# as many for a long table, which gains about 0.1% on those of benchmarks/real_tables.py.
 _MAX_EXACT_ROWS = 300
 _N_LENGTH_SCALE_LANDMARKS = 128
+_LONG_TABLE_ROWS = 15_000
 # It is fitted to the indicators of this many classes, the most frequent.
 _MAX_CLASSES = 16
 
@@ -159,6 +161,8 @@ def _rows_for_length_scales(
     For a rare class or an outlier, that would outweigh any true signal.
     """
     n_landmarks = 0 if len(rows) <= _MAX_EXACT_ROWS else _N_LENGTH_SCALE_LANDMARKS
+    if len(rows) >= _LONG_TABLE_ROWS and not is_hurried:
+        n_landmarks *= 2
     n_wanted = _MIN_ROWS if is_hurried else max(int(_ROW_SHARE * len(rows)), _MIN_ROWS)
     n_fitted = min(n_wanted, _MAX_ROWS, len(rows) - n_landmarks)
     drawn = rows.sample_favouring_rare_classes(n_fitted + n_landmarks)
