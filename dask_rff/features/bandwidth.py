@@ -31,7 +31,7 @@ RULES = ("median", "narrow", "nearest", "scale")
 
 # The rows from which a rule's gamma and the column scales are estimated. A heuristic.
 DEFAULT_SAMPLE_SIZE = 2000
-# All pairs of a sample are compared, which at this size takes 1.2 GB.
+# All pairs of a sample are compared, which at this size takes 1.2 to 2 GB, by the rule.
 _MAX_SAMPLE_SIZE = 10_000
 # A column with this many times the median standard deviation adds 10,000 times as much to a squared
 # distance as the median column does. Beyond that, users are warned.
@@ -98,7 +98,7 @@ class KernelSettings:
         `min_rows` is the number that the map needs for other purposes, such as its landmarks.
         """
         if self.gamma == "auto":
-            # Trials need the targets and the weights as well as X.
+            # The trial fits of gamma="auto" need the targets and the weights as well as X.
             return RowDraw(max(min_rows, MAX_TRIAL_ROWS), seed, EVERY_INPUT)
         n_rows = max(min_rows, DEFAULT_SAMPLE_SIZE) if self.needs_sample else min_rows
         return RowDraw(n_rows, seed) if n_rows else None
@@ -208,7 +208,7 @@ def _warn_if_one_column_dominates(sample: Matrix) -> None:
     ratio = scale_ratio(sample)
     if ratio > _MAX_SCALE_RATIO:
         warn(
-            f"One column of X varies {ratio:,.0f} times as much as half of them, which the kernel "
-            "will all but ignore. If their units differ, pass gamma='auto' or standardize=True to "
-            "the feature map; if this is meant, pass gamma as a number."
+            f"One column of X varies {ratio:,.0f} times as much as half of them, so the kernel "
+            "will all but ignore those. If their units differ, pass gamma='auto' or "
+            "standardize=True to the feature map; if this is meant, pass gamma as a number."
         )

@@ -2,7 +2,7 @@
 
 In AnnData's terms, `X` is the matrix of cells × genes, `var_names` name its columns, `obs` is a
 frame with a row for each cell, and `obsm` holds other matrices with a row for each cell. The
-callers are `opening.py`, `columns.py` and the command line.
+opening of inputs, the NMF estimators, their plots and the command line call it.
 """
 
 import sys
@@ -93,7 +93,7 @@ def covariates_of(X: Data, y: Data) -> Data:
         # A 10x folder has no obsm.
         return X
     if X not in obsm and "/" not in X and not Path(X).exists():
-        raise ValueError(f"X={X!r} is neither a store nor a key of obsm: {list(obsm)}.")
+        raise ValueError(f"X={X!r} is neither an existing path nor a key of obsm: {list(obsm)}.")
     return obsm.get(X, X)
 
 

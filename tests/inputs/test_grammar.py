@@ -255,6 +255,19 @@ def test_a_month_with_two_digits_has_two_readings():
     assert model.predict({"v": "Sep-04"}) == model.predict({"v": "2004-09-01"})
 
 
+@pytest.mark.parametrize(("month", "directive"), [("Aug.", "%b."), ("August", "%B"), ("AUG", "%b")])
+def test_the_advised_date_format_reads_the_cell(month, directive):
+    text = f"when\n{month}-03\n{month}-04\n"
+    with pytest.raises(ValueError, match=f"date_format='{directive}-%y'"):
+        read(text)
+    assert read(text, date_format=f"{directive}-%y")["when"].dt.year.tolist() == [2003, 2004]
+
+
+def test_a_month_that_no_date_format_reads_must_be_written_anew():
+    with pytest.raises(ValueError, match="Write Sept as Sep, and say which"):
+        read("when\nSept-03\nSept-04\n")
+
+
 @pytest.mark.parametrize("form", ["%d-%b", "%b %d"])
 def test_days_without_a_year_are_not_dropped_in_silence(form):
     days = pd.date_range("2013-06-01", periods=40).strftime(form)

@@ -91,7 +91,7 @@ def change_an_array(store, rng):
     with_odd_entry = array.copy()
     if array.size:
         odd = rng.choice([-1, 2**30, 0] if array.dtype.kind != "f" else [np.nan, np.inf, -1e300, 0])
-        with_odd_entry.flat[rng.randrange(array.size)] = odd
+        with_odd_entry.flat[rng.randrange(array.size)] = np.array(odd).astype(array.dtype)
     flat = np.atleast_1d(array)
     changes = [flat[:-1], flat[..., :-1], flat[:0], np.r_[flat, flat], flat.T, flat[None]]
     changes += [flat.ravel(), array.astype(rng.choice(["f2", "f4", "f8", "i1", "i4", "i8", "?"]))]

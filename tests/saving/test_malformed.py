@@ -182,6 +182,13 @@ def test_a_small_archive_takes_little_memory(spoil, reason, store, tmp_path):
         rff.load(path)
 
 
+def test_coefficients_of_half_precision_are_refused(store, tmp_path):
+    description = store.fields("predictor")["coef"]["array"]
+    store.replace(description, store.read(description).astype(np.float16))
+    with refused(path := store.write(tmp_path / "odd.zip"), "float16"):
+        rff.load(path)
+
+
 def test_only_deflate_is_unpacked(store, tmp_path):
     with refused(path := store.write(tmp_path / "odd.zip", zipfile.ZIP_BZIP2), "deflate"):
         rff.load(path)

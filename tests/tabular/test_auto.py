@@ -9,6 +9,8 @@ from sklearn.base import clone
 from sklearn.metrics import log_loss, roc_auc_score
 
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor, KernelRegressor, load, plot, save
+from dask_rff.tabular.intervals.calibration import calibration_rows
+from dask_rff.tabular.intervals.predictor import ConformalMultiples
 from tests.support import CountingSource, assert_close
 
 pytestmark = pytest.mark.slow
@@ -234,3 +236,11 @@ def test_a_constant_target():
 def test_bad_input_names_its_cause(model, y, message):
     with pytest.raises(ValueError, match=message):
         model.fit(X[:50], y)
+
+
+@pytest.mark.parametrize("n_held_out", [20_000, 30_001, 39_000, 50_000])
+def test_more_held_out_rows_never_support_less_coverage(n_held_out):
+    rows = calibration_rows(n_held_out)
+    assert len(set(rows)) == len(rows)
+    residuals = np.random.default_rng(0).normal(size=n_held_out)[rows]
+    assert ConformalMultiples.calibrate(residuals, np.ones(len(rows))).coverages.max() == 0.9999

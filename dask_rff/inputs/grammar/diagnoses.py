@@ -57,11 +57,16 @@ def ambiguous_century(cell: str, date_format: ColumnFormat) -> Diagnosis:
 def ambiguous_year_or_day(cell: str, date_format: ColumnFormat) -> Diagnosis:
     """Explain a date such as Aug-03, whose number may be a year or a day."""
     month = _parse_date(cell, date_format)
-    directive = "%b" if len(cell) == len("Aug-03") else "%B"
+    directives = {f"{month:%B}": "%B", f"{month:%b}": "%b", f"{month:%b}.": "%b."}
+    month_name = cell.rpartition("-")[0].title()
+    directive = directives.get(month_name, "%b")
+    # No directive reads a form such as "Sept".
+    advice = "Say" if month_name in directives else f"Write {month_name} as {month:%b}, and say"
     return Diagnosis(
         fault=f"may be {month:%B %Y}, or {month.year % 100} {month:%B} of a year that is not given",
         remedy=(
-            f"Say which, with date_format='{directive}-%y', or with date_format='{directive}-%d'."
+            f"{advice} which, with date_format='{directive}-%y', or with "
+            f"date_format='{directive}-%d'."
         ),
     )
 

@@ -34,7 +34,7 @@ class DesignMatrixObjective:
     Y: Array
     weights: Array
     loss: Loss
-    # A linear function of the coefficients. For a ridge penalty it multiplies them by alpha.
+    # A linear function of the coefficients. For a ridge penalty it multiplies them by a number.
     penalty_gradient: Callable[[Array], Array]
     # Multiplies a gradient by an approximate inverse of the penalised Hessian.
     preconditioner: InverseHessian
@@ -51,8 +51,8 @@ class DesignMatrixObjective:
     ) -> Array:
         """Return the best coefficients that `minimise_lbfgs` finds from `start`.
 
-        A preconditioner that leaves out light rows can make the solver's last, unchecked step
-        overshoot on them. Here an evaluation is cheap, so that step is checked too.
+        A preconditioner that leaves out rows of small weighted Hessian can make the solver's last,
+        unchecked step overshoot on them. Here an evaluation is cheap, so that step is checked too.
         """
         result = minimise_lbfgs(self, start, tol, max_gradients, memory)
         candidates = result.last_accepted_point, result.point
@@ -77,7 +77,7 @@ class DesignMatrixObjective:
             gradient = weighted_gradients.T @ self.Z + self.penalty_gradient(point)
             total_hessians = self.weights @ hessians + _MIN_TOTAL_HESSIAN
             value = self.value(point, scores)
-        # The solver asks for the preconditioner whenever the sample is not None.
+        # No sample of rows is needed. True only makes the solver call `inverse`.
         return Evaluation(point, value, gradient, total_hessians, with_sample or None)
 
     def inverse(self, at: Evaluation) -> InverseHessian:

@@ -107,6 +107,9 @@ def require_array(name: str, value: object, shape: ExpectedShape, kinds: str = "
     """Require a plain array of this shape whose `dtype.kind` is in `kinds`. Return its shape."""
     if type(value) is not np.ndarray or value.dtype.kind not in kinds:
         raise ValueError(f"{name} is no array of {_KIND_NAMES.get(kinds, 'the right type')}")
+    # LAPACK and the compiled loops take no other floating-point type.
+    if kinds == "f" and value.dtype not in (np.float32, np.float64):
+        raise ValueError(f"{name} is of {value.dtype}, and not of float32 or float64")
     has_shape = value.ndim == len(shape) and all(
         expected in (None, actual) for expected, actual in zip(shape, value.shape, strict=True)
     )

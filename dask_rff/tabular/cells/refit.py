@@ -3,7 +3,8 @@
 A run of boosting chose its splits and grids without its validation rows. Here its rounds are
 repeated with those structures fixed, so that the cells' values use every row.
 
-`ensemble.py` calls it for the self-tuning models. `predictor.py` defines grids and cells.
+`ensemble.py` calls it for the self-tuning models. A grid crosses the coarsened bins of a few
+columns, and a cell is one of its combinations or a leaf. There are P outputs.
 """
 
 from collections.abc import Sequence
@@ -37,12 +38,13 @@ class _FittedGrid:
     """The cells of one grid that hold several rows, and what the rounds have added to them."""
 
     keys: Array
-    # Cells × P, each. The second is the sum of the Hessians of a cell's rows.
+    # Cells × P, each. The second sums the Hessians of a cell's rows, in the round where that is
+    # largest.
     values: Array
     hessians: Array
     # For each output, Σ learning rate / penalty over the rounds: a cell's implied prior variance.
     prior_variance: Array
-    # The numbers of cells with exactly one row, and with exactly two.
+    # The numbers of cells with exactly one row, and two, for Good-Turing estimates of new cells.
     singletons_and_doubletons: tuple[int, int]
     gain: float
 
@@ -68,7 +70,10 @@ class RefittedCells:
     def of_run(
         cls, data: BinnedRows, run: BoostingRun, initial_scores: Array, weight: float
     ) -> Self:
-        """Repeat the run's rounds on all blocks of `data`, and scale the values by `weight`."""
+        """Repeat the run's rounds on all blocks of `data`, and scale the values by `weight`.
+
+        Blocks are the runs of rows that are held out as wholes. A row in no block is ignored.
+        """
         refitted = cls(data.axes, data.Y.shape[1])
         scores = initial_scores.copy()
         for splits, grid_step in run.rounds:

@@ -1,7 +1,8 @@
 """Fitting the `IntervalModel` of each output, from held-out rows and from backtests.
 
 The scale of the residuals is a kernel GLM of their absolute values, with a log link. Each residual
-is then divided by a scale that was predicted without it, and those ratios are calibrated.
+is then divided by a scale that was predicted without it, and the conformal quantiles of those
+ratios are the *multiples*.
 
 `method.py` calls it for `AutoKernelRegressor`. `predictor.py` describes the result.
 """
@@ -50,7 +51,8 @@ _WEIGHT_CAP_QUANTILE = 0.95
 _RESIDUAL_CAP_QUANTILE = 0.99
 # The least scale, as a share of the mean one. It keeps the log link from chasing zeros.
 _MIN_RELATIVE_SCALE = 0.01
-# Drift is measured on three backtests, and Student's t with 3 degrees of freedom has variance 3.
+# Drift is measured on up to three backtests, and Student's t with 3 degrees of freedom has variance
+# 3.
 _DRIFT_VARIANCE_FACTOR = 3.0
 # A random walk is estimated from the residuals' medians in this many periods, at lags 1 and 4.
 _N_PERIODS = 32
@@ -84,7 +86,7 @@ class IntervalCalibrator:
 
     def _for_exchangeable_rows(self, output: int) -> IntervalModel:
         ensemble = self.ensemble
-        subset = slice(None, None, -(-len(ensemble.held_out) // _MAX_ROWS))
+        subset = calibration_rows(len(ensemble.held_out))
         rows = ensemble.held_out[subset]
         scores = ensemble.held_out_scores[subset]
         predictions, residuals = self._predictions_and_residuals(rows, scores, output)
@@ -148,6 +150,12 @@ class IntervalCalibrator:
         return FutureDateCalibration(time_column, last_time, tuple(growth.tolist()), multiples)
 
 
+def calibration_rows(n_held_out: int) -> Array:
+    """Return the positions of all held-out rows, or of as many as are needed, evenly spaced."""
+    n_used = min(n_held_out, _MAX_ROWS)
+    return np.arange(n_used) * n_held_out // n_used
+
+
 def _fit_scale_model(
     inputs: Array, residuals: Array, weights: Array, groups: Array | None
 ) -> tuple[Predictor, Array]:
@@ -175,7 +183,7 @@ def _fit_scale_model(
 
     coef = fit.coef[:, :-1]
     intercept = fit.coef[:, -1] + np.log(mean_scale)
-    model = Predictor.of(None, feature_map, coef, intercept, loss, Targets(False), "float64")
+    model = Predictor.of(None, feature_map, coef, intercept, loss, Targets(labels=False), "float64")
     return model, scales
 
 

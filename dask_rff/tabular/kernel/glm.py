@@ -5,7 +5,8 @@ Laplace approximation to the marginal likelihood. The result includes each row's
 leave-one-out score, so that trees and grids learn from residuals as large as new rows will have.
 
 It is the first term of `AutoKernelRegressor` and `AutoKernelClassifier`, and also models the scale
-of the residuals for their intervals. There are n rows, D features and P outputs.
+of the residuals for their intervals. A *score* is a linear predictor. There are n rows, D features
+and P outputs.
 """
 
 from dataclasses import dataclass
@@ -30,10 +31,10 @@ from dask_rff.utils.arrays import Array, row_slices
 _MAX_PENALTY_UPDATES = 8
 # The updates end once the penalty has settled and the objective falls by less than this share.
 _MIN_RELATIVE_GAIN = 3e-3
-# Between two updates, the solver stops at this error of the scores, or after this many gradients.
+# Between two updates, the solver stops at this RMS error of the scores, or after 8 gradients.
 _SCORE_TOLERANCE = 0.01
 _MAX_GRADIENTS = 8
-# The bounds of the penalty: the lower is for each row per feature, and the upper for each row.
+# The penalty lies between 1e-6 · n / (D + 1) and 1e4 · n.
 _MIN_PENALTY_PER_ROW = 1e-6
 _MAX_PENALTY_PER_ROW = 1e4
 # Bounds 1 - leverage, and the residual share of the degrees of freedom, away from zero.
@@ -56,14 +57,15 @@ class KernelFit:
 def design_matrix(feature_map: FeatureMap, X: Array, columns: Array | slice = slice(None)) -> Array:
     """Return n×(D + 1) in float32: the Nyström features of these columns, and a column of ones."""
     assert feature_map.mixing is not None
-    affinities = feature_map.raw
+    kernel_values = feature_map.raw
     whitening = as_float32(feature_map.mixing)
-    # The whitening is large where affinities nearly cancel, so their mean is whitened in float64.
-    centre = affinities.transform(X[:_CENTRING_ROWS, columns]).mean(axis=0)
+    # The whitening is large where kernel values nearly cancel, so their mean is whitened in
+    # float64.
+    centre = kernel_values.transform(X[:_CENTRING_ROWS, columns]).mean(axis=0)
     Z = np.ones((len(X), feature_map.n_components + 1), np.float32)
     for rows in row_slices(len(X), ROWS_PER_BATCH):
         centred = np.empty((rows.stop - rows.start, len(centre)), np.float32)
-        affinities.fill(np.ascontiguousarray(X[rows, columns]), centred, centre)
+        kernel_values.fill(np.ascontiguousarray(X[rows, columns]), centred, centre)
         Z[rows, :-1] = centred @ whitening
     Z[:, :-1] += (centre @ feature_map.mixing).astype(np.float32)
     return Z
@@ -136,7 +138,8 @@ def update_kernel_glm(
     """Return the change of coefficients (P×(D + 1)) for new rows, whose present scores are given.
 
     The earlier rows are gone, so `anchors`, the design matrix of the landmarks, stands for them.
-    Each anchor counts as `anchor_weight` rows whose scores should not move.
+    Each anchor counts as `anchor_weight` rows whose scores should not move. The change, with that
+    of the intercept, also has the ridge penalty.
     """
     no_change = np.zeros((Y.shape[1], Z.shape[1]))
     if not weights.any():

@@ -6,6 +6,7 @@ grows with their range, which only the task that reads them knows. So each task 
 span of rows: all on a lattice, all but the outliers on a lattice, or all through BLAS.
 
 A *route* is how a task computes. A *span* is the consecutive rows that one task processes.
+*Moments* are the means and centred cross-products of the features and the responses.
 """
 
 from dataclasses import astuple, dataclass, replace
