@@ -10,7 +10,7 @@ from operator import add
 import numpy as np
 
 from dask_rff.engine.cache import cached
-from dask_rff.engine.checkpoints.provenance import digest
+from dask_rff.engine.checkpoints.provenance import additive_digest, digest
 from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
@@ -132,5 +132,4 @@ def _affordable_passes(seconds_per_pass: float, time_budget: TimeBudget) -> int:
 
 
 def _digest(block: BinnedBlock) -> int:
-    """Return 128 bits of the block's digest as an integer, so that those of blocks can be added."""
-    return int(digest(*block)[:32], 16)
+    return additive_digest(*block)

@@ -217,13 +217,14 @@ def input_fingerprint(original: Source, source: Source, end_rows: Matrix) -> lis
 
 
 def rows_digest(input_names: list[str], rows: Rows) -> int:
-    """Return a digest of one span's position and its values of the named inputs.
-
-    It is an integer so that the digests of several spans can be added, in any grouping.
-    """
+    """Return the `additive_digest` of one span's position and its values of the named inputs."""
     inputs = {"X": rows.X, "y": rows.y, "sample_weight": rows.weights}
-    hex_digest = digest(rows.start, *(on_host(inputs[name]) for name in input_names))
-    return int(hex_digest[:_N_DIGEST_DIGITS], base=16)
+    return additive_digest(rows.start, *(on_host(inputs[name]) for name in input_names))
+
+
+def additive_digest(*values: object) -> int:
+    """Return a `digest` as an integer, so that those of several spans add up in any grouping."""
+    return int(digest(*values)[:_N_DIGEST_DIGITS], base=16)
 
 
 def digest(*values: object) -> str:

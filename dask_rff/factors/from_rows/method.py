@@ -19,7 +19,7 @@ from typing import ClassVar
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from dask_rff.engine.checkpoints.provenance import digest
+from dask_rff.engine.checkpoints.provenance import additive_digest, digest
 from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
@@ -65,9 +65,6 @@ _TASK_FACTOR_COPIES = 4
 # and how many copies of each of their rows of input.
 _DRIVER_ROW_COPIES = 5
 _TASK_ROW_COPIES = 3
-
-# The hexadecimal digits of a span's digest that are used: 128 bits.
-_N_DIGEST_DIGITS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -342,5 +339,4 @@ def _to_block(is_poisson: bool, feature_map: FeatureMap | None, rows: Rows) -> B
 def _digest_span(rows: Rows) -> int:
     """Hash the rows of one task. By the sum of these, a checkpoint recognises its data."""
     y = Observations.of(rows.y, as_counts=True).values
-    hexadecimal = digest(rows.start, rows.X, y.data, y.indices, y.indptr, rows.weights)
-    return int(hexadecimal[:_N_DIGEST_DIGITS], 16)
+    return additive_digest(rows.start, rows.X, y.data, y.indices, y.indptr, rows.weights)

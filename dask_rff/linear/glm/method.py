@@ -24,7 +24,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
 from dask_rff.engine.cache import cached
-from dask_rff.engine.checkpoints.provenance import digest
+from dask_rff.engine.checkpoints.provenance import additive_digest, digest
 from dask_rff.engine.passes import count_rows
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
@@ -63,8 +63,6 @@ _HYPERPARAMETER_PURPOSE = "hyperparameters"
 _INTEGER_PRECISIONS = ("int16", "int8")
 # A smaller `tol` needs float64, as in `float32_gradient_suffices`.
 _MIN_TOL_FOR_ROUNDING = 1e-5
-# The hexadecimal digits that are kept of each span's hash, which make 128 bits.
-_DIGEST_LENGTH = 32
 
 
 def choose_method(job: Job, problem: GLMProblem) -> tuple[Job, "OnePassMethod | GradientMethod"]:
@@ -286,14 +284,14 @@ def _summarise_span(span_rows: TrainingRows, *, with_digest: bool) -> TargetSumm
     """Summarise one span's y. `with_digest` adds a hash of its rows, which merging sums up."""
     if not with_digest:
         return TargetSummary.of(span_rows)
-    hexadecimal = digest(
+    span_digest = additive_digest(
         span_rows.start,
         on_host(span_rows.X),
         span_rows.y,
         repr(span_rows.classes),
         span_rows.weights,
     )
-    return TargetSummary.of(span_rows, int(hexadecimal[:_DIGEST_LENGTH], base=16))
+    return TargetSummary.of(span_rows, span_digest)
 
 
 @dataclass(frozen=True, eq=False)
