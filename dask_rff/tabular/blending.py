@@ -33,7 +33,8 @@ def blend_shares(scores: Array, Y: Array, weights: Array, loss: Loss) -> Array:
     def objective(shares: Array) -> tuple[float, Array]:
         blend = np.tensordot(shares, scores, axes=1)
         gradients = weights[:, None] * loss.gradient(Y, blend)
-        return weights @ row_losses(shares) / unit, np.tensordot(scores, gradients, axes=2) / unit
+        mean_loss = weights @ loss.value(Y, blend).sum(axis=1)
+        return mean_loss / unit, np.tensordot(scores, gradients, axes=2) / unit
 
     shares = scipy.optimize.minimize(
         objective,

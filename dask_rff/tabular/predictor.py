@@ -12,7 +12,6 @@ from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.utils.arrays import Array, Matrix
-from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 
@@ -29,8 +28,6 @@ class TabularPredictor(Predictor):
     cells: Cells
     # Gives the scores of rows after the last training date, if the table has dates.
     forecast: Forecast | None
-
-    __getstate__ = state_without_caches
 
     def scores(self, X: Matrix) -> Array:
         scores = self._scores_without_forecast(X)

@@ -51,7 +51,7 @@ def test_a_sparse_design_gives_the_ridge_solution():
     )
     expected = Ridge(2.0, fit_intercept=False).fit(sparse.toarray(), SIGNAL).coef_
     np.testing.assert_allclose(
-        objective.minimise(np.zeros((1, 12)), 1e-8, 50)[0], expected, atol=1e-6
+        objective.minimise(np.zeros((1, 12)), 1e-8, 50).coef[0], expected, atol=1e-6
     )
 
 
@@ -61,4 +61,4 @@ def test_a_last_step_that_overshoots_is_not_taken():
     objective = DesignMatrixObjective(
         ones, 1e-4 * ones, np.ones(1), Squared(), np.zeros_like, partial(np.multiply, 100)
     )
-    assert objective.minimise(0 * ones, 0.01, 5).item() == 0
+    assert objective.minimise(0 * ones, 0.01, 5).coef.item() == 0

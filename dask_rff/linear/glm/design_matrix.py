@@ -9,6 +9,7 @@ is a column of ones.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,14 @@ from dask_rff.utils.arrays import Array, Matrix
 
 # The solver divides by the total Hessian, which underflows where every row is fitted perfectly.
 _MIN_TOTAL_HESSIAN = 1e-30
+
+
+class Solution(NamedTuple):
+    """Coefficients (P×D), with their scores (n×P) and the value of the objective."""
+
+    coef: Array
+    scores: Array
+    value: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +57,18 @@ class DesignMatrixObjective:
 
     def minimise(
         self, start: Array, tol: float, max_gradients: int, memory: int = DEFAULT_HISTORY_SIZE
-    ) -> Array:
+    ) -> Solution:
         """Return the best coefficients that `minimise_lbfgs` finds from `start`.
 
         A preconditioner that leaves out rows of small weighted Hessian can make the solver's last,
         unchecked step overshoot on them. Here an evaluation is cheap, so that step is checked too.
         """
         result = minimise_lbfgs(self, start, tol, max_gradients, memory)
-        candidates = result.last_accepted_point, result.point
-        return min(candidates, key=lambda coef: self.value(coef, self.scores(coef)))
+        candidates = []
+        for coef in (result.last_accepted_point, result.point):
+            scores = self.scores(coef)
+            candidates.append(Solution(coef, scores, self.value(coef, scores)))
+        return min(candidates, key=lambda candidate: candidate.value)
 
     def scores(self, coef: Array) -> Array:
         """Return the linear predictor (n×P) in float64."""

@@ -161,4 +161,4 @@ class _WordGLM:
         score_scale = self.Y.std() if self.loss.is_quadratic else 1.0
         start = np.zeros((self.Y.shape[1], Z.shape[1]))
         tolerance = _RELATIVE_TOLERANCE * score_scale
-        return objective.minimise(start, tolerance, _MAX_GRADIENTS, _LBFGS_MEMORY).T
+        return objective.minimise(start, tolerance, _MAX_GRADIENTS, _LBFGS_MEMORY).coef.T

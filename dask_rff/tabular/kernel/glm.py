@@ -103,9 +103,8 @@ def fit_kernel_glm(
         objective = DesignMatrixObjective(Z, Y, weights, loss, ridge, inverse_hessian)
 
         value_before = objective.value(coef, scores)
-        coef = objective.minimise(coef, _SCORE_TOLERANCE, _MAX_GRADIENTS)
-        scores = objective.scores(coef)
-        relative_gain = 1 - objective.value(coef, scores) / max(value_before, 1e-300)
+        coef, scores, value = objective.minimise(coef, _SCORE_TOLERANCE, _MAX_GRADIENTS)
+        relative_gain = 1 - value / max(value_before, 1e-300)
         gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
 
         # MacKay's update: the noise variance, over the mean square of the effective coefficients.
@@ -157,7 +156,7 @@ def update_kernel_glm(
 
     preconditioner = FactorisedHessian.of(cross_products, penalty)
     objective = DesignMatrixObjective(Z, Y, weights, loss, penalty_gradient, preconditioner, scores)
-    return objective.minimise(no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS)
+    return objective.minimise(no_change, _SCORE_TOLERANCE, 2 * _MAX_GRADIENTS).coef
 
 
 def _weighted_derivatives(
