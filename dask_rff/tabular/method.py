@@ -61,7 +61,7 @@ _ROWS_PER_CLASS = 20
 _ROWS_PER_SECOND = 30_000
 # The sample of given validation rows is at most a quarter as large.
 _TRAINING_ROWS_PER_VALIDATION_ROW = 4
-# The driver's memory, from benchmarks/tuning.py: for each encoded number of the sample, and for
+# Rough estimates of the driver's memory: for each encoded number of the sample, and for
 # the kernel's features and matrices, by the row and at most.
 _BYTES_PER_ENTRY = 28
 _KERNEL_BYTES_PER_ROW = 3e4

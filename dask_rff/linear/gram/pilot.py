@@ -210,7 +210,8 @@ class Pilot:
     def _fits_almost_exactly(self) -> bool:
         """Whether some output is predicted so well that rounding would swamp its residuals."""
         baseline_errors, errors = self._validation_errors(_INTERPOLATING_PENALTY)
-        # A fit to so few rows is poor at the edges of the data, which the median overlooks.
+        # A fit to the small subsample has large errors at the edges of the data, which a fit to
+        # all rows will not have. The median error is robust to them.
         baseline_error = np.median(baseline_errors, axis=0)
         return bool((np.median(errors, axis=0) < _MIN_RELATIVE_RESIDUAL * baseline_error).any())
 

@@ -88,7 +88,7 @@ class Box:
         mantissa, exponent = np.frexp(np.pi / 2 / max_frequencies)
         short_mantissa = np.floor(2**_SPACING_BITS * mantissa) / 2**_SPACING_BITS
         spacing = np.ldexp(short_mantissa, exponent)
-        # For so few columns, this is much faster than a reduction along axis 0.
+        # With at most three columns, one reduction for each is much faster than X.min(axis=0).
         low = np.array([column.min() for column in X.T], dtype=float)
         high = np.array([column.max() for column in X.T], dtype=float)
         return cls.covering(spacing, low, high)
