@@ -4,6 +4,7 @@ import os
 
 SECTIONS = [
     "boosting",
+    "long_tables",
     "tuning",
     "jobs",
     "speed",

@@ -10,7 +10,7 @@ from benchmarks.tools import header, row
 # Each job, with the tasks and the number of them after which a fault comes.
 JOBS = {
     "summary": ("rff-gram", 9),
-    "self_tuning": ("rff-gradient", 18),
+    "self_tuning": ("rff-region", 2),
     "poisson_nmf": ("rff-factors", 40),
     "prediction": ("rff-write", 6),
 }

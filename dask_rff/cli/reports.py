@@ -58,13 +58,14 @@ def describe(subject: da.Array | rff.Gram | BaseEstimator) -> Report:
 
 
 def _describe_self_tuning(model: rff.AutoKernelRegressor | rff.AutoKernelClassifier) -> Report:
-    """Return the report on the model that was chosen, with its grids and its held-out scores."""
+    """Return the report on the model that was chosen, with its grids, layers and held-out scores."""
     report = describe(model.best_estimator_)
     report["type"] = type(model).__name__
     report["model"] = type(model.best_estimator_).__name__
     if getattr(model, "cut_short_", None):
         report["cut_short"] = model.cut_short_
     report["grids"] = model.grids_["columns"][:_N_LISTED_GRIDS].tolist() or "none"
+    report["layers"] = model.layers_["kind"].tolist() or "none"
     report["validation"] = model.validation_
     return report
 

@@ -6,7 +6,7 @@ make many passes, and use `cached` to keep each span's encoded rows or features 
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -42,19 +42,28 @@ class Cache:
     # On a cluster, futures of the entries. Otherwise the entries themselves, whose arrays may have
     # been spilled to a file.
     entries: list[DataNode] | list[Future[Entry]]
+    # Further items of each span, which `extended` has derived. They follow those of its entry.
+    extensions: list[DataNode] | list[Future[Entry]] | None = None
+    is_spilled: bool = False
+
+    def span_entries(self) -> list[List]:
+        """Return for each span the argument that a task hands to `call_on_entries`."""
+        if self.extensions is None:
+            return [List(entry) for entry in self.entries]
+        return [List(*pair) for pair in zip(self.entries, self.extensions, strict=True)]
 
     def span_tasks(
-        self, function: Callable[[Any], object], task_size: TaskSize, step: str
+        self, function: Callable[[Any], object], task_size: TaskSize | None, step: str
     ) -> SpanTasks:
         """Return a task for each entry, which calls the function on a list of the entry's items.
 
         This mirrors `Dataset.span_tasks`. `task_size` has no effect, as the spans are fixed.
         """
         name = task_name(step)
-        shared_function = DataNode(task_name("map"), partial(_call_on_entry, function))
+        shared_function = DataNode(task_name("map"), partial(call_on_entries, function))
         tasks = [
-            Task((name, index), call_shared, TaskRef(shared_function.key), entry)
-            for index, entry in enumerate(self.entries)
+            Task((name, index), call_shared, TaskRef(shared_function.key), entries)
+            for index, entries in enumerate(self.span_entries())
         ]
         return SpanTasks(Graph([shared_function]), tasks, steps={task.key: None for task in tasks})
 
@@ -81,14 +90,38 @@ def cached(
             yield cache
         return
 
+    is_spilled = dataset.X.shape[0] * row_bytes > MAX_BYTES_IN_MEMORY
     with ExitStack() as stack:
-        if dataset.X.shape[0] * row_bytes > MAX_BYTES_IN_MEMORY:
+        if is_spilled:
             spill_file = SpillFile(stack.enter_context(scratch_file()))
             derive = partial(_derive_and_spill, derive, spill_file)
             if get_scheduler() is dask.multiprocessing.get:
                 # The file has no name, so other processes cannot open it.
                 stack.enter_context(dask.config.set(scheduler="threads"))
-        yield _cache_locally(dataset.span_tasks(derive, size, step), runner, step)
+        cache = _cache_locally(dataset.span_tasks(derive, size, step), runner, step)
+        yield replace(cache, is_spilled=is_spilled)
+
+
+@contextmanager
+def extended(
+    cache: Cache, derive: Callable[[list[Any]], Entry], runner: Runner, step: str
+) -> Iterator[Cache]:
+    """Yield the cache with `derive(items)` as each span's extension, in place of any earlier one.
+
+    `derive` sees that earlier extension. So a value for each row can change from pass to pass,
+    while the entries are neither copied nor written again. On exit, the extension is freed.
+    """
+    client = active_client()
+    with ExitStack() as stack:
+        if cache.is_spilled:
+            spill_file = SpillFile(stack.enter_context(scratch_file()))
+            derive = partial(_derive_and_spill, derive, spill_file)
+        span_tasks = cache.span_tasks(derive, None, step)
+        if client is None:
+            derived = _cache_locally(span_tasks, runner, step)
+        else:
+            derived = stack.enter_context(_cached_on_workers(client, span_tasks, runner, step))
+        yield replace(cache, extensions=derived.entries)
 
 
 @contextmanager
@@ -113,7 +146,7 @@ def _cache_locally(span_tasks: SpanTasks, runner: Runner, step: str) -> Cache:
     return Cache([DataNode(None, entry) for entry in entries])
 
 
-def _derive_and_spill(derive: Callable[[Rows], Entry], spill_file: SpillFile, rows: Rows) -> Entry:
+def _derive_and_spill(derive: Callable[[T], Entry], spill_file: SpillFile, rows: T) -> Entry:
     """Return `derive(rows)` with each non-empty array replaced by its place in the file."""
     return tuple(
         spill_file.write(item) if isinstance(item, np.ndarray) and item.size else item
@@ -121,7 +154,8 @@ def _derive_and_spill(derive: Callable[[Rows], Entry], spill_file: SpillFile, ro
     )
 
 
-def _call_on_entry(function: Callable[[list[object]], T], entry: Entry) -> T:
-    """Call the function on an entry's items, after mapping any spilled arrays into memory."""
-    items = [item.read() if isinstance(item, SpilledArray) else item for item in entry]
+def call_on_entries(function: Callable[[list[Any]], T], entries: list[Entry]) -> T:
+    """Call the function on a span's items, after mapping any spilled arrays into memory."""
+    stored = [item for entry in entries for item in entry]
+    items = [item.read() if isinstance(item, SpilledArray) else item for item in stored]
     return call_with_one_blas_thread(function, items)

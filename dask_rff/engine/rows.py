@@ -49,6 +49,8 @@ class Rows:
     folds: Matrix = None
     # The number of the first row in the whole input, if the lengths of the chunks are known.
     start: int | None = None
+    # X before any encoding, if these are the rows of a span.
+    raw_X: Matrix = None
 
     def weights_or_ones(self) -> Array:
         return np.ones(self.X.shape[0]) if self.weights is None else self.weights
@@ -116,7 +118,7 @@ class RowFunction(Generic[T]):
         """Return the inputs as `Rows`, or raise a `RowError` for a bad value in X or weights."""
         X = self._prepare_X(inputs["X"], first_row) if "X" in inputs else None
         weights = checked_weights(inputs["sample_weight"]) if "sample_weight" in inputs else None
-        return Rows(X, inputs.get("y"), weights, inputs.get("folds"), first_row)
+        return Rows(X, inputs.get("y"), weights, inputs.get("folds"), first_row, inputs.get("X"))
 
     def _prepare_X(self, X: Matrix, first_row: int | None) -> Matrix:
         """Return X as finite numbers: encoded if it is a raw table, and otherwise just checked."""

@@ -146,12 +146,14 @@ def progress_bar(progress: Progress, label: str, steps: Steps) -> Iterator[Calla
 
 
 @contextmanager
-def pass_counter(progress: Progress, label: str) -> Iterator[Callable[[str], None]]:
+def pass_counter(
+    progress: Progress, label: str, unit: str = " passes"
+) -> Iterator[Callable[[str], None]]:
     """Show a count of passes whose total is unknown, as for an iterative solver.
 
     Yields a function to call after each pass, with a remark to display, such as the current loss.
     """
-    with _new_bar(progress, label, unit=" passes") as bar:
+    with _new_bar(progress, label, unit) as bar:
 
         def report_pass(remark: str) -> None:
             bar.set_postfix_str(remark, refresh=False)

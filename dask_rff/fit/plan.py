@@ -53,6 +53,9 @@ class Plan:
         Bytes that the pass adds to one worker, and that the solve adds to the driver.
     peak_memory : int
         Bytes of the calling process at its largest, including what it holds already.
+    max_layers_size : int or None
+        For a self-tuning model whose table may be longer than its sample, the most bytes that
+        its regional layers can add to the model. Otherwise None.
     """
 
     n_samples: int | None
@@ -68,6 +71,7 @@ class Plan:
     worker_memory: int
     driver_memory: int
     peak_memory: int
+    max_layers_size: int | None = None
 
     @classmethod
     def of(
@@ -122,7 +126,7 @@ class Plan:
     def _table_rows(self) -> dict[str, str]:
         """Return the label and the text of each line of the displayed table."""
         place = f"on each of {self.n_workers:,} workers" if self.n_workers else "in a process"
-        return {
+        table = {
             "rows": _format_count(self.n_samples),
             "features": f"{self.n_components:,}, {describe_route(self.method, self.precision)}",
             "blocks": f"{_format_count(self.n_blocks)}, of up to {self.block_size:,} rows",
@@ -132,6 +136,9 @@ class Plan:
             "driver memory": format_bytes(self.driver_memory),
             "peak memory": f"{format_bytes(self.peak_memory)} in this process",
         }
+        if self.max_layers_size is not None:
+            table["layers"] = f"up to {format_bytes(self.max_layers_size)} of the model"
+        return table
 
 
 def _format_count(count: int | None) -> str:

@@ -85,6 +85,7 @@ def _to_format_4(node: dict[str, Any]) -> None:
         fields["settled"] = "month-year" if fields["kind"] == "date" else "gap"
     if node["kind"] == "predictor" and fields["cells"] is not None:
         node["kind"] = "tabular_predictor"
+        fields["layers"] = None
     if node["kind"] == "predictor":
         # Only a model with cells could have a forecast.
         del fields["cells"], fields["forecast"]

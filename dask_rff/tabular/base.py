@@ -38,7 +38,7 @@ from dask_rff.tabular.intervals.predictor import IntervalModel
 from dask_rff.tabular.method import SelfTuning
 from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.partial_fit import PartialFit
-from dask_rff.tabular.report import grid_table, importance_shares, summary_facts
+from dask_rff.tabular.report import grid_table, importance_shares, layer_table, summary_facts
 from dask_rff.tabular.split import SplitKind
 from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils import arguments
@@ -81,7 +81,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         validation: tuple[Data, Data] | None = None,
         checkpoint: object = None,
     ) -> Self:
-        """Choose a model on a sample of up to 500,000 rows, and update it by passes over others.
+        """Fit a table of up to 500,000 rows in memory, and a longer one region by region.
 
         Parameters
         ----------
@@ -93,7 +93,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         validation : pair of X and y, optional
             Choose on these rows, which are not fitted. Give at most one of these three.
         checkpoint : path or URL, optional
-            A folder from which the passes resume. The fit of the sample is repeated.
+            A folder from which the layers resume. The fit of the sample is repeated.
 
         Returns
         -------
@@ -143,6 +143,10 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
     @property
     def grids_(self) -> pd.DataFrame:
         return grid_table(self._best._predictor, self._best.features_.encoder_.report_.index)
+
+    @property
+    def layers_(self) -> pd.DataFrame:
+        return layer_table(self._best._predictor)
 
     @abstractmethod
     def _make_best_estimator(

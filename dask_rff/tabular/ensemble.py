@@ -20,11 +20,11 @@ from dask_rff.fit.losses import Loss
 from dask_rff.tabular.blending import blend_shares
 from dask_rff.tabular.cells.axes import Axes
 from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, BoostingRun, boost
-from dask_rff.tabular.cells.predictor import Cells
+from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
 from dask_rff.tabular.cells.refit import RefittedCells
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.kernel.glm import KernelFit, fit_kernel_glm
-from dask_rff.tabular.kernel.selection import Kernel
+from dask_rff.tabular.kernel.selection import Kernel, max_kernel_rows
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.schedule import Member, Schedule, plan_schedule, rough_schedule
 from dask_rff.tabular.split import Split
@@ -64,7 +64,7 @@ class Ensemble:
 
     def __call__(self, X: Array) -> Array:
         """Return the scores (n×P) of encoded rows."""
-        return self.kernel.design_matrix(X) @ self.coef.T + self.cells(X)
+        return self.kernel.scores(X, self.coef) + self.cells(X)
 
 
 class _KernelScores(NamedTuple):
@@ -73,7 +73,9 @@ class _KernelScores(NamedTuple):
     fit: KernelFit
     # The best constant (P), which a member without the kernel starts from.
     constant: Array
-    # For each fold, n×P: every row's score from a fit without that row, or without its fold.
+    # n×P: every row's score from a fit without that row.
+    out_of_sample: Array
+    # For each fold, the same or else the scores from a fit without that fold.
     by_fold: list[Array]
 
     def shrunk(self, scores: Array, kernel_share: float) -> Array:
@@ -87,17 +89,17 @@ class EnsembleFitter:
     encoding: CodedEncoding
     # The loss of the transformed targets.
     loss: Loss
-    # The room for the grids' cells times outputs.
-    max_cells: int
     seed: int
     budget: TimeBudget
+    # Whether layers will go on from this fit with many more rows, so that it need not be fine.
+    is_lean: bool = False
     # Is told the name of each step, for the progress display.
     report: Callable[[str], None] = lambda step: None
 
     def fit(self, split: Split, n_components: int | None) -> Ensemble:
         """Return the model for these rows, with `n_components` landmarks unless that is None."""
         n_columns = len(self.encoding.columns)
-        schedule = plan_schedule(split, n_columns, self.loss, self.budget)
+        schedule = plan_schedule(split, n_columns, self.loss, self.budget, self.is_lean)
         self.report("length scales")
         kernel = Kernel.learn(
             split.rows[split.training],
@@ -149,31 +151,18 @@ class EnsembleFitter:
 
     def _fit_kernel(self, split: Split, kernel: Kernel, weights: Array) -> _KernelScores:
         """Fit the kernel GLM to the training rows, and score every row out of sample."""
-        rows = split.rows
-        Z = kernel.design_matrix(rows.X)
-
-        def fit_and_score(
-            Z: Array, penalty: float, training: Array | slice
-        ) -> tuple[KernelFit, Array]:
-            Y = rows.Y[training]
-            fit = fit_kernel_glm(
-                Z[training], Y, weights[training], self.loss, penalty, map_in_threads
-            )
-            scores = (Z @ fit.coef.T.astype(Z.dtype)).astype(float)
-            scores[training] = fit.leave_one_out_scores
-            return fit, scores
+        rows = replace(split.rows, weights=weights)
 
         def scores_without(fold: list[int]) -> Array:
-            return fit_and_score(Z, kernel.initial_penalty, split.rows_outside(fold))[1]
+            return self._fit_and_score(kernel, rows, split.rows_outside(fold))[1]
 
         def scores_with_new_length_scales(fold: list[int]) -> Array:
             training = split.rows_outside(fold)
             ranks = self.encoding.plain.ranks
-            relearnt = Kernel.learn(rows[training], ranks, self.loss, len(kernel.landmarks))
-            fold_Z = relearnt.design_matrix(rows.X)
-            return fit_and_score(fold_Z, relearnt.initial_penalty, training)[1]
+            relearnt = Kernel.learn(split.rows[training], ranks, self.loss, len(kernel.landmarks))
+            return self._fit_and_score(relearnt, rows, training)[1]
 
-        fit, scores = fit_and_score(Z, kernel.initial_penalty, split.training)
+        fit, scores = self._fit_and_score(kernel, rows, np.arange(split.training.stop))
         if len(split.folds) > 1 and _length_scales_overfit(len(rows), len(kernel.lengths)):
             by_fold = map_in_threads(scores_with_new_length_scales, split.folds)
         elif split.kind in ("random", "given"):
@@ -182,7 +171,29 @@ class EnsembleFitter:
             # Leaving one row out would keep the rest of its group, or later rows, in the fit.
             by_fold = [scores_without(fold) for fold in split.folds]
         constant = self.loss.best_constant(rows.Y[split.training], weights[split.training])
-        return _KernelScores(fit, constant, by_fold)
+        return _KernelScores(fit, constant, scores, by_fold)
+
+    def _fit_and_score(
+        self, kernel: Kernel, rows: EncodedRows, training: Array
+    ) -> tuple[KernelFit, Array]:
+        """Fit as many of the `training` rows as fit in memory, and score all rows out of sample."""
+        weights = rows.weights[training]
+        max_rows = max_kernel_rows(len(kernel.landmarks))
+        if len(training) > max_rows:
+            drawn, weights = rows[training].weighted_subsample(max_rows)
+            training = training[drawn]
+            weights /= weights.mean()
+        Z = kernel.design_matrix(rows.X[training])
+        fit = fit_kernel_glm(
+            Z, rows.Y[training], weights, self.loss, kernel.initial_penalty, map_in_threads
+        )
+        del Z
+        scores = np.empty(rows.Y.shape)
+        scores[training] = fit.leave_one_out_scores
+        others = np.setdiff1d(np.arange(len(rows)), training)
+        if len(others):
+            scores[others] = kernel.scores(rows.X[others], fit.coef)
+        return fit, scores
 
     def _bin(self, split: Split, weights: Array) -> tuple[BinnedRows, list[BinnedRows]]:
         """Return the binned rows of the final model, and those of each fold.
@@ -223,7 +234,7 @@ class EnsembleFitter:
                 max_rounds=schedule.pace.max_rounds,
                 max_proposals=schedule.pace.max_proposals,
                 depth=member.depth,
-                max_cells=self.max_cells // n_runs_with_grids if member.has_grids else 0,
+                max_cells=MAX_CELLS // n_runs_with_grids if member.has_grids else 0,
                 is_out_of_time=is_out_of_time,
             )
             initial_scores = kernel_scores.shrunk(kernel_scores.by_fold[fold], member.kernel_share)
@@ -261,14 +272,10 @@ def _refit(
     kernel_scores: _KernelScores,
 ) -> RefittedCells:
     """Refit every run on all training rows, and add them up. A member's folds split its share."""
-    leave_one_out_scores = kernel_scores.fit.leave_one_out_scores
-    n_given_rows = len(data.Y) - len(leave_one_out_scores)
-    # Given validation rows lie in no block of `data`, so their scores have no effect.
-    scores = np.pad(leave_one_out_scores, ((0, n_given_rows), (0, 0)))
 
     def refit(task: tuple[Member, BoostingRun, float]) -> RefittedCells:
         member, run, weight = task
-        initial_scores = kernel_scores.shrunk(scores, member.kernel_share)
+        initial_scores = kernel_scores.shrunk(kernel_scores.out_of_sample, member.kernel_share)
         return RefittedCells.of_run(data, run, initial_scores, weight)
 
     tasks = [

@@ -25,8 +25,8 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
     """Kernel regression that tunes itself: a raw table goes in, and no setting is needed.
 
     The model is a smooth Matérn kernel with a length scale for each column, plus sparse trees and
-    grids that are chosen on its residuals. Both are learnt on a sample of up to 500,000 rows. Any
-    other rows are read once more, and update the grids in up to nine passes out of core.
+    grids that are chosen on its residuals. A table of up to 500,000 rows is fitted in memory. A
+    longer one is cut into regions, and Dask's workers fit kernels and trees to all rows of each.
 
     Parameters
     ----------
@@ -51,6 +51,8 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         those of the smooth part, so a refit has no trees or grids.
     grids_ : pandas.DataFrame
         The `columns` that grids cut, their number of `cells`, and their `share` of the grids' gain.
+    layers_ : pandas.DataFrame
+        The `kind` of each regional layer, its number of `regions`, and its `bytes`.
     feature_importances_ : array of p
         Each input column's share of `importance` on the sample.
     validation_ : dict
@@ -196,7 +198,7 @@ class AutoKernelClassifier(ClassifierMixin, AutoModel):
     classes_ : array of labels
     held_out_ : pandas.DataFrame
         The label `y`, each `probability_<class>` and the `weight` of rows that were held out.
-    held_out_summary_, feature_importances_, grids_, validation_, cut_short_
+    held_out_summary_, feature_importances_, grids_, layers_, validation_, cut_short_
         As for `AutoKernelRegressor`. The summary's outputs are the classes' 0/1 indicators.
 
     Examples

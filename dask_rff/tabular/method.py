@@ -1,18 +1,19 @@
 """The steps of a self-tuning fit, as `fit/pipeline.py` runs them. Start reading here.
 
-On a sample of up to 500,000 rows, on the driver:
+On a sample, which for a short table is all of it, on the driver:
 
 1. `preparation.py` finishes the encoding and transforms the targets.
 2. `split.py` says which rows are held out.
 3. `ensemble.py` fits the kernel, the trees and the grids.
 4. `forecasts/` and `backtests.py` try the model on later dates and unseen categories.
-5. `intervals/` calibrates the prediction intervals.
 
-If the table has more rows, `remaining_rows.py` then updates the grids by passes over them.
+If the table has more rows, `regions/` then adds layers that are fitted on all of them, in tasks.
+Last, `intervals/` calibrates the prediction intervals.
 """
 
 import copy
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,6 @@ from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.tabular.backtests import Backtester
-from dask_rff.tabular.cells.predictor import MAX_CELLS
 from dask_rff.tabular.ensemble import Ensemble, EnsembleFitter
 from dask_rff.tabular.forecasts.missing_dates import MissingDateWeights
 from dask_rff.tabular.forecasts.predictor import Forecast
@@ -41,7 +41,9 @@ from dask_rff.tabular.preparation import (
     prepare_sample,
     read_validation_rows,
 )
-from dask_rff.tabular.remaining_rows import memory_budget, update_grids
+from dask_rff.tabular.regions.limits import MAX_TASK_ROWS, Limits
+from dask_rff.tabular.regions.predictor import MAX_BYTES as MAX_LAYER_BYTES
+from dask_rff.tabular.regions.start import add_layers
 from dask_rff.tabular.rows import EncodedRows, every_nth
 from dask_rff.tabular.split import Split
 from dask_rff.tabular.target_transform import ValidationReport
@@ -53,6 +55,10 @@ from dask_rff.utils.arrays import Array
 MAX_SAMPLE_ROWS = 500_000
 _MIN_SAMPLE_ROWS = 10_000
 _SAMPLE_ENTRIES = 2**25
+# A longer table has a smaller sample, since its layers do the rest for less, and on every worker.
+_LONG_TABLE_SAMPLE_ROWS = 100_000
+# Layers are chosen on rows that the sample lacks, so a table that has layers must have such rows.
+_MAX_SAMPLED_SHARE = 0.9
 # A column is taken to become this many. The encoder's own guess would vary with the file's types.
 _ASSUMED_WIDTH_PER_COLUMN = 4
 # Up to this many rows of every class are in the sample, however rare it is.
@@ -76,13 +82,19 @@ _MAX_HELD_OUT_SCORES = 2**16
 class TuningResult:
     """A fitted model, with what its estimator reports of the fit."""
 
-    job: Job
     model: TabularModel
     validation: ValidationReport
     held_out: HeldOutRows
-    # The ascending numbers of the sample's rows, and a few of those rows, encoded.
-    sampled_rows: Array
+    # A few of the sample's rows, encoded.
     probe_rows: Array
+
+
+class _SampleFit(NamedTuple):
+    sample: PreparedSample
+    # It holds the global model, and its backtests.
+    calibrator: IntervalCalibrator
+    probe_rows: Array
+    has_other_rows: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,73 +110,107 @@ class SelfTuning:
 
     def plan(self, job: Job) -> Plan:
         n_rows = job.dataset.n_rows
-        max_sampled = self._sample_size(job)
-        n_sampled = min(max_sampled, n_rows or max_sampled)
+        max_sampled = self._max_sampled(job)
+        n_sampled = self._n_sampled(job, n_rows or max_sampled)
         kernel_bytes = min(_MAX_KERNEL_BYTES, _KERNEL_BYTES_PER_ROW * n_sampled)
-        memory = memory_budget(job, _BYTES_PER_ENTRY * n_sampled * job.encoder.width + kernel_bytes)
+        driver_bytes = _BYTES_PER_ENTRY * n_sampled * job.encoder.width + kernel_bytes
+        has_layers = n_sampled != n_rows
+        # Until the sample has been read, each column is taken for an axis, and y for one output.
+        limits = Limits(n_rows or MAX_TASK_ROWS, job.dataset.X.shape[1], n_outputs=1)
+        memory = limits.memory_budget(job.dataset, driver_bytes, has_layers)
         if memory.shortfall:
             raise MemoryError(
                 f"Tuning on {n_sampled:,} rows {memory.shortfall}. Use fewer columns."
             )
-        plan = job.plan(memory, "float64", self.draws(job), reads=int(n_sampled != n_rows))
+        plan = job.plan(memory, "float64", self.draws(job), reads=int(has_layers))
         n_components = self.n_components or default_n_components(n_sampled, 1, self.loss)
-        return replace(plan, n_components=n_components)
+        layers_size = MAX_LAYER_BYTES if has_layers else None
+        return replace(plan, n_components=n_components, max_layers_size=layers_size)
 
     def draws(self, job: Job) -> list[RowDraw]:
         per_class = _ROWS_PER_CLASS if job.targets.labels else 0
         inputs = (*EVERY_INPUT, "folds")
-        size = self._sample_size(job)
+        # The table's length may be unknown yet. If it proves long, only a part of this is used.
+        size = self._max_sampled(job)
         return [RowDraw(size, self.seed, inputs, purpose="tuning", per_class=per_class)]
 
-    def fit_sample(self, job: Job, sample: Sample) -> TuningResult:
+    def fit_sample(self, job: Job, sample: Sample) -> _SampleFit:
         self._require_time_left()
         [draw] = self.draws(job)
+        n_rows = job.dataset.X.shape[0]
+        # Rows without weight or without a target are never drawn, and need no layers.
+        has_other_rows = n_rows > draw.size and len(sample.rows_by_seed[self.seed]) >= draw.size
+        if has_other_rows:
+            draw = replace(draw, size=self._n_sampled(job, n_rows))
         row_numbers = sample.row_numbers_of(draw)
         with locating_row_errors(row_numbers):
             raw = sample.raw(row_numbers, draw.names)
             prepared = prepare_sample(job, raw, row_numbers, self.loss, self.split)
             del raw
-        job, transform = prepared.job, prepared.transform
+        loss = prepared.transform.loss
         probe_rows = prepared.rows.X[:_PROBE_ROWS].copy()
         split = self._split(prepared, draw)
         training = split.rows[split.training]
-        # The split holds a sorted copy of the rows.
-        prepared = prepared._replace(rows=training)
+        if not has_other_rows:
+            # The split holds a sorted copy of the rows. Only layers need them in random order.
+            prepared = prepared._replace(rows=training)
 
-        # Rows beyond the sample will add cells of their own, so they get half of the room.
-        max_cells = MAX_CELLS if draw.size >= job.dataset.X.shape[0] else MAX_CELLS // 2
-        fitter = EnsembleFitter(
-            prepared.encoding, transform.loss, max_cells, self.seed, self.budget
-        )
+        is_lean = has_other_rows and n_rows > MAX_SAMPLE_ROWS
+        fitter = EnsembleFitter(prepared.encoding, loss, self.seed, self.budget, is_lean)
         with pass_counter(job.options.progress, "Tuning") as report:
             ensemble = self._fit_ensemble(replace(fitter, report=report), split)
-            report("forecasts and intervals")
+            report("backtests")
             backtester = Backtester(fitter, ensemble, training)
             backtest = choose_forecast(backtester, self.split.key_column)
             categories = [] if training.is_classification else backtester.unseen_categories()
-            if backtest is not None:
-                ensemble = self._with_forecast_scores(ensemble, backtest, transform.loss)
-            calibrator = IntervalCalibrator(ensemble, transform, training, backtest, categories)
-            intervals = tuple(calibrator.calibrate(i) for i in range(len(transform.bounds)))
+        if backtest is not None:
+            ensemble = self._with_forecast_scores(ensemble, backtest, loss)
+        calibrator = IntervalCalibrator(
+            ensemble, prepared.transform, training, backtest, categories
+        )
+        return _SampleFit(prepared, calibrator, probe_rows, has_other_rows)
 
+    def fit_all_rows(self, fit: _SampleFit) -> TuningResult:
+        """Add any layers, and then calibrate and score the finished model."""
+        calibrator = fit.calibrator
+        ensemble = calibrator.ensemble
+        transform = calibrator.transform
+        backtest = calibrator.forecast_backtest
+        training = calibrator.training_rows
         forecast = None if backtest is None else backtest.forecast
-        model = replace(_in_units_of_y(ensemble, forecast, prepared), interval_models=intervals)
+        model = _in_units_of_y(ensemble, forecast, fit.sample)
+        if fit.has_other_rows:
+            given = ensemble.held_out if self.split.kind == "given" else None
+            model, scored = add_layers(model, ensemble, fit.sample, given, self.seed, self.budget)
+            # The global model has seen other rows of the groups and periods that layers hold out,
+            # so for those splits only its own score is an honest one.
+            if scored is not None and self.split.kind in ("random", "given"):
+                ensemble = replace(ensemble, held_out=scored.rows, held_out_scores=scored.scores)
+                calibrator = replace(calibrator, ensemble=ensemble)
+
+        intervals = tuple(calibrator.calibrate(i) for i in range(len(transform.bounds)))
+        model = replace(model, interval_models=intervals)
+        rows = ensemble.held_out
         scores = ensemble.held_out_scores
-        validation = transform.validation_report(training, ensemble.held_out, scores, split.kind)
+        validation = transform.validation_report(training, rows, scores, self.split.kind)
         reported = every_nth(scores.size, _MAX_HELD_OUT_SCORES)
-        held_out = transform.held_out_rows(ensemble.held_out[reported], scores[reported])
-        return TuningResult(job, model, validation, held_out, np.sort(row_numbers), probe_rows)
+        held_out = transform.held_out_rows(rows[reported], scores[reported])
+        return TuningResult(model, validation, held_out, fit.probe_rows)
 
-    def fit_all_rows(self, result: TuningResult) -> TuningResult:
-        if len(result.sampled_rows) < self._sample_size(result.job):
-            return result
-        model = update_grids(result.job, result.model, result.sampled_rows, self.budget)
-        return replace(result, model=model)
-
-    def _sample_size(self, job: Job) -> int:
+    def _max_sampled(self, job: Job) -> int:
+        """Return the most rows that a table can have and be fitted wholly in memory."""
         by_memory = _SAMPLE_ENTRIES // (_ASSUMED_WIDTH_PER_COLUMN * job.dataset.X.shape[1])
         by_time = _ROWS_PER_SECOND * self.budget.limit
         return int(min(max(min(by_memory, by_time), _MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS))
+
+    def _n_sampled(self, job: Job, n_rows: int) -> int:
+        """Return the number of rows that the global model is fitted on."""
+        max_sampled = self._max_sampled(job)
+        if n_rows <= max_sampled:
+            return n_rows
+        if n_rows > MAX_SAMPLE_ROWS:
+            max_sampled = min(max_sampled, _LONG_TABLE_SAMPLE_ROWS)
+        return min(max_sampled, int(_MAX_SAMPLED_SHARE * n_rows))
 
     def _require_time_left(self) -> None:
         limit = self.budget.limit

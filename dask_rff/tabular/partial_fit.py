@@ -1,9 +1,9 @@
 """The steps of `partial_fit`: a self-tuned model takes new rows, and keeps its hyperparameters.
 
 The kernel and the grids each move as far as the new rows outweigh the earlier ones, and the trees
-stay as they are. Rows after the last training date first correct the forecast, and then count at
-the dates from which it is taken. A new category, which the kernel would mistake for others, gets
-its effect from a grid of its own.
+and layers stay as they are. Rows after the last training date first correct the forecast, and then
+count at the dates from which it is taken. A new category, which the kernel would mistake for
+others, gets its effect from a grid of its own.
 """
 
 import copy
@@ -22,13 +22,12 @@ from dask_rff.fit.losses import ClippedLink
 from dask_rff.numerics.moments import require_weight
 from dask_rff.tabular.cells.update import add_empty_grid
 from dask_rff.tabular.forecasts.update import with_corrected_forecast
+from dask_rff.tabular.grid_passes import memory_budget, update_grids
 from dask_rff.tabular.kernel.glm import design_matrix, update_kernel_glm
 from dask_rff.tabular.kernel.selection import MAX_DESIGN_ENTRIES, ROWS_PER_LANDMARK
 from dask_rff.tabular.model import TabularModel
-from dask_rff.tabular.remaining_rows import memory_budget, update_grids
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.target_transform import widened_range
-from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 
 # The sample of the new rows has at most this many encoded numbers, or 270 MB.
@@ -81,8 +80,7 @@ class PartialFit:
         return _KernelUpdated(job, model)
 
     def fit_all_rows(self, updated: _KernelUpdated) -> TabularModel:
-        no_rows = np.empty(0, int)
-        return update_grids(updated.job, updated.model, no_rows, TimeBudget())
+        return update_grids(updated.job, updated.model)
 
 
 def _with_grids_for_new_categories(model: TabularModel, X: Array) -> tuple[TabularModel, Array]:

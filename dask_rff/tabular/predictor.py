@@ -11,14 +11,15 @@ from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.forecasts.predictor import Forecast
+from dask_rff.tabular.regions.predictor import Layers
 from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.saved import saved_as
 
 
-@saved_as("tabular_predictor", "cells forecast")
+@saved_as("tabular_predictor", "cells forecast layers")
 @dataclass(frozen=True, eq=False)
 class TabularPredictor(Predictor):
-    """score(u) = z(u) coef' + intercept + cells(u), for an encoded row u.
+    """score(u) = z(u) coef' + intercept + cells(u) + layers(u), for an encoded row u.
 
     The first two terms are the kernel's, as in any `Predictor`. It sees only the encoder's own
     columns. The trees and grids of `cells` also see the codes that follow them.
@@ -28,6 +29,8 @@ class TabularPredictor(Predictor):
     cells: Cells
     # Gives the scores of rows after the last training date, if the table has dates.
     forecast: Forecast | None
+    # Regional kernels and trees, if the table was longer than its sample and they helped.
+    layers: Layers | None = None
 
     def scores(self, X: Matrix) -> Array:
         scores = self._scores_without_forecast(X)
@@ -53,6 +56,10 @@ class TabularPredictor(Predictor):
 
     def _scores_without_forecast(self, X: Array) -> Array:
         scores = self.kernel_scores(X)
+        binned = self.cells.axes(X)
         # Of two classes, only the second has cells.
-        scores[:, -self.cells.n_outputs :] += self.cells(X)
+        fitted_scores = scores[:, -self.cells.n_outputs :]
+        fitted_scores += self.cells.scores_of_bins(binned)
+        if self.layers is not None:
+            fitted_scores += self.layers.scores(X, binned)
         return scores

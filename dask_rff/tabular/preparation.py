@@ -6,7 +6,7 @@ larger sample: numeric ids as categories, models of free text, and the codes of 
 
 import copy
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -54,10 +54,37 @@ class SplitRequest:
     key_column: int | None = None
     # The rows of `validation=`, for the kind "given".
     validation: Dataset | None = None
+    # How the times are written, once the sample has shown it. Every span must read them alike.
+    time_format: ColumnFormat | None = None
 
     @property
     def time_column(self) -> int | None:
         return self.key_column if self.kind == "time" else None
+
+    def with_time_format(self, X: Matrix, folds: Matrix) -> Self:
+        """Return the request with the format of any times, from these raw rows."""
+        if self.kind != "time":
+            return self
+        time_format = cells.infer_format(self._key_values(X, folds), "time", None)
+        # Text that is no date must be a number, or else it is refused by name.
+        if time_format.family == "text":
+            time_format = ColumnFormat("number")
+        return replace(self, time_format=time_format)
+
+    def keys(self, X: Matrix, folds: Matrix) -> Array | None:
+        """Return the time, or a hash of the group, of each raw row if the split has them."""
+        if self.kind == "groups":
+            names = as_text(self._key_values(X, folds)).fill_null("")
+            return pd.util.hash_array(names.to_numpy(zero_copy_only=False))
+        if self.time_format is not None:
+            return _read_times(self._key_values(X, folds), self.time_format)
+        return None
+
+    def _key_values(self, X: Matrix, folds: Matrix) -> pa.Array:
+        if self.key_column is not None:
+            return RawRows.of(X).columns[self.key_column]
+        [values] = RawRows.of(pd.DataFrame({self.kind: folds})).columns
+        return values
 
 
 class PreparedSample(NamedTuple):
@@ -69,6 +96,7 @@ class PreparedSample(NamedTuple):
     rows: EncodedRows
     # The mean weight of a row, over those that the user gave a weight above zero.
     mean_weight: float
+    request: SplitRequest
 
 
 def prepare_sample(
@@ -87,14 +115,15 @@ def prepare_sample(
 
     # `prepare_rows` has dropped the rows of weight zero, and a class weight may zero others.
     is_weighted = weights > 0
-    keys = _split_keys(raw, request)
+    request = request.with_time_format(raw["X"], raw.get("folds"))
+    keys = request.keys(raw["X"], raw.get("folds"))
     keys = None if keys is None else keys[is_weighted]
     rows = EncodedRows(
         block.X, Y, fitted_weights, job.targets.labels, keys, row_numbers[is_weighted]
     )
     if not fitted_weights.all():
         rows = rows[np.flatnonzero(fitted_weights)]
-    return PreparedSample(job, encoding, transform, rows, float(fitted_weights.mean()))
+    return PreparedSample(job, encoding, transform, rows, float(fitted_weights.mean()), request)
 
 
 def read_validation_rows(sample: PreparedSample, validation: Dataset, draw: RowDraw) -> EncodedRows:
@@ -145,27 +174,10 @@ def _with_huber_delta(loss: Huber, block: TrainingRows, encoding: CodedEncoding)
     ).loss
 
 
-def _split_keys(raw: dict[str, Matrix], request: SplitRequest) -> Array | None:
-    """Return each row's group or time as a number, if the split has them."""
-    if request.kind not in ("groups", "time"):
-        return None
-    if request.key_column is None:
-        [values] = RawRows.of(pd.DataFrame({request.kind: raw["folds"]})).columns
-    else:
-        values = RawRows.of(raw["X"]).columns[request.key_column]
-    if request.kind == "time":
-        return _read_times(values)
-    names = as_text(values).fill_null("").to_numpy(zero_copy_only=False)
-    return pd.factorize(names)[0]
-
-
-def _read_times(values: pa.Array) -> Array:
-    column_format = cells.infer_format(values, "time", None)
+def _read_times(values: pa.Array, column_format: ColumnFormat) -> Array:
     if column_format.family == "date":
         times = cells.read_dates(values, "time", column_format)[0]
     else:
-        # Text that is no date must be a number, or else it is refused by name.
-        column_format = ColumnFormat("number") if column_format.family == "text" else column_format
         times = cells.read_numbers(values, "time", column_format)
     if np.isnan(times).any():
         row = int(np.isnan(times).argmax())

@@ -1,4 +1,4 @@
-"""What a fitted self-tuning model reports: importances, its grids, and a notebook's table.
+"""What a fitted self-tuning model reports: importances, its grids and layers, and a notebook's table.
 
 `base.py` calls these. `cells/predictor.py` defines grids and their cells, and `cells/axes.py` their
 axes. A model from a file of format 2 has no trees or grids, and so has a plain `Predictor`.
@@ -11,6 +11,7 @@ from dask_rff.engine.rows import Rows
 from dask_rff.fit.permutation import PermutationSums
 from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.predictor import TabularPredictor
+from dask_rff.tabular.regions.predictor import KernelLayer, size_in_bytes
 from dask_rff.tabular.target_transform import ValidationReport
 from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
@@ -33,7 +34,14 @@ def importance_shares(
     """
     input_of_column = np.array([position for position, _ in predictor.encoding.sources])
     n_lookups = predictor.cells.n_trees + len(predictor.cells.grids)
-    kernel_operations = predictor.coef.shape[1] * (2 * X.shape[1] + _OPERATIONS_PER_LANDMARK)
+    n_landmarks = predictor.coef.shape[1]
+    for layer in () if predictor.layers is None else predictor.layers.layers:
+        if isinstance(layer, KernelLayer):
+            n_landmarks += layer.coef.shape[2]
+        else:
+            # A round has a tree, and at most one grid.
+            n_lookups += 2 * layer.forests.shape[1] * (layer.n_regions if layer.is_pooled else 1)
+    kernel_operations = n_landmarks * (2 * X.shape[1] + _OPERATIONS_PER_LANDMARK)
     operations_per_score = kernel_operations + _OPERATIONS_PER_LOOKUP * n_lookups
     allowed = _IMPORTANCE_OPERATIONS * min(budget.seconds_left / _SECONDS_FOR_FULL_IMPORTANCE, 1)
     # A row is scored once for each input, so a wide table can afford only a few rows.
@@ -63,6 +71,16 @@ def grid_table(predictor: Predictor, input_names: pd.Index) -> pd.DataFrame:
     return table.sort_values("share", ascending=False, ignore_index=True)
 
 
+def layer_table(predictor: Predictor) -> pd.DataFrame:
+    """Return `layers_`: the kind, the regions and the bytes of each layer."""
+    layers = predictor.layers if isinstance(predictor, TabularPredictor) else None
+    rows = [
+        (layer.kind, layer.n_regions, size_in_bytes(layer))
+        for layer in (() if layers is None else layers.layers)
+    ]
+    return pd.DataFrame(rows, columns=["kind", "regions", "bytes"])
+
+
 def summary_facts(
     predictor: Predictor,
     encoder_report: pd.DataFrame,
@@ -76,6 +94,7 @@ def summary_facts(
     if isinstance(predictor, TabularPredictor):
         cells = predictor.cells
         trees_and_grids = f"{cells.n_trees:,} trees and {len(cells.grids):,} grids"
+    layer_counts = layer_table(predictor)["kind"].value_counts().items()
     dropped = names[encoder_report["kind"] == "dropped"]
     leading = [f"{names[i]} ({importances[i]:.0%})" for i in np.argsort(-importances)[:8]]
     score = (
@@ -87,6 +106,7 @@ def summary_facts(
         "smooth part": f"{n_landmarks:,} landmarks of a Matérn 3/2 kernel",
         "sparse part": trees_and_grids,
         "grids that matter": ", ".join(grid_table(predictor, names)["columns"][:5]) or "none",
+        "regional layers": ", ".join(f"{n} of {kind}" for kind, n in layer_counts) or "none",
         "columns": f"{len(names):,}, encoded as {encoder_report['width'].sum():,}",
         "dropped": ", ".join(map(str, dropped[:20])) or "none",
         "most important": ", ".join(leading),

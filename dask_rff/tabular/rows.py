@@ -1,9 +1,10 @@
 """Encoded rows in memory, on which a self-tuning model is fitted and validated.
 
 Used throughout `AutoKernelRegressor` and `AutoKernelClassifier`. There are p encoded columns and P
-outputs. The *sample* is the up to 500,000 rows that `method.py` fits in memory.
+outputs. The *sample* is the rows that `method.py` fits in memory.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -45,16 +46,23 @@ class EncodedRows:
         )
 
     def __add__(self, other: Self) -> Self:
-        row_numbers = None
-        if self.row_numbers is not None and other.row_numbers is not None:
-            row_numbers = np.append(self.row_numbers, other.row_numbers)
-        return replace(
-            self,
-            X=np.vstack([self.X, other.X]),
-            Y=np.vstack([self.Y, other.Y]),
-            weights=np.append(self.weights, other.weights),
-            split_keys=None,
-            row_numbers=row_numbers,
+        return self.concatenate([self, other])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Stack several sets of rows."""
+
+        def joined(arrays: list[Array | None]) -> Array | None:
+            present = [array for array in arrays if array is not None]
+            return np.concatenate(present) if len(present) == len(arrays) else None
+
+        return cls(
+            X=np.vstack([part.X for part in parts]),
+            Y=np.vstack([part.Y for part in parts]),
+            weights=np.concatenate([part.weights for part in parts]),
+            is_classification=parts[0].is_classification,
+            split_keys=joined([part.split_keys for part in parts]),
+            row_numbers=joined([part.row_numbers for part in parts]),
         )
 
     @property
@@ -87,6 +95,16 @@ class EncodedRows:
             strata = self.strata
             priorities *= np.sqrt(np.bincount(strata))[strata]
         return np.sort(np.argsort(priorities)[:size])
+
+    def weighted_subsample(self, size: int) -> tuple[Array, Array]:
+        """Return `sample_favouring_rare_classes`, and weights with which it stands for all rows."""
+        drawn = self.sample_favouring_rare_classes(size)
+        strata = self.strata if self.is_classification else np.zeros(len(self), int)
+        drawn_strata = strata[drawn]
+        inclusion_probabilities = (
+            np.bincount(drawn_strata)[drawn_strata] / np.bincount(strata)[drawn_strata]
+        )
+        return drawn, self.weights[drawn] / inclusion_probabilities
 
     def thinned(self, max_rows: int) -> Self:
         """Return at most `max_rows` rows, evenly spaced."""

@@ -31,6 +31,9 @@ class Pace(NamedTuple):
 _USUAL_PACE = Pace(learning_rate=0.06, max_rounds=1200, max_proposals=8)
 _SHORT_TABLE_PACE = Pace(learning_rate=0.1, max_rounds=300, max_proposals=4)
 _SHORT_TABLE_ROWS = 6000
+# Layers will refit whatever these trees learn, and every row of a long table has to pass them.
+_LEAN_PACE = Pace(learning_rate=0.2, max_rounds=100, max_proposals=8)
+_MAX_LEAN_DEPTH = 7
 # A backtest needs only a rough model, in a small part of a full fit's time.
 _BACKTEST_LEARNING_RATE = 0.25
 _BACKTEST_ROUNDS = 100
@@ -74,12 +77,19 @@ class Schedule(NamedTuple):
     is_hurried: bool = False
 
 
-def plan_schedule(split: Split, n_columns: int, loss: Loss, budget: TimeBudget) -> Schedule:
+def plan_schedule(
+    split: Split, n_columns: int, loss: Loss, budget: TimeBudget, is_lean: bool
+) -> Schedule:
     """Return the full schedule, or if time is short a smaller kernel, one fold and longer steps."""
     n_rows, n_outputs = split.rows.Y.shape
     n_components = default_n_components(split.training.stop, n_outputs, loss)
     pace = _pace_for(n_rows)
     depth = int(np.clip(math.log2(n_rows) - _ROWS_PER_LEAF_BITS, *_DEPTH_RANGE))
+    n_folds = len(split.folds)
+    if is_lean:
+        pace = _LEAN_PACE
+        depth = min(depth, _MAX_LEAN_DEPTH)
+        n_folds = 1
     without_kernel = Member(0.0, depth, has_grids=True)
     on_half_kernel = Member(0.5, min(depth, _MAX_DEPTH_ON_HALF_KERNEL), has_grids=False)
     on_kernel = Member(1.0, min(depth, _MAX_DEPTH_ON_KERNEL), has_grids=True)
@@ -88,7 +98,7 @@ def plan_schedule(split: Split, n_columns: int, loss: Loss, budget: TimeBudget) 
     seconds_needed = _FIXED_SECONDS + _SECONDS_PER_ENTRY * n_entries * math.sqrt(n_outputs)
     if budget.allows(seconds_needed, "the kernel's size and the folds"):
         members = [without_kernel, on_half_kernel, on_kernel]
-        return Schedule(n_components, members, len(split.folds), pace)
+        return Schedule(n_components, members, n_folds, pace)
 
     seconds_left = max(budget.seconds_left, _MIN_SECONDS_LEFT)
     # Other losses than the squared one need about three Hessians for each output.

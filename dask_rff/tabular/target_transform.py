@@ -101,13 +101,13 @@ class TargetTransform:
         constant = self.loss.best_constant(training.Y, training.weights)
         return ValidationReport(
             metric=self.user_loss.metric,
-            score=self._metric(held_out, scores),
-            constant=self._metric(held_out, np.broadcast_to(constant, scores.shape)),
+            score=self.metric(held_out, scores),
+            constant=self.metric(held_out, np.broadcast_to(constant, scores.shape)),
             n_rows=len(held_out),
             split=split,
         )
 
-    def _metric(self, rows: EncodedRows, scores: Array) -> float | list[float]:
+    def metric(self, rows: EncodedRows, scores: Array) -> float | list[float]:
         """Return the log loss, or for each target its deviance, RMSE or mean absolute error."""
         power = 2 if self.user_loss.is_quadratic else 1
         if rows.is_classification:

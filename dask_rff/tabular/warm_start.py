@@ -1,10 +1,11 @@
 """What a self-tuned model keeps of its training rows, so that it can weigh others against them.
 
-`remaining_rows.py` and `partial_fit.py` go on from it, for `AutoKernelRegressor` and its
-classifier.
+`regions/` and `partial_fit.py` go on from it, for `AutoKernelRegressor` and its classifier.
 """
 
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dask_rff.engine.rows import Rows
 from dask_rff.fit.losses import Loss
@@ -27,7 +28,7 @@ from dask_rff.utils.saved import saved_as
 )
 @dataclass(frozen=True, eq=False)
 class WarmStartState:
-    """The aggregates from which the rows beyond the sample, and `partial_fit`, go on."""
+    """The aggregates from which the layers, and `partial_fit`, go on."""
 
     # The loss of the transformed targets, and that transform.
     loss: Loss
@@ -38,6 +39,14 @@ class WarmStartState:
     total_weight: float
     penalty: float
     precision: PosteriorPrecision
+
+    def with_more_rows(self, growth: float) -> "WarmStartState":
+        """Return the state once layers have fitted `growth` times as many rows as it stands for.
+
+        New rows must then outweigh all of those, and not only the sample, to move the model.
+        """
+        precision = replace(self.precision, cells=self.precision.cells * np.float32(growth))
+        return replace(self, total_weight=growth * self.total_weight, precision=precision)
 
     def transform_rows(self, targets: Targets, rows: Rows) -> EncodedRows:
         """Return those encoded rows whose weight is above zero, with their targets transformed."""

@@ -19,6 +19,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, SchedulerPlugin, get_worker, wait
 
 from dask_rff import (
+    AutoKernelRegressor,
     DiffusionClassifier,
     GramSearchCV,
     IdentityFeatures,
@@ -38,9 +39,11 @@ from dask_rff.engine.passes import Pass, run_pass
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.features.routes.blas import BlasAccumulator
+from dask_rff.tabular.regions import fitting
 from tests.faults import fullest_worker, is_empty, until, with_fault
 from tests.platforms import needs_signals
 from tests.support import regression, unknown_lengths
+from tests.tabular import layered
 
 X, Y = regression(1600)
 ROWS = da.from_array(X, chunks=(50, 4))
@@ -152,6 +155,27 @@ def test_passes_over_kept_rows_change_no_bit(calm, monkeypatch, killed_at):
     monkeypatch.setattr("dask_rff.engine.reduction.run_pass", run_after_a_fault)
     np.testing.assert_array_equal(model.fit(ROWS, labels).coef_, expected)
     assert names[:4] == ["Cache"] * 4
+    until(lambda: is_empty(calm))
+
+
+def test_a_worker_killed_between_layers_changes_no_bit(calm, monkeypatch):
+    table, calls = layered.table(8000, seed=0), []
+    model, map_groups = AutoKernelRegressor(20), fitting.map_groups
+
+    def map_after_a_fault(*arguments):
+        calls.append(None)
+        if len(calls) == expected_passes - 1:
+            kill(calm)
+        return map_groups(*arguments)
+
+    with layered.small_limits(sample_rows=600, task_rows=6000):
+        with dask.config.set(scheduler="threads"):
+            expected = model.fit(table, "y").predict(table[:500])
+        expected_passes = model.best_estimator_.n_passes_
+        monkeypatch.setattr(fitting, "map_groups", map_after_a_fault)
+        model.fit(table, "y")
+    assert len(model.layers_) >= 3
+    np.testing.assert_array_equal(model.predict(table[:500]), expected)
     until(lambda: is_empty(calm))
 
 

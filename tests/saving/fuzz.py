@@ -22,6 +22,7 @@ import psutil
 import dask_rff as rff
 from tests.saving import samples
 from tests.saving.stores import Store
+from tests.tabular import layered
 
 SECONDS_PER_CASE = 60
 SPARE_BYTES = 2**31
@@ -48,6 +49,13 @@ def raw_table_models():
         "ridge of a table": rff.KernelRidge(rff.NystromFeatures(8, encoder=encoder)).fit(table, y),
     }
     return models, table[::60]
+
+
+def layered_model():
+    """Return a model with layers of every kind, and rows for it."""
+    table = layered.table(4000, seed=0)
+    with layered.small_limits(sample_rows=500, task_rows=2000):
+        return {"regressor with layers": rff.AutoKernelRegressor(8).fit(table, "y")}, table[:20]
 
 
 def results(obj, X):
@@ -128,6 +136,9 @@ def main(first_seed, n_cases):
     models, table = raw_table_models()
     objects = {name: (obj, samples.X[:5]) for name, obj in samples.build().items()}
     objects |= {name: (model, table) for name, model in models.items()}
+    layered_models, layered_rows = layered_model()
+    objects |= {name: (model, layered_rows) for name, model in layered_models.items()}
+    models |= layered_models
     # The models of raw tables have most of the fields, and all the compiled indices.
     names, outcomes = [*objects, *list(models) * 5], Counter()
     with tempfile.TemporaryDirectory() as folder:

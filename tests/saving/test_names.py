@@ -39,7 +39,12 @@ FIELDS = {
     "weight_squares z_cancelled y_cancelled",
     "nystrom_map": "kernel inverse_root",
     "predictor": "encoding map coef intercept link targets precision",
-    "tabular_predictor": "encoding map coef intercept link targets precision cells forecast",
+    "tabular_predictor": "encoding map coef intercept link targets precision cells forecast layers",
+    "layers": "projection layers steps",
+    "projection": "centre matrix",
+    "kernel_layer": "scaling hyperplanes landmarks gammas coef intercepts bounds",
+    "tree_layer": "cuts region_of_leaf forests leaf_values grid_regions grid_terms grid_sizes keys "
+    "cell_values",
     "reading": "options separator spellings",
     "spelling": "kind style unit settled",
     "ridge_settings": "penalty centred reports_residuals",

@@ -6,7 +6,7 @@ the folder above, sets the learning rate and the depths.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_rff.fit.losses import Loss
 from dask_rff.tabular.cells.axes import Axes
-from dask_rff.tabular.cells.grid_search import GridSearch
+from dask_rff.tabular.cells.grid_search import GridSearch, ScoredGrid
 from dask_rff.tabular.cells.lookup import Grid, add_cell_values
 from dask_rff.tabular.cells.trees import grow_tree, leaf_values
 from dask_rff.tabular.rows import every_nth
@@ -25,7 +25,7 @@ from dask_rff.utils.arrays import Array
 _GRID_RATE_FACTOR = 2.0
 _MAX_GRID_RATE = 0.5
 # Under a log or logit link the Hessian may be near 0, so a Newton step is clipped to this size.
-_MAX_NEWTON_STEP = 3.0
+MAX_NEWTON_STEP = 3.0
 # A run stops after this many whole Newton steps without a gain, plus a share of its rounds so far.
 _PATIENCE_STEPS = 2
 _PATIENCE_SHARE = 0.1
@@ -67,7 +67,7 @@ class BinnedRows:
 
     def clip_steps(self, steps: Array) -> Array:
         """Return Newton steps that are safe to take. Those of the squared loss always are."""
-        return steps if self.loss.is_quadratic else steps.clip(-_MAX_NEWTON_STEP, _MAX_NEWTON_STEP)
+        return steps if self.loss.is_quadratic else steps.clip(-MAX_NEWTON_STEP, MAX_NEWTON_STEP)
 
 
 class BoostingParams(NamedTuple):
@@ -81,6 +81,8 @@ class BoostingParams(NamedTuple):
     # The room for the grids' cells times outputs. With 0 there are only trees.
     max_cells: int
     is_out_of_time: Callable[[], bool] = lambda: False
+    # Grids from which the search starts, as if they had won earlier rounds.
+    known_grids: Sequence[Grid] = ()
 
     @property
     def grid_learning_rate(self) -> float:
@@ -101,6 +103,25 @@ class Round(NamedTuple):
 
     splits: Array
     grid_step: GridStep | None
+
+
+class BoostingStep(NamedTuple):
+    """What a round has just added to the scores. It holds arrays of rows, so it is not kept."""
+
+    splits: Array
+    # Leaves × P.
+    leaf_values: Array
+    # The output that chose the splits, and any grid that was then fitted to it.
+    output: int
+    winner: ScoredGrid | None = None
+    cell_values: Array | None = None
+
+    @property
+    def structure(self) -> Round:
+        winner = self.winner
+        if winner is None:
+            return Round(self.splits, None)
+        return Round(self.splits, GridStep(winner.grid, self.output, winner.penalty, winner.gain))
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,15 +146,14 @@ def boost(
     scores = initial_scores.copy()
     training_blocks = np.delete(data.blocks, list(validation_blocks), axis=0)
     validation_rows = rows_of_blocks(data.blocks, validation_blocks)
-    max_cells = params.max_cells // scores.shape[1]
-    grid_search = GridSearch(data.axes, data.binned, max_cells, params.max_proposals, rng)
+    steps = boosting_steps(data, scores, training_blocks, params, rng)
 
     rounds: list[Round] = []
     best_round = 0
     best_scores = scores[validation_rows]
     best_loss = data.mean_loss(best_scores, validation_rows)
     while len(rounds) < _last_round(best_round, params) and not params.is_out_of_time():
-        rounds.append(_add_round(data, scores, training_blocks, params, grid_search, rng))
+        rounds.append(next(steps).structure)
         validation_scores = scores[validation_rows]
         validation_loss = data.mean_loss(validation_scores, validation_rows)
         if validation_loss < best_loss * (1 - _MIN_RELATIVE_GAIN):
@@ -141,6 +161,22 @@ def boost(
             best_scores = validation_scores
             best_loss = validation_loss
     return BoostingRun(rounds[:best_round], params, validation_rows, best_scores)
+
+
+def boosting_steps(
+    data: BinnedRows,
+    scores: Array,
+    blocks: Array,
+    params: BoostingParams,
+    rng: np.random.RandomState,
+) -> Iterator[BoostingStep]:
+    """Fit up to `max_rounds` rounds on these blocks, and yield each once it is in `scores`."""
+    max_cells = params.max_cells // scores.shape[1]
+    grid_search = GridSearch(
+        data.axes, data.binned, max_cells, params.max_proposals, rng, params.known_grids
+    )
+    for _ in range(params.max_rounds):
+        yield _add_round(data, scores, blocks, params, grid_search, rng)
 
 
 def _last_round(best_round: int, params: BoostingParams) -> int:
@@ -156,7 +192,7 @@ def _add_round(
     params: BoostingParams,
     grid_search: GridSearch,
     rng: np.random.RandomState,
-) -> Round:
+) -> BoostingStep:
     """Fit a tree and perhaps a grid on these blocks, and add them to the scores of all rows."""
     derivatives = data.derivatives(scores)
     # One output chooses the splits, and all of them get values in the leaves.
@@ -168,17 +204,18 @@ def _add_round(
     newton_steps = leaf_values(derivatives, tree.leaf_of_row, blocks, len(tree.splits))
     values = params.learning_rate * data.clip_steps(newton_steps)
     add_cell_values(scores, values, tree.leaf_of_row)
+    step = BoostingStep(tree.splits, values, output)
     if params.max_cells == 0:
-        return Round(tree.splits, None)
+        return step
 
     # The gradients follow the tree's step to first order, which saves computing them again.
     gradients += hessians * values[:, output][tree.leaf_of_row]
     winner = grid_search.best_grid(gradients, hessians, blocks, tree.top_axes)
     if winner is None:
-        return Round(tree.splits, None)
+        return step
     values = params.grid_learning_rate * data.clip_steps(winner.sums.newton_steps(winner.penalty))
     scores[:, output] += values[winner.cell_of_row]
-    return Round(tree.splits, GridStep(winner.grid, output, winner.penalty, winner.gain))
+    return step._replace(winner=winner, cell_values=values)
 
 
 def _draw_output(hessians: Array, rng: np.random.RandomState) -> int:

@@ -15,6 +15,7 @@ modules of this package call them, with arrays of the shapes given here.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from dask_rff.numerics.simd.code import Code
 from dask_rff.numerics.simd.values import Pointer, Value
@@ -22,6 +23,9 @@ from dask_rff.numerics.simd.values import Pointer, Value
 # The resolution of a ranked axis, in bits and in bins. A heuristic.
 BITS = 10
 BINS = 2**BITS
+# One sweep over the rows fills the histograms of this many axes. Rows with equal values wait for
+# each other's sums, and the other axes fill that time.
+AXES_PER_SWEEP = 4
 # The multiplier of Fibonacci hashing: 2⁶⁴ over the golden ratio, as a signed integer.
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 # The integers in one term of a grid.
@@ -41,10 +45,18 @@ def _loop_over_ranges(code: Code, ranges: Pointer, n_ranges: Value) -> Iterator[
 # Trees.
 
 
+class _Candidate(NamedTuple):
+    """An axis that one level of a tree tries."""
+
+    axis: Value
+    shift: Value
+    # Where the histogram of node 0 would be, so that a node's number can index the histograms.
+    by_node: Pointer
+
+
 def grow(
     code: Code,
-    gradients: Pointer,
-    hessians: Pointer,
+    derivatives: Pointer,
     axes: Pointer,
     n_rows: Value,
     ranges: Pointer,
@@ -62,6 +74,7 @@ def grow(
 ) -> None:
     """Grow one tree of gradient boosting, level by level, from histograms of the rows in `ranges`.
 
+    `derivatives` is n_rows×2: each row's gradient and Hessian.
     Each level tries its row of `candidate_axes` (depth×n_candidates). The bins of an axis are first
     coarsened: they move up by a fraction `shifts` / `BINS` of a coarse bin, and lose the level's
     `dropped_bits`. `limits` is as in `_best_split`, and `histograms` is workspace.
@@ -69,6 +82,8 @@ def grow(
     A node's entries of `gains` and `splits` are replaced wherever a split gains more, so the caller
     initialises both. `nodes` receives the leaf of every row, whether or not it is in `ranges`.
     """
+    # A vector holds a gradient and a Hessian.
+    code.lanes = 2
     with code.loop(0, n_rows) as row:
         nodes[row] = 1
     with code.loop(0, depth) as level:
@@ -77,30 +92,44 @@ def grow(
         n_dropped = dropped_bits[level]
         # The shift can move a row into one more coarse bin.
         n_bins = code.integer(BINS).unsigned_shift(n_dropped) + 1
-        with code.loop(level * n_candidates, (level + 1) * n_candidates) as candidate:
-            axis = candidate_axes[candidate]
-            shift = shifts[candidate].unsigned_shift(BITS - n_dropped)
+        # An axis's histograms are n_nodes×n_bins×2, with sums of gradients and of Hessians.
+        size = n_nodes * n_bins * 2
 
-            # The histograms are n_nodes×n_bins×2, with sums of gradients and of Hessians.
-            with code.loop(0, n_nodes * n_bins * 2) as entry:
-                histograms[entry] = 0.0
-            bins = axes + axis * n_rows
-            # Where the histogram of node 0 would be, so that a node's number can index them.
-            by_node = histograms - n_nodes * n_bins * 2
+        def try_candidates(first: Value, count: int) -> None:
+            tried = [
+                _Candidate(
+                    axis=candidate_axes[first + i],
+                    shift=shifts[first + i].unsigned_shift(BITS - n_dropped),
+                    by_node=histograms + (size * i - size),
+                )
+                for i in range(count)
+            ]
+            with code.loop(0, size * count, 2) as entry:
+                code.store(histograms + entry, code.zeros(histograms))
+            columns = [axes + candidate.axis * n_rows for candidate in tried]
             with _loop_over_ranges(code, ranges, n_ranges) as row:
                 first_bin = nodes[row] * n_bins
-                coarse_bin = (bins[row] + shift).unsigned_shift(n_dropped)
-                entry = (first_bin + coarse_bin) * 2
-                by_node[entry] += gradients[row]
-                by_node[entry + 1] += hessians[row]
+                pair = code.load(derivatives + row * 2)
+                for (_, shift, by_node), bins in zip(tried, columns, strict=True):
+                    coarse_bin = (bins[row] + shift).unsigned_shift(n_dropped)
+                    sums = by_node + (first_bin + coarse_bin) * 2
+                    code.store(sums, code.load(sums) + pair)
 
-            with code.loop(n_nodes, n_nodes * 2) as node:
-                gain, last_left = _best_split(code, by_node + node * n_bins * 2, n_bins, limits)
-                with code.when(gain > gains[node]):
-                    gains[node] = gain
-                    splits[node * 2] = axis
-                    # The last of the original bins that falls in the coarse bin `last_left`.
-                    splits[node * 2 + 1] = ((last_left + 1) << n_dropped) - shift - 1
+            for axis, shift, by_node in tried:
+                with code.loop(n_nodes, n_nodes * 2) as node:
+                    gain, last_left = _best_split(code, by_node + node * n_bins * 2, n_bins, limits)
+                    with code.when(gain > gains[node]):
+                        gains[node] = gain
+                        splits[node * 2] = axis
+                        # The last of the original bins that falls in the coarse bin `last_left`.
+                        splits[node * 2 + 1] = ((last_left + 1) << n_dropped) - shift - 1
+
+        start = level * n_candidates
+        middle = start + n_candidates // AXES_PER_SWEEP * AXES_PER_SWEEP
+        with code.loop(start, middle, AXES_PER_SWEEP) as candidate:
+            try_candidates(candidate, AXES_PER_SWEEP)
+        with code.loop(middle, start + n_candidates) as candidate:
+            try_candidates(candidate, 1)
         _descend_one_level(code, axes, n_rows, splits, nodes)
 
 

@@ -8,6 +8,7 @@ a closed form, so no rows need be held out for it. See "Trees and grids" in docs
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +42,8 @@ class ScoredGrid:
 
     grid: Grid
     cell_of_row: Array
+    # The hash of each cell.
+    keys: Array
     sums: CellSums
     penalty: float
     # Twice the leave-one-out fall in the loss, over the dispersion: the scale of a chi-squared.
@@ -61,17 +64,19 @@ class GridSearch:
         max_cells: int,
         max_proposals: int,
         rng: np.random.RandomState,
+        known_grids: Sequence[Grid] = (),
     ) -> None:
         self._axes = axes
         self._binned = binned
         self._rng = rng
         self._proposer = GridProposer(axes, rng)
+        self._proposer.winners += known_grids
         self._cells_left = max_cells
         self._max_proposals = max_proposals
         self._success_rate = 1.0
         self._distinct_winners: set[Grid] = set()
-        # Each row's cell and the number of cells, for the winners from least to most recent.
-        self._cache: dict[Grid, tuple[Array, int]] = {}
+        # Each row's cell and each cell's key, for the winners from least to most recent.
+        self._cache: dict[Grid, tuple[Array, Array]] = {}
 
     def best_grid(
         self, gradients: Array, hessians: Array, blocks: Array, tree_axes: Array
@@ -93,7 +98,8 @@ class GridSearch:
 
     def score(self, grid: Grid, gradients: Array, hessians: Array, blocks: Array) -> ScoredGrid:
         """Return the grid with the penalty at which its leave-one-out gain is largest."""
-        cell_of_row, n_cells = self._cache.get(grid) or self._find_cells(grid)
+        cell_of_row, keys = self._cache.get(grid) or self._find_cells(grid)
+        n_cells = len(keys)
         sums = CellSums.of(gradients, hessians, cell_of_row, n_cells, blocks)
         _, total_hessian, total_squared_gradient, n_rows = np.ones(n_cells) @ sums.table
         penalties = _PENALTIES * max(total_hessian / n_rows, 1e-12)
@@ -102,7 +108,7 @@ class GridSearch:
         # The dispersion is Σg² / Σh.
         gains *= total_hessian / max(total_squared_gradient, 1e-300)
         best = gains.argmax()
-        return ScoredGrid(grid, cell_of_row, sums, penalties[best], gains[best])
+        return ScoredGrid(grid, cell_of_row, keys, sums, penalties[best], gains[best])
 
     def _candidates(self, tree_axes: Array) -> list[Grid]:
         mean_proposals = self._max_proposals * self._success_rate + _MIN_MEAN_PROPOSALS
@@ -110,13 +116,14 @@ class GridSearch:
         grids = [self._proposer.propose(tree_axes) for _ in range(n_proposals)]
         return list(dict.fromkeys(grids))
 
-    def _find_cells(self, grid: Grid) -> tuple[Array, int]:
+    def _find_cells(self, grid: Grid) -> tuple[Array, Array]:
         pieces_per_axis = (
             (BINS >> dropped_bits) + 1 if axis < self._axes.n_tree_axes else _N_CODES
             for axis, _, dropped_bits in grid
         )
         cell_of_row, keys = number_cells(cell_keys(self._binned, grid), math.prod(pieces_per_axis))
-        return cell_of_row, len(keys)
+        # The keys are a view of room for every row, which the cache must not keep alive.
+        return cell_of_row, keys.copy()
 
     def _has_room_for(self, scored: ScoredGrid) -> bool:
         return scored.grid in self._distinct_winners or scored.n_stored_cells <= self._cells_left
@@ -127,6 +134,6 @@ class GridSearch:
             self._cells_left -= winner.n_stored_cells
         self._proposer.winners.append(winner.grid)
         self._cache.pop(winner.grid, None)
-        self._cache[winner.grid] = winner.cell_of_row, len(winner.sums.table)
+        self._cache[winner.grid] = winner.cell_of_row, winner.keys
         if len(self._cache) * len(winner.cell_of_row) > _MAX_CACHED_ENTRIES:
             del self._cache[next(iter(self._cache))]

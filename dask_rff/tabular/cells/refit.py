@@ -7,7 +7,7 @@ repeated with those structures fixed, so that the cells' values use every row.
 columns, and a cell is one of its combinations or a leaf. There are P outputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Self
@@ -15,7 +15,13 @@ from typing import Self
 import numpy as np
 
 from dask_rff.tabular.cells.axes import Axes
-from dask_rff.tabular.cells.boosting import BinnedRows, BoostingRun, GridStep
+from dask_rff.tabular.cells.boosting import (
+    BinnedRows,
+    BoostingParams,
+    BoostingRun,
+    BoostingStep,
+    GridStep,
+)
 from dask_rff.tabular.cells.lookup import (
     CellSums,
     Grid,
@@ -47,6 +53,27 @@ class _FittedGrid:
     # The numbers of cells with exactly one row, and two, for Good-Turing estimates of new cells.
     singletons_and_doubletons: tuple[int, int]
     gain: float
+
+    @classmethod
+    def of(
+        cls, step: GridStep, keys: Array, sums: CellSums, values: Array, rate: float, n_outputs: int
+    ) -> Self:
+        """Return the grid of one round, which gave its cells these values at this learning rate."""
+        is_shared = sums.is_shared
+        n_singletons = int(np.sum(sums.n_rows == 1))
+        n_doubletons = int(np.sum(sums.n_rows == 2))
+        fitted = cls(
+            keys=keys[is_shared],
+            values=np.zeros((is_shared.sum(), n_outputs), np.float32),
+            hessians=np.zeros((is_shared.sum(), n_outputs), np.float32),
+            prior_variance=np.zeros(n_outputs),
+            singletons_and_doubletons=(n_singletons, n_doubletons),
+            gain=step.gain,
+        )
+        fitted.values[:, step.output] = values[is_shared]
+        fitted.hessians[:, step.output] = sums.hessians[is_shared]
+        fitted.prior_variance[step.output] = rate / step.penalty
+        return fitted
 
     def add(self, other: Self) -> None:
         """Add what other rounds gave the same grid on the same rows."""
@@ -94,6 +121,22 @@ class RefittedCells:
             fitted = _refit_grid(data, grid_step, gradients, hessians, scores, rate, weight)
             refitted._add_grid(grid_step.grid, fitted)
         return refitted
+
+    @classmethod
+    def of_steps(
+        cls, axes: Axes, n_outputs: int, steps: Iterable[BoostingStep], params: BoostingParams
+    ) -> Self:
+        """Collect a run that held no rows out, and so needs no refit."""
+        collected = cls(axes, n_outputs)
+        for step in steps:
+            collected._tree_splits.append(step.splits)
+            collected._leaf_values.append(step.leaf_values.astype(np.float32))
+            grid_step = step.structure.grid_step
+            if grid_step and step.winner and step.cell_values is not None:
+                cells = step.winner.keys, step.winner.sums, step.cell_values
+                fitted = _FittedGrid.of(grid_step, *cells, params.grid_learning_rate, n_outputs)
+                collected._add_grid(grid_step.grid, fitted)
+        return collected
 
     @classmethod
     def sum_of(cls, data: BinnedRows, parts: Sequence[Self]) -> Self:
@@ -156,17 +199,7 @@ def _refit_grid(
     sums = CellSums.of(gradients, hessians, cell_of_row, len(keys), data.blocks)
     values = learning_rate * data.clip_steps(sums.newton_steps(step.penalty))
     scores[:, step.output] += values[cell_of_row]
-
-    is_shared = sums.is_shared
-    fitted = _FittedGrid(
-        keys=keys[is_shared],
-        values=np.zeros((is_shared.sum(), n_outputs), np.float32),
-        hessians=np.zeros((is_shared.sum(), n_outputs), np.float32),
-        prior_variance=np.zeros(n_outputs),
-        singletons_and_doubletons=(int(np.sum(sums.n_rows == 1)), int(np.sum(sums.n_rows == 2))),
-        gain=weight * step.gain,
+    weighted_step = step._replace(gain=weight * step.gain)
+    return _FittedGrid.of(
+        weighted_step, keys, sums, weight * values, weight * learning_rate, n_outputs
     )
-    fitted.values[:, step.output] = weight * values[is_shared]
-    fitted.hessians[:, step.output] = sums.hessians[is_shared]
-    fitted.prior_variance[step.output] = weight * learning_rate / step.penalty
-    return fitted

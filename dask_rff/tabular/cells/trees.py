@@ -70,7 +70,7 @@ def grow_tree(
     dropped_bits = BITS - np.clip(histogram_bits, _MIN_HISTOGRAM_BITS, BITS)
     shifts = rng.randint(BINS, size=tried_axes.shape, dtype=np.int64)
     bins_per_level = ((BINS >> dropped_bits) + 1) << levels
-    histograms = np.empty(2 * int(bins_per_level.max()))
+    histograms = np.empty(2 * compiled.AXES_PER_SWEEP * int(bins_per_level.max()))
 
     mean_hessian = max(hessians.mean(), _TINY)
     limits = mean_hessian * np.array([_PENALTY_ROWS, _MIN_CHILD_ROWS])
@@ -78,7 +78,8 @@ def grow_tree(
     splits[:, 1] = BINS
     gains = np.zeros(2**depth)
     node_of_row = np.empty(len(gradients), np.int32)
-    rows = gradients, hessians, binned, len(gradients), drawn_blocks, len(drawn_blocks)
+    derivatives = np.column_stack([gradients, hessians])
+    rows = derivatives, binned, len(gradients), drawn_blocks, len(drawn_blocks)
     candidates = tried_axes, n_tried, shifts, dropped_bits
     results = gains, splits, node_of_row
     run(compiled.grow, (), *rows, depth, *candidates, limits, histograms, *results)

@@ -7,7 +7,7 @@ The earlier rows leave each cell a value v₀ and a posterior precision k. The u
 over the new rows, which is a Laplace approximation to a fit on both. Grids also gain the cells
 that only new rows fall in. Trees have large leaves, which are already well estimated, so they stay.
 
-`remaining_rows.py` calls it for the self-tuning models. `predictor.py` defines grids and cells.
+`grid_passes.py` calls it for `partial_fit`. `predictor.py` defines grids and cells.
 """
 
 import math
@@ -25,7 +25,7 @@ from dask_rff.utils.arrays import Array, row_slices
 from dask_rff.utils.saved import saved_as
 
 # The documented limit on gradient passes. They end sooner once the scores are within `_TOLERANCE`.
-MAX_PASSES = 7
+_MAX_PASSES = 7
 _TOLERANCE = 1e-3
 # L-BFGS keeps two arrays as large as the grids for each step that it remembers.
 _LBFGS_MEMORY = 4
@@ -45,7 +45,7 @@ class BinnedBlock(NamedTuple):
 
     # Axes × n.
     binned: Array
-    # n×P: the scores of the kernel and the trees, which do not change.
+    # n×P: the scores of the kernel, the trees and any layers, which do not change.
     offsets: Array
     Y: Array
     weights: Array
@@ -155,12 +155,11 @@ def update_values(
     precision: PosteriorPrecision,
     loss: Loss,
     rows: Reduction[BinnedBlock],
-    max_passes: int,
 ) -> tuple[Cells, PosteriorPrecision]:
     """Minimise this module's objective by L-BFGS, and add the new rows to the precision."""
     objective = _UpdateObjective(grids, precision.cells, loss, rows)
     no_change = np.zeros_like(grids.values)
-    change = minimise_lbfgs(objective, no_change, _TOLERANCE, max_passes, _LBFGS_MEMORY).point
+    change = minimise_lbfgs(objective, no_change, _TOLERANCE, _MAX_PASSES, _LBFGS_MEMORY).point
     cell_precisions = precision.cells + objective.cell_hessians
     return objective.grids_at(change), replace(precision, cells=cell_precisions)
 
@@ -190,7 +189,7 @@ class _UpdateObjective:
 
     def evaluate(self, point: Array, with_sample: bool) -> Evaluation:
         task = _CellDerivatives(self.grids_at(point), self.loss, with_hessians=with_sample)
-        result = self.rows.reduce_to_arrays("gradient", task, _add_arrays, dict)
+        result = self.rows.reduce("gradient", task, _add_arrays)
         total_loss, total_hessian = result["totals"]
         gradients, hessians = np.hsplit(result["sums"], [point.shape[1]])
         prior_gradients = self.cell_precisions * point

@@ -23,6 +23,7 @@ from dask_rff.tabular.kernel.hessian import (
     ROWS_PER_BATCH,
     FactorisedHessian,
     as_float32,
+    times_upper_triangular,
     weighted_cross_products,
 )
 from dask_rff.utils.arrays import Array, row_slices
@@ -55,7 +56,10 @@ class KernelFit:
 
 
 def design_matrix(feature_map: FeatureMap, X: Array, columns: Array | slice = slice(None)) -> Array:
-    """Return n×(D + 1) in float32: the Nyström features of these columns, and a column of ones."""
+    """Return n×(D + 1) in float32: the Nyström features of these columns, and a column of ones.
+
+    The map's whitening must be the "damped" one, which is upper triangular.
+    """
     assert feature_map.mixing is not None
     kernel_values = feature_map.raw
     whitening = as_float32(feature_map.mixing)
@@ -66,7 +70,7 @@ def design_matrix(feature_map: FeatureMap, X: Array, columns: Array | slice = sl
     for rows in row_slices(len(X), ROWS_PER_BATCH):
         centred = np.empty((rows.stop - rows.start, len(centre)), np.float32)
         kernel_values.fill(np.ascontiguousarray(X[rows, columns]), centred, centre)
-        Z[rows, :-1] = centred @ whitening
+        Z[rows, :-1] = times_upper_triangular(centred, whitening)
     Z[:, :-1] += (centre @ feature_map.mixing).astype(np.float32)
     return Z
 

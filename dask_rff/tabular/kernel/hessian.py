@@ -21,6 +21,8 @@ from dask_rff.utils.arrays import Array, Precision, row_slices
 
 # The rows whose features are multiplied at once. Fewer are not worth a second thread.
 ROWS_PER_BATCH = 4096
+# Narrower panels of a triangular matrix would skip more zeros, but multiply more slowly.
+_COLUMNS_PER_PANEL = 256
 # Rows with less than this share of the mean Hessian, such as easy negatives, are left out.
 _MIN_HESSIAN_SHARE = 0.02
 # The diagonal is first raised by about the rounding error of float32, and by an absolute floor.
@@ -66,7 +68,8 @@ class FactorisedHessian:
     @classmethod
     def of(cls, cross_products: list[Array], penalties: Array | float) -> Self:
         """Factorise each D×D matrix, with `penalties` added to its diagonal."""
-        return cls([_inverse_factor(matrix, penalties) for matrix in cross_products])
+        factors = (positive_definite_factor(matrix, penalties) for matrix in cross_products)
+        return cls([lapack.invert_lower(factor) for factor in factors])
 
     def __call__(self, gradient: Array) -> Array:
         """Return H⁻¹ g for each row g of a P×D gradient."""
@@ -88,23 +91,36 @@ def as_float32(matrix: Array) -> Array:
     return np.where(np.abs(matrix) > _SMALLEST_ENTRY, matrix, 0).astype(np.float32)
 
 
-def _inverse_factor(cross_products: Array, penalties: Array | float) -> Array:
-    """Rounding can leave the matrix indefinite, so the jitter grows until it factorises."""
-    jitter = _RELATIVE_JITTER
-    while True:
+def times_upper_triangular(A: Array, U: Array) -> Array:
+    """Return A @ U for an upper triangular U, in little more than half the operations."""
+    product = np.empty(A.shape, A.dtype)
+    for columns in row_slices(len(U), _COLUMNS_PER_PANEL):
+        np.matmul(A[:, : columns.stop], U[: columns.stop, columns], out=product[:, columns])
+    return product
+
+
+def positive_definite_factor(cross_products: Array, penalties: Array | float) -> Array:
+    """Return the lower Cholesky factor of a matrix with `penalties` added to its diagonal.
+
+    Rounding can leave the matrix indefinite, so a jitter grows until it factorises.
+    """
+    diagonal = cross_products.diagonal()
+    jitter = _RELATIVE_JITTER * np.abs(diagonal) + _ABSOLUTE_JITTER
+    while np.isfinite(jitter).all():
         factor = cross_products.copy(order="F")
-        diagonal = (1 + jitter) * cross_products.diagonal() + penalties + _ABSOLUTE_JITTER
-        np.fill_diagonal(factor, diagonal)
+        np.fill_diagonal(factor, diagonal + penalties + jitter)
         if lapack.cholesky(factor):
-            return lapack.invert_lower(factor)
-        jitter *= 10
+            return factor
+        with np.errstate(over="ignore"):
+            jitter = 10 * jitter
+    raise np.linalg.LinAlgError("The Hessian of a kernel model is not finite.")
 
 
 def _squared_norms(Z: Array, inverse_factor: Array, map_function: MapFunction) -> Array:
     whitening = as_float32(inverse_factor.T)
 
     def of_batch(rows: slice) -> Array:
-        whitened = Z[rows] @ whitening
+        whitened = times_upper_triangular(Z[rows], whitening)
         return np.vecdot(whitened, whitened)
 
     return np.concatenate(list(map_function(of_batch, row_slices(len(Z), ROWS_PER_BATCH))))

@@ -17,7 +17,7 @@ from dask_rff.numerics.cleaning import clip_outliers
 from dask_rff.tabular.kernel.glm import design_matrix
 from dask_rff.tabular.kernel.length_scales import learn_length_scales
 from dask_rff.tabular.rows import EncodedRows
-from dask_rff.utils.arrays import Array
+from dask_rff.utils.arrays import Array, default_block_size
 
 # D = 12 √N. The root keeps a Nyström model as accurate as the exact one (Rudi, Camoriano and
 # Rosasco 2015), and the factor is a heuristic.
@@ -25,6 +25,8 @@ _LANDMARKS_PER_ROOT_ROW = 12
 # The design matrix takes at most 400 MB in float32, and all the D×D matrices 80 MB in float64.
 MAX_DESIGN_ENTRIES = 10**8
 _MAX_SQUARE_ENTRIES = 10**7
+# A user who asks for more landmarks gets a larger design matrix, of this many rows for each.
+_MIN_ROWS_PER_COEFFICIENT = 10
 
 # The length scales take this many steps of L-BFGS, on an eighth of the rows within these bounds.
 _N_STEPS = 20
@@ -56,10 +58,14 @@ def default_n_components(n_rows: int, n_outputs: int, loss: Loss) -> int:
     return int(
         min(
             _LANDMARKS_PER_ROOT_ROW * math.sqrt(n_rows),
-            MAX_DESIGN_ENTRIES / n_rows,
             math.sqrt(_MAX_SQUARE_ENTRIES / n_square_matrices),
         )
     )
+
+
+def max_kernel_rows(n_components: int) -> int:
+    """Return the most rows that a kernel is fitted on. It scores any others out of sample."""
+    return max(MAX_DESIGN_ENTRIES // n_components, _MIN_ROWS_PER_COEFFICIENT * n_components)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +115,14 @@ class Kernel:
         return self._with_landmarks(
             self.column_order, self.lengths, self.initial_penalty, rows, n_components
         )
+
+    def scores(self, X: Array, coef: Array) -> Array:
+        """Return `design_matrix(X) @ coef.T`, at a cost of D and not D² for each row."""
+        feature_map = self.canonical_map
+        raw_coef = feature_map.raw_coefficients(coef[:, :-1])
+        block_size = default_block_size(feature_map.n_components)
+        columns = X.take(self.column_order, axis=1)
+        return feature_map.raw.project(columns, raw_coef, "float64", block_size) + coef[:, -1]
 
     def design_matrix(self, X: Array) -> Array:
         """Return the features of encoded rows, and a column of ones: n×(D + 1), in float32."""

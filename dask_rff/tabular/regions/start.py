@@ -1,0 +1,103 @@
+"""Setting up the layers' fit from the global model, and making its result part of that model.
+
+`tabular/method.py` calls `add_layers` for a table that is longer than its sample.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dask_rff.encoding.words import TextColumn
+from dask_rff.tabular.ensemble import Ensemble
+from dask_rff.tabular.model import TabularModel
+from dask_rff.tabular.predictor import TabularPredictor
+from dask_rff.tabular.preparation import PreparedSample
+from dask_rff.tabular.regions.fitting import STEP_NAME, RegionalFit
+from dask_rff.tabular.regions.holdout import HoldOut
+from dask_rff.tabular.regions.limits import Limits
+from dask_rff.tabular.regions.metrics import learn_metrics
+from dask_rff.tabular.regions.predictor import Layers
+from dask_rff.tabular.regions.rows import RowScorer, ScoredRows, SpanReader
+from dask_rff.tabular.regions.search import LayerSearch
+from dask_rff.tabular.report import importance_shares
+from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.time_budget import TimeBudget
+from dask_rff.utils.arrays import Array
+
+# The rows on which the columns are ranked by importance.
+_PROBE_ROWS = 300
+# A rough model of the time to read and score a row on two cores, which only `time_limit` uses.
+_SECONDS_PER_ROW = 2e-6
+_SECONDS_PER_LOOKUP = 5e-9
+
+
+def add_layers(
+    model: TabularModel,
+    ensemble: Ensemble,
+    sample: PreparedSample,
+    validation: EncodedRows | None,
+    seed: int,
+    budget: TimeBudget,
+) -> tuple[TabularModel, ScoredRows | None]:
+    """Return the model with the layers that help, and the rows that chose them, if there were any.
+
+    `model` is the `ensemble` in the units of y, and `validation` holds any rows that the user gave.
+    """
+    predictor = model.predictor
+    cells = predictor.cells
+    n_rows = sample.job.dataset.X.shape[0]
+    row_seconds = _SECONDS_PER_ROW + _SECONDS_PER_LOOKUP * (cells.n_trees + len(cells.grids))
+    if not budget.allows(n_rows * row_seconds, STEP_NAME):
+        return model, None
+
+    X = sample.rows.X
+    projection, scalings = learn_metrics(X, sample.encoding.plain, ensemble.kernel.length_scales)
+    scorer = RowScorer(predictor, model.state, projection)
+    inputs = scorer.inputs(X)
+    ranks = sample.encoding.ranks
+    column_order = np.array(sorted(range(len(ranks)), key=ranks.__getitem__))
+    hold_out = HoldOut.learn(sample.request.kind, sample.rows, column_order, n_rows, seed)
+    has_text_model = any(isinstance(column, TextColumn) for column in sample.encoding.columns)
+    known_grids = [cells.grids[grid] for grid in np.argsort(cells.gains, kind="stable")]
+    axes_by_column = _axes_by_importance(predictor, X[:_PROBE_ROWS], budget)
+
+    def describe(held_out: ScoredRows) -> str:
+        score = np.ravel(sample.transform.metric(*held_out))[0]
+        return f"held-out {sample.transform.user_loss.metric} {score:.5g}"
+
+    fitted = RegionalFit(
+        job=sample.job,
+        reader=SpanReader(
+            scorer, replace(sample.request, validation=None), hold_out, has_text_model
+        ),
+        sample=inputs,
+        search=LayerSearch(n_rows, scalings, axes_by_column, known_grids),
+        limits=Limits(n_rows, len(cells.axes.axes), cells.n_outputs),
+        seed=seed,
+        budget=budget,
+        given=None if validation is None else ScoredRows(validation, scorer.scores(validation.X)),
+        describe=describe,
+    ).run()
+    if fitted is None:
+        return model, None
+
+    model = replace(model, n_passes=fitted.n_passes)
+    if fitted.layers:
+        layers = Layers(projection, tuple(fitted.layers), fitted.steps * model.state.scaling.unit)
+        state = model.state.with_more_rows(n_rows / len(sample.rows))
+        model = replace(model, predictor=replace(predictor, layers=layers), state=state)
+    return model, fitted.held_out
+
+
+def _axes_by_importance(
+    predictor: TabularPredictor, X: Array, budget: TimeBudget
+) -> list[list[int]]:
+    """Return the axes of each input column that has any, from the most important column down."""
+    encoding = predictor.encoding
+    axes_of_input: dict[int, list[int]] = {}
+    for number, axis in enumerate(predictor.cells.axes.axes):
+        position, _ = encoding.sources[axis.column]
+        axes_of_input.setdefault(position, []).append(number)
+    shares = importance_shares(predictor, X, len(encoding.columns), budget)
+    inputs = sorted(axes_of_input, key=lambda position: -shares[position])
+    return [axes_of_input[position] for position in inputs]
