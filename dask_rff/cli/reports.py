@@ -58,7 +58,7 @@ def describe(subject: da.Array | rff.Gram | BaseEstimator) -> Report:
 
 
 def _describe_self_tuning(model: rff.AutoKernelRegressor | rff.AutoKernelClassifier) -> Report:
-    """Return the report on the model that was chosen, with its grids, layers and held-out scores."""
+    """Return the report on the model that was chosen, with its grids, layers and scores."""
     report = describe(model.best_estimator_)
     report["type"] = type(model).__name__
     report["model"] = type(model.best_estimator_).__name__

@@ -68,7 +68,9 @@ def update_grids(job: Job, model: TabularModel) -> TabularModel:
             on_pass=lambda name, number: report(f"{name}, pass {number}"),
         )
         growth = 1 + job.dataset.X.shape[0] / state.total_weight
-        grids, precision = add_new_cells(grids, state.precision, growth, rows)
+        grids, precision = add_new_cells(
+            grids, state.precision, growth, rows, MAX_CELLS // grids.n_outputs
+        )
         grids, precision = update_values(grids, precision, state.loss, rows)
     cells = grids.with_values(grids.values * unit).with_trees(trees)
     predictor = replace(predictor, cells=cells)

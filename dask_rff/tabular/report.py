@@ -1,4 +1,4 @@
-"""What a fitted self-tuning model reports: importances, its grids and layers, and a notebook's table.
+"""What a fitted self-tuning model reports: importances, grids, layers and a notebook's table.
 
 `base.py` calls these. `cells/predictor.py` defines grids and their cells, and `cells/axes.py` their
 axes. A model from a file of format 2 has no trees or grids, and so has a plain `Predictor`.

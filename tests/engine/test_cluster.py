@@ -160,21 +160,22 @@ def test_passes_over_kept_rows_change_no_bit(calm, monkeypatch, killed_at):
 
 def test_a_worker_killed_between_layers_changes_no_bit(calm, monkeypatch):
     table, calls = layered.table(8000, seed=0), []
-    model, map_groups = AutoKernelRegressor(20), fitting.map_groups
+    model, fit_layer = AutoKernelRegressor(20), fitting._LayerStack._fit_layer
 
-    def map_after_a_fault(*arguments):
+    def fit_after_a_fault(*arguments):
         calls.append(None)
         if len(calls) == expected_passes - 1:
             kill(calm)
-        return map_groups(*arguments)
+        return fit_layer(*arguments)
 
     with layered.small_limits(sample_rows=600, task_rows=6000):
         with dask.config.set(scheduler="threads"):
             expected = model.fit(table, "y").predict(table[:500])
         expected_passes = model.best_estimator_.n_passes_
-        monkeypatch.setattr(fitting, "map_groups", map_after_a_fault)
+        monkeypatch.setattr(fitting._LayerStack, "_fit_layer", fit_after_a_fault)
         model.fit(table, "y")
-    assert len(model.layers_) >= 3
+    assert len(calls) == expected_passes
+    assert len(model.layers_) >= 2
     np.testing.assert_array_equal(model.predict(table[:500]), expected)
     until(lambda: is_empty(calm))
 

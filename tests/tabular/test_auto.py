@@ -134,7 +134,8 @@ def test_sorted_rows_beyond_the_sample(monkeypatch):
     found = AutoKernelRegressor(100).fit(
         dd.from_pandas(X.iloc[order].reset_index(drop=True), 5), Y[order]
     )
-    assert found.validation_["n_rows"] == 800
+    # The rows that chose the layers come from the whole range of y.
+    assert found.held_out_["y"].mean() == pytest.approx(Y.mean(), abs=0.3 * Y.std())
     assert rms(found.predict(NEW) - NEW_MEAN) < 0.1
 
 

@@ -7,7 +7,8 @@ The earlier rows leave each cell a value v₀ and a posterior precision k. The u
 over the new rows, which is a Laplace approximation to a fit on both. Grids also gain the cells
 that only new rows fall in. Trees have large leaves, which are already well estimated, so they stay.
 
-`grid_passes.py` calls it for `partial_fit`. `predictor.py` defines grids and cells.
+`regions/grids.py` calls it for a long table, and `grid_passes.py` for `partial_fit`.
+`predictor.py` defines grids and cells.
 """
 
 import math
@@ -20,7 +21,7 @@ from dask_rff.fit.losses import Loss
 from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian, minimise_lbfgs
 from dask_rff.numerics.reduction import NamedArrays, Reduction
 from dask_rff.tabular.cells.lookup import Grid, add_cell_values, add_to_cells, cell_keys
-from dask_rff.tabular.cells.predictor import MAX_CELLS, ROWS_PER_BATCH, Cells
+from dask_rff.tabular.cells.predictor import ROWS_PER_BATCH, Cells
 from dask_rff.utils.arrays import Array, row_slices
 from dask_rff.utils.saved import saved_as
 
@@ -90,7 +91,11 @@ def add_empty_grid(
 
 
 def add_new_cells(
-    grids: Cells, precision: PosteriorPrecision, growth: float, rows: Reduction[BinnedBlock]
+    grids: Cells,
+    precision: PosteriorPrecision,
+    growth: float,
+    rows: Reduction[BinnedBlock],
+    max_cells: int,
 ) -> tuple[Cells, PosteriorPrecision]:
     """In one pass, add the cells that several new rows share, each with the value 0.
 
@@ -98,7 +103,7 @@ def add_new_cells(
     the grids with the most gain for each cell come first.
     """
     wanted = precision.expected_new_cells(growth)
-    room = max(MAX_CELLS // grids.n_outputs - len(grids.keys), 0)
+    room = max(max_cells - len(grids.keys), 0)
     quotas = np.zeros_like(wanted)
     for grid in np.argsort(-np.array(grids.gains) / wanted):
         quotas[grid] = min(wanted[grid], room - quotas.sum())

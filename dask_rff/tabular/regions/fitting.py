@@ -4,6 +4,7 @@ X is read once, and cached with each row's present score (`rows.py`). Then, for 
 
 1. `search.py` says which kind to try.
 2. `kernels.py` or `trees.py` cuts the rows into tasks, and the engine shuffles them there.
+   `grids.py` makes passes instead.
 3. The held-out rows (`holdout.py`) give the layer its step, and it is kept if they gain.
 4. A pass adds it to the cached scores.
 
@@ -30,6 +31,7 @@ from dask_rff.engine.shuffle import Shuffle, map_groups
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Loss
 from dask_rff.numerics.paired_test import is_improvement
+from dask_rff.tabular.regions.grids import GridLayerFitter, GridSettings
 from dask_rff.tabular.regions.kernels import KernelLayerFitter, KernelSettings
 from dask_rff.tabular.regions.limits import Limits
 from dask_rff.tabular.regions.predictor import Layer, LayerInputs, arrays_of, size_in_bytes
@@ -42,7 +44,7 @@ from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array, row_slices
 
 T = TypeVar("T")
-LayerFitter: TypeAlias = KernelLayerFitter | TreeLayerFitter
+LayerFitter: TypeAlias = GridLayerFitter | KernelLayerFitter | TreeLayerFitter
 
 # Later layers start from this share of a layer's best step. As in boosting, shrinkage lets layers
 # with different cuts average out each other's noise.
@@ -115,7 +117,8 @@ class _Trial(NamedTuple):
     layer: Layer
     scores: Array
     steps: Array
-    # Each held-out row's loss after the shrunk step.
+    # The steps that later layers start from, and each held-out row's loss after them.
+    shrunk_steps: Array
     losses: Array
 
 
@@ -195,7 +198,7 @@ class _LayerStack:
             gain = float(rows.weights @ (losses - best.losses) / (rows.weights @ np.abs(losses)))
             self.kept.append(best)
             self.pending.append(best)
-            self._scores = self._scores + _SHRINKAGE * best.steps * best.scores
+            self._scores = self._scores + best.shrunk_steps * best.scores
             free_bytes = self._limits.free_bytes - size_in_bytes(best.layer)
             self._limits = replace(self._limits, free_bytes=free_bytes)
         outcome = Outcome(best.settings, best.layer, float(best.steps.max()), gain)
@@ -207,6 +210,8 @@ class _LayerStack:
 
     def _plan(self, settings: Settings, seed: int) -> LayerFitter | None:
         sample = self.fit.sample
+        if isinstance(settings, GridSettings):
+            return GridLayerFitter.plan(settings, self.loss, self._limits)
         if isinstance(settings, KernelSettings):
             return KernelLayerFitter.plan(settings, sample, self.loss, self._limits, seed)
         axes = self.fit.reader.scorer.predictor.cells.axes
@@ -218,12 +223,19 @@ class _LayerStack:
         rows = self.held_out.rows
         scores = layer.scores(self._inputs).astype(np.float32)
         [steps] = best_steps(self.loss, rows, self._scores, scores[None])
-        losses = row_losses(self.loss, rows, self._scores + _SHRINKAGE * steps * scores)
-        return _Trial(settings, layer, scores, steps, losses)
+        # The grids are solved for on all rows at once, so no other layer could do better.
+        shrunk_steps = steps if isinstance(settings, GridSettings) else _SHRINKAGE * steps
+        losses = row_losses(self.loss, rows, self._scores + shrunk_steps * scores)
+        return _Trial(settings, layer, scores, steps, shrunk_steps, losses)
 
     def _fit_layer(self, fitter: LayerFitter) -> Layer:
         self._update_cached_scores()
         self.n_passes += 1
+        if isinstance(fitter, GridLayerFitter):
+            to_block = partial(_on_cached_rows, fitter.block)
+            return fitter.fit(
+                DaskReduction(self.cache, self._limits.span_size, self.runner, to_block)
+            )
         shuffle: Shuffle[Any] = Shuffle(
             name="region",
             n_groups=fitter.n_tasks,
@@ -239,7 +251,7 @@ class _LayerStack:
         """Add the pending layers to the cached scores. The last layer of a fit never needs this."""
         if not self.pending:
             return
-        terms = [(trial.layer, _SHRINKAGE * trial.steps) for trial in self.pending]
+        terms = [(trial.layer, trial.shrunk_steps) for trial in self.pending]
         update = partial(_on_cached_rows, partial(_updated_scores, terms))
         with self.cached_scores.pop_all():
             # The former scores are freed only once the new ones exist.

@@ -56,6 +56,11 @@ class Limits:
         return min(math.ceil(2 * self.n_rows / self.max_task_rows), MAX_TASKS)
 
     @property
+    def cell_bytes(self) -> int:
+        """A leaf has its values and a split, and a grid's cell has its values and a key."""
+        return 4 * self.n_outputs + 8
+
+    @property
     def layer_bytes(self) -> int:
         return int(_LAYER_SHARE * self.free_bytes)
 

@@ -149,8 +149,14 @@ class TreeLayer:
             cell_values=np.vstack([cells.values[1 : len(cells.keys)] for cells in regions]),
         )
 
+    @classmethod
+    def pooled(cls, regions: list[Cells]) -> Self:
+        return cls.of(np.zeros((1, 2), np.int32), np.array([-1], np.int32), regions)
+
     @property
     def kind(self) -> str:
+        if self.forests.shape[2] == 1:
+            return "grids"
         return "pooled trees" if self.is_pooled else "trees"
 
     @property

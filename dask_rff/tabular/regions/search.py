@@ -1,8 +1,8 @@
-"""Which layer to try next: a greedy choice among three kinds, by their gain for their cost.
+"""Which layer to try next: a greedy choice among four kinds, by their gain for their cost.
 
-The kinds are regional kernels, regional trees and pooled trees. The next layer is of the kind whose
-last one gained most for its cost, until every kind has stopped gaining. Costs are fixed numbers,
-so no clock affects the model.
+The kinds are grids of categories, regional kernels, pooled trees and regional trees. The next layer
+is of the kind whose last one gained most for its cost, until every kind has stopped gaining. Costs
+are fixed numbers, so no clock affects the model.
 
 A layer's *step* is the multiple of its scores that the held-out rows prefer. Near 1 it has fitted
 little noise, so the next may be finer. Well below 1, the next is regularised more.
@@ -19,12 +19,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dask_rff.tabular.cells.lookup import Grid
+from dask_rff.tabular.regions.grids import GridSettings
 from dask_rff.tabular.regions.kernels import KernelSettings
 from dask_rff.tabular.regions.predictor import Layer, TreeLayer
 from dask_rff.tabular.regions.trees import TreeSettings
 from dask_rff.utils.arrays import Array
 
-Settings: TypeAlias = KernelSettings | TreeSettings
+Settings: TypeAlias = GridSettings | KernelSettings | TreeSettings
 
 # The documented limit on the layers that are tried.
 MAX_LAYERS = 20
@@ -45,6 +46,8 @@ _FIRST_REGION_ROWS = 2**16
 _MIN_REGION_ROWS = 2**10
 # The first layer has at least this many regions, and so more landmarks than the global kernel.
 _MIN_FIRST_REGIONS = 16
+# With up to this many coordinates, a finer layer soon fits all that a coarser one would have.
+_FEW_COORDINATES = 3
 _FIRST_PENALTY = 0.02
 _PENALTY_FACTOR = 8.0
 
@@ -92,6 +95,22 @@ class LayerKind(ABC):
 
 
 @dataclass(eq=False)
+class _Grids(LayerKind):
+    settings: GridSettings | None
+    # Where regions learn the categories as well, grids would leave them only overfitted residuals.
+    # So the two first compete, and if the trees win, the grids get a later turn.
+    rival: LayerKind
+
+    def candidates(self) -> list[Settings]:
+        if self.settings is None:
+            return []
+        return [self.settings, *(self.rival.candidates() if self.rival.n_tried == 0 else [])]
+
+    def adapt(self, outcome: Outcome) -> None:
+        self.give_up()
+
+
+@dataclass(eq=False)
 class _Kernels(LayerKind):
     rows_per_region: int
     # Several at first, and then the one that did best.
@@ -107,7 +126,8 @@ class _Kernels(LayerKind):
         if outcome.step < _LOW_STEP:
             self.penalty *= _PENALTY_FACTOR
             return
-        n_halvings = 2 if outcome.step > _HIGH_STEP else 1
+        is_bold = outcome.step > _HIGH_STEP and len(outcome.settings.scaling) <= _FEW_COORDINATES
+        n_halvings = 2 if is_bold else 1
         self.rows_per_region = max(self.rows_per_region >> n_halvings, _MIN_REGION_ROWS)
 
 
@@ -137,7 +157,7 @@ class _Trees(LayerKind):
 
 
 class LayerSearch:
-    """The three kinds of layer. Among equals, the first is tried first."""
+    """The kinds of layer. Among equals, the first is tried first."""
 
     def __init__(
         self,
@@ -145,6 +165,7 @@ class LayerSearch:
         scalings: list[Array],
         axes_by_column: list[list[int]],
         known_grids: Sequence[Grid],
+        category_grids: GridSettings | None,
     ) -> None:
         """`scalings` come from `metrics.py`, and `known_grids` ascend in their gain."""
         grids = list(known_grids[-_N_KNOWN_GRIDS:])
@@ -154,22 +175,28 @@ class LayerSearch:
         self._trees = _Trees(
             "trees", _COST_OF_TREES, 1, _REGIONAL_LEARNING_RATE, axes_by_column, grids
         )
+        self._grids = _Grids("grids", _COST_OF_TREES, 1, category_grids, rival=self._trees)
         self._total_gain = 0.0
         self._total_cost = 0.0
 
     def next_kind(self) -> LayerKind | None:
         """Return the most promising kind, or None if all have been given up."""
-        kinds = self._kernels, self._pooled, self._trees
-        remaining = [kind for kind in kinds if kind.n_failures < kind.patience]
+        kinds = self._grids, self._kernels, self._pooled, self._trees
+        remaining = [
+            kind for kind in kinds if kind.n_failures < kind.patience and kind.candidates()
+        ]
         return max(remaining, key=lambda kind: kind.gain_per_cost, default=None)
 
     def record(self, kind: LayerKind, outcome: Outcome) -> None:
         """Take note of how a layer of this kind did."""
+        if kind is self._grids and isinstance(outcome.settings, TreeSettings):
+            kind = self._trees
         mean_gain = self._total_gain / self._total_cost if self._total_cost else 0.0
         kind.gain_per_cost = outcome.gain / kind.cost
         min_gain = max(_MIN_GAIN_PER_COST, _MIN_SHARE_OF_MEAN_GAIN * mean_gain)
         kind.n_failures = kind.n_failures + 1 if kind.gain_per_cost < min_gain else 0
-        if self._total_cost == 0 and outcome.gain > 0 and outcome.step > _HIGH_STEP:
+        is_first_of_kernels = kind is self._kernels and kind.n_tried == 0
+        if is_first_of_kernels and outcome.gain > 0 and outcome.step > _HIGH_STEP:
             # Pooling pays where noise hides weak effects. Here one region alone has rows enough.
             self._pooled.give_up()
         self._total_gain += outcome.gain

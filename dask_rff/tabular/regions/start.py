@@ -13,6 +13,7 @@ from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.tabular.preparation import PreparedSample
 from dask_rff.tabular.regions.fitting import STEP_NAME, RegionalFit
+from dask_rff.tabular.regions.grids import GridSettings
 from dask_rff.tabular.regions.holdout import HoldOut
 from dask_rff.tabular.regions.limits import Limits
 from dask_rff.tabular.regions.metrics import learn_metrics
@@ -59,6 +60,8 @@ def add_layers(
     hold_out = HoldOut.learn(sample.request.kind, sample.rows, column_order, n_rows, seed)
     has_text_model = any(isinstance(column, TextColumn) for column in sample.encoding.columns)
     known_grids = [cells.grids[grid] for grid in np.argsort(cells.gains, kind="stable")]
+    growth = n_rows / len(sample.rows)
+    category_grids = GridSettings.of(predictor, model.state.precision, growth)
     axes_by_column = _axes_by_importance(predictor, X[:_PROBE_ROWS], budget)
 
     def describe(held_out: ScoredRows) -> str:
@@ -71,7 +74,7 @@ def add_layers(
             scorer, replace(sample.request, validation=None), hold_out, has_text_model
         ),
         sample=inputs,
-        search=LayerSearch(n_rows, scalings, axes_by_column, known_grids),
+        search=LayerSearch(n_rows, scalings, axes_by_column, known_grids, category_grids),
         limits=Limits(n_rows, len(cells.axes.axes), cells.n_outputs),
         seed=seed,
         budget=budget,
@@ -84,7 +87,7 @@ def add_layers(
     model = replace(model, n_passes=fitted.n_passes)
     if fitted.layers:
         layers = Layers(projection, tuple(fitted.layers), fitted.steps * model.state.scaling.unit)
-        state = model.state.with_more_rows(n_rows / len(sample.rows))
+        state = model.state.with_more_rows(growth)
         model = replace(model, predictor=replace(predictor, layers=layers), state=state)
     return model, fitted.held_out
 

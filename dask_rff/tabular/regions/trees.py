@@ -85,8 +85,7 @@ class TreeLayerFitter:
     ) -> Self | None:
         """Cut the rows into regions by a sample. Return None if there is no room for a layer."""
         n_rounds = _POOLED_ROUNDS if settings.cut_axes is None else _REGIONAL_ROUNDS
-        # A leaf has its values and a split, and a grid's cell has its values and a key.
-        cell_bytes = 4 * limits.n_outputs + 8
+        cell_bytes = limits.cell_bytes
         min_region_bytes = n_rounds * (2 * 2**_MIN_DEPTH * cell_bytes + _BYTES_PER_GRID)
         max_regions = min(limits.layer_bytes // min_region_bytes, MAX_TASKS)
         n_tasks = min(limits.n_tasks, max_regions)
@@ -146,7 +145,7 @@ class TreeLayerFitter:
 
     def assemble(self, regions: list[Cells]) -> TreeLayer:
         if self.partition is None:
-            return TreeLayer.of(np.zeros((1, 2), np.int32), np.array([-1], np.int32), regions)
+            return TreeLayer.pooled(regions)
         return TreeLayer.of(*self.partition, regions)
 
     def _cells_without_effect(self, n_outputs: int) -> Cells:
