@@ -47,8 +47,7 @@ _MAX_SAMPLE_BYTES = 2**28
 
 # Above this D, the factor is float32 where that is safe, even for passes in float64.
 _MAX_FLOAT64_FACTOR_ORDER = 4096
-# The limits within which each score gets a factor of its own.
-_MAX_FACTORS = 32
+# The limit within which each score gets a factor of its own.
 _MAX_FACTORS_BYTES = 2**30
 # A sampled row seldom enters more factors than this.
 _MAX_FACTORS_PER_ROW = 3
@@ -133,7 +132,7 @@ class CostModel:
     def allows_factor_per_score(self) -> bool:
         """Whether there is room for each score to have a factor, which saves most of the passes."""
         factor_bytes = np.dtype(self.factor_precision).itemsize * self.n_components**2
-        return self.n_scores <= _MAX_FACTORS and self.n_scores * factor_bytes <= _MAX_FACTORS_BYTES
+        return self.n_scores * factor_bytes <= _MAX_FACTORS_BYTES
 
     def is_summary_cheaper(self, *, is_lazy: bool) -> bool:
         """Whether summing Z'Z in one pass is the cheaper way to minimise the squared loss.
