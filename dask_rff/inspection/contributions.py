@@ -6,24 +6,28 @@ the score. The credits are averaged over a few orders of the columns, each with 
 is antithetic permutation sampling. An input column that an encoder turns into several *encoded*
 columns changes them all at once.
 
-`plot.contributions` calls `named_contributions`.
+`plot.contributions` calls `explain_row`.
 
 There are N rows and P outputs.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 
 from dask_rff.diffusion.extension import Extension
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
 from dask_rff.engine.passes import count_rows
-from dask_rff.engine.sampling import take_rows
+from dask_rff.engine.sampling import RowDraw, draw_sample
 from dask_rff.engine.spans import TaskSize
-from dask_rff.inspection.model_view import ModelView, fitted_model, open_table
+from dask_rff.fit.estimator import Model
+from dask_rff.inputs.raw import RawRows
+from dask_rff.inspection.model_view import UNUSED, ModelView, fitted_model, open_table
 from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.utils.arrays import Array, Data, Matrix, Names, Shape, dense, row_slices
 
@@ -52,8 +56,11 @@ def contributions(model: BaseEstimator, X: Data) -> Data:
 
     Returns
     -------
-    array of N×p, or N×p×P for several outputs or more than two classes
-        In the order of X's columns, with 0 for one that is not used. Lazy for a lazy X.
+    pandas.DataFrame, or array of N×p, or N×p×P for several outputs or more than two classes
+        A pandas frame gives a frame with its index and the model's columns. `attrs["base"]` is the
+        reference row's score, or a list of P, and the columns are then pairs (output, column).
+        Any other X gives an array in the order of its columns, with 0 for one that is not used.
+        That is lazy for a lazy X.
 
     Examples
     --------
@@ -64,14 +71,70 @@ def contributions(model: BaseEstimator, X: Data) -> Data:
     >>> contributions(model, [[1.0, 3.0]]).round(6).tolist()
     [[2.0, -3.0]]
     """
-    values, _ = named_contributions(model, X)
-    return values
+    view, explain, _ = _open(model, X)
+    row_shape = (len(explain.result_positions), *explain.score_shape)
+    values = map_rows(view.rows, explain, row_shape, float, _TASK_SIZE, "contributions")
+    if not isinstance(X, pd.DataFrame):
+        return values
+
+    is_used = explain.result_positions != UNUSED
+    columns = X.columns[is_used]
+    values = values[:, is_used]
+    if explain.score_shape:
+        [n_outputs] = explain.score_shape
+        outputs = getattr(view.model, "classes_", None)
+        if outputs is None or len(outputs) != n_outputs:
+            names = view.model._predictor.targets.names if isinstance(view.model, Model) else None
+            outputs = names or range(n_outputs)
+        columns = pd.MultiIndex.from_product([list(outputs), columns])
+        values = values.transpose(0, 2, 1).reshape(len(X), len(columns))
+    frame = pd.DataFrame(values, X.index, columns)
+    frame.attrs["base"] = explain.base.tolist()
+    return frame
 
 
-def named_contributions(
-    model: BaseEstimator, X: Data, row: int | None = None
-) -> tuple[Data, Names]:
-    """Return the `contributions` of all rows, or of the one at position `row`, and X's names."""
+class RowExplanation(NamedTuple):
+    """One row's contributions for one output, with an entry for each column that the model uses."""
+
+    contributions: Array
+    names: list[str]
+    # The row's own values, as it gave them.
+    values: list[object]
+    base: float
+    # The predicted value or probability, where the model has a link from its score to one.
+    prediction: float | None
+
+
+def explain_row(model: BaseEstimator, X: Data, row: int, output: int) -> RowExplanation:
+    """Explain the row at this position, which is the only one that is gathered."""
+    view, explain, names = _open(model, X)
+    dataset = count_rows(Dataset.of(view.rows), view.runner)
+    n_rows = dataset.X.shape[0]
+    if row >= n_rows:
+        raise ValueError(f"row={row} is beyond the {n_rows:,} rows of X.")
+    draw = RowDraw(1, given=np.array([row]))
+    sample = draw_sample(dataset, [draw], view.runner)
+    encoded = sample.rows(draw).X
+    cells = RawRows.of(sample.values["X"]).columns
+
+    prediction = None
+    if isinstance(view.model, Model) and view.model._predictor.link is not None:
+        [outputs] = view.model._routed().outputs(encoded)
+        # The one score of two classes is that of the second.
+        prediction = float(outputs[output] if explain.score_shape else outputs[-1])
+    positions = explain.result_positions
+    used = np.flatnonzero(positions != UNUSED)
+    return RowExplanation(
+        contributions=explain(encoded).reshape(len(positions), -1)[used, output],
+        names=[str(column) if names is None else names[column] for column in used],
+        values=[cells[position][0].as_py() for position in positions[used]],
+        base=float(explain.base.ravel()[output]),
+        prediction=prediction,
+    )
+
+
+def _open(model: BaseEstimator, X: Data) -> tuple[ModelView, "_ShapleyValues", Names]:
+    """Return the model's view of X, the function that explains its rows, and X's names."""
     X = open_table(fitted_model(model), X)
     view = ModelView.of(model, X)
     reference = _reference_row(view)
@@ -80,16 +143,7 @@ def named_contributions(
     if score_shape == (1,):
         score_shape = ()
     explain = _ShapleyValues(view.scores, reference, view.input_of_column, positions, score_shape)
-
-    if row is None:
-        row_shape = (len(positions), *score_shape)
-        return map_rows(view.rows, explain, row_shape, float, _TASK_SIZE, "contributions"), names
-    dataset = count_rows(Dataset.of(view.rows), view.runner)
-    n_rows = dataset.X.shape[0]
-    if row >= n_rows:
-        raise ValueError(f"row={row} is beyond the {n_rows:,} rows of X.")
-    one_row = take_rows(dataset, np.array([row]), view.runner).X
-    return explain(one_row), names
+    return view, explain, names
 
 
 def _reference_row(view: ModelView) -> Array:
@@ -124,6 +178,11 @@ class _ShapleyValues:
     result_positions: Array
     # The shape of one row's scores: () or (P,).
     score_shape: Shape
+
+    @property
+    def base(self) -> Array:
+        """The scores of the reference row."""
+        return self.scores(self.reference[None]).reshape(self.score_shape)
 
     def __call__(self, X: Matrix) -> Array:
         # The players, in Shapley's sense, are the inputs that have an encoded column.

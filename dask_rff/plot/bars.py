@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from dask_rff.inspection.contributions import named_contributions
+from dask_rff.inspection.contributions import explain_row
 from dask_rff.inspection.importance import named_importance
 from dask_rff.plot import canvas
 from dask_rff.utils import arguments
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # The labels of this many bars fit a figure of the default size.
 _MAX_BARS = 20
+# A longer value would crowd out the bars.
+_MAX_VALUE_CHARACTERS = 20
 
 
 def importances(
@@ -104,6 +106,8 @@ def contributions(
 ) -> "Axes":
     """Draw the 20 largest of one row's `contributions` as bars, in red where they are negative.
 
+    Each is labelled with the row's value. The title has the base, the score and the prediction.
+
     Parameters
     ----------
     model : fitted model or search of this library
@@ -119,18 +123,27 @@ def contributions(
     matplotlib.axes.Axes
     """
     row = arguments.integer("row", row, minimum=0)
-    [row_contributions], names = named_contributions(model, X, row)
-    n_columns = len(row_contributions)
-    values = row_contributions.reshape(n_columns, -1)[:, output]
+    explanation = explain_row(model, X, row, output)
+    values = explanation.contributions
     largest_first = np.argsort(-np.abs(values), kind="stable")[:_MAX_BARS]
     # Horizontal bars are stacked from the bottom up.
     columns = largest_first[::-1]
-    labels = list(columns) if names is None else [names[column] for column in columns]
+    labels = [f"{explanation.names[j]} = {_short_text(explanation.values[j])}" for j in columns]
+    title = f"from a base of {explanation.base:.4g} to {explanation.base + values.sum():.4g}"
+    if explanation.prediction is not None:
+        title += f", which predicts {explanation.prediction:.4g}"
 
     ax = canvas.axes_or_new(ax)
     colours = np.where(values[columns] < 0, "C3", "C0")
     ax.barh(range(len(columns)), values[columns], color=colours)
     canvas.label_ticks(ax.yaxis, labels)
     ax.axvline(0, color="0.3", linewidth=1)
-    ax.set(xlabel="contribution to the score")
+    ax.set(xlabel="contribution to the score", title=title)
     return ax
+
+
+def _short_text(value: object) -> str:
+    if pd.isna(value):
+        return "missing"
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= _MAX_VALUE_CHARACTERS else f"{text[:_MAX_VALUE_CHARACTERS]}…"

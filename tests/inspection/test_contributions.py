@@ -42,7 +42,10 @@ def test_they_recover_planted_terms_by_column():
     table["b"] = rng.lognormal(size=3000)
     terms = np.column_stack([np.sin(2 * table["a"]), table["kind"] == "q", np.log(table["b"]) / 2])
     model = rff.AutoKernelRegressor(200).fit(table, terms.sum(axis=1) + rng.normal(0, 0.1, 3000))
-    shares = contributions(model, table)
+    frame = contributions(model, table.assign(other=1).set_axis(table.index + 7))
+    assert (list(frame), frame.index[0]) == (list(table), 7)
+    assert_close(frame.sum(axis=1) + frame.attrs["base"], model.predict(table))
+    shares = frame.to_numpy()
     assert_close(shares - shares.mean(axis=0), terms - terms.mean(axis=0), 0.07)
     lazy = dd.from_pandas(table.assign(other=1)[["b", "other", "a", "kind"]], npartitions=2)
     assert_close(
@@ -51,8 +54,22 @@ def test_they_recover_planted_terms_by_column():
     for rows, row in ((table, 5), (table.iloc[5].to_dict(), 0)):
         ax = rff.plot.contributions(model, rows, row)
         bars = {
-            name.get_text(): bar.get_width()
+            name.get_text().split(" = ")[0]: bar.get_width()
             for name, bar in zip(ax.get_yticklabels(), ax.patches, strict=True)
         }
         assert bars == pytest.approx(dict(zip(table, shares[5], strict=True)))
+        assert f"kind = {table['kind'][5]}" in [name.get_text() for name in ax.get_yticklabels()]
+        assert ax.get_title().endswith(f"predicts {model.predict(table[5:6])[0]:.4g}")
     plt.close("all")
+
+
+def test_a_frame_has_a_block_of_columns_for_each_class():
+    table = pd.DataFrame(X, columns=list("abcd"))
+    model = rff.KernelClassifier(SMALL).fit(table, LABELS)
+    frame = contributions(model, table)
+    scores = model.decision_function(table)
+    for number, label in enumerate(model.classes_):
+        assert list(frame[label]) == list("abcd")
+        assert_close(
+            frame[label].sum(axis=1) + frame.attrs["base"][number], scores[:, number], 1e-6
+        )
