@@ -34,11 +34,14 @@ from dask_rff.inputs.frames import is_frame
 from dask_rff.inputs.opening import Input, open_input
 from dask_rff.inputs.selection import Selection
 from dask_rff.inspection.importance import named_importance
+from dask_rff.inspection.metrics import metrics
 from dask_rff.storage.archive import check_archive_target
 from dask_rff.storage.location import Location
 from dask_rff.storage.tables import check_table_target, is_table_name
 from dask_rff.storage.writing import check_array_target
 
+# That of `predict_interval`.
+_DEFAULT_COVERAGE = 0.9
 # For some choices of --write, how to fit a model that offers it.
 _REMEDY_FOR_RESULT = {
     "interval": "Fit a regression with --auto.",
@@ -111,6 +114,22 @@ def predict(args: Namespace) -> Report:
 def transform(args: Namespace) -> Report:
     """Write a model's or a feature map's `transform`, or whatever else --write chooses."""
     return _apply_model(args, results.TRANSFORMS[args.write])
+
+
+def score(args: Namespace) -> Report:
+    """Report the metrics that suit the model on these rows, each beside a constant's."""
+    saved, model = _load_model(args)
+    if not hasattr(saved, "predict_interval"):
+        reject_flags(args, "coverage", context="with a model that has no intervals")
+    data = open_inputs(args, model)
+    if data.y is None:
+        raise ValueError("Give y, the true values, after X.")
+    if not hasattr(model, "predict"):
+        raise ValueError(f"The {type(saved).__name__} in {args.model} predicts no y.")
+    coverage = _DEFAULT_COVERAGE if args.coverage is None else args.coverage
+    if not 0 < coverage < 1:
+        raise ValueError(f"--coverage must be between 0 and 1, such as 0.9; got {coverage}.")
+    return dict(metrics(saved, data.X, data.y, data.weights, coverage))
 
 
 def importance(args: Namespace) -> Report:

@@ -31,6 +31,7 @@ from dask_rff.cli.sources import INPUT_FLAGS, open_inputs
 from dask_rff.inputs.opening import holds_text, open_targets
 from dask_rff.inputs.selection import Selection
 from dask_rff.storage.location import Location
+from dask_rff.utils.warning import warn
 
 # The flags that choose how features are computed and summed, without changing the model.
 COMPUTE_FLAGS = ("precision", "method", "device")
@@ -41,6 +42,8 @@ _GRAM_FLAGS = (*_PASS_FLAGS, "alpha", "search", "cv")
 _NMF_FLAGS = ("rank", "l1", "probability", "tol", "max_iter", "n_init")
 # The penalties that --search tries without --alpha: half decades from 1e-4 to 100. A heuristic.
 _DEFAULT_ALPHAS = np.logspace(-4, 2, 13).tolist()
+# Targets come back from their sums or their scaling with at least this many correct decimals.
+_N_DECIMALS = 5
 # The ways of writing a boolean class in --positive-class, in lower case.
 _BOOLEAN_WORDS = {"true": True, "false": False, "1": True, "0": False}
 
@@ -66,7 +69,26 @@ class ModelKind:
 
 def fit_on_rows(args: Namespace) -> BaseEstimator:
     """Fit the model that the flags describe on the inputs that the arguments name."""
-    return _choose_kind(args).fit(args)
+    model = _choose_kind(args).fit(args)
+    if not args.loss and _has_fitted_zeros_and_ones(model):
+        warn("y holds only 0 and 1, and is fitted as a number. If these are classes, add --labels.")
+    return model
+
+
+def _has_fitted_zeros_and_ones(model: BaseEstimator) -> bool:
+    """Whether a regression's one target is binary. No row is read again to find out."""
+    if isinstance(model, rff.AutoKernelRegressor):
+        return "y" in model.held_out_ and set(model.held_out_["y"].round(_N_DECIMALS)) == {0, 1}
+    model = getattr(model, "best_estimator_", model)
+    if not isinstance(model, rff.KernelRidge) or not hasattr(model, "gram_"):
+        return False
+    moments = model.gram_._moments
+    if moments.y_mean.size > 1:
+        return False
+    # Between 0 and 1, only a binary variable has the variance p(1 - p).
+    share = moments.y_mean.item()
+    variance = moments.yy.item() / moments.weight
+    return 0 < share < 1 and round(variance / (share * (1 - share)), _N_DECIMALS) == 1
 
 
 def fit_on_summary(args: Namespace, load_summary: Callable[[], rff.Gram]) -> BaseEstimator:

@@ -120,6 +120,11 @@ def _add_model_and_training_rows(parser: ArgumentParser) -> None:
     parser.add_argument("y", nargs="?", help="as for fit")
 
 
+def _add_score_arguments(parser: ArgumentParser) -> None:
+    _add_model_and_training_rows(parser)
+    parser.add_argument("--coverage", type=float, metavar="P", help="that of any intervals (0.9)")
+
+
 def _add_info_arguments(parser: ArgumentParser) -> None:
     options.add_input(parser)
     options.add_targets_and_map(parser, y_required=False)
@@ -181,6 +186,13 @@ _COMMANDS = (
             "transform model.zarr X.zarr -o B.zarr",
             "transform model.zarr cells.h5ad -o parts.csv --write memberships --keep obs_names",
         ],
+    ),
+    _Command(
+        commands.score,
+        summary="Print the metrics that suit a model on rows with known y, beside a constant's.",
+        output_help=None,
+        add_arguments=_add_score_arguments,
+        examples=["score model.zip test.csv price"],
     ),
     _Command(
         commands.importance,

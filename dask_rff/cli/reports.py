@@ -66,8 +66,7 @@ def _describe_self_tuning(model: rff.AutoKernelRegressor | rff.AutoKernelClassif
         report["cut_short"] = model.cut_short_
     report["grids"] = model.grids_["columns"][:_N_LISTED_GRIDS].tolist() or "none"
     report["layers"] = model.layers_["kind"].tolist() or "none"
-    report["validation"] = model.validation_
-    return report
+    return {"validation": model.validation_} | report
 
 
 def _describe_summary(summary: rff.Gram) -> Report:
