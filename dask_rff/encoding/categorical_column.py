@@ -8,6 +8,7 @@ This is part of `TableEncoder`.
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -25,6 +26,12 @@ from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
 
+def category_hashes(texts: pa.Array) -> Array:
+    """Return the distinct hashes of some categories, which do not depend on how they are spelt."""
+    keys = loose_keys(normalize(texts)).to_numpy(zero_copy_only=False)
+    return np.unique(pd.util.hash_array(keys, categorize=False) >> np.uint64(1)).astype(np.int64)
+
+
 @saved_as(
     "level_column",
     levels="categories",
@@ -32,6 +39,7 @@ from dask_rff.utils.saved import saved_as
     n_seen="n_seen",
     coverage="coverage",
     n_singletons="n_singletons",
+    other_hashes="other_hashes",
 )
 @dataclass(frozen=True, eq=False)
 class CategoricalColumn(ColumnEncoder):
@@ -46,10 +54,12 @@ class CategoricalColumn(ColumnEncoder):
     n_indicators: int
     # The number of distinct categories in the training sample, whether or not they are stored.
     n_seen: int
-    # The share of the sample's non-missing values that belong to a stored category.
+    # The share of the sample's non-missing values whose category is stored, or is among the hashes.
     coverage: float = field(compare=False)
     # The number of categories that only one row had. Storing them would identify those rows.
     n_singletons: int = field(compare=False)
+    # The `category_hashes` of the repeated categories that are not stored, if there are any.
+    other_hashes: Array | None = field(compare=False)
     kind = "categories"
 
     @property
@@ -102,10 +112,15 @@ class CategoricalColumn(ColumnEncoder):
         assert groups is not None
         n_categories = len(self.categories)
         # Missing values match however the other values are written, so they are no evidence.
-        if self._missing_index < n_categories:
-            groups = groups[groups != self._missing_index]
-        chance_of_no_match = (1 - self.coverage) ** len(groups)
-        if chance_of_no_match > MISMATCH_P_VALUE or (groups < n_categories).any():
+        if ((groups < n_categories) & (groups != self._missing_index)).any():
+            return None
+        texts, text_of_row = read_categories(column)
+        unknown_texts = texts.take(np.unique(text_of_row[groups == n_categories]))
+        hashes = category_hashes(unknown_texts)
+        if self.other_hashes is not None and np.isin(hashes, self.other_hashes).any():
+            return None
+        # The rows of one category are no more evidence than one, as they may be chosen for it.
+        if (1 - self.coverage) ** len(hashes) > MISMATCH_P_VALUE:
             return None
         return (
             "matches no category of the fit in a whole chunk of rows, which are predicted as "

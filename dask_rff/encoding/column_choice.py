@@ -12,7 +12,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding.categorical_column import CategoricalColumn
+from dask_rff.encoding.categorical_column import CategoricalColumn, category_hashes
 from dask_rff.encoding.column_values import (
     MAX_QUOTED_CHARACTERS,
     read_categories,
@@ -25,6 +25,7 @@ from dask_rff.encoding.numeric_column import NumericColumn
 from dask_rff.inputs.grammar.categories import find_variants, may_be_case_sensitive, normalize
 from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.grammar.dates import lacks_year
+from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.warning import warn
 
@@ -120,13 +121,15 @@ def _fit_categorical(
         return DroppedColumn("nearly all distinct")
     n_indicators = min(len(storable), max_categories)
     stored = storable if with_groups else storable[:n_indicators]
-    n_covered = sum(counts[category] for category in stored if category != "")
+    others = storable[len(stored) :]
+    n_covered = sum(counts[category] for category in storable if category != "")
     return CategoricalColumn(
         tuple(stored),
         n_indicators,
         n_seen=len(categories),
         coverage=n_covered / n_present,
         n_singletons=len(categories) - len(storable),
+        other_hashes=category_hashes(pa.array(others, TEXT)) if others else None,
     )
 
 

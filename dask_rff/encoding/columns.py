@@ -75,6 +75,10 @@ class ColumnEncoder(ABC):
         """
         return None
 
+    def describe_extrapolation(self, column: pa.Array) -> str | None:
+        """As `describe_mismatch`, for rows that lie almost wholly outside the training range."""
+        return None
+
     def first_unrepresented_row(self, column: pa.Array, groups: Array | None) -> int | None:
         """Return the first row whose value this encoder loses but a refitted one would keep.
 
@@ -109,7 +113,7 @@ def describe_all_missing(column: pa.Array, read: Callable[[pa.Array], Array]) ->
 class DroppedColumn(ColumnEncoder):
     """A column that gives no features."""
 
-    # "no values", "constant" or "nearly all distinct".
+    # "no values", "constant", "nearly all distinct" or "row identifiers".
     reason: str
     # The value of a constant column, as normalised text.
     value: str | None = field(default=None, compare=False)

@@ -24,6 +24,11 @@ from dask_rff.utils.saved import saved_as
 # A numeric column gets target means if its distinct values have this many rows each on average.
 # A heuristic.
 _MIN_ROWS_PER_VALUE = 20
+# New rows get a warning if, of at least this many, this share lies outside the fit's range. Evenly
+# spaced ones are enough to tell. Heuristics.
+_MIN_ROWS_FOR_RANGE = 20
+_MIN_SHARE_OUTSIDE = 0.9
+_PROBED_ROWS = 200
 
 
 @saved_as(
@@ -92,6 +97,24 @@ class NumericColumn(ColumnEncoder):
         if self.has_missing:
             return None
         return describe_all_missing(column, self._read)
+
+    def describe_extrapolation(self, column: pa.Array) -> str | None:
+        if self.scaler is None or len(column) < _MIN_ROWS_FOR_RANGE:
+            return None
+        knots, _ = self.scaler.knots
+        lowest = knots[0]
+        highest = knots[-1]
+        values = self._read(column.take(np.arange(0, len(column), 1 + len(column) // _PROBED_ROWS)))
+        values = values[~np.isnan(values)]
+        # A single knot is the common value of a column whose others were too rare to be kept.
+        if len(values) < _MIN_ROWS_FOR_RANGE or lowest == highest:
+            return None
+        if np.mean((values < lowest) | (values > highest)) < _MIN_SHARE_OUTSIDE:
+            return None
+        return (
+            f"is around {np.median(values):.4g} in a whole chunk of rows, but ranged from about "
+            f"{lowest:.4g} to {highest:.4g} in the fit. Check its units."
+        )
 
     def _has_fractions_for_percentages(self, column: pa.Array) -> bool:
         """Whether a column that was fitted on percentages now lies implausibly within [-1, 1]."""

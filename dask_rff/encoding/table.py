@@ -39,6 +39,8 @@ class Encoding:
     call_site: CallSite | None = None
     # See `strict`.
     is_strict: bool = False
+    # The positions of the inputs that are times, which new rows are expected to go beyond.
+    time_inputs: tuple[int, ...] = ()
 
     @cached_property
     def sources(self) -> list[tuple[int, str]]:
@@ -103,19 +105,22 @@ class Encoding:
                 _require_represented(encoder, values, groups, label)
             if self.call_site:
                 mismatch = encoder.describe_mismatch(values, groups)
+                if not mismatch and position not in self.time_inputs:
+                    mismatch = encoder.describe_extrapolation(values)
                 if mismatch:
                     warn_from_task(self.call_site, f"Column {label} of X {mismatch}")
             if groups is not None and encoder.n_groups:
                 groups_by_input[position] = groups
         return encoded, groups_by_input
 
-    def for_new_rows(self) -> "Encoding":
+    def for_new_rows(self, time_inputs: tuple[int, ...] = ()) -> "Encoding":
         """Return a copy that warns of columns which are unlike those of the training rows."""
         # This runs for every prediction, so the copy shares the cached properties. `replace` would
         # compute them again.
         encoding = copy.copy(self)
         vars(encoding).update(sources=self.sources, _offsets=self._offsets)
         object.__setattr__(encoding, "call_site", CallSite.current())
+        object.__setattr__(encoding, "time_inputs", time_inputs)
         return encoding
 
     def strict(self) -> "Encoding":

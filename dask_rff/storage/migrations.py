@@ -76,6 +76,9 @@ def _to_format_4(node: dict[str, Any]) -> None:
     fields = node["fields"]
     if node["kind"] == "level_column":
         fields["n_singletons"] = 0
+        fields["other_hashes"] = None
+    if node["kind"] == "noise_model":
+        fields["masses"] = None
     if node["kind"] == "forecast":
         fields["day_of_year"] = None
     if node["kind"] == "text_options":

@@ -31,6 +31,7 @@ from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.trials import trial_responses
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.columns.identifiers import with_identifiers_as_categories
+from dask_rff.tabular.columns.row_numbers import without_row_numbers
 from dask_rff.tabular.columns.text import with_text_models
 from dask_rff.tabular.kernel.selection import Kernel
 from dask_rff.tabular.rows import EncodedRows
@@ -148,7 +149,8 @@ def _encode(
     """Return the job with the final encoding, that encoding, and the encoded sample."""
     Y = trial_responses(raw["y"], job.targets, _MAX_SCREENING_CLASSES)
     encoder = copy.copy(job.encoder.encoder)
-    plain = with_identifiers_as_categories(encoder._encoding, raw["X"], Y[:, 0], time_column)
+    plain = without_row_numbers(encoder._encoding, raw["X"], Y, time_column)
+    plain = with_identifiers_as_categories(plain, raw["X"], Y[:, 0], time_column)
     plain, text_scores = with_text_models(plain, raw["X"], Y, weights)
     require_columns(plain, len(weights))
     encoder._fitted_encoding = plain

@@ -41,6 +41,7 @@ FIELDS = {
     "predictor": "encoding map coef intercept link targets precision",
     "tabular_predictor": "encoding map coef intercept link targets precision cells forecast layers",
     "layers": "projection layers steps",
+    "point_masses": "predictions shares",
     "projection": "centre matrix",
     "kernel_layer": "scaling hyperplanes landmarks gammas coef intercepts bounds",
     "tree_layer": "cuts region_of_leaf forests leaf_values grid_regions grid_terms grid_sizes keys "

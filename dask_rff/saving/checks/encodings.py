@@ -20,6 +20,7 @@ from dask_rff.saving.checks.base import (
     layout_check,
     require,
     require_array,
+    require_optional_array,
     require_positions,
     require_positive,
 )
@@ -73,6 +74,7 @@ def _check_categorical_column(column: CategoricalColumn) -> None:
     are_nested = 1 <= column.n_indicators <= len(column.categories) <= n_storable
     require(are_nested and column.n_singletons >= 0, "a column's counts of categories disagree")
     require(0 <= column.coverage <= 1, "the coverage of a column's categories is not in [0, 1]")
+    require_optional_array("the hashes of categories", column.other_hashes, (None,), "iu")
 
 
 @layout_check(TextColumn)

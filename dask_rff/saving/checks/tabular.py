@@ -31,6 +31,7 @@ from dask_rff.tabular.intervals.predictor import (
     ConformalMultiples,
     FutureDateCalibration,
     IntervalModel,
+    PointMasses,
     ResidualQuantiles,
     UnseenCategoryCalibration,
 )
@@ -52,6 +53,13 @@ def _quantiles(quantiles: ResidualQuantiles) -> None:
     [n_scales] = require_array("the scales of quantiles", quantiles.log_scales, (None,))
     require_array("the quantiles", quantiles.table, (n_scales, n_probabilities))
     require(quantiles.table.size, "there are no quantiles")
+
+
+@layout_check(PointMasses)
+def _point_masses(masses: PointMasses) -> None:
+    [n_bins] = require_array("the predictions of point masses", masses.predictions, (None,))
+    require(n_bins, "there are no point masses")
+    require_array("the point masses", masses.shares, (n_bins, 2))
 
 
 @layout_check(UnseenCategoryCalibration)

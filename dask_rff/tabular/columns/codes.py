@@ -164,7 +164,8 @@ class CodedEncoding:
 
     def for_new_rows(self) -> "CodedEncoding":
         """Return the encoding for predictions, which warns of rows unlike those of the fit."""
-        watched = replace(self, plain=self.plain.for_new_rows())
+        time_inputs = tuple(position for position, part in self.codes if part == "time")
+        watched = replace(self, plain=self.plain.for_new_rows(time_inputs))
         # A single row's prediction would otherwise spend most of its time rebuilding these.
         vars(watched).update(sources=self.sources, _coders=self._coders)
         return watched

@@ -27,6 +27,7 @@ from dask_rff.tabular.intervals.predictor import (
     ExtrapolationCalibration,
     FutureDateCalibration,
     IntervalModel,
+    PointMasses,
     ResidualQuantiles,
     UnseenCategoryCalibration,
     repeated_codes,
@@ -99,15 +100,17 @@ class IntervalCalibrator:
         knots = quantile_knots(predictions, _N_PREDICTION_KNOTS)
         inputs = scale_model_inputs(rows.X, predictions, factors, knots)
         scale_model, scales = _fit_scale_model(inputs, residuals, weights, rows.split_keys)
+        bounds = self.transform.bounds[output]
         return IntervalModel(
             scale_model=scale_model,
             column_factors=factors,
             prediction_knots=knots,
             multiples=ConformalMultiples.calibrate(residuals / scales, weights),
-            bounds=self.transform.bounds[output],
+            bounds=bounds,
             extrapolations=(),
             output=output,
             quantiles=ResidualQuantiles.calibrate(residuals / scales, scales, weights),
+            masses=PointMasses.calibrate(predictions + residuals, predictions, weights, bounds),
         )
 
     def _for_unseen_categories(

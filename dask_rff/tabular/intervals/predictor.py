@@ -21,6 +21,10 @@ _LEVELS = np.r_[0.0005, 0.002, np.arange(1, 200) / 200, 0.998, 0.9995]
 # Quantiles are tabulated for up to 8 ranges of the scale, each with enough rows for its tails.
 _ROWS_PER_SCALE_RANGE = 1500
 _MAX_SCALE_RANGES = 8
+# The share of rows at a bound is tabulated in up to 32 bins, each with a standard error under 0.04.
+_ROWS_PER_MASS = 150
+_MAX_MASS_BINS = 32
+_MIN_ROWS_FOR_MASSES = 10
 # When later rows arrive, the forecast weighs as much as this many of them. A heuristic.
 FORECAST_PRIOR_ROWS = 5
 # This quantile of a batch's dates stands for its end, so that one stray date does not.
@@ -97,6 +101,39 @@ class ResidualQuantiles:
         return scales[:, None] * np.transpose(normalised)
 
 
+@saved_as("point_masses", "predictions shares")
+@dataclass(frozen=True, eq=False)
+class PointMasses:
+    """The probabilities that y is exactly at its bounds, given the prediction.
+
+    Quantiles of scaled residuals would smear such a mass, as of zero costs, over a range.
+    """
+
+    # The ascending mean predictions of bins of held-out rows.
+    predictions: Array
+    # Bins × 2: the shares of their weight at the lower bound, and at the upper.
+    shares: Array
+
+    @classmethod
+    def calibrate(
+        cls, y: Array, predictions: Array, weights: Array, bounds: tuple[float, float]
+    ) -> Self | None:
+        """Return None if no row is at a bound."""
+        is_at_bound = np.abs(y[:, None] - bounds) <= _CODE_TOLERANCE * np.abs(y).max()
+        if not is_at_bound.any() or len(y) < _MIN_ROWS_FOR_MASSES:
+            return None
+        n_bins = int(np.clip(len(y) // _ROWS_PER_MASS, 1, _MAX_MASS_BINS))
+        bins = np.array_split(np.argsort(predictions, kind="stable"), n_bins)
+        means = [predictions[rows].mean() for rows in bins]
+        shares = [np.average(is_at_bound[rows], axis=0, weights=weights[rows]) for rows in bins]
+        return cls(np.array(means), np.array(shares))
+
+    def at(self, predictions: Array) -> tuple[Array, Array]:
+        """Return each row's probabilities (n×1) of the lower bound, and of the upper."""
+        lower, upper = (np.interp(predictions, self.predictions, share) for share in self.shares.T)
+        return lower[:, None], upper[:, None]
+
+
 @saved_as("unseen_levels", "column known multiples", known="known_codes")
 @dataclass(frozen=True, eq=False)
 class UnseenCategoryCalibration:
@@ -159,7 +196,7 @@ ExtrapolationCalibration: TypeAlias = UnseenCategoryCalibration | FutureDateCali
 
 @saved_as(
     "noise_model",
-    "model factors knots multiples bounds strangers output quantiles",
+    "model factors knots multiples bounds strangers output quantiles masses",
     model="scale_model",
     factors="column_factors",
     knots="prediction_knots",
@@ -180,11 +217,14 @@ class IntervalModel:
     output: int
     # A model of format 2 has none, and takes its quantiles from its multiples.
     quantiles: ResidualQuantiles | None
+    masses: PointMasses | None
 
     def updated(self, X: Array, weights: Array, bounds: tuple[float, float]) -> Self:
         """Return the model after `partial_fit` has seen these rows, with this natural range."""
         extrapolations = tuple(entry.updated(X, weights) for entry in self.extrapolations)
-        return replace(self, extrapolations=extrapolations, bounds=bounds)
+        # A mass belongs to the bound at which it was seen.
+        masses = self.masses if bounds == self.bounds else None
+        return replace(self, extrapolations=extrapolations, bounds=bounds, masses=masses)
 
     def residual_scales(self, X: Array, predictions: Array) -> Array:
         """Return the expected absolute residual (n) of encoded rows with these predictions."""
@@ -223,6 +263,10 @@ class IntervalModel:
             is_wider = (widths > 0) & (widths > sign * offset)
             offset[is_wider] = sign * widths[is_wider]
         quantiles = np.clip(predictions[:, None] + offsets, *self.bounds)
+        if self.masses is not None:
+            at_lower, at_upper = self.masses.at(predictions)
+            quantiles[levels <= at_lower] = self.bounds[0]
+            quantiles[levels > 1 - at_upper] = self.bounds[1]
         return np.sort(quantiles)[:, levels.argsort().argsort()]
 
     def _extrapolation_widths(self, X: Array, scales: Array, coverage: float) -> Array:
