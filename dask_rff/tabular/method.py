@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from dask_rff.engine.runner import pass_counter
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
@@ -49,7 +50,7 @@ from dask_rff.tabular.split import Split
 from dask_rff.tabular.target_transform import ValidationReport
 from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.tabular.warm_start import WarmStartState
-from dask_rff.utils.arrays import Array
+from dask_rff.utils.arrays import Array, Matrix
 
 # The documented bounds on the sample. Between them it has 2²⁵ encoded numbers, or 270 MB.
 MAX_SAMPLE_ROWS = 500_000
@@ -57,6 +58,9 @@ _MIN_SAMPLE_ROWS = 10_000
 _SAMPLE_ENTRIES = 2**25
 # A longer table has a smaller sample, since its layers do the rest for less, and on every worker.
 _LONG_TABLE_SAMPLE_ROWS = 100_000
+# It is larger if it would have fewer rows than this without the most common target. Rare classes
+# leave too few held-out rows to prove a layer, so the sample has to do more for them.
+_MIN_MINORITY_ROWS = 5000
 # Layers are chosen on rows that the sample lacks, so a table that has layers must have such rows.
 _MAX_SAMPLED_SHARE = 0.9
 # A column is taken to become this many. The encoder's own guess would vary with the file's types.
@@ -111,7 +115,8 @@ class SelfTuning:
     def plan(self, job: Job) -> Plan:
         n_rows = job.dataset.n_rows
         max_sampled = self._max_sampled(job)
-        n_sampled = self._n_sampled(job, n_rows or max_sampled)
+        # Until y has been read, it may be so uneven that it needs the largest sample.
+        n_sampled = self._n_sampled(job, n_rows or max_sampled, minority_share=0)
         kernel_bytes = min(_MAX_KERNEL_BYTES, _KERNEL_BYTES_PER_ROW * n_sampled)
         driver_bytes = _BYTES_PER_ENTRY * n_sampled * job.encoder.width + kernel_bytes
         has_layers = n_sampled != n_rows
@@ -140,8 +145,11 @@ class SelfTuning:
         n_rows = job.dataset.X.shape[0]
         # Rows without weight or without a target are never drawn, and need no layers.
         has_other_rows = n_rows > draw.size and len(sample.rows_by_seed[self.seed]) >= draw.size
+        is_lean = False
         if has_other_rows:
-            draw = replace(draw, size=self._n_sampled(job, n_rows))
+            y = sample.raw(sample.rows_by_seed[self.seed][: draw.size], ["y"])["y"]
+            draw = replace(draw, size=self._n_sampled(job, n_rows, _minority_share(y)))
+            is_lean = n_rows > MAX_SAMPLE_ROWS and draw.size <= _LONG_TABLE_SAMPLE_ROWS
         row_numbers = sample.row_numbers_of(draw)
         with locating_row_errors(row_numbers):
             raw = sample.raw(row_numbers, draw.names)
@@ -155,7 +163,6 @@ class SelfTuning:
             # The split holds a sorted copy of the rows. Only layers need them in random order.
             prepared = prepared._replace(rows=training)
 
-        is_lean = has_other_rows and n_rows > MAX_SAMPLE_ROWS
         fitter = EnsembleFitter(prepared.encoding, loss, self.seed, self.budget, is_lean)
         with pass_counter(job.options.progress, "Tuning") as report:
             ensemble = self._fit_ensemble(replace(fitter, report=report), split)
@@ -203,13 +210,16 @@ class SelfTuning:
         by_time = _ROWS_PER_SECOND * self.budget.limit
         return int(min(max(min(by_memory, by_time), _MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS))
 
-    def _n_sampled(self, job: Job, n_rows: int) -> int:
+    def _n_sampled(self, job: Job, n_rows: int, minority_share: float) -> int:
         """Return the number of rows that the global model is fitted on."""
         max_sampled = self._max_sampled(job)
         if n_rows <= max_sampled:
             return n_rows
         if n_rows > MAX_SAMPLE_ROWS:
-            max_sampled = min(max_sampled, _LONG_TABLE_SAMPLE_ROWS)
+            enough = max(
+                _LONG_TABLE_SAMPLE_ROWS, _MIN_MINORITY_ROWS / max(minority_share, 1 / n_rows)
+            )
+            max_sampled = min(max_sampled, int(enough))
         return min(max_sampled, int(_MAX_SAMPLED_SHARE * n_rows))
 
     def _require_time_left(self) -> None:
@@ -260,6 +270,14 @@ class SelfTuning:
             ):
                 return replace(ensemble, held_out=rows, held_out_scores=scores)
         return ensemble
+
+
+def _minority_share(y: Matrix) -> float:
+    """Return the share of the rows whose one target is not its most common value."""
+    if y.ndim > 1:
+        return 1.0
+    codes, _ = pd.factorize(y, use_na_sentinel=False)
+    return float(1 - np.bincount(codes).max() / len(y))
 
 
 def _mean_loss(loss: Loss, rows: EncodedRows, scores: Array) -> float:

@@ -211,6 +211,7 @@ def test_new_rows_add_to_what_was_learnt():
     assert_close(np.diff(model.predict_interval(NEW)), widths, 0.1)
 
 
+@pytest.mark.filterwarnings("ignore:Column 0 of X is around")
 @pytest.mark.parametrize("is_labelled", [False, True])
 def test_rows_of_a_new_region_leave_the_old_one_as_it_was(is_labelled, tmp_path):
     rng = np.random.default_rng(0)

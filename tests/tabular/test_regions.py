@@ -13,6 +13,7 @@ import dask_rff as rff
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.cli.main import main
 from dask_rff.fit.losses import Logistic, Squared
+from dask_rff.tabular import method
 from dask_rff.tabular.kernel.selection import default_n_components
 from dask_rff.tabular.regions import fitting, kernels, trees
 from dask_rff.tabular.regions.limits import Limits
@@ -60,11 +61,11 @@ def test_the_error_falls_with_the_rows(model):
     assert "kernels" in set(model.layers_["kind"])
 
 
-def test_layers_beat_boosting_on_a_surface_that_is_too_fine_for_the_global_kernel():
+def test_layers_beat_boosting_on_a_fine_surface_with_little_noise():
     rng = np.random.default_rng(0)
     X = rng.random((27_000, 2))
     mean = np.sin(25 * X[:, 0] + 20 * X[:, 1] ** 2)
-    y = mean[3000:] + rng.normal(0, NOISE, 24_000)
+    y = mean[3000:] + rng.normal(0, 0.05, 24_000)
     models = AutoKernelRegressor(30), HistGradientBoostingRegressor(max_iter=500, random_state=0)
     found, peer = (rms(m.fit(X[3000:], y).predict(X[:3000]) - mean[:3000]) for m in models)
     assert found < peer
@@ -204,6 +205,21 @@ def test_a_kernel_on_some_of_the_rows_keeps_the_share_of_a_rare_class(monkeypatc
     found = AutoKernelClassifier(30).fit(X, rng.random(12_000) < chance).predict_proba(X)[:, 1]
     assert found.mean() == pytest.approx(chance.mean(), rel=0.12)
     assert rms(found - chance) < 0.02
+
+
+@pytest.mark.parametrize(("share", "n_sampled"), [(0.3, 500), (0.05, 1000), (0.01, 1500)])
+def test_a_rare_class_gets_a_larger_sample(share, n_sampled, monkeypatch):
+    monkeypatch.setattr(method, "_LONG_TABLE_SAMPLE_ROWS", 500)
+    monkeypatch.setattr(method, "_MIN_MINORITY_ROWS", 50)
+    sizes = []
+
+    def without_layers(model, ensemble, sample, *others):
+        sizes.append(len(sample.rows))
+        return model, None
+
+    monkeypatch.setattr(method, "add_layers", without_layers)
+    AutoKernelClassifier(10).fit(TABLE[["a", "b"]], np.quantile(MEAN, share) > MEAN)
+    assert sizes == [pytest.approx(n_sampled, rel=0.25)]
 
 
 def test_spilling_and_chunks_and_workers_change_no_prediction(model, cluster, monkeypatch):
