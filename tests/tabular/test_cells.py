@@ -66,3 +66,11 @@ def test_a_grid_s_gain_is_that_of_leaving_each_row_out():
     others = (scored.cell_of_row[:, None] == scored.cell_of_row) & ~np.eye(60, dtype=bool)
     errors = y - others @ y / (others.sum(axis=1) + scored.penalty)
     assert scored.gain == pytest.approx((y @ y - errors @ errors) / np.mean(y**2))
+
+
+def test_the_smallest_keys_spread_over_their_hash_table():
+    keys = np.sort(np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 100_000))[:2000]
+    index = lookup.GridIndex.build([((0, 0, 0),)], [2000], np.r_[0, keys])
+    # A search probes to the end of a run of full slots.
+    runs = np.diff(np.flatnonzero(np.r_[0, index.slots, 0] == 0))
+    assert runs.max() < 60

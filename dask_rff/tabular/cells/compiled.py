@@ -238,7 +238,7 @@ def _find_slot(
 ) -> Value:
     """Return the slot that holds this key's cell, or else the empty slot where it would go.
 
-    The search is by linear probing, from the slot that the key's top bits name. It ends only if
+    The search is by linear probing, from the slot that a hash of the key names. It ends only if
     the table has an empty slot.
     """
     mask = (1 << slot_bits) - 1
@@ -247,7 +247,8 @@ def _find_slot(
         cell = slots[slot & mask]
         return (cell != 0) & (cell_keys[cell] != key)
 
-    first_slot = key.unsigned_shift(64 - slot_bits)
+    # A grid that runs out of room keeps its smallest keys, whose own top bits would all be alike.
+    first_slot = (key * _HASH_MULTIPLIER).unsigned_shift(64 - slot_bits)
     return code.count_while(first_slot, holds_another_key) & mask
 
 
