@@ -8,6 +8,7 @@ from distributed import Client
 from scipy.special import expit, softmax
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import log_loss
+from threadpoolctl import threadpool_limits
 
 import dask_rff as rff
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
@@ -67,7 +68,9 @@ def test_layers_beat_boosting_on_a_fine_surface_with_little_noise():
     mean = np.sin(25 * X[:, 0] + 20 * X[:, 1] ** 2)
     y = mean[3000:] + rng.normal(0, 0.05, 24_000)
     models = AutoKernelRegressor(30), HistGradientBoostingRegressor(max_iter=500, random_state=0)
-    found, peer = (rms(m.fit(X[3000:], y).predict(X[:3000]) - mean[:3000]) for m in models)
+    # On a busy machine, OpenMP's threads spin for minutes.
+    with threadpool_limits(1, "openmp"):
+        found, peer = (rms(m.fit(X[3000:], y).predict(X[:3000]) - mean[:3000]) for m in models)
     assert found < peer
 
 

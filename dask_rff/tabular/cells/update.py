@@ -37,7 +37,7 @@ _CHAO_MARGIN = 1.5
 # The prior precision of a cell that its rows are to decide alone: a tenth of one row's.
 _WEAK_PRIOR = 0.1
 
-# For each grid, ascending keys of cells, and the number of rows in each.
+# For each grid, ascending keys of cells, and the number of rows in each, up to 2.
 _CountsByGrid: TypeAlias = list[tuple[Array, Array]]
 
 
@@ -140,7 +140,7 @@ class _NewCellCounter:
             row_keys = cell_keys(block.binned, grid) if quota else np.empty(0, np.int64)
             keys, counts = np.unique(row_keys, return_counts=True)
             is_new = ~np.isin(keys, old_keys, assume_unique=True)
-            counts_by_grid.append((keys[is_new][:quota], counts[is_new][:quota]))
+            counts_by_grid.append(_smallest(keys[is_new], counts[is_new], quota))
         return counts_by_grid
 
     def merge(self, first: _CountsByGrid, second: _CountsByGrid) -> _CountsByGrid:
@@ -151,8 +151,13 @@ class _NewCellCounter:
         ):
             distinct, positions = np.unique(np.append(keys, more_keys), return_inverse=True)
             totals = np.bincount(positions, np.append(counts, more_counts))
-            merged.append((distinct[:quota], totals[:quota]))
+            merged.append(_smallest(distinct, totals, quota))
         return merged
+
+
+def _smallest(keys: Array, counts: Array, quota: int) -> tuple[Array, Array]:
+    """Return copies of the first keys and their counts, since views would keep all the others."""
+    return keys[:quota].copy(), np.minimum(counts[:quota], 2).astype(np.int8)
 
 
 def update_values(
