@@ -131,7 +131,9 @@ def _cached_on_workers(
     """Run the tasks on the cluster, and hold their results there until exit."""
     graph = span_tasks.graph.with_tasks(span_tasks.tasks)
     steps = span_tasks.steps
-    with submitted(client, graph, keys=list(steps), label=step, steps=steps) as futures:
+    with submitted(
+        client, graph, keys=list(steps), label=step, steps=steps, shared_bytes=runner.shared_bytes
+    ) as futures:
         with progress_bar(runner.progress, step.title(), steps) as on_finished:
             wait(client, futures, on_finished, release=False)
         yield Cache(futures)

@@ -171,17 +171,16 @@ def submitted(
     label: str,
     steps: Steps,
     task_memory: TaskMemory | None = None,
+    shared_bytes: float = 0,
 ) -> Iterator[list[Future[Any]]]:
     """Submit the graph, yield the futures of `keys`, and stop their work on any kind of exit.
 
     `label` names the work on the dashboard. With `task_memory`, the `steps` pass through the
-    memory gate of their worker.
+    memory gate of their worker. `shared_bytes` is the size of the map or model in the graph.
     """
-    # The feature map is in the graph on purpose, so that it survives the loss of any worker. Users
-    # could do nothing about a warning of its size, so it does not count towards the threshold.
-    warning_threshold = parse_bytes(dask.config.get(_GRAPH_WARNING_SETTING))
-    if task_memory is not None:
-        warning_threshold += int(task_memory.shared)
+    # It is there on purpose, so that it survives the loss of any worker. Users could do nothing
+    # about a warning of its size, so it does not count towards the threshold.
+    warning_threshold = parse_bytes(dask.config.get(_GRAPH_WARNING_SETTING)) + int(shared_bytes)
 
     futures: dict[Key, Future[Any]] = {}
     try:

@@ -50,6 +50,11 @@ class Runner:
         """Return a runner for secondary work, whose bar appears only if the work is slow."""
         return replace(self, progress="auto" if self.progress else False)
 
+    @property
+    def shared_bytes(self) -> float:
+        """What every task needs, and so is in the graph: a feature map, or a model's layer."""
+        return self.budget.task_memory.shared if self.budget else 0
+
     def run(self, graph: Graph, key: Key, label: str, steps: Steps) -> Any:
         """Compute and return the value of `key`, with a bar titled `label` that follows `steps`."""
         client = active_client()
@@ -79,7 +84,9 @@ class Runner:
         task_memory = self.budget.task_memory if self.budget else None
 
         with (
-            submitted(client, graph, [key, *marker_rows], label, steps, task_memory) as futures,
+            submitted(
+                client, graph, [key, *marker_rows], label, steps, task_memory, self.shared_bytes
+            ) as futures,
             progress_bar(self.progress, label, marker_rows) as on_finished,
         ):
             result_future, *marker_futures = futures
