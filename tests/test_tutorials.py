@@ -78,7 +78,7 @@ def follow(name, *, varying=()):
 def test_table():
     # Tuning may take another path on another processor, so its figures are held to the prose.
     _, outputs = follow("table.md", varying=("output:", "inside:", "area:"))
-    error, constant, _ = numbers(outputs[1].partition("validation:")[2])
+    error, constant, _ = numbers(outputs[1].partition("validation:")[2].splitlines()[0])
     assert error / constant == pytest.approx(0.25, abs=0.05)
 
     rents = pd.read_csv("rents.csv")
