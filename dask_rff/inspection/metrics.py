@@ -24,7 +24,7 @@ from dask_rff.fit.scoring import choose_targets, sum_residuals
 from dask_rff.inputs.columns import output_order
 from dask_rff.inspection.model_view import fitted_model
 from dask_rff.numerics.moments import require_weight
-from dask_rff.numerics.reduction import NamedArrays
+from dask_rff.numerics.reduction import NamedArrays, add_named_arrays
 from dask_rff.numerics.targets import Targets
 from dask_rff.tabular.intervals.predictor import IntervalModel
 from dask_rff.utils.arrays import Array, Data, dense
@@ -122,7 +122,8 @@ class _Scorer:
         """Add up `of_batch(X, Y, weights)` over all rows, in one pass."""
         passes: DaskReduction[Rows]
         passes = DaskReduction(self.dataset, self.model._task_size(), self.runner.quieter())
-        return passes.reduce("score", _SpanSums(self.model._routed(), targets, of_batch), _add)
+        span_sums = _SpanSums(self.model._routed(), targets, of_batch)
+        return passes.reduce("score", span_sums, add_named_arrays)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +137,7 @@ class _SpanSums:
         weights = rows.weights_or_ones()
         batches = (batch for batch in self.predictor.batches(rows.X) if batch.stop)
         sums = (self.of_batch(rows.X[batch], dense(Y[batch]), weights[batch]) for batch in batches)
-        return reduce(_add, sums, {})
+        return reduce(add_named_arrays, sums, {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,12 +200,6 @@ def _area_under_curve(negatives: Array, positives: Array) -> float:
     """Return the chance that a positive row has the higher bin, with half of it for a tie."""
     negatives_below = negatives.cumsum() - negatives / 2
     return float(positives @ negatives_below / (positives.sum() * negatives.sum()))
-
-
-def _add(first: NamedArrays, second: NamedArrays) -> NamedArrays:
-    if not (first and second):
-        return first or second
-    return {name: first[name] + second[name] for name in first}
 
 
 def _pair(model: Array | float, constant: Array | float) -> dict[str, float | list[float]]:

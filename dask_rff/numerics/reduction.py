@@ -19,6 +19,13 @@ NamedArrays: TypeAlias = dict[str, Array]
 MapFunction: TypeAlias = Callable[..., Iterable[Any]]
 
 
+def add_named_arrays(first: NamedArrays, second: NamedArrays) -> NamedArrays:
+    """Add the arrays of equal names. An empty dict stands for zeros."""
+    if not (first and second):
+        return first or second
+    return {name: first[name] + second[name] for name in first}
+
+
 class Reduction(ABC, Generic[Block]):
     """Rows in blocks. Each call of `reduce` is one pass over them."""
 

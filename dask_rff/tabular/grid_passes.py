@@ -25,17 +25,22 @@ from dask_rff.tabular.warm_start import WarmStartState
 TASK_SIZE = TaskSize(block_size=4096, min_rows=2**17, max_rows=2**18, max_bytes=2**27)
 
 
-def memory_budget(job: Job, sample_bytes: float = 0) -> Budget:
-    """Return the budget of the passes, and of a driver that first needs `sample_bytes`."""
+def grid_pass_needs(n_values: int) -> MemoryNeeds:
+    """Return the memory of the passes of `cells/update.py`, for this many cells times outputs."""
     # A gradient and a Hessian for each cell, in float32. The multiples below count copies of it.
-    partial_bytes = 2 * 4 * MAX_CELLS
-    needs = MemoryNeeds(
-        partial_bytes,
-        2 * partial_bytes,
-        max(sample_bytes, 12 * partial_bytes),
-        per_row=16 * job.encoder.width,
+    partial_bytes = 2 * 4 * n_values
+    return MemoryNeeds(
+        partial=partial_bytes,
+        buffers=2 * partial_bytes,
+        driver=12 * partial_bytes,
         shared=3 * partial_bytes,
     )
+
+
+def memory_budget(job: Job, sample_bytes: float = 0) -> Budget:
+    """Return the budget of the passes, and of a driver that first needs `sample_bytes`."""
+    needs = grid_pass_needs(MAX_CELLS)
+    needs = replace(needs, driver=max(sample_bytes, needs.driver), per_row=16 * job.encoder.width)
     return plan_budget(job.dataset, TASK_SIZE, needs)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from dask_rff.fit.losses import Loss
 from dask_rff.linear.glm.lbfgs import Evaluation, InverseHessian, minimise_lbfgs
-from dask_rff.numerics.reduction import NamedArrays, Reduction
+from dask_rff.numerics.reduction import NamedArrays, Reduction, add_named_arrays
 from dask_rff.tabular.cells.lookup import Grid, add_cell_values, add_to_cells, cell_keys
 from dask_rff.tabular.cells.predictor import ROWS_PER_BATCH, Cells
 from dask_rff.utils.arrays import Array, row_slices
@@ -199,7 +199,7 @@ class _UpdateObjective:
 
     def evaluate(self, point: Array, with_sample: bool) -> Evaluation:
         task = _CellDerivatives(self.grids_at(point), self.loss, with_hessians=with_sample)
-        result = self.rows.reduce("gradient", task, _add_arrays)
+        result = self.rows.reduce("gradient", task, add_named_arrays)
         total_loss, total_hessian = result["totals"]
         gradients, hessians = np.hsplit(result["sums"], [point.shape[1]])
         prior_gradients = self.cell_precisions * point
@@ -252,7 +252,3 @@ class _CellDerivatives:
             for cells in cell_batches:
                 add_to_cells(sums, entries, cells, all_rows)
         return {"totals": np.array([total_loss, total_hessian]), "sums": sums}
-
-
-def _add_arrays(first: NamedArrays, second: NamedArrays) -> NamedArrays:
-    return {name: first[name] + second[name] for name in first}

@@ -133,8 +133,8 @@ class _LayerStack:
     # With the scores of the global model alone.
     held_out: ScoredRows
     kept: list[_Trial] = field(default_factory=list)
-    # Kept layers that the cached scores do not include yet.
-    pending: list[_Trial] = field(default_factory=list)
+    # The last kept layer, if the cached scores do not include it yet.
+    pending: _Trial | None = None
     cached_scores: ExitStack = field(default_factory=ExitStack)
     n_passes: int = 0
 
@@ -197,7 +197,7 @@ class _LayerStack:
         if is_improvement(self._by_unit(losses), self._by_unit(best.losses)):
             gain = float(rows.weights @ (losses - best.losses) / (rows.weights @ np.abs(losses)))
             self.kept.append(best)
-            self.pending.append(best)
+            self.pending = best
             self._scores = self._scores + best.shrunk_steps * best.scores
             free_bytes = self._limits.free_bytes - size_in_bytes(best.layer)
             self._limits = replace(self._limits, free_bytes=free_bytes)
@@ -230,12 +230,14 @@ class _LayerStack:
 
     def _fit_layer(self, fitter: LayerFitter) -> Layer:
         self._update_cached_scores()
-        self.n_passes += 1
         if isinstance(fitter, GridLayerFitter):
             to_block = partial(_on_cached_rows, fitter.block)
-            return fitter.fit(
-                DaskReduction(self.cache, self._limits.span_size, self.runner, to_block)
-            )
+            runner = Runner(self.runner.progress, fitter.memory_budget(self.fit.job.dataset))
+            passes = DaskReduction(self.cache, self._limits.span_size, runner, to_block)
+            layer = fitter.fit(passes)
+            self.n_passes += passes.n_passes
+            return layer
+        self.n_passes += 1
         shuffle: Shuffle[Any] = Shuffle(
             name="region",
             n_groups=fitter.n_tasks,
@@ -248,28 +250,27 @@ class _LayerStack:
         return fitter.assemble(map_groups(self.cache, shuffle, self.runner))
 
     def _update_cached_scores(self) -> None:
-        """Add the pending layers to the cached scores. The last layer of a fit never needs this."""
-        if not self.pending:
+        """Add the pending layer to the cached scores. The last layer of a fit never needs this."""
+        if self.pending is None:
             return
-        terms = [(trial.layer, trial.shrunk_steps) for trial in self.pending]
-        update = partial(_on_cached_rows, partial(_updated_scores, terms))
+        add_layer = partial(_updated_scores, self.pending.layer, self.pending.shrunk_steps)
+        update = partial(_on_cached_rows, add_layer)
         with self.cached_scores.pop_all():
             # The former scores are freed only once the new ones exist.
             new_cache = extended(self.cache, update, self.runner, "scores")
             self.cache = self.cached_scores.enter_context(new_cache)
-        self.pending = []
+        self.pending = None
 
 
 def _on_cached_rows(function: Callable[[CachedRows], T], items: list[Any]) -> T:
     return function(CachedRows.of(items))
 
 
-def _updated_scores(terms: list[tuple[Layer, Array]], rows: CachedRows) -> tuple[Array]:
+def _updated_scores(layer: Layer, steps: Array, rows: CachedRows) -> tuple[Array]:
     scores = np.array(rows.scores)
     for batch in row_slices(len(scores), _ROWS_PER_BATCH):
         inputs = LayerInputs(rows.binned[:, batch], rows.coordinates[batch])
-        for layer, steps in terms:
-            scores[batch] += steps * layer.scores(inputs)
+        scores[batch] += steps * layer.scores(inputs)
     return (scores,)
 
 

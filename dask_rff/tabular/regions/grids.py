@@ -10,9 +10,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.memory import Budget, plan_budget
 from dask_rff.fit.losses import Loss
 from dask_rff.numerics.reduction import Reduction
-from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
+from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.cells.update import (
     BinnedBlock,
     PosteriorPrecision,
@@ -69,15 +71,18 @@ class GridLayerFitter:
 
     settings: GridSettings
     loss: Loss
-    max_cells: int
+    limits: Limits
 
     layer_type = TreeLayer
 
     @classmethod
     def plan(cls, settings: GridSettings, loss: Loss, limits: Limits) -> Self | None:
         """Return None if there is no room even for the cells that the sample has."""
-        max_cells = min(MAX_CELLS // limits.n_outputs, limits.layer_bytes // limits.cell_bytes)
-        return cls(settings, loss, max_cells) if len(settings.grids.keys) <= max_cells else None
+        has_room = len(settings.grids.keys) <= limits.max_grid_cells
+        return cls(settings, loss, limits) if has_room else None
+
+    def memory_budget(self, dataset: Dataset) -> Budget:
+        return plan_budget(dataset, self.limits.span_size, self.limits.needs_of_grid_passes)
 
     @staticmethod
     def block(rows: CachedRows) -> BinnedBlock:
@@ -86,7 +91,7 @@ class GridLayerFitter:
     def fit(self, rows: Reduction[BinnedBlock]) -> TreeLayer:
         """Return the changes of the cells' values, as one pooled region whose tree is empty."""
         grids, precision, growth = self.settings
-        grids, precision = add_new_cells(grids, precision, growth, rows, self.max_cells)
+        grids, precision = add_new_cells(grids, precision, growth, rows, self.limits.max_grid_cells)
         grids, _ = update_values(grids, precision, self.loss, rows)
         one_leaf = np.zeros((1, 1, 2), np.int32)
         values = np.pad(grids.values, ((0, 1), (0, 0)))

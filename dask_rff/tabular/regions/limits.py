@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.memory import Budget, MemoryNeeds, plan_budget
 from dask_rff.engine.spans import TaskSize
+from dask_rff.tabular.cells.predictor import MAX_CELLS
+from dask_rff.tabular.grid_passes import grid_pass_needs
 from dask_rff.tabular.regions.predictor import MAX_BYTES
 
 # The documented limit on the rows of any task. The cuts aim at half as many, or fewer.
@@ -63,6 +65,15 @@ class Limits:
     @property
     def layer_bytes(self) -> int:
         return int(_LAYER_SHARE * self.free_bytes)
+
+    @property
+    def max_grid_cells(self) -> int:
+        """The room of a layer of grids."""
+        return min(MAX_CELLS // self.n_outputs, self.layer_bytes // self.cell_bytes)
+
+    @property
+    def needs_of_grid_passes(self) -> MemoryNeeds:
+        return grid_pass_needs(self.max_grid_cells * self.n_outputs)
 
     @property
     def span_size(self) -> TaskSize:
