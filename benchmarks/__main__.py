@@ -6,6 +6,7 @@ SECTIONS = [
     "boosting",
     "long_tables",
     "tuning",
+    "budgets",
     "jobs",
     "speed",
     "shapes",

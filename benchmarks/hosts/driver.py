@@ -54,7 +54,7 @@ def summary(checkpoint):
 
 def self_tuning(checkpoint):
     # A small sample leaves nearly all rows to the workers.
-    with mock.patch("dask_rff.tabular.method.MAX_SAMPLE_ROWS", 20_000):
+    with mock.patch("dask_rff.tabular.sample_size.MAX_SAMPLE_ROWS", 20_000):
         model = AutoKernelRegressor().fit(TABLE, "y", checkpoint=checkpoint)
     return [model.predict(tuning.generated(5000, 99))]
 

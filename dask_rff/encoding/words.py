@@ -1,11 +1,14 @@
 """Encoding a column of free text as the scores of a linear model on its hashed TF-IDF terms.
 
-A term is a word or a pair of consecutive words. It is identified by its hash alone (feature
+A term is a word or a pair of consecutive words. Where spaces and Latin letters do not mark the
+words, it is a run of up to four characters instead. It is identified by its hash alone (feature
 hashing, Weinberger et al. 2009). The self-tuning models fit the coefficients, in
 `tabular/columns/text.py`. `TableEncoder` by itself never chooses this encoder.
 """
 
+import unicodedata
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +23,8 @@ from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
 
+TermKind: TypeAlias = Literal["words", "characters"]
+
 # The number of hash buckets. A heuristic, on which saved models depend.
 N_HASHES = 2**22
 # A token is a whole word that has a digit, the first six letters of any other word, "!" or "?".
@@ -27,11 +32,15 @@ N_HASHES = 2**22
 _TOKEN_PATTERN = r"\b[^\W\d]*\d\w*|\b\w{1,6}|[!?]"
 # Thai, Japanese and Chinese put no spaces between words, so each of their characters is a token.
 _UNSPACED_CHARACTER_PATTERN = r"[\p{Thai}\p{Hiragana}\p{Katakana}\p{Han}]"
+# The longest term of characters. In alphabets it is about a stem, and in Chinese a phrase.
+MAX_TERM_CHARACTERS = 4
+# The characters of a long number, such as a running id, say nothing of new rows.
+_LONG_NUMBER_PATTERN = r"\p{Nd}{3,}"
 # Added to a row's norm, so that a text without known terms is not divided by zero.
 _NORM_EPSILON = 1e-30
 
 
-@saved_as("word_column", "hashes", rarities="idf", coef="coef")
+@saved_as("word_column", "hashes", rarities="idf", coef="coef", terms="terms")
 @dataclass(frozen=True, eq=False)
 class TextColumn(ColumnEncoder):
     """A free-text column, encoded as tfidf(text) @ coef, with one score for each output."""
@@ -42,6 +51,7 @@ class TextColumn(ColumnEncoder):
     idf: Array
     # Terms × outputs, scaled so that the scores have about unit variance.
     coef: Array
+    terms: TermKind
     kind = "text"
 
     @property
@@ -50,7 +60,7 @@ class TextColumn(ColumnEncoder):
         return [":words" if output == 0 else f":words{output}" for output in range(n_outputs)]
 
     def encode_into(self, column: pa.Array, label: str, out: Array) -> None:
-        term_counts = count_terms(read_texts(column))
+        term_counts = count_terms(read_texts(column), self.terms)
         out[...] = self.tfidf(term_counts) @ self.coef
 
     def tfidf(self, counts: Matrix) -> Matrix:
@@ -79,26 +89,27 @@ class TextColumn(ColumnEncoder):
         return np.append(self.hashes, N_HASHES)
 
     def describe(self) -> str:
-        return f"{len(self.hashes):,} words and pairs of words"
+        nouns = "words and pairs of words" if self.terms == "words" else "runs of characters"
+        return f"{len(self.hashes):,} {nouns}"
 
 
-def read_texts(column: pa.Array) -> Array:
-    """Return a column as an object array of strings ready to tokenise, with "" if missing."""
-    texts = as_text(decode_dictionary(column)).fill_null("")
-    if not is_ascii(texts):
-        texts = pc.replace_substring_regex(texts, _UNSPACED_CHARACTER_PATTERN, r" \0 ")
-    return texts.to_numpy(zero_copy_only=False)
+def read_texts(column: pa.Array) -> pa.Array:
+    """Return a column as strings, with "" if missing."""
+    return as_text(decode_dictionary(column)).fill_null("")
 
 
-def count_terms(texts: Array) -> Matrix:
-    """Return the sparse n × N_HASHES counts of each text's words and pairs of words."""
+def count_terms(texts: pa.Array, terms: TermKind) -> Matrix:
+    """Return the sparse n × N_HASHES counts of each text's terms."""
     if len(texts) == 0:
         return scipy.sparse.csr_array((0, N_HASHES))
-    vectorizer = HashingVectorizer(
-        ngram_range=(1, 2),
-        token_pattern=_TOKEN_PATTERN,
-        n_features=N_HASHES,
-        alternate_sign=False,
-        norm=None,
-    )
-    return vectorizer.transform(texts)
+    vectorizer = HashingVectorizer(n_features=N_HASHES, alternate_sign=False, norm=None)
+    if terms == "words":
+        vectorizer.set_params(ngram_range=(1, 2), token_pattern=_TOKEN_PATTERN)
+        if not is_ascii(texts):
+            texts = pc.replace_substring_regex(texts, _UNSPACED_CHARACTER_PATTERN, r" \0 ")
+    else:
+        vectorizer.set_params(ngram_range=(1, MAX_TERM_CHARACTERS), analyzer="char")
+        # One character has several encodings, as with accents and full-width forms.
+        texts = pa.array([unicodedata.normalize("NFKC", text) for text in texts.to_pylist()])
+        texts = pc.replace_substring_regex(texts, _LONG_NUMBER_PATTERN, "000")
+    return vectorizer.transform(texts.to_numpy(zero_copy_only=False))

@@ -79,7 +79,7 @@ class TaskMemory:
 
     def max_running(self, memory_limit: float | None, n_threads: int) -> int:
         """Return how many steps a worker runs at the same time, which is at least one."""
-        n_that_fit = self.gate_capacity(memory_limit, n_threads) / self.work
+        n_that_fit = self.gate_capacity(memory_limit, n_threads) / max(self.work, 1)
         return int(max(1, min(n_threads, n_that_fit)))
 
 

@@ -50,7 +50,7 @@ class PermutationSums:
         X = _for_column_access(X)
 
         totals = np.zeros(self.n_inputs)
-        for position in np.unique(self.input_of_column):
+        for position in filter(self.is_wanted, np.unique(self.input_of_column)):
             columns = np.flatnonzero(self.input_of_column == position)
             old_values = dense(X[:, columns])
             new_values = dense(donors[:, columns]).astype(np.float64)
@@ -64,6 +64,10 @@ class PermutationSums:
             )
             totals[position] = np.linalg.norm(changes.reshape(len(changed), -1), axis=1).sum()
         return totals
+
+    def is_wanted(self, position: int) -> bool:
+        """Whether to permute this input column, now that its turn has come."""
+        return True
 
     def preprocessed(self, X: Matrix) -> Matrix:
         """Return the rows in which values are swapped. A subclass may transform them first."""

@@ -67,7 +67,21 @@ def ridge_trial(
     penalty: float | None = None,
     centred: bool = True,
 ) -> float:
-    """Return the mean squared leave-one-out error of weighted ridge regression.
+    """Return the mean of the `leave_one_out_errors`."""
+    errors, _ = leave_one_out_errors(Z, Y, weights, share, penalty=penalty, centred=centred)
+    return float(errors.mean())
+
+
+def leave_one_out_errors(
+    Z: Array,
+    Y: Array,
+    weights: Array,
+    share: float = 1.0,
+    *,
+    penalty: float | None = None,
+    centred: bool = True,
+) -> tuple[Array, float]:
+    """Return each row's weighted squared leave-one-out error in ridge regression, and the penalty.
 
     A row's leave-one-out residual is its residual over 1 - its leverage, so one eigendecomposition
     serves every row and penalty. `penalty` is that of the fit to all rows, and is scaled down by
@@ -97,7 +111,8 @@ def ridge_trial(
     fitted = fitted.reshape(n_rows, len(penalties), -1)
     squared_residuals = np.square(Y[:, None] - fitted).sum(axis=2)
     left_out_errors = squared_residuals / np.maximum(1 - leverages, _MIN_LEVERAGE_COMPLEMENT) ** 2
-    return float(np.min(np.mean(left_out_errors, axis=0)))
+    best = left_out_errors.mean(axis=0).argmin()
+    return left_out_errors[:, best], float(penalties[best])
 
 
 def _left_singular_vectors(Z: Array) -> tuple[Array, Array]:

@@ -79,6 +79,8 @@ def _to_format_4(node: dict[str, Any]) -> None:
         fields["other_hashes"] = None
     if node["kind"] == "noise_model":
         fields["masses"] = None
+    if node["kind"] == "word_column":
+        fields["terms"] = "words"
     if node["kind"] == "forecast":
         fields["day_of_year"] = None
     if node["kind"] == "text_options":
@@ -88,7 +90,7 @@ def _to_format_4(node: dict[str, Any]) -> None:
         fields["settled"] = "month-year" if fields["kind"] == "date" else "gap"
     if node["kind"] == "predictor" and fields["cells"] is not None:
         node["kind"] = "tabular_predictor"
-        fields["layers"] = None
+        fields["layers"] = fields["linear"] = None
     if node["kind"] == "predictor":
         # Only a model with cells could have a forecast.
         del fields["cells"], fields["forecast"]

@@ -19,6 +19,7 @@ from dask_rff.engine.threads import map_in_threads
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.tabular.columns.identifiers import MIN_SUBJECTS, subject_variance
 from dask_rff.tabular.ensemble import Ensemble, EnsembleFitter
+from dask_rff.tabular.intervals.predictor import repeated_codes
 from dask_rff.tabular.rows import EncodedRows, every_nth
 from dask_rff.utils.arrays import Array
 
@@ -40,6 +41,8 @@ class UnseenCategoryBacktest(NamedTuple):
     """Rows, each scored (n×P) by a refit that never saw its value in one encoded column."""
 
     column: int
+    # That column's `repeated_codes` in all training rows.
+    known_codes: Array
     rows: EncodedRows
     scores: Array
 
@@ -107,4 +110,5 @@ class Backtester:
             return rows, self.refit(folds != fold)(rows.X)
 
         rows, scores = zip(*map_in_threads(score_fold, range(_N_FOLDS)), strict=True)
-        return UnseenCategoryBacktest(column, reduce(add, rows), np.vstack(scores))
+        known_codes = repeated_codes(self.rows.X[:, column])
+        return UnseenCategoryBacktest(column, known_codes, reduce(add, rows), np.vstack(scores))

@@ -38,7 +38,7 @@ from dask_rff.tabular.intervals.predictor import IntervalModel
 from dask_rff.tabular.method import SelfTuning
 from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.partial_fit import PartialFit
-from dask_rff.tabular.report import grid_table, importance_shares, layer_table, summary_facts
+from dask_rff.tabular.report import grid_table, layer_table, summary_facts
 from dask_rff.tabular.split import SplitKind
 from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils import arguments
@@ -103,9 +103,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         job, method = self._open_job(X, y, sample_weight, split, checkpoint)
         result = run(job, method)
         self._keep(result.model)
-        self.feature_importances_ = importance_shares(
-            result.model.predictor, result.probe_rows, self.n_features_in_, method.budget
-        )
+        self.feature_importances_ = result.importances
         self.validation_ = result.validation
         self.cut_short_ = list(method.budget.steps_cut_short)
         self._held_out = result.held_out

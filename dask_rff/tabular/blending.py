@@ -1,7 +1,12 @@
 """Stacking (Breiman 1996): the convex combination of several models' held-out scores.
 
-`ensemble.py` blends the kernel of a self-tuning model with its boosted members in this way.
+The held-out rows choose where boosting stops, and the shares. That choice flatters their scores. So
+it is *cross-fitted*: each half of those rows makes it again, and scores only the other half.
+
+`ensemble.py` blends the members of a self-tuning model in this way. There are n held-out rows.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -14,26 +19,49 @@ from dask_rff.utils.arrays import Array
 _MIN_SHARE = 0.1
 
 
-def blend_shares(scores: Array, Y: Array, weights: Array, loss: Loss) -> Array:
-    """Return the shares, at least 0 and of sum 1, in which the models' scores lose the least.
+class Blend(NamedTuple):
+    # One for each model: at least 0, and of sum 1.
+    shares: Array
+    # n×P, by the choices of each row's other half.
+    scores: Array
 
-    `scores` is models × n × P, for held-out rows with targets Y (n×P). The first model is the
-    simplest. It gets the whole share unless the blend is significantly better.
+
+def blend(
+    scores: list[list[Array]], is_second_half: Array, Y: Array, weights: Array, loss: Loss
+) -> Blend:
+    """Return the blend. The first model gets the whole share unless that is significantly worse.
+
+    Each model has three arrays of scores (n×P), as chosen by all rows, by the first half, and by
+    the second. The first model has made no choice.
     """
+    by_all, *by_half = zip(*scores, strict=True)
+    simplest = by_all[0]
+    cross_fitted = simplest.copy()
+    for half_scores, is_chooser in zip(by_half, (~is_second_half, is_second_half), strict=True):
+        if is_chooser.any():
+            chooser_scores = np.array([model[is_chooser] for model in half_scores])
+            shares = best_shares(chooser_scores, Y[is_chooser], weights[is_chooser], loss)
+            cross_fitted[~is_chooser] = sum(
+                share * model[~is_chooser] for share, model in zip(shares, half_scores, strict=True)
+            )
+
+    simplest_losses = loss.value(Y, simplest).sum(axis=1)
+    if is_improvement(simplest_losses, loss.value(Y, cross_fitted).sum(axis=1), weights):
+        return Blend(best_shares(np.array(by_all), Y, weights, loss), cross_fitted)
+    return Blend(np.eye(len(scores))[0], simplest)
+
+
+def best_shares(scores: Array, Y: Array, weights: Array, loss: Loss) -> Array:
+    """Return the shares in which these scores (models × n × P) lose the least on Y (n×P)."""
     n_models = len(scores)
     weights = weights / weights.sum()
-
-    def row_losses(shares: Array) -> Array:
-        return loss.value(Y, np.tensordot(shares, scores, axes=1)).sum(axis=1)
-
     # SLSQP's tolerance is absolute, so the loss is measured in units of the best single model's.
-    single_models = np.eye(n_models)
-    unit = min(weights @ row_losses(shares) for shares in single_models) or 1.0
+    unit = min(weights @ loss.value(Y, model).sum(axis=1) for model in scores) or 1.0
 
     def objective(shares: Array) -> tuple[float, Array]:
-        blend = np.tensordot(shares, scores, axes=1)
-        gradients = weights[:, None] * loss.gradient(Y, blend)
-        mean_loss = weights @ loss.value(Y, blend).sum(axis=1)
+        blended = np.tensordot(shares, scores, axes=1)
+        gradients = weights[:, None] * loss.gradient(Y, blended)
+        mean_loss = weights @ loss.value(Y, blended).sum(axis=1)
         return mean_loss / unit, np.tensordot(scores, gradients, axes=2) / unit
 
     shares = scipy.optimize.minimize(
@@ -45,6 +73,4 @@ def blend_shares(scores: Array, Y: Array, weights: Array, loss: Loss) -> Array:
         constraints=scipy.optimize.LinearConstraint(np.ones(n_models), 1, 1),
     ).x
     shares[shares < _MIN_SHARE] = 0
-    shares /= shares.sum()
-    simplest = single_models[0]
-    return shares if is_improvement(row_losses(simplest), row_losses(shares), weights) else simplest
+    return shares / shares.sum()

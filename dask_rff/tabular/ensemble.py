@@ -1,33 +1,33 @@
 """Fitting a self-tuning model to rows in memory: a kernel, boosting on top of it, and their blend.
 
-1. A Matérn kernel GLM is fitted (`kernel/`).
+1. A Matérn kernel GLM and a linear one are fitted, and again without each fold (`kernel/`).
 2. Three *members* boost trees and grids (`cells/`) in each fold. They start from none, half and all
-   of the kernel's held-out scores.
-3. The kernel alone and the members are blended by their held-out loss (`blending.py`).
+   of the kernel's scores.
+3. The kernel alone, the linear model and the members are blended (`blending.py`).
 4. The members that have a share are refitted on all training rows.
 
-A blend of such models is again one kernel plus trees and grids.
+A blend of such models is again one kernel and one linear term, plus trees and grids.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.fit.losses import Loss
-from dask_rff.tabular.blending import blend_shares
+from dask_rff.tabular.blending import blend
 from dask_rff.tabular.cells.axes import Axes
 from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, BoostingRun, boost
 from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
 from dask_rff.tabular.cells.refit import RefittedCells
 from dask_rff.tabular.columns.codes import CodedEncoding
-from dask_rff.tabular.kernel.glm import KernelFit, fit_kernel_glm
-from dask_rff.tabular.kernel.selection import Kernel, max_kernel_rows
+from dask_rff.tabular.kernel.cross_validation import CrossValidated, CrossValidator
+from dask_rff.tabular.kernel.linear import LinearTerm, PrincipalComponents
+from dask_rff.tabular.kernel.selection import Kernel
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.schedule import Member, Schedule, plan_schedule, rough_schedule
-from dask_rff.tabular.split import Split
+from dask_rff.tabular.split import Split, ValidationRows
 from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
@@ -36,11 +36,6 @@ from dask_rff.utils.caching import cached_property
 _HOPELESS_LOSS_RATIO = 1.25
 # Refitting takes about half as long as boosting, which may so use this share of the time left.
 _BOOSTING_TIME_SHARE = 0.55
-# With fewer rows than this for each length scale, the length scales overfit noticeably.
-_MIN_ROWS_PER_LENGTH_SCALE = 10
-# From this many rows on, relearning them in each fold costs more than their slight overfit is
-# worth.
-_MAX_ROWS_TO_RELEARN = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +43,15 @@ class Ensemble:
     """A fitted kernel plus trees and grids. Its scores are those of the transformed targets."""
 
     kernel: Kernel
-    # P×(D + 1), with the intercepts last. They include the kernel's share.
+    # P×(D + 1), which include the kernel's share. The intercepts of the whole blend come last.
     coef: Array
     penalty: float
     # The total share of the kernel's scores in the blend, from 0 to 1.
     kernel_share: float
+    # None if the linear model has no share.
+    linear: LinearTerm | None
     refitted: RefittedCells
-    # The rows that were held out, and their scores (n×P) from fits without them.
+    # The rows that were held out, and their scores (n×P), which none of their targets has affected.
     held_out: EncodedRows
     held_out_scores: Array
 
@@ -64,22 +61,8 @@ class Ensemble:
 
     def __call__(self, X: Array) -> Array:
         """Return the scores (n×P) of encoded rows."""
-        return self.kernel.scores(X, self.coef) + self.cells(X)
-
-
-class _KernelScores(NamedTuple):
-    """The kernel's part in the members' starting scores."""
-
-    fit: KernelFit
-    # The best constant (P), which a member without the kernel starts from.
-    constant: Array
-    # n×P: every row's score from a fit without that row.
-    out_of_sample: Array
-    # For each fold, the same or else the scores from a fit without that fold.
-    by_fold: list[Array]
-
-    def shrunk(self, scores: Array, kernel_share: float) -> Array:
-        return self.constant + kernel_share * (scores - self.constant)
+        scores = self.kernel.scores(X, self.coef) + self.cells(X)
+        return scores if self.linear is None else scores + self.linear(X)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,102 +83,83 @@ class EnsembleFitter:
         """Return the model for these rows, with `n_components` landmarks unless that is None."""
         n_columns = len(self.encoding.columns)
         schedule = plan_schedule(split, n_columns, self.loss, self.budget, self.is_lean)
-        self.report("length scales")
-        kernel = Kernel.learn(
-            split.rows[split.training],
+        validator = self._validator(split, schedule)
+        self.report("kernel")
+        kernel, kernel_fit = validator.learn_kernel(
             self.encoding.plain.ranks,
-            self.loss,
             n_components or schedule.n_components,
             is_hurried=schedule.is_hurried,
         )
-        return self._fit_on_kernel(split, kernel, schedule)
+        return self._fit_on_kernel(split, validator, kernel, kernel_fit, schedule)
 
     def fit_roughly(self, rows: EncodedRows, like: Ensemble) -> Ensemble:
         """Return a quick model of these rows, with the length scales and the blend of another."""
         rows = replace(rows, split_keys=None)
-        schedule = rough_schedule(len(rows), self.loss, like.kernel_share)
+        schedule = rough_schedule(len(rows), self.loss, like.kernel_share, like.linear is not None)
         kernel = like.kernel.with_landmarks_among(rows, schedule.n_components)
-        return self._fit_on_kernel(Split.of("random", rows), kernel, schedule)
+        split = Split.of("random", rows)
+        validator = self._validator(split, schedule)
+        return self._fit_on_kernel(split, validator, kernel, validator.fit(kernel), schedule)
 
-    def _fit_on_kernel(self, split: Split, kernel: Kernel, schedule: Schedule) -> Ensemble:
-        split = replace(split, folds=split.folds[: schedule.n_folds])
+    def _validator(self, split: Split, schedule: Schedule) -> CrossValidator:
         weights = split.rows.weights / split.rows.weights[split.training].mean()
-        self.report("kernel")
-        kernel_scores = self._fit_kernel(split, kernel, weights)
-        data, data_by_fold = self._bin(split, weights)
-        runs = self._boost(split, data_by_fold, kernel_scores, schedule)
+        rows = replace(split.rows, weights=weights)
+        scheduled = replace(split, rows=rows, folds=split.folds[: schedule.n_folds])
+        return CrossValidator(scheduled, self.loss, self.budget)
 
-        rows_by_fold = [run.validation_rows for run in next(iter(runs.values()))]
-        held_out = np.concatenate(rows_by_fold)
-        pairs = zip(kernel_scores.by_fold, rows_by_fold, strict=True)
-        scores = [np.vstack([fold_scores[rows] for fold_scores, rows in pairs])]
-        for member_runs in runs.values():
-            scores.append(np.vstack([run.validation_scores for run in member_runs]))
-        shares = blend_shares(np.array(scores), data.Y[held_out], weights[held_out], self.loss)
+    def _fit_on_kernel(
+        self,
+        unscaled: Split,
+        validator: CrossValidator,
+        kernel: Kernel,
+        kernel_fit: CrossValidated,
+        schedule: Schedule,
+    ) -> Ensemble:
+        split = validator.split
+        folds = [split.held_out_by(fold) for fold in split.folds]
+        smooth_fits = [kernel_fit]
+        if schedule.has_linear_member and self.budget.allows(0, "the linear model"):
+            columns = self.encoding.linear_columns()
+            training = split.rows[split.training]
+            components = PrincipalComponents.learn(training, columns, schedule.n_components)
+            smooth_fits.append(validator.fit(components))
+        data, data_by_fold = self._bin(split)
+        runs = self._boost(split, folds, data_by_fold, kernel_fit, schedule)
+
+        held_out = np.concatenate([fold.positions for fold in folds])
+        shares, held_out_scores = blend(
+            _held_out_scores(smooth_fits, runs, folds),
+            np.concatenate([fold.is_second_half for fold in folds]),
+            data.Y[held_out],
+            data.weights[held_out],
+            self.loss,
+        )
+        member_shares = shares[len(smooth_fits) :]
+        linear_share = shares[1 : len(smooth_fits)].sum()
+        kernel_share = float(shares[0] + member_shares @ [member.kernel_share for member in runs])
 
         self.report("values of the cells")
+        constant = self.loss.best_constant(data.Y[split.training], data.weights[split.training])
         training_data = replace(data, blocks=split.blocks[: split.n_training_blocks])
-        refitted = _refit(training_data, runs, shares[1:], kernel_scores)
-        kernel_share = float(shares @ [1.0, *(member.kernel_share for member in runs)])
-        coef = kernel_share * kernel_scores.fit.coef
-        coef[:, -1] += (1 - kernel_share) * kernel_scores.constant
+        refitted = _refit(training_data, runs, member_shares, constant, kernel_fit.scores)
+        coef = kernel_share * kernel_fit.coef
+        coef[:, -1] += (1 - kernel_share - linear_share) * constant
+        linear = None
+        if linear_share > 0:
+            linear, intercepts = components.as_term(linear_share * smooth_fits[1].coef)
+            coef[:, -1] += intercepts
         return Ensemble(
             kernel=kernel,
             coef=coef,
-            penalty=kernel_scores.fit.penalty,
+            penalty=kernel_fit.penalty,
             kernel_share=kernel_share,
+            linear=linear,
             refitted=refitted,
-            held_out=split.rows[held_out],
-            held_out_scores=np.tensordot(shares, scores, axes=1),
+            held_out=unscaled.rows[held_out],
+            held_out_scores=held_out_scores,
         )
 
-    def _fit_kernel(self, split: Split, kernel: Kernel, weights: Array) -> _KernelScores:
-        """Fit the kernel GLM to the training rows, and score every row out of sample."""
-        rows = replace(split.rows, weights=weights)
-
-        def scores_without(fold: list[int]) -> Array:
-            return self._fit_and_score(kernel, rows, split.rows_outside(fold))[1]
-
-        def scores_with_new_length_scales(fold: list[int]) -> Array:
-            training = split.rows_outside(fold)
-            ranks = self.encoding.plain.ranks
-            relearnt = Kernel.learn(split.rows[training], ranks, self.loss, len(kernel.landmarks))
-            return self._fit_and_score(relearnt, rows, training)[1]
-
-        fit, scores = self._fit_and_score(kernel, rows, np.arange(split.training.stop))
-        if len(split.folds) > 1 and _length_scales_overfit(len(rows), len(kernel.lengths)):
-            by_fold = map_in_threads(scores_with_new_length_scales, split.folds)
-        elif split.kind in ("random", "given"):
-            by_fold = [scores] * len(split.folds)
-        else:
-            # Leaving one row out would keep the rest of its group, or later rows, in the fit.
-            by_fold = [scores_without(fold) for fold in split.folds]
-        constant = self.loss.best_constant(rows.Y[split.training], weights[split.training])
-        return _KernelScores(fit, constant, scores, by_fold)
-
-    def _fit_and_score(
-        self, kernel: Kernel, rows: EncodedRows, training: Array
-    ) -> tuple[KernelFit, Array]:
-        """Fit as many of the `training` rows as fit in memory, and score all rows out of sample."""
-        weights = rows.weights[training]
-        max_rows = max_kernel_rows(len(kernel.landmarks))
-        if len(training) > max_rows:
-            drawn, weights = rows[training].weighted_subsample(max_rows)
-            training = training[drawn]
-            weights /= weights.mean()
-        Z = kernel.design_matrix(rows.X[training])
-        fit = fit_kernel_glm(
-            Z, rows.Y[training], weights, self.loss, kernel.initial_penalty, map_in_threads
-        )
-        del Z
-        scores = np.empty(rows.Y.shape)
-        scores[training] = fit.leave_one_out_scores
-        others = np.setdiff1d(np.arange(len(rows)), training)
-        if len(others):
-            scores[others] = kernel.scores(rows.X[others], fit.coef)
-        return fit, scores
-
-    def _bin(self, split: Split, weights: Array) -> tuple[BinnedRows, list[BinnedRows]]:
+    def _bin(self, split: Split) -> tuple[BinnedRows, list[BinnedRows]]:
         """Return the binned rows of the final model, and those of each fold.
 
         They differ if there are categories, whose order a fold must not learn from its own rows.
@@ -203,22 +167,28 @@ class EnsembleFitter:
         roles = self.encoding.column_roles()
         training = split.rows[split.training]
 
-        def binned(rows_for_order: Array | slice) -> BinnedRows:
-            axes = Axes.learn(training.X, training.Y, roles, rows_for_order)
-            bins = axes(split.rows.X)
-            Y = split.rows.Y
-            return BinnedRows(axes, bins, Y, weights, self.loss, split.blocks, raise_if_interrupted)
-
-        data = binned(split.training)
-        if not roles.ordered:
+        axes = Axes.learn(training.X, training.Y, roles)
+        rows = split.rows
+        data = BinnedRows(
+            axes, axes(rows.X), rows.Y, rows.weights, self.loss, split.blocks, raise_if_interrupted
+        )
+        ordered = [number for number, axis in enumerate(axes.axes) if axis.kind == "ordered"]
+        if not ordered:
             return data, [data] * len(split.folds)
-        return data, [binned(split.rows_outside(fold)) for fold in split.folds]
+
+        def without(fold: list[int]) -> BinnedRows:
+            reordered = axes.reordered(training.X, training.Y, roles, split.rows_outside(fold))
+            binned = reordered.rebinned(rows.X, data.binned, ordered)
+            return replace(data, axes=reordered, binned=binned)
+
+        return data, [without(fold) for fold in split.folds]
 
     def _boost(
         self,
         split: Split,
+        folds: list[ValidationRows],
         data_by_fold: list[BinnedRows],
-        kernel_scores: _KernelScores,
+        kernel_fit: CrossValidated,
         schedule: Schedule,
     ) -> dict[Member, list[BoostingRun]]:
         """Return a run in each fold, for each member that was not hopeless in the first."""
@@ -237,21 +207,20 @@ class EnsembleFitter:
                 max_cells=MAX_CELLS // n_runs_with_grids if member.has_grids else 0,
                 is_out_of_time=is_out_of_time,
             )
-            initial_scores = kernel_scores.shrunk(kernel_scores.by_fold[fold], member.kernel_share)
+            data = data_by_fold[fold]
+            training = split.rows_outside(folds[fold].blocks)
+            constant = self.loss.best_constant(data.Y[training], data.weights[training])
+            initial_scores = member.initial_scores(constant, kernel_fit.scores_by_fold[fold])
             # Members of other depths, and other folds, draw other rows and axes.
             seed = (self.seed + 97 * member.depth + fold) % 2**32
-            return boost(data_by_fold[fold], initial_scores, split.folds[fold], params, seed)
+            return boost(data, initial_scores, folds[fold], params, seed)
 
         first_runs = map_in_threads(run, [(member, 0) for member in schedule.members])
-        losses = [
-            data_by_fold[0].mean_loss(first.validation_scores, first.validation_rows)
-            for first in first_runs
-        ]
-        max_loss = _HOPELESS_LOSS_RATIO * min(losses) + 1e-12
+        max_loss = _HOPELESS_LOSS_RATIO * min(first.validation_loss for first in first_runs) + 1e-12
         runs = {
             member: [first]
-            for member, first, loss in zip(schedule.members, first_runs, losses, strict=True)
-            if loss <= max_loss
+            for member, first in zip(schedule.members, first_runs, strict=True)
+            if first.validation_loss <= max_loss
         }
         tasks = [(member, fold) for member in runs for fold in range(1, n_folds)]
         for (member, _), later_run in zip(tasks, map_in_threads(run, tasks), strict=True):
@@ -259,23 +228,36 @@ class EnsembleFitter:
         return runs
 
 
-def _length_scales_overfit(n_rows: int, n_length_scales: int) -> bool:
-    """Whether length scales that were learnt on all rows would flatter the held-out ones."""
-    enough_rows = min(_MIN_ROWS_PER_LENGTH_SCALE * n_length_scales, _MAX_ROWS_TO_RELEARN)
-    return _MIN_ROWS_PER_LENGTH_SCALE <= n_rows < enough_rows
+def _held_out_scores(
+    smooth_fits: list[CrossValidated],
+    runs: dict[Member, list[BoostingRun]],
+    folds: list[ValidationRows],
+) -> list[list[Array]]:
+    """Return every model's scores of the folds' rows, as `blend` takes them."""
+    scores = []
+    for fit in smooth_fits:
+        pairs = zip(fit.scores_by_fold, folds, strict=True)
+        held_out_scores = np.vstack([fold_scores[fold.positions] for fold_scores, fold in pairs])
+        # It has no rounds to choose among, so its scores are the same whichever rows choose.
+        scores.append([held_out_scores] * 3)
+    for member_runs in runs.values():
+        by_chooser = zip(*(run.validation_scores for run in member_runs), strict=True)
+        scores.append([np.vstack(by_fold) for by_fold in by_chooser])
+    return scores
 
 
 def _refit(
     data: BinnedRows,
     runs: dict[Member, list[BoostingRun]],
     shares: Array,
-    kernel_scores: _KernelScores,
+    constant: Array,
+    kernel_scores: Array,
 ) -> RefittedCells:
     """Refit every run on all training rows, and add them up. A member's folds split its share."""
 
     def refit(task: tuple[Member, BoostingRun, float]) -> RefittedCells:
         member, run, weight = task
-        initial_scores = kernel_scores.shrunk(kernel_scores.out_of_sample, member.kernel_share)
+        initial_scores = member.initial_scores(constant, kernel_scores)
         return RefittedCells.of_run(data, run, initial_scores, weight)
 
     tasks = [

@@ -21,6 +21,8 @@ from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.tabular.warm_start import WarmStartState
 
+# The kernel and the grids are updated in turn, so each may take half of a step that they share.
+N_TERMS = 2
 # A task returns four bytes for each cell, so it takes enough rows to outweigh that.
 TASK_SIZE = TaskSize(block_size=4096, min_rows=2**17, max_rows=2**18, max_bytes=2**27)
 
@@ -44,8 +46,8 @@ def memory_budget(job: Job, sample_bytes: float = 0) -> Budget:
     return plan_budget(job.dataset, TASK_SIZE, needs)
 
 
-def update_grids(job: Job, model: TabularModel) -> TabularModel:
-    """Update the grids' values on the job's rows."""
+def update_grids(job: Job, model: TabularModel, one_sidedness: float) -> TabularModel:
+    """Update the grids' values on the job's rows. `partial_fit.py` explains `one_sidedness`."""
     predictor = model.predictor
     state = model.state
     grids = predictor.cells.grids_only()
@@ -76,7 +78,8 @@ def update_grids(job: Job, model: TabularModel) -> TabularModel:
         grids, precision = add_new_cells(
             grids, state.precision, growth, rows, MAX_CELLS // grids.n_outputs
         )
-        grids, precision = update_values(grids, precision, state.loss, rows)
+        overlap = 1 + one_sidedness * (N_TERMS * len(grids.grids) - 1)
+        grids, precision = update_values(grids, precision, state.loss, rows, overlap)
     cells = grids.with_values(grids.values * unit).with_trees(trees)
     predictor = replace(predictor, cells=cells)
     state = replace(state, precision=precision)
@@ -96,8 +99,6 @@ class _Binner:
 
         X, forecast_offsets = self.predictor.within_training_dates(new.X)
         binned = self.trees.axes(X)
-        scores = self.predictor.kernel_scores(X) + forecast_offsets
-        scores[:, -self.trees.n_outputs :] += self.trees.scores_of_bins(binned)
-        if self.predictor.layers is not None:
-            scores[:, -self.trees.n_outputs :] += self.predictor.layers.scores(X, binned)
+        scores = replace(self.predictor, cells=self.trees).scores_of_binned(X, binned)
+        scores += forecast_offsets
         return BinnedBlock(binned, self.state.standardise(scores), new.Y, new.weights)

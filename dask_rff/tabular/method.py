@@ -16,10 +16,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from dask_rff.engine.memory import Budget
 from dask_rff.engine.runner import pass_counter
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
+from dask_rff.engine.sampling_scan import is_among_first_of_class
 from dask_rff.features.nystrom import NystromFeatures
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Huber, Loss
@@ -32,6 +33,7 @@ from dask_rff.tabular.forecasts.missing_dates import MissingDateWeights
 from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.tabular.forecasts.selection import ForecastBacktest, choose_forecast
 from dask_rff.tabular.held_out import HeldOutRows
+from dask_rff.tabular.importance import importance_shares
 from dask_rff.tabular.intervals.calibration import IntervalCalibrator
 from dask_rff.tabular.kernel.selection import default_n_components
 from dask_rff.tabular.model import TabularModel
@@ -44,38 +46,25 @@ from dask_rff.tabular.preparation import (
 )
 from dask_rff.tabular.regions.limits import MAX_TASK_ROWS, Limits
 from dask_rff.tabular.regions.predictor import MAX_BYTES as MAX_LAYER_BYTES
-from dask_rff.tabular.regions.start import add_layers
+from dask_rff.tabular.regions.start import PlannedLayers, plan_layers
 from dask_rff.tabular.rows import EncodedRows, every_nth
+from dask_rff.tabular.sample_size import (
+    MAX_ROWS_PER_CLASS,
+    SampleSize,
+    costliest_class_counts,
+    is_lean,
+    label_counts,
+    minority_share,
+    text_length,
+)
 from dask_rff.tabular.split import Split
-from dask_rff.tabular.target_transform import ValidationReport
+from dask_rff.tabular.target_transform import ValidationReport, check_number_of_classes
 from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.tabular.warm_start import WarmStartState
-from dask_rff.utils.arrays import Array, Matrix
+from dask_rff.utils.arrays import Array
 
-# The documented bounds on the sample. Between them it has 2²⁵ encoded numbers, or 270 MB.
-MAX_SAMPLE_ROWS = 500_000
-_MIN_SAMPLE_ROWS = 10_000
-_SAMPLE_ENTRIES = 2**25
-# A longer table has a smaller sample, since its layers do the rest for less, and on every worker.
-_LONG_TABLE_SAMPLE_ROWS = 100_000
-# It is larger if it would have fewer rows than this without the most common target. Rare classes
-# leave too few held-out rows to prove a layer, so the sample has to do more for them.
-_MIN_MINORITY_ROWS = 5000
-# Layers are chosen on rows that the sample lacks, so a table that has layers must have such rows.
-_MAX_SAMPLED_SHARE = 0.9
-# A column is taken to become this many. The encoder's own guess would vary with the file's types.
-_ASSUMED_WIDTH_PER_COLUMN = 4
-# Up to this many rows of every class are in the sample, however rare it is.
-_ROWS_PER_CLASS = 20
-# Under a time limit, the sample has at most this many rows for each second.
-_ROWS_PER_SECOND = 30_000
 # The sample of given validation rows is at most a quarter as large.
 _TRAINING_ROWS_PER_VALIDATION_ROW = 4
-# Rough estimates of the driver's memory: for each encoded number of the sample, and for
-# the kernel's features and matrices, by the row and at most.
-_BYTES_PER_ENTRY = 28
-_KERNEL_BYTES_PER_ROW = 3e4
-_MAX_KERNEL_BYTES = 7e8
 # The rows on which importances are estimated, and on which a level shift is tested.
 _PROBE_ROWS = 2000
 # The documented limit on the rows times outputs of `held_out_`.
@@ -89,16 +78,23 @@ class TuningResult:
     model: TabularModel
     validation: ValidationReport
     held_out: HeldOutRows
-    # A few of the sample's rows, encoded.
-    probe_rows: Array
+    importances: Array
+
+
+class _Costs(NamedTuple):
+    n_sampled: int
+    has_layers: bool
+    memory: Budget
 
 
 class _SampleFit(NamedTuple):
-    sample: PreparedSample
-    # It holds the global model, and its backtests.
+    # The global model, and what its intervals will be calibrated on.
+    model: TabularModel
     calibrator: IntervalCalibrator
+    # The scores (P) of the best constant for the training rows.
+    constant: Array
     probe_rows: Array
-    has_other_rows: bool
+    layers: PlannedLayers | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,47 +109,35 @@ class SelfTuning:
     split: SplitRequest
 
     def plan(self, job: Job) -> Plan:
-        n_rows = job.dataset.n_rows
-        max_sampled = self._max_sampled(job)
-        # Until y has been read, it may be so uneven that it needs the largest sample.
-        n_sampled = self._n_sampled(job, n_rows or max_sampled, minority_share=0)
-        kernel_bytes = min(_MAX_KERNEL_BYTES, _KERNEL_BYTES_PER_ROW * n_sampled)
-        driver_bytes = _BYTES_PER_ENTRY * n_sampled * job.encoder.width + kernel_bytes
-        has_layers = n_sampled != n_rows
-        # Until the sample has been read, each column is taken for an axis, and y for one output.
-        limits = Limits(n_rows or MAX_TASK_ROWS, job.dataset.X.shape[1], n_outputs=1)
-        memory = limits.memory_budget(job.dataset, driver_bytes, has_layers)
-        if memory.shortfall:
-            raise MemoryError(
-                f"Tuning on {n_sampled:,} rows {memory.shortfall}. Use fewer columns."
-            )
+        # Unread classes may be as many as are allowed, but only a certain shortfall is refused.
+        self._require_memory(job, job.n_outputs or 2)
+        candidates = (
+            [job.n_outputs] if job.n_outputs else costliest_class_counts(job.dataset.n_rows)
+        )
+        costs = [self._costs(job, candidate) for candidate in candidates]
+        memory = max((cost.memory for cost in costs), key=lambda memory: memory.peak_bytes)
+        has_layers = any(cost.has_layers for cost in costs)
         plan = job.plan(memory, "float64", self.draws(job), reads=int(has_layers))
+        n_sampled = max(cost.n_sampled for cost in costs)
         n_components = self.n_components or default_n_components(n_sampled, 1, self.loss)
         layers_size = MAX_LAYER_BYTES if has_layers else None
         return replace(plan, n_components=n_components, max_layers_size=layers_size)
 
     def draws(self, job: Job) -> list[RowDraw]:
-        per_class = _ROWS_PER_CLASS if job.targets.labels else 0
+        per_class = MAX_ROWS_PER_CLASS if job.targets.labels else 0
         inputs = (*EVERY_INPUT, "folds")
-        # The table's length may be unknown yet. If it proves long, only a part of this is used.
-        size = self._max_sampled(job)
+        # The table's length and its classes may be unknown yet, so only a part of this may be used.
+        size = self._sample_size(job, job.n_outputs or 2).max_rows
         return [RowDraw(size, self.seed, inputs, purpose="tuning", per_class=per_class)]
 
     def fit_sample(self, job: Job, sample: Sample) -> _SampleFit:
         self._require_time_left()
         [draw] = self.draws(job)
-        n_rows = job.dataset.X.shape[0]
-        # Rows without weight or without a target are never drawn, and need no layers.
-        has_other_rows = n_rows > draw.size and len(sample.rows_by_seed[self.seed]) >= draw.size
-        is_lean = False
-        if has_other_rows:
-            y = sample.raw(sample.rows_by_seed[self.seed][: draw.size], ["y"])["y"]
-            draw = replace(draw, size=self._n_sampled(job, n_rows, _minority_share(y)))
-            is_lean = n_rows > MAX_SAMPLE_ROWS and draw.size <= _LONG_TABLE_SAMPLE_ROWS
-        row_numbers = sample.row_numbers_of(draw)
+        row_numbers, has_other_rows = self._rows_to_fit(job, sample)
+        has_lean_fit = has_other_rows and is_lean(job.dataset.X.shape[0], len(row_numbers))
         with locating_row_errors(row_numbers):
             raw = sample.raw(row_numbers, draw.names)
-            prepared = prepare_sample(job, raw, row_numbers, self.loss, self.split)
+            prepared = prepare_sample(job, raw, row_numbers, self.loss, self.split, self.budget)
             del raw
         loss = prepared.transform.loss
         probe_rows = prepared.rows.X[:_PROBE_ROWS].copy()
@@ -163,7 +147,7 @@ class SelfTuning:
             # The split holds a sorted copy of the rows. Only layers need them in random order.
             prepared = prepared._replace(rows=training)
 
-        fitter = EnsembleFitter(prepared.encoding, loss, self.seed, self.budget, is_lean)
+        fitter = EnsembleFitter(prepared.encoding, loss, self.seed, self.budget, has_lean_fit)
         with pass_counter(job.options.progress, "Tuning") as report:
             ensemble = self._fit_ensemble(replace(fitter, report=report), split)
             report("backtests")
@@ -172,55 +156,86 @@ class SelfTuning:
             categories = [] if training.is_classification else backtester.unseen_categories()
         if backtest is not None:
             ensemble = self._with_forecast_scores(ensemble, backtest, loss)
-        calibrator = IntervalCalibrator(
-            ensemble, prepared.transform, training, backtest, categories
-        )
-        return _SampleFit(prepared, calibrator, probe_rows, has_other_rows)
+        model = _in_units_of_y(ensemble, None if backtest is None else backtest.forecast, prepared)
+        layers = None
+        if has_other_rows:
+            given = ensemble.held_out if self.split.kind == "given" else None
+            layers = plan_layers(model, ensemble, prepared, given, self.seed, self.budget)
+        calibrator = IntervalCalibrator(ensemble, prepared.transform, backtest, categories)
+        constant = loss.best_constant(training.Y, training.weights)
+        return _SampleFit(model, calibrator, constant, probe_rows, layers)
 
     def fit_all_rows(self, fit: _SampleFit) -> TuningResult:
         """Add any layers, and then calibrate and score the finished model."""
         calibrator = fit.calibrator
         ensemble = calibrator.ensemble
         transform = calibrator.transform
-        backtest = calibrator.forecast_backtest
-        training = calibrator.training_rows
-        forecast = None if backtest is None else backtest.forecast
-        model = _in_units_of_y(ensemble, forecast, fit.sample)
-        if fit.has_other_rows:
-            given = ensemble.held_out if self.split.kind == "given" else None
-            model, scored = add_layers(model, ensemble, fit.sample, given, self.seed, self.budget)
+        model = fit.model
+        if fit.layers is not None:
+            model, scored = fit.layers.added_to(model)
             # The global model has seen other rows of the groups and periods that layers hold out,
             # so for those splits only its own score is an honest one.
             if scored is not None and self.split.kind in ("random", "given"):
                 ensemble = replace(ensemble, held_out=scored.rows, held_out_scores=scored.scores)
                 calibrator = replace(calibrator, ensemble=ensemble)
 
-        intervals = tuple(calibrator.calibrate(i) for i in range(len(transform.bounds)))
+        intervals = calibrator.calibrate_all(self.budget)
         model = replace(model, interval_models=intervals)
         rows = ensemble.held_out
         scores = ensemble.held_out_scores
-        validation = transform.validation_report(training, rows, scores, self.split.kind)
+        validation = transform.validation_report(fit.constant, rows, scores, self.split.kind)
         reported = every_nth(scores.size, _MAX_HELD_OUT_SCORES)
         held_out = transform.held_out_rows(rows[reported], scores[reported])
-        return TuningResult(model, validation, held_out, fit.probe_rows)
+        length_scales = ensemble.kernel.length_scales
+        importances = importance_shares(model.predictor, length_scales, fit.probe_rows, self.budget)
+        return TuningResult(model, validation, held_out, importances)
 
-    def _max_sampled(self, job: Job) -> int:
-        """Return the most rows that a table can have and be fitted wholly in memory."""
-        by_memory = _SAMPLE_ENTRIES // (_ASSUMED_WIDTH_PER_COLUMN * job.dataset.X.shape[1])
-        by_time = _ROWS_PER_SECOND * self.budget.limit
-        return int(min(max(min(by_memory, by_time), _MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS))
+    def _sample_size(self, job: Job, n_outputs: int) -> SampleSize:
+        return SampleSize(job.dataset.X.shape[1], n_outputs, self.budget.limit)
 
-    def _n_sampled(self, job: Job, n_rows: int, minority_share: float) -> int:
-        """Return the number of rows that the global model is fitted on."""
-        max_sampled = self._max_sampled(job)
-        if n_rows <= max_sampled:
-            return n_rows
-        if n_rows > MAX_SAMPLE_ROWS:
-            enough = max(
-                _LONG_TABLE_SAMPLE_ROWS, _MIN_MINORITY_ROWS / max(minority_share, 1 / n_rows)
+    def _costs(self, job: Job, n_outputs: int) -> _Costs:
+        size = self._sample_size(job, n_outputs)
+        n_rows = job.dataset.n_rows
+        # Until y has been read, it may be so uneven that it needs the largest sample.
+        n_sampled = size.n_sampled(n_rows or size.max_rows, minority_share=0)
+        has_layers = n_sampled != n_rows
+        # Until the sample has been read, each column is taken for an axis.
+        limits = Limits(n_rows or MAX_TASK_ROWS, size.n_columns, n_outputs)
+        driver_bytes = size.driver_bytes(n_sampled, job.encoder.width)
+        return _Costs(
+            n_sampled, has_layers, limits.memory_budget(job.dataset, driver_bytes, has_layers)
+        )
+
+    def _require_memory(self, job: Job, n_outputs: int) -> None:
+        if job.targets.labels:
+            check_number_of_classes(n_outputs, n_rows=None)
+        n_sampled, _, memory = self._costs(job, n_outputs)
+        if memory.shortfall:
+            raise MemoryError(
+                f"Tuning on {n_sampled:,} rows {memory.shortfall}. Use fewer columns or outputs."
             )
-            max_sampled = min(max_sampled, int(enough))
-        return min(max_sampled, int(_MAX_SAMPLED_SHARE * n_rows))
+
+    def _rows_to_fit(self, job: Job, sample: Sample) -> tuple[Array, bool]:
+        """Return the numbers of the global model's rows, and whether the table has others."""
+        y = sample.values["y"]
+        n_outputs = job.n_outputs
+        if n_outputs is None:
+            n_outputs = max(len(label_counts(y)), 2)
+            self._require_memory(job, n_outputs)
+        size = replace(
+            self._sample_size(job, n_outputs), text_length=text_length(sample.values["X"])
+        )
+        n_rows = job.dataset.X.shape[0]
+        # Rows without weight or without a target are never drawn, and need no layers.
+        drawn = sample.rows_by_seed[self.seed]
+        if n_rows <= size.max_rows or len(drawn) < size.max_rows:
+            return drawn, False
+        drawn_y = sample.raw(drawn[: size.max_rows], ["y"])["y"]
+        drawn = drawn[: size.n_sampled(n_rows, minority_share(drawn_y))]
+        if job.targets.labels:
+            class_rows = sample.row_numbers[is_among_first_of_class(y, size.rows_per_class)]
+            drawn = np.append(drawn, np.setdiff1d(class_rows, drawn))
+        return drawn, True
 
     def _require_time_left(self) -> None:
         limit = self.budget.limit
@@ -272,14 +287,6 @@ class SelfTuning:
         return ensemble
 
 
-def _minority_share(y: Matrix) -> float:
-    """Return the share of the rows whose one target is not its most common value."""
-    if y.ndim > 1:
-        return 1.0
-    codes, _ = pd.factorize(y, use_na_sentinel=False)
-    return float(1 - np.bincount(codes).max() / len(y))
-
-
 def _mean_loss(loss: Loss, rows: EncodedRows, scores: Array) -> float:
     return float(np.average(loss.value(rows.Y, scores).sum(axis=1), weights=rows.weights))
 
@@ -315,6 +322,7 @@ def _in_units_of_y(
         sample.encoding, feature_map, coef, intercept, transform.link, targets, "float64"
     )
     cells = ensemble.cells.with_values((ensemble.cells.values * units).astype(np.float32))
+    linear = None if ensemble.linear is None else ensemble.linear.times(units)
     if forecast is not None:
         forecast = replace(forecast, jump=forecast.jump * units)
     state = WarmStartState(
@@ -327,7 +335,7 @@ def _in_units_of_y(
     )
     delta = transform.user_loss.delta if isinstance(transform.user_loss, Huber) else None
     return TabularModel(
-        predictor=TabularPredictor(**vars(kernel), cells=cells, forecast=forecast),
+        predictor=TabularPredictor(**vars(kernel), cells=cells, forecast=forecast, linear=linear),
         features=features,
         coef=coef,
         state=state,

@@ -4,6 +4,11 @@ The kernel and the grids each move as far as the new rows outweigh the earlier o
 and layers stay as they are. Rows after the last training date first correct the forecast, and then
 count at the dates from which it is taken. A new category, which the kernel would mistake for
 others, gets its effect from a grid of its own.
+
+The earlier rows are gone, so each term knows only roughly how firmly they hold it, and nothing of
+the other terms. That is harmless while the new residuals point in all directions. But in a batch of
+one class they all point one way, and every grid would take the same step. So each term is held
+more firmly, the more *one-sided* a batch is. No batch then counts for more than its rows.
 """
 
 import copy
@@ -18,11 +23,11 @@ from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_
 from dask_rff.features.landmarks import local_means
 from dask_rff.features.nystrom import NystromFeatures, NystromMap
 from dask_rff.fit.job import Job
-from dask_rff.fit.losses import ClippedLink
+from dask_rff.fit.losses import ClippedLink, Loss
 from dask_rff.numerics.moments import require_weight
 from dask_rff.tabular.cells.update import add_empty_grid
 from dask_rff.tabular.forecasts.update import with_corrected_forecast
-from dask_rff.tabular.grid_passes import memory_budget, update_grids
+from dask_rff.tabular.grid_passes import N_TERMS, memory_budget, update_grids
 from dask_rff.tabular.kernel.glm import design_matrix, update_kernel_glm
 from dask_rff.tabular.kernel.selection import MAX_DESIGN_ENTRIES, ROWS_PER_LANDMARK
 from dask_rff.tabular.model import TabularModel
@@ -41,6 +46,7 @@ _NOVELTY_QUANTILE = 0.99
 class _KernelUpdated(NamedTuple):
     job: Job
     model: TabularModel
+    one_sidedness: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +82,36 @@ class PartialFit:
         # A full sample stands for all the new rows.
         sampling_weight = job.dataset.X.shape[0] / draw.size if len(drawn.X) == draw.size else 1
         rows = replace(rows, weights=sampling_weight * rows.weights)
-        model = _with_updated_kernel(replace(model, predictor=predictor), rows, ~has_new_category)
-        return _KernelUpdated(job, model)
+        model = replace(model, predictor=predictor)
+        scores = model.state.standardise(predictor.scores(rows.X))
+        total_weight = model.state.total_weight + float(rows.weights.sum())
+        rows = replace(rows, weights=rows.weights * ~has_new_category)
+        one_sidedness = _one_sidedness(model.state.loss, rows, scores)
+        model = _with_updated_kernel(model, rows, scores, one_sidedness)
+        model = replace(model, state=replace(model.state, total_weight=total_weight))
+        return _KernelUpdated(job, model, one_sidedness)
 
     def fit_all_rows(self, updated: _KernelUpdated) -> TabularModel:
-        return update_grids(updated.job, updated.model)
+        return update_grids(*updated)
+
+
+def _one_sidedness(loss: Loss, rows: EncodedRows, scores: Array) -> float:
+    """Return the share of the squared gradients that needs no knowledge of which row has which y.
+
+    It is the R² of the gradients on those that the rows would have if they all had the mean y, and
+    on a constant. It is 1 if they do all have one y, and near 0 for rows like those of the fit.
+    """
+    if not rows.weights.any():
+        return 0.0
+    root_weights = np.sqrt(rows.weights)[:, None]
+    mean_Y = np.broadcast_to(np.average(rows.Y, axis=0, weights=rows.weights), scores.shape)
+    gradients = root_weights * loss.gradient(rows.Y, scores)
+    at_mean = root_weights * loss.gradient(mean_Y, scores)
+    explained = 0.0
+    for response, regressor in zip(gradients.T, at_mean.T, strict=True):
+        design = np.column_stack([root_weights, regressor])
+        explained += np.square(design @ np.linalg.lstsq(design, response)[0]).sum()
+    return float(explained / (np.square(gradients).sum() or 1.0))
 
 
 def _with_grids_for_new_categories(model: TabularModel, X: Array) -> tuple[TabularModel, Array]:
@@ -123,8 +154,10 @@ def _with_widened_range(model: TabularModel, rows: EncodedRows) -> TabularModel:
     return replace(model, predictor=predictor, interval_models=interval_models)
 
 
-def _with_updated_kernel(model: TabularModel, rows: EncodedRows, is_used: Array) -> TabularModel:
-    """Add landmarks where the rows need them, and move the coefficients towards the used rows."""
+def _with_updated_kernel(
+    model: TabularModel, rows: EncodedRows, scores: Array, one_sidedness: float
+) -> TabularModel:
+    """Add landmarks where the rows need them, and move the coefficients towards the rows."""
     old = model.predictor
     state = model.state
     X = rows.X if old.forecast is None else old.forecast.at_reference_dates(rows.X)
@@ -136,11 +169,12 @@ def _with_updated_kernel(model: TabularModel, rows: EncodedRows, is_used: Array)
     change = update_kernel_glm(
         design_matrix(feature_map, X),
         rows.Y,
-        rows.weights * is_used,
-        state.standardise(old.scores(rows.X)),
+        rows.weights,
+        scores,
         state.loss,
         anchors=design_matrix(feature_map, old_landmarks),
         anchor_weight=state.total_weight / len(old_landmarks),
+        stand_in_weight=N_TERMS * one_sidedness * state.total_weight,
         penalty=state.penalty,
     )
     change *= np.reshape(state.scaling.unit, (-1, 1))
@@ -156,7 +190,6 @@ def _with_updated_kernel(model: TabularModel, rows: EncodedRows, is_used: Array)
         predictor=replace(old, feature_map=feature_map.raw, coef=raw_coef, intercept=intercept),
         features=features,
         coef=scipy.linalg.solve_triangular(feature_map.mixing, raw_coef[fitted].T).T,
-        state=replace(state, total_weight=state.total_weight + float(rows.weights.sum())),
     )
 
 

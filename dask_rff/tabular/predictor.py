@@ -11,18 +11,19 @@ from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.forecasts.predictor import Forecast
+from dask_rff.tabular.kernel.linear import LinearTerm
 from dask_rff.tabular.regions.predictor import Layers
 from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.saved import saved_as
 
 
-@saved_as("tabular_predictor", "cells forecast layers")
+@saved_as("tabular_predictor", "cells forecast layers linear")
 @dataclass(frozen=True, eq=False)
 class TabularPredictor(Predictor):
-    """score(u) = z(u) coef' + intercept + cells(u) + layers(u), for an encoded row u.
+    """score(u) = z(u) coef' + intercept + linear(u) + cells(u) + layers(u).
 
-    The first two terms are the kernel's, as in any `Predictor`. It sees only the encoder's own
-    columns. The trees and grids of `cells` also see the codes that follow them.
+    u is an encoded row. The first two terms are the kernel's, as in any `Predictor`. It sees only
+    the encoder's own columns. The other terms also see the codes that follow them.
     """
 
     encoding: CodedEncoding
@@ -31,18 +32,16 @@ class TabularPredictor(Predictor):
     forecast: Forecast | None
     # Regional kernels and trees, if the table was longer than its sample and they helped.
     layers: Layers | None = None
+    linear: LinearTerm | None = None
 
-    def scores(self, X: Matrix) -> Array:
-        scores = self._scores_without_forecast(X)
+    def scores(self, X: Matrix, binned: Array | None = None) -> Array:
+        """Return the scores (n×P) of encoded rows. A caller that has their bins may give them."""
+        scores = self.scores_of_binned(X, self.cells.axes(X) if binned is None else binned)
         if self.forecast is not None:
             is_future = self.forecast.is_future(X)
             if is_future.any():
                 scores[is_future] = self.forecast(self._scores_without_forecast, X[is_future])
         return scores
-
-    def kernel_scores(self, X: Array) -> Array:
-        """Return the first two terms alone."""
-        return super().scores(X[:, : self.cells.axes.n_kernel_columns])
 
     def within_training_dates(self, X: Array) -> tuple[Array, Array]:
         """Return X with future rows moved to the dates that their forecasts start from.
@@ -54,12 +53,17 @@ class TabularPredictor(Predictor):
         moved = self.forecast.at_reference_dates(X)
         return moved, self.scores(X) - self._scores_without_forecast(moved)
 
-    def _scores_without_forecast(self, X: Array) -> Array:
-        scores = self.kernel_scores(X)
-        binned = self.cells.axes(X)
-        # Of two classes, only the second has cells.
+    def scores_of_binned(self, X: Array, binned: Array) -> Array:
+        """Return the scores without any forecast, for encoded rows whose bins are at hand."""
+        scores = super().scores(X[:, : self.cells.axes.n_kernel_columns])
+        # Of two classes, only the second has the other terms.
         fitted_scores = scores[:, -self.cells.n_outputs :]
         fitted_scores += self.cells.scores_of_bins(binned)
+        if self.linear is not None:
+            fitted_scores += self.linear(X)
         if self.layers is not None:
             fitted_scores += self.layers.scores(X, binned)
         return scores
+
+    def _scores_without_forecast(self, X: Array) -> Array:
+        return self.scores_of_binned(X, self.cells.axes(X))

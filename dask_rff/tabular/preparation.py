@@ -33,10 +33,12 @@ from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.columns.identifiers import with_identifiers_as_categories
 from dask_rff.tabular.columns.row_numbers import without_row_numbers
 from dask_rff.tabular.columns.text import with_text_models
+from dask_rff.tabular.columns.z_scores import with_z_scores_if_useful
 from dask_rff.tabular.kernel.selection import Kernel
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.split import SplitKind
 from dask_rff.tabular.target_transform import TargetTransform
+from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array, Matrix, RowError
 
 # Ids and free text are judged against the indicators of at most this many classes.
@@ -101,12 +103,20 @@ class PreparedSample(NamedTuple):
 
 
 def prepare_sample(
-    job: Job, raw: dict[str, Matrix], row_numbers: Array, loss: Loss, request: SplitRequest
+    job: Job,
+    raw: dict[str, Matrix],
+    row_numbers: Array,
+    loss: Loss,
+    request: SplitRequest,
+    budget: TimeBudget,
 ) -> PreparedSample:
     """Finish the encoding and transform the targets. `raw` holds each input's sampled rows."""
     weights = checked_weights(raw.get("sample_weight", np.ones(raw["X"].shape[0])))
     require_weight(weights.sum())
-    job, encoding, X = _encode(job, raw, weights, request.time_column)
+    request = request.with_time_format(raw["X"], raw.get("folds"))
+    keys = request.keys(raw["X"], raw.get("folds"))
+    groups = keys if request.kind == "groups" else None
+    job, encoding, X = _encode(job, raw, weights, request.time_column, groups, budget)
 
     block = prepare_rows(job.targets, loss, Rows(X, raw["y"], weights))
     if isinstance(loss, Huber):
@@ -116,8 +126,6 @@ def prepare_sample(
 
     # `prepare_rows` has dropped the rows of weight zero, and a class weight may zero others.
     is_weighted = weights > 0
-    request = request.with_time_format(raw["X"], raw.get("folds"))
-    keys = request.keys(raw["X"], raw.get("folds"))
     keys = None if keys is None else keys[is_weighted]
     rows = EncodedRows(
         block.X, Y, fitted_weights, job.targets.labels, keys, row_numbers[is_weighted]
@@ -144,18 +152,24 @@ def read_validation_rows(sample: PreparedSample, validation: Dataset, draw: RowD
 
 
 def _encode(
-    job: Job, raw: dict[str, Matrix], weights: Array, time_column: int | None
+    job: Job,
+    raw: dict[str, Matrix],
+    weights: Array,
+    time_column: int | None,
+    groups: Array | None,
+    budget: TimeBudget,
 ) -> tuple[Job, CodedEncoding, Array]:
     """Return the job with the final encoding, that encoding, and the encoded sample."""
     Y = trial_responses(raw["y"], job.targets, _MAX_SCREENING_CLASSES)
     encoder = copy.copy(job.encoder.encoder)
     plain = without_row_numbers(encoder._encoding, raw["X"], Y, time_column)
     plain = with_identifiers_as_categories(plain, raw["X"], Y[:, 0], time_column)
-    plain, text_scores = with_text_models(plain, raw["X"], Y, weights)
+    plain, text_scores = with_text_models(plain, raw["X"], Y, weights, groups, budget)
     require_columns(plain, len(weights))
     encoder._fitted_encoding = plain
 
     encoding = CodedEncoding.of(plain, raw["X"], time_column)
+    encoding = with_z_scores_if_useful(encoding, raw["X"], Y, weights, budget)
     X = encoding(raw["X"])
     # The rows that a text model was fitted on take its out-of-fold scores.
     for position, scores in text_scores.items():

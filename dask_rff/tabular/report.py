@@ -1,4 +1,4 @@
-"""What a fitted self-tuning model reports: importances, grids, layers and a notebook's table.
+"""What a fitted self-tuning model reports: its grids, its layers and a notebook's table.
 
 `base.py` calls these. `cells/predictor.py` defines grids and their cells, and `cells/axes.py` their
 axes. A model from a file of format 2 has no trees or grids, and so has a plain `Predictor`.
@@ -7,49 +7,11 @@ axes. A model from a file of format 2 has no trees or grids, and so has a plain 
 import numpy as np
 import pandas as pd
 
-from dask_rff.engine.rows import Rows
-from dask_rff.fit.permutation import PermutationSums
 from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.predictor import TabularPredictor
-from dask_rff.tabular.regions.predictor import KernelLayer, size_in_bytes
+from dask_rff.tabular.regions.predictor import size_in_bytes
 from dask_rff.tabular.target_transform import ValidationReport
-from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
-
-# Importances get about a second of arithmetic, and less if under ten seconds of the limit are left.
-_IMPORTANCE_OPERATIONS = 1e10
-_SECONDS_FOR_FULL_IMPORTANCE = 10
-_MIN_IMPORTANCE_ROWS = 30
-# Rough costs of scoring one row, in operations: per landmark, excluding its distance, and per cell.
-_OPERATIONS_PER_LANDMARK = 100
-_OPERATIONS_PER_LOOKUP = 500
-
-
-def importance_shares(
-    predictor: TabularPredictor, X: Array, n_inputs: int, budget: TimeBudget
-) -> Array:
-    """Return each input column's share of the importance, on some of these encoded rows.
-
-    A column's importance is the mean change in the scores when it is permuted. y is not used.
-    """
-    input_of_column = np.array([position for position, _ in predictor.encoding.sources])
-    n_lookups = predictor.cells.n_trees + len(predictor.cells.grids)
-    n_landmarks = predictor.coef.shape[1]
-    for layer in () if predictor.layers is None else predictor.layers.layers:
-        if isinstance(layer, KernelLayer):
-            n_landmarks += layer.coef.shape[2]
-        else:
-            # A round has a tree, and at most one grid.
-            n_lookups += 2 * layer.forests.shape[1] * (layer.n_regions if layer.is_pooled else 1)
-    kernel_operations = n_landmarks * (2 * X.shape[1] + _OPERATIONS_PER_LANDMARK)
-    operations_per_score = kernel_operations + _OPERATIONS_PER_LOOKUP * n_lookups
-    allowed = _IMPORTANCE_OPERATIONS * min(budget.seconds_left / _SECONDS_FOR_FULL_IMPORTANCE, 1)
-    # A row is scored once for each input, so a wide table can afford only a few rows.
-    affordable_rows = allowed / operations_per_score / len(np.unique(input_of_column))
-    X = X[: int(max(affordable_rows, _MIN_IMPORTANCE_ROWS))]
-    sum_changes = PermutationSums(predictor.scores, X, input_of_column, n_inputs, seed=0)
-    totals = sum_changes(Rows(X))
-    return totals / (totals.sum() or 1.0)
 
 
 def grid_table(predictor: Predictor, input_names: pd.Index) -> pd.DataFrame:

@@ -85,15 +85,24 @@ class EncodedRows:
         total_weights = np.bincount(row_groups(self.X), self.weights)
         return replace(self[first_occurrences], weights=total_weights)
 
-    def sample_favouring_rare_classes(self, size: int) -> Array:
+    def without_columns(self) -> Self:
+        """Return the rows with no X, so that they are cheap to index."""
+        return replace(self, X=self.X[:, :0])
+
+    def sample_favouring_rare_classes(self, size: int, seen: Array | None = None) -> Array:
         """Return the ascending positions of up to `size` random rows.
 
         A class is drawn in proportion to the square root of its count, and not to the count.
+        Only the classes of the rows at the positions `seen` count. Others have the mean chance.
         """
         priorities = np.random.RandomState(0).random_sample(len(self))
         if self.is_classification:
-            strata = self.strata
-            priorities *= np.sqrt(np.bincount(strata))[strata]
+            positions = slice(None) if seen is None else seen
+            strata = self.strata[positions]
+            seen_chances = np.bincount(strata)[strata] ** -0.5
+            chances = np.full(len(self), seen_chances.mean())
+            chances[positions] = seen_chances
+            priorities /= chances
         return np.sort(np.argsort(priorities)[:size])
 
     def weighted_subsample(self, size: int) -> tuple[Array, Array]:

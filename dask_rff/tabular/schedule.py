@@ -14,6 +14,7 @@ from dask_rff.fit.losses import Loss
 from dask_rff.tabular.kernel.selection import default_n_components
 from dask_rff.tabular.split import Split
 from dask_rff.tabular.time_budget import TimeBudget
+from dask_rff.utils.arrays import Array
 
 
 class Pace(NamedTuple):
@@ -38,8 +39,12 @@ _MAX_LEAN_DEPTH = 7
 _BACKTEST_LEARNING_RATE = 0.25
 _BACKTEST_ROUNDS = 100
 _BACKTEST_COMPONENTS = 128
-# A deep tree has a leaf for about every 2⁵ rows, within these bounds on its depth.
-_ROWS_PER_LEAF_BITS = 5
+# The documented limit on the leaves times outputs of all trees, which is 130 MB. If it cuts the
+# rounds short, their learning rates still add up to about the second number.
+_MAX_LEAF_VALUES = 2**25
+_MIN_TOTAL_RATE = 15
+# A deep tree has a leaf for about every 2⁴ rows, within these bounds on its depth.
+_ROWS_PER_LEAF_BITS = 4
 _DEPTH_RANGE = (3, 10)
 # The more of the kernel a member starts from, the less is left for its trees.
 _MAX_DEPTH_ON_HALF_KERNEL = 6
@@ -66,6 +71,10 @@ class Member(NamedTuple):
     depth: int
     has_grids: bool
 
+    def initial_scores(self, constant: Array, kernel_scores: Array) -> Array:
+        """Return the kernel's scores (n×P), shrunk towards the best constant (P)."""
+        return constant + self.kernel_share * (kernel_scores - constant)
+
 
 class Schedule(NamedTuple):
     """The work of one fit."""
@@ -74,6 +83,7 @@ class Schedule(NamedTuple):
     members: list[Member]
     n_folds: int
     pace: Pace
+    has_linear_member: bool = True
     is_hurried: bool = False
 
 
@@ -98,7 +108,9 @@ def plan_schedule(
     seconds_needed = _FIXED_SECONDS + _SECONDS_PER_ENTRY * n_entries * math.sqrt(n_outputs)
     if budget.allows(seconds_needed, "the kernel's size and the folds"):
         members = [without_kernel, on_half_kernel, on_kernel]
-        return Schedule(n_components, members, n_folds, pace)
+        return Schedule(
+            n_components, members, n_folds, _within_room(pace, members, n_folds * n_outputs)
+        )
 
     seconds_left = max(budget.seconds_left, _MIN_SECONDS_LEFT)
     # Other losses than the squared one need about three Hessians for each output.
@@ -114,13 +126,26 @@ def plan_schedule(
     )
 
 
-def rough_schedule(n_rows: int, loss: Loss, kernel_share: float) -> Schedule:
+def rough_schedule(
+    n_rows: int, loss: Loss, kernel_share: float, has_linear_member: bool
+) -> Schedule:
     """Return the schedule of a backtest's fit, which has one member and one fold."""
     return Schedule(
         n_components=min(default_n_components(n_rows, 1, loss), _BACKTEST_COMPONENTS),
         members=[Member(kernel_share, _MAX_DEPTH_ON_KERNEL, has_grids=True)],
         n_folds=1,
         pace=Pace(_BACKTEST_LEARNING_RATE, _BACKTEST_ROUNDS, _pace_for(n_rows).max_proposals),
+        has_linear_member=has_linear_member,
+    )
+
+
+def _within_room(pace: Pace, members: list[Member], n_values_per_leaf: int) -> Pace:
+    """Return the pace with fewer and longer steps, if the leaves of many outputs need that."""
+    values_per_round = n_values_per_leaf * sum(2**member.depth for member in members)
+    max_rounds = min(pace.max_rounds, max(_MAX_LEAF_VALUES // values_per_round, 1))
+    learning_rate = min(_MIN_TOTAL_RATE / max_rounds, _MAX_HURRIED_LEARNING_RATE)
+    return pace._replace(
+        max_rounds=max_rounds, learning_rate=max(pace.learning_rate, learning_rate)
     )
 
 

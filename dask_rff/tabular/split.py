@@ -40,6 +40,14 @@ _FOLD_PLANS = (
 )
 
 
+class ValidationRows(NamedTuple):
+    """The rows that one fold holds out."""
+
+    blocks: list[int]
+    positions: Array
+    is_second_half: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
     """Rows sorted by block, and the blocks that each fold holds out."""
@@ -83,6 +91,17 @@ class Split:
         """The rows on which the final model is fitted: all but any given validation rows."""
         return slice(self.blocks[self.n_training_blocks - 1, 1])
 
+    def held_out_by(self, fold: list[int]) -> ValidationRows:
+        """Return a fold's rows, in two halves that share no group and have the classes evenly."""
+        positions = rows_of_blocks(self.blocks, fold)
+        rows = self.rows.without_columns()[positions]
+        halves = Splitter(2).stratified(rows.strata)
+        if self.kind == "groups":
+            assert rows.split_keys is not None
+            if len(np.unique(rows.split_keys)) > 1:
+                halves = Splitter(2).by_group(rows.split_keys)
+        return ValidationRows(fold, positions, halves == 1)
+
     def rows_outside(self, fold: list[int]) -> Array:
         """Return the positions of the training rows that this fold does not hold out."""
         others = (block for block in range(self.n_training_blocks) if block not in fold)
@@ -91,7 +110,7 @@ class Split:
 
 def rows_of_blocks(blocks: Array, chosen: Iterable[int]) -> Array:
     """Return the positions of the rows in the chosen blocks."""
-    return np.concatenate([np.arange(*blocks[block]) for block in chosen])
+    return np.concatenate([np.arange(0), *(np.arange(*blocks[block]) for block in chosen)])
 
 
 def _assign_blocks(kind: SplitKind, rows: EncodedRows, n_blocks: int) -> Array:

@@ -19,7 +19,7 @@ from dask_rff.tabular.rows import EncodedRows
 from dask_rff.utils.arrays import Array
 
 # The documented limit. Time and memory grow in proportion to the number of classes.
-_MAX_CLASSES = 1000
+MAX_CLASSES = 1000
 # An extreme of y is a bound, as with censoring, if more than this share of the rows equal it.
 _MIN_SHARE_AT_BOUND = 0.01
 # A new y passes a bound only by more than this relative error, which rounding may cause.
@@ -52,7 +52,7 @@ class TargetTransform:
     def of(cls, user_loss: Loss, sample: TrainingRows) -> Self:
         """Learn the transform from the sample, and refuse labels that cannot be tuned for."""
         if sample.classes is not None:
-            _check_number_of_classes(len(sample.classes), len(sample.y))
+            check_number_of_classes(len(sample.classes), len(sample.y))
         statistics = TargetSummary.of(sample)
         with np.errstate(divide="ignore"):
             loss, scaling = user_loss.prepare(statistics, True)
@@ -95,10 +95,9 @@ class TargetTransform:
         return HeldOutRows(y, self.predictions(scores), rows.weights, rows.row_numbers)
 
     def validation_report(
-        self, training: EncodedRows, held_out: EncodedRows, scores: Array, split: str
+        self, constant: Array, held_out: EncodedRows, scores: Array, split: str
     ) -> ValidationReport:
-        """Score the held-out rows, beside the best constant for the training rows."""
-        constant = self.loss.best_constant(training.Y, training.weights)
+        """Score the held-out rows, beside a constant that has these scores (P)."""
         return ValidationReport(
             metric=self.user_loss.metric,
             score=self.metric(held_out, scores),
@@ -120,13 +119,13 @@ class TargetTransform:
         return np.squeeze(means ** (1 / power)).tolist()
 
 
-def _check_number_of_classes(n_classes: int, n_rows: int) -> None:
-    if n_classes > _MAX_CLASSES:
+def check_number_of_classes(n_classes: int, n_rows: int | None) -> None:
+    if n_classes > MAX_CLASSES:
         raise ValueError(
-            f"y has {n_classes:,} classes, and at most {_MAX_CLASSES:,} can be tuned "
+            f"y has {n_classes:,} classes, and at most {MAX_CLASSES:,} can be tuned "
             "for. If y is not an identifier, use KernelRidgeClassifier."
         )
-    if n_classes == n_rows > 1:
+    if 1 < n_classes == n_rows:
         raise ValueError(
             "Tuning needs rows to hold out, but no two rows have the same label. If y is not "
             "an identifier, use AutoKernelRegressor."

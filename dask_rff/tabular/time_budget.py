@@ -26,8 +26,12 @@ class TimeBudget:
         """Whether this many seconds are left. If they are not, `step` is recorded as cut short."""
         if seconds <= self.seconds_left:
             return True
-        self.steps_cut_short[step] = None
+        self.record(step)
         return False
+
+    def record(self, step: str) -> None:
+        """Note that this step was cut short."""
+        self.steps_cut_short[step] = None
 
     def deadline(self, share: float, step: str) -> Callable[[], bool]:
         """Return a function that says whether this share of the time now left has passed."""

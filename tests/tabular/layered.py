@@ -27,7 +27,7 @@ def table(n_rows, seed):
 @contextmanager
 def small_limits(sample_rows=1500, task_rows=8000):
     with (
-        mock.patch("dask_rff.tabular.method.MAX_SAMPLE_ROWS", sample_rows),
+        mock.patch("dask_rff.tabular.sample_size.MAX_SAMPLE_ROWS", sample_rows),
         mock.patch("dask_rff.tabular.regions.limits.MAX_TASK_ROWS", task_rows),
     ):
         yield

@@ -129,7 +129,7 @@ def test_a_thousand_columns():
 
 
 def test_sorted_rows_beyond_the_sample(monkeypatch):
-    monkeypatch.setattr("dask_rff.tabular.method.MAX_SAMPLE_ROWS", 800)
+    monkeypatch.setattr("dask_rff.tabular.sample_size.MAX_SAMPLE_ROWS", 800)
     order = np.argsort(Y)
     found = AutoKernelRegressor(100).fit(
         dd.from_pandas(X.iloc[order].reset_index(drop=True), 5), Y[order]
@@ -205,7 +205,7 @@ def test_two_counts_among_zeros_are_never_held_out_together():
 
 
 def test_a_weight_for_a_class_that_the_sample_lacks(monkeypatch):
-    monkeypatch.setattr("dask_rff.tabular.method.MAX_SAMPLE_ROWS", 50)
+    monkeypatch.setattr("dask_rff.tabular.sample_size.MAX_SAMPLE_ROWS", 50)
     labels = np.where(np.arange(2500) == 7, "rare", np.where(MEAN > 2, "high", "low"))
     found = AutoKernelClassifier(10, class_weight={"rare": 10}).fit(X, labels)
     assert found.classes_.tolist() == ["high", "low", "rare"]

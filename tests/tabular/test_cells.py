@@ -52,7 +52,8 @@ def table(n_rows=4000):
 
 def test_a_tree_splits_where_scikit_learn_s_does():
     X, y, axes, blocks = table()
-    tree = grow_tree(axes(X), 3, -y, np.ones_like(y), blocks, 2, np.random.RandomState(0))
+    tried_axes = np.tile(np.arange(3), (2, 1))
+    tree = grow_tree(axes(X), tried_axes, -y, np.ones_like(y), blocks, np.random.RandomState(0))
     expected = DecisionTreeRegressor(max_depth=2).fit(X, y).apply(X)
     np.testing.assert_array_equal(pd.factorize(tree.leaf_of_row)[0], pd.factorize(expected)[0])
     [leaves] = lookup.find_leaves(axes(X), tree.splits[None])

@@ -36,7 +36,7 @@ def model():
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr("dask_rff.tabular.method.MAX_SAMPLE_ROWS", 3000)
+    monkeypatch.setattr("dask_rff.tabular.sample_size.MAX_SAMPLE_ROWS", 3000)
 
 
 def test_grids_find_a_term_of_two_many_levelled_columns(model):
@@ -160,3 +160,10 @@ def test_each_tail_leaves_out_its_half():
     assert [np.mean(y[4000:] < low), np.mean(y[4000:] > high)] == pytest.approx(
         [0.05] * 2, abs=0.02
     )
+
+
+def test_a_table_without_layers_is_fitted_on_a_cluster(cluster):
+    expected = AutoKernelRegressor(20).fit(TABLE[:300], "y").predict(NEW)
+    with Client(cluster):
+        found = AutoKernelRegressor(20).fit(TABLE[:300], "y")
+    np.testing.assert_array_equal(found.predict(NEW), expected)

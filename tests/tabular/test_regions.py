@@ -14,7 +14,7 @@ import dask_rff as rff
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
 from dask_rff.cli.main import main
 from dask_rff.fit.losses import Logistic, Squared
-from dask_rff.tabular import method
+from dask_rff.tabular import method, sample_size
 from dask_rff.tabular.kernel.selection import default_n_components
 from dask_rff.tabular.regions import fitting, kernels, trees
 from dask_rff.tabular.regions.limits import Limits
@@ -201,7 +201,7 @@ def test_a_longer_table_never_gets_a_smaller_kernel(loss):
 
 
 def test_a_kernel_on_some_of_the_rows_keeps_the_share_of_a_rare_class(monkeypatch):
-    monkeypatch.setattr("dask_rff.tabular.method.MAX_SAMPLE_ROWS", 20_000)
+    monkeypatch.setattr("dask_rff.tabular.sample_size.MAX_SAMPLE_ROWS", 20_000)
     monkeypatch.setattr("dask_rff.tabular.kernel.selection.MAX_DESIGN_ENTRIES", 30 * 2000)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(12_000, 2))
@@ -213,15 +213,14 @@ def test_a_kernel_on_some_of_the_rows_keeps_the_share_of_a_rare_class(monkeypatc
 
 @pytest.mark.parametrize(("share", "n_sampled"), [(0.3, 500), (0.05, 1000), (0.01, 1500)])
 def test_a_rare_class_gets_a_larger_sample(share, n_sampled, monkeypatch):
-    monkeypatch.setattr(method, "_LONG_TABLE_SAMPLE_ROWS", 500)
-    monkeypatch.setattr(method, "_MIN_MINORITY_ROWS", 50)
+    monkeypatch.setattr(sample_size, "_LONG_TABLE_SAMPLE_ROWS", 500)
+    monkeypatch.setattr(sample_size, "_MIN_MINORITY_ROWS", 50)
     sizes = []
 
     def without_layers(model, ensemble, sample, *others):
         sizes.append(len(sample.rows))
-        return model, None
 
-    monkeypatch.setattr(method, "add_layers", without_layers)
+    monkeypatch.setattr(method, "plan_layers", without_layers)
     AutoKernelClassifier(10).fit(TABLE[["a", "b"]], np.quantile(MEAN, share) > MEAN)
     assert sizes == [pytest.approx(n_sampled, rel=0.25)]
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import log_loss
 
 import dask_rff as rff
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor
@@ -88,3 +89,26 @@ def test_a_thirty_third_class_does_not_multiply_the_passes():
     model = rff.KernelClassifier(rff.RandomFourierFeatures(64), alpha=0.1)
     fewer, more = (model.fit(X, utilities[:, :n].argmax(axis=1)).n_iter_ for n in (32, 33))
     assert more < 1.4 * fewer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_classes", [0, 2, 4])
+def test_batches_that_are_sorted_by_y_do_not_ruin_a_model(n_classes):
+    rng = np.random.default_rng(0)
+    shop = rng.integers(0, 100, 10_000)
+    table = pd.DataFrame({"a": rng.normal(size=10_000), "shop": [f"s{number}" for number in shop]})
+    y = np.sin(2 * table["a"]) + rng.normal(size=100)[shop] + rng.normal(0, 0.6, 10_000)
+    table["y"] = pd.qcut(y, n_classes, labels=False) if n_classes else y
+    test = table[7000:]
+
+    def loss(model):
+        if n_classes:
+            return log_loss(test["y"], model.predict_proba(test))
+        return np.mean((model.predict(test) - test["y"]) ** 2)
+
+    model = (AutoKernelClassifier if n_classes else AutoKernelRegressor)(100).fit(table[:2000], "y")
+    before = loss(model)
+    later = table[2000:7000].sort_values("y", kind="stable")
+    for start in range(0, 5000, 500):
+        model.partial_fit(later[start : start + 500], "y")
+    assert loss(model) < 1.03 * before

@@ -84,6 +84,7 @@ def _check_text_column(column: TextColumn) -> None:
     require_array("the inverse document frequencies", column.idf, (n_terms,))
     require_array("the coefficients of words", column.coef, (n_terms, None))
     require(column.coef.size > 0, "a text column has no words")
+    require(column.terms in ("words", "characters"), f"the terms {column.terms!r} are unknown")
 
 
 @entry_check(TextColumn)
@@ -128,10 +129,9 @@ def _check_encoding(encoding: Encoding) -> None:
 
 @layout_check(CodedEncoding)
 def _check_coded_encoding(encoding: CodedEncoding) -> None:
-    """Each code is a distinct (input column, part) that suits the column, sorted by column."""
+    """Each code is a distinct (input column, part) that suits the column."""
     positions = [position for position, _ in encoding.codes]
     require_positions("a coded column", positions, len(encoding.columns))
     for position, part in encoding.codes:
         require(part in possible_parts(encoding.columns[position]), f"a column has no {part!r}")
-    require(positions == sorted(positions), "the codes are out of order")
     require(len(set(encoding.codes)) == len(encoding.codes), "a code is listed twice")

@@ -127,8 +127,18 @@ def _check_tabular_predictor(predictor: TabularPredictor) -> None:
     # Of two classes, only the second has cells.
     n_outputs = 1 if predictor.targets.labels and n_scores == 2 else n_scores
     require(predictor.cells.n_outputs == n_outputs, "the cells have another number of outputs")
+    if predictor.linear is not None:
+        shape = require_array("the linear columns", predictor.linear.columns, (None,), "iu")
+        require_array("the linear coefficients", predictor.linear.coef, (n_outputs, *shape))
     if predictor.forecast is not None:
         _check_forecast(predictor.forecast, encoding.width, n_scores)
+
+
+@entry_check(TabularPredictor)
+def _linear_columns(predictor: TabularPredictor) -> None:
+    if predictor.linear is not None:
+        columns = predictor.linear.columns.tolist()
+        require_positions("a linear column", columns, predictor.encoding.width)
 
 
 def _check_forecast(forecast: Forecast, width: int, n_outputs: int) -> None:

@@ -6,7 +6,7 @@ a tree can separate them with one split (Fisher 1958).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -72,11 +72,20 @@ class Axes:
     __getstate__ = state_without_caches
 
     @classmethod
-    def learn(
-        cls, X: Array, Y: Array, roles: ColumnRoles, training: Array | slice = slice(None)
+    def learn(cls, X: Array, Y: Array, roles: ColumnRoles) -> Self:
+        """Learn the bins and the categories' order from X (n×p) and Y."""
+        ranked_axes = [_ranked_axis(column, X[:, column]) for column in roles.ranked]
+        return cls._with_categories(ranked_axes, X, Y, roles, slice(None))
+
+    def reordered(self, X: Array, Y: Array, roles: ColumnRoles, training: Array) -> Self:
+        """Return the same axes, with the categories' order learnt from the `training` rows."""
+        ranked_axes = [axis for axis in self.axes if axis.kind == "ranked"]
+        return self._with_categories(ranked_axes, X, Y, roles, training)
+
+    @classmethod
+    def _with_categories(
+        cls, axes: list[Axis], X: Array, Y: Array, roles: ColumnRoles, training: Array | slice
     ) -> Self:
-        """Learn the bins from all of X (n×p), and the categories' order from `training` rows."""
-        axes = [_ranked_axis(column, X[:, column]) for column in roles.ranked]
         leading_outputs = np.argsort(-Y.var(axis=0), kind="stable")[:_MAX_ORDERINGS]
         for column in roles.ordered:
             axes += _ordered_axes(column, X[:, column], Y[:, leading_outputs], training)
@@ -99,6 +108,12 @@ class Axes:
             if axis.kind == "ranked" and axis.knots and axis.column >= self.n_kernel_columns:
                 row[axis.column] = axis.knots[len(axis.knots) // 2]
         return row
+
+    def rebinned(self, X: Array, binned: Array, changed: Sequence[int]) -> Array:
+        """Return `self(X)`, given bins that are right for all but the `changed` axes."""
+        binned = binned.copy()
+        binned[changed] = replace(self, axes=tuple(self.axes[axis] for axis in changed))(X)
+        return binned
 
     def __call__(self, X: Array) -> Array:
         """Return the bins of encoded rows (n×p) as int32, transposed: axes × n."""
@@ -136,6 +151,9 @@ def _ranked_axis(column: int, values: Array) -> Axis:
 
 def _edges_with_enough_rows(edges: Array, cumulative_counts: Array) -> Array:
     """Drop the edges that would leave a bin too few rows. Edge i follows distinct value i."""
+    rows_per_bin = np.diff(np.r_[0, cumulative_counts[edges], cumulative_counts[-1]])
+    if rows_per_bin.min() >= _MIN_ROWS_PER_BIN:
+        return edges
     accepted = []
     rows_in_earlier_bins = 0
     max_rows_to_left = int(cumulative_counts[-1]) - _MIN_ROWS_PER_BIN

@@ -16,9 +16,9 @@ from dask_rff.fit.losses import Loss
 from dask_rff.tabular.cells.axes import Axes
 from dask_rff.tabular.cells.grid_search import GridSearch, ScoredGrid
 from dask_rff.tabular.cells.lookup import Grid, add_cell_values
-from dask_rff.tabular.cells.trees import grow_tree, leaf_values
+from dask_rff.tabular.cells.trees import AxisSampler, grow_tree, leaf_values
 from dask_rff.tabular.rows import every_nth
-from dask_rff.tabular.split import rows_of_blocks
+from dask_rff.tabular.split import ValidationRows
 from dask_rff.utils.arrays import Array
 
 # A grid's gain is a leave-one-out estimate, so it can take a longer step than a tree. Heuristics.
@@ -50,11 +50,6 @@ class BinnedRows:
     blocks: Array
     # Called in every round. It raises if the fit has been interrupted.
     check_interrupt: Callable[[], None] = lambda: None
-
-    def mean_loss(self, scores: Array, rows: Array) -> float:
-        """Return the weighted mean loss of these rows, given their scores alone."""
-        weights = self.weights[rows]
-        return float(weights @ self.loss.value(self.Y[rows], scores).sum(axis=1) / weights.sum())
 
     def derivatives(self, scores: Array) -> Array:
         """Return n×2×P: each row's weighted gradients, and then its weighted Hessians."""
@@ -126,41 +121,48 @@ class BoostingStep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BoostingRun:
-    """The rounds up to the one with the least held-out loss, and the held-out scores there."""
+    """The rounds up to the one with the least held-out loss, and that mean loss."""
 
     rounds: list[Round]
     params: BoostingParams
-    validation_rows: Array
-    validation_scores: Array
+    validation_loss: float
+    # The held-out scores (n×P) after the round that is best for all those rows, for their first
+    # half, and for their second. `blending.py` says why.
+    validation_scores: list[Array]
 
 
 def boost(
     data: BinnedRows,
     initial_scores: Array,
-    validation_blocks: Sequence[int],
+    validation: ValidationRows,
     params: BoostingParams,
     seed: int,
 ) -> BoostingRun:
     """Boost from these scores (n×P), on the blocks that are not held out for validation."""
     rng = np.random.RandomState(seed)
     scores = initial_scores.copy()
-    training_blocks = np.delete(data.blocks, list(validation_blocks), axis=0)
-    validation_rows = rows_of_blocks(data.blocks, validation_blocks)
+    training_blocks = np.delete(data.blocks, validation.blocks, axis=0)
     steps = boosting_steps(data, scores, training_blocks, params, rng)
+    Y = data.Y[validation.positions]
+    is_second = validation.is_second_half
+    weights = data.weights[validation.positions]
+    weights_by_chooser = np.array([weights, weights * ~is_second, weights * is_second])
 
     rounds: list[Round] = []
     best_round = 0
-    best_scores = scores[validation_rows]
-    best_loss = data.mean_loss(best_scores, validation_rows)
+    best_scores = [scores[validation.positions]] * len(weights_by_chooser)
+    best_losses = weights_by_chooser @ data.loss.value(Y, best_scores[0]).sum(axis=1)
     while len(rounds) < _last_round(best_round, params) and not params.is_out_of_time():
         rounds.append(next(steps).structure)
-        validation_scores = scores[validation_rows]
-        validation_loss = data.mean_loss(validation_scores, validation_rows)
-        if validation_loss < best_loss * (1 - _MIN_RELATIVE_GAIN):
+        validation_scores = scores[validation.positions]
+        losses = weights_by_chooser @ data.loss.value(Y, validation_scores).sum(axis=1)
+        has_gained = losses < best_losses * (1 - _MIN_RELATIVE_GAIN)
+        for chooser in np.flatnonzero(has_gained):
+            best_scores[chooser] = validation_scores
+            best_losses[chooser] = losses[chooser]
+        if has_gained[0]:
             best_round = len(rounds)
-            best_scores = validation_scores
-            best_loss = validation_loss
-    return BoostingRun(rounds[:best_round], params, validation_rows, best_scores)
+    return BoostingRun(rounds[:best_round], params, best_losses[0] / weights.sum(), best_scores)
 
 
 def boosting_steps(
@@ -175,8 +177,9 @@ def boosting_steps(
     grid_search = GridSearch(
         data.axes, data.binned, max_cells, params.max_proposals, rng, params.known_grids
     )
+    axis_sampler = AxisSampler(data.axes.n_tree_axes, rng)
     for _ in range(params.max_rounds):
-        yield _add_round(data, scores, blocks, params, grid_search, rng)
+        yield _add_round(data, scores, blocks, params, axis_sampler, grid_search, rng)
 
 
 def _last_round(best_round: int, params: BoostingParams) -> int:
@@ -190,6 +193,7 @@ def _add_round(
     scores: Array,
     blocks: Array,
     params: BoostingParams,
+    axis_sampler: AxisSampler,
     grid_search: GridSearch,
     rng: np.random.RandomState,
 ) -> BoostingStep:
@@ -199,8 +203,9 @@ def _add_round(
     output = _draw_output(derivatives[:, 1], rng)
     gradients = derivatives[:, 0, output].copy()
     hessians = derivatives[:, 1, output].copy()
-    n_axes = data.axes.n_tree_axes
-    tree = grow_tree(data.binned, n_axes, gradients, hessians, blocks, params.depth, rng)
+    tried_axes = axis_sampler.draw(params.depth)
+    tree = grow_tree(data.binned, tried_axes, gradients, hessians, blocks, rng)
+    axis_sampler.record(tree)
     newton_steps = leaf_values(derivatives, tree.leaf_of_row, blocks, len(tree.splits))
     values = params.learning_rate * data.clip_steps(newton_steps)
     add_cell_values(scores, values, tree.leaf_of_row)

@@ -41,27 +41,50 @@ class Tree(NamedTuple):
     # 2^depth × 2, as one tree of `Cells.forests`. A node without a split sends every row left.
     splits: Array
     leaf_of_row: Array
+    # The axes of the splits near the root, and their gains.
     top_axes: Array
+    top_gains: Array
+
+
+class AxisSampler:
+    """Draws the axes that each level of a tree tries.
+
+    If there are too many to try half of them, half of the chance goes by their gains so far. So the
+    few that matter among hundreds are nearly always tried.
+    """
+
+    def __init__(self, n_axes: int, rng: np.random.RandomState) -> None:
+        self._rng = rng
+        self._gains = np.zeros(n_axes)
+        self._n_wanted = min(n_axes, max(_MIN_AXES_TRIED, math.ceil(n_axes / 2)))
+
+    def draw(self, depth: int) -> Array:
+        """Return depth × tried axes, drawn without replacement by exponential keys."""
+        keys = self._rng.standard_exponential((depth, len(self._gains)))
+        if self._n_wanted > _MAX_AXES_TRIED:
+            keys /= self._gains + self._gains.mean() + _TINY
+        return keys.argsort(axis=1)[:, : min(self._n_wanted, _MAX_AXES_TRIED)].copy()
+
+    def record(self, tree: Tree) -> None:
+        np.add.at(self._gains, tree.top_axes, tree.top_gains)
 
 
 def grow_tree(
     binned: Array,
-    n_axes: int,
+    tried_axes: Array,
     gradients: Array,
     hessians: Array,
     blocks: Array,
-    depth: int,
     rng: np.random.RandomState,
 ) -> Tree:
     """Grow a tree on a random half of these blocks of rows, and find the leaf of every row.
 
-    `binned` is axes × n, of which the first `n_axes` may be split. `gradients` and `hessians` (n)
+    `binned` is axes × n, and `tried_axes` has a row for each level. `gradients` and `hessians` (n)
     are weighted, and are those of one output. `blocks` holds a start and a stop in each row.
     """
     drawn_blocks = blocks[rng.permutation(len(blocks))[: math.ceil(len(blocks) / 2)]]
     n_drawn_rows = int((drawn_blocks[:, 1] - drawn_blocks[:, 0]).sum())
-    n_tried = min(n_axes, max(_MIN_AXES_TRIED, math.ceil(n_axes / 2)), _MAX_AXES_TRIED)
-    tried_axes = rng.random_sample((depth, n_axes)).argsort(axis=1)[:, :n_tried].copy()
+    depth, n_tried = tried_axes.shape
 
     # A small node gets a coarse histogram, so that scanning it costs no more than filling it.
     # Random shifts move the coarse edges, so that over many trees every edge is tried.
@@ -86,7 +109,8 @@ def grow_tree(
 
     # The nodes of the last level are numbered from 2^depth.
     node_of_row -= 2**depth
-    return Tree(splits, node_of_row, splits[_TOP_NODES, 0][gains[_TOP_NODES] > 0])
+    is_split = gains[_TOP_NODES] > 0
+    return Tree(splits, node_of_row, splits[_TOP_NODES, 0][is_split], gains[_TOP_NODES][is_split])
 
 
 def leaf_values(derivatives: Array, leaf_of_row: Array, blocks: Array, n_leaves: int) -> Array:

@@ -36,6 +36,8 @@ _SPARE_CELLS = 2000
 _CHAO_MARGIN = 1.5
 # The prior precision of a cell that its rows are to decide alone: a tenth of one row's.
 _WEAK_PRIOR = 0.1
+# Only a value that must stay 0 has a larger precision.
+_FIXED_PRECISION = 1e20
 
 # For each grid, ascending keys of cells, and the number of rows in each, up to 2.
 _CountsByGrid: TypeAlias = list[tuple[Array, Array]]
@@ -165,9 +167,18 @@ def update_values(
     precision: PosteriorPrecision,
     loss: Loss,
     rows: Reduction[BinnedBlock],
+    overlap: float = 1.0,
 ) -> tuple[Cells, PosteriorPrecision]:
-    """Minimise this module's objective by L-BFGS, and add the new rows to the precision."""
-    objective = _UpdateObjective(grids, precision.cells, loss, rows)
+    """Minimise this module's objective by L-BFGS, and add the new rows to the precision.
+
+    If m grids take the same step, an earlier row loses m² times as much as by one, where the
+    objective counts m times. `overlap` is that m, and multiplies the rows' part of each precision.
+    """
+    from_rows = np.zeros_like(precision.cells)
+    from_rows[1:] = np.maximum(precision.cells[1:] - precision.priors.repeat(grids.sizes, 0), 0)
+    # Where an output has no value in a grid, the prior is so large that the rest is rounding error.
+    from_rows[precision.cells > _FIXED_PRECISION] = 0
+    objective = _UpdateObjective(grids, precision.cells + (overlap - 1) * from_rows, loss, rows)
     no_change = np.zeros_like(grids.values)
     change = minimise_lbfgs(objective, no_change, _TOLERANCE, _MAX_PASSES, _LBFGS_MEMORY).point
     cell_precisions = precision.cells + objective.cell_hessians

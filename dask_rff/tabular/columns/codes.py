@@ -8,6 +8,7 @@ of one input column, as a plain number.
 |----------|----------------------------------------------|------------------------------------|
 | Category | "level"                                      | A 31-bit hash of its name          |
 | Number   | "value"                                      | A 31-bit hash of the number        |
+| Number   | "z-score"                                    | (x - mean) / standard deviation    |
 | Number   | "time"                                       | The number, if `time=` names it    |
 | Date     | "time", "day"                                | Seconds and days since 1970        |
 | Date     | "instant"                                    | The seconds, modulo 2³¹            |
@@ -49,6 +50,9 @@ _EXACT_PARTS = ("level", "value", "day", "instant")
 _DATE_PARTS = ("time", "day", "instant", "day of year", "day of month", "time of day")
 # An exact code with more distinct values than this share of the rows only identifies them.
 _MAX_DISTINCT_SHARE = 0.98
+
+# A wild value must not give a wild prediction, so a z-score is clipped here.
+_MAX_Z_SCORE = 10.0
 
 # Takes the values of one input column to an array for each of its codes.
 _Coder: TypeAlias = Callable[[pa.Array], list[Array]]
@@ -121,6 +125,24 @@ class CodedEncoding:
         """Return the encoded columns, codes included, that come from one input column."""
         return [column for column, (source, _) in enumerate(self.sources) if source == position]
 
+    def with_z_scores(self) -> Self:
+        """Return the encoding with one more code for each number that varies."""
+        codes = [
+            (position, "z-score")
+            for position, column in enumerate(self.columns)
+            if isinstance(column, NumericColumn) and column.scaler is not None
+        ]
+        return replace(self, codes=(*self.codes, *codes))
+
+    def linear_columns(self) -> Array:
+        """Return the encoder's columns in the canonical order, or any z-scores in their place."""
+        z_score_of_input = {self.sources[j][0]: j for j in self.columns_of_part("z-score")}
+        columns = [
+            z_score_of_input.get(position, column) if suffix == "" else column
+            for column, (position, suffix) in enumerate(self.plain.sources)
+        ]
+        return np.array(columns)[np.argsort(self.plain.ranks)]
+
     def column_roles(self) -> ColumnRoles:
         """Return how trees and grids bin each encoded column.
 
@@ -145,22 +167,23 @@ class CodedEncoding:
         rows = RawRows.of(X)
         encoded = np.empty((rows.n_rows, self.width))
         encoded[:, : self.plain.width] = self.plain(rows)
-        column = self.plain.width
-        for position, coder in self._coders.items():
-            for values in coder(rows.columns[position]):
+        for position, (columns, coder) in self._coders.items():
+            for column, values in zip(columns, coder(rows.columns[position]), strict=True):
                 encoded[:, column] = values
-                column += 1
         return encoded
 
     @cached_property
-    def _coders(self) -> dict[int, _Coder]:
-        parts_of_input: dict[int, list[str]] = {}
-        for position, part in self.codes:
-            parts_of_input.setdefault(position, []).append(part)
-        return {
-            position: _coder(self.columns[position], column_name(position, self.plain.names), parts)
-            for position, parts in parts_of_input.items()
-        }
+    def _coders(self) -> dict[int, tuple[list[int], _Coder]]:
+        """For each input that has codes, their encoded columns and the function that gives them."""
+        parts_of_input: dict[int, dict[int, str]] = {}
+        for column, (position, part) in enumerate(self.codes, start=self.plain.width):
+            parts_of_input.setdefault(position, {})[column] = part
+        coders = {}
+        for position, parts in parts_of_input.items():
+            label = column_name(position, self.plain.names)
+            coder = _coder(self.columns[position], label, list(parts.values()))
+            coders[position] = list(parts), coder
+        return coders
 
     def for_new_rows(self) -> "CodedEncoding":
         """Return the encoding for predictions, which warns of rows unlike those of the fit."""
@@ -182,7 +205,9 @@ def possible_parts(column: ColumnEncoder) -> tuple[str, ...]:
     """Return the parts of a column of this type that can be codes."""
     if isinstance(column, DateColumn):
         return _DATE_PARTS
-    return ("value", "time") if isinstance(column, NumericColumn) else ("level",)
+    if isinstance(column, NumericColumn):
+        return ("value", "time") if column.scaler is None else ("value", "time", "z-score")
+    return ("level",)
 
 
 def _candidate_parts(column: ColumnEncoder, values: pa.Array) -> list[str]:
@@ -243,9 +268,18 @@ def _number_codes(
     column: NumericColumn, label: str, parts: list[str], values: pa.Array
 ) -> list[Array]:
     numbers = cells.read_numbers(values, label, column.column_format)
+    return [_number_part(column, numbers, part) for part in parts]
+
+
+def _number_part(column: NumericColumn, numbers: Array, part: str) -> Array:
+    if part == "z-score":
+        assert column.scaler is not None
+        with np.errstate(over="ignore"):
+            z_scores = (numbers - column.scaler.mean) / column.scaler.std
+        return np.nan_to_num(z_scores.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE))
     # Adding 0 makes -0.0 hash as 0.0 does.
-    codes = [numbers if part == "time" else hash_codes(numbers + 0.0) for part in parts]
-    return [np.where(np.isnan(numbers), MISSING_CODE, code) for code in codes]
+    code = numbers if part == "time" else hash_codes(numbers + 0.0)
+    return np.where(np.isnan(numbers), MISSING_CODE, code)
 
 
 def _category_codes(column: ColumnEncoder, texts: pa.Array) -> Array:

@@ -38,25 +38,26 @@ def without_row_numbers(
     if len(Y) < _MIN_ROWS:
         return encoding
     columns = list(encoding.columns)
+    n_used = sum(bool(column.suffixes) for column in columns)
     for position, values in enumerate(RawRows.of(X).columns):
         column = columns[position]
         words = _words(encoding.names[position]) if encoding.names else []
         is_time = position == time_column or bool(_TIME_WORDS.intersection(words))
-        is_alone = sum(bool(other.suffixes) for other in columns) == 1
-        if not isinstance(column, NumericColumn) or is_time or is_alone:
+        if not isinstance(column, NumericColumn) or is_time or n_used == 1:
             continue
         label = column_name(position, encoding.names)
         x = cells.read_numbers(values, label, column.column_format)
         if (x % 1).any() or len(np.unique(x)) < _MIN_DISTINCT_SHARE * len(x):
             continue
-        if _is_named_as_identifier(words):
-            columns[position] = DroppedColumn("row identifiers")
-        elif _is_sorted_by_label(Y[np.argsort(x)]):
-            columns[position] = DroppedColumn("row identifiers")
+        if not _is_named_as_identifier(words):
+            if not _is_sorted_by_label(Y[np.argsort(x)]):
+                continue
             warn(
                 f"Column {label} of X is dropped, since it seems to number the rows of a table "
                 "that is sorted by y. If it is a time, name it in time=."
             )
+        columns[position] = DroppedColumn("row identifiers")
+        n_used -= 1
     return replace(encoding, columns=tuple(columns))
 
 

@@ -1,7 +1,7 @@
 """Finding columns of free text that predict y, and a linear model of each one's words.
 
-Words and pairs of words are hashed and weighted by TF-IDF. A ridge-penalised GLM of them gives one
-score for each output, which the rest of the model sees as an ordinary column. Training rows get
+Terms (`encoding/words.py`) are hashed and weighted by TF-IDF. A ridge-penalised GLM of them gives
+one score for each output, which the rest of the model sees as an ordinary column. Training rows get
 out-of-fold scores, so that this column is no more accurate for them than for new rows.
 
 `preparation.py` calls it for `AutoKernelRegressor` and `AutoKernelClassifier`.
@@ -11,28 +11,45 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.sparse
 
 from dask_rff.encoding.categorical_column import CategoricalColumn
 from dask_rff.encoding.columns import ColumnEncoder, DroppedColumn
 from dask_rff.encoding.table import Encoding
-from dask_rff.encoding.words import TextColumn, count_terms, read_texts
+from dask_rff.encoding.words import (
+    MAX_TERM_CHARACTERS,
+    TermKind,
+    TextColumn,
+    count_terms,
+    read_texts,
+)
 from dask_rff.fit.losses import Logistic, Loss, Squared
 from dask_rff.inputs.raw import TEXT, RawRows, decode_dictionary
 from dask_rff.linear.glm.design_matrix import DesignMatrixObjective
 from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.numerics.splitter import Splitter
+from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array, Matrix
 
-# Bounds on the time and on the model's size: words times outputs, rows, and their characters.
+# Bounds on the time and on the model's size: terms times outputs, rows, and all their terms.
 _MAX_COEFFICIENTS = 2**20
 _MAX_ROWS = 100_000
-_MAX_CHARACTERS = 3 * 10**7
+_MAX_TERMS = 10**7
+# A word and a pair of words start at about every sixth character.
+_TERMS_PER_CHARACTER = 1 / 3
+# Under a time limit all text models get this share of it. The rest is a rough model of their time.
+_TIME_SHARE = 0.25
+_SECONDS_PER_TERM = 1e-6
+_SECONDS_PER_PRODUCT = 4e-7
+# Without spaces, a text is taken for a name or a code unless it is this long, and this many of
+# its characters are letters. Heuristics.
+_MIN_UNSPACED_BYTES = 8
+_MIN_LETTER_SHARE = 2 / 3
 # Fewer distinct texts are categories, which trees and grids handle. A heuristic.
 _MIN_DISTINCT_TEXTS = 300
-# This many rows show whether most texts have several words.
+# This many rows show which kind of text a column has.
 _PROBED_ROWS = 1000
 _N_FOLDS = 5
 # The ridge penalties that are tried, in units of a row's Hessian under the constant model.
@@ -44,53 +61,95 @@ _LBFGS_MEMORY = 5
 
 
 def with_text_models(
-    encoding: Encoding, X: Matrix, Y: Array, weights: Array
+    encoding: Encoding,
+    X: Matrix,
+    Y: Array,
+    weights: Array,
+    groups: Array | None,
+    budget: TimeBudget,
 ) -> tuple[Encoding, dict[int, Array]]:
     """Return the encoding with a `TextColumn` for each raw column whose words predict Y (n×P).
 
     Also return, by the position of each such column, the out-of-fold scores of the first rows.
+    Those folds keep any `groups` whole.
     """
     if Y.shape[1] == 2 and (Y.sum(axis=1) == 1).all():
         # The second of two classes says no more than the first.
         Y = Y[:, :1]
+    raw_columns = RawRows.of(X).columns
+    candidates = {}
+    for position, values in enumerate(raw_columns):
+        terms = _kind_of_terms(encoding.columns[position], values)
+        if terms is not None:
+            candidates[position] = terms
+
     columns = list(encoding.columns)
     out_of_fold_scores = {}
-    for position, values in enumerate(RawRows.of(X).columns):
-        if not _may_be_free_text(columns[position], values):
-            continue
-        learnt = _learn_words(read_texts(values), Y, weights)
+    seconds_per_column = _TIME_SHARE * budget.seconds_left / max(len(candidates), 1)
+    for position, terms in candidates.items():
+        texts = read_texts(raw_columns[position][:_MAX_ROWS])
+        n_rows = _affordable_rows(texts, terms, Y.shape[1], seconds_per_column, budget)
+        learnt = _learn_terms(texts[:n_rows], terms, Y, weights, groups)
         if learnt is not None:
             columns[position], out_of_fold_scores[position] = learnt
     return replace(encoding, columns=tuple(columns)), out_of_fold_scores
 
 
-def _may_be_free_text(column: ColumnEncoder, values: pa.Array) -> bool:
-    """Whether the column has many distinct texts, most of which have more than one word."""
+def _kind_of_terms(column: ColumnEncoder, values: pa.Array) -> TermKind | None:
+    """Return the terms that suit a column of many distinct texts, or None if it is no free text."""
     has_many_categories = (
         isinstance(column, CategoricalColumn) and column.n_seen > _MIN_DISTINCT_TEXTS
     )
     if not (has_many_categories or isinstance(column, DroppedColumn)):
-        return False
-    if decode_dictionary(values[:1]).type != TEXT:
-        return False
-    texts = [text for text in read_texts(values[:_PROBED_ROWS]) if text]
-    n_phrases = sum(len(text.split(maxsplit=1)) > 1 for text in texts)
-    return n_phrases > len(texts) / 2
-
-
-def _learn_words(texts: Array, Y: Array, weights: Array) -> tuple[TextColumn, Array] | None:
-    """Return the model and its out-of-fold scores, or None if it is no better than a constant."""
-    cumulative_lengths = np.cumsum([len(text) for text in texts[:_MAX_ROWS]])
-    n_rows = int(cumulative_lengths.searchsorted(_MAX_CHARACTERS, "right"))
-    # Equal texts count once in a word's document frequency, and are held out together.
-    text_of_row, distinct_texts = pd.factorize(texts[:n_rows])
-    word_counts = count_terms(distinct_texts)
-    vocabulary = _vocabulary(word_counts, Y.shape[1])
-    if vocabulary is None or len(distinct_texts) < _N_FOLDS:
         return None
-    tf_idf = vocabulary.tfidf(word_counts)[text_of_row]
+    if decode_dictionary(values[:1]).type != TEXT:
+        return None
+    texts = read_texts(values[:_PROBED_ROWS])
+    n_texts = _total(pc.not_equal(texts, ""))
+    n_letters = _total(pc.count_substring_regex(texts, r"[\p{L}\p{M}]"))
+    if _total(pc.match_substring_regex(texts, r"\S\s+\S")) > n_texts / 2:
+        n_latin_letters = _total(pc.count_substring_regex(texts, r"\p{Latin}"))
+        return "words" if n_latin_letters >= n_letters / 2 else "characters"
+    is_long = _total(pc.binary_length(texts)) > _MIN_UNSPACED_BYTES * n_texts
+    is_mostly_letters = n_letters > _MIN_LETTER_SHARE * _total(pc.utf8_length(texts))
+    return "characters" if is_long and is_mostly_letters else None
+
+
+def _total(counts: pa.Array) -> int:
+    return int(pc.sum(counts, min_count=0).as_py())
+
+
+def _affordable_rows(
+    texts: pa.Array, terms: TermKind, n_outputs: int, seconds: float, budget: TimeBudget
+) -> int:
+    """Return how many of the first texts fit within the bound on terms, and in these seconds."""
+    terms_per_character = MAX_TERM_CHARACTERS if terms == "characters" else _TERMS_PER_CHARACTER
+    cumulative_terms = terms_per_character * np.cumsum(pc.utf8_length(texts).to_numpy())
+    max_terms = min(_MAX_TERMS, cumulative_terms[-1])
+    seconds_per_term = _SECONDS_PER_TERM + _SECONDS_PER_PRODUCT * n_outputs
+    if max_terms * seconds_per_term > seconds:
+        budget.record("the models of text")
+        max_terms = seconds / seconds_per_term
+    return int(cumulative_terms.searchsorted(max_terms, "right"))
+
+
+def _learn_terms(
+    texts: pa.Array, terms: TermKind, Y: Array, weights: Array, groups: Array | None
+) -> tuple[TextColumn, Array] | None:
+    """Return the model and its out-of-fold scores, or None if it is no better than a constant."""
+    n_rows = len(texts)
+    # Equal texts count once in a term's document frequency, and are held out together.
+    encoded = texts.dictionary_encode()
+    text_of_row = encoded.indices.to_numpy()
+    term_counts = count_terms(encoded.dictionary, terms)
+    vocabulary = _vocabulary(term_counts, terms, Y.shape[1])
+    if vocabulary is None or len(encoded.dictionary) < _N_FOLDS:
+        return None
+    tf_idf = vocabulary.tfidf(term_counts)[text_of_row]
     model = _WordGLM.of(tf_idf, Y[:n_rows], weights[:n_rows])
     folds = Splitter(_N_FOLDS).by_group(text_of_row)
+    if groups is not None and len(np.unique(groups[:n_rows])) >= _N_FOLDS:
+        folds = Splitter(_N_FOLDS).by_group(groups[:n_rows])
 
     def fold_scores(fold: int, penalty: float) -> Array:
         return tf_idf[folds == fold] @ model.fit(folds != fold, penalty)
@@ -113,7 +172,9 @@ def _learn_words(texts: Array, Y: Array, weights: Array) -> tuple[TextColumn, Ar
     return replace(vocabulary, coef=coef.astype(np.float32)), scores / deviations
 
 
-def _vocabulary(word_counts: scipy.sparse.csr_array, n_outputs: int) -> TextColumn | None:
+def _vocabulary(
+    word_counts: scipy.sparse.csr_array, terms: TermKind, n_outputs: int
+) -> TextColumn | None:
     """Return the most frequent words that several texts share, with no coefficients yet."""
     hashes, document_frequencies = np.unique(word_counts.indices, return_counts=True)
     n_words = min(np.sum(document_frequencies > 1), _MAX_COEFFICIENTS // n_outputs)
@@ -121,7 +182,7 @@ def _vocabulary(word_counts: scipy.sparse.csr_array, n_outputs: int) -> TextColu
         return None
     chosen = np.sort(np.argsort(-document_frequencies, kind="stable")[:n_words])
     idf = np.log(word_counts.shape[0] / document_frequencies[chosen]).astype(np.float32) + 1
-    return TextColumn(hashes[chosen], idf, np.empty((0, n_outputs)))
+    return TextColumn(hashes[chosen], idf, np.empty((0, n_outputs)), terms)
 
 
 @dataclass(frozen=True, eq=False)

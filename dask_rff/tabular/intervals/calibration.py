@@ -1,6 +1,6 @@
 """Fitting the `IntervalModel` of each output, from held-out rows and from backtests.
 
-The scale of the residuals is a kernel GLM of their absolute values, with a log link. Each residual
+The scale of the residuals is a gamma GLM of their absolute values, with a log link. Each residual
 is then divided by a scale that was predicted without it, and the conformal quantiles of those
 ratios are the *multiples*.
 
@@ -14,7 +14,7 @@ import pandas as pd
 import scipy.optimize
 
 from dask_rff.features.nystrom import NystromFeatures
-from dask_rff.fit.losses import Poisson
+from dask_rff.fit.losses import Tweedie
 from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.microaggregation import quantile_knots
 from dask_rff.numerics.splitter import Splitter
@@ -30,12 +30,12 @@ from dask_rff.tabular.intervals.predictor import (
     PointMasses,
     ResidualQuantiles,
     UnseenCategoryCalibration,
-    repeated_codes,
     scale_model_inputs,
 )
 from dask_rff.tabular.kernel.glm import design_matrix, fit_kernel_glm
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.target_transform import TargetTransform
+from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 
 # The scale model is small and smooth, since absolute residuals are noisy. These are heuristics.
@@ -46,6 +46,11 @@ _N_PREDICTION_KNOTS = 64
 _N_GROUP_FOLDS = 4
 # This many held-out rows calibrate a coverage of 0.9999.
 _MAX_ROWS = 30_000
+# A rough model of the time, which only `time_limit` uses, and the sizes when it is short.
+_SECONDS_PER_TARGET = 0.1
+_SECONDS_PER_ROW = 2e-5
+_MAX_HURRIED_ROWS = 3000
+_N_HURRIED_LANDMARKS = 32
 # Weights are capped at this quantile, so that a few heavy rows do not decide an interval.
 _WEIGHT_CAP_QUANTILE = 0.95
 # Residuals are capped at this quantile when a scale is fitted, so that it does not chase outliers.
@@ -66,12 +71,22 @@ class IntervalCalibrator:
 
     ensemble: Ensemble
     transform: TargetTransform
-    training_rows: EncodedRows
     forecast_backtest: ForecastBacktest | None
     category_backtests: list[UnseenCategoryBacktest]
 
-    def calibrate(self, output: int) -> IntervalModel:
-        model = self._for_exchangeable_rows(output)
+    def calibrate_all(self, budget: TimeBudget) -> tuple[IntervalModel, ...]:
+        """Return a model for each numeric target. If time is short, it is a smaller one."""
+        n_targets = len(self.transform.bounds)
+        n_rows = min(len(self.ensemble.held_out), _MAX_ROWS)
+        n_landmarks = _N_LANDMARKS
+        seconds = n_targets * (_SECONDS_PER_TARGET + _SECONDS_PER_ROW * n_rows)
+        if n_targets and not budget.allows(seconds, "the intervals"):
+            n_rows = min(n_rows, _MAX_HURRIED_ROWS)
+            n_landmarks = _N_HURRIED_LANDMARKS
+        return tuple(self._calibrate(output, n_rows, n_landmarks) for output in range(n_targets))
+
+    def _calibrate(self, output: int, n_rows: int, n_landmarks: int) -> IntervalModel:
+        model = self._for_exchangeable_rows(output, n_rows, n_landmarks)
         extrapolations: list[ExtrapolationCalibration] = []
         if self.forecast_backtest is not None:
             extrapolations.append(self._for_future_dates(model, self.forecast_backtest))
@@ -85,9 +100,9 @@ class IntervalCalibrator:
         predictions = self.transform.predictions(scores)[:, output]
         return predictions, self.transform.inverse(rows.Y)[:, output] - predictions
 
-    def _for_exchangeable_rows(self, output: int) -> IntervalModel:
+    def _for_exchangeable_rows(self, output: int, n_rows: int, n_landmarks: int) -> IntervalModel:
         ensemble = self.ensemble
-        subset = calibration_rows(len(ensemble.held_out))
+        subset = calibration_rows(len(ensemble.held_out), n_rows)
         rows = ensemble.held_out[subset]
         scores = ensemble.held_out_scores[subset]
         predictions, residuals = self._predictions_and_residuals(rows, scores, output)
@@ -99,7 +114,9 @@ class IntervalCalibrator:
         factors /= np.sqrt((rows.X[:, : len(factors)] * factors).var(axis=0).sum()) or 1.0
         knots = quantile_knots(predictions, _N_PREDICTION_KNOTS)
         inputs = scale_model_inputs(rows.X, predictions, factors, knots)
-        scale_model, scales = _fit_scale_model(inputs, residuals, weights, rows.split_keys)
+        scale_model, scales = _fit_scale_model(
+            inputs, residuals, weights, rows.split_keys, n_landmarks
+        )
         bounds = self.transform.bounds[output]
         return IntervalModel(
             scale_model=scale_model,
@@ -116,11 +133,10 @@ class IntervalCalibrator:
     def _for_unseen_categories(
         self, model: IntervalModel, backtest: UnseenCategoryBacktest
     ) -> UnseenCategoryCalibration:
-        column, rows, scores = backtest
+        column, known_codes, rows, scores = backtest
         predictions, residuals = self._predictions_and_residuals(rows, scores, model.output)
         scales = model.residual_scales(rows.X, predictions)
         multiples = ConformalMultiples.calibrate(residuals / scales, rows.weights)
-        known_codes = repeated_codes(self.training_rows.X[:, column])
         return UnseenCategoryCalibration(column, known_codes, multiples)
 
     def _for_future_dates(
@@ -153,24 +169,25 @@ class IntervalCalibrator:
         return FutureDateCalibration(time_column, last_time, tuple(growth.tolist()), multiples)
 
 
-def calibration_rows(n_held_out: int) -> Array:
+def calibration_rows(n_held_out: int, max_rows: int = _MAX_ROWS) -> Array:
     """Return the positions of all held-out rows, or of as many as are needed, evenly spaced."""
-    n_used = min(n_held_out, _MAX_ROWS)
+    n_used = min(n_held_out, max_rows)
     return np.arange(n_used) * n_held_out // n_used
 
 
 def _fit_scale_model(
-    inputs: Array, residuals: Array, weights: Array, groups: Array | None
+    inputs: Array, residuals: Array, weights: Array, groups: Array | None, n_landmarks: int
 ) -> tuple[Predictor, Array]:
     """Return a model of |residual|, and each row's scale from a fit without it or its group."""
     mean_scale = np.average(np.abs(residuals), weights=weights) or 1.0
     Y = np.abs(residuals[:, None]) / mean_scale + _MIN_RELATIVE_SCALE
     Y = np.minimum(Y, np.quantile(Y, _RESIDUAL_CAP_QUANTILE))
-    transformer = NystromFeatures(_N_LANDMARKS, gamma=_GAMMA, kernel="matern", whiten="damped")
+    transformer = NystromFeatures(n_landmarks, gamma=_GAMMA, kernel="matern", whiten="damped")
     shuffled = inputs[np.random.RandomState(0).permutation(len(inputs))]
     feature_map = transformer._spec(inputs.shape[1]).build(shuffled)
     Z = design_matrix(feature_map, inputs)
-    loss = Poisson()
+    # The spread of an absolute residual is proportional to its mean, as in a gamma distribution.
+    loss = Tweedie(2.0)
     fit = fit_kernel_glm(Z, Y, weights, loss, _INITIAL_PENALTY)
 
     log_scales = fit.leave_one_out_scores[:, 0].copy()

@@ -9,6 +9,7 @@ of the residuals for their intervals. A *score* is a linear predictor. There are
 and P outputs.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,6 +54,8 @@ class KernelFit:
     penalty: float
     # n×P.
     leave_one_out_scores: Array
+    # The fits with the same penalty that lack one fold each. They still score every row.
+    without_folds: tuple["KernelFit", ...] = ()
 
 
 def design_matrix(feature_map: FeatureMap, X: Array, columns: Array | slice = slice(None)) -> Array:
@@ -82,10 +85,13 @@ def fit_kernel_glm(
     loss: Loss,
     initial_penalty: float,
     map_function: MapFunction = map,
+    folds: Sequence[Array] = (),
+    is_out_of_time: Callable[[], bool] = lambda: False,
 ) -> KernelFit:
     """Minimise Σ w ℓ(Y, Z coef') + (penalty / 2) ‖coef‖², with the intercepts unpenalised.
 
-    `Z` comes from `design_matrix`, `Y` is n×P, and the weights average 1.
+    `Z` comes from `design_matrix`, `Y` is n×P, and the weights average 1. Each of `folds` is a mask
+    of rows, without which the fit is repeated.
     """
     n_rows, n_coefficients = Z.shape
     is_penalised = np.arange(n_coefficients) < n_coefficients - 1
@@ -101,6 +107,7 @@ def fit_kernel_glm(
         penalty = search.penalty
         penalties = penalty * is_penalised
         if not (cross_products and loss.is_quadratic):
+            summed_hessians = hessians
             cross_products = [weighted_cross_products(Z, h, map_function) for h in hessians.T]
         inverse_hessian = FactorisedHessian.of(cross_products, penalties)
         ridge = partial(np.multiply, penalties)
@@ -118,13 +125,35 @@ def fit_kernel_glm(
         squared_norm = max(np.sum(coef[:, :-1] ** 2), 1e-12)
         updated_penalty = dispersion * max(degrees_of_freedom, 1e-3) / squared_norm
         is_hessian_current = loss.is_quadratic or relative_gain < _MIN_RELATIVE_GAIN
-        if not search.advance(updated_penalty, may_rest=is_hessian_current):
+        if not search.advance(updated_penalty, may_rest=is_hessian_current) or is_out_of_time():
             break
 
-    # One Newton step on the objective without a row, which is exact for the squared loss.
     variances = inverse_hessian.score_variances(Z, map_function)
-    residual_shares = np.maximum(1 - hessians * variances, _MIN_RESIDUAL_SHARE)
-    return KernelFit(coef, penalty, scores + gradients * variances / residual_shares)
+    del inverse_hessian, objective
+
+    def leave_one_out(scores: Array, weights: Array) -> Array:
+        """Take one Newton step without each row, which is exact for the squared loss."""
+        gradients, hessians = _weighted_derivatives(loss, Y, scores, weights)
+        residual_shares = np.maximum(1 - hessians * variances, _MIN_RESIDUAL_SHARE)
+        return scores + gradients * variances / residual_shares
+
+    def without(is_held_out: Array) -> KernelFit:
+        """Start from the whole fit, whose Hessian less the fold's makes the first step Newton's."""
+        fold_weights = weights * ~is_held_out
+        fold_coef = coef
+        fold_scores = scores
+        if is_held_out.any():
+            remaining = (
+                total - weighted_cross_products(Z, h, rows=is_held_out)
+                for total, h in zip(cross_products, summed_hessians.T, strict=True)
+            )
+            preconditioner = FactorisedHessian.of(remaining, penalties)
+            objective = DesignMatrixObjective(Z, Y, fold_weights, loss, ridge, preconditioner)
+            fold_coef, fold_scores, _ = objective.minimise(coef, _SCORE_TOLERANCE, _MAX_GRADIENTS)
+        return KernelFit(fold_coef, penalty, leave_one_out(fold_scores, fold_weights))
+
+    without_folds = tuple(map_function(without, folds))
+    return KernelFit(coef, penalty, leave_one_out(scores, weights), without_folds)
 
 
 def update_kernel_glm(
@@ -136,20 +165,27 @@ def update_kernel_glm(
     *,
     anchors: Array,
     anchor_weight: float,
+    stand_in_weight: float,
     penalty: float,
 ) -> Array:
     """Return the change of coefficients (P×(D + 1)) for new rows, whose present scores are given.
 
     The earlier rows are gone, so `anchors`, the design matrix of the landmarks, stands for them.
-    Each anchor counts as `anchor_weight` rows whose scores should not move. The change, with that
-    of the intercept, also has the ridge penalty.
+    Each anchor counts as `anchor_weight` rows whose scores should not move. Landmarks are too few
+    and too central to stop a change that all rows share. So the new rows also stand in for earlier
+    ones, of the total weight `stand_in_weight`, in all features but those of new landmarks.
+    The change, with that of the intercept, also has the ridge penalty.
     """
     no_change = np.zeros((Y.shape[1], Z.shape[1]))
     if not weights.any():
         return no_change
     _, hessians = _weighted_derivatives(loss, Y, scores, weights)
-    anchor_products = weighted_cross_products(anchors, np.ones(len(anchors)))
-    anchor_hessians = anchor_weight * hessians.sum(axis=0) / weights.sum()
+    anchor_products = anchor_weight * weighted_cross_products(anchors, np.ones(len(anchors)))
+    is_old = np.arange(Z.shape[1]) < len(anchors)
+    is_old[-1] = True
+    row_products = weighted_cross_products(Z, weights) * np.outer(is_old, is_old)
+    anchor_products += stand_in_weight / weights.sum() * row_products
+    anchor_hessians = hessians.sum(axis=0) / weights.sum()
     cross_products = [
         weighted_cross_products(Z, row_hessians) + anchor_hessian * anchor_products
         for row_hessians, anchor_hessian in zip(hessians.T, anchor_hessians, strict=True)

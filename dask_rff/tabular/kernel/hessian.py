@@ -6,6 +6,7 @@ exact gradients, and estimates leverages and degrees of freedom.
 `glm.py` uses it for the self-tuning models. Z is n rows × D features, and there are P outputs.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -32,24 +33,26 @@ _ABSOLUTE_JITTER = 1e-9
 _SMALLEST_ENTRY = 1e-10
 
 
-def weighted_cross_products(Z: Array, hessians: Array, map_function: MapFunction = map) -> Array:
-    """Return Z' diag(hessians) Z (D×D), for float32 features (n×D)."""
+def weighted_cross_products(
+    Z: Array, hessians: Array, map_function: MapFunction = map, rows: Array | bool = True
+) -> Array:
+    """Return Z' diag(hessians) Z (D×D) for float32 features (n×D), or for a mask of their rows."""
     D = Z.shape[1]
     precision: Precision = "int16" if integers.best_instruction() else "float32"
     batch_size = integers.max_rows_per_step(16)
 
-    def packed_sum(rows: Array) -> Array:
+    def packed_sum(part: Array) -> Array:
         total = np.zeros(packed.packed_size(D))
         no_targets = np.zeros((0, D))
         products = make_accumulator(D, precision, batch_size)
-        for batch in row_slices(len(rows), batch_size):
-            scaled = Z[rows[batch]]
-            scaled *= np.sqrt(hessians[rows[batch], None]).astype(np.float32)
+        for batch in row_slices(len(part), batch_size):
+            scaled = Z[part[batch]]
+            scaled *= np.sqrt(hessians[part[batch], None]).astype(np.float32)
             products.add(total, scaled, no_targets, scaled[:, :0])
         products.flush(total)
         return total
 
-    used_rows = np.flatnonzero(hessians > _MIN_HESSIAN_SHARE * hessians.mean())
+    used_rows = np.flatnonzero(rows & (hessians > _MIN_HESSIAN_SHARE * hessians.mean()))
     # The number of parts is fixed, so that the sum does not depend on the number of threads.
     n_parts = 2 if len(used_rows) > ROWS_PER_BATCH else 1
     parts = map_function(packed_sum, np.array_split(used_rows, n_parts))
@@ -66,7 +69,7 @@ class FactorisedHessian:
     inverse_factors: list[Array]
 
     @classmethod
-    def of(cls, cross_products: list[Array], penalties: Array | float) -> Self:
+    def of(cls, cross_products: Iterable[Array], penalties: Array | float) -> Self:
         """Factorise each D×D matrix, with `penalties` added to its diagonal."""
         factors = (positive_definite_factor(matrix, penalties) for matrix in cross_products)
         return cls([lapack.invert_lower(factor) for factor in factors])

@@ -7,15 +7,20 @@ profiled out, the negative log likelihood of n rows and P outputs is
 
     (nP/2) log(‖Y‖² - tr G0 (S + aI)⁻¹ G0') + (P/2) log det(I + S/a).
 
+Columns that show no effect by themselves (`screening.py`) are *doubtful*. Their length scales share
+one more factor, so that hundreds of them can fade together, and yet any one can stand out.
+
 `selection.py` calls it for the self-tuning models. X is n×p, and there are m landmarks.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from dask_rff.tabular.kernel.screening import has_marginal_effect
 from dask_rff.utils.arrays import Array
 
 # Added to the landmarks' kernel matrix, times the root of their number, so that it factorises.
@@ -25,6 +30,9 @@ _PRIOR_DEVIATION = 2.0
 # Bounds on the natural logarithms: of a length scale over the first guess, and of the penalty a.
 _LOG_LENGTH_RANGE = (-5.0, 7.0)
 _LOG_PENALTY_RANGE = (-14.0, 7.0)
+_LOG_SHARED_FACTOR_RANGE = (0.0, 7.0)
+# At first, all doubtful columns together add no more to a distance than the others, or this many.
+_MIN_EQUIVALENT_COLUMNS = 8
 # L-BFGS-B's first step is the gradient itself. Over nP / 20, that is about 1 in the logarithms.
 _OBSERVATIONS_PER_UNIT_STEP = 20
 # Beyond this distance, products of the kernel's values would be subnormal and slow.
@@ -40,41 +48,70 @@ class LengthScales(NamedTuple):
 
 
 def learn_length_scales(
-    X: Array, Y: Array, weights: Array, landmarks: Array, n_steps: int
+    X: Array,
+    Y: Array,
+    weights: Array,
+    landmarks: Array,
+    n_steps: int,
+    is_out_of_time: Callable[[], bool] = lambda: False,
 ) -> LengthScales:
-    """Maximise the posterior for X (n×p) and Y (n×P) by L-BFGS, from equal length scales."""
+    """Maximise the posterior for X (n×p) and Y (n×P) by L-BFGS."""
     # The weights are rescaled to sum to Kish's effective sample size, (Σw)² / Σw².
     weights = weights / weights.mean()
     design_effect = np.square(weights).mean()
     root_weights = np.sqrt(weights / design_effect)[:, None]
     Y = root_weights * (Y - np.average(Y, axis=0, weights=weights))
 
+    if not Y.any():
+        return LengthScales(np.full(X.shape[1], _typical_distance(X.var(axis=0))), design_effect)
+
+    Y /= np.abs(Y).max()
+    is_doubtful = ~has_marginal_effect(X, Y, root_weights)
+    n_equivalent = max(np.sum(~is_doubtful), _MIN_EQUIVALENT_COLUMNS)
+    dilution = max(is_doubtful.sum() / n_equivalent, 1)
+    first_guess = np.log(_typical_distance(X.var(axis=0) / np.where(is_doubtful, dilution, 1)))
     n_columns = X.shape[1]
-    mean_squared_distance = max(2 * X.var(axis=0).sum(), 1e-12)
-    first_guess = np.log(mean_squared_distance) / 2
-    log_parameters = np.append(np.full(n_columns, first_guess), 0.0)
-    if Y.any():
-        log_parameters = scipy.optimize.minimize(
-            _negative_log_posterior,
-            log_parameters,
-            args=(X, Y / np.abs(Y).max(), root_weights, landmarks),
-            method="L-BFGS-B",
-            jac=True,
-            bounds=[np.add(first_guess, _LOG_LENGTH_RANGE)] * n_columns + [_LOG_PENALTY_RANGE],
-            options={"maxfun": n_steps, "maxiter": n_steps, "maxcor": 30, "ftol": 1e-8},
-        ).x
+    column_bounds = [np.add(first_guess, _LOG_LENGTH_RANGE)] * n_columns
+
+    def stop_if_late(_: Array) -> None:
+        if is_out_of_time():
+            raise StopIteration
+
+    parameters = scipy.optimize.minimize(
+        _negative_log_posterior,
+        np.r_[np.full(n_columns, first_guess), np.log(dilution) / 2, 0.0],
+        args=(is_doubtful, X, Y, root_weights, landmarks),
+        method="L-BFGS-B",
+        jac=True,
+        callback=stop_if_late,
+        bounds=[*column_bounds, _LOG_SHARED_FACTOR_RANGE, _LOG_PENALTY_RANGE],
+        options={"maxfun": n_steps, "maxiter": n_steps, "maxcor": 30, "ftol": 1e-8},
+    ).x
+    log_parameters = _with_shared_factor(parameters, is_doubtful)
     penalty = design_effect * np.exp(log_parameters[-1])
     return LengthScales(np.exp(log_parameters[:-1]), float(penalty))
 
 
+def _typical_distance(column_variances: Array) -> float:
+    """Return the root mean square distance between two rows."""
+    return float(np.sqrt(max(2 * column_variances.sum(), 1e-12)))
+
+
+def _with_shared_factor(parameters: Array, is_doubtful: Array) -> Array:
+    """Fold the shared factor into the p length scales before it. All are logarithms, as is a."""
+    return np.append(parameters[:-2] + parameters[-2] * is_doubtful, parameters[-1])
+
+
 def _negative_log_posterior(
-    log_parameters: Array, X: Array, Y: Array, root_weights: Array, landmarks: Array
+    parameters: Array, is_doubtful: Array, X: Array, Y: Array, root_weights: Array, landmarks: Array
 ) -> tuple[float, Array]:
     """Add the normal prior to `negative_log_likelihood`, and scale both results for L-BFGS-B."""
+    log_parameters = _with_shared_factor(parameters, is_doubtful)
     value, gradient = negative_log_likelihood(log_parameters, X, Y, root_weights, landmarks)
-    log_lengths = log_parameters[:-1]
+    gradient = np.insert(gradient, -1, gradient[:-1] @ is_doubtful)
+    log_lengths = parameters[:-2]
     z_scores = (log_lengths - log_lengths.mean()) / _PRIOR_DEVIATION
-    gradient[:-1] += z_scores / _PRIOR_DEVIATION
+    gradient[:-2] += z_scores / _PRIOR_DEVIATION
     n_observations = np.vdot(root_weights, root_weights) * Y.shape[1]
     scale = n_observations / _OBSERVATIONS_PER_UNIT_STEP + 1
     return (value + z_scores @ z_scores / 2) / scale, gradient / scale

@@ -1,10 +1,10 @@
 """Choosing the Matérn kernel of a self-tuning model: its size, length scales and landmarks.
 
-`ensemble.py` calls `Kernel.learn`. There are N rows, and D landmarks of a Nyström map.
+`cross_validation.py` calls `Kernel.learn`. There are N rows, and D landmarks of a Nyström map.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -91,24 +91,35 @@ class Kernel:
         column_ranks: Sequence[int],
         loss: Loss,
         n_components: int,
+        seen: Array | None = None,
+        is_out_of_time: Callable[[], bool] = lambda: False,
         *,
         is_hurried: bool = False,
     ) -> Self:
         """Learn the length scales on a subsample, and place `n_components` landmarks.
 
-        `column_ranks` gives each of the encoder's columns its place in the canonical order.
+        `column_ranks` gives each of the encoder's columns its place in the canonical order. Only
+        the targets of the rows at the positions `seen` are used, or of all for None.
         """
         column_order = np.argsort(column_ranks)
-        fitted_rows, landmark_rows = _rows_for_length_scales(rows, is_hurried=is_hurried)
+        fitted_rows, landmark_rows = _rows_for_length_scales(rows, seen, is_hurried=is_hurried)
         lengths, noise_ratio = learn_length_scales(
             fitted_rows.X.take(column_order, axis=1),
             _gaussian_targets(fitted_rows, loss),
             fitted_rows.weights,
             landmark_rows.X.take(column_order, axis=1),
-            n_steps=_N_STEPS // 2 if is_hurried else _N_STEPS,
+            _N_STEPS,
+            is_out_of_time,
         )
         penalty = noise_ratio if loss.is_quadratic else _INITIAL_PENALTY
-        return cls._with_landmarks(column_order, lengths, penalty, rows, n_components)
+        return cls._with_landmarks(column_order, lengths, penalty, rows, n_components, seen)
+
+    @classmethod
+    def average(cls, kernels: Sequence[Self], rows: EncodedRows, n_components: int) -> Self:
+        """Return the kernel whose squared distances are the mean of these, with new landmarks."""
+        lengths = np.mean([kernel.lengths**-2 for kernel in kernels], axis=0) ** -0.5
+        penalty = np.exp(np.mean([np.log(kernel.initial_penalty) for kernel in kernels]))
+        return cls._with_landmarks(kernels[0].column_order, lengths, penalty, rows, n_components)
 
     def with_landmarks_among(self, rows: EncodedRows, n_components: int) -> Self:
         """Return a kernel with the same length scales, and new landmarks."""
@@ -127,6 +138,10 @@ class Kernel:
     def design_matrix(self, X: Array) -> Array:
         """Return the features of encoded rows, and a column of ones: n×(D + 1), in float32."""
         return design_matrix(self.canonical_map, X, self.column_order)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.landmarks)
 
     @property
     def length_scales(self) -> Array:
@@ -154,9 +169,15 @@ class Kernel:
 
     @classmethod
     def _with_landmarks(
-        cls, order: Array, lengths: Array, penalty: float, rows: EncodedRows, n_components: int
+        cls,
+        order: Array,
+        lengths: Array,
+        penalty: float,
+        rows: EncodedRows,
+        n_components: int,
+        seen: Array | None = None,
     ) -> Self:
-        drawn = rows.sample_favouring_rare_classes(ROWS_PER_LANDMARK * n_components)
+        drawn = rows.sample_favouring_rare_classes(ROWS_PER_LANDMARK * n_components, seen)
         drawn = np.random.RandomState(0).permutation(drawn)
         means = local_means(rows.X[drawn].take(order, axis=1), n_components, _GAMMA, lengths)
         _, first_occurrences = np.unique(means, axis=0, return_index=True)
@@ -166,20 +187,30 @@ class Kernel:
         return cls(order, lengths, landmarks, feature_map, penalty)
 
 
+def n_informative_rows(rows: EncodedRows, seen: Array | None = None) -> int:
+    """Return how many rows the length scales would rest on, without any of the commonest class."""
+    if seen is not None and len(seen) == 0:
+        return 0
+    fitted_rows, _ = _rows_for_length_scales(rows.without_columns(), seen, is_hurried=False)
+    n_commonest = np.bincount(fitted_rows.strata).max() if rows.is_classification else 0
+    return int(len(fitted_rows) - n_commonest)
+
+
 def _rows_for_length_scales(
-    rows: EncodedRows, *, is_hurried: bool
+    rows: EncodedRows, seen: Array | None, *, is_hurried: bool
 ) -> tuple[EncodedRows, EncodedRows]:
     """Return the rows that the Gaussian process fits, and its landmarks: the same rows, or others.
 
     If only some of the fitted rows were landmarks, tiny length scales would explain just those.
     For a rare class or an outlier, that would outweigh any true signal.
     """
-    n_landmarks = 0 if len(rows) <= _MAX_EXACT_ROWS else _N_LENGTH_SCALE_LANDMARKS
+    seen = np.arange(len(rows)) if seen is None else seen
+    n_landmarks = 0 if len(seen) <= _MAX_EXACT_ROWS else _N_LENGTH_SCALE_LANDMARKS
     if len(rows) >= _LONG_TABLE_ROWS and not is_hurried:
         n_landmarks *= 2
     n_wanted = _MIN_ROWS if is_hurried else max(int(_ROW_SHARE * len(rows)), _MIN_ROWS)
-    n_fitted = min(n_wanted, _MAX_ROWS, len(rows) - n_landmarks)
-    drawn = rows.sample_favouring_rare_classes(n_fitted + n_landmarks)
+    n_drawn = min(n_wanted, _MAX_ROWS) + n_landmarks
+    drawn = seen[rows.without_columns()[seen].sample_favouring_rare_classes(n_drawn)]
     drawn = np.random.RandomState(0).permutation(drawn)
     fitted_rows = rows[drawn[n_landmarks:]]
     return fitted_rows, rows[drawn[:n_landmarks]] if n_landmarks else fitted_rows

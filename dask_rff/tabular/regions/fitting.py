@@ -221,7 +221,8 @@ class _LayerStack:
         arrays = self.journal.replay_or_run(lambda: arrays_of(self._fit_layer(fitter)))
         layer = fitter.layer_type(**arrays)
         rows = self.held_out.rows
-        scores = layer.scores(self._inputs).astype(np.float32)
+        # Scoring builds tables as large as the layer, so a copy does it that is then dropped.
+        scores = replace(layer).scores(self._inputs).astype(np.float32)
         [steps] = best_steps(self.loss, rows, self._scores, scores[None])
         # The grids are solved for on all rows at once, so no other layer could do better.
         shrunk_steps = steps if isinstance(settings, GridSettings) else _SHRINKAGE * steps
@@ -253,7 +254,7 @@ class _LayerStack:
         """Add the pending layer to the cached scores. The last layer of a fit never needs this."""
         if self.pending is None:
             return
-        add_layer = partial(_updated_scores, self.pending.layer, self.pending.shrunk_steps)
+        add_layer = partial(_updated_scores, replace(self.pending.layer), self.pending.shrunk_steps)
         update = partial(_on_cached_rows, add_layer)
         with self.cached_scores.pop_all():
             # The former scores are freed only once the new ones exist.

@@ -24,7 +24,7 @@ from dask_rff.numerics.simd.kernels import Panels, fill_features
 from dask_rff.tabular.cells.boosting import MAX_NEWTON_STEP
 from dask_rff.tabular.kernel.hessian import positive_definite_factor
 from dask_rff.tabular.regions.compiled import EXPONENTIAL, N_LANDMARKS
-from dask_rff.tabular.regions.limits import Limits
+from dask_rff.tabular.regions.limits import MAX_TASKS, Limits
 from dask_rff.tabular.regions.partitions import random_hyperplanes
 from dask_rff.tabular.regions.predictor import (
     KernelLayer,
@@ -39,6 +39,10 @@ from dask_rff.utils.arrays import Array, row_slices
 _RELATIVE_BANDWIDTH = 2.0
 # A landmark is a mean of neighbours among this many rows, which are drawn for their gradients.
 _N_CANDIDATES = GROUP_SIZE * N_LANDMARKS
+# Cuts at medians are even, so a task may aim at this share of its limit. Fewer tasks make a cheaper
+# shuffle. There are still 2³ of them, or one for each region, so that several workers have work.
+_TASK_FILL = 0.75
+_MIN_DRIVER_DEPTH = 3
 # A region with fewer rows gets no kernel. Others have at most one landmark for `GROUP_SIZE` rows.
 _MIN_REGION_ROWS = 64
 # The kernel values of this many rows, 2 MB, are held at once.
@@ -107,7 +111,8 @@ class KernelLayerFitter:
             return None
         depth = max(round(math.log2(limits.n_rows / settings.rows_per_region)), 0)
         depth = min(depth, max_regions.bit_length() - 1)
-        driver_depth = min(math.ceil(math.log2(limits.n_tasks)), depth)
+        n_tasks = min(limits.n_rows / (_TASK_FILL * limits.max_task_rows), MAX_TASKS)
+        driver_depth = min(max(math.ceil(math.log2(n_tasks)), _MIN_DRIVER_DEPTH), depth)
         points = scaled(sample.coordinates, scaling)
         hyperplanes = random_hyperplanes(points, driver_depth, np.random.RandomState(seed))
         return cls(loss, settings.penalty, seed, scaling, hyperplanes, depth - driver_depth)

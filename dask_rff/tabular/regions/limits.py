@@ -13,7 +13,7 @@ from dask_rff.tabular.cells.predictor import MAX_CELLS
 from dask_rff.tabular.grid_passes import grid_pass_needs
 from dask_rff.tabular.regions.predictor import MAX_BYTES
 
-# The documented limit on the rows of any task. The cuts aim at half as many, or fewer.
+# The documented limit on the rows of any task. The cuts of trees aim at half as many.
 MAX_TASK_ROWS = 2**19
 # Wide rows, or many outputs, lower that limit so that a task takes no more than this: 400 MB.
 _MAX_TASK_BYTES = 4 * 10**8
@@ -54,7 +54,7 @@ class Limits:
 
     @property
     def n_tasks(self) -> int:
-        """The number of tasks to aim at."""
+        """The number of tasks that a layer of trees aims at."""
         return min(math.ceil(2 * self.n_rows / self.max_task_rows), MAX_TASKS)
 
     @property

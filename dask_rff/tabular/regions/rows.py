@@ -64,11 +64,11 @@ class RowScorer:
             X = forecast.at_reference_dates(X)
         return LayerInputs(self.predictor.cells.axes(X), self.projection(X))
 
-    def scores(self, X: Array) -> Array:
-        """Return the scores (n×P) for the transformed targets."""
+    def scores(self, X: Array, binned: Array | None = None) -> Array:
+        """Return the scores (n×P) for the transformed targets. Any bins are those of `inputs`."""
         if len(X) == 0:
             return np.empty((0, self.predictor.cells.n_outputs))
-        return self.state.standardise(self.predictor.scores(X))
+        return self.state.standardise(self.predictor.scores(X, binned))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +97,12 @@ class SpanReader:
         held_out = rows[is_kept & (rows.weights > 0)]
         fitted = rows[is_fitted & (rows.weights > 0)]
         assert fitted.row_numbers is not None
+        inputs = scorer.inputs(fitted.X)
         return CachedRows(
             ScoredRows(held_out, scorer.scores(held_out.X)),
             fitted.row_numbers,
-            *scorer.inputs(fitted.X),
+            *inputs,
             fitted.Y,
             fitted.weights,
-            scorer.scores(fitted.X),
+            scorer.scores(fitted.X, inputs.binned),
         )

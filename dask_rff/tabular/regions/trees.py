@@ -131,12 +131,13 @@ class TreeLayerFitter:
         """Boost one region's rows from their present scores."""
         rng = np.random.RandomState([self.seed, task])
         shuffled = rng.permutation(len(rows[0]))
-        bins, Y, weights, scores = (array.take(shuffled, axis=0) for array in rows)
+        bins, *others = rows
+        Y, weights, scores = (array.take(shuffled, axis=0) for array in others)
         if len(Y) < _MIN_REGION_ROWS:
             return self._cells_without_effect(Y.shape[1])
         edges = np.linspace(0, len(Y), _N_BLOCKS + 1).astype(np.int64)
         blocks = np.column_stack([edges[:-1], edges[1:]])
-        binned = np.ascontiguousarray(bins.T)
+        binned = np.ascontiguousarray(bins.take(shuffled, axis=0).T)
         data = BinnedRows(self.axes, binned, Y, weights / weights.mean(), self.loss, blocks)
         steps = boosting_steps(data, scores, blocks, self.params, rng)
         cells = RefittedCells.of_steps(self.axes, Y.shape[1], steps, self.params).predictor()
