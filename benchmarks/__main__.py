@@ -8,6 +8,7 @@ SECTIONS = [
     "tuning",
     "budgets",
     "jobs",
+    "forecasts",
     "speed",
     "shapes",
     "memory",

@@ -15,6 +15,7 @@ import pyarrow as pa
 from dask_rff.encoding.categorical_column import CategoricalColumn, category_hashes
 from dask_rff.encoding.column_values import (
     MAX_QUOTED_CHARACTERS,
+    local_zone,
     read_categories,
     read_dates,
     read_numbers,
@@ -75,9 +76,10 @@ def fit_column(
 
     encoder: NumericColumn | DateColumn
     if column_format.family == "date":
-        values, has_time_zone = read_dates(column, label, column_format)
+        zone = local_zone(column)
+        values, has_time_zone = read_dates(column, label, column_format, zone)
         encoder = DateColumn.fit(
-            values, column_format, has_time_zone=has_time_zone, with_groups=with_groups
+            values, column_format, zone, has_time_zone=has_time_zone, with_groups=with_groups
         )
     else:
         values = read_numbers(column, label, column_format)

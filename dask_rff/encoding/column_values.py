@@ -86,17 +86,30 @@ def read_numbers(column: pa.Array, label: str, column_format: ColumnFormat) -> A
     return values
 
 
-def read_dates(column: pa.Array, label: str, column_format: ColumnFormat) -> tuple[Array, bool]:
+def read_dates(
+    column: pa.Array, label: str, column_format: ColumnFormat, zone: str | None = None
+) -> tuple[Array, bool]:
     """Return the seconds since 1970 (NaN if missing), and whether the dates have a time zone.
 
-    Dates with a time zone are counted in UTC.
+    Dates with a time zone are counted as the clocks of `zone` show them, or else in UTC.
     """
     if not _is_date(column):
         column = _parse_text(column, label, column_format)
     time_zone = getattr(column.type, "tz", None)
-    microseconds = column.cast(pa.timestamp("us", time_zone), safe=False).view(pa.int64())
+    instants = column.cast(pa.timestamp("us", time_zone), safe=False)
+    if time_zone and zone:
+        # pandas has the database of time zones on every platform, which Arrow lacks on Windows.
+        local_times = instants.cast(pa.timestamp("us", zone)).to_pandas().dt.tz_localize(None)
+        instants = pa.array(local_times, pa.timestamp("us"))
+    microseconds = instants.view(pa.int64())
     seconds = _to_float64(microseconds) / _TICKS_PER_SECOND["us"]
     return seconds, time_zone is not None
+
+
+def local_zone(column: pa.Array) -> str | None:
+    """Return the name of a column's time zone, or None if it has none or is in UTC."""
+    zone = getattr(column.type, "tz", None)
+    return None if zone == "UTC" else zone
 
 
 def read_categories(column: pa.Array) -> tuple[pa.Array, Array]:

@@ -42,6 +42,7 @@ _LOOK_BACK_PERIODS = (52 * _DAYS_PER_WEEK, _DAYS_PER_WEEK)
     days="group_days",
     spelling="column_format",
     looks_back="looks_back",
+    zone="zone",
 )
 @dataclass(frozen=True, eq=False)
 class DateColumn(ColumnEncoder):
@@ -64,11 +65,19 @@ class DateColumn(ColumnEncoder):
     # Whether a day after the last of `group_days` takes the target mean of an earlier one. It is
     # False in models that were saved before format 3.
     looks_back: bool = field(default=True, compare=False)
+    # The time zone whose clocks and calendar count. If it is None, dates with a zone count in UTC.
+    zone: str | None = field(default=None, compare=False)
     kind = "date"
 
     @classmethod
     def fit(
-        cls, seconds: Array, column_format: ColumnFormat, *, has_time_zone: bool, with_groups: bool
+        cls,
+        seconds: Array,
+        column_format: ColumnFormat,
+        zone: str | None = None,
+        *,
+        has_time_zone: bool,
+        with_groups: bool,
     ) -> Self:
         """Fit to seconds since 1970, NaN if missing. `with_groups` prepares for target means."""
         is_missing = np.isnan(seconds)
@@ -84,6 +93,7 @@ class DateColumn(ColumnEncoder):
             has_missing=bool(is_missing.any()),
             group_days=group_days,
             column_format=column_format,
+            zone=zone,
         )
 
     @property
@@ -108,7 +118,7 @@ class DateColumn(ColumnEncoder):
         return () if self.time_scaler is None else self.time_scaler.scaled_range
 
     def encode_into(self, column: pa.Array, label: str, out: Array) -> Array | None:
-        seconds, has_time_zone = read_dates(column, label, self.column_format)
+        seconds, has_time_zone = read_dates(column, label, self.column_format, self.zone)
         if has_time_zone != self.has_time_zone and not np.isnan(seconds).all():
             raise self._time_zone_error(label)
 
@@ -167,7 +177,7 @@ class DateColumn(ColumnEncoder):
     def describe(self) -> str:
         parts = []
         if self.time_scaler is not None:
-            parts.append("time in UTC" if self.has_time_zone else "time")
+            parts.append(f"time in {self.zone or 'UTC'}" if self.has_time_zone else "time")
         if self.weekday is not None:
             parts.append("weekday")
         if self.has_time_of_day:

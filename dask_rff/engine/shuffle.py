@@ -67,7 +67,11 @@ class _SortedSpan(NamedTuple):
     def rows_of(self, group: int) -> Columns:
         rows = slice(self.bounds[group], self.bounds[group + 1])
         arrays = (item.read() if isinstance(item, SpilledArray) else item for item in self.columns)
-        return [array[rows] for array in arrays]
+        # A view would keep the file mapped, with far more of its pages than these rows have.
+        return [
+            np.array(array[rows]) if isinstance(array, np.memmap) else array[rows]
+            for array in arrays
+        ]
 
 
 def map_groups(cache: Cache, shuffle: Shuffle[T], runner: Runner) -> list[T]:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
 from dask_rff.inputs.arrow_frames import is_arrow_table
+from dask_rff.inputs.date_index import with_date_index
 from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.frames import Frame, is_frame, mask_missing_markers
 from dask_rff.inputs.names import match_names
@@ -53,6 +54,8 @@ class InputRequest:
     names: Names = None
     # Once the estimator is fitted: the number of its columns.
     width: int = 0
+    # Whether a frame's index counts among its columns if it holds dates.
+    takes_date_index: bool = False
 
     def open_frame(self, X: Data, y: Data = None, weights: Data = None) -> Data:
         """Return any kind of table as a pandas or Dask frame, and anything else unchanged.
@@ -72,6 +75,8 @@ def open_rows(
     """
     X = covariates_of(X, y)
     table = request.open_frame(X, y, weights)
+    if request.raw and is_frame(table):
+        table = with_date_index(table, request.names, is_new_fit=request.takes_date_index)
     markers = request.table_format.options.missing
     if markers and is_frame(table):
         table = mask_missing_markers(table, markers)

@@ -157,7 +157,9 @@ def _reference_row(view: ModelView) -> Array:
     n_columns = len(view.input_of_column)
     if isinstance(predictor, TabularPredictor):
         # The rows of a self-tuned model end in category codes, where 0 is no centre.
-        return predictor.cells.axes.typical_row(n_columns)
+        row = predictor.cells.axes.typical_row(n_columns)
+        row[predictor.encoding.columns_of_part("z-score")] = 0
+        return row
     feature_map = predictor.feature_map
     if hasattr(feature_map, "landmarks") and predictor.encoding is None:
         return feature_map.landmarks.mean(axis=0)

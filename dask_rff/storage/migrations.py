@@ -81,8 +81,8 @@ def _to_format_4(node: dict[str, Any]) -> None:
         fields["masses"] = None
     if node["kind"] == "word_column":
         fields["terms"] = "words"
-    if node["kind"] == "forecast":
-        fields["day_of_year"] = None
+    if node["kind"] == "date_column":
+        fields["zone"] = None
     if node["kind"] == "text_options":
         fields["sheet"] = None
     if node["kind"] == "spelling":

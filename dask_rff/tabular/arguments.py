@@ -5,6 +5,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from sklearn.exceptions import DataConversionWarning
 
@@ -31,29 +32,43 @@ def start_time_budget(time_limit: object) -> TimeBudget:
     return TimeBudget(arguments.number("time_limit", time_limit, positive=True))
 
 
-def chosen_split(groups: Data, time: Data, validation: object) -> tuple[SplitKind, Data]:
-    """Return the kind of split that these arguments of `fit` ask for, and the one that does."""
-    options: dict[SplitKind, Data] = {"groups": groups, "time": time, "given": validation}
-    given = [(kind, value) for kind, value in options.items() if value is not None]
-    if len(given) > 1:
-        raise ValueError("Give only one of groups, time and validation.")
-    return given[0] if given else ("random", None)
+class SplitArguments(NamedTuple):
+    """The arguments of `fit` that say which rows are held out, as the user gave them."""
 
+    groups: Data = None
+    time: Data = None
+    validation: object = None
 
-def open_split(
-    kind: SplitKind, value: Data, X: Input, model: Model
-) -> tuple[SplitRequest, dict[str, Input]]:
-    """Return the request, and the further input of the job if groups or times came as an array."""
-    if kind == "random":
-        return SplitRequest(), {}
-    if kind == "given":
-        return SplitRequest(kind, validation=_open_validation(value, X, model)), {}
-    if not isinstance(value, str):
+    def open(self, X: Input, model: Model) -> tuple[SplitRequest, dict[str, Input]]:
+        """Return the request, and the job's further input if groups or times came as an array."""
+        groups, time, validation = self
+        if validation is not None:
+            if groups is not None or time is not None:
+                raise ValueError("Give validation alone, without groups or time.")
+            return SplitRequest("given", validation=_open_validation(validation, X, model)), {}
+        if groups is not None and time is not None:
+            names = groups if isinstance(groups, list) else [groups]
+            if not all(isinstance(name, str) for name in (time, *names)):
+                raise ValueError(
+                    "Together, groups and time must be names of columns, by which new rows find "
+                    "their series."
+                )
+            series = tuple(dict.fromkeys(_position("groups", name, X) for name in names))
+            return SplitRequest("time", _position("time", time, X), series_columns=series), {}
+        if groups is None and time is None:
+            return SplitRequest(), {}
+        kind: SplitKind = "groups" if time is None else "time"
+        value = groups if time is None else time
+        if isinstance(value, str):
+            return SplitRequest(kind, key_column=_position(kind, value, X)), {}
         return SplitRequest(kind), {"folds": open_vector(value, kind, _KEY_DTYPE_KINDS)}
+
+
+def _position(argument: str, name: str, X: Input) -> int:
     names = X.names or ()
-    if value not in names:
-        raise ValueError(f"{kind}={value!r} is no feature of X, which has {list(names)[:30]}.")
-    return SplitRequest(kind, key_column=names.index(value)), {}
+    if name not in names:
+        raise ValueError(f"{argument}={name!r} is no feature of X, which has {list(names)[:30]}.")
+    return names.index(name)
 
 
 def _open_validation(validation: object, training_X: Input, model: Model) -> Dataset:

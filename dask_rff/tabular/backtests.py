@@ -1,7 +1,7 @@
 """Backtests: rough refits that are scored on rows unlike those that they were fitted on.
 
 A random split says nothing of new categories or later dates. This module holds out whole
-categories, which calibrates their prediction intervals. `forecasts/selection.py` holds out dates.
+categories, which calibrates their prediction intervals. `forecasts/validation.py` holds out dates.
 
 `method.py` runs them after the main fit of `AutoKernelRegressor` or `AutoKernelClassifier`.
 """

@@ -18,18 +18,19 @@ from sklearn.utils import Tags
 from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.engine.runner import Progress
 from dask_rff.features.nystrom import NystromFeatures
-from dask_rff.features.transformer import open_inputs_for
+from dask_rff.features.transformer import input_request_of
 from dask_rff.fit.best_estimator import BestEstimatorMixin
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.plan import Plan, html_table
 from dask_rff.fit.scoring import numeric_targets, parsed_numeric_targets
+from dask_rff.inputs.columns import open_rows
+from dask_rff.inputs.opening import open_targets
 from dask_rff.linear.glm.estimators import KernelClassifier, KernelRegressor
 from dask_rff.tabular.arguments import (
-    chosen_split,
+    SplitArguments,
     flatten_column_vector,
     match_fitted_targets,
-    open_split,
     start_time_budget,
 )
 from dask_rff.tabular.columns.identifiers import MAX_ONE_HOT_CATEGORIES
@@ -39,7 +40,6 @@ from dask_rff.tabular.method import SelfTuning
 from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.partial_fit import PartialFit
 from dask_rff.tabular.report import grid_table, layer_table, summary_facts
-from dask_rff.tabular.split import SplitKind
 from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
@@ -89,9 +89,10 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         y : N, or the name of a column of X; for the regressor, N×P too
         sample_weight : N, or the name of a column of X, optional
         groups, time : N, or the name of a column of X, optional
-            Choose by holding out whole groups, or the latest rows. A column stays a feature.
+            Choose by holding out whole groups, or whole periods. A column stays a feature. Given
+            together they are names, and `groups`, which may be a list, names the series.
         validation : pair of X and y, optional
-            Choose on these rows, which are not fitted. Give at most one of these three.
+            Choose on these rows, which are not fitted. It excludes the other two.
         checkpoint : path or URL, optional
             A folder from which the layers resume. The fit of the sample is repeated.
 
@@ -99,7 +100,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         -------
         self
         """
-        split = chosen_split(groups, time, validation)
+        split = SplitArguments(groups, time, validation)
         job, method = self._open_job(X, y, sample_weight, split, checkpoint)
         result = run(job, method)
         self._keep(result.model)
@@ -112,7 +113,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows."""
-        job, method = self._open_job(X, y, sample_weight, ("random", None), None)
+        job, method = self._open_job(X, y, sample_weight, SplitArguments(), None)
         return method.plan(job)
 
     def predict(self, X: Data) -> Data:
@@ -156,7 +157,7 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         """Return the ordinary estimator that will hold the model. It is not fitted yet."""
 
     def _open_job(
-        self, X: Data, y: Data, weights: Data, split: tuple[SplitKind, Data], checkpoint: object
+        self, X: Data, y: Data, weights: Data, split: SplitArguments, checkpoint: object
     ) -> tuple[Job, SelfTuning]:
         """Check the settings and open the inputs. No row is read."""
         budget = start_time_budget(self.time_limit)
@@ -173,12 +174,14 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         )
         estimator = self._make_best_estimator(features)
 
-        X, y, weights = open_inputs_for(features, X, y, weights)
+        input_request = replace(input_request_of(features), takes_date_index=True)
+        X, y, weights = open_rows(X, y, input_request, weights)
+        y = open_targets(y)
         if not is_classifier(self):
             y = parsed_numeric_targets(y, type(self).__name__)
             # This refuses a y that is not numeric, under this estimator's name.
             numeric_targets(y.values, type(self).__name__)
-        request, other_inputs = open_split(*split, X, estimator)
+        request, other_inputs = split.open(X, estimator)
         y = flatten_column_vector(y)
         job = estimator._job(X, y, weights, checkpoint=checkpoint, **other_inputs)
         # A table of nothing but free text is usable, once the text models have been fitted.

@@ -17,6 +17,7 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
 from dask_rff.tabular.cells.update import BinnedBlock, add_new_cells, update_values
+from dask_rff.tabular.forecasts.predictor import SeriesForecast
 from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.tabular.warm_start import WarmStartState
@@ -96,6 +97,9 @@ class _Binner:
 
     def __call__(self, rows: Rows) -> BinnedBlock:
         new = self.state.transform_rows(self.predictor.targets, rows)
+        forecast = self.predictor.forecast
+        if isinstance(forecast, SeriesForecast):
+            new = replace(new, weights=new.weights * ~forecast.has_series_state(new.X))
 
         X, forecast_offsets = self.predictor.within_training_dates(new.X)
         binned = self.trees.axes(X)

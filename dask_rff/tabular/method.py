@@ -5,7 +5,7 @@ On a sample, which for a short table is all of it, on the driver:
 1. `preparation.py` finishes the encoding and transforms the targets.
 2. `split.py` says which rows are held out.
 3. `ensemble.py` fits the kernel, the trees and the grids.
-4. `forecasts/` and `backtests.py` try the model on later dates and unseen categories.
+4. `forecasts/` extends the model to later dates, and `backtests.py` tries unseen categories.
 
 If the table has more rows, `regions/` then adds layers that are fitted on all of them, in tasks.
 Last, `intervals/` calibrates the prediction intervals.
@@ -26,12 +26,11 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Huber, Loss
 from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
-from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.tabular.backtests import Backtester
 from dask_rff.tabular.ensemble import Ensemble, EnsembleFitter
-from dask_rff.tabular.forecasts.missing_dates import MissingDateWeights
-from dask_rff.tabular.forecasts.predictor import Forecast
-from dask_rff.tabular.forecasts.selection import ForecastBacktest, choose_forecast
+from dask_rff.tabular.forecasts.fitting import ForecastFitter
+from dask_rff.tabular.forecasts.sources import RowSource
+from dask_rff.tabular.forecasts.validation import FittedForecast, fit_forecast
 from dask_rff.tabular.held_out import HeldOutRows
 from dask_rff.tabular.importance import importance_shares
 from dask_rff.tabular.intervals.calibration import IntervalCalibrator
@@ -47,7 +46,7 @@ from dask_rff.tabular.preparation import (
 from dask_rff.tabular.regions.limits import MAX_TASK_ROWS, Limits
 from dask_rff.tabular.regions.predictor import MAX_BYTES as MAX_LAYER_BYTES
 from dask_rff.tabular.regions.start import PlannedLayers, plan_layers
-from dask_rff.tabular.rows import EncodedRows, every_nth
+from dask_rff.tabular.rows import every_nth
 from dask_rff.tabular.sample_size import (
     MAX_ROWS_PER_CLASS,
     SampleSize,
@@ -65,7 +64,7 @@ from dask_rff.utils.arrays import Array
 
 # The sample of given validation rows is at most a quarter as large.
 _TRAINING_ROWS_PER_VALIDATION_ROW = 4
-# The rows on which importances are estimated, and on which a level shift is tested.
+# The rows on which importances are estimated.
 _PROBE_ROWS = 2000
 # The documented limit on the rows times outputs of `held_out_`.
 _MAX_HELD_OUT_SCORES = 2**16
@@ -88,8 +87,9 @@ class _Costs(NamedTuple):
 
 
 class _SampleFit(NamedTuple):
-    # The global model, and what its intervals will be calibrated on.
+    # The global model, its forecast, and what its intervals will be calibrated on.
     model: TabularModel
+    forecast: FittedForecast
     calibrator: IntervalCalibrator
     # The scores (P) of the best constant for the training rows.
     constant: Array
@@ -149,45 +149,57 @@ class SelfTuning:
 
         fitter = EnsembleFitter(prepared.encoding, loss, self.seed, self.budget, has_lean_fit)
         with pass_counter(job.options.progress, "Tuning") as report:
-            ensemble = self._fit_ensemble(replace(fitter, report=report), split)
+            ensemble = replace(fitter, report=report).fit(split, self.n_components)
+            model = _in_units_of_y(ensemble, prepared)
             report("backtests")
             backtester = Backtester(fitter, ensemble, training)
-            backtest = choose_forecast(backtester, self.split.key_column)
+            targets = model.predictor.targets
+            source = RowSource(prepared.job, targets, model.state, prepared.rows, has_other_rows)
+            forecaster = ForecastFitter(prepared.encoding, source, self.seed, self.budget)
+            forecast = fit_forecast(forecaster, backtester, prepared)
             categories = [] if training.is_classification else backtester.unseen_categories()
-        if backtest is not None:
-            ensemble = self._with_forecast_scores(ensemble, backtest, loss)
-        model = _in_units_of_y(ensemble, None if backtest is None else backtest.forecast, prepared)
         layers = None
         if has_other_rows:
             given = ensemble.held_out if self.split.kind == "given" else None
             layers = plan_layers(model, ensemble, prepared, given, self.seed, self.budget)
-        calibrator = IntervalCalibrator(ensemble, prepared.transform, backtest, categories)
+        calibrator = IntervalCalibrator(ensemble, prepared.transform, forecast.forecast, categories)
         constant = loss.best_constant(training.Y, training.weights)
-        return _SampleFit(model, calibrator, constant, probe_rows, layers)
+        return _SampleFit(model, forecast, calibrator, constant, probe_rows, layers)
 
     def fit_all_rows(self, fit: _SampleFit) -> TuningResult:
-        """Add any layers, and then calibrate and score the finished model."""
-        calibrator = fit.calibrator
-        ensemble = calibrator.ensemble
-        transform = calibrator.transform
+        """Add any layers and the forecast, and then calibrate and score the finished model."""
+        ensemble = fit.calibrator.ensemble
+        transform = fit.calibrator.transform
         model = fit.model
+        rows = ensemble.held_out
+        scores = ensemble.held_out_scores
         if fit.layers is not None:
             model, scored = fit.layers.added_to(model)
             # The global model has seen other rows of the groups and periods that layers hold out,
             # so for those splits only its own score is an honest one.
             if scored is not None and self.split.kind in ("random", "given"):
-                ensemble = replace(ensemble, held_out=scored.rows, held_out_scores=scored.scores)
-                calibrator = replace(calibrator, ensemble=ensemble)
-
-        intervals = calibrator.calibrate_all(self.budget)
-        model = replace(model, interval_models=intervals)
-        rows = ensemble.held_out
-        scores = ensemble.held_out_scores
-        validation = transform.validation_report(fit.constant, rows, scores, self.split.kind)
-        reported = every_nth(scores.size, _MAX_HELD_OUT_SCORES)
-        held_out = transform.held_out_rows(rows[reported], scores[reported])
+                rows, scores = scored
         length_scales = ensemble.kernel.length_scales
         importances = importance_shares(model.predictor, length_scales, fit.probe_rows, self.budget)
+
+        forecast, backtest = fit.forecast
+        model = replace(model, predictor=replace(model.predictor, forecast=forecast))
+        if forecast is not None and self.split.kind == "given":
+            forecast_scores = model.state.standardise(model.predictor.scores(rows.X))
+            scores = np.where(forecast.is_future(rows.X)[:, None], forecast_scores, scores)
+        ensemble = replace(ensemble, held_out=rows, held_out_scores=scores)
+        intervals = replace(fit.calibrator, ensemble=ensemble).calibrate_all(self.budget)
+        model = replace(model, interval_models=intervals)
+
+        if backtest is not None:
+            rows = backtest.rows
+            scores = model.state.standardise(backtest.scores)
+        validation = transform.validation_report(fit.constant, rows, scores, self.split.kind)
+        if backtest is not None and backtest.naive is not None:
+            naive_scores = transform.scores_of_predictions(backtest.naive)
+            validation["naive"] = transform.metric(rows, naive_scores)
+        reported = every_nth(scores.size, _MAX_HELD_OUT_SCORES)
+        held_out = transform.held_out_rows(rows[reported], scores[reported])
         return TuningResult(model, validation, held_out, importances)
 
     def _sample_size(self, job: Job, n_outputs: int) -> SampleSize:
@@ -252,60 +264,8 @@ class SelfTuning:
             validation = read_validation_rows(prepared, self.split.validation, smaller)
         return Split.of(self.split.kind, prepared.rows.without_duplicates(), validation)
 
-    def _fit_ensemble(self, fitter: EnsembleFitter, split: Split) -> Ensemble:
-        date_weights = MissingDateWeights.learn(fitter.encoding, split.rows[split.training])
-        split = replace(split, rows=date_weights.apply(split.rows))
-        ensemble = fitter.fit(split, self.n_components)
-        if self.split.time_column is not None and _misses_a_level_shift(ensemble, fitter.loss):
-            # Splits that were chosen on the earlier rows cannot follow it, so they are chosen
-            # again on random rows. The reported scores stay those of the split by time.
-            refitted = fitter.fit(Split.of("random", split.rows), self.n_components)
-            scores = ensemble.held_out_scores
-            ensemble = replace(refitted, held_out=ensemble.held_out, held_out_scores=scores)
-        return replace(ensemble, held_out=date_weights.undo(ensemble.held_out))
 
-    def _with_forecast_scores(
-        self, ensemble: Ensemble, backtest: ForecastBacktest, loss: Loss
-    ) -> Ensemble:
-        """Score later held-out rows by a forecast, since that is how new ones will be scored."""
-        held_out = ensemble.held_out
-        if self.split.kind == "given":
-            scores = ensemble.held_out_scores.copy()
-            is_future = backtest.forecast.is_future(held_out.X)
-            if is_future.any():
-                scores[is_future] = backtest.forecast(ensemble, held_out.X[is_future])
-            return replace(ensemble, held_out_scores=scores)
-        if self.split.kind == "time":
-            # The last backtest holds out the same dates. Its model is rough, so it may do worse.
-            is_last = backtest.cutoffs == backtest.cutoffs.max()
-            rows = backtest.rows[is_last]
-            scores = backtest.scores[is_last]
-            if _mean_loss(loss, rows, scores) < _mean_loss(
-                loss, held_out, ensemble.held_out_scores
-            ):
-                return replace(ensemble, held_out=rows, held_out_scores=scores)
-        return ensemble
-
-
-def _mean_loss(loss: Loss, rows: EncodedRows, scores: Array) -> float:
-    return float(np.average(loss.value(rows.Y, scores).sum(axis=1), weights=rows.weights))
-
-
-def _misses_a_level_shift(ensemble: Ensemble, loss: Loss) -> bool:
-    """Whether, even after its refit, a constant shift improves the model on its held-out rows."""
-    rows = ensemble.held_out.thinned(_PROBE_ROWS)
-    scores = ensemble(rows.X)
-    gradients, hessians = loss.newton_derivatives(rows.Y, scores)
-    shifts = -(rows.weights @ gradients) / (rows.weights @ hessians + 1e-12)
-    # Each output is tested alone, by the change in each row's loss to second order.
-    loss_changes = gradients * shifts + hessians * shifts**2 / 2
-    no_change = np.zeros(len(rows))
-    return any(is_improvement(no_change, changes, rows.weights) for changes in loss_changes.T)
-
-
-def _in_units_of_y(
-    ensemble: Ensemble, forecast: Forecast | None, sample: PreparedSample
-) -> TabularModel:
+def _in_units_of_y(ensemble: Ensemble, sample: PreparedSample) -> TabularModel:
     """Return the ensemble as a frozen model of the user's y, without its intervals."""
     job, transform = sample.job, sample.transform
     scaling = transform.scaling
@@ -323,8 +283,6 @@ def _in_units_of_y(
     )
     cells = ensemble.cells.with_values((ensemble.cells.values * units).astype(np.float32))
     linear = None if ensemble.linear is None else ensemble.linear.times(units)
-    if forecast is not None:
-        forecast = replace(forecast, jump=forecast.jump * units)
     state = WarmStartState(
         loss=transform.loss,
         scaling=scaling,
@@ -335,7 +293,7 @@ def _in_units_of_y(
     )
     delta = transform.user_loss.delta if isinstance(transform.user_loss, Huber) else None
     return TabularModel(
-        predictor=TabularPredictor(**vars(kernel), cells=cells, forecast=forecast, linear=linear),
+        predictor=TabularPredictor(**vars(kernel), cells=cells, forecast=None, linear=linear),
         features=features,
         coef=coef,
         state=state,

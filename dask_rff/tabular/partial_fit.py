@@ -1,9 +1,9 @@
 """The steps of `partial_fit`: a self-tuned model takes new rows, and keeps its hyperparameters.
 
 The kernel and the grids each move as far as the new rows outweigh the earlier ones, and the trees
-and layers stay as they are. Rows after the last training date first correct the forecast, and then
-count at the dates from which it is taken. A new category, which the kernel would mistake for
-others, gets its effect from a grid of its own.
+and layers stay as they are. Later rows of a series move its state on, and nothing else. Those of a
+table without series move its shared state, and then count at the reference dates. A new category,
+which the kernel would mistake for others, gets its effect from a grid of its own.
 
 The earlier rows are gone, so each term knows only roughly how firmly they hold it, and nothing of
 the other terms. That is harmless while the new residuals point in all directions. But in a batch of
@@ -26,7 +26,9 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.losses import ClippedLink, Loss
 from dask_rff.numerics.moments import require_weight
 from dask_rff.tabular.cells.update import add_empty_grid
-from dask_rff.tabular.forecasts.update import with_corrected_forecast
+from dask_rff.tabular.forecasts.fitting import advanced
+from dask_rff.tabular.forecasts.predictor import SeriesForecast
+from dask_rff.tabular.forecasts.sources import RowSource
 from dask_rff.tabular.grid_passes import N_TERMS, memory_budget, update_grids
 from dask_rff.tabular.kernel.glm import design_matrix, update_kernel_glm
 from dask_rff.tabular.kernel.selection import MAX_DESIGN_ENTRIES, ROWS_PER_LANDMARK
@@ -76,11 +78,17 @@ class PartialFit:
 
         model, has_new_category = _with_grids_for_new_categories(model, rows.X)
         model = _with_widened_range(model, rows)
-        predictor = with_corrected_forecast(
-            model.predictor, rows[~has_new_category], model.state, model.interval_models
-        )
+        is_sampled = len(drawn.X) == draw.size
+        predictor = model.predictor
+        if isinstance(predictor.forecast, SeriesForecast):
+            # A shared state must not take the effect of a new category for a shift of all rows.
+            usable = rows[~has_new_category] if predictor.forecast.is_shared else rows
+            source = RowSource(job, predictor.targets, model.state, usable, is_sampled)
+            forecast = advanced(predictor.forecast, predictor.scores_without_forecast, source)
+            predictor = replace(predictor, forecast=forecast)
+            rows = replace(rows, weights=rows.weights * ~forecast.has_series_state(rows.X))
         # A full sample stands for all the new rows.
-        sampling_weight = job.dataset.X.shape[0] / draw.size if len(drawn.X) == draw.size else 1
+        sampling_weight = job.dataset.X.shape[0] / draw.size if is_sampled else 1
         rows = replace(rows, weights=sampling_weight * rows.weights)
         model = replace(model, predictor=predictor)
         scores = model.state.standardise(predictor.scores(rows.X))

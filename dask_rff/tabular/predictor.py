@@ -10,7 +10,8 @@ import numpy as np
 from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.columns.codes import CodedEncoding
-from dask_rff.tabular.forecasts.predictor import Forecast
+from dask_rff.tabular.forecasts.format_3 import Format3Forecast
+from dask_rff.tabular.forecasts.predictor import SeriesForecast
 from dask_rff.tabular.kernel.linear import LinearTerm
 from dask_rff.tabular.regions.predictor import Layers
 from dask_rff.utils.arrays import Array, Matrix
@@ -29,7 +30,7 @@ class TabularPredictor(Predictor):
     encoding: CodedEncoding
     cells: Cells
     # Gives the scores of rows after the last training date, if the table has dates.
-    forecast: Forecast | None
+    forecast: SeriesForecast | Format3Forecast | None
     # Regional kernels and trees, if the table was longer than its sample and they helped.
     layers: Layers | None = None
     linear: LinearTerm | None = None
@@ -40,7 +41,7 @@ class TabularPredictor(Predictor):
         if self.forecast is not None:
             is_future = self.forecast.is_future(X)
             if is_future.any():
-                scores[is_future] = self.forecast(self._scores_without_forecast, X[is_future])
+                scores[is_future] = self.forecast(self.scores_without_forecast, X[is_future])
         return scores
 
     def within_training_dates(self, X: Array) -> tuple[Array, Array]:
@@ -51,7 +52,7 @@ class TabularPredictor(Predictor):
         if self.forecast is None or not self.forecast.is_future(X).any():
             return X, np.zeros((len(X), len(self.coef)))
         moved = self.forecast.at_reference_dates(X)
-        return moved, self.scores(X) - self._scores_without_forecast(moved)
+        return moved, self.scores(X) - self.scores_without_forecast(moved)
 
     def scores_of_binned(self, X: Array, binned: Array) -> Array:
         """Return the scores without any forecast, for encoded rows whose bins are at hand."""
@@ -65,5 +66,5 @@ class TabularPredictor(Predictor):
             fitted_scores += self.layers.scores(X, binned)
         return scores
 
-    def _scores_without_forecast(self, X: Array) -> Array:
+    def scores_without_forecast(self, X: Array) -> Array:
         return self.scores_of_binned(X, self.cells.axes(X))

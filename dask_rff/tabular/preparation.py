@@ -34,6 +34,7 @@ from dask_rff.tabular.columns.identifiers import with_identifiers_as_categories
 from dask_rff.tabular.columns.row_numbers import without_row_numbers
 from dask_rff.tabular.columns.text import with_text_models
 from dask_rff.tabular.columns.z_scores import with_z_scores_if_useful
+from dask_rff.tabular.forecasts.keys import SeriesColumns, find_series
 from dask_rff.tabular.kernel.selection import Kernel
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.split import SplitKind
@@ -59,6 +60,8 @@ class SplitRequest:
     validation: Dataset | None = None
     # How the times are written, once the sample has shown it. Every span must read them alike.
     time_format: ColumnFormat | None = None
+    # For the kind "time", the input columns that `groups=` named as those of the series.
+    series_columns: tuple[int, ...] | None = None
 
     @property
     def time_column(self) -> int | None:
@@ -100,6 +103,8 @@ class PreparedSample(NamedTuple):
     # The mean weight of a row, over those that the user gave a weight above zero.
     mean_weight: float
     request: SplitRequest
+    # The columns that seem to make series of the rows, if any do.
+    series: SeriesColumns | None
 
 
 def prepare_sample(
@@ -116,12 +121,13 @@ def prepare_sample(
     request = request.with_time_format(raw["X"], raw.get("folds"))
     keys = request.keys(raw["X"], raw.get("folds"))
     groups = keys if request.kind == "groups" else None
-    job, encoding, X = _encode(job, raw, weights, request.time_column, groups, budget)
+    job, encoding, X, series = _encode(job, raw, weights, request, groups, budget)
 
     block = prepare_rows(job.targets, loss, Rows(X, raw["y"], weights))
     if isinstance(loss, Huber):
         loss = _with_huber_delta(loss, block, encoding)
-    transform = TargetTransform.of(loss, block)
+    time_codes = encoding.columns_of_part("time")
+    transform = TargetTransform.of(loss, block, block.X[:, time_codes])
     Y, fitted_weights = transform.scaling.encode(block)
 
     # `prepare_rows` has dropped the rows of weight zero, and a class weight may zero others.
@@ -132,7 +138,9 @@ def prepare_sample(
     )
     if not fitted_weights.all():
         rows = rows[np.flatnonzero(fitted_weights)]
-    return PreparedSample(job, encoding, transform, rows, float(fitted_weights.mean()), request)
+    return PreparedSample(
+        job, encoding, transform, rows, float(fitted_weights.mean()), request, series
+    )
 
 
 def read_validation_rows(sample: PreparedSample, validation: Dataset, draw: RowDraw) -> EncodedRows:
@@ -155,11 +163,12 @@ def _encode(
     job: Job,
     raw: dict[str, Matrix],
     weights: Array,
-    time_column: int | None,
+    request: SplitRequest,
     groups: Array | None,
     budget: TimeBudget,
-) -> tuple[Job, CodedEncoding, Array]:
-    """Return the job with the final encoding, that encoding, and the encoded sample."""
+) -> tuple[Job, CodedEncoding, Array, SeriesColumns | None]:
+    """Return the job with the final encoding, that encoding, the encoded sample and its series."""
+    time_column = request.time_column
     Y = trial_responses(raw["y"], job.targets, _MAX_SCREENING_CLASSES)
     encoder = copy.copy(job.encoder.encoder)
     plain = without_row_numbers(encoder._encoding, raw["X"], Y, time_column)
@@ -170,13 +179,28 @@ def _encode(
 
     encoding = CodedEncoding.of(plain, raw["X"], time_column)
     encoding = with_z_scores_if_useful(encoding, raw["X"], Y, weights, budget)
+    series = None if job.targets.labels else _series_columns(job, encoding, raw["X"], request)
+    if series is not None:
+        encoding = encoding.with_keys(series.keys)
     X = encoding(raw["X"])
     # The rows that a text model was fitted on take its out-of-fold scores.
     for position, scores in text_scores.items():
         columns = [column for column in encoding.columns_of_input(position) if column < plain.width]
         X[: len(scores), columns] = scores
     dataset = replace(job.dataset, encoding=encoding)
-    return replace(job, dataset=dataset, encoder=EncoderSpec(plain.width, encoder)), encoding, X
+    job = replace(job, dataset=dataset, encoder=EncoderSpec(plain.width, encoder))
+    return job, encoding, X, series
+
+
+def _series_columns(
+    job: Job, encoding: CodedEncoding, X: Matrix, request: SplitRequest
+) -> SeriesColumns | None:
+    if request.series_columns is None:
+        return find_series(encoding, X, job.dataset.X.shape[0], request.time_column)
+    if (request.time_column, "time") not in encoding.codes:
+        return None
+    assert request.time_column is not None
+    return SeriesColumns(request.time_column, request.series_columns, is_named=True)
 
 
 def _with_huber_delta(loss: Huber, block: TrainingRows, encoding: CodedEncoding) -> Loss:

@@ -19,8 +19,6 @@ SplitKind: TypeAlias = Literal["random", "groups", "time", "given"]
 
 # Divisible into fifths and tenths, and enough for the halves that trees draw to differ.
 _N_BLOCKS = 40
-# A split by time holds out the rows after this quantile: a fifth, as 5-fold validation does.
-_TIME_QUANTILE = 0.8
 
 
 class _FoldPlan(NamedTuple):
@@ -79,10 +77,9 @@ class Split:
 
         stops = np.bincount(block_of_row).cumsum()
         blocks = np.column_stack([np.r_[0, stops[:-1]], stops]).astype(np.int64)
-        if kind in ("random", "groups"):
+        folds = [[len(blocks) - 1]]
+        if kind != "given":
             folds = _cross_validation_folds(len(rows), len(blocks))
-        else:
-            folds = [[len(blocks) - 1]]
         sorted_rows = rows[np.argsort(block_of_row, kind="stable")]
         return cls(kind, sorted_rows, blocks, folds, n_training_blocks)
 
@@ -92,11 +89,11 @@ class Split:
         return slice(self.blocks[self.n_training_blocks - 1, 1])
 
     def held_out_by(self, fold: list[int]) -> ValidationRows:
-        """Return a fold's rows, in two halves that share no group and have the classes evenly."""
+        """Return a fold's rows, in halves that share no group or time, or else are stratified."""
         positions = rows_of_blocks(self.blocks, fold)
         rows = self.rows.without_columns()[positions]
         halves = Splitter(2).stratified(rows.strata)
-        if self.kind == "groups":
+        if self.kind in ("groups", "time"):
             assert rows.split_keys is not None
             if len(np.unique(rows.split_keys)) > 1:
                 halves = Splitter(2).by_group(rows.split_keys)
@@ -114,18 +111,16 @@ def rows_of_blocks(blocks: Array, chosen: Iterable[int]) -> Array:
 
 
 def _assign_blocks(kind: SplitKind, rows: EncodedRows, n_blocks: int) -> Array:
-    """Return each row's block. None is empty, and in a split by time the last has the late rows."""
+    """Return each row's block. None is empty, and in a split by time each is a period."""
     splitter = Splitter(n_blocks)
     if kind == "groups":
         assert rows.split_keys is not None
         return splitter.by_group(rows.split_keys)
-    block_of_row = splitter.stratified(rows.strata)
     if kind == "time":
         assert rows.split_keys is not None
-        [cutoff] = time_cutoffs(rows.split_keys, [_TIME_QUANTILE])
-        block_of_row[rows.split_keys > cutoff] = n_blocks
-        return np.unique(block_of_row, return_inverse=True)[1]
-    return block_of_row
+        cutoffs = time_cutoffs(rows.split_keys, (np.arange(1, n_blocks) / n_blocks).tolist())
+        return cutoffs.searchsorted(rows.split_keys)
+    return splitter.stratified(rows.strata)
 
 
 def _cross_validation_folds(n_rows: int, n_blocks: int) -> list[list[int]]:

@@ -7,7 +7,7 @@ scores back to predictions in the units of y, and reports the held-out loss in t
 """
 
 from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -20,8 +20,13 @@ from dask_rff.utils.arrays import Array
 
 # The documented limit. Time and memory grow in proportion to the number of classes.
 MAX_CLASSES = 1000
-# An extreme of y is a bound, as with censoring, if more than this share of the rows equal it.
+# An extreme of y is a bound, as with censoring, if this share of the rows equal it. A tail that
+# merely thins out, by halves, ends in this many equal values with a chance under 1%.
 _MIN_SHARE_AT_BOUND = 0.01
+_MIN_ROWS_AT_BOUND = 10
+_SETTLED_QUANTILE = 0.8
+# The deviance of predicting zero is infinite, so a naive forecast has this share of the mean.
+_MIN_RELATIVE_MEAN = 0.01
 # A new y passes a bound only by more than this relative error, which rounding may cause.
 _BOUND_TOLERANCE = 1e-6
 
@@ -35,6 +40,8 @@ class ValidationReport(TypedDict):
     constant: float | list[float]
     n_rows: int
     split: str
+    # For `time=` and numbers, the score of repeating the last season.
+    naive: NotRequired[float | list[float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +56,11 @@ class TargetTransform:
     bounds: list[tuple[float, float]]
 
     @classmethod
-    def of(cls, user_loss: Loss, sample: TrainingRows) -> Self:
-        """Learn the transform from the sample, and refuse labels that cannot be tuned for."""
+    def of(cls, user_loss: Loss, sample: TrainingRows, times: Array) -> Self:
+        """Learn the transform from the sample, and refuse labels that cannot be tuned for.
+
+        `times` has a column for each of the sample's dates.
+        """
         if sample.classes is not None:
             check_number_of_classes(len(sample.classes), len(sample.y))
         statistics = TargetSummary.of(sample)
@@ -59,7 +69,12 @@ class TargetTransform:
         if scaling.classes is not None:
             check_class_labels(scaling.classes_with_weight(statistics))
             return cls(user_loss, loss, scaling, [])
-        return cls(user_loss, loss, scaling, [natural_range(y) for y in sample.y.T])
+        return cls(
+            user_loss,
+            loss,
+            scaling,
+            [natural_range(y, times if times.size else None) for y in sample.y.T],
+        )
 
     @property
     def link(self) -> Loss | None:
@@ -72,6 +87,13 @@ class TargetTransform:
     def inverse(self, Y: Array) -> Array:
         """Return transformed numeric targets (n×P) in the units of y."""
         return Y * self.scaling.unit + self.scaling.centre
+
+    def scores_of_predictions(self, predictions: Array) -> Array:
+        """Return the scores (n×P) that predict these numbers. Under a log link none is zero."""
+        means = (predictions - self.scaling.centre) / self.scaling.unit
+        if isinstance(self.loss, Poisson):
+            means = np.maximum(means, _MIN_RELATIVE_MEAN * self.scaling.mean)
+        return self.loss.link(means)
 
     def predictions(self, scores: Array) -> Array:
         """Return the predicted y, or the probability of every class, for these scores (n×P)."""
@@ -132,19 +154,22 @@ def check_number_of_classes(n_classes: int, n_rows: int | None) -> None:
         )
 
 
-def natural_range(y: Array) -> tuple[float, float]:
+def natural_range(y: Array, times: Array | None = None) -> tuple[float, float]:
     """Return the bounds that y seems unable to pass, which may be infinite.
 
-    A bound is the minimum or maximum if many rows equal it, or else zero if y has one sign.
+    A bound is the minimum or maximum if many rows equal it, or else zero if y has one sign. Rows
+    near the end of any column of `times` do not count, since y may have only just got there.
     """
     minimum = float(y.min())
     maximum = float(y.max())
     lower = 0.0 if minimum >= 0 else -np.inf
     upper = 0.0 if maximum <= 0 else np.inf
-    min_ties = 1 + _MIN_SHARE_AT_BOUND * len(y)
-    if np.count_nonzero(y == minimum) > min_ties:
+    if times is not None:
+        y = y[(times <= np.quantile(times, _SETTLED_QUANTILE, axis=0)).all(axis=1)]
+    min_ties = max(_MIN_ROWS_AT_BOUND, _MIN_SHARE_AT_BOUND * len(y))
+    if np.count_nonzero(y == minimum) >= min_ties:
         lower = minimum
-    if np.count_nonzero(y == maximum) > min_ties:
+    if np.count_nonzero(y == maximum) >= min_ties:
         upper = maximum
     return lower, upper
 

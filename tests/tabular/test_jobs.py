@@ -1,4 +1,4 @@
-"""Forecasts, new rows, costs, quantiles, several targets, text, decisions and time limits."""
+"""New rows, costs, quantiles, several targets, text, decisions and time limits."""
 
 import os
 import signal
@@ -21,122 +21,10 @@ from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.tabular.time_budget import TimeBudget
 from tests.platforms import needs_signals
 from tests.support import FixedFourier, assert_close, explicit, labelled, regression
+from tests.tabular.test_forecasts import covered, drifting
 from tests.tabular.test_grids import NEW, NEW_MEAN, TABLE, rms
 
 pytestmark = pytest.mark.slow
-
-
-def daily(seed=0):
-    """Five years of three shops with trends of their own, and a weekly and a yearly season."""
-    table = pd.DataFrame({"day": pd.date_range("2019-01-01", "2023-12-31").repeat(3)})
-    shop, years = np.arange(len(table)) % 3, np.arange(len(table)) / 3 / 365.25
-    mean = (
-        20
-        + 2 * shop * years
-        + 3 * np.sin(2 * np.pi * years)
-        + 2 * (table["day"].dt.day_of_week > 4)
-    )
-    noise = np.random.default_rng(seed).normal(0, 0.5, len(table))
-    return table.assign(shop=np.array(["a", "b", "c"])[shop], y=mean + noise), mean
-
-
-def test_a_date_carries_trend_and_seasons_on():
-    table, mean = daily()
-    past, future = table[table["day"] < "2023"], table[table["day"] >= "2023"]
-    model = AutoKernelRegressor(300).fit(past, "y")
-    assert rms(model.predict(future) - mean[future.index]) < 0.6
-    low, high = model.predict_interval(future).T
-    assert np.mean((low <= future["y"]) & (future["y"] <= high)) > 0.85
-    assert_close(model.predict(future[-1:]), model.predict(future)[-1:], 1e-9)
-
-
-def drifting(seed=0, walk=0.0):
-    rng, table = (
-        np.random.default_rng(seed),
-        pd.DataFrame({"day": pd.date_range("2021", periods=1100)}),
-    )
-    mean = 0.2 * table.index + 20 * (table["day"].dt.day_of_week > 4)
-    return table.assign(y=mean + rng.normal(0, 2, 1100) + rng.normal(0, walk, 1100).cumsum())
-
-
-@pytest.mark.parametrize(
-    ("batches", "jump"),
-    [([(999, 1000)], 0), ([(700, 1000)], 30), ([(i, i + 30) for i in range(700, 1000, 30)], 30)],
-)
-def test_later_rows_keep_a_forecast_on_course(batches, jump, tmp_path):
-    table = drifting()
-    table.loc[800:, "y"] += jump
-    model = AutoKernelRegressor(100).fit(table[:700], "y")
-    for start, stop in batches:
-        model.partial_fit(table[start:stop], "y")
-    rff.save(model, tmp_path / "model.zip")
-    model, future = rff.load(tmp_path / "model.zip"), table[1000:]
-    assert rms(model.predict(future) - future["y"]) < 4
-    assert future["y"].between(*model.predict_interval(future).T).mean() > 0.85
-
-
-@pytest.mark.parametrize("split", ["time", "validation"])
-def test_later_held_out_rows_are_scored_by_the_forecast(split):
-    table = drifting()
-    given = {"time": "day", "validation": (table[700:800], "y")}
-    model = AutoKernelRegressor(100).fit(table[:700], "y", **{split: given[split]})
-    assert 1.5 < model.validation_["score"] < 4
-    assert np.diff(model.predict_interval(table[700:800])).mean() < 16
-
-
-def test_intervals_allow_for_a_random_walk():
-    shares, first_errors = [], []
-    for table in (drifting(seed, walk=1) for seed in range(6)):
-        model, future = AutoKernelRegressor(60).fit(table[:730], "y"), table[730:910]
-        shares.append(future["y"].between(*model.predict_interval(future).T).mean())
-        first_errors.append((model.predict(future) - future["y"])[:30].mean())
-    assert np.mean(shares) > 0.8
-    # A year's trend is 73. A day of the year that stood in for it would pull January down.
-    assert abs(np.mean(first_errors)) < 10
-
-
-def covered(model, table):
-    return table["y"].between(*model.predict_interval(table).T).mean()
-
-
-@pytest.mark.parametrize("stray", [None, "2099-12-31", "1970-01-01"])
-def test_a_few_missing_or_stray_dates_leave_a_forecast_on_course(stray):
-    table = drifting()[:500]
-    table.loc[[5, 100, 205], "day"] = pd.Timestamp(stray)
-    model, future = AutoKernelRegressor(100).fit(table[:440], "y"), table[440:]
-    assert rms(model.predict(future) - future["y"]) < 3
-    assert covered(model, future) > 0.8
-
-
-@pytest.mark.parametrize("form", ["months", "categories", "numbers"])
-def test_a_short_series_is_forecast_however_its_times_are_held(form):
-    months, y = pd.date_range("2015", periods=48, freq="MS"), 3.0 * np.arange(48)
-    times = {"months": months, "categories": pd.Categorical(months), "numbers": np.arange(48) / 12}
-    table = pd.DataFrame({"t": times[form], "y": y + np.random.default_rng(0).normal(size=48)})
-    model = AutoKernelRegressor().fit(table[:40], "y", time="t" if form == "numbers" else None)
-    assert rms(model.predict(table[40:]) - y[40:]) < 3
-    assert table["y"][40:].between(*model.predict_interval(table[40:], 0.75).T).mean() > 0.6
-
-
-@pytest.mark.parametrize("time", [None, "day"])
-def test_a_level_that_has_lately_shifted_is_kept(time):
-    rng, days = np.random.default_rng(2), pd.date_range("2022", periods=1030)
-    table = pd.DataFrame(rng.normal(size=(1030, 3)), columns=list("abc")).assign(day=days)
-    mean = table["a"] + 6 * (table.index > 850)
-    model = AutoKernelRegressor(100).fit(
-        table[:1000], mean[:1000] + rng.normal(size=1000), time=time
-    )
-    assert rms(model.predict(table[1000:]) - mean[1000:]) < 1.2
-
-
-def test_dates_that_thin_out_are_no_strays():
-    days = np.r_[np.arange(970) // 10, np.arange(120, 720, 20)]
-    table = pd.DataFrame({"day": pd.Timestamp("2020") + pd.to_timedelta(days, "D")})
-    mean = np.sin(days / 100)
-    model = AutoKernelRegressor(60).fit(
-        table, mean + np.random.default_rng(0).normal(0, 0.05, 1000)
-    )
-    assert rms(model.predict(table[970:]) - mean[970:]) < 0.1
 
 
 def test_intervals_hold_beside_a_few_heavy_rows_and_on_a_wide_table():
@@ -148,28 +36,6 @@ def test_intervals_hold_beside_a_few_heavy_rows_and_on_a_wide_table():
     model = AutoKernelRegressor().fit(table[:80], "y")
     assert covered(model, table[80:]) > 0.8
     assert model.validation_["score"] > 0.85
-
-
-def test_a_later_row_counts_by_its_weight():
-    table = drifting()
-    model = AutoKernelRegressor(60).fit(table[:400], "y")
-    before = model.predict_interval(table[401:460])
-    model.partial_fit(table[400:401].assign(y=1000), "y", sample_weight=[1e-7])
-    np.testing.assert_allclose(model.predict_interval(table[401:460]), before, atol=0.01)
-
-
-def test_a_series_that_shifts_leaves_the_others_where_they_were(tmp_path):
-    days, series = np.divmod(np.arange(1200), 4)
-    mean = 100 * series + 0.1 * days + 30 * (series == 0) * (days >= 240)
-    table = pd.DataFrame({"day": pd.date_range("2020", periods=300)[days]})
-    table = table.assign(shop=np.array(list("abcd"))[series])
-    table["y"] = mean + np.random.default_rng(0).normal(size=1200)
-    model = AutoKernelRegressor(60).fit(table[:960], "y")
-    for start in range(960, 1080, 12):
-        model.partial_fit(table[start : start + 12], "y")
-    rff.save(model, tmp_path / "model.zip")
-    errors = rff.load(tmp_path / "model.zip").predict(table[1080:]) - mean[1080:]
-    assert np.abs(errors.reshape(-1, 4).mean(axis=0)).max() < 1.5
 
 
 @pytest.mark.filterwarnings("ignore:Column 'age' of X matches no category")

@@ -4,6 +4,9 @@ Each function is registered for a class (see `base.py`), and raises ValueError u
 was read from a file satisfies the invariants on which that class relies.
 """
 
+import re
+import zoneinfo
+
 import numpy as np
 
 from dask_rff.encoding.categorical_column import CategoricalColumn
@@ -62,6 +65,10 @@ def _check_date_column(column: DateColumn) -> None:
     """Require a date format, some feature and, if days have target means, at least one such day."""
     require(column.column_format.family == "date", "a date column has another type's format")
     require(column.suffixes, "a date column gives no features")
+    if column.zone is not None:
+        is_offset = re.fullmatch(r"[-+]([01]\d|2[0-3]):[0-5]\d", column.zone)
+        is_known = is_offset or column.zone in zoneinfo.available_timezones()
+        require(is_known, f"the time zone {column.zone!r} is unknown")
     if column.group_days is not None:
         [n_days] = require_array("the repeated days", column.group_days, (None,))
         require(n_days > 0, "a column has no repeated days")

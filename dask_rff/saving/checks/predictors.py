@@ -1,4 +1,4 @@
-"""Checks of a loaded predictor, with its trees, grids and forecast.
+"""Checks of a loaded predictor, with its trees and grids.
 
 A *predictor* is the frozen function in which a fit ends. Only those of the self-tuning models
 (`tabular/`) have trees, grids or a forecast. `load` runs each check on every object of the class
@@ -21,11 +21,11 @@ from dask_rff.saving.checks.base import (
     require_positions,
     require_type,
 )
+from dask_rff.saving.checks.forecasts import check_forecast
 from dask_rff.saving.checks.maps import require_classes, require_input_width
 from dask_rff.tabular.cells.axes import Axes, Axis
 from dask_rff.tabular.cells.compiled import BINS, BITS
 from dask_rff.tabular.cells.predictor import Cells
-from dask_rff.tabular.forecasts.predictor import Forecast
 from dask_rff.tabular.predictor import TabularPredictor
 
 
@@ -73,13 +73,6 @@ def _splits(cells: Cells) -> None:
     for forest in cells.forests:
         axes = forest[..., 0]
         require_positions("the axis of a split", [axes.min(), axes.max()], len(cells.axes.axes))
-
-
-@layout_check(Forecast)
-def _forecast(forecast: Forecast) -> None:
-    [n_times] = require_array("the times of a forecast", forecast.times, (None,))
-    require(n_times >= 2, "a forecast has no span of time")
-    require_array("the encoded times of a forecast", forecast.standardised_times, (n_times,))
 
 
 @layout_check(Tweedie)
@@ -131,7 +124,7 @@ def _check_tabular_predictor(predictor: TabularPredictor) -> None:
         shape = require_array("the linear columns", predictor.linear.columns, (None,), "iu")
         require_array("the linear coefficients", predictor.linear.coef, (n_outputs, *shape))
     if predictor.forecast is not None:
-        _check_forecast(predictor.forecast, encoding.width, n_scores)
+        check_forecast(predictor.forecast, encoding.width, n_scores, n_outputs)
 
 
 @entry_check(TabularPredictor)
@@ -139,22 +132,3 @@ def _linear_columns(predictor: TabularPredictor) -> None:
     if predictor.linear is not None:
         columns = predictor.linear.columns.tolist()
         require_positions("a linear column", columns, predictor.encoding.width)
-
-
-def _check_forecast(forecast: Forecast, width: int, n_outputs: int) -> None:
-    require_positions("the column of a forecast", forecast.columns, width)
-    require_positions("the day of the year", [forecast.day_of_year or 0], width)
-    if np.shape(forecast.jump) != (1,):
-        require_per_output("the jump of a forecast", forecast.jump, n_outputs)
-    if forecast.corrections is not None:
-        _check_table("the corrections of a forecast", *forecast.corrections, n_outputs)
-    if forecast.offsets is not None:
-        column, codes, offsets = forecast.offsets
-        require_positions("the column of the series", [column], width)
-        _check_table("the offsets of the series", codes, offsets, n_outputs)
-
-
-def _check_table(name: str, keys: object, values: object, n_outputs: int) -> None:
-    [n_keys] = require_array(f"the keys of {name}", keys, (None,))
-    require(n_keys, f"{name} are empty")
-    require_array(name, values, (n_keys, n_outputs))

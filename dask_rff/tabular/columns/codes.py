@@ -4,15 +4,18 @@ The kernel needs a few standardised columns, which `TableEncoder` gives it. Tree
 much more: every category however rare, and each calendar part of a date. A code is one such part
 of one input column, as a plain number.
 
-| Input    | Part                                         | Value                              |
-|----------|----------------------------------------------|------------------------------------|
-| Category | "level"                                      | A 31-bit hash of its name          |
-| Number   | "value"                                      | A 31-bit hash of the number        |
-| Number   | "z-score"                                    | (x - mean) / standard deviation    |
-| Number   | "time"                                       | The number, if `time=` names it    |
-| Date     | "time", "day"                                | Seconds and days since 1970        |
-| Date     | "instant"                                    | The seconds, modulo 2³¹            |
-| Date     | "day of year", "day of month", "time of day" | Days or seconds from 0             |
+| Input    | Part                                       | Value                                    |
+|----------|--------------------------------------------|------------------------------------------|
+| Category | "level"                                    | A 31-bit hash of its name                |
+| Number   | "value"                                    | A 31-bit hash of the number              |
+| Either   | "key"                                      | A 52-bit hash, if it names series        |
+| Number   | "z-score"                                  | (x - mean) / standard deviation          |
+| Number   | "time"                                     | The number, if `time=` names it          |
+| Date     | "time", "day"                              | Local seconds and days since 1970        |
+| Date     | "instant"                                  | The seconds, modulo 2³¹                  |
+| Date     | "calendar day"                             | 31 · month + day, the same in leap years |
+| Date     | "day of month", "days left", "time of day" | Days or seconds from 0                   |
+| Date     | "day of year"                              | Only in models of format 3               |
 
 The names of the parts are saved with a model.
 """
@@ -47,7 +50,12 @@ _SECONDS_PER_DAY = 86_400
 MISSING_CODE = -1
 # The parts whose values are only equal or unequal. The others have an order.
 _EXACT_PARTS = ("level", "value", "day", "instant")
-_DATE_PARTS = ("time", "day", "instant", "day of year", "day of month", "time of day")
+# The parts of a date that recur.
+CALENDAR_PARTS = ("calendar day", "day of month", "days left", "time of day")
+_DATE_PARTS = ("time", "day", "instant", *CALENDAR_PARTS)
+# The bits of a hash. An axis holds an int32. A key must tell many more values apart, in a float64.
+_CODE_BITS = 31
+_KEY_BITS = 52
 # An exact code with more distinct values than this share of the rows only identifies them.
 _MAX_DISTINCT_SHARE = 0.98
 
@@ -124,6 +132,16 @@ class CodedEncoding:
     def columns_of_input(self, position: int) -> list[int]:
         """Return the encoded columns, codes included, that come from one input column."""
         return [column for column, (source, _) in enumerate(self.sources) if source == position]
+
+    def with_keys(self, positions: tuple[int, ...]) -> Self:
+        """Return the encoding with a "key" code for each of these inputs."""
+        return replace(self, codes=(*self.codes, *((position, "key") for position in positions)))
+
+    def code(self, position: int, part: str, values: pa.Array) -> Array:
+        """Return one part of an input column's values, even if the encoding lacks that code."""
+        label = column_name(position, self.plain.names)
+        [code] = _coder(self.columns[position], label, [part])(values)
+        return code
 
     def with_z_scores(self) -> Self:
         """Return the encoding with one more code for each number that varies."""
@@ -204,10 +222,10 @@ class CodedEncoding:
 def possible_parts(column: ColumnEncoder) -> tuple[str, ...]:
     """Return the parts of a column of this type that can be codes."""
     if isinstance(column, DateColumn):
-        return _DATE_PARTS
+        return (*_DATE_PARTS, "day of year", "key")
     if isinstance(column, NumericColumn):
-        return ("value", "time") if column.scaler is None else ("value", "time", "z-score")
-    return ("level",)
+        return ("value", "time", "key", *(["z-score"] if column.scaler else []))
+    return ("level", "key")
 
 
 def _candidate_parts(column: ColumnEncoder, values: pa.Array) -> list[str]:
@@ -239,12 +257,13 @@ def _coder(column: ColumnEncoder, label: str, parts: list[str]) -> _Coder:
         return partial(_date_codes, column, label, parts)
     if isinstance(column, NumericColumn):
         return partial(_number_codes, column, label, parts)
-    code_of_category = cells.CategoryLookup(partial(_category_codes, column))
-    return lambda values: [code_of_category(values)]
+    bits = [_KEY_BITS if part == "key" else _CODE_BITS for part in parts]
+    lookups = [cells.CategoryLookup(partial(_category_codes, column, n_bits)) for n_bits in bits]
+    return lambda values: [lookup(values) for lookup in lookups]
 
 
 def _date_codes(column: DateColumn, label: str, parts: list[str], values: pa.Array) -> list[Array]:
-    times = cells.read_dates(values, label, column.column_format)[0]
+    times = cells.read_dates(values, label, column.column_format, column.zone)[0]
     is_missing = np.isnan(times)
     days, seconds = np.divmod(np.where(is_missing, 0, times), _SECONDS_PER_DAY)
     return [np.where(is_missing, MISSING_CODE, _date_part(days, seconds, part)) for part in parts]
@@ -252,10 +271,15 @@ def _date_codes(column: DateColumn, label: str, parts: list[str], values: pa.Arr
 
 def _date_part(days: Array, seconds: Array, part: str) -> Array:
     """Return one part of the dates that are these days since 1970, and seconds since midnight."""
-    if part in ("day of year", "day of month"):
+    if part in ("day of year", "calendar day", "day of month", "days left"):
         dates = days.astype("datetime64[D]")
-        period = "datetime64[Y]" if part == "day of year" else "datetime64[M]"
-        return (dates - dates.astype(period)).astype(float)
+        if part == "day of year":
+            return (dates - dates.astype("datetime64[Y]")).astype(float)
+        months = dates.astype("datetime64[M]")
+        if part == "days left":
+            return (months + 1 - dates).astype(float) - 1
+        days_of_month = (dates - months).astype(float)
+        return days_of_month + (31 * (months.astype(int) % 12) if part == "calendar day" else 0)
     if part == "day":
         return days
     if part == "time of day":
@@ -278,20 +302,21 @@ def _number_part(column: NumericColumn, numbers: Array, part: str) -> Array:
             z_scores = (numbers - column.scaler.mean) / column.scaler.std
         return np.nan_to_num(z_scores.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE))
     # Adding 0 makes -0.0 hash as 0.0 does.
-    code = numbers if part == "time" else hash_codes(numbers + 0.0)
+    n_bits = _KEY_BITS if part == "key" else _CODE_BITS
+    code = numbers if part == "time" else hash_codes(numbers + 0.0, n_bits)
     return np.where(np.isnan(numbers), MISSING_CODE, code)
 
 
-def _category_codes(column: ColumnEncoder, texts: pa.Array) -> Array:
+def _category_codes(column: ColumnEncoder, n_bits: int, texts: pa.Array) -> Array:
     names = normalize(texts).to_numpy(zero_copy_only=False)
     if isinstance(column, CategoricalColumn):
         # A frequent category has one code, however it is spelt.
         positions = column.find(texts)
         is_known = positions < len(column.categories)
         names[is_known] = np.array(column.categories, object)[positions[is_known]]
-    return hash_codes(names)
+    return hash_codes(names, n_bits)
 
 
-def hash_codes(values: Array) -> Array:
-    """Return a 31-bit hash of each value, which is the same in every process."""
-    return (pd.util.hash_array(values, categorize=False) >> np.uint64(33)).astype(np.int64)
+def hash_codes(values: Array, n_bits: int = _CODE_BITS) -> Array:
+    """Return a hash of each value, which is the same in every process."""
+    return (pd.util.hash_array(values, categorize=False) >> np.uint64(64 - n_bits)).astype(np.int64)

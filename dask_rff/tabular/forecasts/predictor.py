@@ -1,12 +1,14 @@
-"""Scores for rows after a model's last training date, from its scores at earlier dates.
+"""The frozen forecast of a self-tuned model, which scores the rows after its training dates.
 
-Neither a kernel nor a tree extrapolates. So a future row is scored as if it lay at several
-*reference dates* in the past, with its own weekday and hour, and the forecast is
+Neither a kernel nor a tree extrapolates, and no function of the date knows a series' latest level.
+So a forecast is a smoothed *state* (`smoothing.py`), plus a model of the other columns:
 
-    level + trend · drift + persistence · (latest change - the trend's part of that change).
+| The table has                  | A state for    | The other columns count through             |
+|--------------------------------|----------------|---------------------------------------------|
+| One row for each series and time | Each series  | `Effects`, fitted to what the states leave  |
+| Any other dated rows, or labels | All rows at once | The model's own scores at `reference` dates |
 
-`selection.py` chooses the two shares and the kind of level by backtests. Times are in seconds,
-unless the time is a plain number. See "Forecasts" in docs/methods.md.
+A row of an unknown series gets those scores alone. There are n rows and P outputs.
 """
 
 from collections.abc import Callable
@@ -15,190 +17,259 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from dask_rff.tabular.cells.predictor import Cells
+from dask_rff.tabular.columns.codes import MISSING_CODE
+from dask_rff.tabular.forecasts.clock import YEAR, Clock
+from dask_rff.tabular.forecasts.compiled import MEAN_ERROR, PERIOD
+from dask_rff.tabular.forecasts.decomposition import SeriesPrior
+from dask_rff.tabular.forecasts.error_model import ErrorModel
+from dask_rff.tabular.forecasts.keys import series_keys
+from dask_rff.tabular.forecasts.panel import Panel
+from dask_rff.tabular.forecasts.smoothing import Rates, Scaling, States, without_single_values
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
 # Takes encoded rows to their scores (n×P), with no forecast.
 Scorer: TypeAlias = Callable[[Array], Array]
 
-# Saved models predict by the numbers below, so none of them may change.
-_DAY = 86_400.0
-_WEEK = 7 * _DAY
-# Whole weeks, so that a step of a year keeps the weekday.
-_YEAR = 52 * _WEEK
-# As shares of the training period: how far before its end the level is read, since a model is
-# least reliable at the very end; the half width of that window; and the lag that gives the drift.
-_LEVEL_SETBACK = 0.08
-_LEVEL_HALF_WIDTH = 0.06
-_DRIFT_LAG = 0.5
-# How sharply the persistence rises to 1 as a departure passes the size of a jump.
-_JUMP_SHARPNESS = 4
+# Under a log link, a forecast of zero is scored as this share of the mean y.
+_MIN_RELATIVE_MEAN = 1e-4
 
 
-class ForecastTerms(NamedTuple):
-    """The parts of the forecasts of n rows, each n×P."""
+@saved_as("forecast_effects", "columns n_harmonics coef day_column by_day cells")
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """What the other columns and the calendar add to a series' scaled value."""
 
-    level: Array
-    # What the past rate of change adds between the level's date and the row's.
-    drift: Array
-    # How the score has moved most recently, and how much of that the past rate accounts for.
-    latest_change: Array
-    drift_in_change: Array
+    # The linear part has these encoded columns, and then this many yearly cosines and sines.
+    columns: Array
+    n_harmonics: int
+    coef: Array
+    # The encoded column of the calendar day, and each such day's effect.
+    day_column: int | None = None
+    by_day: Array | None = None
+    cells: Cells | None = None
+
+    def design_matrix(self, X: Array, times: Array) -> Array:
+        angles = np.outer(2 * np.pi * times / YEAR, np.arange(1, self.n_harmonics + 1))
+        return np.hstack([X[:, self.columns], np.cos(angles), np.sin(angles)])
+
+    def __call__(self, X: Array, times: Array) -> Array:
+        effects = self.design_matrix(X, times) @ self.coef
+        if self.by_day is not None:
+            effects += self.by_day.take(X[:, self.day_column].astype(int), mode="clip")
+        if self.cells is not None:
+            effects += self.cells(X)[:, 0]
+        return effects
+
+
+NO_EFFECTS = Effects(np.empty(0, np.int64), 0, np.empty(0))
+
+
+@saved_as("output_forecast", "scaling common_unit rates prior effects errors states")
+@dataclass(frozen=True, eq=False)
+class OutputForecast:
+    """All that forecasts one output."""
+
+    scaling: Scaling
+    # The mean absolute value of all series.
+    common_unit: float
+    rates: Rates
+    prior: SeriesPrior
+    effects: Effects
+    errors: ErrorModel
+    states: States
+
+    def states_after(self, panel: Panel, y: Array, effects: Array, known: Array) -> States:
+        """Return the states of the panel's series after its observations.
+
+        `known` has each series' row among the present states, or -1 for one that is new.
+        """
+        is_new = known < 0
+        y = np.where(is_new[panel.series], without_single_values(panel, y), y)
+        start = States.blank(panel, y, self.scaling, self.common_unit)
+        values = start.scaled(panel.series, y) - effects
+        start = start.started(self.prior.decompose(panel, values), self.rates)
+        start.table[~is_new] = self.states.table[known[~is_new]]
+        start.seasons[~is_new] = self.states.seasons[known[~is_new]]
+        return start.smoothed(panel, start.scaled(panel.series, y) - effects, self.rates)[0]
+
+
+class SeriesRows(NamedTuple):
+    """All that states need of n rows. Y and the effects are n×P."""
+
+    keys: Array
+    periods: Array
+    weights: Array
+    Y: Array
+    effects: Array
+
+
+class Advance(NamedTuple):
+    """The ascending keys of some series, and their new states for each output."""
+
+    keys: Array
+    states: list[States]
+
+
+@saved_as("reference_dates", "columns values")
+@dataclass(frozen=True, eq=False)
+class ReferenceDates:
+    """A few late training dates, as values (dates × columns) of the encoded columns of time."""
+
+    columns: Array
+    values: Array
+
+    def moved(self, X: Array, date: int) -> Array:
+        X = X.copy()
+        X[:, self.columns] = self.values[date]
+        return X
+
+    def scores(self, scorer: Scorer, X: Array) -> Array:
+        """Return the rows' mean scores at these dates. They keep their weekdays and hours."""
+        return np.mean([scorer(self.moved(X, date)) for date in range(len(self.values))], axis=0)
 
 
 @saved_as(
-    "forecast",
-    "columns times encoded is_seasonal trend persistence jump corrections offsets day_of_year",
-    encoded="standardised_times",
+    "series_forecast",
+    "time_column last_time reference clock key_columns has_log_link keys fitted_until outputs",
 )
 @dataclass(frozen=True, eq=False)
-class Forecast:
-    """The frozen rule by which one model extrapolates in time."""
+class SeriesForecast:
+    """The states of all series, and how encoded rows find theirs."""
 
-    # The encoded columns that hold the time itself, and the standardised time of the kernel.
-    columns: tuple[int, int]
-    # Ascending times from the first training date to the last, and their standardised values.
-    times: Array
-    standardised_times: Array
-    # Whether the level is that of the same season in the last year, and not the latest.
-    is_seasonal: bool = False
-    # The shares, from 0 to 1, of the drift and of the latest departure from it.
-    trend: float = 0.0
-    persistence: float = 0.0
-    # A departure far above this size is a level shift, and persists in full.
-    jump: Array | float = np.inf
-    # What `partial_fit` has added for all rows: times, and the scores to interpolate between them.
-    corrections: tuple[Array, Array] | None = None
-    # What it has added for single series: their encoded column, ascending codes, and scores.
-    offsets: tuple[int, Array, Array] | None = None
-    # The encoded column of the day of the year, if that moves back with the time. Over a year or
-    # two it can stand in for the trend, and would then pull each January down to the last one's.
-    day_of_year: int | None = None
+    time_column: int
+    last_time: float
+    reference: ReferenceDates
+    clock: Clock
+    # The encoded columns that name the series, or None if all rows share one state.
+    key_columns: tuple[int, ...] | None
+    # Whether the model's scores are the logarithms of its predictions.
+    has_log_link: bool
+    # Each series' key, ascending, and the last period of it that the model itself was fitted on.
+    keys: Array
+    fitted_until: Array
+    outputs: tuple[OutputForecast, ...]
 
     @property
-    def spans_a_year(self) -> bool:
-        return bool(np.ptp(self.times) > _YEAR - 2 * _WEEK)
+    def is_shared(self) -> bool:
+        return self.key_columns is None
 
     def times_of(self, X: Array) -> Array:
-        return X[:, self.columns[0]]
+        return X[:, self.time_column]
+
+    def keys_of(self, X: Array) -> Array:
+        return series_keys(X[:, list(self.key_columns or ())])
+
+    def has_series_state(self, X: Array) -> Array:
+        """Return which encoded rows lie after the fitted periods of a series that is known."""
+        if self.is_shared:
+            return np.zeros(len(X), bool)
+        times = self.times_of(X)
+        series = self._series_of(self.keys_of(X))
+        is_later = self.clock.periods(times) > self.fitted_until[series]
+        return (series >= 0) & is_later & (times != MISSING_CODE)
 
     def is_future(self, X: Array) -> Array:
-        """Return which encoded rows lie after the last training date."""
-        return self.times_of(X) > self.times[-1]
+        """Return which encoded rows the forecast scores."""
+        times = self.times_of(X)
+        return ((times > self.last_time) & (times != MISSING_CODE)) | self.has_series_state(X)
 
     def __call__(self, scorer: Scorer, X: Array) -> Array:
         """Return the scores (n×P) of future rows."""
-        adjustments = self._corrections_at(self.times_of(X))
-        if self.offsets is not None:
-            adjustments = adjustments + self._offsets_of(X[:, self.offsets[0]])
-        return self.combine(self.terms(scorer, X)) + adjustments
+        if self.is_shared:
+            scores = self.reference.scores(scorer, X)
+            # Of two classes, only the second has a score of its own.
+            scores[:, -len(self.outputs) :] += self._predictions(X)
+            return scores
+        has_state = self.has_series_state(X)
+        scores = np.empty((len(X), len(self.outputs)))
+        if has_state.any():
+            scores[has_state] = self.as_scores(self._predictions(X[has_state]))
+        if not has_state.all():
+            scores[~has_state] = self.reference.scores(scorer, X[~has_state])
+        return scores
 
-    def terms(self, scorer: Scorer, X: Array) -> ForecastTerms:
-        """Score the rows at their reference dates."""
-        last = self.times[-1]
-        period = np.ptp(self.times)
-        moved = X.copy()
-
-        def scores_at(times: Array | float) -> Array:
-            return scorer(self._move_in_place(moved, times))
-
-        def scores_around(centre: Array | float, half_width: float) -> Array:
-            window = centre - half_width, centre, centre + half_width
-            return np.mean([scores_at(times) for times in window], axis=0)
-
-        level_times = self._level_times(X)
-        change_lag: Array | float
-        if self.is_seasonal:
-            drift_lag = 2 * _YEAR if period > 4 * _YEAR else _YEAR
-            change_lag = _YEAR
-            level = scores_around(level_times, _WEEK)
-            last_month = last - 2 * _WEEK
-            latest_change = scores_around(last_month, 2 * _WEEK)
-            latest_change -= scores_around(last_month - _YEAR, 2 * _WEEK)
-            if period > 2 * _YEAR:
-                earlier_level = scores_around(level_times - drift_lag, _WEEK)
-            else:
-                earlier_level = level - latest_change
-        else:
-            drift_lag = _DRIFT_LAG * period
-            change_lag = last - level_times
-            level = scores_around(level_times, _LEVEL_HALF_WIDTH * period)
-            earlier_level = scores_around(level_times - drift_lag, _LEVEL_HALF_WIDTH * period)
-            latest_change = scores_at(last) - level
-
-        rate = (level - earlier_level) / drift_lag
-        # A trend is carried on for no longer than it was seen.
-        horizons = np.minimum(self.times_of(X) - level_times, period)
-        return ForecastTerms(level, rate * horizons[:, None], latest_change, rate * change_lag)
-
-    def departure(self, terms: ForecastTerms) -> Array:
-        """Return the part of the latest change that the trend does not account for."""
-        return terms.latest_change - self.trend * terms.drift_in_change
-
-    def combine(self, terms: ForecastTerms) -> Array:
-        """Return the forecast from its terms, without what `partial_fit` has added."""
-        departure = self.departure(terms)
-        jump_ratios = self.jump / np.maximum(np.abs(departure), 1e-150)
-        # This is 1 for an ordinary departure, and falls to 0 for a level shift.
-        ordinariness = np.minimum(1, jump_ratios) ** _JUMP_SHARPNESS
-        persistence = 1 - (1 - self.persistence) * ordinariness
-        return terms.level + self.trend * terms.drift + departure * persistence
+    def as_scores(self, predictions: Array) -> Array:
+        """Return the scores (n×P) that stand for these predictions of the series."""
+        if not self.has_log_link:
+            return predictions
+        units = np.array([output.common_unit for output in self.outputs])
+        return np.log(np.maximum(predictions, _MIN_RELATIVE_MEAN * units))
 
     def at_reference_dates(self, X: Array) -> Array:
-        """Return a copy of the rows, with the future ones at the dates that give their level."""
-        X = X.copy()
-        is_future = self.is_future(X)
-        future_rows = X[is_future]
-        X[is_future] = self._move_in_place(future_rows, self._level_times(future_rows))
-        return X
+        """Return a copy of the rows, with the future ones at the latest reference date."""
+        return np.where(self.is_future(X)[:, None], self.reference.moved(X, -1), X)
 
-    def with_corrections(self, times: Array, steps: Array) -> Self:
-        """Add these steps (len(times) × P) at ascending times. The last one holds from then on."""
-        old_times = self.times[-1:] if self.corrections is None else self.corrections[0]
-        # The new correction starts from 0 at the latest old knot before it.
-        start = old_times[old_times < times[0]].max()
-        knots = np.union1d(old_times, times)
-        added = _interpolate(knots, np.r_[start, times], np.pad(steps, ((1, 0), (0, 0))))
-        return replace(self, corrections=(knots, self._corrections_at(knots) + added))
+    def quantiles(self, X: Array, output: int, levels: Array) -> Array:
+        """Return one output's quantiles (n × levels), for rows that have a state."""
+        model = self.outputs[output]
+        series, periods, centres = self._scaled_forecasts(X, model)
+        horizons = model.states.horizons(series, periods)
+        scales = model.states.table[series, MEAN_ERROR] * model.errors.scales(horizons)
+        values = centres[:, None] + np.outer(scales, model.errors.at(levels))
+        return model.states.unscaled(series[:, None], values)
 
-    def with_offsets(self, column: int, codes: Array, steps: Array) -> Self:
-        """Add these steps (len(codes) × P) to the series that have these codes in this column."""
-        all_codes = codes if self.offsets is None else np.union1d(self.offsets[1], codes)
-        values = np.zeros((len(all_codes), steps.shape[1])) + self._offsets_of(all_codes)
-        values[all_codes.searchsorted(codes)] += steps
-        return replace(self, offsets=(column, all_codes, values))
-
-    def _corrections_at(self, times: Array) -> Array | float:
-        return 0.0 if self.corrections is None else _interpolate(times, *self.corrections)
-
-    def _offsets_of(self, codes: Array) -> Array | float:
-        if self.offsets is None:
-            return 0.0
-        _, known_codes, values = self.offsets
-        positions = known_codes.searchsorted(codes).clip(max=len(known_codes) - 1)
-        is_known = known_codes[positions] == codes
-        return values[positions] * is_known[:, None]
-
-    def _level_times(self, X: Array) -> Array | float:
-        """Return the past time from which each future row takes its level."""
-        last = self.times[-1]
-        if not self.is_seasonal:
-            return last - _LEVEL_SETBACK * np.ptp(self.times)
-        # The same week of the latest year whose window ends within the training period.
+    def series_rows(self, X: Array, Y: Array, weights: Array) -> SeriesRows:
+        """Reduce encoded rows, and the values (n×P) that states are to follow."""
         times = self.times_of(X)
-        return times - _YEAR * np.ceil((times - last + _WEEK) / _YEAR)
+        effects = np.transpose([output.effects(X, times) for output in self.outputs])
+        return SeriesRows(self.keys_of(X), self.clock.periods(times), weights, Y, effects)
 
-    def _move_in_place(self, X: Array, times: Array | float) -> Array:
-        time_column, standardised_column = self.columns
-        times = np.maximum(times, self.times[0])
-        X[:, time_column] = times
-        X[:, standardised_column] = np.interp(times, self.times, self.standardised_times)
-        if self.day_of_year is not None:
-            days = np.floor(X[:, time_column] / _DAY).astype("datetime64[D]")
-            X[:, self.day_of_year] = (days - days.astype("datetime64[Y]")).astype(float)
-        return X
+    def advance(self, rows: SeriesRows) -> Advance | None:
+        """Move the states of the rows' series on. Rows from before a state's period are ignored."""
+        series = self._series_of(rows.keys)
+        is_used = series < 0
+        known = ~is_used
+        states = self.outputs[0].states
+        is_used[known] = states.is_later(series[known], rows.periods[known], rows.weights[known])
+        if not is_used.any():
+            return None
+        keys, periods, weights, Y, effects = (array[is_used] for array in rows)
+        panel = Panel.of(keys, periods, weights)
+        known_series = self._series_of(panel.keys)
+        new_states = [
+            output.states_after(panel, panel.observed(y), panel.observed(effect), known_series)
+            for output, y, effect in zip(self.outputs, Y.T, effects.T, strict=True)
+        ]
+        return Advance(panel.keys, new_states)
 
+    def with_advances(self, advances: list[Advance | None], *, were_fitted: bool) -> Self:
+        """Return the forecast with these states. `were_fitted` if the model has their rows too."""
+        parts = [advance for advance in advances if advance is not None]
+        if not parts:
+            return self
+        # Of equal keys the first is kept, so the present states come last.
+        all_keys = np.concatenate([*(part.keys for part in parts), self.keys])
+        keys, chosen = np.unique(all_keys, return_index=True)
+        outputs = []
+        for number, output in enumerate(self.outputs):
+            states = States.concatenate([*(part.states[number] for part in parts), output.states])
+            outputs.append(replace(output, states=states[chosen]))
+        fitted_until = outputs[0].states.table[:, PERIOD].astype(np.int64)
+        if not were_fitted:
+            fitted_until[:] = np.iinfo(np.int64).min
+            fitted_until[keys.searchsorted(self.keys)] = self.fitted_until
+        return replace(self, keys=keys, fitted_until=fitted_until, outputs=tuple(outputs))
 
-def _interpolate(times: Array, knots: Array, values: Array) -> Array:
-    """Interpolate each column of `values` linearly, and hold it constant beyond the knots."""
-    return np.column_stack([np.interp(times, knots, column) for column in values.T])
+    def _series_of(self, keys: Array) -> Array:
+        """Return the number of each key's series, or -1 if it is unknown."""
+        if len(self.keys) == 0:
+            return np.full(len(keys), -1)
+        positions = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[positions] == keys, positions, -1)
+
+    def _scaled_forecasts(self, X: Array, model: OutputForecast) -> tuple[Array, Array, Array]:
+        """Return the rows' series, their periods, and their forecasts in the series' scales."""
+        times = self.times_of(X)
+        series = self._series_of(self.keys_of(X))
+        periods = self.clock.periods(times)
+        centres = model.states.forecast(series, periods, model.rates) + model.effects(X, times)
+        return series, periods, centres
+
+    def _predictions(self, X: Array) -> Array:
+        predictions = []
+        for model in self.outputs:
+            series, _, centres = self._scaled_forecasts(X, model)
+            predictions.append(model.states.unscaled(series, centres))
+        return np.transpose(predictions)

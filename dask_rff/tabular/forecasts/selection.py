@@ -1,158 +1,150 @@
-"""Choosing a model's `Forecast` by rolling-origin backtests.
+"""Choosing how one output is forecast: its scaling, season, rates, effects and error model.
 
-The model is refitted roughly on the rows up to each of three cutoffs, and forecasts all later
-rows. The rule with the least loss over those backtests is kept.
-
-`method.py` calls it for any self-tuning model whose table has a date, or a column named by `time=`.
+The backtests of `backtest.py` decide. Effects and rates depend on each other, so they are fitted in
+turn, as in backfitting.
 """
 
-from dataclasses import replace
-from functools import reduce
-from itertools import product
-from operator import add
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_rff.encoding.date_column import DateColumn
-from dask_rff.encoding.numeric_column import NumericColumn
-from dask_rff.engine.threads import map_in_threads
-from dask_rff.numerics.microaggregation import enclosing_range
-from dask_rff.numerics.splitter import time_cutoffs
-from dask_rff.tabular.backtests import MIN_ROWS, Backtester
-from dask_rff.tabular.columns.codes import CodedEncoding
-from dask_rff.tabular.forecasts.missing_dates import is_in_range, main_time_range
-from dask_rff.tabular.forecasts.predictor import Forecast, ForecastTerms
-from dask_rff.tabular.rows import EncodedRows
+from dask_rff.tabular.forecasts.backtest import Backtest
+from dask_rff.tabular.forecasts.clock import Clock
+from dask_rff.tabular.forecasts.compiled import N_COLUMNS
+from dask_rff.tabular.forecasts.decomposition import SeriesPrior
+from dask_rff.tabular.forecasts.effects import EffectsFitter
+from dask_rff.tabular.forecasts.error_model import ErrorModel
+from dask_rff.tabular.forecasts.panel import Panel
+from dask_rff.tabular.forecasts.predictor import NO_EFFECTS, Effects, OutputForecast
+from dask_rff.tabular.forecasts.smoothing import Rates, Scaling, States
 from dask_rff.utils.arrays import Array
 
-# The quantiles of the time at which the backtests' fits end.
-_CUTOFF_QUANTILES = (0.5, 0.65, 0.8)
-# The values that are tried for the trend and for the persistence.
-_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-# A seasonal level is noisier, so its loss counts this many times. A heuristic.
-_SEASONAL_HANDICAP = 1.02
-# A jump is twice the 95th percentile of the backtests' departures. A heuristic.
-_JUMP_QUANTILE = 0.95
-_JUMP_FACTOR = 2.0
-# The standardised time is tabulated at this many points, and interpolated between them.
-_N_TIME_KNOTS = 256
+# A season is tried if the usual series has it this often.
+_MIN_SEASONS = 2
+# Each longer season, and each scaling after the first, must lower the loss by this share.
+_MIN_GAIN = 0.01
+# The state soaks up a part of any large effect, so sharp ones are fitted again once it has been
+# smoothed without them. That is done if they explain this share of the one-step errors' variance.
+_SHARE_FOR_SECOND_ROUND = 0.1
+# Intervals are calibrated at horizons up to this share of the usual series, or at the clock's.
+_CALIBRATED_SHARE = 0.15
 
 
-class ForecastBacktest(NamedTuple):
-    """The chosen forecast, and how its rule did from the earlier cutoffs."""
-
-    forecast: Forecast
-    # The rows after each cutoff, so that one may come several times, and their scores (n×P).
-    rows: EncodedRows
-    scores: Array
-    # For each of those rows, the cutoff of the fit that scored it.
-    cutoffs: Array
+class _Candidate(NamedTuple):
+    loss: float
+    scaling: Scaling
+    blank: States
+    season_length: int
+    rates: Rates
+    effects: Effects
 
 
-class _Seasonality(NamedTuple):
-    """The fields of a `Forecast` that say what it takes from a yearly season."""
+@dataclass(frozen=True, eq=False)
+class OutputSelector:
+    """A panel, and the rows that its effects are fitted on. A shared state has no effects."""
 
-    is_seasonal: bool
-    day_of_year: int | None
+    panel: Panel
+    clock: Clock
+    effects_fitter: EffectsFitter | None
 
-    def apply(self, forecast: Forecast) -> Forecast:
-        return replace(forecast, is_seasonal=self.is_seasonal, day_of_year=self.day_of_year)
+    @property
+    def usual_length(self) -> float:
+        """The number of observations in the series of a typical observation."""
+        return float(np.median(self.panel.lengths[self.panel.series]))
+
+    def select(self, row_y: Array) -> tuple[OutputForecast, Array]:
+        """Return the forecast, with no states yet, and each row's effect from fits without it."""
+        panel = self.panel
+        y = panel.observed(row_y)
+        common_unit = float(np.abs(y).mean()) or 1.0
+        backtest = Backtest.of(panel, y, self.clock.horizon)
+        best = self._best_candidate(backtest, common_unit)
+        _, scaling, blank, season_length, rates, effects = best
+        row_effects = np.zeros(len(row_y))
+        if self.effects_fitter is not None:
+            effects, row_effects = self._with_sharp_effects(self.effects_fitter, best, row_y)
+            rates, _ = backtest.best_rates(blank, panel.observed(row_effects), season_length, rates)
+
+        values = blank.scaled(panel.series, y) - panel.observed(row_effects)
+        max_horizon = max(self.clock.horizon, int(_CALIBRATED_SHARE * self.usual_length))
+        backtest = Backtest.of(panel, y, max_horizon)
+        errors = backtest.run(blank, values, backtest.decomposed(values, season_length), rates)
+        is_skewed = bool(blank.is_intermittent.mean() > 0.5)
+        forecast = OutputForecast(
+            scaling=scaling,
+            common_unit=common_unit,
+            rates=rates,
+            prior=SeriesPrior.learn(panel, values, season_length),
+            effects=effects,
+            errors=ErrorModel.calibrate(errors, rates, self.usual_length, is_skewed=is_skewed),
+            states=States(np.empty((0, N_COLUMNS)), np.empty((0, season_length))),
+        )
+        return forecast, row_effects
+
+    def _best_candidate(self, backtest: Backtest, common_unit: float) -> _Candidate:
+        """Choose the season under the first scaling, and then the scaling."""
+        lengths = [m for m in self.clock.season_lengths if _MIN_SEASONS * m <= self.usual_length]
+        first_scaling, *other_scalings = self._scalings(backtest.y)
+        candidates = [
+            self._candidate(backtest, first_scaling, common_unit, length, Rates())
+            for length in lengths or [1]
+        ]
+        best = _simplest_good(candidates)
+        others = [
+            self._candidate(backtest, scaling, common_unit, best.season_length, best.rates)
+            for scaling in other_scalings
+        ]
+        return _simplest_good([best, *others])
+
+    def _scalings(self, y: Array) -> list[Scaling]:
+        if self.effects_fitter is None:
+            return ["absolute"]
+        scalings: list[Scaling] = ["relative"]
+        if (self.panel.series_means(y <= 0) == 0).any():
+            scalings.insert(0, "log")
+        return [*scalings, "absolute"] if self.panel.n_series > 1 else scalings
+
+    def _candidate(
+        self, backtest: Backtest, scaling: Scaling, common_unit: float, length: int, rates: Rates
+    ) -> _Candidate:
+        """Return the best rates for this scaling and season, with linear effects if they help."""
+        blank = States.blank(self.panel, backtest.y, scaling, common_unit)
+        rates, loss = backtest.best_rates(blank, 0.0, length, rates)
+        best = _Candidate(loss, scaling, blank, length, rates, NO_EFFECTS)
+        fitter = self.effects_fitter
+        # Without their effects the series seemed to need faster rates, so the fit is repeated.
+        for _ in range(0 if fitter is None else 2):
+            assert fitter is not None
+            effects = fitter.linear_effects(blank, backtest.y, best.rates, length)
+            if len(effects.coef) == 0:
+                break
+            observed = self.panel.observed(effects(fitter.X, fitter.times))
+            rates, loss = backtest.best_rates(blank, observed, length, best.rates)
+            if loss < best.loss:
+                best = best._replace(loss=loss, rates=rates, effects=effects)
+        return best
+
+    def _with_sharp_effects(
+        self, fitter: EffectsFitter, candidate: _Candidate, row_y: Array
+    ) -> tuple[Effects, Array]:
+        """Return the effects with special days and cells, and each row's held-out effect."""
+        panel = self.panel
+        _, _, blank, season_length, rates, linear_effects = candidate
+        linear = linear_effects(fitter.X, fitter.times)
+        scaled = blank.scaled(panel.series, panel.observed(row_y))
+        sharp = np.zeros(len(row_y))
+        for _ in range(2):
+            values = scaled - panel.observed(linear + sharp)
+            decomposition = SeriesPrior.learn(panel, values, season_length).decompose(panel, values)
+            _, history = blank.started(decomposition, rates).smoothed(panel, values, rates)
+            effects, sharp = fitter.with_sharp_effects(linear_effects, blank, row_y, history, sharp)
+            if sharp.var() <= _SHARE_FOR_SECOND_ROUND * history.errors[panel.positions > 0].var():
+                break
+        return effects, linear + sharp
 
 
-def choose_forecast(backtester: Backtester, time_input: int | None) -> ForecastBacktest | None:
-    """Return the best forecast, or None if there is no time column, or too few dates or seconds.
-
-    `time_input` is the position of the input column that the user named as the time, if any.
-    """
-    column = _time_column(backtester, time_input)
-    if column is None or not backtester.has_time_for("forecasts"):
-        return None
-    times = backtester.rows.X[:, column]
-    is_dated = is_in_range(times, main_time_range(times))
-    first_time = times[is_dated].min()
-    cutoffs = time_cutoffs(times[is_dated], _CUTOFF_QUANTILES)
-    cutoffs = cutoffs[cutoffs > first_time]
-    if len(cutoffs) == 0:
-        return None
-    encoding = backtester.fitter.encoding
-    shortest = _flat_forecast(encoding, column, first_time, cutoffs[0])
-    seasonalities = _seasonalities(encoding, column, may_be_seasonal=shortest.spans_a_year)
-
-    def backtest(cutoff: float) -> tuple[EncodedRows, Array]:
-        """Return the later rows, and their terms as seasonalities × 4 × n × P."""
-        later_rows = backtester.test_rows(is_dated & (times > cutoff))
-        model = backtester.refit(is_dated & (times <= cutoff))
-        flat = _flat_forecast(encoding, column, first_time, cutoff)
-        terms = [kind.apply(flat).terms(model, later_rows.X) for kind in seasonalities]
-        return later_rows, np.array(terms)
-
-    rows_by_cutoff, terms_by_cutoff = zip(*map_in_threads(backtest, cutoffs), strict=True)
-    rows = reduce(add, rows_by_cutoff)
-    all_terms = [ForecastTerms(*terms) for terms in np.concatenate(terms_by_cutoff, axis=2)]
-    flat = _flat_forecast(encoding, column, *enclosing_range(times[is_dated]))
-    candidates = [
-        (replace(kind.apply(flat), trend=trend, persistence=persistence), terms)
-        for kind, terms in zip(seasonalities, all_terms, strict=True)
-        for trend, persistence in product(_SHARES, _SHARES)
-    ]
-
-    def backtest_loss(candidate: tuple[Forecast, ForecastTerms]) -> float:
-        forecast, terms = candidate
-        losses = backtester.fitter.loss.value(rows.Y, forecast.combine(terms)).sum(axis=1)
-        return rows.weights @ losses * (_SEASONAL_HANDICAP if forecast.is_seasonal else 1)
-
-    best, terms = min(candidates, key=backtest_loss)
-    usual_departure = np.quantile(np.abs(best.departure(terms)), _JUMP_QUANTILE, axis=0)
-    best = replace(best, jump=np.maximum(_JUMP_FACTOR * usual_departure, _noise(backtester)))
-    cutoff_of_row = np.repeat(cutoffs, [len(later_rows) for later_rows in rows_by_cutoff])
-    return ForecastBacktest(best, rows, best.combine(terms), cutoff_of_row)
-
-
-def _time_column(backtester: Backtester, time_input: int | None) -> int | None:
-    """Return the "time" code of this input, or else of the date with the shortest length scale."""
-    if len(backtester.rows) < MIN_ROWS:
-        return None
-    encoding = backtester.fitter.encoding
-    length_scales = backtester.ensemble.kernel.length_scales
-    preferences = {}
-    for column in encoding.columns_of_part("time"):
-        position, _ = encoding.sources[column]
-        if (position, "") in encoding.sources:
-            standardised_column = encoding.sources.index((position, ""))
-            preferences[column] = position != time_input, length_scales[standardised_column]
-    return min(preferences, key=preferences.__getitem__, default=None)
-
-
-def _seasonalities(
-    encoding: CodedEncoding, column: int, *, may_be_seasonal: bool
-) -> list[_Seasonality]:
-    """Return the kinds to try for the time in this encoded column, the least seasonal first."""
-    position, _ = encoding.sources[column]
-    kinds = []
-    if (position, ":day of year") in encoding.sources:
-        day_of_year = encoding.sources.index((position, ":day of year"))
-        kinds.append(_Seasonality(is_seasonal=False, day_of_year=day_of_year))
-    kinds.append(_Seasonality(is_seasonal=False, day_of_year=None))
-    if may_be_seasonal:
-        kinds.append(_Seasonality(is_seasonal=True, day_of_year=None))
-    return kinds
-
-
-def _flat_forecast(encoding: CodedEncoding, column: int, first: float, last: float) -> Forecast:
-    """Return a forecast without drift, for a model that saw these times in this encoded column."""
-    position, _ = encoding.sources[column]
-    source = encoding.columns[position]
-    assert isinstance(source, DateColumn | NumericColumn)
-    standardise = source.time_scaler if isinstance(source, DateColumn) else source.scaler
-    assert standardise is not None
-    times = np.linspace(first, last, _N_TIME_KNOTS)
-    return Forecast((column, encoding.sources.index((position, ""))), times, standardise(times))
-
-
-def _noise(backtester: Backtester) -> Array:
-    """Return the standard error (P) of a score that is estimated from four rows."""
-    ensemble = backtester.ensemble
-    loss = backtester.fitter.loss
-    gradients, hessians = loss.newton_derivatives(ensemble.held_out.Y, ensemble.held_out_scores)
-    return np.sqrt(np.square(gradients).mean(axis=0)) / (2 * hessians.mean(axis=0) + 1e-12)
+def _simplest_good(candidates: list[_Candidate]) -> _Candidate:
+    """Return the first candidate whose loss is nearly the least."""
+    least = min(candidate.loss for candidate in candidates)
+    return next(each for each in candidates if each.loss <= (1 + _MIN_GAIN) * least)

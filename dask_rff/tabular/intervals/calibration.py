@@ -10,8 +10,6 @@ ratios are the *multiples*.
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
-import scipy.optimize
 
 from dask_rff.features.nystrom import NystromFeatures
 from dask_rff.fit.losses import Tweedie
@@ -21,7 +19,8 @@ from dask_rff.numerics.splitter import Splitter
 from dask_rff.numerics.targets import Targets
 from dask_rff.tabular.backtests import UnseenCategoryBacktest
 from dask_rff.tabular.ensemble import Ensemble
-from dask_rff.tabular.forecasts.selection import ForecastBacktest
+from dask_rff.tabular.forecasts.compiled import MEAN_ERROR, UNIT, WEIGHT
+from dask_rff.tabular.forecasts.predictor import SeriesForecast
 from dask_rff.tabular.intervals.predictor import (
     ConformalMultiples,
     ExtrapolationCalibration,
@@ -57,12 +56,6 @@ _WEIGHT_CAP_QUANTILE = 0.95
 _RESIDUAL_CAP_QUANTILE = 0.99
 # The least scale, as a share of the mean one. It keeps the log link from chasing zeros.
 _MIN_RELATIVE_SCALE = 0.01
-# Drift is measured on up to three backtests, and Student's t with 3 degrees of freedom has variance
-# 3.
-_DRIFT_VARIANCE_FACTOR = 3.0
-# A random walk is estimated from the residuals' medians in this many periods, at lags 1 and 4.
-_N_PERIODS = 32
-_LONG_LAG = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +64,7 @@ class IntervalCalibrator:
 
     ensemble: Ensemble
     transform: TargetTransform
-    forecast_backtest: ForecastBacktest | None
+    forecast: SeriesForecast | None
     category_backtests: list[UnseenCategoryBacktest]
 
     def calibrate_all(self, budget: TimeBudget) -> tuple[IntervalModel, ...]:
@@ -88,8 +81,8 @@ class IntervalCalibrator:
     def _calibrate(self, output: int, n_rows: int, n_landmarks: int) -> IntervalModel:
         model = self._for_exchangeable_rows(output, n_rows, n_landmarks)
         extrapolations: list[ExtrapolationCalibration] = []
-        if self.forecast_backtest is not None:
-            extrapolations.append(self._for_future_dates(model, self.forecast_backtest))
+        if self.forecast is not None and self.forecast.is_shared:
+            extrapolations.append(self._for_future_dates(model, self.forecast))
         for backtest in self.category_backtests:
             extrapolations.append(self._for_unseen_categories(model, backtest))
         return replace(model, extrapolations=tuple(extrapolations))
@@ -140,33 +133,26 @@ class IntervalCalibrator:
         return UnseenCategoryCalibration(column, known_codes, multiples)
 
     def _for_future_dates(
-        self, model: IntervalModel, backtest: ForecastBacktest
+        self, model: IntervalModel, forecast: SeriesForecast
     ) -> FutureDateCalibration:
-        """Fit the growth of the squared scale as a quadratic in the horizon, with no term < 0."""
-        forecast, rows, scores, cutoffs = backtest
-        predictions, residuals = self._predictions_and_residuals(rows, scores, model.output)
-        scales = model.residual_scales(rows.X, predictions)
-        horizons = forecast.times_of(rows.X) - cutoffs
-
-        squares = np.minimum(residuals**2, np.quantile(residuals**2, _RESIDUAL_CAP_QUANTILE))
-        # For a normal residual, the squared mean absolute value is 2/π of the mean square.
-        excess = squares * 2 / np.pi - scales**2
-        powers = np.vander(horizons / horizons.max(), 3, increasing=True)
-        unit = np.abs(excess).max() or 1.0
-        coefficients = unit * scipy.optimize.nnls(powers, excess / unit)[0]
-        normalised = residuals / np.sqrt(scales**2 + powers @ coefficients)
-        # A few backtests cannot show which way the future will drift, so both signs count.
-        multiples = ConformalMultiples.calibrate(
-            np.r_[normalised, -normalised], np.tile(rows.weights, 2)
+        """Add the error of a shared state to the usual one, as a quadratic in the time ahead."""
+        output = forecast.outputs[model.output]
+        [state] = output.states.table
+        state_error = state[MEAN_ERROR] * state[UNIT]
+        rows = self.ensemble.held_out
+        predictions, residuals = self._predictions_and_residuals(
+            rows, self.ensemble.held_out_scores, model.output
         )
-
-        inflated = coefficients * [1, _DRIFT_VARIANCE_FACTOR, _DRIFT_VARIANCE_FACTOR]
-        growth = inflated / horizons.max() ** np.arange(3)
-        longest = cutoffs == cutoffs.min()
-        growth[1] = max(growth[1], _random_walk_variance(horizons[longest], residuals[longest]))
-        last_time = float(forecast.times[-1])
-        time_column, _ = forecast.columns
-        return FutureDateCalibration(time_column, last_time, tuple(growth.tolist()), multiples)
+        if forecast.has_log_link:
+            state_error *= predictions.mean()
+        growth = state_error**2 * output.errors.growth
+        # A period's mean has the noise of its rows, which the usual scale already counts.
+        noise = np.mean(np.abs(residuals)) ** 2 * rows.weights.mean() / state[WEIGHT]
+        growth[0] = max(growth[0] - noise, 0)
+        growth /= forecast.clock.period_length ** np.arange(3)
+        return FutureDateCalibration(
+            forecast.time_column, forecast.last_time, tuple(growth.tolist()), model.multiples
+        )
 
 
 def calibration_rows(n_held_out: int, max_rows: int = _MAX_ROWS) -> Array:
@@ -205,16 +191,3 @@ def _fit_scale_model(
     intercept = fit.coef[:, -1] + np.log(mean_scale)
     model = Predictor.of(None, feature_map, coef, intercept, loss, Targets(labels=False), "float64")
     return model, scales
-
-
-def _random_walk_variance(times: Array, residuals: Array) -> float:
-    """Return the variance that the residuals' level gains in a unit of time, as a random walk.
-
-    A backtest may have ended near its forecast by luck, but it has many short steps. The
-    difference of the variogram at two lags removes the noise of the periods' medians.
-    """
-    period_length = times.max() / _N_PERIODS
-    period_of_row = np.minimum(times // period_length, _N_PERIODS - 1)
-    levels = pd.Series(residuals).groupby(period_of_row).median().reindex(range(_N_PERIODS))
-    gain = levels.diff(_LONG_LAG).var() - levels.diff(1).var()
-    return float(np.fmax(gain / ((_LONG_LAG - 1) * period_length), 0))

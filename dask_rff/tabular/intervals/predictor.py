@@ -4,6 +4,7 @@ A small model predicts the *scale* of each row's residual. An interval reaches a
 scale to each side, and the multiples leave (1 - coverage) / 2 of the held-out rows in each tail
 (Vovk, Gammerman and Shafer 2005). Rows with an unseen category or a future date are not
 exchangeable with those rows, so they have calibrations of their own. See `calibration.py`.
+The later rows of a series get its own, from `forecasts/error_model.py`.
 """
 
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from dask_rff.fit.predictor import Predictor
+from dask_rff.tabular.forecasts.predictor import SeriesForecast
+from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
@@ -26,7 +29,7 @@ _ROWS_PER_MASS = 150
 _MAX_MASS_BINS = 32
 _MIN_ROWS_FOR_MASSES = 10
 # When later rows arrive, the forecast weighs as much as this many of them. A heuristic.
-FORECAST_PRIOR_ROWS = 5
+_FORECAST_PRIOR_ROWS = 5
 # This quantile of a batch's dates stands for its end, so that one stray date does not.
 _BATCH_END_QUANTILE = 0.98
 # Rounding may move a coverage by the first of these, and an encoded number by the second.
@@ -181,7 +184,7 @@ class FutureDateCalibration:
             return self
         batch_end = np.quantile(times[is_future], _BATCH_END_QUANTILE, method="lower")
         weight = weights[is_future].sum()
-        share = weight / (weight + FORECAST_PRIOR_ROWS)
+        share = weight / (weight + _FORECAST_PRIOR_ROWS)
         return replace(self, last_time=float(self.last_time + share * (batch_end - self.last_time)))
 
     def scales(self, X: Array, usual_scales: Array) -> Array:
@@ -284,6 +287,7 @@ def predict_intervals(
     """Return the bounds for encoded rows: n×2, or n×P×2 if y had columns."""
     predictions = predictor.outputs(X)
     by_output = [m.predict_interval(X, predictions[:, m.output], coverage) for m in models]
+    _replace_for_series(by_output, models, predictor, X, (1 + coverage * np.array([-1, 1])) / 2)
     return by_output[0] if predictor.targets.flat else np.stack(by_output, axis=1)
 
 
@@ -293,7 +297,27 @@ def predict_quantiles(
     """Return the quantiles for encoded rows: n × levels, or n×P×levels if y had columns."""
     predictions = predictor.outputs(X)
     by_output = [m.predict_quantiles(X, predictions[:, m.output], levels) for m in models]
+    _replace_for_series(by_output, models, predictor, X, levels)
     return by_output[0] if predictor.targets.flat else np.stack(by_output, axis=1)
+
+
+def _replace_for_series(
+    by_output: list[Array],
+    models: tuple[IntervalModel, ...],
+    predictor: Predictor,
+    X: Array,
+    levels: Array,
+) -> None:
+    """Give the rows that a series' state forecasts that series' own quantiles, in place."""
+    forecast = predictor.forecast if isinstance(predictor, TabularPredictor) else None
+    if not isinstance(forecast, SeriesForecast):
+        return
+    has_state = forecast.has_series_state(X)
+    if has_state.any():
+        for quantiles, model in zip(by_output, models, strict=True):
+            quantiles[has_state] = forecast.quantiles(X[has_state], model.output, levels).clip(
+                *model.bounds
+            )
 
 
 def scale_model_inputs(X: Array, predictions: Array, factors: Array, knots: Array) -> Array:

@@ -58,10 +58,7 @@ class RowScorer:
     projection: Projection
 
     def inputs(self, X: Array) -> LayerInputs:
-        """Return what layers know of encoded rows, with future ones at their reference dates."""
-        forecast = self.predictor.forecast
-        if forecast is not None and forecast.is_future(X).any():
-            X = forecast.at_reference_dates(X)
+        """Return what layers know of encoded rows."""
         return LayerInputs(self.predictor.cells.axes(X), self.projection(X))
 
     def scores(self, X: Array, binned: Array | None = None) -> Array:
