@@ -235,7 +235,7 @@ def test_a_date_gives_its_time_weekday_and_hour():
         TIMES.dt.strftime("%Y/%m/%d %H:%M"),
         TIMES.dt.strftime("%Y-%m-%dT%H:%M:%SZ"),
         TIMES.dt.strftime("%Y-%m-%d %H:%M:%S UTC"),
-        TIMES.dt.tz_localize("UTC").dt.tz_convert("Asia/Kolkata"),
+        TIMES.dt.tz_localize("Asia/Kolkata"),
         TIMES.dt.tz_localize("UTC").dt.tz_convert("America/New_York").astype(str),
     ],
     ids=lambda times: f"{times.dtype} {times[0]}",

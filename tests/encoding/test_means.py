@@ -132,10 +132,11 @@ def test_means_follow_the_weights_in_any_unit(unit):
     assert_allclose(model.features_.transform(table)[:, -1], z / np.sqrt(1 + (z / 3) ** 2))
 
 
-def test_dates_have_means_by_their_day_in_utc(tmp_path):
+def test_dates_have_means_by_their_local_day(tmp_path):
     rng = np.random.default_rng(0)
     times = pd.Series(pd.to_datetime(rng.integers(-10 * 24, 10 * 24, 400), unit="h", utc=True))
-    table, y = pd.DataFrame({"t": times.dt.tz_convert("Asia/Tokyo")}), pd.Series(rng.random(400))
+    times = times.dt.tz_convert("Asia/Tokyo")
+    table, y = pd.DataFrame({"t": times}), pd.Series(rng.random(400))
     save(encoder().fit(table, y), tmp_path)
     fitted = load(tmp_path)
     assert fitted.get_feature_names_out()[-1] == "t:mean"

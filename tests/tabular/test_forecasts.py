@@ -126,9 +126,7 @@ def test_dates_that_thin_out_are_no_strays():
     days = np.r_[np.arange(970) // 10, np.arange(120, 720, 20)]
     table = pd.DataFrame({"day": pd.Timestamp("2020") + pd.to_timedelta(days, "D")})
     mean = np.sin(days / 100)
-    model = AutoKernelRegressor(60).fit(
-        table, mean + np.random.default_rng(0).normal(0, 0.05, 1000)
-    )
+    model = AutoKernelRegressor().fit(table, mean + np.random.default_rng(0).normal(0, 0.05, 1000))
     assert rms(model.predict(table[970:]) - mean[970:]) < 0.1
 
 

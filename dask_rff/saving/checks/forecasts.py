@@ -26,7 +26,7 @@ from dask_rff.tabular.forecasts.predictor import (
     SeriesForecast,
 )
 from dask_rff.tabular.forecasts.smoothing import Rates, States
-from dask_rff.tabular.forecasts.special_days import N_CALENDAR_DAYS
+from dask_rff.tabular.forecasts.special_days import TABLE_SHAPE
 from dask_rff.tabular.predictor import TabularPredictor
 
 
@@ -65,8 +65,11 @@ def _effects(effects: Effects) -> None:
     require_array(
         "the coefficients of effects", effects.coef, (n_columns + 2 * effects.n_harmonics,)
     )
-    require((effects.by_day is None) == (effects.day_column is None), "special days lack a column")
-    require_optional_array("the effects of special days", effects.by_day, (N_CALENDAR_DAYS,))
+    if effects.series_keys is not None or effects.series_coef is not None:
+        [n_series] = require_array("the keys of effects", effects.series_keys, (None,), "iu")
+        _, n_waves = require_array("the series' effects", effects.series_coef, (n_series, None))
+        require(n_series and n_waves <= 2 * effects.n_harmonics, "the series' effects do not match")
+    require_optional_array("the effects of special days", effects.special_days, TABLE_SHAPE)
     require(effects.cells is None or effects.cells.n_outputs == 1, "effects have several outputs")
 
 
@@ -120,7 +123,6 @@ def check_forecast(
     require(forecast.is_shared or n_scores == n_outputs, "a classifier has series")
     columns = [forecast.time_column, *(forecast.key_columns or ())]
     for output in forecast.outputs:
-        columns.append(output.effects.day_column or 0)
         if output.effects.cells is not None:
             columns += [axis.column for axis in output.effects.cells.axes.axes]
     require_positions("a column of a forecast", columns, width)

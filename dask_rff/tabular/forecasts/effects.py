@@ -12,7 +12,6 @@ import numpy as np
 
 from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.fit.losses import Huber, Loss
-from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.tabular.blending import blend
 from dask_rff.tabular.cells.axes import Axes, ColumnRoles
 from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, boost
@@ -24,8 +23,9 @@ from dask_rff.tabular.forecasts.compiled import UNIT
 from dask_rff.tabular.forecasts.decomposition import SeriesPrior
 from dask_rff.tabular.forecasts.panel import Panel
 from dask_rff.tabular.forecasts.predictor import NO_EFFECTS, Effects
+from dask_rff.tabular.forecasts.regression import validated_ridge
 from dask_rff.tabular.forecasts.smoothing import NO_CLIP, History, Rates, States
-from dask_rff.tabular.forecasts.special_days import special_days
+from dask_rff.tabular.forecasts.special_days import effects_at, fit_special_days
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.split import Split
 from dask_rff.tabular.time_budget import TimeBudget
@@ -33,15 +33,13 @@ from dask_rff.utils.arrays import Array
 
 # The time of year has this many harmonics.
 _N_HARMONICS = 6
+_N_SERIES_HARMONICS = 2
 # Each linear column is smoothed by itself, so a wider table leaves the others to the trees.
 _MAX_LINEAR_COLUMNS = 60
-# The ridge penalties that are tried, for columns whose errors have a mean square of 1 or less.
-_PENALTIES = 10.0 ** np.arange(-6, 1)
 # A larger error than this many of its series' mean gets less weight, as by Huber's loss.
 _HUBER_LIMIT = 2.0
 # Every fold is held out once, so that each row has an effect that never saw its period.
 _N_FOLDS = 4
-_N_RUNS = 20
 _PARAMS = BoostingParams(
     learning_rate=0.15, max_rounds=200, depth=5, max_proposals=4, max_cells=MAX_CELLS // 16
 )
@@ -67,6 +65,11 @@ class EffectsFitter:
     def times(self) -> Array:
         return self.X[:, self.time_column]
 
+    def values_of(self, effects: Effects) -> Array:
+        """Return the effect of each row."""
+        keys = self.panel.keys[self.panel.series[self.panel.observation_of_row]]
+        return effects(self.X, self.times, keys)
+
     def linear_effects(self, blank: States, y: Array, rates: Rates, season_length: int) -> Effects:
         """Return the ridge regression with smoothed errors, or no effect if it does not help."""
         panel = self.panel
@@ -89,8 +92,17 @@ class EffectsFitter:
         mean_errors = _floored(panel.series_means(np.abs(response), is_used))[panel.series]
         limits = _HUBER_LIMIT * mean_errors
         weights = limits / np.maximum(np.abs(response), limits) / mean_errors**2
-        coef = _ridge_by_period(Z, response, weights / weights.sum(), panel.periods)
-        return NO_EFFECTS if coef is None else replace(effects, coef=coef)
+        weights /= weights.sum()
+        common = validated_ridge(Z, response, weights, panel.periods, np.zeros(len(panel), int))
+        [coef] = np.zeros((1, Z.shape[1])) if common is None else common
+        effects = replace(effects, coef=coef)
+        if n_harmonics and panel.n_series > 1:
+            # The first harmonics also differ between series, as the seasons do between places.
+            waves = Z[:, len(effects.columns) :][:, : 2 * _N_SERIES_HARMONICS]
+            own = validated_ridge(waves, response - Z @ coef, weights, panel.periods, panel.series)
+            if own is not None:
+                return replace(effects, series_keys=panel.keys, series_coef=own)
+        return NO_EFFECTS if common is None else effects
 
     def with_sharp_effects(
         self, linear: Effects, blank: States, y: Array, history: History, earlier: Array
@@ -115,13 +127,10 @@ class EffectsFitter:
 
         effects = linear
         targets = errors + earlier
-        day_column = self._calendar_day_column()
-        if day_column is not None:
-            days = self.X[:, day_column].astype(int)
-            years = self.times.astype("datetime64[s]").astype("datetime64[Y]")
-            by_day, held_out = special_days(days, years, targets, weights)
-            effects = replace(effects, day_column=day_column, by_day=by_day)
-            targets = targets - by_day[days]
+        if self._has_years and self.clock.period_length <= DAY:
+            special_days, held_out = fit_special_days(self.times, targets, weights)
+            effects = replace(effects, special_days=special_days)
+            targets = targets - effects_at(special_days, self.times)
 
         # Categories are ordered by the size of their series, which no held-out error can affect.
         sizes = np.log(blank.table[series, UNIT])[:, None]
@@ -138,17 +147,6 @@ class EffectsFitter:
             Split.of("time", rows), axes, loss, params, self.seed
         )
         return replace(effects, cells=cells), held_out + from_cells
-
-    def _calendar_day_column(self) -> int | None:
-        """Return the time's code of that name, if periods are days or shorter and years recur."""
-        position, _ = self.encoding.sources[self.time_column]
-        source = position, ":calendar day"
-        is_usable = self._has_years and self.clock.period_length <= DAY
-        return (
-            self.encoding.sources.index(source)
-            if is_usable and source in self.encoding.sources
-            else None
-        )
 
     @property
     def _has_years(self) -> bool:
@@ -222,31 +220,3 @@ def _floored(mean_errors: Array) -> Array:
     """Raise the smallest mean errors, so that a nearly constant series does not get all weight."""
     positive = mean_errors[mean_errors > 0]
     return np.maximum(mean_errors, np.median(positive) / 3 if len(positive) else 1.0)
-
-
-def _ridge_by_period(Z: Array, y: Array, weights: Array, periods: Array) -> Array | None:
-    """Return the coefficients at the penalty that is best for held-out periods, if they help."""
-    _, period_numbers = np.unique(periods, return_inverse=True)
-    # Neighbouring periods err alike, so a fold holds out runs of them.
-    n_periods = period_numbers.max() + 1
-    folds = period_numbers * min(_N_RUNS, n_periods) // n_periods % _N_FOLDS
-    weighted_Z = Z * weights[:, None]
-    cross_products = [weighted_Z[folds == k].T @ Z[folds == k] for k in range(_N_FOLDS)]
-    right_sides = [weighted_Z[folds == k].T @ y[folds == k] for k in range(_N_FOLDS)]
-    S = np.sum(cross_products, axis=0)
-    G = np.sum(right_sides, axis=0)
-    identity = np.eye(len(S)) * max(S.diagonal().max(), 1e-12)
-
-    def held_out_losses(penalty: float) -> Array:
-        coef = [
-            np.linalg.solve(S - fold_S + penalty * identity, G - fold_G)
-            for fold_S, fold_G in zip(cross_products, right_sides, strict=True)
-        ]
-        return np.square(y - (Z @ np.transpose(coef))[np.arange(len(y)), folds])
-
-    penalty = min(_PENALTIES, key=lambda penalty: weights @ held_out_losses(penalty))
-    # The series of one period err together, so each period counts once.
-    by_period = [
-        np.bincount(period_numbers, weights * losses) for losses in (y**2, held_out_losses(penalty))
-    ]
-    return np.linalg.solve(S + penalty * identity, G) if is_improvement(*by_period) else None

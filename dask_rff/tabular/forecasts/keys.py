@@ -47,6 +47,14 @@ def series_keys(codes: Array) -> Array:
     return keys.view(np.int64)
 
 
+def positions_among(known_keys: Array, keys: Array) -> Array:
+    """Return each key's position among ascending ones, or -1 if it is not there."""
+    if len(known_keys) == 0:
+        return np.full(len(keys), -1)
+    positions = known_keys.searchsorted(keys).clip(max=len(known_keys) - 1)
+    return np.where(known_keys[positions] == keys, positions, -1)
+
+
 def find_series(
     encoding: CodedEncoding, X: Matrix, n_rows: int, time_input: int | None
 ) -> SeriesColumns | None:

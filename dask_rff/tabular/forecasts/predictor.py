@@ -23,9 +23,10 @@ from dask_rff.tabular.forecasts.clock import YEAR, Clock
 from dask_rff.tabular.forecasts.compiled import MEAN_ERROR, PERIOD
 from dask_rff.tabular.forecasts.decomposition import SeriesPrior
 from dask_rff.tabular.forecasts.error_model import ErrorModel
-from dask_rff.tabular.forecasts.keys import series_keys
+from dask_rff.tabular.forecasts.keys import positions_among, series_keys
 from dask_rff.tabular.forecasts.panel import Panel
 from dask_rff.tabular.forecasts.smoothing import Rates, Scaling, States, without_single_values
+from dask_rff.tabular.forecasts.special_days import effects_at
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
@@ -36,28 +37,36 @@ Scorer: TypeAlias = Callable[[Array], Array]
 _MIN_RELATIVE_MEAN = 1e-4
 
 
-@saved_as("forecast_effects", "columns n_harmonics coef day_column by_day cells")
+@saved_as("forecast_effects", "columns n_harmonics coef series_keys series_coef special_days cells")
 @dataclass(frozen=True, eq=False)
 class Effects:
     """What the other columns and the calendar add to a series' scaled value."""
 
-    # The linear part has these encoded columns, and then this many yearly cosines and sines.
+    # The linear part has these encoded columns, and then this many pairs of yearly waves.
     columns: Array
     n_harmonics: int
     coef: Array
-    # The encoded column of the calendar day, and each such day's effect.
-    day_column: int | None = None
-    by_day: Array | None = None
+    # The ascending keys of some series, and what each adds to the first harmonics' coefficients.
+    series_keys: Array | None = None
+    series_coef: Array | None = None
+    # The table of `special_days.py`.
+    special_days: Array | None = None
     cells: Cells | None = None
 
     def design_matrix(self, X: Array, times: Array) -> Array:
         angles = np.outer(2 * np.pi * times / YEAR, np.arange(1, self.n_harmonics + 1))
-        return np.hstack([X[:, self.columns], np.cos(angles), np.sin(angles)])
+        waves = np.stack([np.cos(angles), np.sin(angles)], axis=2)
+        return np.hstack([X[:, self.columns], waves.reshape(len(X), 2 * self.n_harmonics)])
 
-    def __call__(self, X: Array, times: Array) -> Array:
-        effects = self.design_matrix(X, times) @ self.coef
-        if self.by_day is not None:
-            effects += self.by_day.take(X[:, self.day_column].astype(int), mode="clip")
+    def __call__(self, X: Array, times: Array, keys: Array) -> Array:
+        design = self.design_matrix(X, times)
+        effects = design @ self.coef
+        if self.series_keys is not None and self.series_coef is not None:
+            series = positions_among(self.series_keys, keys)
+            waves = design[:, len(self.columns) :][:, : self.series_coef.shape[1]]
+            effects += np.vecdot(waves, self.series_coef[series]) * (series >= 0)
+        if self.special_days is not None:
+            effects += effects_at(self.special_days, times)
         if self.cells is not None:
             effects += self.cells(X)[:, 0]
         return effects
@@ -166,7 +175,7 @@ class SeriesForecast:
         if self.is_shared:
             return np.zeros(len(X), bool)
         times = self.times_of(X)
-        series = self._series_of(self.keys_of(X))
+        series = positions_among(self.keys, self.keys_of(X))
         is_later = self.clock.periods(times) > self.fitted_until[series]
         return (series >= 0) & is_later & (times != MISSING_CODE)
 
@@ -213,12 +222,13 @@ class SeriesForecast:
     def series_rows(self, X: Array, Y: Array, weights: Array) -> SeriesRows:
         """Reduce encoded rows, and the values (n×P) that states are to follow."""
         times = self.times_of(X)
-        effects = np.transpose([output.effects(X, times) for output in self.outputs])
-        return SeriesRows(self.keys_of(X), self.clock.periods(times), weights, Y, effects)
+        keys = self.keys_of(X)
+        effects = np.transpose([output.effects(X, times, keys) for output in self.outputs])
+        return SeriesRows(keys, self.clock.periods(times), weights, Y, effects)
 
     def advance(self, rows: SeriesRows) -> Advance | None:
         """Move the states of the rows' series on. Rows from before a state's period are ignored."""
-        series = self._series_of(rows.keys)
+        series = positions_among(self.keys, rows.keys)
         is_used = series < 0
         known = ~is_used
         states = self.outputs[0].states
@@ -227,7 +237,7 @@ class SeriesForecast:
             return None
         keys, periods, weights, Y, effects = (array[is_used] for array in rows)
         panel = Panel.of(keys, periods, weights)
-        known_series = self._series_of(panel.keys)
+        known_series = positions_among(self.keys, panel.keys)
         new_states = [
             output.states_after(panel, panel.observed(y), panel.observed(effect), known_series)
             for output, y, effect in zip(self.outputs, Y.T, effects.T, strict=True)
@@ -252,19 +262,15 @@ class SeriesForecast:
             fitted_until[keys.searchsorted(self.keys)] = self.fitted_until
         return replace(self, keys=keys, fitted_until=fitted_until, outputs=tuple(outputs))
 
-    def _series_of(self, keys: Array) -> Array:
-        """Return the number of each key's series, or -1 if it is unknown."""
-        if len(self.keys) == 0:
-            return np.full(len(keys), -1)
-        positions = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[positions] == keys, positions, -1)
-
     def _scaled_forecasts(self, X: Array, model: OutputForecast) -> tuple[Array, Array, Array]:
         """Return the rows' series, their periods, and their forecasts in the series' scales."""
         times = self.times_of(X)
-        series = self._series_of(self.keys_of(X))
+        keys = self.keys_of(X)
+        series = positions_among(self.keys, keys)
         periods = self.clock.periods(times)
-        centres = model.states.forecast(series, periods, model.rates) + model.effects(X, times)
+        centres = model.states.forecast(series, periods, model.rates) + model.effects(
+            X, times, keys
+        )
         return series, periods, centres
 
     def _predictions(self, X: Array) -> Array:

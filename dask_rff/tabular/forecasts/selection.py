@@ -119,7 +119,7 @@ class OutputSelector:
             effects = fitter.linear_effects(blank, backtest.y, best.rates, length)
             if len(effects.coef) == 0:
                 break
-            observed = self.panel.observed(effects(fitter.X, fitter.times))
+            observed = self.panel.observed(fitter.values_of(effects))
             rates, loss = backtest.best_rates(blank, observed, length, best.rates)
             if loss < best.loss:
                 best = best._replace(loss=loss, rates=rates, effects=effects)
@@ -131,7 +131,7 @@ class OutputSelector:
         """Return the effects with special days and cells, and each row's held-out effect."""
         panel = self.panel
         _, _, blank, season_length, rates, linear_effects = candidate
-        linear = linear_effects(fitter.X, fitter.times)
+        linear = fitter.values_of(linear_effects)
         scaled = blank.scaled(panel.series, panel.observed(row_y))
         sharp = np.zeros(len(row_y))
         for _ in range(2):

@@ -22,8 +22,11 @@ from dask_rff.tabular.split import Split
 from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 
-# One kernel serves all folds if its length scales lose no more than this share of their evidence.
-_MAX_LOST_SHARE = 0.25
+# One kernel serves all folds if its length scales keep this share of their informative rows, or
+# the smaller share where those are many. A rare class has none to spare.
+_MIN_KEPT_SHARE = 0.9
+_MIN_KEPT_SHARE_OF_MANY = 0.75
+_MANY_ROWS = 500
 # With fewer rows for each feature, every fold is fitted from the start.
 _MIN_ROWS_PER_FEATURE = 6
 # Under a time limit, each search may take this share of the time that is left.
@@ -74,7 +77,9 @@ class CrossValidator:
             return kernel, self._fit(kernel, training, []).scores
 
         in_no_fold = split.rows_outside([block for fold in split.folds for block in fold])
-        n_needed = (1 - _MAX_LOST_SHARE) * n_informative_rows(rows)
+        n_informative = n_informative_rows(rows)
+        kept_share = _MIN_KEPT_SHARE if n_informative < _MANY_ROWS else _MIN_KEPT_SHARE_OF_MANY
+        n_needed = kept_share * n_informative
         if len(split.folds) == 1 or n_informative_rows(rows, in_no_fold) >= n_needed:
             kernel = learnt_from(in_no_fold)
             return kernel, self.fit(kernel)

@@ -116,8 +116,8 @@ class Kernel:
 
     @classmethod
     def average(cls, kernels: Sequence[Self], rows: EncodedRows, n_components: int) -> Self:
-        """Return the kernel with the geometric means of these length scales, and new landmarks."""
-        lengths = np.exp(np.mean([np.log(kernel.lengths) for kernel in kernels], axis=0))
+        """Return the kernel whose squared distances are the mean of these, with new landmarks."""
+        lengths = np.mean([kernel.lengths**-2 for kernel in kernels], axis=0) ** -0.5
         penalty = np.exp(np.mean([np.log(kernel.initial_penalty) for kernel in kernels]))
         return cls._with_landmarks(kernels[0].column_order, lengths, penalty, rows, n_components)
 
