@@ -153,8 +153,16 @@ def add_model_settings(parser: ArgumentParser) -> None:
     """Add the flags of `fit` that choose the model and its hyperparameters."""
     add = parser.add_argument_group("model").add_argument
     add("--auto", **_SWITCH, help="encode, tune and fit with no settings")
-    add("--groups", metavar="COLUMN", help="for --auto: validate by holding out whole groups")
-    add("--time", metavar="COLUMN", help="for --auto: validate by holding out the latest rows")
+    add(
+        "--groups",
+        metavar="COLUMN",
+        help="for --auto: hold out whole groups; with --time, the series",
+    )
+    add(
+        "--time",
+        metavar="COLUMN",
+        help="for --auto: forecast by it, and backtest on the latest rows",
+    )
     add("--time-limit", type=float, metavar="S", help="for --auto: end within about S seconds")
     add("--model", choices=MODEL_KINDS, default="ridge", help="default: ridge")
     add(

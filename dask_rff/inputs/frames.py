@@ -123,6 +123,15 @@ def count_text_columns(values: RawRows | da.Array | Matrix) -> int:
     return values.shape[1] if values.dtype.kind in "OUST" else 0
 
 
+def has_date_columns(values: RawRows | da.Array | Matrix) -> bool:
+    """Return whether a raw X has a column whose type is that of dates."""
+    if isinstance(values, RawRows):
+        return any(pa.types.is_temporal(column.type) for column in values.columns)
+    return isinstance(values, FrameArray) and any(
+        dtype.kind == "M" for dtype in values.frame.dtypes
+    )
+
+
 def mask_missing_markers(frame: Frame, markers: tuple[str, ...]) -> Frame:
     """Return a frame with missing values in place of the markers, such as "-999", of a model's fit.
 

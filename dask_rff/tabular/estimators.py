@@ -57,7 +57,8 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         Each input column's share of `importance` on the sample.
     validation_ : dict
         The `metric`, its `score` on `n_rows` held-out rows, a `constant` prediction's, and the
-        `split`: "random", "groups", "time" or "given". Of several targets, each has a score.
+        `split`: "random", "groups", "time" or "given". Of several targets, each has a score. With
+        `time`, `naive` is the score of repeating the last season.
     held_out_ : pandas.DataFrame
         The `y`, `prediction` and `weight` of up to 65,536 of those rows, by their `row` number in
         X or in the given validation rows. It is not saved.
@@ -149,7 +150,7 @@ class AutoKernelRegressor(RegressorMixin, AutoModel):
         """Take new rows, and keep the settings, the intervals and what earlier rows taught.
 
         The kernel and the grids move as far as the new rows outweigh the earlier ones. The trees
-        stay. A model that is not fitted yet is fitted.
+        stay, and each series moves on to its latest row. A model that is not fitted yet is fitted.
         """
         return self._partial_fit(X, y, sample_weight)
 

@@ -26,10 +26,11 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.losses import Huber, Loss
 from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
+from dask_rff.inputs.frames import has_date_columns
 from dask_rff.tabular.backtests import Backtester
 from dask_rff.tabular.ensemble import Ensemble, EnsembleFitter
 from dask_rff.tabular.forecasts.fitting import ForecastFitter
-from dask_rff.tabular.forecasts.sources import RowSource
+from dask_rff.tabular.forecasts.sources import N_SERIES_READS, RowSource
 from dask_rff.tabular.forecasts.validation import FittedForecast, fit_forecast
 from dask_rff.tabular.held_out import HeldOutRows
 from dask_rff.tabular.importance import importance_shares
@@ -117,7 +118,9 @@ class SelfTuning:
         costs = [self._costs(job, candidate) for candidate in candidates]
         memory = max((cost.memory for cost in costs), key=lambda memory: memory.peak_bytes)
         has_layers = any(cost.has_layers for cost in costs)
-        plan = job.plan(memory, "float64", self.draws(job), reads=int(has_layers))
+        may_have_series = not job.targets.labels and has_date_columns(job.dataset.X)
+        n_reads = has_layers * (1 + N_SERIES_READS * may_have_series)
+        plan = job.plan(memory, "float64", self.draws(job), reads=n_reads)
         n_sampled = max(cost.n_sampled for cost in costs)
         n_components = self.n_components or default_n_components(n_sampled, 1, self.loss)
         layers_size = MAX_LAYER_BYTES if has_layers else None

@@ -51,6 +51,18 @@ def raw_table_models():
     return models, table[::60]
 
 
+def series_model():
+    """Return a model with a state for each series and effects of every kind, and rows for it."""
+    rng = np.random.default_rng(0)
+    days = pd.date_range("2021", periods=800, tz="Europe/Paris").repeat(2)
+    table = pd.DataFrame({"day": days, "shop": ["a", "b"] * 800, "price": rng.random(1600)})
+    waves = np.sin(np.arange(1600) / 116) * (table["shop"] == "a")
+    y = 9 + waves + table["price"] + (table["price"] > 0.8) + rng.normal(0, 0.1, 1600)
+    return {"regressor of series": rff.AutoKernelRegressor(8).fit(table[:1560], y[:1560])}, table[
+        -60:
+    ]
+
+
 def layered_model():
     """Return a model with layers of every kind, and rows for it."""
     table = layered.table(4000, seed=0)
@@ -136,9 +148,9 @@ def main(first_seed, n_cases):
     models, table = raw_table_models()
     objects = {name: (obj, samples.X[:5]) for name, obj in samples.build().items()}
     objects |= {name: (model, table) for name, model in models.items()}
-    layered_models, layered_rows = layered_model()
-    objects |= {name: (model, layered_rows) for name, model in layered_models.items()}
-    models |= layered_models
+    for more_models, rows in (layered_model(), series_model()):
+        objects |= {name: (model, rows) for name, model in more_models.items()}
+        models |= more_models
     # The models of raw tables have most of the fields, and all the compiled indices.
     names, outcomes = [*objects, *list(models) * 5], Counter()
     with tempfile.TemporaryDirectory() as folder:

@@ -19,6 +19,8 @@ _MAX_DAMPED_PERIODS = 500
 # The mean error follows about the latest 25 periods. Its first guess counts as 5.
 _MEAN_ERROR_RATE = 0.04
 _PRIOR_ERRORS = 5.0
+# At a rate of 1, a saved level would be the value of one row.
+_MAX_LEVEL_RATE = 0.95
 # One outlier counts as at most this many of its limit in the mean error.
 _MAX_ERROR_OVER_LIMIT = 2.0
 
@@ -74,7 +76,9 @@ def smooth(
             # After a long run the level has shifted, and starts again as the mean of its values.
             is_settled = is_later & (run < patience)
             since_shift = is_settled.select(state[SINCE_SHIFT] + 1.0, 1.0)
-            level_rate = alpha.at_least(1.0 / since_shift)
+            level_rate = is_later.select(
+                alpha.at_least(1.0 / since_shift).at_most(_MAX_LEVEL_RATE), 1.0
+            )
             state[LEVEL] = level + level_rate * step
             state[TREND] = trend + is_settled.select(alpha * beta * step, 0.0)
             # A run of outliers is of no one slot.

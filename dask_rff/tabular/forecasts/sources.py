@@ -31,6 +31,8 @@ from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils.arrays import Array
 
+# Those two passes each read the table.
+N_SERIES_READS = 2
 # The documented bounds on what chooses the rates: rows, and series if the table has as many.
 _MAX_ROWS = 100_000
 _MIN_SERIES = 20
