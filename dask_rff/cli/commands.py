@@ -24,7 +24,7 @@ import dask_rff as rff
 from dask_rff.cli import maps, models, results
 from dask_rff.cli.flags import given_flags, reject_flags, resolve_path
 from dask_rff.cli.reports import Report, describe
-from dask_rff.cli.sources import has_named_columns, is_saved_object, open_inputs
+from dask_rff.cli.sources import batch_option, has_named_columns, is_saved_object, open_inputs
 from dask_rff.cli.writing import check_distinct_names, write_results
 from dask_rff.engine.checkpoints.folder import check_checkpoint_path
 from dask_rff.engine.dataset import Dataset
@@ -122,10 +122,16 @@ def score(args: Namespace) -> Report:
     if not hasattr(saved, "predict_interval"):
         reject_flags(args, "coverage", context="with a model that has no intervals")
     data = open_inputs(args, model)
+    if isinstance(model, rff.NMF):
+        explained = model.score(data.X, sample_weight=data.weights, batch=data.batch)
+        return {"deviance explained" if model.loss_ == "poisson" else "R2": {"model": explained}}
     if data.y is None:
         raise ValueError("Give y, the true values, after X.")
     if not hasattr(model, "predict"):
         raise ValueError(f"The {type(saved).__name__} in {args.model} predicts no y.")
+    if hasattr(model, "prior_counts_"):
+        explained = model.score(data.X, data.y, data.weights, batch=data.batch)
+        return {"deviance explained": {"model": explained}}
     coverage = _DEFAULT_COVERAGE if args.coverage is None else args.coverage
     if not 0 < coverage < 1:
         raise ValueError(f"--coverage must be between 0 and 1, such as 0.9; got {coverage}.")
@@ -179,6 +185,7 @@ def info(args: Namespace) -> Report:
 
 def _gram_arguments(args: Namespace) -> dict[str, Any]:
     """Return the keyword arguments that the library's `gram` and `plan` have in common."""
+    reject_flags(args, "batch", context="with a summary")
     features, data = models.open_map_and_inputs(args)
     return {
         "X": data.X,
@@ -202,7 +209,7 @@ def _apply_model(args: Namespace, result: results.Result) -> Report:
     estimator = _estimator_that_offers(result, loaded, args)
 
     data = open_inputs(args, loaded.model)
-    options = given_flags(args, "coverage", "quantiles")
+    options = given_flags(args, "coverage", "quantiles") | batch_option(data)
     if args.obsm and args.write == "transform" and isinstance(estimator, rff.KernelNMF):
         # With --obsm the file's matrix is at hand, so the transform can use it as well as X.
         options["Y"] = data.y

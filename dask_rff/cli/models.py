@@ -27,7 +27,7 @@ from dask_rff.cli.flags import (
     seed_flag,
     single_valued_flag,
 )
-from dask_rff.cli.sources import INPUT_FLAGS, open_inputs
+from dask_rff.cli.sources import INPUT_FLAGS, batch_option, open_inputs
 from dask_rff.inputs.opening import holds_text, open_targets
 from dask_rff.inputs.selection import Selection
 from dask_rff.storage.location import Location
@@ -162,9 +162,15 @@ def _build_gram_model(
     elif args.loss:
         raise ValueError(f"--loss {args.loss} needs numbers, but y holds classes.")
     settings = given_flags(args, *_NMF_FLAGS, *COMPUTE_FLAGS, "loss")
-    settings |= single_valued_flag(args, "alpha")
+    settings |= single_valued_flag(args, "alpha") | _dispersion_setting(args)
     estimator_class = estimators.classifier if is_classifier else estimators.regressor
     return estimator_class(features, **settings)
+
+
+def _dispersion_setting(args: Namespace) -> dict[str, None]:
+    if args.loss != "poisson":
+        reject_flags(args, "batch", "no_dispersion", context="without --loss poisson")
+    return {"dispersion": None} if args.no_dispersion else {}
 
 
 def _fit_gram_model(estimators: GramEstimators, args: Namespace) -> BaseEstimator:
@@ -177,7 +183,8 @@ def _fit_gram_model(estimators: GramEstimators, args: Namespace) -> BaseEstimato
     is_classifier = has_class_labels(args, data)
     model = _build_gram_model(args, estimators, features, is_classifier=is_classifier)
     if not args.search:
-        return model.fit(data.X, data.y, data.weights, checkpoint=checkpoint_location(args))
+        checkpoint = checkpoint_location(args)
+        return model.fit(data.X, data.y, data.weights, **batch_option(data), checkpoint=checkpoint)
 
     grid = {"alpha": args.alpha or _DEFAULT_ALPHAS}
     # A saved map has its gamma fixed, and the identity map has none.
@@ -244,8 +251,9 @@ def _fit_plain_nmf(args: Namespace) -> BaseEstimator:
         raise ValueError("--model plain-nmf factorises X itself, so give no y.")
     data = open_inputs(args)
     settings = given_flags(args, "rank", "loss", "tol", "max_iter", "n_init") | seed_flag(args)
-    model = rff.NMF(**settings)
-    return model.fit(data.X, sample_weight=data.weights, checkpoint=checkpoint_location(args))
+    model = rff.NMF(**settings, **_dispersion_setting(args))
+    checkpoint = checkpoint_location(args)
+    return model.fit(data.X, sample_weight=data.weights, batch=data.batch, checkpoint=checkpoint)
 
 
 def _fit_diffusion(args: Namespace) -> BaseEstimator:
@@ -284,7 +292,8 @@ def _gram_kind(
     return ModelKind(partial(_fit_gram_model, estimators), (*_GRAM_FLAGS, *extra_flags), estimators)
 
 
-_PLAIN_NMF_FLAGS = ("rank", "loss", "tol", "max_iter", "n_init", "seed", "checkpoint")
+_COUNT_FLAGS = ("loss", "batch", "no_dispersion")
+_PLAIN_NMF_FLAGS = (*_COUNT_FLAGS, "rank", "tol", "max_iter", "n_init", "seed", "checkpoint")
 _DIFFUSION_FLAGS = (
     "n_components",
     "gamma",
@@ -315,7 +324,7 @@ _SELF_TUNING_FLAGS = (
 MODEL_KINDS = {
     "ridge": _gram_kind(rff.KernelRidge, rff.KernelRidgeClassifier, extra_flags=()),
     "nmf": _gram_kind(rff.SignedNMF, rff.SignedNMFClassifier, _NMF_FLAGS),
-    "kernel-nmf": _gram_kind(rff.KernelNMF, rff.KernelNMFClassifier, (*_NMF_FLAGS, "loss")),
+    "kernel-nmf": _gram_kind(rff.KernelNMF, rff.KernelNMFClassifier, (*_NMF_FLAGS, *_COUNT_FLAGS)),
     "plain-nmf": ModelKind(_fit_plain_nmf, _PLAIN_NMF_FLAGS),
     "diffusion": ModelKind(_fit_diffusion, _DIFFUSION_FLAGS),
 }

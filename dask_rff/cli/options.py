@@ -88,6 +88,10 @@ def add_input(parser: ArgumentParser) -> None:
         metavar="KEY",
         help="for .h5ad: take this key of obsm as X, and the file's matrix as y",
     )
+    parser.add_argument("--layer", help="for .h5ad: take this layer, or raw, as the file's matrix")
+    parser.add_argument(
+        "--batch", help="for an NMF of counts: the column or Zarr array that labels the batches"
+    )
     parser.add_argument("--device", help="cpu (default), cuda or cuda:<number>")
 
 
@@ -200,6 +204,7 @@ def _add_nmf_settings(parser: ArgumentParser) -> None:
         metavar="Q",
         help="a number or auto; by default the number of outputs, if at most 50",
     )
+    add("--no-dispersion", **_SWITCH, help="fit counts by the plain Poisson loss, with no weights")
     add("--n-init", type=int, metavar="K", help="starts to try, which shows how stable parts are")
     add("--l1", type=float, help="an L1 penalty, which makes the coefficients sparse (0)")
     add("--probability", choices=("clip", "simplex"), help="how scores become probabilities (clip)")

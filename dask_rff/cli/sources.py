@@ -12,7 +12,8 @@ from dataclasses import fields, replace
 from sklearn.base import BaseEstimator
 
 from dask_rff.cli.flags import given_flags, reject_flags, resolve_path
-from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated
+from dask_rff.factors.estimators.counts import CountsMixin
+from dask_rff.inputs.annotated import covariates_of, is_annotated, open_annotated, require_counts
 from dask_rff.inputs.columns import InputRequest
 from dask_rff.inputs.delimited.options import TableFormat, TextOptions
 from dask_rff.inputs.lazy_table import Table
@@ -51,19 +52,28 @@ def open_inputs(args: Namespace, model: BaseEstimator | None = None) -> Selectio
 
     A fitted `model` or feature map decides which columns of a table are used, and how it is parsed.
     """
+    if model is not None and not isinstance(model, CountsMixin):
+        reject_flags(args, "batch", context="with a model that is no NMF of counts")
     location = resolve_path(args, args.X)
     choice = _column_choice(args, model)
     if is_annotated(location):
         return _open_anndata(args, location, choice)
-    reject_flags(args, "obsm", context="without an .h5ad file")
+    reject_flags(args, "obsm", "layer", context="without an .h5ad file")
     if is_table(location):
         return _select_from_table(args, _open_table(args, location, model), choice)
     return _open_zarr_arrays(args, choice)
 
 
+def batch_option(data: Selection) -> dict[str, object]:
+    """Return the keyword argument for --batch, which only an NMF of counts takes."""
+    return {} if data.batch is None else {"batch": data.batch}
+
+
 def _column_choice(args: Namespace, model: BaseEstimator | None) -> ColumnChoice:
     """Return the role that the arguments, and any fitted model, give to each named column."""
-    roles = given_flags(args, "y", "weights", "keep", "columns", "drop", "dropna", "dropna_y")
+    roles = given_flags(
+        args, "y", "weights", "batch", "keep", "columns", "drop", "dropna", "dropna_y"
+    )
     # --ids has two values: the column, and the array to write it to.
     ids = getattr(args, "ids", None)
     fitted_names = getattr(model, "feature_names_in_", None)
@@ -77,7 +87,10 @@ def _column_choice(args: Namespace, model: BaseEstimator | None) -> ColumnChoice
 def _open_anndata(args: Namespace, location: Location, choice: ColumnChoice) -> Selection:
     """Open an AnnData. Its matrix is X or, with --obsm, y, and X is then that entry of `obsm`."""
     reject_flags(args, *INPUT_FLAGS, context="with an .h5ad file or a 10x folder")
-    data = from_annotated(open_annotated(location), choice)
+    annotated = open_annotated(location, args.layer)
+    if getattr(args, "loss", None) == "poisson" and not choice.y:
+        require_counts(annotated)
+    data = from_annotated(annotated, choice)
     if not args.obsm:
         return data
     if choice.y:
@@ -95,7 +108,8 @@ def _open_zarr_arrays(args: Namespace, choice: ColumnChoice) -> Selection:
             return None
         return open_stored(resolve_path(args, path), args.samples_in_columns)
 
-    return Selection(open_if_given(args.X), open_if_given(choice.y), open_if_given(choice.weights))
+    X, y, weights, batch = map(open_if_given, (args.X, choice.y, choice.weights, choice.batch))
+    return Selection(X, y, weights, batch=batch)
 
 
 def _open_table(args: Namespace, location: Location, model: BaseEstimator | None) -> Table:

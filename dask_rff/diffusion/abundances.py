@@ -39,30 +39,33 @@ _N_STANDARD_DEVIATIONS = 3
 _N_TABULATED_LOGS = 2**16
 
 
-def rclr(X: Matrix) -> Matrix:
+def rclr(X: Matrix, presence: float = 0.0) -> Matrix:
     """Return the robust centred log-ratio transform (Martino et al. 2019) of the rows of X.
 
     A positive entry becomes its log, less the mean log of the row's positive entries. Zeros stay
     zero, so sparse input stays sparse. Multiplying a row by a constant changes nothing.
+
+    That puts a zero at the row's mean, and so hides whether a feature was detected. `presence` is
+    added to every positive entry, which sets a zero that far below the mean.
     """
     if not scipy.sparse.issparse(X):
         is_detected = X > 0
-        return centre_detected(log_or_zero(X, is_detected), is_detected)
+        return centre_detected(log_or_zero(X, is_detected), is_detected, presence)
     logs = scipy.sparse.csr_array(X, dtype=np.float64, copy=True)
     logs.sum_duplicates()
     logs.eliminate_zeros()
     np.log(logs.data, out=logs.data)
     n_detected = np.diff(logs.indptr)
     mean_logs = logs.sum(axis=1) / np.maximum(n_detected, 1)
-    logs.data -= np.repeat(mean_logs, n_detected)
+    logs.data -= np.repeat(mean_logs - presence, n_detected)
     return logs
 
 
-def centre_detected(logs: Array, is_detected: Array) -> Array:
-    """In place, give each row's detected entries a mean of zero. The others must be zero."""
+def centre_detected(logs: Array, is_detected: Array, presence: float) -> Array:
+    """In place, give each row's detected entries the mean `presence`. The others must be zero."""
     n_detected = is_detected.sum(axis=1, dtype=np.int32)
     mean_logs = logs.sum(axis=1) / np.maximum(n_detected, 1)
-    logs -= mean_logs[:, None]
+    logs -= mean_logs[:, None] - presence
     logs *= is_detected
     return logs
 
@@ -127,8 +130,8 @@ def require_abundances(X: Matrix, column_names: Names, warn: Callable[[str], Non
         )
     if X.shape[1] and not X.sum(axis=1, dtype=np.float64).all():
         warn(
-            "X has a specimen whose abundances are all zero. It is treated like one with all "
-            "abundances equal, so its result says nothing about it. Drop such rows."
+            "X has a specimen whose abundances are all zero. It has no composition, so its "
+            "result says nothing about it. Drop such rows."
         )
 
 

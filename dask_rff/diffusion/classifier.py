@@ -22,6 +22,7 @@ from sklearn.utils import Tags
 from dask_rff.diffusion.extension import Extension
 from dask_rff.diffusion.head import HEADS, class_probabilities
 from dask_rff.diffusion.method import DiffusionClassifierMethod, task_size_for
+from dask_rff.diffusion.selection import MAX_CHOSEN_MODES, Choices
 from dask_rff.diffusion.transformer import DiffusionMap
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Progress
@@ -37,6 +38,8 @@ from dask_rff.utils.saved import saved_as
 
 # The heads that refuse more than two classes. "unpenalized" falls back on the penalised one.
 _TWO_CLASS_HEADS = ("glm", "lda")
+# The modes of R's OmicSelector, which every head but the automatic one takes by default.
+_N_REFERENCE_MODES = 10
 # How many of the classes a message names.
 _N_CLASSES_IN_MESSAGE = 5
 
@@ -58,20 +61,24 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     Parameters
     ----------
-    n_components, n_landmarks, landmark_indices, gamma, diffusion_time, eig_floor, eps,
-    preprocess, random_state, progress
+    n_components : int, optional
+        The maximum number of modes. By default head="auto" chooses it, up to 200, and the other
+        heads take 10.
+    n_landmarks, landmark_indices, gamma, diffusion_time, eig_floor, eps, preprocess, random_state,
+    progress
         As for `DiffusionMap`.
     min_features : int
         Specimens with fewer of the features that the model uses are refused. Under "rederive" they
         score 0, with a warning.
     head : "auto", "penalized", "glm", "lda" or "unpenalized"
-        "auto" is "penalized": logistic regression with a penalty, for any number of classes. For
+        "penalized" is logistic regression with a penalty, for any number of classes. "auto" makes
+        that penalty grow as a mode's eigenvalue falls, and sizes it by leaving out landmarks. For
         two classes there are also unpenalised logistic regression and diagonal LDA. "unpenalized"
         is the reference method of R's OmicSelector: "glm", or "lda" with a warning where that fit
         is unsafe, as it is for separable classes.
     alpha : float
         The penalised head minimises Σ w·log loss + (alpha/2) ‖coef‖² on standardised coordinates,
-        as `LogisticRegression(C=1/alpha)` does.
+        as `LogisticRegression(C=1/alpha)` does. With head="auto" it multiplies the chosen penalty.
     positive_class : label, optional
         Which of two classes is the case, with the higher scores. By default the later in sorted
         order, which is "healthy" against "cancer".
@@ -88,7 +95,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         rarefies every row.
     classes_ : array of K labels
         The control and then the case; more than two are sorted.
-    landmarks_, landmark_indices_, gamma_, eigenvalues_, eigenvectors_, degrees_
+    landmarks_, landmark_indices_, presence_, gamma_, eigenvalues_, eigenvectors_, degrees_
         As for `DiffusionMap`.
 
     Examples
@@ -104,7 +111,7 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
 
     def __init__(
         self,
-        n_components: int = 10,
+        n_components: int | None = None,
         *,
         n_landmarks: int = 200,
         landmark_indices: ArrayLike | None = None,
@@ -285,6 +292,18 @@ class DiffusionClassifier(ClassifierMixin, DiffusionMap):
         # scikit-learn's benchmark has two columns, of which rCLR leaves only their ratio.
         tags.classifier_tags.poor_score = self.preprocess is not None
         return tags
+
+    def _max_modes(self) -> int:
+        if self.n_components is not None:
+            return super()._max_modes()
+        return MAX_CHOSEN_MODES if self.head == "auto" else _N_REFERENCE_MODES
+
+    def _choices(self) -> Choices:
+        return Choices(
+            presence=self.preprocess == "auto",
+            modes=self.head == "auto" and self.n_components is None,
+            penalties=self.head == "auto",
+        )
 
     def _checked_panel_settings(self) -> _PanelSettings:
         """Check these arguments anew at each use, since they may be changed after a fit."""

@@ -47,6 +47,8 @@ class Extension:
     values: Array
     # Whether rows are abundances, to be taken through the robust centred log-ratio transform.
     uses_rclr: bool
+    # What that transform adds to each positive entry.
+    presence: float = 0.0
     # Which features are used (p), or None for all. The others are set to zero.
     feature_mask: Array | None = None
     # Each feature's expected reads (p) at the depth to which rows are rarefied, if they are.
@@ -75,12 +77,29 @@ class Extension:
             # Distances that overflow are dealt with as affinities that underflow.
             with np.errstate(over="ignore", invalid="ignore"):
                 self.kernel.exponents(self.to_points(X[batch]), log_affinities)
+            if self.presence:
+                # An empty row says nothing, although it lies far from the typical one.
+                log_affinities[X[batch].sum(axis=1) == 0] = 0
             result[batch] = self.average_values(log_affinities)
         return result
 
     def to_points(self, X: Matrix) -> Matrix:
         """Take rarefied and masked rows to the space in which distances are measured."""
-        return rclr(X) if self.uses_rclr else X
+        return rclr(X, self.presence) if self.uses_rclr else X
+
+    def typical_row(self) -> Array:
+        """Return a raw row (p) near the centre of the landmarks."""
+        landmarks = self.kernel.landmarks
+        if not self.uses_rclr:
+            return landmarks.mean(axis=0)
+        if not self.presence:
+            return np.exp(landmarks.mean(axis=0))
+        # It detects the commonest features, and as many as the median landmark does.
+        is_detected = landmarks != 0
+        n_detections = is_detected.sum(axis=0)
+        richness = max(1, int(np.median(is_detected.sum(axis=1))))
+        is_common = n_detections >= np.sort(n_detections)[-richness]
+        return is_common * np.exp(landmarks.sum(axis=0) / np.maximum(n_detections, 1))
 
     def average_values(self, log_affinities: Array) -> Array:
         """Return p(x) · values for rows with these log affinities (n×m), which are overwritten."""
@@ -127,7 +146,7 @@ class EditedRows:
             # Any positive entry's log, less its rCLR value, is the row's mean log.
             largest_entries = dense(X.max(axis=1))
             largest_logs = np.log(np.where(largest_entries > 0, largest_entries, 1))
-            self._mean_logs = largest_logs - dense(points.max(axis=1))
+            self._mean_logs = largest_logs - (dense(points.max(axis=1)) - extension.presence)
 
     def __call__(self, rows: Array, columns: Array, old: Array, new: Array) -> Array:
         """Return the results (n×k) for these n rows, if they held `new` in place of `old`.
@@ -143,9 +162,11 @@ class EditedRows:
             distance_change = self._rclr_distance_change(rows, landmark_entries, old, new)
         else:
             distance_change = _entry_distance_change(landmark_entries, old, new)
-        return extension.average_values(
-            self._log_affinities[rows] - extension.kernel.gamma * distance_change
-        )
+        log_affinities = self._log_affinities[rows] - extension.kernel.gamma * distance_change
+        if extension.presence:
+            n_detected = self._n_detected[rows] + (new[:, 0] > 0) - (old[:, 0] > 0)
+            log_affinities[n_detected == 0] = 0
+        return extension.average_values(log_affinities)
 
     def _rclr_distance_change(
         self, rows: Array, landmark_entries: Array, old: Array, new: Array
@@ -155,7 +176,8 @@ class EditedRows:
         The edit has two steps. First the entry changes by d, with the row's old mean log held
         fixed, so that the row's c detected entries sum to d. Then centring them again subtracts
         s = d/c from each. That adds s (2 Σ l - d) to the squared distance from a landmark l, with
-        the sum taken over the detected features.
+        the sum taken over the detected features. With `presence`, the entries sum to c·presence
+        more, which takes 2·presence·d off that.
         """
         mean_logs = self._mean_logs[rows, None]
         old_entries = _centred_logs(old, mean_logs)
@@ -167,6 +189,10 @@ class EditedRows:
         shift = entry_change / np.maximum(self._n_detected[rows, None] + detection_change, 1)
         landmark_sums = self._landmark_sums[rows] + detection_change * landmark_entries
         centring_change = shift * (2 * landmark_sums - entry_change)
+        presence = self._extension.presence
+        centring_change -= 2 * presence * entry_change
+        old_entries += presence * (old > 0)
+        new_entries += presence * (new > 0)
         return centring_change + _entry_distance_change(landmark_entries, old_entries, new_entries)
 
 

@@ -37,7 +37,7 @@ _MAX_SQUARED_NORM = 1e6
 _ALIGNMENT_MODES_FACTOR = 2
 
 
-@saved_as("diffusion_settings", "n_components diffusion_time eig_floor eps rclr")
+@saved_as("diffusion_settings", "n_components diffusion_time eig_floor eps rclr presence")
 @dataclass(frozen=True)
 class DiffusionSettings:
     """The checked arguments of `DiffusionMap`, whose docstring describes them."""
@@ -48,6 +48,8 @@ class DiffusionSettings:
     eps: float
     # Whether rows are abundances, to be taken through the robust centred log-ratio transform.
     rclr: bool
+    # What that transform adds to each positive entry.
+    presence: float = 0.0
 
 
 @saved_as(
@@ -94,7 +96,9 @@ class Geometry:
         abundances = rarefy(raw_landmarks, target_reads)
         feature_mask = well_counted_features(abundances) if filters_features else None
         abundances = mask_features(abundances, feature_mask)
-        landmarks = rclr(abundances) if settings.rclr else abundances.astype(np.float64)
+        landmarks = abundances.astype(np.float64)
+        if settings.rclr:
+            landmarks = rclr(abundances, settings.presence)
         if gamma is None:
             gamma = _median_heuristic(landmarks, settings.eps)
         if not gamma > 0:
@@ -116,6 +120,15 @@ class Geometry:
         """Each landmark's total affinity to the landmarks, itself included."""
         return np.exp(_log_affinities(self.landmarks, self.gamma)).sum(axis=1)
 
+    def leading(self, n_modes: int) -> Self:
+        """Return the geometry with no more than this many modes."""
+        return replace(
+            self,
+            settings=replace(self.settings, n_components=n_modes),
+            eigenvalues=self.eigenvalues[:n_modes],
+            modes=self.modes[:, :n_modes].copy(),
+        )
+
     def count_used(self, columns: Array) -> int:
         """Return how many of the features at these positions the model uses."""
         return len(columns) if self.feature_mask is None else int(self.feature_mask[columns].sum())
@@ -130,6 +143,7 @@ class Geometry:
             kernel=_gaussian_kernel(landmarks, self.gamma),
             values=self.modes * self.eigenvalues ** (self.settings.diffusion_time - 1),
             uses_rclr=self.settings.rclr,
+            presence=self.settings.presence,
             feature_mask=_select(self.feature_mask, columns),
             target_reads=_select(self.target_reads, columns),
         )
@@ -143,7 +157,7 @@ class Geometry:
         landmarks = self.landmarks[:, columns]
         if self.settings.rclr:
             # New rows will be centred over the panel's features alone.
-            centre_detected(landmarks, self.is_detected[:, columns])
+            centre_detected(landmarks, self.is_detected[:, columns], self.settings.presence)
         max_modes = _ALIGNMENT_MODES_FACTOR * self.settings.n_components
         panel = self._on_panel(landmarks, columns, max_modes)
 

@@ -24,6 +24,7 @@ from dask_rff.diffusion.head import ClassMoments, Head, HeadFit, LabelledCoordin
 from dask_rff.diffusion.penalized_head import fit_penalized_head
 from dask_rff.diffusion.rarefaction import rarefaction_target
 from dask_rff.diffusion.reference_head import fit_reference_head
+from dask_rff.diffusion.selection import Choices, choose_geometry
 from dask_rff.engine.cache import cached
 from dask_rff.engine.cluster import warn_from_task
 from dask_rff.engine.memory import MemoryNeeds, plan_budget, require_driver_memory
@@ -44,8 +45,8 @@ from dask_rff.utils.arrays import Array, Names, dense
 from dask_rff.utils.warning import CallSite, warn
 
 _FLOAT64_BYTES = 8
-# The m×m float64 matrices on the driver during the eigendecomposition, with LAPACK's workspace.
-_N_GEOMETRY_MATRICES = 5
+# The m×m float64 matrices on the driver while geometries are compared, with LAPACK's workspace.
+_N_GEOMETRY_MATRICES = 8
 # The rows whose affinities a task is planned to hold at once, from which its span follows. A task
 # has no large result to amortise, so its span can be short. A heuristic.
 _BLOCK_ROWS = 256
@@ -61,6 +62,8 @@ class FittedLandmarks(NamedTuple):
     job: Job
     row_numbers: Array
     geometry: Geometry
+    # For the automatic head: each mode's penalty, as a multiple of `alpha`.
+    penalties: Array | None = None
 
 
 class FittedClassifier(NamedTuple):
@@ -81,6 +84,8 @@ class DiffusionMapMethod:
     # Whether to guard against unequal sequencing depth, by filtering features and by rarefying.
     corrects_depth: bool
     landmark_draw: RowDraw
+    # What the landmarks' labels are to choose, if they have any.
+    choices: Choices
 
     def plan(self, job: Job) -> Plan:
         """Return the cost of the fit, or raise a `MemoryError` if the landmarks are too many."""
@@ -124,16 +129,24 @@ class DiffusionMapMethod:
         target_reads = None
         if self.corrects_depth and rows.y is not None:
             target_reads = rarefaction_target(landmarks, dense(rows.y).ravel())
+        fit_geometry = partial(
+            Geometry.fit,
+            landmarks,
+            gamma=self.gamma,
+            filters_features=self.corrects_depth,
+            target_reads=target_reads,
+        )
         with driver_threads(len(row_numbers)):
-            geometry = Geometry.fit(
-                landmarks,
-                self.settings,
-                gamma=self.gamma,
-                filters_features=self.corrects_depth,
-                target_reads=target_reads,
-            )
+            if rows.y is None or not any(self.choices):
+                geometry = fit_geometry(self.settings)
+                penalties = None
+            else:
+                labels = dense(rows.y).ravel()
+                geometry, penalties = choose_geometry(
+                    fit_geometry, self.settings, self.choices, labels
+                )
         _warn_if_disconnected(geometry)
-        return FittedLandmarks(job, row_numbers, geometry)
+        return FittedLandmarks(job, row_numbers, geometry, penalties)
 
     def fit_all_rows(self, landmarks: FittedLandmarks) -> FittedLandmarks:
         return landmarks
@@ -199,20 +212,26 @@ class DiffusionClassifierMethod:
             classes = self.order_classes(_classes_with_weight(moments))
             rows = DaskReduction(cache, task_size, to_block=partial(_labelled_coordinates, classes))
             class_moments = _class_moments(moments, classes)
-            head, needs_warning = self._fit_head(rows, class_moments, geometry.settings.eps)
+            head, needs_warning = self._fit_head(rows, class_moments, landmarks)
         if needs_warning:
             warn(head.reason)
         return FittedClassifier(landmarks, head, classes)
 
     def _fit_head(
-        self, rows: Reduction[LabelledCoordinates], moments: ClassMoments, eps: float
+        self,
+        rows: Reduction[LabelledCoordinates],
+        moments: ClassMoments,
+        landmarks: FittedLandmarks,
     ) -> HeadFit:
         """Fit the chosen head. The reference heads exist only for two classes."""
+        eps = landmarks.geometry.settings.eps
         n_classes, n_coordinates = moments.class_offsets.shape
         if n_coordinates == 0:
             return constant_head(moments, eps)
         if self.head_choice in ("auto", "penalized") or n_classes > 2:
-            return fit_penalized_head(rows, moments, alpha=self.alpha, eps=eps)
+            return fit_penalized_head(
+                rows, moments, alpha=self.alpha, eps=eps, penalties=landmarks.penalties
+            )
         return fit_reference_head(rows, moments, choice=self.head_choice, eps=eps)
 
 

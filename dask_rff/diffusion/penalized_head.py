@@ -40,15 +40,25 @@ _MIN_MEAN_HESSIAN = 1e-30
 
 
 def fit_penalized_head(
-    rows: Reduction[LabelledCoordinates], moments: ClassMoments, *, alpha: float, eps: float
+    rows: Reduction[LabelledCoordinates],
+    moments: ClassMoments,
+    *,
+    alpha: float,
+    eps: float,
+    penalties: Array | None,
 ) -> HeadFit:
-    """Minimise the penalised log loss. `eps` is the floor of the standard deviations."""
+    """Minimise the penalised log loss. `eps` is the floor of the standard deviations.
+
+    Any `penalties` (k) multiply `alpha` for each coordinate. They are folded into the head's scale.
+    """
     total_weight = float(moments.class_weights.sum())
     priors = moments.class_weights / total_weight
     is_binary = len(priors) == 2
     loss = Logistic() if is_binary else Softmax()
     # The population standard deviation, as in scikit-learn's `StandardScaler`.
     scale = moments.standard_deviations(ddof=0, eps=eps)
+    if penalties is not None:
+        scale = scale * np.sqrt(penalties)
     objective = _PenalizedLogLoss(rows, loss, moments.mean, scale, alpha, total_weight)
 
     # Start from the best model without coordinates, which predicts the priors.

@@ -22,6 +22,7 @@ from dask_rff.diffusion.abundances import require_abundances
 from dask_rff.diffusion.extension import Extension
 from dask_rff.diffusion.geometry import DiffusionSettings
 from dask_rff.diffusion.method import DiffusionMapMethod, FittedLandmarks, for_tasks, task_size_for
+from dask_rff.diffusion.selection import DEFAULT_PRESENCE, Choices
 from dask_rff.encoding.estimator import EncoderSpec
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.mapping import map_rows
@@ -56,7 +57,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     coordinates do not depend on the other rows.
 
     Fitting reads only the chunks that hold landmarks, and takes O(m³ + m²p) time and
-    40·m² + 9·m·p bytes on the driver. Transforming is one pass, a block of rows at a time.
+    64·m² + 9·m·p bytes on the driver. Transforming is one pass, a block of rows at a time.
 
     Named columns are matched by name, in any order, and unknown ones are ignored. If some
     features are missing, the coordinates are aligned to the training ones, with a warning.
@@ -81,7 +82,8 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     preprocess : "auto", "rclr" or None
         "rclr" is the robust centred log-ratio transform. It takes non-negative abundances to logs,
         centred over each row's positive entries, so that a row's total does not matter. Sparse
-        input stays sparse. "auto" is "rclr", but of deeply sequenced counts it uses only the
+        input stays sparse. "auto" adds `presence_` to the positive entries of that, so that an
+        absent feature differs from an average one. Of deeply sequenced counts it uses only the
         features with at least 10 reads in most landmarks.
     random_state : int
         Seeds the landmarks, which are the same for any chunking.
@@ -93,6 +95,9 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
     landmarks_ : array of m×p, after preprocessing
     landmark_indices_ : array of m
     features_used_ : array of p booleans
+    presence_ : float
+        How far an absent feature lies below the mean log of a row: 3 for "auto", unless a
+        classifier chooses another value, and otherwise 0.
     gamma_ : float
     eigenvalues_ : array of k, descending
     eigenvectors_ : array of m×k
@@ -113,7 +118,7 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
 
     def __init__(
         self,
-        n_components: int = 10,
+        n_components: int | None = 10,
         *,
         n_landmarks: int = 200,
         landmark_indices: ArrayLike | None = None,
@@ -212,6 +217,10 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         return np.ones(self.n_features_in_, bool) if feature_mask is None else feature_mask
 
     @property
+    def presence_(self) -> float:
+        return self._geometry.settings.presence
+
+    @property
     def gamma_(self) -> float:
         return self._geometry.gamma
 
@@ -257,11 +266,12 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
         """Check the constructor's arguments, and return the method that fits the map."""
         preprocess = arguments.choice("preprocess", self.preprocess, ("auto", "rclr", None))
         settings = DiffusionSettings(
-            n_components=arguments.integer("n_components", self.n_components),
+            n_components=self._max_modes(),
             diffusion_time=arguments.number("diffusion_time", self.diffusion_time),
             eig_floor=arguments.number("eig_floor", self.eig_floor),
             eps=arguments.number("eps", self.eps, positive=True),
             rclr=preprocess is not None,
+            presence=DEFAULT_PRESENCE if preprocess == "auto" else 0.0,
         )
         gamma = None if self.gamma is None else arguments.number("gamma", self.gamma, positive=True)
         return DiffusionMapMethod(
@@ -269,7 +279,15 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator)
             gamma=gamma,
             corrects_depth=preprocess == "auto",
             landmark_draw=self._landmark_draw(n_rows=job.dataset.X.shape[0]),
+            choices=self._choices(),
         )
+
+    def _max_modes(self) -> int:
+        return arguments.integer("n_components", self.n_components)
+
+    def _choices(self) -> Choices:
+        """Return what labels are to choose. A transformer has none."""
+        return Choices(presence=False, modes=False, penalties=False)
 
     def _landmark_draw(self, n_rows: int) -> RowDraw:
         """Return which rows to read as landmarks. Any labels come too, to compare their depths."""

@@ -268,9 +268,14 @@ def row_bytes(source: Source) -> float:
     n_columns = math.prod(source.shape[1:])
     if scipy.sparse.issparse(source):
         return _CSR_ENTRY_BYTES * source.nnz / source.shape[0] + _CSR_ROW_BYTES
-    if is_lazy(source) and scipy.sparse.issparse(da.utils.meta_from_array(source)):
+    if is_sparse(source):
         return _CSR_ENTRY_BYTES * n_columns * _ASSUMED_DENSITY + _CSR_ROW_BYTES
     return n_columns * max(source.dtype.itemsize, 1)
+
+
+def is_sparse(source: Source) -> bool:
+    """Whether a source is a sparse matrix, or has such chunks."""
+    return scipy.sparse.issparse(da.utils.meta_from_array(source) if is_lazy(source) else source)
 
 
 def has_known_length(source: Source) -> bool:

@@ -26,6 +26,12 @@ def normalise_columns(W: Array) -> Array:
     return W / W.sum(axis=0)
 
 
+def row_shares(B: Array) -> Array:
+    """Return the rows of B scaled to sum to 1. A row of zeros gets equal shares."""
+    positive = np.maximum(B, TINY)
+    return positive / positive.sum(axis=1, keepdims=True)
+
+
 def part_order(W: Array) -> Array:
     """Return the order in which users see the parts: by ascending Σᵢ i·W[i, q], for i = 1..P."""
     return np.argsort(np.arange(1, len(W) + 1) @ W, kind="stable")

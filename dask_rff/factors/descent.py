@@ -25,13 +25,20 @@ _MAX_RATIO = 5
 
 
 class Iterate(NamedTuple):
-    """The two non-negative factors at one point of a descent."""
+    """The non-negative factors at one point of a descent."""
 
     # A (D×Q) with B = Z A, if there are features Z. Otherwise B itself (n×Q). It has no rows if
     # the step finds or keeps this factor for itself.
     coef: Array
     # W, P×Q.
     basis: Array
+    # For counts in several batches: each batch's factor for the mean of each column.
+    batch_effects: Array | None = None
+
+    def basis_in_batch(self, batch: int) -> Array:
+        if self.batch_effects is None:
+            return self.basis
+        return self.basis * self.batch_effects[batch, :, None]
 
     @classmethod
     def of_basis(cls, basis: Array) -> "Iterate":
@@ -101,7 +108,10 @@ def extrapolate_in_logs(new: Iterate, old: Iterate, momentum: float) -> Iterate:
     """Extrapolate the logarithms of both factors, which suits multiplicative updates."""
     coef = extend_ratio(new.coef, old.coef, momentum)
     basis = extend_ratio(new.basis, old.basis, momentum)
-    return Iterate(np.maximum(coef, MIN_ENTRY), normalise_columns(basis))
+    effects = new.batch_effects
+    if effects is not None and old.batch_effects is not None:
+        effects = extend_ratio(effects, old.batch_effects, momentum)
+    return Iterate(np.maximum(coef, MIN_ENTRY), normalise_columns(basis), effects)
 
 
 def extend_ratio(new: Array, old: Array, momentum: float) -> Array:

@@ -27,6 +27,7 @@ from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner
 from dask_rff.factors.basis import TINY
 from dask_rff.factors.estimators.base import FactorModel
+from dask_rff.factors.estimators.inputs import ColumnMatch
 from dask_rff.features.base import FeatureMap
 from dask_rff.features.transformer import map_of
 from dask_rff.numerics.targets import Targets, split_missing_values
@@ -42,6 +43,8 @@ _N_DRIVER_MATRICES = 8
 _ZERO_TOLERANCE = 1e-6
 # Stands in for a predicted share of zero. Its square is still far from underflow.
 _MIN_SHARE = 1e-30
+# Eigenvalues of the scaled Hessian below this fraction of the largest are rounding error.
+_SINGULAR_TOLERANCE = 1e-13
 # The rows of a sparse Y that are made dense at once. A heuristic.
 _BLOCK_ROWS = 256
 
@@ -75,7 +78,10 @@ def standard_errors(model: BaseEstimator, X: Data, Y: Data, sample_weight: Data 
     [[0.01, 0.01]]
     """
     fitted = _fitted_factorisation(model)
-    dataset, basis = fitted._rows_and_basis(X, Y, sample_weight)
+    if len(getattr(fitted, "batches_", ())) > 1:
+        raise ValueError("A model with batch effects has no standard errors.")
+    dataset, columns = fitted._rows_and_columns(X, Y, sample_weight)
+    dispersions = getattr(fitted, "dispersion_", np.ones(len(fitted.basis_)))
     # Only a fit to counts keeps the basis as a separate factor of its predictor.
     is_poisson = fitted._predictor.basis is not None
     is_free = _free_coefficients(fitted, is_poisson)
@@ -91,7 +97,9 @@ def standard_errors(model: BaseEstimator, X: Data, Y: Data, sample_weight: Data 
     summarise = _SandwichTask(
         feature_map=map_of(fitted.features_),
         coef=fitted.coef_,
-        basis=basis,
+        basis=fitted.basis_[columns.fitted],
+        columns=columns,
+        dispersions=dispersions[columns.fitted],
         free_parts=free_parts,
         free_features=free_features,
         targets=fitted._predictor.targets,
@@ -101,7 +109,14 @@ def standard_errors(model: BaseEstimator, X: Data, Y: Data, sample_weight: Data 
     rows: DaskReduction[Rows] = DaskReduction(dataset, fitted._task_size(), runner)
     sums = rows.reduce("errors", summarise, _SandwichSums.plus)
 
-    inverse = _penalised_inverse(sums.hessian, fitted.alpha)
+    hessian = sums.hessian + fitted.alpha * np.eye(n_free)
+    if is_poisson:
+        # The common scale of a row's amounts is free. These scales hold their sum fixed.
+        scales = np.sqrt(fitted.coef_[is_free])
+    else:
+        # With a unit diagonal, the features' units do not decide which directions are singular.
+        scales = 1 / np.sqrt(np.maximum(hessian.diagonal(), TINY))
+    inverse = _scaled_pseudo_inverse(hessian, scales)
     variances = np.vecdot(inverse @ sums.gradient_products, inverse)
     errors = np.full(fitted.coef_.shape, np.nan)
     errors[is_free] = np.sqrt(np.maximum(variances, 0))
@@ -170,15 +185,10 @@ def _free_coefficients(model: FactorModel, is_poisson: bool) -> Array:
     return magnitudes > threshold
 
 
-def _penalised_inverse(hessian: Array, alpha: float) -> Array:
-    """Return a pseudo-inverse of H + alpha I.
-
-    The matrix is first scaled to a unit diagonal, so that the features' units do not decide which
-    directions count as singular.
-    """
-    scales = 1 / np.sqrt(np.maximum(hessian.diagonal() + alpha, TINY))
-    scaled = (hessian + alpha * np.eye(len(hessian))) * np.outer(scales, scales)
-    inverse = np.linalg.pinv(scaled, hermitian=True)
+def _scaled_pseudo_inverse(hessian: Array, scales: Array) -> Array:
+    """Return the generalised inverse whose solutions have the least norm in these units."""
+    scaled = hessian * np.outer(scales, scales)
+    inverse = np.linalg.pinv(scaled, rtol=_SINGULAR_TOLERANCE, hermitian=True)
     inverse *= np.outer(scales, scales)
     return inverse
 
@@ -202,6 +212,8 @@ class _SandwichTask:
     feature_map: FeatureMap
     coef: Array
     basis: Array
+    columns: ColumnMatch
+    dispersions: Array
     # The row and the column in C of each free coefficient.
     free_parts: Array
     free_features: Array
@@ -212,7 +224,7 @@ class _SandwichTask:
         W = self.basis
         n_outputs, rank = W.shape
         parts = self.free_parts
-        y = self.targets.responses(rows.y)[0] if self.targets.labels else rows.y
+        y = self.targets.responses(rows.y)[0] if self.targets.labels else self.columns.take(rows.y)
         Y, missing = split_missing_values(y, nonnegative=False)
         all_weights = rows.weights_or_ones()
         # Row j holds the outer product of W[j] with itself, flattened.
@@ -232,6 +244,13 @@ class _SandwichTask:
             gradients = (weights * residuals @ W)[:, parts] * free_Z
             gradient_products += gradients.T @ gradients
             amount_hessians = (weights * output_hessians @ basis_products).reshape(-1, rank, rank)
+            if self.is_poisson:
+                # Given its total, a row has no information about the common scale of its amounts.
+                along_scale = (weights * output_hessians * outputs) @ W
+                information = np.maximum(np.vecdot(along_scale, Z @ self.coef.T), TINY)
+                directions = along_scale / np.sqrt(information)[:, None]
+                amount_hessians -= directions[:, :, None] * directions[:, None]
+                amount_hessians *= rank > 1
             for part in np.unique(parts):
                 in_part = parts == part
                 part_Z = Z[:, self.free_features[in_part]]
@@ -239,14 +258,15 @@ class _SandwichTask:
         return _SandwichSums(hessian, gradient_products)
 
     def _derivatives(self, Y: Array, outputs: Array, is_observed: Array) -> tuple[Array, Array]:
-        """Return the negative gradient and the diagonal Hessian of the loss in the outputs.
+        """Return the negative gradient and the diagonal of the expected Hessian in the outputs.
 
         All arrays are n×P. Y is zero at its missing entries, and so are both results.
         """
         if not self.is_poisson:
             return (Y - outputs) * is_observed, is_observed
         shares = np.maximum(outputs, _MIN_SHARE)
-        observed_shares = np.maximum((shares * is_observed).sum(axis=1), _MIN_SHARE)
-        # Each row's total count, with what the model expects of its missing entries.
-        depths = Y.sum(axis=1) * shares.sum(axis=1) / observed_shares
-        return (Y / shares - depths[:, None]) * is_observed, Y / shares**2
+        entry_weights = is_observed / self.dispersions
+        # The factor that takes each row's outputs to the means of its counts.
+        depths = np.vecdot(Y, entry_weights) / np.maximum(np.vecdot(shares, entry_weights), TINY)
+        depths = depths[:, None]
+        return (Y / shares - depths) * entry_weights, depths * entry_weights / shares

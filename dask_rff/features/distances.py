@@ -1,7 +1,7 @@
 """Column scales and typical distances between rows, measured on a sample that is in memory.
 
 The bandwidth rules of `bandwidth.py` and the trials of `bandwidth_selection.py` are built on these.
-So is the bandwidth of the Poisson `KernelNMF`, in `factors/from_rows/method.py`.
+So is the bandwidth of the Poisson `KernelNMF`, in `factors/from_rows/maps.py`.
 
 A sample is n×p, dense or sparse. Distances are computed for all pairs of rows, in O(n²) memory.
 """

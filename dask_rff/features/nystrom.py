@@ -183,10 +183,12 @@ class NystromFeatures(Features):
     nu : float
         The smoothness of the Matérn kernel. 0.5, 1.5 and 2.5 are about a hundred times faster
         than other values.
-    landmarks : "means", "random", "kmeans" or an array of m×p
+    landmarks : "auto", "means", "random", "kmeans" or an array of m×p
         "means" averages each of m random rows with its three nearest neighbours, so that the map
         holds no individual's record. "random" takes rows drawn uniformly. "kmeans" takes the
         centres after ten k-means iterations on 8·m rows. An array gives the points themselves.
+        "auto" is "kmeans" for features that are never negative, since positive coefficients cannot
+        make up for gaps between landmarks, and otherwise "means".
     standardize : bool
         Scale each column by its standard deviation in the sample.
     whiten : True, "damped", False or "shares"
@@ -223,7 +225,7 @@ class NystromFeatures(Features):
         gamma: float | str = "auto",
         kernel: str = "rbf",
         nu: float = 1.5,
-        landmarks: str | ArrayLike = "means",
+        landmarks: str | ArrayLike = "auto",
         standardize: bool = False,
         whiten: bool | str = True,
         length_scales: ArrayLike | None = None,
@@ -254,7 +256,9 @@ class NystromFeatures(Features):
 
         given_landmarks = None
         if isinstance(self.landmarks, str):
-            method = arguments.choice("landmarks", self.landmarks, _ROWS_PER_LANDMARK)
+            method = arguments.choice("landmarks", self.landmarks, ("auto", *_ROWS_PER_LANDMARK))
+            if method == "auto":
+                method = "means" if is_whitened else "kmeans"
             n_landmarks = arguments.integer("n_components", self.n_components)
             n_placement_rows = n_landmarks * _ROWS_PER_LANDMARK[method]
         else:

@@ -119,13 +119,15 @@ class Job:
         return job.with_map(features)
 
     @classmethod
-    def open_matrix(cls, Y: Input, weights: Data, options: Options, checkpoint: Any = None) -> Self:
+    def open_matrix(
+        cls, Y: Input, weights: Data, options: Options, checkpoint: Any = None, **others: Input
+    ) -> Self:
         """Open the job of a model that has one numeric matrix, and no covariates or feature map.
 
         Y is read only if the number of its rows is unknown, to count them.
         """
         counted_Y = count_rows(Dataset.of(Y), Runner(options.progress)).X
-        sources = dict(Dataset.of(replace(Y, values=counted_Y), weights).sources)
+        sources = dict(Dataset.of(replace(Y, values=counted_Y), weights, **others).sources)
         matrix = sources.pop("X")
         dataset = _MatrixDataset({"y": matrix, **sources}).with_stored_lengths()
         no_encoder = EncoderSpec(dataset.width)

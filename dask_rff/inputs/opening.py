@@ -21,7 +21,12 @@ import scipy.sparse
 from dask.base import is_dask_collection
 from sklearn.utils import check_array
 
-from dask_rff.inputs.annotated import is_annotated, open_annotated
+from dask_rff.inputs.annotated import (
+    is_annotated,
+    is_backed_matrix,
+    open_annotated,
+    open_backed_matrix,
+)
 from dask_rff.inputs.arrow_frames import (
     arrow_column_to_pandas,
     arrow_table_to_pandas,
@@ -198,6 +203,8 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
     if is_annotated(data):
         annotated = open_annotated(data)
         return Input(annotated.values, annotated.names)
+    if is_backed_matrix(data):
+        return Input(open_backed_matrix(data))
     if is_stored(data):
         return open_stored(Location.of(data))
     if is_lazy(data):

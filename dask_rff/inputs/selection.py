@@ -34,6 +34,7 @@ class ColumnChoice:
     # One name, or several with commas between.
     y: str | None = None
     weights: str | None = None
+    batch: str | None = None
     # The column to write beside an array of results, as the ids of its rows.
     ids: str | None = None
     # The columns to copy into a table of results.
@@ -64,21 +65,23 @@ class Selection:
     n_rows: int | None = None
     # The features that the user has said are text.
     text: Sequence[str] = ()
+    batch: Data = None
 
 
 def from_table(table: Table, choice: ColumnChoice) -> Selection:
     """Select lazy columns of a table."""
     targets = table.resolve(_split_targets(choice.y, table))
     weights = table.resolve(_as_list(choice.weights))
+    batch = table.resolve(_as_list(choice.batch))
     ids = table.resolve(_as_list(choice.ids))
     keep = list(dict.fromkeys(table.resolve(choice.keep)))
-    features = _choose_features(table, choice, targets, weights, copied=ids + keep)
+    features = _choose_features(table, choice, targets, weights + batch, copied=ids + keep)
     if choice.dropna:
         table = table.dropna([*features, *targets, *weights])
     elif choice.dropna_y:
         table = table.dropna([*targets, *weights])
 
-    used_names = list(dict.fromkeys([*features, *targets, *weights]))
+    used_names = list(dict.fromkeys([*features, *targets, *weights, *batch]))
     frame = _decimals_as_floats(table.to_dask(used_names))
     X = frame[list(features)]
     if any(name != model_name for name, model_name in features.items()):
@@ -94,6 +97,7 @@ def from_table(table: Table, choice: ColumnChoice) -> Selection:
         read_kept_columns=partial(_read_copied_columns, table, keep) if keep else None,
         n_rows=None if table.required else sum(part.n_rows for part in table.parts),
         text=[name for name in features if name in table.verbatim],
+        batch=frame[batch[0]] if batch else None,
     )
 
 
@@ -115,6 +119,7 @@ def from_annotated(data: AnnotatedMatrix, choice: ColumnChoice) -> Selection:
         weights=data.column(choice.weights) if choice.weights else None,
         ids=_storable_ids(arrow_column(choice.ids), choice.ids) if choice.ids else None,
         read_kept_columns=(lambda for_text_output: [copied]) if choice.keep else None,
+        batch=data.column(choice.batch).to_numpy() if choice.batch else None,
     )
 
 
@@ -130,7 +135,11 @@ def _split_targets(y: str | None, table: Table) -> list[str]:
 
 
 def _choose_features(
-    table: Table, choice: ColumnChoice, targets: list[str], weights: list[str], copied: list[str]
+    table: Table,
+    choice: ColumnChoice,
+    targets: list[str],
+    other_roles: list[str],
+    copied: list[str],
 ) -> dict[str, str]:
     """Map each of the table's columns that is a feature to the name that the model is to see.
 
@@ -143,7 +152,7 @@ def _choose_features(
         raise ValueError(
             f"{leaked} cannot be both in columns={list(choice.columns)} and predicted."
         )
-    excluded = {*targets, *weights, *table.resolve(choice.drop)}
+    excluded = {*targets, *other_roles, *table.resolve(choice.drop)}
     if choice.fitted_names is None:
         excluded.update(copied)
         features = listed or [name for name in table.columns if name not in excluded]

@@ -149,9 +149,7 @@ def _open(model: BaseEstimator, X: Data) -> tuple[ModelView, "_ShapleyValues", N
 def _reference_row(view: ModelView) -> Array:
     """Return the encoded row with which all others are compared: the best centre the model has."""
     if isinstance(view.scores, Extension):
-        mean_landmark = view.scores.kernel.landmarks.mean(axis=0)
-        # The landmarks are centred logs, and the scores take abundances.
-        return np.exp(mean_landmark) if view.scores.uses_rclr else mean_landmark
+        return view.scores.typical_row()
 
     predictor = view.model._predictor
     n_columns = len(view.input_of_column)

@@ -80,12 +80,13 @@ def leave_one_out_errors(
     *,
     penalty: float | None = None,
     centred: bool = True,
+    grid: Array = _PENALTY_GRID,
 ) -> tuple[Array, float]:
     """Return each row's weighted squared leave-one-out error in ridge regression, and the penalty.
 
     A row's leave-one-out residual is its residual over 1 - its leverage, so one eigendecomposition
     serves every row and penalty. `penalty` is that of the fit to all rows, and is scaled down by
-    the sample's `share` of them. For None, the best of a grid is taken. A `centred` fit has an
+    the sample's `share` of them. For None, the best of the `grid` is taken. A `centred` fit has an
     unpenalised intercept.
     """
     n_rows = len(Y)
@@ -96,7 +97,7 @@ def leave_one_out_errors(
         Y = Y - np.average(Y, axis=0, weights=weights)
     Z = root_weights * Z
     Y = root_weights * Y
-    penalties = _PENALTY_GRID if penalty is None else np.array([penalty * share / mean_weight])
+    penalties = grid if penalty is None else np.array([penalty * share / mean_weight])
 
     # For each penalty, the hat matrix is U diag(shrinkage) U', plus the intercept's part.
     eigenvalues, U = _left_singular_vectors(Z)

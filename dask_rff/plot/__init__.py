@@ -5,7 +5,7 @@ a sample of its rows.
 """
 
 from dask_rff.plot.bars import contributions, importances
-from dask_rff.plot.factors import basis, coefficients, convergence, spectrum
+from dask_rff.plot.factors import basis, coefficients, convergence, rank_curve, spectrum
 from dask_rff.plot.partial_dependence import effect
 from dask_rff.plot.parts import parts
 from dask_rff.plot.points import embedding
@@ -20,6 +20,7 @@ __all__ = [
     "embedding",
     "importances",
     "parts",
+    "rank_curve",
     "spectrum",
     "validation_curve",
 ]

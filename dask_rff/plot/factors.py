@@ -138,6 +138,31 @@ def spectrum(model: BaseEstimator, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
+def rank_curve(model: BaseEstimator, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw the held-out error at each rank, and mark the rank that was chosen.
+
+    Parameters
+    ----------
+    model : `NMF` or Poisson `KernelNMF`, fitted with rank="auto"
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    model = require_any_nmf(model)
+    curve = getattr(model, "rank_curve_", None)
+    if curve is None:
+        raise TypeError("This plot needs an NMF or a Poisson KernelNMF that chose its rank.")
+    ax = canvas.axes_or_new(ax)
+    ax.plot(curve.index, curve, marker="o")
+    chosen_line = ax.axvline(model.rank_, color="0.3", linestyle="--", linewidth=1)
+    canvas.add_legend(ax, [chosen_line], [f"rank {model.rank_}"])
+    ax.set(xlabel="rank", ylabel="relative held-out error", yscale=canvas.choose_scale(curve))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    return ax
+
+
 def require_any_nmf(model: BaseEstimator) -> NMF | FactorModel:
     """Return the factorisation, with or without features, or refuse another kind of model."""
     return model if isinstance(model, NMF) else require_nmf_with_features(model)
@@ -164,7 +189,7 @@ def _signal_spectrum(model: FactorModel) -> Spectrum:
     if hasattr(model, "spectrum_"):
         return Spectrum(model.spectrum_, model.noise_edge_)
     if not hasattr(model, "gram_"):
-        raise TypeError("A fit with loss='poisson' has no spectrum, since it splits its counts.")
+        raise TypeError("A fit with loss='poisson' has no spectrum, but a plot.rank_curve.")
     with driver_threads(model.gram_.n_components):
         return spectrum_of(System.of(model.gram_._moments, model.precision_, centred=False))
 

@@ -83,6 +83,8 @@ def _to_format_4(node: dict[str, Any]) -> None:
         fields["terms"] = "words"
     if node["kind"] == "date_column":
         fields["zone"] = None
+    if node["kind"] == "diffusion_settings":
+        fields["presence"] = 0.0
     if node["kind"] == "text_options":
         fields["sheet"] = None
     if node["kind"] == "spelling":

@@ -246,3 +246,23 @@ def test_quantiles_contributions_and_updates_of_one_file(run):
     )
     facts = run("fit t.parquet u --columns a,b -o t --loss tweedie --power 1.3 --n-components 9")
     assert (facts["loss"], rff.load("t").power) == ("tweedie", 1.3)
+
+
+@pytest.mark.parametrize("flags", ["--model plain-nmf", "--model kernel-nmf --obsm at"])
+def test_counts_in_batches_from_a_layer(run, fail, flags):
+    slide = anndata.AnnData(np.log1p(COUNTS[:300]), obsm={"at": PLACES[:300]})
+    slide.layers["counts"] = COUNTS[:300]
+    slide.uns["log1p"] = {"base": 2}
+    slide.obs["donor"] = np.arange(300) % 2
+    slide.write_h5ad("slide.h5ad")
+    fit = f"fit slide.h5ad -o m.zarr {flags} --loss poisson --rank 3 --batch donor"
+    assert "holds logarithms" in fail(fit)
+    run(f"{fit} --layer counts")
+    model = rff.load("m.zarr")
+    inputs = ("at", slide) if "obsm" in flags else (slide,)
+    reading = "--layer counts --batch donor" + (" --obsm at" if "obsm" in flags else "")
+    run(f"transform m.zarr slide.h5ad -o b.zarr {reading}")
+    assert_close(rff.open_array("b.zarr"), model.transform(*inputs, batch="donor", layer="counts"))
+    expected = model.score(*inputs, batch="donor", layer="counts")
+    found = run(f"score m.zarr slide.h5ad {reading}")["deviance explained"]["model"]
+    assert found == pytest.approx(expected, rel=1e-3)

@@ -37,9 +37,9 @@ MODEL = DiffusionClassifier(5, n_landmarks=40, head="unpenalized").fit(FRAME, LA
 SCORES = MODEL.decision_function(X)
 
 
-def dense_rclr(rows):
+def dense_rclr(rows, presence=0):
     logs = np.ma.log(np.asarray(rows, dtype=float))
-    return (logs - logs.mean(axis=1, keepdims=True)).filled(0)
+    return (logs - logs.mean(axis=1, keepdims=True) + presence).filled(0)
 
 
 def dense_embedding(rows, landmarks, gamma, k, t):
@@ -54,11 +54,11 @@ def dense_embedding(rows, landmarks, gamma, k, t):
 
 
 @pytest.mark.parametrize("time", [0, 1, 2.5])
-@pytest.mark.parametrize("preprocess", ["rclr", None])
+@pytest.mark.parametrize("preprocess", ["auto", "rclr", None])
 def test_the_embedding_equals_a_dense_calculation(time, preprocess):
     rows = X if preprocess else np.log1p(X) - 1.7e6
     model = DiffusionMap(4, n_landmarks=50, diffusion_time=time, preprocess=preprocess).fit(rows)
-    points = dense_rclr(rows) if preprocess else rows
+    points = dense_rclr(rows, 3 * (preprocess == "auto")) if preprocess else rows
     expected = dense_embedding(points, points[model.landmark_indices_], model.gamma_, 4, time)
     found = model.transform(rows)
     assert_close(found, expected * np.sign(found[0] * expected[0]), 1e-8)
@@ -140,10 +140,15 @@ def test_far_rows_keep_their_nearest_landmark_until_all_underflow():
 
 
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
-def test_an_empty_row_scores_like_an_even_one(convert):
+def test_an_empty_row_scores_like_an_even_one_or_like_a_remote_one(convert):
+    rows = convert(np.outer([0, 3], np.ones(12)))
+    plain = DiffusionMap(5, n_landmarks=40, preprocess="rclr").fit(X)
     with pytest.warns(UserWarning, match="all zero"):
-        scores = MODEL.decision_function(convert(np.outer([0, 3], np.ones(12))))
-    assert scores[0] == pytest.approx(scores[1])
+        empty, even = plain.transform(rows)
+    assert_close(empty, even)
+    default = DiffusionMap(5, n_landmarks=40).fit(X)
+    with pytest.warns(UserWarning, match="all zero"):
+        assert_close(default.transform(rows)[0], default.eigenvectors_.mean(axis=0))
 
 
 def test_stored_zeros_and_repeated_entries_of_a_sparse_row():
@@ -269,7 +274,7 @@ def test_alignment_equals_a_dense_calculation_and_is_derived_once(monkeypatch):
         scores = MODEL.decision_function(lazy, feature_names=names).compute()
     assert (len(caught), len(calls)) == (1, 1)
 
-    points, marks = dense_rclr(X[:, present]), MODEL.landmark_indices_
+    points, marks = dense_rclr(X[:, present], MODEL.presence_), MODEL.landmark_indices_
     new = np.column_stack(
         [np.ones(300), dense_embedding(points, points[marks], MODEL.gamma_, 10, 1)]
     )

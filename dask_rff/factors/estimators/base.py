@@ -9,6 +9,7 @@ The *basis* W has a column for each of the Q parts, and Q is the rank. There are
 and P columns of Y.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_c
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
+from dask_rff.factors.estimators.inputs import ColumnMatch
 from dask_rff.factors.estimators.parts import PartsMixin
 from dask_rff.factors.from_gram.factoriser import Factoriser
 from dask_rff.factors.from_gram.problem import CONSTRAINTS, Problem
@@ -31,7 +33,7 @@ from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.predictor import Predictor
 from dask_rff.fit.scoring import sum_residuals
 from dask_rff.inputs.annotated import covariates_of
-from dask_rff.inputs.columns import output_order
+from dask_rff.inputs.opening import Input
 from dask_rff.linear.gram.estimator import GramClassifier, GramModel
 from dask_rff.numerics.residuals import Diagnostics, Residuals
 from dask_rff.utils import arguments
@@ -62,9 +64,8 @@ class FactorModel(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         Parameters
         ----------
         X : table, path or array of N×p
-        Y : array of N×P, optional
-            For `KernelNMF`, the rows' own outputs. The amounts are then fitted to those, and shrunk
-            towards the prediction from X as far as the outputs are noisy.
+        Y : None
+            Only `KernelNMF` takes the rows' own outputs.
 
         Returns
         -------
@@ -72,7 +73,9 @@ class FactorModel(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin,
             Lazy for Dask or Zarr input.
         """
         if Y is not None:
-            return self._posterior_amounts(X, Y)
+            raise TypeError(
+                f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y."
+            )
         rows = self._open(X)
         # This refuses a choice of `set_output` that would gather a lazy X.
         self._output_kind(rows)
@@ -88,13 +91,11 @@ class FactorModel(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         Parameters
         ----------
         adata : AnnData
-            Its matrix is Y. A `KernelNMF` uses it as `transform(X, Y)` does.
         X : a key of `adata.obsm`, or a table or array of N×p
         key : str
         """
         self._check_anndata(adata)
-        Y = None if self._signed else adata
-        amounts = self.transform(covariates_of(X, adata), Y)
+        amounts = self.transform(covariates_of(X, adata))
         self._store_in_anndata(adata, amounts, key)
 
     def diagnostics(self, X: Data, y: Data, sample_weight: Data = None) -> Diagnostics:
@@ -170,10 +171,6 @@ class FactorModel(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         coef = map_of(self.features_).raw_coefficients(self.coef_)
         return replace(self._routed(), coef=coef, intercept=np.zeros(len(coef)), basis=None)
 
-    def _posterior_amounts(self, X: Data, Y: Data) -> Any:
-        """Compute `transform(X, Y)`, which only `KernelNMF` can."""
-        raise TypeError(f"{type(self).__name__}.transform takes X alone. Only KernelNMF takes Y.")
-
     def _residuals(self, X: Data, y: Data, sample_weight: Data) -> Residuals:
         """Sum the residuals as any model does, but leave out missing entries of a numeric y."""
         dataset = self._open_for_scoring(X, y, sample_weight)
@@ -184,20 +181,15 @@ class FactorModel(PartsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin,
             dataset, replace(predictor, targets=targets), self._task_size(), runner
         )
 
-    def _rows_and_basis(self, X: Data, Y: Data, weights: Data) -> tuple[Dataset, Array]:
-        """Open rows with their outputs. Also return the basis in the order of the columns of Y."""
-        dataset = self._open_for_scoring(X, Y, weights)
-        targets = self._predictor.targets
-        row_shape = dataset.sources["y"].shape[1:]
-        n_outputs = len(self.basis_)
-        if not targets.labels and np.prod(row_shape) != n_outputs:
-            raise ValueError(
-                f"Y has rows of shape {row_shape}, but the model has {n_outputs} outputs."
-            )
-        order = output_order(targets.names, dataset.target_names)
-        if order is None:
-            return dataset, self.basis_
-        return dataset, self.basis_[np.argsort(order)]
+    def _rows_and_columns(
+        self, X: Data, Y: Data, weights: Data, **others: Input
+    ) -> tuple[Dataset, ColumnMatch]:
+        """Open rows with their outputs, and pair the columns of Y with the rows of the basis."""
+        rows, targets, weights = self._open_with_targets(X, Y, weights)
+        dataset = Dataset.of(rows, weights, y=targets, **others)
+        if self._predictor.targets.labels:
+            return dataset, ColumnMatch(None, np.arange(len(self.basis_)))
+        return dataset, self._match_columns(targets.names, math.prod(targets.values.shape[1:]))
 
     @property
     def _output_names(self) -> tuple[Any, ...] | None:

@@ -14,11 +14,13 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.factors.basis import TINY
-from dask_rff.factors.from_rows.on_sample import Settings
+from dask_rff.factors.estimators.inputs import ColumnMatch, match_columns
 from dask_rff.inputs.annotated import is_annotated
+from dask_rff.inputs.opening import column_names
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names
 from dask_rff.utils.saved import saved_as
+from dask_rff.utils.warning import warn
 
 LOSSES = ("squared", "poisson")
 
@@ -86,28 +88,28 @@ class PartsMixin:
             return None
         return arguments.integer("rank", self.rank)
 
-    def _row_settings(self, *, is_poisson: bool) -> Settings:
-        """Check the arguments of a fit that iterates over the rows."""
-        return Settings(
-            is_poisson=is_poisson,
-            rank=self._checked_rank(),
-            n_init=arguments.integer("n_init", self.n_init),
-            tol=arguments.number("tol", self.tol),
-            max_iter=arguments.integer("max_iter", self.max_iter),
-            seed=arguments.seed(self.random_state),
-        )
+    def _match_columns(self, names: Names, width: int) -> ColumnMatch:
+        """Pair the columns of a new Y with the rows of the basis, and warn if some are absent."""
+        n_fitted = len(self.basis_)
+        columns = match_columns(names, width, self._output_names, n_fitted)
+        if len(columns.fitted) < n_fitted:
+            example = np.delete(np.array(self._output_names), columns.fitted)[0]
+            warn(
+                f"Y has only {len(columns.fitted):,} of the model's {n_fitted:,} columns, and "
+                f"lacks {str(example)!r} for one. Results come from those that it has."
+            )
+        return columns
 
     def _check_anndata(self, adata: Data) -> None:
-        """Refuse anything but an AnnData whose variables are the columns of Y in the fit."""
         check_is_fitted(self)
         if not (is_annotated(adata) and hasattr(adata, "obsm")):
             raise TypeError(f"annotate takes an AnnData, got {type(adata).__name__}.")
-        names_match = self._output_names in (None, tuple(adata.var_names))
-        if adata.n_vars != len(self.basis_) or not names_match:
-            raise ValueError(
-                "The var_names of this AnnData are not those of the fit, in its order."
-            )
 
     def _store_in_anndata(self, adata: Data, amounts: ArrayLike, key: str) -> None:
+        """Store the amounts, and the basis with NaN for any variable that the fit lacked."""
+        names = column_names(adata.var_names)
+        columns = match_columns(names, adata.n_vars, self._output_names, len(self.basis_))
+        basis = np.full((adata.n_vars, self.rank_), np.nan)
+        basis[slice(None) if columns.given is None else columns.given] = self.basis_[columns.fitted]
         adata.obsm[f"X_{key}"] = np.asarray(amounts)
-        adata.varm[key] = self.basis_.copy()
+        adata.varm[key] = basis

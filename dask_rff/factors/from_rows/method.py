@@ -26,26 +26,32 @@ from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Runner, pass_counter
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, Sample, locating_row_errors
 from dask_rff.engine.spans import TaskSize
-from dask_rff.factors.basis import MIN_ENTRY, part_order
+from dask_rff.factors.basis import part_order
 from dask_rff.factors.descent import Iterate
 from dask_rff.factors.from_rows import poisson, squared
-from dask_rff.factors.from_rows.observations import Block, Observations
+from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.dispersion import CountWeights
+from dask_rff.factors.from_rows.explained import Explained, explain
+from dask_rff.factors.from_rows.maps import MapGrid, SharePredictor, checked_features
+from dask_rff.factors.from_rows.new_rows import CountModel
+from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.factors.from_rows.on_sample import Factorisation, Settings, factorise, run_descent
-from dask_rff.factors.from_rows.selection import choose_hyperparameters, choose_rank
-from dask_rff.factors.from_rows.spectral import MAX_AUTO_RANK
+from dask_rff.factors.from_rows.pilot import fit_pilot
+from dask_rff.factors.from_rows.rank import MAX_AUTO_RANK, best_rank, rank_curve
+from dask_rff.factors.from_rows.selection import SearchSpace, choose_candidate
 from dask_rff.features.base import FeatureMap
-from dask_rff.features.distances import inverse_gammas_by_rule
 from dask_rff.features.landmarks import LandmarkKernel
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.plan import Plan
-from dask_rff.fit.predictor import Predictor
 from dask_rff.numerics.moments import require_weight
 from dask_rff.numerics.reduction import Reduction
-from dask_rff.utils.arrays import Array, Matrix, RowError, first_marked_entry
+from dask_rff.utils.arrays import Array, Matrix
 from dask_rff.utils.warning import warn
 
-# All of the constants here are heuristics.
+_INPUTS = (*EVERY_INPUT, "folds")
+
+# The remaining constants are heuristics.
 
 # The bounds on the rows of one task.
 TASK_SIZE = TaskSize(block_size=256, min_rows=1024, max_rows=8192)
@@ -53,17 +59,12 @@ TASK_SIZE = TaskSize(block_size=256, min_rows=1024, max_rows=8192)
 _SAMPLE_ENTRIES = 5 * 10**7
 # The least and the most rows that it may have.
 _SAMPLE_ROWS = (5000, 50_000)
-# The ratio between neighbouring values of gamma on the grid. The first guess is this many times
-# the gamma that the spacing of the landmarks suggests.
-_GAMMA_RATIO = 2.5
-# The landmarks from which that spacing is measured, at a cost of their number squared.
-_MAX_LANDMARKS_FOR_SPACING = 2000
 
 # For the memory budget: how many arrays the size of both factors the driver and a task hold,
 _DRIVER_FACTOR_COPIES = 20
 _TASK_FACTOR_COPIES = 4
 # and how many copies of each of their rows of input.
-_DRIVER_ROW_COPIES = 5
+_DRIVER_ROW_COPIES = 7
 _TASK_ROW_COPIES = 3
 
 
@@ -73,10 +74,16 @@ class SampleFit:
 
     # With its feature map fitted, if it has one.
     job: Job
+    # Of the weighted counts, for the Poisson loss.
     factorisation: Factorisation
     has_every_row: bool
-    # With features: the prior strength of the prediction from X, in pseudo-counts.
-    prior_counts: float | None = None
+    rank_curve: Array | None
+    # For the Poisson loss: the weights, and whether every sampled count was a whole number.
+    weights: CountWeights | None = None
+    has_whole_counts: bool = False
+    # With features.
+    landmark_prior: float = 0.0
+    explained: Explained | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,28 +91,33 @@ class _RowMethod:
     """What the two methods share: the sample, the memory budget and the passes."""
 
     settings: Settings
+    # The job holds each row's batch as its input "folds".
+    n_batches: int = 1
     max_passes: ClassVar[int]
 
     def _row_draw(self, job: Job) -> RowDraw:
         """Return the request for the sample on which the model is fitted."""
         n_rows = int(np.clip(_SAMPLE_ENTRIES // _n_outputs(job), *_SAMPLE_ROWS))
-        return RowDraw(n_rows, self.settings.seed, EVERY_INPUT, purpose="factors")
+        return RowDraw(n_rows, self.settings.seed, _INPUTS, purpose="factors")
 
     def _plan(self, job: Job, memory: Budget, n_components: int) -> Plan:
         """Return the costs: the sampling read, and the most passes that may follow it."""
         n_rows = job.dataset.n_rows
         fits_in_sample = n_rows is not None and n_rows <= self._row_draw(job).size
+        # With a checkpoint, one more read digests the rows, which `plan` cannot know of.
         n_reads = 1 if fits_in_sample else 1 + self.max_passes
         return Plan.of(job.dataset, TASK_SIZE, memory, n_components, "float32", "blas", n_reads)
 
     def _budget(self, job: Job, n_features: int = 0, map_bytes: int = 0) -> Budget:
         """Return the memory budget, or raise MemoryError if the job cannot fit."""
         dataset = job.dataset
-        # The factors are float64. Z is float32, and the driver holds two while it compares them.
-        factor_bytes = 8 * (n_features + _n_outputs(job)) * (self.settings.rank or MAX_AUTO_RANK)
+        # The factors are float64. Z is float32, and the driver holds three while it compares them.
+        rank = self.settings.rank or MAX_AUTO_RANK
+        n_coefficients = self.n_batches * n_features * rank
+        factor_bytes = 8 * (n_coefficients + _n_outputs(job) * (rank + self.n_batches))
         feature_bytes = 4 * n_features
         n_sampled = min(self._row_draw(job).size, dataset.n_rows or _SAMPLE_ROWS[1])
-        sample_bytes = n_sampled * (_DRIVER_ROW_COPIES * dataset.row_bytes + 2 * feature_bytes)
+        sample_bytes = n_sampled * (_DRIVER_ROW_COPIES * dataset.row_bytes + 3 * feature_bytes)
         needs = MemoryNeeds(
             partial=factor_bytes,
             buffers=_TASK_FACTOR_COPIES * factor_bytes,
@@ -118,13 +130,19 @@ class _RowMethod:
             raise MemoryError(f"This factorisation {memory.shortfall}. Store y as a sparse matrix.")
         return memory
 
-    def _checked_sample(self, y: Matrix, weights: Array | None) -> Observations:
-        """Return the sampled rows of Y, unweighted. Refuse them if there is nothing to fit."""
-        Y = Observations.of(y, as_counts=self.settings.is_poisson)
+    def _sampled_rows(self, job: Job, sample: Sample) -> Array:
+        """Return the numbers of the sampled rows, in an order that does not depend on the seed."""
+        return np.sort(sample.row_numbers_of(self._row_draw(job)))
+
+    def _checked_sample(self, inputs: dict[str, Matrix]) -> tuple[Block, Array | None]:
+        """Return the unweighted rows of Y, and their weights. Refuse them if all are empty."""
+        Y = Observations.of(inputs["y"], as_counts=self.settings.is_poisson)
+        # The sampling read has checked the weights.
+        weights = inputs["sample_weight"].astype(float) if "sample_weight" in inputs else None
         require_weight(len(Y) if weights is None else weights.sum())
         if not Y.row_totals.any():
             raise ValueError("y has nothing to factorise: its entries are all zero or missing.")
-        return Y
+        return Block(Y, None, inputs.get("folds"), self.n_batches), weights
 
     def _holds_every_row(self, job: Job, Y: Observations) -> bool:
         # A sample comes out short only if no more rows have a target and a positive weight.
@@ -141,13 +159,13 @@ class _RowMethod:
         """Go on with the descent over all rows, resuming from any checkpoint."""
         job = sample_fit.job
         runner = Runner(job.options.progress, memory).quieter()
-        to_block = partial(_to_block, self.settings.is_poisson, feature_map)
+        to_block = partial(_to_block, sample_fit.weights, feature_map, self.n_batches)
         blocks = DaskReduction(job.dataset, TASK_SIZE, runner, to_block)
         if job.checkpoint is not None:
             spans: DaskReduction[Rows] = DaskReduction(job.dataset, TASK_SIZE, runner)
             description = {
                 "data": spans.reduce("digest", _digest_span, add),
-                "model": digest(*sample_fit.factorisation.factors),
+                "model": digest(*sample_fit.factorisation.factors[:2]),
             }
             blocks.open_checkpoint(job.checkpoint, description)
 
@@ -158,26 +176,33 @@ class _RowMethod:
         # Using up the few passes is no failure, so `converged` stays that of the sample.
         return replace(sample_fit.factorisation, factors=refined.factors, losses=refined.losses)
 
-    def _fitted_attributes(self, factorisation: Factorisation) -> dict[str, object]:
+    def _fitted_attributes(self, sample_fit: SampleFit, fit: Factorisation) -> dict[str, object]:
         """Return the attributes that both estimators show, and warn if there was no convergence."""
-        if not factorisation.converged:
+        if not fit.converged:
             warn(
                 f"The objective was still changing after max_iter={self.settings.max_iter} steps. "
                 "Raise max_iter or tol.",
                 ConvergenceWarning,
             )
-        basis = factorisation.factors.basis
+        basis = _in_units_of_y(fit.factors, sample_fit.weights).basis
         order = part_order(basis)
-        losses = np.array(factorisation.losses, float)
+        losses = np.array(fit.losses, float)
         attributes: dict[str, object] = {
             "basis_": basis[:, order],
             "objective_": float(losses[-1]),
             "objective_history_": losses,
             "n_iter_": len(losses),
-            "converged_": factorisation.converged,
+            "converged_": fit.converged,
         }
-        if factorisation.stability is not None:
-            attributes["stability_"] = factorisation.stability[order]
+        if fit.stability is not None:
+            attributes["stability_"] = fit.stability[order]
+        if sample_fit.rank_curve is not None:
+            attributes["rank_errors_"] = sample_fit.rank_curve
+        if sample_fit.weights is not None:
+            attributes["dispersion_"] = sample_fit.weights.dispersions
+            attributes["whole_counts_"] = sample_fit.has_whole_counts
+        if fit.factors.batch_effects is not None:
+            attributes["batch_effects_"] = fit.factors.batch_effects
         return attributes
 
 
@@ -195,33 +220,40 @@ class PlainMethod(_RowMethod):
 
     def fit_sample(self, job: Job, sample: Sample) -> SampleFit:
         """Choose the rank if need be, and fit both factors on the sample."""
-        row_numbers = sample.row_numbers_of(self._row_draw(job))
-        inputs = sample.raw(row_numbers, EVERY_INPUT)
-        # The sampling read has checked the weights.
-        weights = inputs["sample_weight"].astype(float) if "sample_weight" in inputs else None
+        row_numbers = self._sampled_rows(job, sample)
         with (
             locating_row_errors(row_numbers),
             pass_counter(job.options.progress, "Steps") as report,
         ):
             settings = replace(self.settings, report=report)
-            Y = self._checked_sample(inputs["y"], weights)
-            rank = choose_rank(Y, settings)
-            weighted_Y = Y.weighted(weights, is_poisson=settings.is_poisson)
-            factorisation = factorise(weighted_Y, None, rank, settings)
-        return SampleFit(job, factorisation, self._holds_every_row(job, Y))
+            block, row_weights = self._checked_sample(sample.raw(row_numbers, _INPUTS))
+            has_every_row = self._holds_every_row(job, block.Y)
+            if not settings.is_poisson:
+                curve = rank_curve(block.Y) if settings.rank is None else None
+                rank = settings.rank if curve is None else best_rank(curve)
+                assert rank is not None
+                fit = factorise(_weighted(block, None, row_weights), rank, settings)
+                return SampleFit(job, fit, has_every_row, curve)
+
+            pilot = fit_pilot(block, settings)
+            weighted = _weighted(block, pilot.weights, row_weights)
+            fit = factorise(weighted, pilot.rank, settings, pilot.batch_effects)
+        has_whole_counts = not block.Y.has_fractional_counts()
+        return SampleFit(job, fit, has_every_row, pilot.rank_curve, pilot.weights, has_whole_counts)
 
     def fit_all_rows(self, sample_fit: SampleFit) -> dict[str, object]:
         """Refine the basis on all rows, if the sample left any out."""
-        factorisation = sample_fit.factorisation
+        fit = sample_fit.factorisation
         if not sample_fit.has_every_row:
-            factorisation = self._continue_by_passes(
+            start = Iterate.of_basis(fit.factors.basis)
+            fit = self._continue_by_passes(
                 sample_fit,
                 step=poisson.basis_step if self.settings.is_poisson else squared.basis_step,
-                start=Iterate.of_basis(factorisation.factors.basis),
+                start=start._replace(batch_effects=fit.factors.batch_effects),
                 feature_map=None,
                 memory=self._budget(sample_fit.job),
             )
-        return self._fitted_attributes(factorisation)
+        return self._fitted_attributes(sample_fit, fit)
 
 
 class KernelPoissonMethod(_RowMethod):
@@ -239,60 +271,88 @@ class KernelPoissonMethod(_RowMethod):
 
     def fit_sample(self, job: Job, sample: Sample) -> SampleFit:
         """Fit the feature map, choose the hyperparameters, and fit both factors on the sample."""
-        draw = self._row_draw(job)
-        rows = sample.rows(draw)
+        row_numbers = self._sampled_rows(job, sample)
+        X = sample.rows(replace(self._row_draw(job), given=row_numbers)).X
         is_gamma_auto = getattr(job.features, "gamma", None) == "auto"
-        search_bandwidth = is_gamma_auto and not job.features.__sklearn_is_fitted__()
+        is_searched = is_gamma_auto and not job.features.__sklearn_is_fitted__()
         with (
-            locating_row_errors(sample.row_numbers_of(draw)),
+            locating_row_errors(row_numbers),
             pass_counter(job.options.progress, "Steps") as report,
         ):
             settings = replace(self.settings, report=report)
-            Y = self._checked_sample(rows.y, rows.weights)
+            counts, row_weights = self._checked_sample(sample.raw(row_numbers, _INPUTS))
+            pilot = fit_pilot(counts, settings)
             # The map's own search for gamma is left out, since it scores by least squares.
             job = job.fit_feature_map(sample, None)
-            map_at = _bandwidth_grid(job.feature_map, search_bandwidth)
-            chosen = choose_hyperparameters(
-                Y,
-                features_at=lambda index: _checked_features(map_at(index), rows.X),
-                settings=settings,
-                search_bandwidth=search_bandwidth,
+            maps = MapGrid.of(job.features, is_searched=is_searched)
+            has_landmarks = isinstance(job.feature_map, LandmarkKernel)
+            counts = replace(counts, batches_are_slides=has_landmarks)
+            block = _weighted(counts, pilot.weights, row_weights)
+            space = SearchSpace(
+                lambda bandwidth, scaling: checked_features(maps.at(bandwidth, scaling), X),
+                has_bandwidths=is_searched,
+                n_scalings=len(maps.first_guesses),
+                has_landmarks=has_landmarks,
             )
-            job.features._store_fit(map_at(chosen.bandwidth_index), job.encoder.encoder)
-            Z = _checked_features(job.feature_map, rows.X)
-            weighted_Y = Y.weighted(rows.weights, is_poisson=True)
-            factorisation = factorise(weighted_Y, Z, chosen.rank, settings)
-        return SampleFit(job, factorisation, self._holds_every_row(job, Y), chosen.prior_counts)
+            chosen = choose_candidate(block, space, pilot, settings)
+
+            job.features._store_fit(maps.at(chosen.bandwidth, chosen.scaling), job.encoder.encoder)
+            Z = checked_features(job.feature_map, X)
+            settings = replace(settings, landmark_prior=space.landmark_prior(chosen, block))
+            fit = factorise(replace(block, Z=Z), chosen.rank, settings, pilot.batch_effects)
+            model = _count_model(fit.factors, pilot.weights)
+            explained = explain(replace(counts, Z=Z), block.Y.row_totals, model, settings)
+        return SampleFit(
+            job,
+            fit,
+            self._holds_every_row(job, counts.Y),
+            pilot.rank_curve,
+            pilot.weights,
+            has_whole_counts=not counts.Y.has_fractional_counts(),
+            landmark_prior=settings.landmark_prior,
+            explained=explained,
+        )
 
     def fit_all_rows(self, sample_fit: SampleFit) -> Fitted:
         """Refine both factors on all rows, if the sample left any out. Return the predictor."""
         job = sample_fit.job
-        factorisation = sample_fit.factorisation
+        fit = sample_fit.factorisation
+        n_slides = len(fit.factors.coef) // job.feature_map.n_components
         if not sample_fit.has_every_row:
-            factorisation = self._continue_by_passes(
+            prior = sample_fit.landmark_prior
+            fit = self._continue_by_passes(
                 sample_fit,
-                step=poisson.em_step,
-                start=factorisation.factors,
+                step=partial(poisson.em_step, landmark_prior=prior, n_slides=n_slides),
+                start=fit.factors,
                 feature_map=job.feature_map,
                 memory=self._budget(job, job.map_spec.n_components, job.map_bytes),
             )
 
-        A, W = factorisation.factors
+        A, W, _ = _in_units_of_y(fit.factors, sample_fit.weights)
         order = part_order(W)
-        coef = A.T[order]
-        intercept = np.zeros(len(coef))
-        encoding = job.features._encoding
-        amounts_predictor = Predictor.of(
-            encoding, job.feature_map, coef, intercept, None, job.fitted_targets, "float64"
+        slide_coefs = np.array([slide_A.T[order] for slide_A in np.split(A, n_slides)])
+        coef = slide_coefs.mean(axis=0)
+        predictor = SharePredictor(
+            encoding=job.features._encoding,
+            feature_map=job.feature_map.raw,
+            coef=job.feature_map.raw_coefficients(coef),
+            intercept=np.zeros(len(coef)),
+            link=None,
+            targets=job.fitted_targets,
+            precision="float64",
+            # The basis stays a separate factor, since for many outputs W C would be far larger.
+            basis=W[:, order],
         )
-        # The basis stays a separate factor, since for many outputs W C would be far larger.
-        predictor = replace(amounts_predictor, basis=W[:, order])
-        attributes = self._fitted_attributes(factorisation) | {
+        assert sample_fit.explained is not None
+        attributes = self._fitted_attributes(sample_fit, fit) | {
             "basis_": predictor.basis,
             "coef_": coef,
             "precision_": "float32",
-            "prior_counts_": sample_fit.prior_counts,
+            "prior_counts_": sample_fit.explained.prior_counts,
+            "explained_by_x_": sample_fit.explained.fractions[order],
         }
+        if n_slides > 1:
+            attributes["slide_coef_"] = slide_coefs
         return Fitted(predictor, job.features, attributes)
 
 
@@ -300,43 +360,38 @@ def _n_outputs(job: Job) -> int:
     return max(1, math.prod(job.dataset.sources["y"].shape[1:]))
 
 
-def _bandwidth_grid(feature_map: FeatureMap, is_searched: bool) -> Callable[[int], FeatureMap]:
-    """Return a function that gives the map at each place on a geometric grid of gamma.
-
-    Place 0 is the first guess, or the map as it is if there is no search.
-    """
-    if not is_searched:
-        return lambda index: feature_map
-    # No other built-in map both has a bandwidth and is never negative.
-    assert isinstance(feature_map, LandmarkKernel)
-    landmarks = feature_map.landmarks[:_MAX_LANDMARKS_FOR_SPACING]
-    [spacing] = inverse_gammas_by_rule(
-        landmarks, ["nearest"], feature_map.family, feature_map.scale
-    )
-    first_gamma = _GAMMA_RATIO / spacing if 0 < spacing < np.inf else 1.0
-    return lambda index: replace(feature_map, gamma=first_gamma * _GAMMA_RATIO**index)
+def _in_units_of_y(fit: Iterate, weights: CountWeights | None) -> Iterate:
+    """Convert the factors of weighted counts to those of the counts themselves."""
+    if weights is None:
+        return fit
+    basis = fit.basis * weights.dispersions[:, None]
+    part_totals = basis.sum(axis=0)
+    return fit._replace(coef=fit.coef * part_totals, basis=basis / part_totals)
 
 
-def _checked_features(feature_map: FeatureMap, X: Matrix) -> Array:
-    """Return Z in float32, and refuse a negative feature."""
-    Z = feature_map.transform(X, "float32")
-    if Z.min(initial=0) < 0:
-        value, row, column = first_marked_entry(Z, Z < 0)
-        remedy = "KernelNMF needs non-negative features."
-        raise RowError(f"The feature {column} is negative ({value})", row, remedy)
-    # Smaller numbers change nothing, and their products would be subnormal and slow.
-    Z[Z < MIN_ENTRY] = 0
-    return Z
+def _count_model(fit: Iterate, weights: CountWeights) -> CountModel:
+    effects = np.ones((1, len(fit.basis))) if fit.batch_effects is None else fit.batch_effects
+    return CountModel(_in_units_of_y(fit, weights).basis, weights.dispersions, effects)
 
 
-def _to_block(is_poisson: bool, feature_map: FeatureMap | None, rows: Rows) -> Block:
+def _weighted(block: Block, count_weights: CountWeights | None, row_weights: Array | None) -> Block:
+    """Return rows whose plain loss is the weighted loss of these. Only counts have the first."""
+    Y = block.Y if count_weights is None else count_weights.apply(block.Y)
+    return replace(block, Y=Y.weighted(row_weights, is_poisson=count_weights is not None))
+
+
+def _to_block(
+    count_weights: CountWeights | None, feature_map: FeatureMap | None, n_batches: int, rows: Rows
+) -> Block:
     """Check and weight the rows of one task, and compute any features."""
-    Y = Observations.of(rows.y, as_counts=is_poisson).weighted(rows.weights, is_poisson=is_poisson)
-    Z = None if feature_map is None else _checked_features(feature_map, rows.X)
-    return Block(Y, Z)
+    Y = Observations.of(rows.y, as_counts=count_weights is not None)
+    Z = None if feature_map is None else checked_features(feature_map, rows.X)
+    block = Block(Y, Z, rows.folds, n_batches, isinstance(feature_map, LandmarkKernel))
+    return _weighted(block, count_weights, rows.weights)
 
 
 def _digest_span(rows: Rows) -> int:
     """Hash the rows of one task. By the sum of these, a checkpoint recognises its data."""
     y = Observations.of(rows.y, as_counts=True).values
-    return additive_digest(rows.start, rows.X, y.data, y.indices, y.indptr, rows.weights)
+    inputs = (rows.X, y.data, y.indices, y.indptr, rows.weights, rows.folds)
+    return additive_digest(rows.start, *inputs)

@@ -1,103 +1,90 @@
-"""What a fitted `KernelNMF` computes from rows whose outputs Y are known: amounts, and a score.
+"""What a fitted factorisation of counts computes from rows whose counts Y are known.
 
-W (P×Q) is the fitted basis. `amounts_predictor` gives each row's amounts of the parts, B (n×Q),
-from X alone. For counts those are shares, and the model of a row is its total times B W'.
-
-`estimators/kernel_nmf.py` calls this. P is the number of columns of Y.
+W (P×Q) is the fitted basis, and B (n×Q) holds each row's amounts of the parts. The mean of a count
+is its entry of B W', times its batch's effect on its column. New rows may have only some of the
+fitted columns, and then everything here is restricted to those.
 """
 
-from collections.abc import Callable
-from functools import partial
-from operator import add
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from scipy.special import xlogy
 
-from dask_rff.engine.rows import Rows
-from dask_rff.factors.basis import MIN_ENTRY, TINY, normalise_columns
-from dask_rff.factors.from_rows import poisson, squared
+from dask_rff.factors.basis import row_shares
+from dask_rff.factors.from_rows import poisson
+from dask_rff.factors.from_rows.block import Block
 from dask_rff.factors.from_rows.observations import Observations
-from dask_rff.fit.predictor import Predictor
-from dask_rff.numerics.reduction import Reduction
-from dask_rff.utils.arrays import Array, Matrix
+from dask_rff.utils.arrays import Array
 
-# Stands in for a zero total of a row's predictions.
-_MIN_PREDICTED_TOTAL = 1e-30
-# A null deviance below this fraction of the total count is taken for rounding error.
-_MIN_NULL_DEVIANCE = 1e-9
-
-
-class _DevianceSums(NamedTuple):
-    """Weighted sums over some rows of counts."""
-
-    half_deviance: float
-    # Σ y log(y / row total), the log likelihood of the saturated multinomial model.
-    saturated_log_likelihood: float
-    n_missing: int
-    column_totals: Array
-    # For each column, the total depth of the rows in which it is observed. A row's depth is its
-    # total count, with what the model expects of its missing entries.
-    column_exposures: Array
-
-    def plus(self, other: "_DevianceSums") -> "_DevianceSums":
-        return _DevianceSums._make(map(add, self, other))
+# A part of which the given columns hold under this fraction of what they hold of another is
+# penalised. Its amount is all but unidentified, and would otherwise be huge. A heuristic.
+_MIN_RELATIVE_COVERAGE = 1e-3
+# How often the amounts and the effects of a new batch are estimated in turn. A heuristic.
+_N_EFFECT_ROUNDS = 10
 
 
-def posterior_amounts(
-    amounts_predictor: Predictor, W: Array, prior_counts: float | None, rows: Rows
-) -> Array:
-    """Return amounts (n×Q) that follow each row's own Y, shrunk towards the prediction from X.
+@dataclass(frozen=True, eq=False)
+class CountModel:
+    basis: Array
+    # One for each column.
+    dispersions: Array
+    # A row for each batch. Without batches, there is one row of ones.
+    batch_effects: Array
 
-    `prior_counts` is the strength of that prediction for counts, and None for the squared loss.
-    """
-    Y = Observations.of(rows.y, as_counts=prior_counts is not None)
-    predicted = amounts_predictor.scores(rows.X)
-    if prior_counts is None:
-        return squared.shrunken_amounts(Y, W, predicted)
-    return poisson.posterior_shares(Y, W, predicted, prior_counts)
+    def on_columns(self, columns: Array) -> Self:
+        return type(self)(
+            self.basis[columns], self.dispersions[columns], self.batch_effects[:, columns]
+        )
 
+    def unweighted(self) -> Self:
+        return replace(self, dispersions=np.ones(len(self.basis)))
 
-def explained_deviance(rows: Reduction[Rows], amounts_predictor: Predictor, W: Array) -> float:
-    """Return 1 - deviance / null deviance, where the null model gives all rows the same shares.
+    def by_batch(
+        self, Y: Observations, batches: Array | None
+    ) -> Iterator[tuple[Array, Observations, Array]]:
+        """Yield each batch's row positions, its weighted counts, and the basis of their means."""
+        Y = Y.with_columns_scaled(1 / self.dispersions)
+        codes = np.zeros(len(Y), int) if batches is None else batches
+        for batch in np.unique(codes):
+            rows = np.flatnonzero(codes == batch)
+            column_factors = self.batch_effects[batch] / self.dispersions
+            yield rows, Y.take(rows), self.basis * column_factors[:, None]
 
-    It takes one pass, or two if Y has missing entries. It is 0 if the null model is exact.
-    """
-    summarise = partial(_deviance_sums, amounts_predictor.scores, W)
-    sums = rows.reduce("score", summarise, _DevianceSums.plus)
-    column_rates = sums.column_totals / np.maximum(sums.column_exposures, TINY)
-    null_basis = normalise_columns(column_rates[:, None])
+    def amounts(self, Y: Observations, batches: Array | None) -> Array:
+        """Return each row's maximum-likelihood amounts."""
+        B = np.zeros((len(Y), self.basis.shape[1]))
+        for rows, counts, W in self.by_batch(Y, batches):
+            exposures = self._exposures(W)
+            B[rows] = poisson.fit_amounts(counts, W / exposures) / exposures
+        return B
 
-    if sums.n_missing:
-        # A row's missing entries change the null shares of its other entries.
-        summarise = partial(_deviance_sums, _unit_amounts, null_basis)
-        null_half_deviance = rows.reduce("score", summarise, _DevianceSums.plus).half_deviance
-    else:
-        [null_log_likelihood] = sums.column_totals @ np.log(null_basis)
-        null_half_deviance = sums.saturated_log_likelihood - null_log_likelihood
+    def posterior_shares(
+        self, Y: Observations, batches: Array | None, predicted: Array, prior_counts: float
+    ) -> Array:
+        """Return each row's shares, shrunk towards those `predicted` from its features."""
+        B = np.zeros_like(predicted)
+        for rows, counts, W in self.by_batch(Y, batches):
+            exposures = self._exposures(W)
+            prior = predicted[rows] * exposures
+            shares = poisson.posterior_shares(counts, W / exposures, prior, prior_counts)
+            B[rows] = shares / exposures
+        return row_shares(B)
 
-    if null_half_deviance > _MIN_NULL_DEVIANCE * sums.column_totals.sum():
-        return float(1 - sums.half_deviance / null_half_deviance)
-    return 0.0
+    def estimate_effects(self, Y: Observations) -> Array:
+        """Return the effects (P) of a batch that the fit did not have, from some of its rows."""
+        block = Block(Y.with_columns_scaled(1 / self.dispersions))
+        effects = np.ones((1, len(self.basis)))
+        weighted_basis = self.basis / self.dispersions[:, None]
+        for _ in range(_N_EFFECT_ROUNDS):
+            B = replace(self, batch_effects=effects).amounts(Y, None)
+            imputed_totals = block.Y.imputed(B, weighted_basis).sum(axis=0)
+            expected = weighted_basis @ B.sum(axis=0) - imputed_totals
+            effects = poisson.best_effects(block.batch_totals, expected)
+        return effects[0]
 
-
-def _unit_amounts(X: Matrix) -> Array:
-    return np.ones((X.shape[0], 1))
-
-
-def _deviance_sums(amounts_of: Callable[[Matrix], Array], W: Array, rows: Rows) -> _DevianceSums:
-    """Score the rows of one task, with predictions scaled to each row's observed total."""
-    Y = Observations.of(rows.y, as_counts=True).weighted(rows.weights, is_poisson=True)
-    B = np.maximum(amounts_of(rows.X), MIN_ENTRY)
-    B /= np.maximum(Y.observed_totals(B, W), _MIN_PREDICTED_TOTAL)[:, None]
-    depths = Y.row_totals * B.sum(axis=1)
-    counts = Y.values.astype(float)
-    # This is Σ y log(row total), which turns the shares in each logarithm into counts.
-    totals_term = xlogy(Y.row_totals, Y.row_totals).sum()
-    return _DevianceSums(
-        half_deviance=Y.ratio_sums(B, W).log_ratio_sum - totals_term,
-        saturated_log_likelihood=xlogy(counts.data, counts.data).sum() - totals_term,
-        n_missing=Y.missing.nnz,
-        column_totals=counts.sum(axis=0),
-        column_exposures=depths.sum() - Y.missing.T @ depths,
-    )
+    def _exposures(self, W: Array) -> Array:
+        """Return the total count that a unit of each part brings to a row, with any penalty."""
+        coverage = self.basis.sum(axis=0)
+        penalties = np.maximum(1, _MIN_RELATIVE_COVERAGE * coverage.max() / coverage)
+        return W.sum(axis=0) * penalties

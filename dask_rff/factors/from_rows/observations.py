@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse
 
 from dask_rff.factors import compiled
+from dask_rff.factors.basis import TINY, normalise_columns
 from dask_rff.numerics.simd.compiler import run
 from dask_rff.numerics.targets import split_missing_values
 from dask_rff.utils.arrays import Array, Matrix
@@ -22,6 +23,8 @@ from dask_rff.utils.caching import cached_property
 
 # The narrowest vector of the compiled loops: four float32 numbers fill 128 bits.
 _MIN_VECTOR_WIDTH = 4
+# The least fraction of a row that is taken to be observed, where missing entries are allowed for.
+_MIN_OBSERVED_FRACTION = 1e-9
 
 
 class RatioSums(NamedTuple):
@@ -33,17 +36,6 @@ class RatioSums(NamedTuple):
     RtB: Array
     # Σ y log R.
     log_ratio_sum: float
-
-
-class HeldOutEntries(NamedTuple):
-    """A split of the observed entries of Y."""
-
-    # The rows, in which the held-out entries are now missing.
-    training: "Observations"
-    # n×P, with a one for each held-out entry.
-    mask: scipy.sparse.csr_array
-    # Their values, in the order in which the mask stores them.
-    values: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +75,26 @@ class Observations:
     def sum_of_squares(self) -> float:
         return float((self.values**2).sum())
 
-    def head(self, n_rows: int) -> Self:
-        """Return the first rows."""
-        return replace(self, values=self.values[:n_rows], missing=self.missing[:n_rows])
+    def take(self, rows: Array) -> Self:
+        """Return the rows at these positions."""
+        return replace(self, values=self.values[rows], missing=self.missing[rows])
+
+    def with_columns_scaled(self, scales: Array) -> Self:
+        """Return counts with each column multiplied by its scale."""
+        if (scales == 1).all():
+            return self
+        values = self.values.copy()
+        values.data *= scales.astype(values.dtype)[values.indices]
+        return replace(self, values=values)
+
+    def mean_profile_and_depths(self) -> tuple[Array, Array]:
+        """Return each column's share of all counts, and each row's total if none were missing."""
+        # For each column, the total of the rows in which it is observed.
+        exposures = np.maximum(self.row_totals.sum() - self.missing.T @ self.row_totals, TINY)
+        column_rates = self.values.T @ np.ones(len(self)) / exposures
+        mean_profile = normalise_columns(column_rates[:, None])[:, 0]
+        observed_fractions = np.maximum(1 - self.missing @ mean_profile, _MIN_OBSERVED_FRACTION)
+        return mean_profile, self.row_totals / observed_fractions
 
     def weighted(self, weights: Array | None, *, is_poisson: bool) -> Self:
         """Return rows whose unweighted loss is the weighted loss of these.
@@ -121,25 +130,13 @@ class Observations:
         second.eliminate_zeros()
         return replace(self, values=first), replace(self, values=second)
 
-    def hold_out_entries(self, fraction: float, rng: np.random.RandomState) -> HeldOutEntries:
-        """Hold out each observed entry, zeros included, with this probability."""
-        is_drawn = rng.random_sample(self.missing.shape) < fraction
-        mask = scipy.sparse.csr_array(is_drawn, dtype=float)
-        mask = mask - mask.multiply(self.missing)
-        mask.eliminate_zeros()
-        values = scipy.sparse.csr_array(self.values)
-        training_values = (values - values.multiply(mask)).astype(values.dtype)
-        training_values.eliminate_zeros()
-        training = Observations(training_values, self.missing + mask)
-        return HeldOutEntries(training, mask, values[mask.nonzero()])
-
     def imputed(self, B: Array, W: Array) -> scipy.sparse.csr_array:
         """Return an n×P matrix that holds B W' at the missing entries, and zero elsewhere."""
         return product_at(self.missing, B, W)
 
     def observed_totals(self, B: Array, W: Array) -> Array:
-        """Return each row's sum of B W' over its observed entries. Columns of W must sum to 1."""
-        return (B * (1 - self.missing @ W)).sum(axis=1)
+        """Return each row's sum of B W' over its observed entries."""
+        return (B * (W.sum(axis=0) - self.missing @ W)).sum(axis=1)
 
     def ratio_sums(self, B: Array, W: Array, *, rows_only: bool = False) -> RatioSums:
         """Return the sums of R = Y / (B W') for counts. With `rows_only`, all but R W are zero."""
@@ -172,15 +169,6 @@ class Observations:
         terms *= Y.data[: len(terms)]
         log_ratio_sum = float(terms.sum(dtype=float))
         return RatioSums(RW[:, :rank].astype(float), RtB[:, :rank].astype(float), log_ratio_sum)
-
-
-class Block(NamedTuple):
-    """The rows that one task of a pass works on, or all rows of the sample."""
-
-    # Already weighted.
-    Y: Observations
-    # The features (n×D, float32), or None for a model without them.
-    Z: Array | None
 
 
 def product_at(pattern: scipy.sparse.csr_array, B: Array, W: Array) -> scipy.sparse.csr_array:

@@ -22,7 +22,7 @@ from dask_rff.factors.descent import (
     extrapolate_linearly,
 )
 from dask_rff.factors.from_rows import poisson, squared
-from dask_rff.factors.from_rows.observations import Block, Observations
+from dask_rff.factors.from_rows.block import Block
 from dask_rff.factors.from_rows.spectral import PearsonResiduals
 from dask_rff.numerics.reduction import InMemoryReduction
 from dask_rff.utils.arrays import Array
@@ -47,6 +47,10 @@ class Settings:
     tol: float
     max_iter: int
     seed: int
+    # Whether counts are weighted by `CountWeights`.
+    is_overdispersed: bool = False
+    # The pseudo-counts that draw each landmark's coefficients towards the mean shares.
+    landmark_prior: float = 0.0
     # Takes a line of text for the progress bar.
     report: Callable[[str], None] = _report_nothing
 
@@ -66,19 +70,17 @@ class Factorisation:
     stability: Array | None = None
 
 
-def factorise(Y: Observations, Z: Array | None, rank: int, settings: Settings) -> Factorisation:
-    """Return the fit with the lowest loss among `n_init` starts. Z is None without features."""
-    if rank > Y.n_columns:
-        # scikit-learn's checks look for "n_features".
-        raise ValueError(
-            f"rank={rank} is above the number of outputs, n_features={Y.n_columns}. Lower rank."
-        )
-    rng = np.random.RandomState(settings.seed)
-    residuals = PearsonResiduals.of(Y, Z)
+def factorise(
+    block: Block, rank: int, settings: Settings, batch_effects: Array | None = None
+) -> Factorisation:
+    """Return the fit with the lowest loss among `n_init` starts, which have any given effects."""
     fits = []
-    for start in range(settings.n_init):
-        basis = residuals.starting_basis(rank, rng, at_random=start > 0)
-        fits.append(_fit_from(basis, Y, Z, settings))
+    for number in range(settings.n_init):
+        seed = (settings.seed + number) % 2**32
+        start = starting_point(block, rank, batch_effects, seed, at_random=number > 0)
+        if not settings.is_poisson:
+            start = start._replace(coef=squared.fit_amounts(block.Y, start.basis))
+        fits.append(descend_from(start, block, settings))
 
     best, *others = sorted(fits, key=lambda fit: fit.losses[-1])
     if not others:
@@ -87,20 +89,48 @@ def factorise(Y: Observations, Z: Array | None, rank: int, settings: Settings) -
     return replace(best, stability=part_stability(best.factors.basis, other_bases))
 
 
-def _fit_from(W: Array, Y: Observations, Z: Array | None, settings: Settings) -> Factorisation:
-    """Descend from one starting basis."""
+def starting_point(
+    block: Block, rank: int, batch_effects: Array | None, seed: int, *, at_random: bool = False
+) -> Iterate:
+    """Return extreme profiles as the basis, with equal amounts of all parts."""
+    if rank > block.Y.n_columns:
+        # scikit-learn's checks look for "n_features".
+        raise ValueError(
+            f"rank={rank} is above the number of outputs, n_features={block.Y.n_columns}. Lower "
+            "rank."
+        )
+    if batch_effects is None and block.n_batches > 1:
+        batch_effects = np.ones((block.n_batches, block.Y.n_columns))
+    # Pooling by landmarks would mix the rows of several slides.
+    Z = block.Z if block.n_slides == 1 else None
+    residuals = PearsonResiduals.of(block.without_effects(batch_effects), Z)
+    basis = residuals.starting_basis(rank, np.random.RandomState(seed), at_random=at_random)
+    return Iterate(equal_amounts(block, rank), basis, batch_effects)
+
+
+def equal_amounts(block: Block, rank: int) -> Array:
+    """Spread each row's total, or each feature's unit weight, evenly over the parts."""
+    if block.Z is None:
+        totals = np.maximum(block.Y.row_totals, MIN_ENTRY)
+    else:
+        totals = np.ones(block.n_slides * block.Z.shape[1])
+    return np.outer(totals, np.full(rank, 1 / rank))
+
+
+def descend_from(start: Iterate, block: Block, settings: Settings) -> Factorisation:
+    """Run the descent on rows in memory."""
     step: Step
     if settings.is_poisson:
-        step = partial(poisson.em_step, InMemoryReduction([Block(Y, Z)]))
-        # Each row's total, or each feature's unit weight, starts evenly spread over the parts.
-        totals = np.maximum(Y.row_totals, MIN_ENTRY) if Z is None else np.ones(Z.shape[1])
-        rank = W.shape[1]
-        coef = np.outer(totals, np.full(rank, 1 / rank))
+        step = partial(
+            poisson.em_step,
+            InMemoryReduction([block]),
+            landmark_prior=settings.landmark_prior,
+            n_slides=block.n_slides,
+        )
     else:
-        step = partial(squared.alternating_step, Y)
-        coef = squared.fit_amounts(Y, W)
+        step = partial(squared.alternating_step, block.Y)
     in_memory_settings = replace(settings, tol=_IN_MEMORY_TOLERANCE_RATIO * settings.tol)
-    return run_descent(step, Iterate(coef, W), in_memory_settings)
+    return run_descent(step, start, in_memory_settings)
 
 
 def run_descent(step: Step, start: Iterate, settings: Settings) -> Factorisation:

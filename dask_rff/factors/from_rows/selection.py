@@ -1,231 +1,162 @@
-"""Model selection on the sample, for `method.py`: the rank, the bandwidth and the prior strength.
+"""The bandwidth, the shrinkage and the rank of the Poisson `KernelNMF`, from held-out rows.
 
-Whole rows are never held out, since a held-out row would still need amounts of its own. There are
-two other kinds of validation:
+A *trial* is a short fit to the other rows, scored by the deviance of the held-out ones given their
+totals. A kernel that memorises its rows gains nothing by that. The search moves one step at a time
+on a grid, for as long as the deviance falls.
 
-- *Count splitting* thins every count into two independent halves, fits one and scores the other.
-  It is quick, but assumes Poisson counts.
-- *Held-out entries* are made missing, and compared with what the fit imputes for them. This assumes
-  little, but takes a fit for each rank.
-
-Y is n×P, the features Z are n×D, and the model is Y ≈ B W' with amounts B and a basis W. Rows are
-unweighted here, and in random order. All of the constants are heuristics.
-
-This is part of `NMF` and of the Poisson `KernelNMF`. The *basis* W has a column for each of the Q
-parts, and Q is the rank. There are D features and P columns of Y.
+The features Z are n×D, and the model is Y ≈ Z A W'. All of the constants are heuristics.
 """
 
-from collections.abc import Callable
-from functools import cache
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_rff.factors.basis import MIN_ENTRY
-from dask_rff.factors.from_rows import poisson
-from dask_rff.factors.from_rows.observations import HeldOutEntries, Observations, product_at
-from dask_rff.factors.from_rows.on_sample import Settings, factorise
-from dask_rff.factors.from_rows.spectral import MAX_AUTO_RANK, rank_above_noise, rank_of_counts
+from dask_rff.factors.descent import Iterate
+from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.observations import Observations, product_at
+from dask_rff.factors.from_rows.on_sample import Settings, descend_from, starting_point
+from dask_rff.factors.from_rows.pilot import Pilot
+from dask_rff.factors.from_rows.rank import MAX_AUTO_RANK
 from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.utils.arrays import Array
 
-# With fewer columns than this, the singular values of the noise show no clear edge.
-_MIN_COLUMNS_FOR_SPECTRUM = 40
-# A rank from count splitting is accepted without a further check up to here.
-_MAX_UNCHECKED_RANK = 10
-
-# The fraction of entries that is held out.
-_HELD_OUT_FRACTION = 0.1
-# They come from rows that have about this many entries in all, within these bounds on the rows.
-_RANK_TRIAL_ENTRIES = 10**6
-_MIN_RANK_TRIAL_ROWS = 1000
-_MAX_RANK_TRIAL_ROWS = 3000
-# The most steps of the fit at each rank.
-_RANK_TRIAL_STEPS = 100
-# The search ends when this many ranks in succession are no better than the best so far.
-_RANK_PATIENCE = 2
-# Stands in for a zero total of a row's predictions.
-_MIN_PREDICTED_TOTAL = 1e-30
-
-# The most steps of the fit at each bandwidth.
-_BANDWIDTH_TRIAL_STEPS = 25
+# One row in this many is held out at a time, in as many folds as give this many rows in all.
+_N_FOLDS = 5
+_N_HELD_OUT_ROWS = 600
+# The most steps of a trial.
+N_TRIAL_STEPS = 40
 # The search goes at most this many places along the grid of bandwidths, in either direction.
 _MAX_BANDWIDTH_INDEX = 6
-# The candidates for the prior strength of the prediction from X, in pseudo-counts.
-_PRIOR_COUNTS_GRID = (3.0, 30.0, 100.0, 300.0, 1000.0)
-# The rows on which they are compared.
-_PRIOR_TRIAL_ROWS = 600
+# Each landmark's prior counts, in units of a row's mean total. The search starts at the second.
+_SHRINKAGE_GRID = (0.004, 0.03, 0.2, 1.5, 10.0)
+# The rank grows by one part at a time, or by one in this many.
+_RANK_STEP = 4
 # The weight of a uniform part that is mixed into the basis for scoring. Without it, a count in a
-# column that the training half lacks would have a huge loss.
+# column that the training rows lack would have a huge loss.
 _UNIFORM_WEIGHT = 0.001
 
 
-class Hyperparameters(NamedTuple):
-    """What is chosen for counts with features."""
-
-    # The place on the grid of bandwidths. The first guess is at 0, and higher is narrower.
-    bandwidth_index: int
+class Candidate(NamedTuple):
     rank: int
-    # The prior strength of the prediction from X, in pseudo-counts.
-    prior_counts: float
+    # The place on the grid of bandwidths. The landmarks' spacing is at 0, and higher is narrower.
+    bandwidth: int
+    # The place among the ways to scale the columns of X.
+    scaling: int = 0
+    # The place on the grid of shrinkages.
+    shrinkage: int = 1
 
 
-class _Trial(NamedTuple):
-    """A short fit to the training half of the counts."""
+class SearchSpace(NamedTuple):
+    """What may vary."""
 
-    validation_loss: float
-    B: Array
-    W: Array
+    # Returns Z for a bandwidth and a scaling.
+    features_at: Callable[[int, int], Array]
+    has_bandwidths: bool
+    n_scalings: int
+    # Whether the features are kernels at landmarks. Only their coefficients have a common prior.
+    has_landmarks: bool
+
+    def neighbours(self, centre: Candidate) -> Iterator[Candidate]:
+        for change in (-1, 1):
+            if self.has_bandwidths and abs(centre.bandwidth + change) <= _MAX_BANDWIDTH_INDEX:
+                yield centre._replace(bandwidth=centre.bandwidth + change)
+        for change in (-1, 1):
+            if self.has_landmarks and 0 <= centre.shrinkage + change < len(_SHRINKAGE_GRID):
+                yield centre._replace(shrinkage=centre.shrinkage + change)
+
+    def landmark_prior(self, candidate: Candidate, block: Block) -> float:
+        """Return the candidate's shrinkage in pseudo-counts."""
+        mean_total = float(block.Y.row_totals.mean())
+        return _SHRINKAGE_GRID[candidate.shrinkage] * mean_total if self.has_landmarks else 0.0
 
 
-def choose_rank(Y: Observations, settings: Settings) -> int:
-    """Return the rank for rows without features: the user's, or else an estimate."""
-    if settings.rank is not None:
-        return settings.rank
-    if _spectrum_would_mislead(Y, settings):
-        return _rank_by_held_out_entries(Y, None, settings)
-    rng = np.random.RandomState(settings.seed)
-    if not settings.is_poisson:
-        return rank_above_noise(Y, rng)
-    training, validation = Y.split_counts(rng)
-    rank = rank_of_counts(training, validation, None, rng)
-    if _is_plausible(rank, Y):
-        return rank
-    return _rank_by_held_out_entries(Y, None, settings, guess=rank)
+def held_out_folds(n_rows: int, seed: int) -> list[tuple[Array, Array]]:
+    """Return the positions of the training rows and of the held-out rows of each fold."""
+    folds = np.random.RandomState(seed).permutation(n_rows) % _N_FOLDS
+    n_folds = min(_N_FOLDS, math.ceil(_N_FOLDS * _N_HELD_OUT_ROWS / n_rows))
+    if n_rows < _N_FOLDS:
+        return []
+    return [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(n_folds)]
 
 
-def choose_hyperparameters(
-    Y: Observations,
-    features_at: Callable[[int], Array],
-    settings: Settings,
-    *,
-    search_bandwidth: bool,
-) -> Hyperparameters:
-    """Choose the hyperparameters of counts with features, by count splitting.
-
-    `features_at` returns Z for a place on the grid of bandwidths.
-    """
-    rng = np.random.RandomState(settings.seed)
-    training, validation = Y.split_counts(rng)
-    fixed_rank = settings.rank
-    if fixed_rank is None and _spectrum_would_mislead(Y, settings):
-        fixed_rank = _rank_by_held_out_entries(Y, features_at(0), settings)
+def choose_candidate(
+    block: Block, space: SearchSpace, pilot: Pilot, settings: Settings
+) -> Candidate:
+    """Search from the pilot's rank and the first guess of the bandwidth. The block is weighted."""
+    best = Candidate(pilot.rank, bandwidth=-1 if space.has_bandwidths else 0)
+    folds = held_out_folds(len(block.Y), settings.seed)
+    if not folds:
+        return best
+    features_at = lru_cache(maxsize=1)(space.features_at)
 
     @cache
-    def trial_at(bandwidth_index: int) -> _Trial:
+    def start_of(fold: int, rank: int) -> Iterate:
+        # All candidates share their starts, so that they differ by nothing else.
+        training = replace(block, Z=features_at(0, 0)).take(folds[fold][0])
+        return starting_point(training, rank, pilot.batch_effects, settings.seed)
+
+    @cache
+    def losses_of(candidate: Candidate) -> Array:
         settings.report("choosing")
-        Z = features_at(bandwidth_index)
-        rank = fixed_rank or rank_of_counts(training, validation, Z, rng)
-        A, W = factorise(training, Z, rank, settings.for_trial(_BANDWIDTH_TRIAL_STEPS)).factors
-        B = Z @ A
-        return _Trial(_multinomial_loss(validation, B, W), B, W)
+        starts = [start_of(fold, candidate.rank) for fold in range(len(folds))]
+        rows = replace(block, Z=features_at(candidate.bandwidth, candidate.scaling))
+        prior = space.landmark_prior(candidate, block)
+        trial = replace(settings.for_trial(N_TRIAL_STEPS), landmark_prior=prior)
+        losses = []
+        for start, (training, held_out) in zip(starts, folds, strict=True):
+            fit = descend_from(start, rows.take(training), trial).factors
+            losses.append(_row_losses(rows.take(held_out), fit))
+        return np.concatenate(losses)
 
-    bandwidth_index = _best_bandwidth_index(trial_at) if search_bandwidth else 0
-    trial = trial_at(bandwidth_index)
-    prior_counts = _best_prior_counts(trial, training, validation)
-    rank = trial.W.shape[1]
-    if fixed_rank is None and not _is_plausible(rank, Y):
-        rank = _rank_by_held_out_entries(Y, features_at(bandwidth_index), settings, guess=rank)
-    return Hyperparameters(bandwidth_index, rank, prior_counts)
+    # The first scaling is kept unless another is clearly better.
+    for scaling in range(1, space.n_scalings):
+        if is_improvement(losses_of(best), losses_of(best._replace(scaling=scaling))):
+            best = best._replace(scaling=scaling)
 
+    previous = None
+    while best != previous:
+        previous = best
+        for neighbour in space.neighbours(previous):
+            if _is_preferred(neighbour, previous, losses_of):
+                best = neighbour
+                break
 
-def _best_bandwidth_index(trial_at: Callable[[int], _Trial]) -> int:
-    """Walk from 0 to wider kernels while the loss falls; if it does not, to narrower ones."""
-    index = 0
-    for direction in (-1, 1):
-        while (
-            abs(index) < _MAX_BANDWIDTH_INDEX
-            and trial_at(index + direction).validation_loss < trial_at(index).validation_loss
-        ):
-            index += direction
-        if index != 0:
+    # Neighbouring rows together can show parts that the counts of single rows are too few for.
+    max_rank = settings.rank or min(MAX_AUTO_RANK, block.Y.n_columns)
+    while best.rank < max_rank:
+        larger = best._replace(rank=min(best.rank + max(1, best.rank // _RANK_STEP), max_rank))
+        if not is_improvement(losses_of(best), losses_of(larger)):
             break
-    return index
+        best = larger
+    return best
 
 
-def _best_prior_counts(trial: _Trial, training: Observations, validation: Observations) -> float:
-    """Return the prior strength whose posterior shares best predict the validation half."""
-    training = training.head(_PRIOR_TRIAL_ROWS)
-    validation = validation.head(_PRIOR_TRIAL_ROWS)
-    predicted = trial.B[:_PRIOR_TRIAL_ROWS]
-    losses = []
-    for prior_counts in _PRIOR_COUNTS_GRID:
-        shares = poisson.posterior_shares(training, trial.W, predicted, prior_counts)
-        losses.append(_multinomial_loss(validation, shares, trial.W))
-    return _PRIOR_COUNTS_GRID[np.argmin(losses)]
+def _is_preferred(new: Candidate, old: Candidate, losses_of: Callable[[Candidate], Array]) -> bool:
+    """A smoother model must only be better, and a rougher one significantly better."""
+    if new.bandwidth < old.bandwidth or new.shrinkage > old.shrinkage:
+        return bool(losses_of(new).sum() < losses_of(old).sum())
+    return is_improvement(losses_of(old), losses_of(new))
 
 
-def _multinomial_loss(Y: Observations, B: Array, W: Array) -> float:
-    """Return the negative log likelihood of the counts given each row's total, up to a constant."""
-    B = np.maximum(B, MIN_ENTRY)
-    shares = B / Y.observed_totals(B, W)[:, None]
-    smoothed_W = (1 - _UNIFORM_WEIGHT) * W + _UNIFORM_WEIGHT / len(W)
-    return Y.ratio_sums(shares, smoothed_W).log_ratio_sum
+def _row_losses(block: Block, fit: Iterate) -> Array:
+    """Return each row's negative multinomial log likelihood, up to a constant."""
+    B = block.amounts(fit.coef)
+    losses = np.zeros(len(B))
+    for batch in np.unique(block.batch_codes):
+        rows = np.flatnonzero(block.batch_codes == batch)
+        losses[rows] = multinomial_losses(block.Y.take(rows), B[rows], fit.basis_in_batch(batch))
+    return losses
 
 
-def _spectrum_would_mislead(Y: Observations, settings: Settings) -> bool:
-    """Whether Y has missing entries, rescaled counts, or too few columns for the squared loss."""
-    if Y.missing.nnz:
-        return True
-    if settings.is_poisson:
-        return Y.has_fractional_counts()
-    return Y.n_columns < _MIN_COLUMNS_FOR_SPECTRUM
-
-
-def _is_plausible(rank: int, Y: Observations) -> bool:
-    """Whether a rank from count splitting is low enough to accept.
-
-    The halves of an overdispersed count are correlated, so its noise passes for many parts.
-    """
-    return rank <= min(_MAX_UNCHECKED_RANK, Y.n_columns // 2)
-
-
-def _rank_by_held_out_entries(
-    Y: Observations, Z: Array | None, settings: Settings, guess: int = 1
-) -> int:
-    """Raise the rank from 1 for as long as it imputes held-out entries significantly better.
-
-    A `guess` is accepted at once if it is significantly better than the rank just below it.
-    """
-    n_rows = _RANK_TRIAL_ENTRIES // Y.n_columns
-    n_rows = int(np.clip(n_rows, _MIN_RANK_TRIAL_ROWS, _MAX_RANK_TRIAL_ROWS))
-    rng = np.random.RandomState(settings.seed)
-    held_out = Y.head(n_rows).hold_out_entries(_HELD_OUT_FRACTION, rng)
-    if len(held_out.values) == 0:
-        return guess
-    trial_Z = None if Z is None else Z[:n_rows]
-
-    @cache
-    def errors_at(rank: int) -> Array:
-        settings.report(f"trying rank {rank}")
-        return _imputation_errors(held_out, trial_Z, rank, settings)
-
-    if guess > 1 and is_improvement(errors_at(guess - 1), errors_at(guess)):
-        return guess
-    best_rank = 1
-    for rank in range(2, min(MAX_AUTO_RANK, Y.n_columns) + 1):
-        if rank > best_rank + _RANK_PATIENCE:
-            break
-        if is_improvement(errors_at(best_rank), errors_at(rank)):
-            best_rank = rank
-    return best_rank
-
-
-def _imputation_errors(
-    held_out: HeldOutEntries, Z: Array | None, rank: int, settings: Settings
-) -> Array:
-    """Fit at this rank, and return (√imputed - √true)² for each held-out entry.
-
-    Square roots stabilise the variance of counts, and keep a few wild imputations from deciding.
-    """
-    training = held_out.training
-    coef, W = factorise(training, Z, rank, settings.for_trial(_RANK_TRIAL_STEPS)).factors
-    if Z is None:
-        B = coef
-    else:
-        # Features predict shares, which each row's total turns into counts.
-        B = np.maximum(Z @ coef, MIN_ENTRY)
-        predicted_totals = np.maximum(training.observed_totals(B, W), _MIN_PREDICTED_TOTAL)
-        B *= (training.row_totals / predicted_totals)[:, None]
-    imputed = product_at(held_out.mask, B, W).data
-    return np.square(np.sqrt(imputed) - np.sqrt(held_out.values))
+def multinomial_losses(Y: Observations, B: Array, W: Array) -> Array:
+    """Return each row's -Σ y log p, where p is B W' scaled to sum to 1 where Y is observed."""
+    smoothed_W = W + _UNIFORM_WEIGHT * W.mean(axis=0)
+    shares = B / np.maximum(Y.observed_totals(B, smoothed_W), MIN_ENTRY)[:, None]
+    terms = product_at(Y.values, shares, smoothed_W)
+    terms.data = -Y.values.data * np.log(terms.data)
+    return terms.sum(axis=1)

@@ -18,7 +18,8 @@ import numpy as np
 
 from dask_rff.factors.basis import TINY, normalise_columns
 from dask_rff.factors.descent import Iterate, sweep_columns
-from dask_rff.factors.from_rows.observations import Block, Observations
+from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.numerics.reduction import Reduction
 from dask_rff.utils.arrays import Array
 
@@ -44,8 +45,8 @@ class _Statistics(NamedTuple):
 
 def alternating_step(Y: Observations, iterate: Iterate) -> tuple[Iterate, float]:
     """Update B and then W. Return them, and the loss between the two updates."""
-    B, W = iterate
-    B = sweep_columns(B, Y.values @ W + Y.imputed(B, W) @ W, W.T @ W)
+    W = iterate.basis
+    B = sweep_columns(iterate.coef, Y.values @ W + Y.imputed(iterate.coef, W) @ W, W.T @ W)
     statistics = _statistics(Y, B, W)
     W = sweep_columns(W, statistics.YtB, statistics.BtB)
     column_sums = np.maximum(W.sum(axis=0), TINY)
@@ -54,14 +55,15 @@ def alternating_step(Y: Observations, iterate: Iterate) -> tuple[Iterate, float]
 
 def basis_step(rows: Reduction[Block], iterate: Iterate) -> tuple[Iterate, float]:
     """Update W alone, in one pass. Return the new iterate, and the loss before the update."""
-    summarise = partial(_block_statistics, iterate.basis)
+    summarise = partial(block_statistics, iterate.basis)
     arrays = rows.reduce_to_arrays("factors", summarise, _Statistics.plus, _Statistics._asdict)
     totals = _Statistics(**arrays)
     W = sweep_columns(iterate.basis, totals.YtB, totals.BtB, _N_SWEEPS_PER_PASS)
     return Iterate.of_basis(normalise_columns(W)), float(totals.loss)
 
 
-def _block_statistics(W: Array, block: Block) -> _Statistics:
+def block_statistics(W: Array, block: Block) -> _Statistics:
+    """Return the sums at the block's own best amounts."""
     return _statistics(block.Y, fit_amounts(block.Y, W), W)
 
 

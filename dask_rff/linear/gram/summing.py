@@ -16,7 +16,7 @@ from functools import partial
 
 from dask_rff.engine.checkpoints.provenance import digest
 from dask_rff.engine.checkpoints.tree import Checkpoint
-from dask_rff.engine.dataset import Dataset
+from dask_rff.engine.dataset import Dataset, is_sparse, row_bytes
 from dask_rff.engine.memory import Budget, MemoryNeeds
 from dask_rff.engine.passes import Pass, count_rows, run_pass
 from dask_rff.engine.rows import Rows
@@ -44,6 +44,8 @@ _BYTES_PER_LABEL = 48
 _X_HAS_NEGATIVE = 0
 _Y_HAS_NEGATIVE = 1
 _Y_HAS_MISSING = 2
+# The copies of its rows of a sparse y that a task holds. An estimate.
+_N_SPARSE_COPIES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +77,12 @@ class GramPass:
         # The dataset also counts the encoded rows, but only once it knows their width.
         has_encoder = job.encoder.encoder is not None
         encoded_row_bytes = _FLOAT64_BYTES * job.workload.n_inputs if has_encoder else 0
-        target_row_bytes = _BYTES_PER_LABEL if job.targets.labels else 2 * _FLOAT64_BYTES * P
+        target_row_bytes: float = 2 * _FLOAT64_BYTES * P
+        y = job.dataset.sources["y"]
+        if job.targets.labels:
+            target_row_bytes = _BYTES_PER_LABEL
+        elif job.targets.allows_missing and is_sparse(y):
+            target_row_bytes = _N_SPARSE_COPIES * row_bytes(y)
 
         return MemoryNeeds(
             partial=route_needs.partial + triangle_bytes + cross_product_bytes,

@@ -19,6 +19,7 @@ from dask_rff.encoding.estimator import TableEncoder
 from dask_rff.encoding.table import Encoding
 from dask_rff.engine.runner import checked_progress
 from dask_rff.factors.estimators.base import FactorClassifier, FactorModel
+from dask_rff.factors.estimators.counts import CountsMixin
 from dask_rff.factors.estimators.nmf import NMF
 from dask_rff.factors.estimators.parts import LOSSES
 from dask_rff.features.base import FeatureMap
@@ -37,6 +38,7 @@ from dask_rff.saving.checks.base import (
     layout_check,
     require,
     require_array,
+    require_optional_array,
     require_per_output,
     require_positive,
     require_type,
@@ -213,6 +215,27 @@ def _check_factor_classifier(model: FactorClassifier) -> None:
     if has_fitted_fields(model):
         # This validates the parameter that every prediction reads again.
         model._clips_probabilities()
+
+
+@layout_check(CountsMixin)
+def _check_counts(model: CountsMixin) -> None:
+    """Check what only some fits have: dispersions, batches and the curve of the rank."""
+    fields = vars(model)
+    if not has_fitted_fields(model):
+        return
+    n_columns, rank = require_array("basis_", model.basis_, (None, None))
+    require_optional_array("dispersion_", fields.get("dispersion_"), (n_columns,))
+    require_optional_array("rank_errors_", fields.get("rank_errors_"), (None,))
+    require_optional_array("explained_by_x_", fields.get("explained_by_x_"), (rank,))
+    require_type("whole_counts_", fields.get("whole_counts_", False), bool)
+    if fields.keys().isdisjoint(["batches_", "batch_effects_", "slide_coef_"]):
+        return
+    [n_batches] = require_array("batches_", model.batches_, (None,), kinds="O")
+    require_type("batches_", model.batches_.tolist(), list[str | int | float | bool])
+    require(len(set(model.batches_)) == n_batches, "a batch is listed twice")
+    require_array("batch_effects_", model.batch_effects_, (n_batches, n_columns))
+    if "slide_coef_" in fields:
+        require_array("slide_coef_", fields["slide_coef_"], (n_batches, *fields["coef_"].shape))
 
 
 @layout_check(NMF)

@@ -4,6 +4,8 @@ A feature map is a fitted function from a row to its features z. Each check is r
 class (see `base.py`), and raises ValueError unless the shapes of an object's arrays agree.
 """
 
+import math
+
 from dask_rff.diffusion.geometry import DiffusionSettings, Geometry
 from dask_rff.features.base import FeatureMap, IdentityMap
 from dask_rff.features.fourier import FourierMap
@@ -84,6 +86,7 @@ def _check_nystrom_map(feature_map: NystromMap) -> None:
 def _check_diffusion_settings(settings: DiffusionSettings) -> None:
     require_positive("n_components", settings.n_components)
     require_positive("eps", settings.eps)
+    require(0 <= settings.presence < math.inf, "presence is out of range")
 
 
 @layout_check(Geometry)

@@ -13,13 +13,13 @@ from dask_rff.tabular.forecasts.panel import Panel
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
-# The common drift counts as much as about ten consecutive observations of a series' own.
+# The common drift counts as much as about ten consecutive observations of a series' estimates.
 _PRIOR_SUM_OF_SQUARES = 80.0
-# A series needs this many seasons' worth of observations to have a season of its own.
+# A series needs this many seasons' worth of observations to have a season of its estimates.
 _MIN_SEASONS = 1.5
 # Deviations from the moving average are clipped at this many of their mean, as holidays need.
 _MAX_DEVIATION = 3.0
-# The common size of an error counts as this many of a series' own.
+# The common size of an error counts as this many of a series' estimates.
 _PRIOR_STEPS = 2.0
 # Keeps the errors of a constant series from having no size. The values' unit is their mean.
 _MIN_ERROR = 1e-9
@@ -43,14 +43,16 @@ class SeriesPrior:
 
     @classmethod
     def learn(cls, panel: Panel, values: Array, season_length: int) -> Self:
-        own = _Estimates.of(panel, values, season_length, is_robust=True)
-        is_informative = own.time_squares >= min(_PRIOR_SUM_OF_SQUARES, own.time_squares.max())
-        drifts = own.cross_products / np.maximum(own.time_squares, 1)
+        estimates = _Estimates.of(panel, values, season_length, is_robust=True)
+        is_informative = estimates.time_squares >= min(
+            _PRIOR_SUM_OF_SQUARES, estimates.time_squares.max()
+        )
+        drifts = estimates.cross_products / np.maximum(estimates.time_squares, 1)
         # Of one series, nothing is in common, and its season is shrunk towards none.
-        has_season = own.has_season
-        season = own.seasons[has_season].sum(axis=0) / max(has_season.sum(), 1)
+        has_season = estimates.has_season
+        season = estimates.seasons[has_season].sum(axis=0) / max(has_season.sum(), 1)
         season *= 1 - 1 / max(has_season.sum(), 1)
-        mean_errors = own.mean_steps[own.mean_steps > _MIN_ERROR]
+        mean_errors = estimates.mean_steps[estimates.mean_steps > _MIN_ERROR]
         mean_error = np.median(mean_errors) if len(mean_errors) else _MIN_ERROR
         return cls(float(np.median(drifts[is_informative])), season, float(mean_error))
 
@@ -59,21 +61,21 @@ class SeriesPrior:
 
         With `is_linear` they are not shrunk or clipped, and so are a linear function of the values.
         """
-        own = _Estimates.of(panel, values, len(self.season), is_robust=not is_linear)
+        estimates = _Estimates.of(panel, values, len(self.season), is_robust=not is_linear)
         if is_linear:
-            drifts = own.cross_products / np.maximum(own.time_squares, 1)
+            drifts = estimates.cross_products / np.maximum(estimates.time_squares, 1)
             return Decomposition(
-                drifts, own.seasons * own.has_season[:, None], np.ones(len(drifts))
+                drifts, estimates.seasons * estimates.has_season[:, None], np.ones(len(drifts))
             )
 
-        total = own.cross_products + _PRIOR_SUM_OF_SQUARES * self.drift
-        drifts = total / (own.time_squares + _PRIOR_SUM_OF_SQUARES)
-        # The James-Stein estimate: what exceeds the sampling variance of a season is its own.
-        departures = own.seasons - self.season
+        total = estimates.cross_products + _PRIOR_SUM_OF_SQUARES * self.drift
+        drifts = total / (estimates.time_squares + _PRIOR_SUM_OF_SQUARES)
+        # The James-Stein estimate: what exceeds the sampling variance of a season is its estimates.
+        departures = estimates.seasons - self.season
         variances = np.maximum(np.square(departures).mean(axis=1), _MIN_ERROR**2)
-        trust = np.clip(1 - own.season_variances / variances, 0, 1) * own.has_season
+        trust = np.clip(1 - estimates.season_variances / variances, 0, 1) * estimates.has_season
         n_steps = panel.lengths - 1
-        total = n_steps * own.mean_steps + _PRIOR_STEPS * self.mean_error
+        total = n_steps * estimates.mean_steps + _PRIOR_STEPS * self.mean_error
         mean_errors = total / (n_steps + _PRIOR_STEPS)
         return Decomposition(drifts, self.season + trust[:, None] * departures, mean_errors)
 

@@ -99,9 +99,11 @@ class EffectsFitter:
         if n_harmonics and panel.n_series > 1:
             # The first harmonics also differ between series, as the seasons do between places.
             waves = Z[:, len(effects.columns) :][:, : 2 * _N_SERIES_HARMONICS]
-            own = validated_ridge(waves, response - Z @ coef, weights, panel.periods, panel.series)
-            if own is not None:
-                return replace(effects, series_keys=panel.keys, series_coef=own)
+            series_coef = validated_ridge(
+                waves, response - Z @ coef, weights, panel.periods, panel.series
+            )
+            if series_coef is not None:
+                return replace(effects, series_keys=panel.keys, series_coef=series_coef)
         return NO_EFFECTS if common is None else effects
 
     def with_sharp_effects(
