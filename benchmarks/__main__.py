@@ -16,6 +16,7 @@ SECTIONS = [
     "passes",
     "large",
     "solvers",
+    "real_counts",
     "counts",
     "search",
     "scaling",

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -167,7 +167,7 @@ def _build_gram_model(
     return estimator_class(features, **settings)
 
 
-def _dispersion_setting(args: Namespace) -> dict[str, None]:
+def _dispersion_setting(args: Namespace) -> dict[str, Any]:
     if args.loss != "poisson":
         reject_flags(args, "batch", "no_dispersion", context="without --loss poisson")
     return {"dispersion": None} if args.no_dispersion else {}

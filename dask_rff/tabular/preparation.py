@@ -34,7 +34,7 @@ from dask_rff.tabular.columns.identifiers import with_identifiers_as_categories
 from dask_rff.tabular.columns.row_numbers import without_row_numbers
 from dask_rff.tabular.columns.text import with_text_models
 from dask_rff.tabular.columns.z_scores import with_z_scores_if_useful
-from dask_rff.tabular.forecasts.keys import SeriesColumns, find_series
+from dask_rff.tabular.forecasts.identification import SeriesColumns, find_series
 from dask_rff.tabular.kernel.selection import Kernel
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.split import SplitKind

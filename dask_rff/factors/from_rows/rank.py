@@ -45,7 +45,7 @@ def rank_curve(Y: Observations) -> Array:
     """
     n_rows = len(Y)
     n_training_rows = n_rows - math.ceil(n_rows / _N_FOLDS)
-    n_used_columns = np.count_nonzero(Y.values.sum(axis=0))
+    n_used_columns = int(np.count_nonzero(Y.values.sum(axis=0)))
     max_rank = min(MAX_AUTO_RANK, n_used_columns - 1, n_training_rows)
     if max_rank < 1:
         return np.ones(1)

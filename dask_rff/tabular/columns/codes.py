@@ -40,14 +40,13 @@ from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.raw import TEXT, RawRows
 from dask_rff.tabular.cells.axes import ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
+from dask_rff.tabular.columns.missing import MISSING_CODE
 from dask_rff.utils.arrays import Array, Matrix, column_name
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
 _SECONDS_PER_DAY = 86_400
-# The code of a missing number or date. A missing category is a category of its own.
-MISSING_CODE = -1
 # The parts whose values are only equal or unequal. The others have an order.
 _EXACT_PARTS = ("level", "value", "day", "instant")
 # The parts of a date that recur.

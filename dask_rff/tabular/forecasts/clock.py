@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from dask_rff.tabular.columns.codes import MISSING_CODE
+from dask_rff.tabular.columns.missing import MISSING_CODE
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 

@@ -27,7 +27,8 @@ from dask_rff.tabular.forecasts.clock import (
     shared_clock,
 )
 from dask_rff.tabular.forecasts.effects import EffectsFitter
-from dask_rff.tabular.forecasts.keys import SeriesColumns, series_keys
+from dask_rff.tabular.forecasts.identification import SeriesColumns
+from dask_rff.tabular.forecasts.keys import series_keys
 from dask_rff.tabular.forecasts.panel import Panel
 from dask_rff.tabular.forecasts.predictor import ReferenceDates, Scorer, SeriesForecast, SeriesRows
 from dask_rff.tabular.forecasts.selection import OutputSelector

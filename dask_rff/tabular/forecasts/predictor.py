@@ -18,7 +18,7 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 
 from dask_rff.tabular.cells.predictor import Cells
-from dask_rff.tabular.columns.codes import MISSING_CODE
+from dask_rff.tabular.columns.missing import MISSING_CODE
 from dask_rff.tabular.forecasts.clock import YEAR, Clock
 from dask_rff.tabular.forecasts.compiled import MEAN_ERROR, PERIOD
 from dask_rff.tabular.forecasts.decomposition import SeriesPrior

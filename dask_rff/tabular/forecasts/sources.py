@@ -23,7 +23,7 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.fit.job import Job
 from dask_rff.numerics.splitter import Splitter
 from dask_rff.numerics.targets import Targets
-from dask_rff.tabular.columns.codes import MISSING_CODE
+from dask_rff.tabular.columns.missing import MISSING_CODE
 from dask_rff.tabular.forecasts.clock import is_dated
 from dask_rff.tabular.forecasts.keys import series_keys
 from dask_rff.tabular.forecasts.predictor import Advance, SeriesForecast, SeriesRows

@@ -14,7 +14,6 @@ import numpy as np
 
 from dask_rff.fit.predictor import Predictor
 from dask_rff.tabular.forecasts.predictor import SeriesForecast
-from dask_rff.tabular.predictor import TabularPredictor
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
@@ -309,7 +308,7 @@ def _replace_for_series(
     levels: Array,
 ) -> None:
     """Give the rows that a series' state forecasts that series' own quantiles, in place."""
-    forecast = predictor.forecast if isinstance(predictor, TabularPredictor) else None
+    forecast = getattr(predictor, "forecast", None)
     if not isinstance(forecast, SeriesForecast):
         return
     has_state = forecast.has_series_state(X)
