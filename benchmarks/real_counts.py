@@ -5,7 +5,7 @@ Put them in the folder that DASK_RFF_COUNTS names, each as `<name>.npz` with the
 | Name | Also holds | Source |
 |---|---|---|
 | mob | `xy`, and any `batch` | Ståhl et al. 2016, as in R's STdeconvolve |
-| merfish_poa | `xy`, and any `batch` | Moffitt et al. 2018, as in R's SEraster, rescaled to counts |
+| merfish_poa | `xy`, and any `batch` | Moffitt et al. 2018, from SEraster, rescaled to counts |
 | mite | `xy` | Borcard and Legendre 1994, as in R's vegan |
 | cell_lines | `label`, `batch` | Tian et al. 2019, sc_mixology |
 | baxter_crc | `label`, `group` | Baxter et al. 2016 |

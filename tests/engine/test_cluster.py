@@ -164,17 +164,19 @@ def test_a_worker_killed_between_layers_changes_no_bit(calm, monkeypatch):
 
     def fit_after_a_fault(*arguments):
         calls.append(None)
-        if len(calls) == expected_passes - 1:
+        if len(calls) == fatal_call:
             kill(calm)
         return fit_layer(*arguments)
 
     with layered.small_limits(sample_rows=600, task_rows=6000):
+        monkeypatch.setattr(fitting._LayerStack, "_fit_layer", fit_after_a_fault)
+        fatal_call = None
         with dask.config.set(scheduler="threads"):
             expected = model.fit(table, "y").predict(table[:500])
-        expected_passes = model.best_estimator_.n_passes_
-        monkeypatch.setattr(fitting._LayerStack, "_fit_layer", fit_after_a_fault)
+        n_layers_tried = len(calls)
+        fatal_call = 2 * n_layers_tried - 1
         model.fit(table, "y")
-    assert len(calls) == expected_passes
+    assert len(calls) == 2 * n_layers_tried
     assert len(model.layers_) >= 2
     np.testing.assert_array_equal(model.predict(table[:500]), expected)
     until(lambda: is_empty(calm))

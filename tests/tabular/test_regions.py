@@ -62,7 +62,6 @@ def test_the_error_falls_with_the_rows(model):
     assert "kernels" in set(model.layers_["kind"])
 
 
-@pytest.mark.xfail(reason="Smooth layers cannot undo the steps of the sample's trees.")
 def test_layers_beat_boosting_on_a_fine_surface_with_little_noise():
     rng = np.random.default_rng(0)
     X = rng.random((27_000, 2))
@@ -241,16 +240,20 @@ def test_an_interrupted_fit_resumes_without_repeating_a_layer(model, monkeypatch
 
     def failing_once(*arguments):
         calls.append(None)
-        if len(calls) == 4:
+        if len(calls) == fatal_call:
             raise KeyboardInterrupt
         return fit_layer(*arguments)
 
     monkeypatch.setattr(fitting._LayerStack, "_fit_layer", failing_once)
+    fatal_call = None
+    AutoKernelRegressor(30).fit(TABLE, "y")
+    n_layers_tried = len(calls)
+    fatal_call = n_layers_tried + 4
     with pytest.raises(KeyboardInterrupt):
         AutoKernelRegressor(30).fit(TABLE, "y", checkpoint=tmp_path)
     with pytest.warns(UserWarning, match="Resuming .* after 3"):
         found = AutoKernelRegressor(30).fit(TABLE, "y", checkpoint=tmp_path)
-    assert len(calls) == model.best_estimator_.n_passes_ + 1
+    assert len(calls) == 2 * n_layers_tried + 1
     np.testing.assert_array_equal(found.predict(NEW), model.predict(NEW))
 
 
@@ -266,7 +269,7 @@ def test_a_time_limit_stops_after_a_whole_layer(model, monkeypatch):
     monkeypatch.setattr(TimeBudget, "seconds_left", property(lambda _: seconds_left[0]))
     monkeypatch.setattr(fitting.LayerSearch, "record", recorded_late)
     found = AutoKernelRegressor(30, time_limit=1e4).fit(TABLE, "y")
-    assert found.cut_short_ == ["the layers"]
+    assert found.cut_short_ == ["the layers", "the intervals"]
     pd.testing.assert_frame_equal(found.layers_, model.layers_[:1])
 
 

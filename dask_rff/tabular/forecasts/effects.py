@@ -36,6 +36,7 @@ _N_HARMONICS = 6
 _N_SERIES_HARMONICS = 2
 # Each linear column is smoothed by itself, so a wider table leaves the others to the trees.
 _MAX_LINEAR_COLUMNS = 60
+_MAX_SQUARED_COLUMNS = 10
 # A larger error than this many of its series' mean gets less weight, as by Huber's loss.
 _HUBER_LIMIT = 2.0
 # Every fold is held out once, so that each row has an effect that never saw its period.
@@ -74,7 +75,9 @@ class EffectsFitter:
         """Return the ridge regression with smoothed errors, or no effect if it does not help."""
         panel = self.panel
         n_harmonics = _N_HARMONICS if self._has_years and self.clock.period_length <= 7 * DAY else 0
-        effects = Effects(self._linear_columns(), n_harmonics, np.empty(0))
+        plain = self._linear_columns()
+        squared = [j for j in plain if len(np.unique(self.X[:, j])) > 2][:_MAX_SQUARED_COLUMNS]
+        effects = Effects(np.array([*plain, *squared], np.int64), n_harmonics, np.empty(0))
         design = effects.design_matrix(self.X, self.times)
         is_used = panel.positions > 0
         if design.shape[1] == 0 or len(np.unique(panel.periods)) < _MIN_PERIODS:
@@ -93,8 +96,15 @@ class EffectsFitter:
         limits = _HUBER_LIMIT * mean_errors
         weights = limits / np.maximum(np.abs(response), limits) / mean_errors**2
         weights /= weights.sum()
-        common = validated_ridge(Z, response, weights, panel.periods, np.zeros(len(panel), int))
-        [coef] = np.zeros((1, Z.shape[1])) if common is None else common
+        # The time of year is tested apart, or a strong price would carry it into any model.
+        coef = np.zeros(Z.shape[1])
+        one_group = np.zeros(len(panel), int)
+        for columns in np.split(np.arange(len(coef)), [len(effects.columns)]):
+            if len(columns) == 0:
+                continue
+            residuals = response - Z @ coef
+            found = validated_ridge(Z[:, columns], residuals, weights, panel.periods, one_group)
+            coef[columns] = 0 if found is None else found[0]
         effects = replace(effects, coef=coef)
         if n_harmonics and panel.n_series > 1:
             # The first harmonics also differ between series, as the seasons do between places.
@@ -104,7 +114,7 @@ class EffectsFitter:
             )
             if series_coef is not None:
                 return replace(effects, series_keys=panel.keys, series_coef=series_coef)
-        return NO_EFFECTS if common is None else effects
+        return effects if coef.any() else NO_EFFECTS
 
     def with_sharp_effects(
         self, linear: Effects, blank: States, y: Array, history: History, earlier: Array

@@ -1,7 +1,7 @@
 """Fitting a self-tuning model's forecast, once the model of its training dates has been fitted.
 
-1. If the table has series (`keys.py`), some whole ones are collected (`sources.py`). Otherwise each
-   period's rows make one observation of a shared state (`shared_state.py`).
+1. If the table has series (`identification.py`), some whole ones are collected (`sources.py`).
+   Otherwise each period's rows make one observation of a shared state (`shared_state.py`).
 2. `selection.py` chooses the rates and fits the effects, on that panel.
 3. Every series is smoothed to its last row.
 

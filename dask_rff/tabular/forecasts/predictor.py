@@ -42,7 +42,8 @@ _MIN_RELATIVE_MEAN = 1e-4
 class Effects:
     """What the other columns and the calendar add to a series' scaled value."""
 
-    # The linear part has these encoded columns, and then this many pairs of yearly waves.
+    # The linear part has these encoded columns, and then this many pairs of yearly waves. A column
+    # that is listed a second time enters as its square, so that a price may act on a curve.
     columns: Array
     n_harmonics: int
     coef: Array
@@ -56,7 +57,10 @@ class Effects:
     def design_matrix(self, X: Array, times: Array) -> Array:
         angles = np.outer(2 * np.pi * times / YEAR, np.arange(1, self.n_harmonics + 1))
         waves = np.stack([np.cos(angles), np.sin(angles)], axis=2)
-        return np.hstack([X[:, self.columns], waves.reshape(len(X), 2 * self.n_harmonics)])
+        powers = 1 + np.tril(self.columns[:, None] == self.columns, -1).any(axis=1)
+        return np.hstack(
+            [X[:, self.columns] ** powers, waves.reshape(len(X), 2 * self.n_harmonics)]
+        )
 
     def __call__(self, X: Array, times: Array, keys: Array) -> Array:
         design = self.design_matrix(X, times)

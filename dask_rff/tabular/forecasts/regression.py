@@ -6,6 +6,7 @@ observations, k columns and G groups.
 
 import numpy as np
 
+from dask_rff.numerics.paired_test import is_improvement
 from dask_rff.utils.arrays import Array
 
 _N_FOLDS = 4
@@ -20,7 +21,7 @@ _MIN_RELATIVE_VARIANCE = 1e-6
 def validated_ridge(
     Z: Array, y: Array, weights: Array, periods: Array, groups: Array
 ) -> Array | None:
-    """Return each group's coefficients (G×k), or None if they do not help held-out periods.
+    """Return each group's coefficients (G×k), or None if held-out periods show no clear gain.
 
     The groups are numbered from 0, and share the penalty.
     """
@@ -44,11 +45,13 @@ def validated_ridge(
         n_columns
     )
 
-    def held_out_loss(penalty: float) -> float:
+    def held_out_losses(penalty: float) -> Array:
         coef = np.linalg.solve(S - fold_S + penalty * ridge, (G - fold_G)[..., None])[..., 0]
-        return float(weights @ np.square(y - np.vecdot(Z, coef[folds, groups])))
+        return weights * np.square(y - np.vecdot(Z, coef[folds, groups]))
 
-    penalty = min(_PENALTIES, key=held_out_loss)
-    if held_out_loss(penalty) >= weights @ y**2:
+    penalty = min(_PENALTIES, key=lambda penalty: held_out_losses(penalty).sum())
+    # The series of one period err together, so each period counts once.
+    baseline = np.bincount(period_numbers, weights * y**2)
+    if not is_improvement(baseline, np.bincount(period_numbers, held_out_losses(penalty))):
         return None
     return np.linalg.solve(S + penalty * ridge, G[..., None])[..., 0]
