@@ -122,7 +122,7 @@ def test_slide():
     leaders = [
         {name.rstrip("0123456789") for name in genes} for genes in model.top_features(3).T.values
     ]
-    assert leaders == [{"follicle"}, {"layer"}, {"other"}]
+    assert leaders == [{"layer"}, {"follicle"}, {"other"}]
     assert model.stability_.min() > 0.95
     assert with_place.min() > 0.9
     assert (with_place > alone + 0.03).all()

@@ -63,7 +63,7 @@ def test_an_interrupt_in_the_last_step_leaves_the_old_model(monkeypatch):
 
     model = rff.AutoKernelRegressor(4).fit(X[:, :2], X[:, 0])
     expected = model.predict(X[:, :2])
-    monkeypatch.setattr("dask_rff.tabular.base.importance_shares", interrupt)
+    monkeypatch.setattr("dask_rff.tabular.method.importance_shares", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, X[:, 3])
     np.testing.assert_array_equal(model.predict(X[:, :2]), expected)

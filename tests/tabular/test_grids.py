@@ -148,7 +148,7 @@ def test_given_rows_validate_and_are_not_fitted():
     assert (model.validation_["split"], model.validation_["n_rows"]) == ("given", 3000)
     assert model.validation_["score"] > 90
     assert abs(model.predict(NEW).mean()) < 1
-    with pytest.raises(ValueError, match="only one"):
+    with pytest.raises(ValueError, match="validation alone"):
         model.fit(TABLE, "y", groups="shop", validation=(NEW, "y"))
 
 
