@@ -133,8 +133,8 @@ class _LayerStack:
     # With the scores of the global model alone.
     held_out: ScoredRows
     kept: list[_Trial] = field(default_factory=list)
-    # The last kept layer, if the cached scores do not include it yet.
-    pending: _Trial | None = None
+    # The kept layers that the cached scores do not include yet. A resumed fit may have several.
+    pending: list[_Trial] = field(default_factory=list)
     cached_scores: ExitStack = field(default_factory=ExitStack)
     n_passes: int = 0
 
@@ -197,7 +197,7 @@ class _LayerStack:
         if is_improvement(self._by_unit(losses), self._by_unit(best.losses)):
             gain = float(rows.weights @ (losses - best.losses) / (rows.weights @ np.abs(losses)))
             self.kept.append(best)
-            self.pending = best
+            self.pending.append(best)
             self._scores = self._scores + best.shrunk_steps * best.scores
             free_bytes = self._limits.free_bytes - size_in_bytes(best.layer)
             self._limits = replace(self._limits, free_bytes=free_bytes)
@@ -251,16 +251,15 @@ class _LayerStack:
         return fitter.assemble(map_groups(self.cache, shuffle, self.runner))
 
     def _update_cached_scores(self) -> None:
-        """Add the pending layer to the cached scores. The last layer of a fit never needs this."""
-        if self.pending is None:
-            return
-        add_layer = partial(_updated_scores, replace(self.pending.layer), self.pending.shrunk_steps)
-        update = partial(_on_cached_rows, add_layer)
-        with self.cached_scores.pop_all():
-            # The former scores are freed only once the new ones exist.
-            new_cache = extended(self.cache, update, self.runner, "scores")
-            self.cache = self.cached_scores.enter_context(new_cache)
-        self.pending = None
+        """Add the pending layers to the cached scores. The last layer of a fit never needs this."""
+        for trial in self.pending:
+            add_layer = partial(_updated_scores, replace(trial.layer), trial.shrunk_steps)
+            update = partial(_on_cached_rows, add_layer)
+            with self.cached_scores.pop_all():
+                # The former scores are freed only once the new ones exist.
+                new_cache = extended(self.cache, update, self.runner, "scores")
+                self.cache = self.cached_scores.enter_context(new_cache)
+        self.pending.clear()
 
 
 def _on_cached_rows(function: Callable[[CachedRows], T], items: list[Any]) -> T:
