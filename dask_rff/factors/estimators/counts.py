@@ -15,6 +15,7 @@ from dask_rff.engine.sampling import gather, locating_row_errors
 from dask_rff.factors.basis import row_shares
 from dask_rff.factors.estimators.inputs import Batches, ColumnMatch, open_batches
 from dask_rff.factors.estimators.parts import PartsMixin
+from dask_rff.factors.from_rows.block import rows_by_batch
 from dask_rff.factors.from_rows.new_rows import CountModel
 from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.factors.from_rows.on_sample import Settings
@@ -95,9 +96,8 @@ class CountTask:
         return B @ self.model.basis.T * self.model.batch_effects[batches]
 
     def _predictors_by_batch(self, rows: Rows) -> Iterator[tuple[Array, Predictor | None]]:
-        codes = np.zeros(rows.X.shape[0], int) if rows.folds is None else rows.folds
-        for batch in np.unique(codes):
-            yield np.flatnonzero(codes == batch), self.predictors[batch]
+        for batch, positions in rows_by_batch(rows.folds, rows.X.shape[0]):
+            yield positions, self.predictors[batch]
 
 
 @saved_as(None, "dispersion_ whole_counts_ batches_ batch_effects_ rank_errors_")

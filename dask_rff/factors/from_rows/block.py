@@ -1,10 +1,12 @@
 """`Block`: the rows that one task of a pass works on, or all rows of the sample.
 
 It holds Y (n×P) with any features Z (n×D) and batches, and takes the products that EM needs. The
-amounts of the Q parts are B = Z A. *Slides* are batches whose X are coordinates of their own: each
-has its own D rows of A, so that no slide borrows from another.
+amounts of the Q parts are B = Z A. Tissue *slides* are batches whose coordinates are unrelated: the
+same X on two of them is not the same place. So each slide has a separate D×Q matrix of
+coefficients, and A stacks those.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,6 +17,13 @@ from dask_rff.factors.basis import MIN_ENTRY
 from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.utils.arrays import Array, dense
 from dask_rff.utils.caching import cached_property
+
+
+def rows_by_batch(batches: Array | None, n_rows: int) -> Iterator[tuple[int, Array]]:
+    """Yield each batch that occurs, with the positions of its rows. None puts all in batch 0."""
+    codes = np.zeros(n_rows, int) if batches is None else batches
+    for batch in np.unique(codes):
+        yield int(batch), np.flatnonzero(codes == batch)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ import numpy as np
 
 from dask_rff.factors.basis import TINY
 from dask_rff.factors.descent import Iterate
-from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.block import Block, rows_by_batch
 from dask_rff.factors.from_rows.observations import Observations, product_at
 from dask_rff.utils.arrays import Array
 
@@ -59,8 +59,7 @@ def _residual_dispersions(block: Block, fit: Iterate) -> Array:
     B = fit.coef
     squared_errors = np.zeros(block.Y.n_columns)
     mean_totals = np.zeros(block.Y.n_columns)
-    for batch in np.unique(block.batch_codes):
-        rows = np.flatnonzero(block.batch_codes == batch)
+    for batch, rows in rows_by_batch(block.batches, len(block.Y)):
         Y = block.Y.take(rows)
         W = fit.basis_in_batch(batch)
         counts = Y.values.astype(float)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dask_rff.factors.basis import row_shares
 from dask_rff.factors.from_rows import poisson
-from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.block import Block, rows_by_batch
 from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.utils.arrays import Array
 
@@ -45,9 +45,7 @@ class CountModel:
     ) -> Iterator[tuple[Array, Observations, Array]]:
         """Yield each batch's row positions, its weighted counts, and the basis of their means."""
         Y = Y.with_columns_scaled(1 / self.dispersions)
-        codes = np.zeros(len(Y), int) if batches is None else batches
-        for batch in np.unique(codes):
-            rows = np.flatnonzero(codes == batch)
+        for batch, rows in rows_by_batch(batches, len(Y)):
             column_factors = self.batch_effects[batch] / self.dispersions
             yield rows, Y.take(rows), self.basis * column_factors[:, None]
 

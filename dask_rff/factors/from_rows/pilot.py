@@ -42,11 +42,9 @@ def fit_pilot(counts: Block, settings: Settings) -> Pilot:
     def weighted(weights: CountWeights) -> Block:
         return replace(counts, Y=weights.apply(counts.Y))
 
-    def estimate_about(fit: Iterate, weights: CountWeights, *, keeps: Pilot | None) -> Pilot:
+    def estimate_about(fit: Iterate, weights: CountWeights) -> Pilot:
         if settings.is_overdispersed:
             weights = weights.refined(weighted(weights), fit)
-        if keeps is not None:
-            return keeps._replace(weights=weights)
         if settings.rank is not None:
             return Pilot(settings.rank, None, weights, fit.batch_effects)
         settings.report("choosing the rank")
@@ -54,14 +52,14 @@ def fit_pilot(counts: Block, settings: Settings) -> Pilot:
         return Pilot(best_rank(curve), curve, weights, fit.batch_effects)
 
     mean_fit = factorise(weighted(weights), 1, settings.for_trial(_N_MEAN_STEPS)).factors
-    first = estimate_about(mean_fit, weights, keeps=None)
+    first = estimate_about(mean_fit, weights)
     block = weighted(first.weights)
     if counts.n_batches > 1:
-        return estimate_about(_fit_with_batches(block, first, settings), first.weights, keeps=None)
+        return estimate_about(_fit_with_batches(block, first, settings), first.weights)
     if not settings.is_overdispersed:
         return first
     fit = factorise(block, first.rank, settings.for_trial(_N_PILOT_STEPS)).factors
-    return estimate_about(fit, first.weights, keeps=first)
+    return first._replace(weights=first.weights.refined(block, fit))
 
 
 def _fit_with_batches(block: Block, first: Pilot, settings: Settings) -> Iterate:

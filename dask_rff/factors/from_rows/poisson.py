@@ -24,7 +24,7 @@ from scipy.special import kl_div
 
 from dask_rff.factors.basis import MIN_ENTRY, normalise_columns, row_shares
 from dask_rff.factors.descent import Iterate, extend_ratio, nesterov_momentum
-from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.block import Block, rows_by_batch
 from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.numerics.reduction import Reduction
 from dask_rff.utils.arrays import Array
@@ -171,8 +171,7 @@ def _block_statistics(iterate: Iterate, block: Block) -> _Statistics:
 def _block_statistics_for_basis(iterate: Iterate, block: Block) -> _Statistics:
     """Return the E step's sums at the block's own best amounts, which are then discarded."""
     B = np.empty((len(block.Y), iterate.basis.shape[1]))
-    for batch in np.unique(block.batch_codes):
-        rows = np.flatnonzero(block.batch_codes == batch)
+    for batch, rows in rows_by_batch(block.batches, len(block.Y)):
         W = iterate.basis_in_batch(batch)
         exposures = W.sum(axis=0)
         B[rows] = fit_amounts(block.Y.take(rows), W / exposures) / exposures

@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_rff.factors.basis import MIN_ENTRY
 from dask_rff.factors.descent import Iterate
-from dask_rff.factors.from_rows.block import Block
+from dask_rff.factors.from_rows.block import Block, rows_by_batch
 from dask_rff.factors.from_rows.observations import Observations, product_at
 from dask_rff.factors.from_rows.on_sample import Settings, descend_from, starting_point
 from dask_rff.factors.from_rows.pilot import Pilot
@@ -147,8 +147,7 @@ def _row_losses(block: Block, fit: Iterate) -> Array:
     """Return each row's negative multinomial log likelihood, up to a constant."""
     B = block.amounts(fit.coef)
     losses = np.zeros(len(B))
-    for batch in np.unique(block.batch_codes):
-        rows = np.flatnonzero(block.batch_codes == batch)
+    for batch, rows in rows_by_batch(block.batches, len(block.Y)):
         losses[rows] = multinomial_losses(block.Y.take(rows), B[rows], fit.basis_in_batch(batch))
     return losses
 
