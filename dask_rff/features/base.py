@@ -192,6 +192,12 @@ class FeatureMap(ABC):
         """Return whether the features of rows like these can be computed in float32 throughout."""
         return True
 
+    def float32_error(self, X: Matrix) -> float:
+        """Return the root mean square error of these rows' features in float32, over their own."""
+        exact = self.transform(X)
+        error = np.linalg.norm(self.transform(X, "float32") - exact)
+        return float(error / (np.linalg.norm(exact) or 1))
+
     def strips(
         self, X: Matrix, precision: Precision, block_size: int | None = None
     ) -> Iterator[tuple[slice, Array]]:

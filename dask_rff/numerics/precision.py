@@ -6,7 +6,7 @@ features and G0 = Y'Z. Its fitted values should be within 0.1% of those of exact
 The rounding error of S is modelled as a diagonal matrix, called its `noise`. It moves the fitted
 values by about its size relative to the smallest eigenvalue of S + penalty·I. The linear models
 apply these rules twice: to a sample, to choose a precision, and after the solve, to decide whether
-to warn or to sum again in float64. `linear/gram/`, `linear/ridge/`, `linear/search/` and
+to warn, to refine or to sum again in float64. `linear/gram/`, `linear/ridge/`, `linear/search/` and
 `factors/from_gram/` call them.
 
 The last two functions serve the L-BFGS fits of `linear/glm/`, which never sum S over all rows. They
@@ -35,13 +35,17 @@ _TOLERANCE = 1e-3
 # With noise at this share of the smallest eigenvalue, predictions move by about 1e-4 for the worst
 # targets, which are pure noise. That leaves a margin below `_TOLERANCE`.
 TOLERATED_NOISE = 5e-3
+# With noise at this share, each pass of iterative refinement gains a digit.
+REFINABLE_NOISE = 0.1
 # The error from quantisation was at most 1.3 times its estimate in 99 of 100 random fits.
 QUANTISATION_MARGIN = 1.3
 # The random vectors that estimate that error, as in Hutchinson's trace estimator. A heuristic.
 _N_PROBES = 16
 
-# The error of a float32 feature of size at most 1, before it is quantised: about 8 epsilons.
-_FLOAT32_FEATURE_ERROR = 1e-6
+# The relative error that weighting and deflating add to centred features: a few epsilons.
+_FLOAT32_CENTRED_ERROR = 3e-7
+# An error that was measured on a few rows is overstated by this factor. A heuristic.
+_MEASURED_ERROR_MARGIN = 1.25
 # The relative error of a float64 mean, in epsilons. A heuristic.
 _MEAN_EPSILONS = 8
 # The relative error of a floating-point sum of products, in epsilons. A heuristic.
@@ -97,14 +101,14 @@ ROUNDINGS: dict[Precision, Rounding] = {
 
 
 def rounding_noise(
-    squares: Array, raw_squares: Array, precision: Precision, rounded: bool
+    squares: Array, raw_squares: Array, precision: Precision, rounded: bool, feature_error: float
 ) -> Array:
     """Estimate the rounding error of Z'Z along each feature, apart from that of quantisation.
 
     `squares` and `raw_squares` are each feature's centred and uncentred sums of squares. The
     products err in proportion to the first. If the features are themselves `rounded`, and not exact
     copies of the input, they also err in proportion to the second, which matters only when they
-    hardly vary.
+    hardly vary. For integers, `feature_error` is `FeatureMap.float32_error`.
     """
     rounding = ROUNDINGS[precision]
     rounded_squares = raw_squares if rounded else 0.0
@@ -112,7 +116,8 @@ def rounding_noise(
     mean_noise = (_MEAN_EPSILONS * _FLOAT64_EPSILON) ** 2 * raw_squares
     if rounding.bits:
         # Integer products are exact, and the quantisation noise is counted as it is made.
-        return _FLOAT32_FEATURE_ERROR**2 * (squares + rounded_squares) + mean_noise
+        feature_noise = (_MEASURED_ERROR_MARGIN * feature_error) ** 2 * rounded_squares
+        return _FLOAT32_CENTRED_ERROR**2 * squares + feature_noise + mean_noise
     in_epsilons = _PRODUCT_EPSILONS * squares + _FEATURE_EPSILONS * rounded_squares
     return rounding.epsilon * in_epsilons + mean_noise
 

@@ -177,7 +177,7 @@ class ScaledResponses:
 
         Y = dense(self.Y[rows])
         R = np.ones((len(Y), self.n_columns), dtype=dtype)
-        R[:, :-1] = (Y - self.mean) / self.scale
+        np.divide(Y - self.mean, self.scale, out=R[:, :-1])
         if self.root_weights is not None:
             np.multiply(R, self.root_weights[rows, None], out=R)
         return R
@@ -284,7 +284,11 @@ class BlasAccumulator:
 
         uncentred_squares = shifted_squares + total_weight * z_mean**2
         floating_point_noise = rounding_noise(
-            shifted_squares, uncentred_squares, self.precision, self.feature_map.is_rounded
+            shifted_squares,
+            uncentred_squares,
+            self.precision,
+            self.feature_map.is_rounded,
+            self._feature_error(X),
         )
         return Moments(
             n_rows=n_rows,
@@ -300,6 +304,14 @@ class BlasAccumulator:
             noise=floating_point_noise + quantisation_noise * zz_unit,
             classes=None,
             weight_squares=float(row_weights @ row_weights),
+        )
+
+    def _feature_error(self, X: Matrix) -> float:
+        """Return the relative error of the float32 features that are quantised, from a few rows."""
+        return (
+            self.feature_map.float32_error(spaced_rows(X, _N_SHIFT_ROWS))
+            if self._is_quantised
+            else 0.0
         )
 
     def _estimate_shift(self, X: Matrix) -> Array:

@@ -124,7 +124,7 @@ class GramModel(Model):
             return self.fit_gram(self.gram_._add_allowing_overlap(batch_summary))
         X, y, weights = open_inputs_for(self.features, X, y, weights)
         job, method = self._method(self._job(X, y, weights, classes))
-        return self._assign(run(job, method))
+        return self._assign(run(job, replace(method, may_refine=False)))
 
     def _summarise_batch(
         self, X: Data, y: Data, weights: Data, classes: Sequence[object] | None

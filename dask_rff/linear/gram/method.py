@@ -24,7 +24,7 @@ from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import Fitted
 from dask_rff.fit.plan import Plan
 from dask_rff.fit.predictor import Predictor
-from dask_rff.linear.gram import missing_targets, precision
+from dask_rff.linear.gram import missing_targets, precision, refinement
 from dask_rff.linear.gram.precision import Attempt
 from dask_rff.linear.gram.summary import Gram
 from dask_rff.linear.gram.summing import GramPass
@@ -76,6 +76,8 @@ class OnePassMethod:
     check_summary: Callable[[Gram], None] = lambda summary: None
     # Whether a slow solve shows a progress bar.
     progress: Progress = False
+    # False if more rows will be added to the summary, which must then be accurate by itself.
+    may_refine: bool = True
 
     def plan(self, job: Job) -> Plan:
         n_matrices = self.solver.matrices(job.n_outputs, job.n_components_if_known)
@@ -89,7 +91,11 @@ class OnePassMethod:
         job = job.fit_feature_map(sample, self.solver.trial)
         job = replace(job, penalty=self.solver.penalty)
         chosen = precision.choose_precision(
-            job, sample, self.solver, needs_residuals=self.solver.reports_residuals
+            job,
+            sample,
+            self.solver,
+            needs_residuals=self.solver.reports_residuals,
+            may_refine=self._may_refine(job),
         )
         return replace(job, precision=chosen)
 
@@ -110,8 +116,31 @@ class OnePassMethod:
             solved = self._solve(summary)
             if has_missing_targets:
                 summary, solved = self._refine_by_em(job, summary, solved)
+            elif self._needs_refinement(job, summary, solved):
+                summary, solved = self._refine_rounded(job, summary, solved)
             is_inexact = solved.inexact_coef or solved.inexact_residuals
             yield Attempt(job, summary, is_inexact, solved)
+
+    def _may_refine(self, job: Job) -> bool:
+        # A chosen penalty is kept above the rounding error, which refinement would not undo.
+        return self.may_refine and job.options.precision is None and not self.solver.chooses_penalty
+
+    def _needs_refinement(self, job: Job, summary: Gram, solved: Solved) -> bool:
+        """Whether the summary was too coarse for the coefficients, and refinement can mend them."""
+        if not solved.inexact_coef or solved.inexact_residuals or summary.precision == "float64":
+            return False
+        with driver_threads(summary.n_components):
+            return self._may_refine(job) and refinement.can_refine(summary, self.solver.penalty)
+
+    def _refine_rounded(self, job: Job, summary: Gram, solved: Solved) -> tuple[Gram, Solved]:
+        """Correct the summary by an exact gradient and solve again, until the fit settles."""
+        for _ in range(refinement.MAX_PASSES):
+            previous_coef = solved.coef
+            summary = refinement.corrected(job, summary, previous_coef)
+            solved = self._solve(summary, warm_start=solved)
+            if refinement.has_converged(summary, previous_coef, solved.coef):
+                return summary, replace(solved, inexact_coef=False)
+        return summary, solved
 
     def _refine_by_em(self, job: Job, summary: Gram, solved: Solved) -> tuple[Gram, Solved]:
         """Impute the missing values of y and solve again, until the fit stops changing."""
@@ -144,14 +173,16 @@ class OnePassMethod:
         # The model must not change if the user refits the summary's map, nor keep X alive.
         features = copy.copy(summary.features)
         summary = replace(summary, features=features, _source=None)
+        feature_map = map_of(features)
         predictor = Predictor.of(
             features._encoding,
-            map_of(features),
+            feature_map,
             solved.coef,
             solved.intercept,
             link=None,
             targets=summary._targets,
-            precision=summary.precision,
+            # A mixing makes large raw coefficients, whose terms cancel too much for float32.
+            precision=summary.precision if feature_map.mixing is None else "float64",
         )
         attributes = {
             "coef_": solved.coef,

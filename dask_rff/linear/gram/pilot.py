@@ -23,6 +23,7 @@ from dask_rff.numerics import lapack
 from dask_rff.numerics.equations import Equations, exceeds
 from dask_rff.numerics.precision import (
     QUANTISATION_MARGIN,
+    REFINABLE_NOISE,
     TOLERATED_NOISE,
     perturbation_is_tolerable,
     random_perturbations,
@@ -44,6 +45,8 @@ _NOISE_SAFETY_FACTOR = 1.1
 _N_SUBSAMPLE_ROWS = 1024
 # The rows of a cheap first test, which can rule out a map with a mixing before S is computed.
 _N_SCREENING_ROWS = 256
+# The rows on which the features' own rounding error is measured.
+_N_ERROR_ROWS = 32
 # The share of the subsample that trains a validation fit.
 _TRAINING_FRACTION = 0.75
 # A residual sum of squares is a difference of large sums. Below this share of the sum of squares
@@ -82,7 +85,7 @@ class Pilot:
 
     def suits_float32(self) -> bool:
         """Whether the rounding noise of float32 products is negligible."""
-        return self._is_negligible(self._estimate_noise("float32"))
+        return self._is_within(self._estimate_noise("float32"), TOLERATED_NOISE)
 
     def suits_int16(self, n_rows: int, chooses_penalty: bool) -> bool:
         """Whether quantising the features of `n_rows` rows to int16 keeps predictions accurate.
@@ -90,8 +93,8 @@ class Pilot:
         Besides perturbing S, quantisation errors correlate by chance with the residuals. That
         perturbs G0 = Y'Z, the more so for a noisy y.
         """
-        noise = self._estimate_noise("int16")
-        if not self._is_negligible(noise):
+        noise = self._int16_noise
+        if not self._is_within(noise, TOLERATED_NOISE):
             return False
 
         # A penalty that is estimated grows with the noise of y, and so makes up for it.
@@ -116,6 +119,14 @@ class Pilot:
         whitened = equations.whiten(self.penalty).target
         return bool(np.square(whitened).sum() <= max_squared_change)
 
+    def suits_refinement(self) -> bool:
+        """Whether a summary in int16 is a good enough preconditioner for `refinement.py`."""
+        return self._is_within(self._int16_noise, REFINABLE_NOISE)
+
+    @cached_property
+    def _int16_noise(self) -> Array:
+        return self._estimate_noise("int16")
+
     @property
     def _is_consecutive(self) -> bool:
         """Whether the sample is a run of rows, which may vary far less than all rows do."""
@@ -131,8 +142,9 @@ class Pilot:
             centred_squares = uncentred_squares
         else:
             centred_squares = self._centred_squares(Z)
+        feature_error = feature_map.raw.float32_error(self.rows.X[:_N_ERROR_ROWS])
         noise = rounding_noise(
-            centred_squares, uncentred_squares, precision, feature_map.is_rounded
+            centred_squares, uncentred_squares, precision, feature_map.is_rounded, feature_error
         )
 
         if precision == "int16":
@@ -155,9 +167,9 @@ class Pilot:
         """Estimate each column's centred sum of squares over all rows, from these rows of it."""
         return self.total_weight * Z.var(axis=0).astype(float)
 
-    def _is_negligible(self, noise: Array) -> bool:
-        """Whether S + penalty·I - diag(noise) / TOLERATED_NOISE is positive definite."""
-        required = noise / TOLERATED_NOISE
+    def _is_within(self, noise: Array, share: float) -> bool:
+        """Whether S + penalty·I - diag(noise) / share is positive definite."""
+        required = noise / share
         if self.penalty > required.max():
             return True
         mixing = self.feature_map.mixing

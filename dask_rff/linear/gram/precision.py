@@ -1,4 +1,4 @@
-"""What precision="auto" resolves to, and the repeat in float64 if that proves too coarse.
+"""What precision="auto" resolves to, and the repeat in float64 if that proves far too coarse.
 
 The precision is the type in which the pass for a summary computes its products. There are two
 cases, and in both a precision that the user gave (`job.options.precision`) comes first:
@@ -93,12 +93,12 @@ def pilot_draws(job: Job) -> list[RowDraw]:
 
 
 def choose_precision(
-    job: Job, sample: Sample, solver: Solver, *, needs_residuals: bool
+    job: Job, sample: Sample, solver: Solver, *, needs_residuals: bool, may_refine: bool = False
 ) -> Precision:
     """Return the fastest precision that the pilot finds accurate enough for this solver.
 
     The job's feature map must be fitted. With `needs_residuals`, the residual sum of squares of a
-    numeric y must be accurate too.
+    numeric y must be accurate too. With `may_refine`, further passes may supply the accuracy.
     """
     rows = _pilot_rows(job, sample)
     if job.options.precision:
@@ -113,9 +113,26 @@ def choose_precision(
     if not pilot.allows_rounding(needs_residuals=needs_residuals and not job.targets.labels):
         return "float64"
     n_rows = job.dataset.X.shape[0]
-    if job.route.favours_integers() and pilot.suits_int16(n_rows, solver.chooses_penalty):
+    favours_integers = job.route.favours_integers()
+    if favours_integers and pilot.suits_int16(n_rows, solver.chooses_penalty):
         return "int16"
-    return "float32" if pilot.suits_float32() else "float64"
+    if pilot.suits_float32():
+        return "float32"
+    if may_refine and favours_integers and _refinement_pays(job) and pilot.suits_refinement():
+        return "int16"
+    return "float64"
+
+
+def _refinement_pays(job: Job) -> bool:
+    """Whether a pass in int16 and one of refinement cost less than one pass in float64.
+
+    Only a map with a mixing is worth it. For the others, a penalty that is too small for int16
+    leaves many directions with hardly any variance, whose `return_std` no refinement would mend.
+    """
+    D = job.workload.n_components
+    # In float64's operations for each entry of Z. Those of int16 are four times as quick.
+    refinement_flops = 2 * job.workload.n_inputs + _GRAM_OVERHEAD_FLOPS / 2
+    return bool(job.map_spec.mixing_order) and D / 4 + refinement_flops < D
 
 
 @dataclass(frozen=True)
