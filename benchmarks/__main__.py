@@ -8,6 +8,7 @@ SECTIONS = [
     "tuning",
     "budgets",
     "jobs",
+    "serving",
     "forecasts",
     "speed",
     "shapes",

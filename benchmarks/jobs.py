@@ -1,9 +1,6 @@
 """Everyday jobs of the self-tuning models, each beside the usual tool for it."""
 
-import subprocess
-import sys
 import tempfile
-import timeit
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +12,7 @@ from sklearn.metrics import log_loss, mean_pinball_loss, mean_tweedie_deviance
 from sklearn.metrics import root_mean_squared_error as rmse
 from sklearn.pipeline import make_pipeline
 
-from benchmarks import real_tables, tables
+from benchmarks import real_tables
 from benchmarks.boosting import for_trees, lightgbm
 from benchmarks.tools import header, row, timed
 from dask_rff import AutoKernelClassifier, AutoKernelRegressor, contributions, save
@@ -110,13 +107,7 @@ def serving():
     model, seconds = timed(AutoKernelClassifier().fit, X, y)
     with tempfile.TemporaryDirectory() as folder:
         save(model, path := Path(folder, "model.zip"))
-        script = f"import dask_rff; dask_rff.load({str(path)!r}).predict({new.iloc[0].to_dict()})"
-        first = timed(subprocess.check_call, [sys.executable, "-c", script])[1]
-        row(
-            "adult, MB and seconds to a first answer",
-            f"{path.stat().st_size / 1e6:.1f}, {first:.1f}",
-            "",
-        )
+        row("adult, MB", f"{path.stat().st_size / 1e6:.1f}", "")
     row("Explaining 1,000 rows, s", f"{timed(contributions, model, new[:1000])[1]:.1f}", "")
     row(
         "A quarter more rows, share of a fit",
@@ -125,21 +116,10 @@ def serving():
     )
 
 
-def one_row():
-    y = (X := tables.mixed(20_000, 0).drop(columns="x5")).pop("y")
-    y += X["carrier"].str.len() * X["kind"].str[-1].astype(int) % 3 + np.random.default_rng(
-        0
-    ).normal(0, 0.3, len(y))
-    pairs = (AutoKernelRegressor().fit(X, y), X[:1]), (lightgbm(for_trees(X), y), for_trees(X)[:1])
-    times = (min(timeit.repeat(lambda m=m, x=x: m.predict(x), number=100)) * 10 for m, x in pairs)
-    row("One row of ten columns, ms", *(f"{own:.1f}" for own in times))
-
-
 def main():
     header("Job", "Ours", "The peer")
     for job in (
         claims,
-        one_row,
         *(forecast, quantiles, text, time_limit, serving) * real_tables.are_fetched(),
     ):
         job()

@@ -15,7 +15,7 @@ spec:
         - {name: data, persistentVolumeClaim: {claimName: dask-rff-data}}
       containers:
         - name: worker
-          image: &image registry.example.com/dask-rff:0.3.0
+          image: &image registry.example.com/dask-rff:0.4.0
           # The address that the operator injects is tcp://, so the TLS one is given.
           args: [dask, worker, "tls://dask-rff-scheduler:8786", --name, $(DASK_WORKER_NAME), --no-dashboard]
           securityContext: &container {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

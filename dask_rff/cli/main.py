@@ -1,4 +1,9 @@
-"""The entry point of `dask-rff`: run one command, and print its report or a one-line error."""
+"""The entry point of `dask-rff`: run one command, and print its report or a one-line error.
+
+Only the parser is imported at the top, so that `--help` and bad usage are answered at once.
+"""
+
+from __future__ import annotations
 
 import json
 import os
@@ -7,13 +12,12 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import dask
-from distributed import Client
-
-from dask_rff.cli.flags import keywords_to_flags
 from dask_rff.cli.parser import build_parser
-from dask_rff.cli.reports import Report
+
+if TYPE_CHECKING:
+    from dask_rff.cli.reports import Report
 
 # The exit status after an error. For bad usage, argparse exits with 2.
 _EXIT_ERROR = 1
@@ -42,18 +46,22 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run_command(args: Namespace) -> Report:
     """Run the command on the chosen scheduler, printing each warning as one line."""
+    from dask_rff.cli import commands
 
     def show_warning(message: Warning | str, *_details: object, **_options: object) -> None:
         _print_message("warning", str(message), args)
 
     with warnings.catch_warnings(), _using_scheduler(args.scheduler):
         warnings.showwarning = show_warning
-        return args.run(args)
+        return getattr(commands, args.command)(args)
 
 
 @contextmanager
 def _using_scheduler(scheduler: str) -> Iterator[None]:
     """Activate the value of --scheduler: a local scheduler, a new local cluster, or an address."""
+    import dask
+    from distributed import Client
+
     if scheduler in ("threads", "synchronous"):
         with dask.config.set(scheduler=scheduler):
             yield
@@ -72,6 +80,8 @@ def _is_interrupt(error: BaseException) -> bool:
 
 def _print_message(severity: str, message: str, args: Namespace) -> None:
     """Print one line to standard error, with the library's keyword arguments turned into flags."""
+    from dask_rff.cli.flags import keywords_to_flags
+
     one_line = " ".join(message.split())
     print(f"dask-rff: {severity}: {keywords_to_flags(one_line, args)}", file=sys.stderr, flush=True)
 

@@ -1,6 +1,7 @@
 """The kinds of model that `dask-rff fit` offers, and how each is built from the flags.
 
-To add a kind, write one function that fits it, and add one entry to `MODEL_KINDS`.
+To add a kind, write one function that fits it, and add it to `MODEL_KINDS` and to
+`options.MODEL_NAMES`.
 
 A *summary* is a saved `Gram`: the sums of products of the features and the targets, which
 `dask-rff gram` computes in one pass over the rows. Ridge and NMF models need nothing else.

@@ -9,11 +9,21 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import Any
 
-from dask_rff.cli.models import MODEL_KINDS
-from dask_rff.diffusion.head import HEADS
-from dask_rff.features.bandwidth import RULES
-from dask_rff.features.routes.options import METHODS, PRECISIONS
-from dask_rff.features.spectra import KERNELS
+from dask_rff.utils.choices import BANDWIDTH_RULES, HEADS, KERNELS, METHODS, PRECISIONS
+
+# The choices of --model, and of --write for `predict` and for `transform`. The first is the
+# default. They are the keys of tables in `models.py` and `results.py`, which are slow to import.
+MODEL_NAMES = ("ridge", "nmf", "kernel-nmf", "plain-nmf", "diffusion")
+PREDICTION_NAMES = (
+    "predict",
+    "predict_proba",
+    "decision_function",
+    "std",
+    "interval",
+    "quantiles",
+    "contributions",
+)
+TRANSFORM_NAMES = ("transform", "memberships", "clusters")
 
 # The settings of a flag that takes no value, and is True if it is given and otherwise None.
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
@@ -44,7 +54,7 @@ def add_saved_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
 
 
-def add_result_choice(parser: ArgumentParser, choices: list[str]) -> None:
+def add_result_choice(parser: ArgumentParser, choices: tuple[str, ...]) -> None:
     """Add the flags that say what to write for each row. The first of `choices` is the default."""
     add = parser.add_argument
     add("--write", choices=choices, default=choices[0], help=f"default: {choices[0]}")
@@ -134,7 +144,8 @@ def add_targets_and_map(parser: ArgumentParser, y_required: bool) -> None:
     add("--features", choices=("fourier", "nystrom", "identity"), help="default: fourier")
     add("--map-from", metavar="SAVED", help="use the feature map of this summary or model")
     add("--n-components", type=int, metavar="D", help="features (1024), or diffusion modes (10)")
-    add("--gamma", type=_gamma_list, metavar="G[,G]", help=f"a number, or auto, {', '.join(RULES)}")
+    rules = ", ".join(BANDWIDTH_RULES)
+    add("--gamma", type=_gamma_list, metavar="G[,G]", help=f"a number, or auto, {rules}")
     add("--kernel", choices=KERNELS, help="default: rbf")
     add("--nu", type=float, help="the smoothness of --kernel matern (1.5)")
     add("--no-whiten", **_SWITCH, help="non-negative nystrom features, as kernel-nmf needs")
@@ -168,7 +179,7 @@ def add_model_settings(parser: ArgumentParser) -> None:
         help="for --auto: forecast by it, and backtest on the latest rows",
     )
     add("--time-limit", type=float, metavar="S", help="for --auto: end within about S seconds")
-    add("--model", choices=MODEL_KINDS, default="ridge", help="default: ridge")
+    add("--model", choices=MODEL_NAMES, default="ridge", help="default: ridge")
     add(
         "--alpha",
         type=_number_list,
@@ -250,7 +261,7 @@ def _gamma_list(text: str) -> list[float | str]:
     """Parse comma-separated values of gamma. Each is a number, "auto", or a bandwidth rule."""
     values: list[float | str] = []
     for item in text.split(","):
-        if item in ("auto", *RULES):
+        if item in ("auto", *BANDWIDTH_RULES):
             values.append(item)
         else:
             values.extend(_number_list(item))

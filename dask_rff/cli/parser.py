@@ -4,13 +4,12 @@
 """
 
 import argparse
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import NamedTuple, NoReturn
 
-from dask_rff.cli import commands, options, results
-from dask_rff.cli.reports import Report
+from dask_rff import __version__
+from dask_rff.cli import options
 
 # The exit status for bad usage. This is argparse's own.
 _EXIT_BAD_USAGE = 2
@@ -23,8 +22,8 @@ _WRITES_ROWS = "a .parquet, .csv or .tsv file to write, or else a Zarr array"
 class _Command(NamedTuple):
     """One subcommand. Its texts are plain ASCII, so that any console can print them."""
 
-    # Runs the command. Its name is the command's name.
-    run: Callable[[Namespace], Report]
+    # This is also the name of the function in `commands.py` that runs it.
+    name: str
     summary: str
     # The help of --output, or None for a command that only prints.
     output_help: str | None
@@ -42,7 +41,7 @@ class _OneLineErrorParser(ArgumentParser):
 
 
 def build_parser() -> ArgumentParser:
-    """Return the parser. The `Namespace` that it gives has the command's function as `run`."""
+    """Return the parser. The `Namespace` that it gives has the command's name as `command`."""
     parser = _OneLineErrorParser(
         prog="dask-rff",
         description="Kernel learning on arrays and tables.",
@@ -50,12 +49,12 @@ def build_parser() -> ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=version("dask-rff"))
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     for command in _COMMANDS:
         subparser = subparsers.add_parser(
-            command.run.__name__,
+            command.name,
             # argparse always formats a help text with %, but a description only if it has %(prog).
             help=command.summary.replace("%", "%%"),
             description=command.summary,
@@ -63,7 +62,6 @@ def build_parser() -> ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        subparser.set_defaults(run=command.run)
         if command.output_help:
             options.add_output(subparser, command.output_help)
         options.add_common(subparser)
@@ -95,14 +93,14 @@ def _add_merge_arguments(parser: ArgumentParser) -> None:
 
 def _add_predict_arguments(parser: ArgumentParser) -> None:
     options.add_saved_model(parser)
-    options.add_result_choice(parser, list(results.PREDICTIONS))
+    options.add_result_choice(parser, options.PREDICTION_NAMES)
     options.add_uncertainty(parser)
     options.add_input(parser)
 
 
 def _add_transform_arguments(parser: ArgumentParser) -> None:
     options.add_saved_model(parser)
-    options.add_result_choice(parser, list(results.TRANSFORMS))
+    options.add_result_choice(parser, options.TRANSFORM_NAMES)
     options.add_input(parser)
 
 
@@ -133,7 +131,7 @@ def _add_info_arguments(parser: ArgumentParser) -> None:
 # In the order in which the help lists them.
 _COMMANDS = (
     _Command(
-        commands.fit,
+        "fit",
         summary="Fit a model on rows, or on a saved summary given in place of X.",
         output_help=_SAVES_OBJECT,
         add_arguments=_add_fit_arguments,
@@ -149,7 +147,7 @@ _COMMANDS = (
         ],
     ),
     _Command(
-        commands.gram,
+        "gram",
         summary="Summarise rows as a Gram matrix, to merge or to fit later.",
         output_help=_SAVES_OBJECT,
         add_arguments=_add_gram_arguments,
@@ -159,14 +157,14 @@ _COMMANDS = (
         ],
     ),
     _Command(
-        commands.merge,
+        "merge",
         summary="Pool summaries that share a feature map (see gram --map-from).",
         output_help=_SAVES_OBJECT,
         add_arguments=_add_merge_arguments,
         examples=["merge monday.zarr tuesday.zarr -o pooled.zarr"],
     ),
     _Command(
-        commands.predict,
+        "predict",
         summary="Write a model's predictions for every row.",
         output_help=_WRITES_ROWS,
         add_arguments=_add_predict_arguments,
@@ -178,7 +176,7 @@ _COMMANDS = (
         ],
     ),
     _Command(
-        commands.transform,
+        "transform",
         summary="Write an NMF's components, diffusion coordinates, or a feature map's features.",
         output_help=_WRITES_ROWS,
         add_arguments=_add_transform_arguments,
@@ -188,35 +186,35 @@ _COMMANDS = (
         ],
     ),
     _Command(
-        commands.score,
+        "score",
         summary="Print the metrics that suit a model on rows with known y, beside a constant's.",
         output_help=None,
         add_arguments=_add_score_arguments,
         examples=["score model.zip test.csv price"],
     ),
     _Command(
-        commands.importance,
+        "importance",
         summary="Print the permutation importance of each column, the most important first.",
         output_help=None,
         add_arguments=_add_importance_arguments,
         examples=["importance model.zarr table.parquet"],
     ),
     _Command(
-        commands.errors,
+        "errors",
         summary="Print an NMF's coefficients, with their standard errors and 95% intervals.",
         output_help=None,
         add_arguments=_add_model_and_training_rows,
         examples=["errors model.zarr table.parquet oak,ash,elm"],
     ),
     _Command(
-        commands.update,
+        "update",
         summary="Add rows to a self-tuned, ridge or NMF model, which keeps its settings.",
         output_help=_SAVES_OBJECT,
         add_arguments=_add_model_and_training_rows,
         examples=["update model.zip new.csv price -o newer.zip"],
     ),
     _Command(
-        commands.info,
+        "info",
         summary="Describe an array or a saved object; with y, plan the job without reading rows.",
         output_help=None,
         add_arguments=_add_info_arguments,

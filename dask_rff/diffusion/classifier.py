@@ -20,7 +20,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
 from dask_rff.diffusion.extension import Extension
-from dask_rff.diffusion.head import HEADS, class_probabilities
+from dask_rff.diffusion.head import class_probabilities
 from dask_rff.diffusion.method import DiffusionClassifierMethod, task_size_for
 from dask_rff.diffusion.selection import MAX_CHOSEN_MODES, Choices
 from dask_rff.diffusion.transformer import DiffusionMap
@@ -34,6 +34,7 @@ from dask_rff.numerics.targets import Classes, class_array, encode
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix, dense
 from dask_rff.utils.atomic import atomic
+from dask_rff.utils.choices import HEADS
 from dask_rff.utils.saved import saved_as
 
 # The heads that refuse more than two classes. "unpenalized" falls back on the penalised one.

@@ -16,9 +16,6 @@ from scipy.special import expit, softmax
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.saved import saved_as
 
-# The values of the classifier's argument `head`.
-HEADS = ("auto", "unpenalized", "glm", "lda", "penalized")
-
 
 @saved_as("head", "kind reason coef intercept center scale")
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@
 This is part of `TableEncoder`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +20,12 @@ from dask_rff.encoding.column_values import (
 )
 from dask_rff.encoding.columns import MISMATCH_P_VALUE, ColumnEncoder, first_true
 from dask_rff.encoding.groups import MIN_GROUPS
-from dask_rff.inputs.grammar.categories import is_missing_marker, loose_keys, normalize
+from dask_rff.inputs.grammar.categories import (
+    CategoryKeys,
+    is_missing_marker,
+    loose_keys,
+    normalize,
+)
 from dask_rff.inputs.raw import TEXT
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
@@ -28,8 +34,23 @@ from dask_rff.utils.saved import saved_as
 
 def category_hashes(texts: pa.Array) -> Array:
     """Return the distinct hashes of some categories, which do not depend on how they are spelt."""
-    keys = loose_keys(normalize(texts)).to_numpy(zero_copy_only=False)
-    return np.unique(pd.util.hash_array(keys, categorize=False) >> np.uint64(1)).astype(np.int64)
+    return np.unique(_hashes_of_texts(texts))
+
+
+def _hashes_of_texts(texts: pa.Array) -> Array:
+    return _hashes_of_keys(loose_keys(normalize(texts)).to_numpy(zero_copy_only=False))
+
+
+def _hash_of_plain(keys: CategoryKeys) -> int:
+    return int(_hashes_of_keys(np.array([keys.loose_key], object))[0])
+
+
+def _first_positions(texts: Sequence[str]) -> dict[str, int]:
+    return {text: position for position, text in reversed(list(enumerate(texts)))}
+
+
+def _hashes_of_keys(keys: Array) -> Array:
+    return (pd.util.hash_array(keys, categorize=False) >> np.uint64(1)).astype(np.int64)
 
 
 @saved_as(
@@ -86,6 +107,16 @@ class CategoricalColumn(ColumnEncoder):
         out[rows, groups[rows]] = 1
         return groups
 
+    def encode_value(self, value: object, out: Array) -> int | None:
+        group = self._lookup.of_value(value)
+        # One new category is a mismatch only if the training rows had hardly any rare ones.
+        is_suspect = group == len(self.categories) and 1 - self.coverage <= MISMATCH_P_VALUE
+        if is_suspect and not self._was_repeated(value):
+            return None
+        if group < self.n_indicators:
+            out[group] = 1
+        return group
+
     def find(self, texts: pa.Array) -> Array:
         """Return each text's index among the stored categories, or their number if it has none.
 
@@ -106,6 +137,18 @@ class CategoricalColumn(ColumnEncoder):
                 pc.if_else(is_missing_marker(normalised), missing_index, None),
             )
         return indices.fill_null(len(self.categories)).to_numpy()
+
+    def find_plain(self, keys: CategoryKeys) -> int:
+        """Do as `find` for one value."""
+        if keys.name in self._index_of_name:
+            return self._index_of_name[keys.name]
+        return self._index_of_loose_key.get(keys.loose_key, len(self.categories))
+
+    def _was_repeated(self, value: object) -> bool:
+        """Whether this is one of the repeated categories that are not stored."""
+        if self.other_hashes is None:
+            return False
+        return bool((self.other_hashes == self._hash_lookup.of_value(value)).any())
 
     def describe_mismatch(self, column: pa.Array, groups: Array | None) -> str | None:
         """Warn if no row has a known category, and the training coverage makes that implausible."""
@@ -149,7 +192,19 @@ class CategoricalColumn(ColumnEncoder):
 
     @cached_property
     def _lookup(self) -> CategoryLookup:
-        return CategoryLookup(self.find)
+        return CategoryLookup(self.find, self.find_plain)
+
+    @cached_property
+    def _hash_lookup(self) -> CategoryLookup:
+        return CategoryLookup(_hashes_of_texts, _hash_of_plain)
+
+    @cached_property
+    def _index_of_name(self) -> dict[str, int]:
+        return _first_positions(self.categories)
+
+    @cached_property
+    def _index_of_loose_key(self) -> dict[str, int]:
+        return _first_positions(self._loose_texts.to_pylist())
 
     @cached_property
     def _exact_texts(self) -> pa.Array:

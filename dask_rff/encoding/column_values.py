@@ -6,16 +6,21 @@ encoders, the self-tuning models and the plots all read raw columns through this
 function, `label` is the name by which error messages refer to the column.
 """
 
+import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
+from dask_rff.inputs.grammar.categories import CategoryKeys, plain_keys
 from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
 from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer, parse_as_fitted
-from dask_rff.inputs.raw import TEXT, as_text
+from dask_rff.inputs.raw import TEXT, as_text, column_of
 from dask_rff.utils.arrays import Array, RowError
 
 # Messages quote at most this many characters of a cell, which is about one line.
@@ -24,6 +29,11 @@ MAX_QUOTED_CHARACTERS = 80
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # Bounds the memory of each `CategoryLookup`'s cache. A heuristic.
 _MAX_CACHED_VALUES = 10_000
+# float64 holds every integer below this exactly.
+_EXACT_INTEGER_LIMIT = 2**53
+# An ISO date from 1900 to 2099, with or without a time, and without a time zone.
+_PLAIN_DATE = re.compile(r"(19|20)\d\d-\d\d-\d\d([T ][0-2]\d:\d\d(:\d\d)?)?", re.ASCII)
+_EPOCH = datetime(1970, 1, 1)
 
 
 def infer_format(column: pa.Array, label: str, in_file: ColumnFormat | None) -> ColumnFormat:
@@ -106,6 +116,29 @@ def read_dates(
     return seconds, time_zone is not None
 
 
+def plain_number(value: object) -> float | None:
+    """Do as `read_numbers` for one Python value, or return None unless it is a plain number."""
+    if value is None:
+        return math.nan
+    if isinstance(value, float | np.floating):
+        return None if math.isinf(value) else float(value)
+    if isinstance(value, int | np.int64) and not isinstance(value, bool):
+        return float(value) if abs(int(value)) < _EXACT_INTEGER_LIMIT else None
+    return None
+
+
+def plain_seconds(value: object, column_format: ColumnFormat) -> float | None:
+    """Do as `read_dates` for one Python value, or return None unless it is a plain local time."""
+    # A style is an order of days and months or the user's format, which the full parser applies.
+    if isinstance(value, str) and not column_format.style and _PLAIN_DATE.fullmatch(value):
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value)
+    if not isinstance(value, datetime) or value is pd.NaT or value.tzinfo is not None:
+        return None
+    microseconds = (value - _EPOCH) // timedelta(microseconds=1)
+    return float(microseconds) / _TICKS_PER_SECOND["us"]
+
+
 def local_zone(column: pa.Array) -> str | None:
     """Return the name of a column's time zone, or None if it has none or is in UTC."""
     zone = getattr(column.type, "tz", None)
@@ -131,23 +164,34 @@ def read_categories(column: pa.Array) -> tuple[pa.Array, Array]:
 class CategoryLookup:
     """Maps each row of a column to an integer code, by applying `convert` to its distinct texts.
 
-    Results for columns of a single row are cached. `convert` runs regular expressions, which Arrow
-    compiles on every call, and that would be most of the time of predicting one row.
+    Results for single values are cached. `convert` runs regular expressions, which Arrow compiles
+    on every call, and that would be most of the time of predicting one row.
     """
 
     convert: Callable[[pa.Array], Array]
-    _cache: dict[tuple[pa.DataType, str], Array] = field(default_factory=dict)
+    # Does the same for one value that has `plain_keys`.
+    convert_plain: Callable[[CategoryKeys], int]
+    _cache: dict[tuple[object, str], int] = field(default_factory=dict)
 
     def __call__(self, column: pa.Array) -> Array:
         if len(column) != 1:
             return self._look_up(column)
-        key = (column.type, repr(column[0].as_py()))
-        codes = self._cache.get(key)
-        if codes is None:
-            codes = self._look_up(column)
+        value = column[0].as_py()
+        return np.array([self._cached(column.type, value, lambda: column)])
+
+    def of_value(self, value: object) -> int:
+        """Return the code of one Python value."""
+        return self._cached(type(value), value, lambda: column_of(value))
+
+    def _cached(self, kind: object, value: object, make_column: Callable[[], pa.Array]) -> int:
+        cache_key = (kind, repr(value))
+        code = self._cache.get(cache_key)
+        if code is None:
+            keys = plain_keys(value)
+            code = self.convert_plain(keys) if keys else int(self._look_up(make_column())[0])
             if len(self._cache) < _MAX_CACHED_VALUES:
-                self._cache[key] = codes
-        return codes
+                self._cache[cache_key] = code
+        return code
 
     def _look_up(self, column: pa.Array) -> Array:
         texts, text_of_row = read_categories(column)

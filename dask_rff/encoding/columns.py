@@ -17,9 +17,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding.column_values import (
-    read_categories,
-)
+from dask_rff.encoding.column_values import read_categories
 from dask_rff.inputs.grammar.categories import normalize
 from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.utils.arrays import Array
@@ -67,6 +65,14 @@ class ColumnEncoder(ABC):
         Return each row's group, or None if the encoder has none. The index after the last group
         stands for a value that belongs to none.
         """
+
+    def encode_value(self, value: object, out: Array) -> int | None:
+        """Do `encode_into` for one Python value, without Arrow. `out` is a vector of zeros.
+
+        Return its group, or 0 if the encoder has none. Return None, and write nothing, for a value
+        that needs parsing or may deserve a warning. It then goes through `encode_into`.
+        """
+        return None
 
     def describe_mismatch(self, column: pa.Array, groups: Array | None) -> str | None:
         """Return a warning if these new rows are unlike the training rows as a whole, or None.
@@ -125,6 +131,9 @@ class DroppedColumn(ColumnEncoder):
 
     def encode_into(self, column: pa.Array, label: str, out: Array) -> None:
         return None
+
+    def encode_value(self, value: object, out: Array) -> int:
+        return 0
 
     def first_unrepresented_row(self, column: pa.Array, groups: Array | None) -> int | None:
         """Return the first row that shows an empty or constant column to vary after all."""

@@ -5,15 +5,14 @@
 This is part of `TableEncoder`.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding.column_values import (
-    read_dates,
-)
+from dask_rff.encoding.column_values import plain_seconds, read_dates
 from dask_rff.encoding.columns import ColumnEncoder, describe_all_missing
 from dask_rff.encoding.groups import find_groups, repeated_values
 from dask_rff.encoding.scaling import NumericScaler
@@ -122,6 +121,7 @@ class DateColumn(ColumnEncoder):
         if has_time_zone != self.has_time_zone and not np.isnan(seconds).all():
             raise self._time_zone_error(label)
 
+        is_missing = np.isnan(seconds)
         features = []
         if self.time_scaler is not None:
             features.append(self.time_scaler(seconds))
@@ -129,15 +129,35 @@ class DateColumn(ColumnEncoder):
             features.append(self.weekday(_weekdays(seconds)))
         if self.has_time_of_day:
             angles = (seconds / _SECONDS_PER_DAY - _days(seconds)) * (2 * np.pi)
-            features.append(np.nan_to_num(np.cos(angles)))
-            features.append(np.nan_to_num(np.sin(angles)))
+            features.append(np.where(is_missing, 0, np.cos(angles)))
+            features.append(np.where(is_missing, 0, np.sin(angles)))
         if self.has_missing:
-            features.append(np.isnan(seconds))
+            features.append(is_missing)
         out[...] = np.transpose(features)
 
         if self.group_days is None:
             return None
         return self._find_day_groups(_days(seconds), self.group_days)
+
+    def encode_value(self, value: object, out: Array) -> int | None:
+        seconds = None if self.has_time_zone else plain_seconds(value, self.column_format)
+        if seconds is None:
+            return None
+        days = math.floor(seconds / _SECONDS_PER_DAY)
+
+        features = []
+        if self.time_scaler is not None:
+            features.append(self.time_scaler.of_value(seconds))
+        if self.weekday is not None:
+            features.append(self.weekday.of_value((days + _WEEKDAY_OF_EPOCH) % _DAYS_PER_WEEK))
+        if self.has_time_of_day:
+            angle = (seconds / _SECONDS_PER_DAY - days) * (2 * np.pi)
+            features += [np.cos(angle), np.sin(angle)]
+        out[: len(features)] = features
+
+        if self.group_days is None:
+            return 0
+        return int(self._find_day_groups(np.array([days]), self.group_days)[0])
 
     def _time_zone_error(self, label: str) -> ValueError:
         if self.has_time_zone:
@@ -155,9 +175,9 @@ class DateColumn(ColumnEncoder):
         day has no group, it is moved back by as few weeks as possible instead.
         """
         groups = find_groups(days, group_days)
-        if not self.looks_back:
-            return groups
         days_ahead = days - group_days[-1]
+        if not (self.looks_back and (days_ahead > 0).any()):
+            return groups
         for period in _LOOK_BACK_PERIODS:
             earlier_days = days - period * np.ceil(days_ahead / period)
             needs_group = (days_ahead > 0) & (groups == len(group_days))

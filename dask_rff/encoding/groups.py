@@ -28,6 +28,15 @@ def repeated_values(values: Array, *, min_rows_per_value: int) -> Array | None:
     return distinct[is_repeated]
 
 
+def find_group(value: float, group_values: Array | None) -> int:
+    """Do as `find_groups` for one value. Without groups, return 0."""
+    if group_values is None:
+        return 0
+    index = int(group_values.searchsorted(value))
+    is_present = index < len(group_values) and group_values[index] == value
+    return index if is_present else len(group_values)
+
+
 def find_groups(values: Array, group_values: Array) -> Array:
     """Return each value's index in the sorted `group_values`, or their length if it is absent."""
     # Leaving out the last one keeps every index in range.

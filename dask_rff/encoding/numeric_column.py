@@ -5,17 +5,16 @@
 This is part of `TableEncoder`.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from dask_rff.encoding.column_values import (
-    read_numbers,
-)
+from dask_rff.encoding.column_values import plain_number, read_numbers
 from dask_rff.encoding.columns import MISMATCH_P_VALUE, ColumnEncoder, describe_all_missing
-from dask_rff.encoding.groups import find_groups, repeated_values
+from dask_rff.encoding.groups import find_group, find_groups, repeated_values
 from dask_rff.encoding.scaling import NumericScaler
 from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.utils.arrays import Array
@@ -90,6 +89,20 @@ class NumericColumn(ColumnEncoder):
         if self.group_values is None:
             return None
         return find_groups(values, self.group_values)
+
+    def encode_value(self, value: object, out: Array) -> int | None:
+        number = plain_number(value)
+        if number is None:
+            return None
+        is_missing = math.isnan(number)
+        may_be_fraction = self.column_format.unit == "%" and not abs(number) > 1
+        if may_be_fraction or (is_missing and not self.has_missing):
+            return None
+        if self.scaler is not None:
+            out[0] = self.scaler.of_value(number)
+        if self.has_missing:
+            out[-1] = is_missing
+        return find_group(number, self.group_values)
 
     def describe_mismatch(self, column: pa.Array, groups: Array | None) -> str | None:
         if self._has_fractions_for_percentages(column):

@@ -5,6 +5,8 @@ The encoders of numbers and dates use `NumericScaler`. Target encoding uses `sof
 This is part of `TableEncoder`.
 """
 
+import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Self
 
@@ -76,6 +78,23 @@ class NumericScaler:
         total += np.interp(values, *self._knot_array)
         total[np.isnan(values)] = 0
         return total / 2
+
+    def of_value(self, value: float) -> float:
+        """Scale one number. NumPy's overhead would be most of the time of predicting one row."""
+        if math.isnan(value):
+            return 0.0
+        z = min(max((value - self.mean) / self.std, -_MAX_Z_SCORE), _MAX_Z_SCORE)
+        relative_z = z / _SOFT_CLIP_LIMIT
+        clipped_z = z / math.sqrt(1 + relative_z * relative_z)
+
+        knots, ranks = self.knots
+        right = bisect_right(knots, value)
+        left = max(right - 1, 0)
+        rank = ranks[left]
+        if 0 < right < len(knots) and value > knots[left]:
+            slope = (ranks[right] - ranks[left]) / (knots[right] - knots[left])
+            rank += slope * (value - knots[left])
+        return (clipped_z + rank) / 2
 
     @property
     def scaled_range(self) -> tuple[float, ...]:

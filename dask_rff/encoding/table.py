@@ -18,7 +18,8 @@ from dask_rff.encoding.columns import ColumnEncoder
 from dask_rff.encoding.means import TargetMeans
 from dask_rff.engine.cluster import warn_from_task
 from dask_rff.inputs.grammar.column_format import ColumnFormat
-from dask_rff.inputs.raw import RawRows
+from dask_rff.inputs.raw import RawRows, column_of
+from dask_rff.inputs.record import Record
 from dask_rff.utils.arrays import Array, Matrix, Names, RowError, column_name
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import saved_as
@@ -93,25 +94,48 @@ class Encoding:
 
         Also return the rows' groups in each input column that has any, by its position.
         """
+        if isinstance(X, Record) and not self.is_strict:
+            return self._encode_record(X)
         rows = RawRows.of(X)
-        offsets = self._offsets
         encoded = np.zeros((rows.n_rows, self.width))
         groups_by_input = {}
         for position, (encoder, values) in enumerate(zip(self.columns, rows.columns, strict=True)):
-            label = column_name(position, self.names)
-            out = encoded[:, offsets[position] : offsets[position + 1]]
-            groups = encoder.encode_into(values, label, out)
-            if self.is_strict:
-                _require_represented(encoder, values, groups, label)
-            if self.call_site:
-                mismatch = encoder.describe_mismatch(values, groups)
-                if not mismatch and position not in self.time_inputs:
-                    mismatch = encoder.describe_extrapolation(values)
-                if mismatch:
-                    warn_from_task(self.call_site, f"Column {label} of X {mismatch}")
+            groups = self._encode_column(position, values, encoded)
             if groups is not None and encoder.n_groups:
                 groups_by_input[position] = groups
         return encoded, groups_by_input
+
+    def _encode_record(self, record: Record) -> tuple[Array, dict[int, Array]]:
+        """Do `encode_without_means` for one row of Python values."""
+        offsets = self._offsets
+        encoded = np.zeros((1, self.width))
+        groups_by_input = {}
+        for position, (encoder, value) in enumerate(zip(self.columns, record.values, strict=True)):
+            out = encoded[0, offsets[position] : offsets[position + 1]]
+            group = encoder.encode_value(value, out)
+            if group is None:
+                groups = self._encode_column(position, column_of(value), encoded)
+            else:
+                groups = np.array([group])
+            if groups is not None and encoder.n_groups:
+                groups_by_input[position] = groups
+        return encoded, groups_by_input
+
+    def _encode_column(self, position: int, values: pa.Array, encoded: Array) -> Array | None:
+        """Write one input's columns of `encoded`, and return the rows' groups if it has any."""
+        encoder = self.columns[position]
+        label = column_name(position, self.names)
+        out = encoded[:, self._offsets[position] : self._offsets[position + 1]]
+        groups = encoder.encode_into(values, label, out)
+        if self.is_strict:
+            _require_represented(encoder, values, groups, label)
+        if self.call_site:
+            mismatch = encoder.describe_mismatch(values, groups)
+            if not mismatch and position not in self.time_inputs:
+                mismatch = encoder.describe_extrapolation(values)
+            if mismatch:
+                warn_from_task(self.call_site, f"Column {label} of X {mismatch}")
+        return groups
 
     def for_new_rows(self, time_inputs: tuple[int, ...] = ()) -> "Encoding":
         """Return a copy that warns of columns which are unlike those of the training rows."""

@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
-from sklearn.feature_extraction.text import HashingVectorizer
 
 from dask_rff.encoding.columns import ColumnEncoder
 from dask_rff.inputs.grammar.column_format import is_ascii
@@ -100,6 +99,8 @@ def read_texts(column: pa.Array) -> pa.Array:
 
 def count_terms(texts: pa.Array, terms: TermKind) -> Matrix:
     """Return the sparse n × N_HASHES counts of each text's terms."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+
     if len(texts) == 0:
         return scipy.sparse.csr_array((0, N_HASHES))
     vectorizer = HashingVectorizer(n_features=N_HASHES, alternate_sign=False, norm=None)

@@ -5,17 +5,18 @@ thousand tasks a second. With batches, the workers start on the first while the 
 The batches hold the same tasks as the whole graph, so the result is bit-for-bit the same.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-
-import dask.array as da
-from dask.blockwise import optimize_blockwise
-from dask.core import istask
-from dask.highlevelgraph import HighLevelGraph
-from dask.typing import Key
+from typing import TYPE_CHECKING
 
 from dask_rff.engine.graph import Graph, Node, NodesByKey
+
+if TYPE_CHECKING:
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.typing import Key
 
 # The size of a batch, counting its tasks and their dependencies. A scheduler ingests this many
 # within a second.
@@ -40,6 +41,9 @@ def in_batches(graph: Graph) -> Iterator[Batch] | None:
     A graph stays whole if it is small, or if distant rows share work, as they do after a shuffle or
     the subtraction of a mean. Each batch would repeat that work.
     """
+    from dask.blockwise import optimize_blockwise
+    from dask.highlevelgraph import HighLevelGraph
+
     groups = _split_tasks(graph.tasks)
     if len(groups) == 1:
         return None
@@ -89,6 +93,8 @@ def _groups_share_work(
 
 def _upstream_task_keys(inputs: HighLevelGraph, chunk_keys: Collection[Key]) -> set[Key]:
     """Return the keys of everything that must be computed for these chunks, without constants."""
+    from dask.core import istask
+
     upstream = inputs.cull(chunk_keys).to_dict()
     return {key for key, node in upstream.items() if istask(node)}
 
@@ -116,6 +122,8 @@ def _build_batches(
 
 def _optimised_reads(inputs: HighLevelGraph, chunk_keys: list[Key]) -> NodesByKey:
     """Return the tasks that compute these chunks, fused as Dask would for an array."""
+    import dask.array as da
+
     if not chunk_keys:
         return {}
     reads = inputs.cull(chunk_keys).to_dict()

@@ -4,18 +4,15 @@ A *pass* visits every row once, with a task for each *span* of consecutive rows.
 make many passes, and use `cached` to keep each span's encoded rows or features between them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-import dask
-import dask.multiprocessing
 import numpy as np
-from dask.base import get_scheduler
-from dask.task_spec import DataNode, List, Task, TaskRef
-from distributed import Client, Future
 
 from dask_rff.engine.cluster import active_client, submitted, wait
 from dask_rff.engine.dataset import Dataset
@@ -26,6 +23,10 @@ from dask_rff.engine.spans import TaskSize
 from dask_rff.engine.threads import call_with_one_blas_thread
 from dask_rff.storage.scratch import SpilledArray, SpillFile, scratch_file
 from dask_rff.utils.keys import task_name
+
+if TYPE_CHECKING:
+    from dask.task_spec import DataNode, List
+    from distributed import Client, Future
 
 T = TypeVar("T")
 # What is cached for one span: a tuple of arrays, and of any other values that go with them.
@@ -48,6 +49,8 @@ class Cache:
 
     def span_entries(self) -> list[List]:
         """Return for each span the argument that a task hands to `call_on_entries`."""
+        from dask.task_spec import List
+
         if self.extensions is None:
             return [List(entry) for entry in self.entries]
         return [List(*pair) for pair in zip(self.entries, self.extensions, strict=True)]
@@ -59,6 +62,8 @@ class Cache:
 
         This mirrors `Dataset.span_tasks`. `task_size` has no effect, as the spans are fixed.
         """
+        from dask.task_spec import DataNode, Task, TaskRef
+
         name = task_name(step)
         shared_function = DataNode(task_name("map"), partial(call_on_entries, function))
         tasks = [
@@ -83,6 +88,10 @@ def cached(
     returns for one row, and `step` names the pass in progress bars and on the dashboard. On exit,
     the temporary file or the workers' memory is freed.
     """
+    import dask
+    import dask.multiprocessing
+    from dask.base import get_scheduler
+
     client = active_client()
     if client is not None:
         span_tasks = dataset.span_tasks(derive, size, step)
@@ -141,6 +150,8 @@ def _cached_on_workers(
 
 def _cache_locally(span_tasks: SpanTasks, runner: Runner, step: str) -> Cache:
     """Run the tasks, and collect their results in this process."""
+    from dask.task_spec import DataNode, List, Task
+
     results = List(*(task.ref() for task in span_tasks.tasks))
     collect = Task(task_name("keep"), list, results)
     graph = span_tasks.graph.with_tasks([*span_tasks.tasks, collect])

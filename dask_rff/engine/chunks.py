@@ -5,18 +5,21 @@ only part of one, and each input has its own chunks. On the driver, a `ChunkLayo
 chunks a span needs. In the task, `assemble_span` slices and joins them.
 """
 
+from __future__ import annotations
+
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, islice
-from typing import NamedTuple
-
-import dask.array as da
-from dask.typing import Key
+from typing import TYPE_CHECKING, NamedTuple
 
 from dask_rff.engine.spans import Span
 from dask_rff.inputs.opening import as_matrix, join
 from dask_rff.utils.arrays import Matrix, Shape
+
+if TYPE_CHECKING:
+    import dask.array as da
+    from dask.typing import Key
 
 
 class ChunkSlice(NamedTuple):

@@ -8,28 +8,27 @@ on the worker, a worker that joins late or is smaller than the rest keeps to its
 graph, which fixes the order of summation, is the same for any cluster.
 """
 
+from __future__ import annotations
+
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
-
-import dask
-import distributed
-from dask.base import get_scheduler
-from dask.task_spec import Alias, Task
-from dask.typing import Key
-from dask.utils import parse_bytes
-from distributed import Client, Future, as_completed, get_worker
-from distributed.utils import thread_state
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dask_rff.engine.batches import in_batches
-from dask_rff.engine.graph import Graph, NodesByKey, Steps, deferred_graph, inline_reads
+from dask_rff.engine.graph import Graph, NodesByKey, Steps, inline_reads
 from dask_rff.engine.threads import dask_settings
 from dask_rff.utils.warning import CallSite
+
+if TYPE_CHECKING:
+    from dask.task_spec import Task
+    from dask.typing import Key
+    from distributed import Client, Future
 
 T = TypeVar("T")
 
@@ -126,6 +125,8 @@ _secession = threading.local()
 
 def run_gated(task_memory: TaskMemory, function: Callable[..., T], *arguments: object) -> T:
     """Call the function once the worker that runs this task has enough free memory for it."""
+    from distributed import get_worker
+
     worker = get_worker()
     capacity = task_memory.gate_capacity(worker.memory_manager.memory_limit, worker.state.nthreads)
     with _gate.entered(need=math.ceil(task_memory.work), capacity=capacity):
@@ -134,6 +135,9 @@ def run_gated(task_memory: TaskMemory, function: Callable[..., T], *arguments: o
 
 def active_client() -> Client | None:
     """Return the client that Dask would compute with, or None if it would not use a cluster."""
+    from dask.base import get_scheduler
+    from distributed import Client
+
     # With a cluster, Dask's scheduler function is the bound method `Client.get`.
     owner = getattr(get_scheduler(), "__self__", None)
     return owner if isinstance(owner, Client) else None
@@ -142,6 +146,8 @@ def active_client() -> Client | None:
 def warn_from_task(site: CallSite, message: str) -> None:
     """Warn at the user's line of code or, from a worker of a cluster, through the client."""
     if _is_on_worker():
+        import distributed
+
         distributed.warn(f"{message} (called from {site.filename}:{site.line})")
     else:
         site.warn(message)
@@ -149,6 +155,10 @@ def warn_from_task(site: CallSite, message: str) -> None:
 
 def _is_on_worker() -> bool:
     """Whether this code is running in a worker of a cluster."""
+    if "distributed" not in sys.modules:
+        return False
+    from distributed import get_worker
+
     try:
         return get_worker() is not None
     except ValueError:
@@ -178,6 +188,10 @@ def submitted(
     `label` names the work on the dashboard. With `task_memory`, the `steps` pass through the
     memory gate of their worker. `shared_bytes` is the size of the map or model in the graph.
     """
+    import dask
+    import distributed
+    from dask.utils import parse_bytes
+
     # It is there on purpose, so that it survives the loss of any worker. Users could do nothing
     # about a warning of its size, so it does not count towards the threshold.
     warning_threshold = parse_bytes(dask.config.get(_GRAPH_WARNING_SETTING)) + int(shared_bytes)
@@ -210,6 +224,8 @@ def wait(
 
     `on_finished` is called with the key of each. With `release`, each is then released.
     """
+    from distributed import as_completed
+
     for future in as_completed(futures, loop=client.loop):
         if future.status != "finished":
             # This raises the task's error.
@@ -232,6 +248,8 @@ def _submit(
     The futures of `output_keys` are added to `futures` as they are created, so that the caller can
     release them even if this is interrupted.
     """
+    from dask_rff.engine.deferred_graph import deferred_graph
+
     batches = in_batches(graph)
     if batches is None:
         build = partial(_build_and_prepare, graph, step_keys, output_keys, task_memory)
@@ -267,6 +285,8 @@ def _prepare_for_workers(
     be assigned at once, and a fast worker's partials would pile up waiting for a slow one's. So the
     steps, and the tasks that depend on no other task, are marked as data producers to be queued.
     """
+    from dask.task_spec import Task
+
     if len(step_keys) >= _MIN_STEPS_TO_INLINE_READS:
         nodes = inline_reads(nodes, step_keys, protected_keys=output_keys)
     if task_memory is None:
@@ -285,6 +305,8 @@ def _prepare_for_workers(
 
 def _as_data_producer(task: Task, function: Callable[..., object], *arguments: object) -> Task:
     """Return a task with the same key and keywords that makes this call, and that Dask queues."""
+    from dask.task_spec import Task
+
     return Task(task.key, function, *arguments, _data_producer=True, **task.kwargs)
 
 
@@ -295,6 +317,8 @@ def _is_root(task: Task, nodes: NodesByKey) -> bool:
 
 def _is_precomputed(key: Key, nodes: NodesByKey) -> bool:
     """Whether no task of this graph has to run for this key. Aliases are followed."""
+    from dask.task_spec import Alias, Task
+
     node = nodes.get(key)
     if isinstance(node, Alias) and node.target != key:
         return _is_precomputed(node.target, nodes)
@@ -307,6 +331,9 @@ def _seceded_if_in_task() -> Iterator[None]:
 
     Otherwise, tasks that each call `fit` could occupy every thread and wait for ever.
     """
+    import distributed
+    from distributed.utils import thread_state
+
     is_in_task = getattr(thread_state, "execution_state", None) is not None
     if not is_in_task or getattr(_secession, "is_active", False):
         yield

@@ -7,31 +7,33 @@ A *source* is the values of one input, in memory or as a Dask array. A dataset i
 length of every chunk is known, which is not so for most Dask dataframes until they have been read.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import dask.array as da
 import pandas as pd
 import scipy.sparse
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task, TaskRef
-from dask.typing import Key
 
 from dask_rff.engine.chunks import ChunkedRead, ChunkLayout, assemble_span
 from dask_rff.engine.graph import Graph, Node, SpanTasks
 from dask_rff.engine.rows import RowFunction, RowMapper, Rows, call_shared, encode_and_apply
 from dask_rff.engine.spans import Span, TaskSize, span_length
-from dask_rff.inputs.frames import FrameArray, frames_to_arrays, stored_lengths
+from dask_rff.inputs.frames import is_frame_array
 from dask_rff.inputs.opening import Input, Source, is_lazy, open_any, open_vector
 from dask_rff.inputs.text_numbers import parse_numbers
 from dask_rff.utils.arrays import FLOAT64_BYTES, Array, Data, Matrix, Names, RowEncoding
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.keys import task_name
 from dask_rff.utils.warning import warn
+
+if TYPE_CHECKING:
+    from dask.task_spec import Task
+    from dask.typing import Key
 
 # The fraction of non-zero entries assumed for a sparse Dask array, as Dask does not know it.
 # A heuristic.
@@ -55,7 +57,7 @@ class Dataset:
     # The names of the columns of y, if it has any.
     target_names: Names = None
     # If the chunks had to be counted, the dataset as it was before that.
-    uncounted: "Dataset | None" = None
+    uncounted: Dataset | None = None
     # If X is a raw table, the function that turns its rows into numbers as they are read.
     encoding: RowEncoding | None = None
     # Whether rows with a missing target are to be left out, rather than refused.
@@ -136,8 +138,10 @@ class Dataset:
         largest = max(candidates, key=row_bytes)
         return largest.chunks[0] if is_lazy(largest) else (largest.shape[0],)
 
-    def with_lengths(self, lengths: Mapping[str, Sequence[int]]) -> "Dataset":
+    def with_lengths(self, lengths: Mapping[str, Sequence[int]]) -> Dataset:
         """Return the same dataset, with these chunk lengths declared for the named sources."""
+        import dask.array as da
+
         sources = dict(self.sources)
         for name, chunk_lengths in lengths.items():
             array = sources[name]
@@ -145,13 +149,14 @@ class Dataset:
             sources[name] = da.Array(array.dask, array.name, chunks, meta=array)
         return replace(self, sources=sources, uncounted=self.uncounted or self)
 
-    def with_stored_lengths(self) -> "Dataset":
+    def with_stored_lengths(self) -> Dataset:
         """Return the dataset with the chunk lengths that its dataframes know without reading rows.
 
         Parquet footers hold them, for example. Unless every dataframe knows its own, the dataset is
         returned as it is.
         """
-        lengths = {name: stored_lengths(source) for name, source in self._frame_sources().items()}
+        frame_sources = self._frame_sources()
+        lengths = {name: source.stored_lengths() for name, source in frame_sources.items()}
         if lengths and all(lengths.values()):
             return self.with_lengths(lengths)
         return self
@@ -164,6 +169,8 @@ class Dataset:
 
     def read(self, span: Span) -> Task:
         """Return a keyless task, to nest in another, that lists each source's rows of the span."""
+        from dask.task_spec import Task, TaskRef
+
         reads: list[ChunkedRead | Matrix] = []
         chunk_keys: list[Key] = []
         for name, source in self.sources.items():
@@ -182,6 +189,8 @@ class Dataset:
 
         The dashboard shows these tasks as `rff-<step>`.
         """
+        from dask.task_spec import DataNode, Task, TaskRef
+
         row_function = RowFunction(
             function,
             input_names=tuple(self.sources),
@@ -213,6 +222,8 @@ class Dataset:
 
     def graph(self, tasks: Sequence[Node]) -> Graph:
         """Return the graph of these tasks, with this dataset's Dask arrays as its inputs."""
+        from dask.highlevelgraph import HighLevelGraph
+
         input_graphs = [source.dask for source in self.sources.values() if is_lazy(source)]
         return Graph(tasks, HighLevelGraph.merge(*input_graphs))
 
@@ -225,11 +236,9 @@ class Dataset:
             if is_lazy(source)
         }
 
-    def _frame_sources(self) -> dict[str, FrameArray]:
+    def _frame_sources(self) -> dict[str, Source]:
         """Return the sources that are Dask dataframes seen as arrays."""
-        return {
-            name: source for name, source in self.sources.items() if isinstance(source, FrameArray)
-        }
+        return {name: source for name, source in self.sources.items() if is_frame_array(source)}
 
     def _convert_frames_jointly(self) -> None:
         """Convert all Dask dataframes among the sources to arrays on one graph.
@@ -240,6 +249,8 @@ class Dataset:
         frame_sources = self._frame_sources()
         if len(frame_sources) < 2:
             return
+        from dask_rff.inputs.lazy_frames import frames_to_arrays
+
         frames = [source.frame for source in frame_sources.values()]
         is_raw = [source.raw for source in frame_sources.values()]
         converted = dict(zip(frame_sources, frames_to_arrays(frames, is_raw), strict=True))
@@ -275,7 +286,11 @@ def row_bytes(source: Source) -> float:
 
 def is_sparse(source: Source) -> bool:
     """Whether a source is a sparse matrix, or has such chunks."""
-    return scipy.sparse.issparse(da.utils.meta_from_array(source) if is_lazy(source) else source)
+    if not is_lazy(source):
+        return scipy.sparse.issparse(source)
+    from dask.array.utils import meta_from_array
+
+    return scipy.sparse.issparse(meta_from_array(source))
 
 
 def has_known_length(source: Source) -> bool:

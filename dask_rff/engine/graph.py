@@ -9,24 +9,24 @@ that reads a chunk or merges two results. Progress bars count steps, and memory 
 them.
 """
 
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
-import dask.array as da
-from dask.highlevelgraph import HighLevelGraph, Layer
-from dask.task_spec import Alias, DataNode, Task
-from dask.typing import Key
-
-from dask_rff.utils.caching import cached_property
+if TYPE_CHECKING:
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Alias, DataNode, Task
+    from dask.typing import Key
 
 # An entry of a Dask graph: a call, a constant, or another name for a key.
-Node: TypeAlias = Task | DataNode | Alias
+Node: TypeAlias = "Task | DataNode | Alias"
 # A graph in the form that a Dask scheduler runs.
-NodesByKey: TypeAlias = dict[Key, Node]
+NodesByKey: TypeAlias = "dict[Key, Node]"
 # The key of each step, with its number of rows, or None if that is unknown.
-Steps: TypeAlias = Mapping[Key, int | None]
+Steps: TypeAlias = "Mapping[Key, int | None]"
 
 # The longest chain of dependencies that is inlined into a step. A heuristic.
 _MAX_INLINE_DEPTH = 6
@@ -40,12 +40,14 @@ class Graph:
     tasks: Sequence[Node]
     inputs: HighLevelGraph | None = None
 
-    def with_tasks(self, new_tasks: Sequence[Node]) -> "Graph":
+    def with_tasks(self, new_tasks: Sequence[Node]) -> Graph:
         """Return a graph with these tasks appended."""
         return replace(self, tasks=[*self.tasks, *new_tasks])
 
     def build(self) -> NodesByKey:
         """Return the tasks together with the reads that they need, culled and fused by Dask."""
+        import dask.array as da
+
         nodes = {task.key: task for task in self.tasks}
         chunk_keys = {key for task in self.tasks for key in task.dependencies if key not in nodes}
         if self.inputs is None or not chunk_keys:
@@ -71,6 +73,8 @@ def inline_reads(nodes: NodesByKey, step_keys: Set[Key], protected_keys: Set[Key
     The scheduler then has one task for each span instead of one for each chunk, and no chunk moves
     between workers. The `protected_keys` stay in the graph as tasks of their own.
     """
+    from dask.task_spec import Alias, Task
+
     n_dependents = Counter(key for node in nodes.values() for key in node.dependencies)
     nodes = dict(nodes)
 
@@ -91,38 +95,3 @@ def inline_reads(nodes: NodesByKey, step_keys: Set[Key], protected_keys: Set[Key
     for step_key in nodes.keys() & step_keys:
         nodes[step_key] = inline_dependencies(nodes[step_key], depth=0)
     return nodes
-
-
-def deferred_graph(build: Callable[[], NodesByKey]) -> HighLevelGraph:
-    """Return a graph whose tasks are created by calling `build` on the scheduler.
-
-    The client then neither holds nor sends a task for each chunk.
-    """
-    return HighLevelGraph(layers={"rff": _DeferredLayer(build)}, dependencies={"rff": set()})
-
-
-class _DeferredLayer(Layer):
-    """A Dask layer that builds its tasks the first time that they are looked at."""
-
-    def __init__(self, build: Callable[[], NodesByKey]) -> None:
-        super().__init__()
-        self._build = build
-
-    @cached_property
-    def _nodes(self) -> NodesByKey:
-        return self._build()
-
-    def is_materialized(self) -> bool:
-        return False
-
-    def get_output_keys(self) -> Set[Key]:
-        return self._nodes.keys()
-
-    def __getitem__(self, key: Key) -> Node:
-        return self._nodes[key]
-
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._nodes)
-
-    def __len__(self) -> int:
-        return len(self._nodes)

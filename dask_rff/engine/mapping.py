@@ -1,20 +1,18 @@
 """Applying a function to every row, as `predict` and `transform` do.
 
-Inputs in memory give a NumPy array, and Dask inputs give a lazy Dask array. Either way, one task
-processes each *span* of consecutive rows, and its result is one chunk of the output.
+Rows are processed a *span* of consecutive ones at a time. For inputs in memory, threads of this
+process take the spans, without Dask. Dask inputs give a lazy array with a chunk for each span.
 
 The estimators and transformers of every family call this. N is the number of rows.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task, TaskRef
-from dask.typing import Key
 from numpy.typing import DTypeLike
 
 from dask_rff.engine.dataset import Dataset
@@ -23,9 +21,23 @@ from dask_rff.engine.passes import count_rows
 from dask_rff.engine.rows import RowFunction, Rows, call_shared
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import Span, TaskSize
+from dask_rff.engine.threads import map_in_threads, n_task_threads
 from dask_rff.inputs.opening import Input, is_lazy
-from dask_rff.utils.arrays import FLOAT64_BYTES, Array, Matrix, Shape, chunk_slices, row_slices
+from dask_rff.inputs.record import Record
+from dask_rff.utils.arrays import (
+    FLOAT64_BYTES,
+    Array,
+    Matrix,
+    RowError,
+    Shape,
+    chunk_slices,
+    row_slices,
+)
 from dask_rff.utils.keys import task_name
+
+if TYPE_CHECKING:
+    import dask.array as da
+    from dask.typing import Key
 
 # The largest chunk of a result, 128 MiB. This is Dask's default chunk size.
 _MAX_CHUNK_BYTES = 2**27
@@ -36,11 +48,18 @@ _MAX_SPANS_PER_CHUNK = 4
 _MAX_DIRECT_ROWS = 32
 
 
-def needs_no_task(given: Input) -> bool:
-    """Whether X is a few rows of finite floats, on which a function can be called directly."""
+def few_encoded_rows(given: Input) -> Array | None:
+    """Return X as finite floats if it has so few rows that a function is best called directly."""
     X = given.values
+    if isinstance(X, Record) and given.encoding is not None:
+        try:
+            return given.encoding(X)
+        except RowError as error:
+            raise error.at("row 0") from None
     is_float_array = type(X) is np.ndarray and X.dtype.kind == "f" and given.encoding is None
-    return is_float_array and 0 < len(X) <= _MAX_DIRECT_ROWS and bool(np.isfinite(X).all())
+    if is_float_array and 0 < len(X) <= _MAX_DIRECT_ROWS and np.isfinite(X).all():
+        return X
+    return None
 
 
 def map_rows(
@@ -58,10 +77,13 @@ def map_rows(
     array if X is one, and otherwise a NumPy array.
     """
     X = given.values
-    if needs_no_task(given):
-        return function(X)
+    few_rows = few_encoded_rows(given)
+    if few_rows is not None:
+        return function(few_rows)
     empty_result = np.empty((0, *row_shape), dtype=dtype)
     if X.shape[0] == 0:
+        import dask.array as da
+
         return da.from_array(empty_result)
 
     dataset = Dataset.of(given)
@@ -113,10 +135,30 @@ def _map_spans(
 
     `empty_result` has no rows, but the dtype and the other dimensions of the result.
     """
-    lazy_sources = list(filter(is_lazy, dataset.sources.values()))
-    if not lazy_sources and len(spans) == 1:
-        return row_function(spans[0], list(dataset.sources.values()))
+    if any(map(is_lazy, dataset.sources.values())):
+        return _map_lazily(dataset, row_function, spans, empty_result, step)
 
+    def map_span(span: Span) -> Array:
+        return row_function(span, [source[span] for source in dataset.sources.values()])
+
+    if len(spans) == 1:
+        return row_function(spans[0], list(dataset.sources.values()))
+    return np.concatenate(map_in_threads(map_span, spans, n_task_threads()))
+
+
+def _map_lazily(
+    dataset: Dataset,
+    row_function: RowFunction[Array],
+    spans: Sequence[Span],
+    empty_result: Array,
+    step: str,
+) -> da.Array:
+    """Return a Dask array with a chunk for each span."""
+    import dask.array as da
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import DataNode, Task, TaskRef
+
+    lazy_sources = list(filter(is_lazy, dataset.sources.values()))
     name = task_name(step)
     row_shape = empty_result.shape[1:]
     shared_function = DataNode(task_name("map"), row_function)
@@ -133,5 +175,4 @@ def _map_spans(
     chunks = (lengths, *((size,) for size in row_shape))
     # The graph is left unfused, so that X can share its reads with whatever else the user computes.
     graph = HighLevelGraph.from_collections(name, layer, lazy_sources)
-    result = da.Array(graph, name, chunks, meta=empty_result)
-    return result if lazy_sources else result.compute()
+    return da.Array(graph, name, chunks, meta=empty_result)

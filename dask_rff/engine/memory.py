@@ -7,23 +7,25 @@ once, or why the job must be refused. The public `plan` reports the same figures
 Each task processes one *span* of consecutive rows, and returns a *partial* result to be merged.
 """
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import dask
 import psutil
-from dask.system import CPU_COUNT
-from distributed import Client
-from distributed.system import MEMORY_LIMIT
 
 from dask_rff.engine.cluster import TaskMemory, active_client
 from dask_rff.engine.dataset import Dataset, row_bytes
 from dask_rff.engine.spans import Span, TaskSize
+from dask_rff.engine.threads import n_task_threads
 from dask_rff.inputs.opening import is_lazy
 from dask_rff.utils.arrays import FLOAT64_BYTES
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 # The size assumed for a chunk of unknown length, 128 MiB: what Dask recommends for a partition.
 _ASSUMED_CHUNK_BYTES = 2**27
@@ -83,11 +85,15 @@ class _Capacity(NamedTuple):
 
 def free_memory() -> int:
     """Return the machine's or the container's limit in bytes, less what this process holds."""
+    from distributed.system import MEMORY_LIMIT
+
     return MEMORY_LIMIT - psutil.Process().memory_info().rss
 
 
 def plan_budget(dataset: Dataset, task_size: TaskSize, needs: MemoryNeeds) -> Budget:
     """Return the budget of a pass. As many tasks run at once as fit, and at least one must fit."""
+    from distributed.system import MEMORY_LIMIT
+
     spans = dataset.spans(task_size)
     free_bytes = free_memory()
     client = active_client()
@@ -149,8 +155,7 @@ def _local_capacity(task_memory: TaskMemory, free_bytes: int, n_spans: int) -> _
     """Return the capacity of this process, which starts only as many threads as have memory."""
     fixed_bytes = task_memory.bytes_in_use(n_running=0, n_threads=0)
     n_that_fit = int((free_bytes - fixed_bytes) // (task_memory.inputs + task_memory.work))
-    n_cores = dask.config.get("num_workers", None) or CPU_COUNT
-    n_threads = max(1, min(n_cores, n_spans, n_that_fit))
+    n_threads = max(1, min(n_task_threads(), n_spans, n_that_fit))
     return _Capacity(
         n_workers=0,
         n_running=n_threads,

@@ -8,15 +8,13 @@ Models reach this through `DaskReduction`. `checkpoints/tree.py` runs a `Pass` d
 store nodes of the tree.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import add
-from typing import Any, Generic, Protocol, TypeVar
-
-from dask.base import get_scheduler
-from dask.task_spec import Task, TaskRef
-from dask.typing import Key
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from dask_rff.engine.cache import Cache
 from dask_rff.engine.dataset import Dataset, has_known_length
@@ -27,6 +25,10 @@ from dask_rff.engine.threads import call_with_one_blas_thread
 from dask_rff.inputs.opening import Source
 from dask_rff.utils.arrays import Matrix
 from dask_rff.utils.keys import task_name
+
+if TYPE_CHECKING:
+    from dask.task_spec import Task, TaskRef
+    from dask.typing import Key
 
 T = TypeVar("T")
 
@@ -86,6 +88,8 @@ def run_pass(plan: Pass[T], parts: PartStore[T] | None = None) -> T:
 
 def _run_over(rows: Dataset | Cache, plan: Pass[T], parts: PartStore[T] | None) -> T:
     """Build the graph of a pass over these rows, and compute the root of its tree."""
+    from dask.base import get_scheduler
+
     # Merging in place is safe only on Dask's default threads, which run each task exactly once.
     # Another scheduler may use a result a second time.
     merge = plan.absorb if plan.absorb and get_scheduler() is None else plan.merge
@@ -128,6 +132,8 @@ def _first_chunk_key(array: Source, index: int) -> Key:
 
 def _read_chunk_lengths(dataset: Dataset, chunk_keys: list[Key], runner: Runner) -> tuple[int, ...]:
     """Compute these chunks, and return the number of rows in each."""
+    from dask.task_spec import Task, TaskRef
+
     name = task_name("count")
     leaves = [
         Task((name, index), _length_as_tuple, TaskRef(key)) for index, key in enumerate(chunk_keys)
@@ -150,6 +156,8 @@ def merge_tree(
     With `parts`, a subtree whose result is stored is replaced by a task that reads it, and every
     other subtree that is large enough is followed by a task that stores it.
     """
+    from dask.task_spec import Task, TaskRef
+
     merge_name = task_name("merge")
     read_name = task_name("resume")
     write_name = task_name("checkpoint")

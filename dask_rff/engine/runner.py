@@ -4,30 +4,29 @@ Every pass, sample and write goes through `Runner.run`. A *step* is a task that 
 on one span of consecutive rows. The progress bar advances as steps finish.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
-import dask.core
-import dask.threaded
-from dask.base import get_scheduler
-from dask.callbacks import Callback
-from dask.delayed import Delayed
-from dask.system import CPU_COUNT
-from dask.task_spec import Task, TaskRef
-from dask.typing import Key
-from distributed import Client
 from tqdm import tqdm
 
 from dask_rff.engine.cluster import active_client, submitted, wait
 from dask_rff.engine.graph import Graph, Node, Steps
 from dask_rff.engine.memory import Budget
+from dask_rff.engine.threads import n_task_threads
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import row_slices
 from dask_rff.utils.keys import task_name
+
+if TYPE_CHECKING:
+    from dask.task_spec import Task
+    from dask.typing import Key
+    from distributed import Client
 
 # Whether to show progress bars. "auto" shows them for slow work, in a terminal or a notebook.
 Progress: TypeAlias = bool | Literal["auto"]
@@ -46,7 +45,7 @@ class Runner:
     # Limits how many steps run at the same time. Without it, every thread may run one.
     budget: Budget | None = None
 
-    def quieter(self) -> "Runner":
+    def quieter(self) -> Runner:
         """Return a runner for secondary work, whose bar appears only if the work is slow."""
         return replace(self, progress="auto" if self.progress else False)
 
@@ -57,6 +56,10 @@ class Runner:
 
     def run(self, graph: Graph, key: Key, label: str, steps: Steps) -> Any:
         """Compute and return the value of `key`, with a bar titled `label` that follows `steps`."""
+        import dask.core
+        import dask.threaded
+        from dask.delayed import Delayed
+
         client = active_client()
         if client is not None:
             return self._run_on_cluster(client, graph, key, label, steps)
@@ -101,13 +104,17 @@ class Runner:
         Dask's shared pool would keep running tasks after an error, and they might still be writing
         files. A private pool can be shut down.
         """
+        import dask.core
+        import dask.threaded
+        from dask.base import get_scheduler
+
         uses_threads = get_scheduler() in (None, dask.threaded.get)
         if not uses_threads or dask.config.get("pool", None):
             yield None
             return
 
-        n_threads = self.budget.n_threads if self.budget else dask.config.get("num_workers", None)
-        pool = dask.threaded.ContextAwareThreadPoolExecutor(n_threads or CPU_COUNT)
+        n_threads = self.budget.n_threads if self.budget else n_task_threads()
+        pool = dask.threaded.ContextAwareThreadPoolExecutor(n_threads)
         try:
             yield pool
         except Exception:
@@ -120,6 +127,8 @@ class Runner:
     @contextmanager
     def _local_progress(self, label: str, steps: Steps) -> Iterator[None]:
         """Show a progress bar, if one is wanted, that Dask's local schedulers advance."""
+        from dask.callbacks import Callback
+
         if not _shows_progress(self.progress):
             yield
             return
@@ -171,7 +180,7 @@ def pass_counter(
 
 def _new_bar(
     progress: Progress, label: str, unit: str, total: int | None = None, unit_scale: bool = False
-) -> "tqdm[NoReturn]":
+) -> tqdm[NoReturn]:
     """Return a tqdm bar, which is disabled if progress is not to be shown."""
     return tqdm(
         desc=label,
@@ -205,6 +214,8 @@ def _progress_markers(steps: Steps) -> tuple[dict[Key, Task], Steps]:
     futures of markers, because a future of the step itself would keep its large result in memory.
     If there are very many steps, one marker stands for a group of consecutive ones.
     """
+    from dask.task_spec import Task, TaskRef
+
     name = task_name("progress")
     step_keys = list(steps)
     steps_per_marker = 1 + len(step_keys) // _MAX_PROGRESS_MARKERS

@@ -5,14 +5,15 @@ testing the precision. Each describes the rows that it needs as a `RowDraw`. `dr
 union of all draws at once, and each step then takes its own rows from the resulting `Sample`.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from dask.task_spec import Task
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.passes import count_rows, merge_tree
@@ -28,6 +29,9 @@ from dask_rff.inputs.opening import is_lazy, join
 from dask_rff.utils.arrays import Array, Matrix, RowError, finite_numbers, on_host
 from dask_rff.utils.keys import task_name
 from dask_rff.utils.warning import warn
+
+if TYPE_CHECKING:
+    from dask.task_spec import Task
 
 # The `names` of a draw that needs the targets and the weights as well as X.
 EVERY_INPUT = ("X", "y", "sample_weight")
@@ -235,6 +239,8 @@ def _read_values(
 
 def _gather_lazy(dataset: Dataset, row_numbers: Array, runner: Runner) -> dict[str, Matrix]:
     """Return these rows of a dataset of Dask arrays, with a task for each chunk that has any."""
+    from dask.task_spec import Task
+
     sorted_numbers, requested_order = np.unique(row_numbers, return_inverse=True)
     chunk_stops = np.cumsum(dataset.lengths)
     numbers_by_chunk = np.split(sorted_numbers, np.searchsorted(sorted_numbers, chunk_stops))

@@ -11,15 +11,16 @@ from a table is also drawn from any prefix of the table that contains it. So eac
 neighbouring chunks discards those that the greater length rules out.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from dask.task_spec import Task, TaskRef
 
 from dask_rff.engine.dataset import Dataset, has_known_length
 from dask_rff.engine.passes import count_rows, merge_tree
@@ -30,6 +31,9 @@ from dask_rff.inputs.opening import is_lazy, join
 from dask_rff.numerics.draws import draw_limits, draw_rows
 from dask_rff.utils.arrays import Array, Matrix, RowError, chunk_slices, dense, on_host
 from dask_rff.utils.keys import task_name
+
+if TYPE_CHECKING:
+    from dask.task_spec import Task, TaskRef
 
 
 class ScanRequest(NamedTuple):
@@ -160,6 +164,8 @@ def _scan(dataset: Dataset, request: ScanRequest, runner: Runner) -> Candidates:
     Each chunk has three tasks. One reads it, one selects its candidates, and one adds its counts to
     a running total. That chain of totals tells each chunk the number and rank of its first row.
     """
+    from dask.task_spec import Task, TaskRef
+
     read_name = task_name("read")
     count_name = task_name("count")
     select_name = task_name("sample")

@@ -12,15 +12,16 @@ becomes a result of its own, which Dask can move, spill and recompute. A group's
 in the order of the table.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from operator import add, getitem
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_rff.engine.cache import Cache, call_on_entries
 from dask_rff.engine.cluster import active_client
@@ -32,6 +33,9 @@ from dask_rff.numerics.splitter import Splitter
 from dask_rff.storage.scratch import SpilledArray, SpillFile, scratch_file
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.keys import task_name
+
+if TYPE_CHECKING:
+    from dask.task_spec import DataNode, Task, TaskRef
 
 T = TypeVar("T")
 # Several arrays that each have an entry for every row, along their first axis.
@@ -76,6 +80,8 @@ class _SortedSpan(NamedTuple):
 
 def map_groups(cache: Cache, shuffle: Shuffle[T], runner: Runner) -> list[T]:
     """Return the result of `shuffle.process` for each group."""
+    from dask.task_spec import DataNode, List, Task
+
     if shuffle.n_groups > MAX_GROUPS:
         raise ValueError(f"A shuffle has at most {MAX_GROUPS:,} groups, got {shuffle.n_groups:,}.")
     shared = DataNode(task_name("map"), shuffle)
@@ -114,6 +120,8 @@ def map_groups(cache: Cache, shuffle: Shuffle[T], runner: Runner) -> list[T]:
 
 def _count(cache: Cache, shuffle: DataNode, runner: Runner) -> Array:
     """Return the number of rows of each span in each group (spans × groups)."""
+    from dask.task_spec import Task
+
     name = task_name("tally")
     leaves = [
         Task((name, span), _count_span, shuffle.ref(), entries)
@@ -132,6 +140,8 @@ def _transfers(
     Neighbouring spans are first joined, up to `max_rows`. So the number of pieces follows from the
     rows that are kept, however many spans there are.
     """
+    from dask.task_spec import List, Task
+
     bundles: list[list[TaskRef]] = []
     room = -1.0
     for task, n_rows in zip(selections, kept_counts, strict=True):

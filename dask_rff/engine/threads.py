@@ -6,17 +6,18 @@ threads gain nothing, and on a busy machine they spin while they wait for each o
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
-import dask
-import dask.threaded
+import joblib
 import psutil
-from dask.system import CPU_COUNT
-from distributed import Nanny
+
+# This loads SciPy's own BLAS, which must be there before its threads are counted or limited.
+import scipy.linalg  # noqa: F401
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from dask_rff.utils.caching import cached_property
@@ -24,15 +25,17 @@ from dask_rff.utils.caching import cached_property
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+# The cores that this process may use, within any limit of its container.
+N_CORES: int = joblib.cpu_count()
 # The threads for work on the driver that is bound by memory bandwidth, and gains nothing from more.
 # A heuristic.
-N_DRIVER_THREADS = min(CPU_COUNT, 4)
-# The cores that this process may use, within any limit of its container.
-N_CORES: int = CPU_COUNT
+N_DRIVER_THREADS = min(N_CORES, 4)
 # The order of matrix from which a factorisation gains from BLAS's threads. A heuristic.
 _MIN_ORDER_FOR_BLAS_THREADS = 1024
 # The environment variables that limit the threads of BLAS.
 _THREAD_LIMIT_VARIABLES = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"}
+# Dask's names for the scheduler that runs one task at a time.
+_SERIAL_SCHEDULERS = ("sync", "synchronous", "single-threaded")
 
 
 def _is_limited_by_local_cluster() -> bool:
@@ -42,6 +45,10 @@ def _is_limited_by_local_cluster() -> bool:
     after the cluster has started then has one thread, although the user set no limit. psutil gives
     the environment with which the process started, so it shows only the user's limits.
     """
+    if "distributed" not in sys.modules:
+        return False
+    from distributed import Nanny
+
     if not Nanny._instances:
         return False
     return _THREAD_LIMIT_VARIABLES.isdisjoint(psutil.Process().environ())
@@ -149,7 +156,7 @@ def driver_threads(order: int) -> Iterator[None]:
     elif _LIMITED_BY_CLUSTER:
         with (
             one_blas_thread.lifted(),
-            ThreadpoolController().select(user_api="blas").limit(limits=CPU_COUNT),
+            ThreadpoolController().select(user_api="blas").limit(limits=N_CORES),
         ):
             yield
     else:
@@ -157,8 +164,21 @@ def driver_threads(order: int) -> Iterator[None]:
             yield
 
 
-def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
-    """Return `[function(item) for item in items]`, computed by a few threads of this process.
+def n_task_threads() -> int:
+    """Return the threads that run tasks without a cluster: Dask's `num_workers`, or every core."""
+    if "dask" not in sys.modules and "DASK_NUM_WORKERS" not in os.environ:
+        return N_CORES
+    import dask
+
+    if dask.config.get("scheduler", None) in _SERIAL_SCHEDULERS:
+        return 1
+    return dask.config.get("num_workers", None) or N_CORES
+
+
+def map_in_threads(
+    function: Callable[[Item], T], items: Iterable[Item], n_threads: int = N_DRIVER_THREADS
+) -> list[T]:
+    """Return `[function(item) for item in items]`, computed by threads of this process.
 
     Each call has one BLAS thread. Python delivers Ctrl-C only to the main thread, so a function
     that runs for long should call `raise_if_interrupted` now and then.
@@ -172,7 +192,7 @@ def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list
         with one_blas_thread:
             return function(item)
 
-    with ThreadPoolExecutor(N_DRIVER_THREADS) as pool:
+    with ThreadPoolExecutor(n_threads) as pool:
         try:
             return list(pool.map(run_item, items))
         except KeyboardInterrupt:
@@ -192,6 +212,8 @@ def dask_settings(settings: Mapping[str, object]) -> Iterator[None]:
 
     Only one thread does so at a time, since two would each restore the other's temporary values.
     """
+    import dask
+
     with _settings_lock, dask.config.set(settings):
         yield
 
@@ -199,9 +221,12 @@ def dask_settings(settings: Mapping[str, object]) -> Iterator[None]:
 def _reset_after_fork() -> None:
     """Drop the parent's thread pools and locks, on which a forked child would wait for ever."""
     global _settings_lock
-    dask.threaded.default_pool = None
-    dask.threaded.pools_lock = threading.Lock()
-    dask.threaded.pools.clear()
+    if "dask.threaded" in sys.modules:
+        import dask.threaded
+
+        dask.threaded.default_pool = None
+        dask.threaded.pools_lock = threading.Lock()
+        dask.threaded.pools.clear()
     one_blas_thread.forget_other_threads()
     _settings_lock = threading.RLock()
 

@@ -20,14 +20,12 @@ from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import EVERY_INPUT, RowDraw, draw_sample
 from dask_rff.features.bandwidth_selection import MAX_TRIAL_ROWS
 from dask_rff.features.distances import column_scales, inverse_gammas_by_rule, scale_ratio
-from dask_rff.features.spectra import KERNELS
 from dask_rff.inputs.columns import split_table
 from dask_rff.inputs.opening import open_input
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Matrix
+from dask_rff.utils.choices import BANDWIDTH_RULES, KERNELS
 from dask_rff.utils.warning import warn
-
-RULES = ("median", "narrow", "nearest", "scale")
 
 # The rows from which a rule's gamma and the column scales are estimated. A heuristic.
 DEFAULT_SAMPLE_SIZE = 2000
@@ -56,7 +54,7 @@ class FittedScaling(NamedTuple):
 class KernelSettings:
     """The validated arguments of a kernel map that say how it measures distances between rows."""
 
-    # A positive number, "auto", or one of RULES.
+    # A positive number, "auto", or one of BANDWIDTH_RULES.
     gamma: float | str
     standardize: bool
     # One of KERNELS.
@@ -69,7 +67,9 @@ class KernelSettings:
         """Validate a user's arguments. Raise ValueError or TypeError for the first bad one."""
         valid_gamma: float | str
         if isinstance(gamma, str):
-            valid_gamma = arguments.choice("gamma, unless a number,", gamma, ("auto", *RULES))
+            valid_gamma = arguments.choice(
+                "gamma, unless a number,", gamma, ("auto", *BANDWIDTH_RULES)
+            )
         else:
             valid_gamma = arguments.number("gamma", gamma, positive=True)
         valid_kernel = arguments.choice("kernel", kernel, KERNELS)
@@ -172,7 +172,9 @@ def bandwidth(
     >>> bandwidth([[0.0], [1.0], [3.0]]).gamma
     0.125
     """
-    settings = KernelSettings.checked(arguments.choice("rule", rule, RULES), standardize, kernel)
+    settings = KernelSettings.checked(
+        arguments.choice("rule", rule, BANDWIDTH_RULES), standardize, kernel
+    )
     sample_size = arguments.integer("sample_size", sample_size, 2)
     seed = arguments.seed(random_state)
 

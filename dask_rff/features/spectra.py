@@ -20,8 +20,6 @@ import numpy as np
 from dask_rff.numerics.draws import Stream, generator
 from dask_rff.utils.arrays import Array
 
-KERNELS = ("rbf", "laplacian", "matern")
-
 # For a tiny nu a chi-squared variate can underflow to 0. This floor keeps the frequency finite.
 _MIN_CHI_SQUARED = 1e-30
 

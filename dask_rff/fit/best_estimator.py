@@ -24,5 +24,7 @@ class BestEstimatorMixin:
     @property
     def _best(self) -> Any:
         """`best_estimator_`. Before a fit, this raises scikit-learn's NotFittedError."""
-        check_is_fitted(self, "best_estimator_")
+        # scikit-learn's check is slow, so it is called only if it will fail.
+        if "best_estimator_" not in vars(self):
+            check_is_fitted(self, "best_estimator_")
         return self.best_estimator_

@@ -22,7 +22,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from dask_rff.engine.dataset import Dataset
-from dask_rff.engine.mapping import map_rows, needs_no_task
+from dask_rff.engine.mapping import few_encoded_rows, map_rows
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.spans import TaskSize
 from dask_rff.features.fourier import features_or_default
@@ -199,8 +199,10 @@ class Model(Estimator, ABC):
 
         Returns a Dask array if X is lazy, and otherwise a NumPy array.
         """
-        if needs_no_task(X):
-            return function(X.values)
+        # Finding the size of a task would take longer than predicting a few rows.
+        few_rows = few_encoded_rows(X)
+        if few_rows is not None:
+            return function(few_rows)
         return map_rows(X, function, row, dtype, self._task_size(), "predict")
 
     def _open_for_scoring(self, X: Data, y: Data, sample_weight: Data) -> Dataset:

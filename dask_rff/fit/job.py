@@ -32,7 +32,7 @@ from dask_rff.features.routes.base import Route, Workload
 from dask_rff.features.routes.options import Options
 from dask_rff.features.transformer import Features, MapSpec, copy_features_for_job, map_of
 from dask_rff.fit.plan import Plan
-from dask_rff.inputs.frames import FrameArray
+from dask_rff.inputs.frames import is_frame_array
 from dask_rff.inputs.opening import Input, Source, is_lazy
 from dask_rff.inputs.raw import RawRows
 from dask_rff.inputs.totals import warn_of_sampled_totals
@@ -108,13 +108,13 @@ class Job:
 
         # Rows without a target are left out only if y is a column of a table. Where the user holds
         # y in memory and can see them, a missing target is more likely a mistake.
-        is_y_a_column = X.contained_y or isinstance(y.values, FrameArray)
+        is_y_a_column = X.contained_y or is_frame_array(y.values)
         may_lack_y = is_y_a_column and _may_have_missing_targets(dataset.sources["y"])
         dataset = replace(dataset, encoding=encoder.encoding, allows_missing_y=may_lack_y)
 
         # Text files and frames in memory were searched for totals when they were opened.
         is_text_file = bool(X.table_format and X.table_format.separator)
-        may_hold_totals = isinstance(X.values, FrameArray) and not is_text_file
+        may_hold_totals = is_frame_array(X.values) and not is_text_file
         job = cls(dataset, targets, options, encoder, checkpoint, may_hold_totals=may_hold_totals)
         return job.with_map(features)
 

@@ -5,6 +5,8 @@ frame with a row for each cell, and `obsm` holds other matrices with a row for e
 opening of inputs, the NMF estimators, their plots and the command line call it.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,8 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import dask
-import dask.array as da
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -24,9 +24,10 @@ from dask_rff.storage import conventions
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
 from dask_rff.utils.arrays import Data, Matrix, dense
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
 
 if TYPE_CHECKING:
+    import dask.array as da
     import h5py  # type: ignore[import-untyped]
 
 # The approximate size of a chunk of rows. A heuristic.
@@ -85,6 +86,8 @@ def open_annotated(data: Data, layer: str | None = None) -> AnnotatedMatrix:
 
 def require_counts(annotated: AnnotatedMatrix) -> None:
     """Refuse a matrix that scanpy has logged, unless its counts have been put back since."""
+    import dask
+
     if not annotated.is_logged:
         return
     [head] = dask.compute(annotated.values[:_N_INSPECTED_ROWS])
@@ -192,6 +195,8 @@ def _open_h5ad(location: Location, layer: str | None) -> AnnotatedMatrix:
 
 def _open_10x_folder(location: Location) -> AnnotatedMatrix:
     """Read a 10x folder into memory. Its matrix is wrapped as a Dask array, as a file's is."""
+    import dask.array as da
+
     counts, names, barcodes = read_10x_folder(location)
     chunk_rows = _rows_per_chunk(counts.shape[0], n_bytes=_BYTES_PER_NONZERO * counts.nnz)
     values = da.from_array(counts, chunks=(chunk_rows, -1), name=False, asarray=False, fancy=False)
@@ -205,7 +210,7 @@ def _rows_per_chunk(n_rows: int, n_bytes: int) -> int:
 
 
 @contextmanager
-def _open_hdf5(file: Snapshot) -> Iterator["h5py.File"]:
+def _open_hdf5(file: Snapshot) -> Iterator[h5py.File]:
     """Open an .h5ad file as the HDF5 file that it is."""
     h5py = import_extra("h5py", "anndata", "An .h5ad file")
     with file.open() as stream:
@@ -223,7 +228,7 @@ def _read_element(file: Snapshot, name: str) -> Data:
         return import_extra("anndata.io", "anndata", "An .h5ad file").read_elem(root[name])
 
 
-def _is_dense(node: "h5py.Dataset | h5py.Group") -> bool:
+def _is_dense(node: h5py.Dataset | h5py.Group) -> bool:
     """A dense matrix is an HDF5 dataset. A sparse one is a group of three, and has no shape."""
     return hasattr(node, "shape")
 
@@ -250,6 +255,8 @@ class _StoredMatrix:
 
 def _lazy_matrix(file: Snapshot, path: str) -> da.Array:
     """Return a matrix of an .h5ad file as a Dask array of whole rows, dense or CSR."""
+    import dask.array as da
+
     with _open_hdf5(file) as root:
         if path not in root:
             raise ValueError(f"{file} has no X. Read it with anndata, and pass one of its layers.")

@@ -9,7 +9,6 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 
@@ -341,6 +340,8 @@ def _take_columns(X: Data, names: tuple[str, ...], positions: Array) -> Data:
         return values
     if not is_lazy(values):
         return values[:, positions]
+    import dask.array as da
+
     # Each task gets all the chunks of its rows (the axis j), and returns one chunk (the axis k).
     return da.blockwise(
         _take_from_chunks,

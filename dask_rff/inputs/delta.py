@@ -14,12 +14,11 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-from dask.utils import natural_sort_key
 
 from dask_rff.storage import files
 from dask_rff.storage.location import Location
 from dask_rff.utils.arrays import Array
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
 
 if TYPE_CHECKING:
     from deltalake import DeltaTable
@@ -82,6 +81,8 @@ def read_delta_log(location: Location) -> TableFiles:
 
 def _current_files(table: "DeltaTable", location: Location, local_copy: Location) -> TableFiles:
     """Describe the table at `location`, whose log `table` has read from `local_copy`."""
+    from dask.utils import natural_sort_key
+
     _require_supported_features(table, location)
     # Each "add action" describes one current file.
     actions = pa.table(table.get_add_actions(flatten=True))

@@ -10,8 +10,6 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.dataset
-from dask.utils import natural_sort_key
 
 from dask_rff.inputs import delta
 from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
@@ -44,6 +42,9 @@ def find_parquet_files(location: Location) -> Iterator[Location]:
 
     A file without a Parquet suffix counts if it begins as a Parquet file does.
     """
+    import pyarrow.dataset
+    from dask.utils import natural_sort_key
+
     file_system, root = location.to_fsspec()
     if file_system.isfile(root):
         paths = [root]

@@ -1,41 +1,25 @@
 """Take the values out of pandas and Dask frames and series.
 
 The values are either numbers, or *raw*: `RawRows` that keep their text, dates and missing values
-for an encoder. A Dask frame becomes a `FrameArray`. The callers are `opening.py`, and the engine,
-which converts all the frames of a job again on one graph.
+for an encoder. A Dask frame becomes a Dask array, by `lazy_frames.py`.
 """
 
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, TypeAlias
 
-import dask
-import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from dask.base import collections_to_expr
-from dask.task_spec import Task, TaskRef
 
-from dask_rff.inputs.lazy_table import partition_lengths, table_format_of
+from dask_rff.inputs.lazy_table import is_dask_frame, table_format_of
 from dask_rff.inputs.raw import TEXT, RawRows
 from dask_rff.utils.arrays import ENCODER_REMEDY, Array, Data, Matrix
-from dask_rff.utils.keys import task_name
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
 
-DaskFrame: TypeAlias = "dd.DataFrame | dd.Series"
 Frame: TypeAlias = "pd.DataFrame | pd.Series | dd.DataFrame | dd.Series"
 ColumnDtype: TypeAlias = "np.dtype[np.generic] | pd.api.extensions.ExtensionDtype"
-
-
-class FrameArray(da.Array):
-    """The values of a Dask frame. It keeps the frame, so that it can be converted with others."""
-
-    frame: DaskFrame
-    # Whether the chunks are `RawRows`, and not NumPy arrays.
-    raw: bool
 
 
 def is_frame(data: Data) -> bool:
@@ -43,14 +27,19 @@ def is_frame(data: Data) -> bool:
     return hasattr(type(data), "iloc") and data.ndim == 2
 
 
-def raw_values(frame: Frame) -> RawRows | FrameArray:
+def is_frame_array(values: Matrix) -> bool:
+    """Whether these are the lazy values of a Dask frame: a `FrameArray` of `lazy_frames.py`."""
+    return hasattr(values, "frame")
+
+
+def raw_values(frame: Frame) -> Matrix:
     """Return a frame's columns unencoded: as `RawRows`, or as a Dask array of such chunks."""
-    if dask.is_dask_collection(frame):
-        return frames_to_arrays([frame], raw=[True])[0]
+    if is_dask_frame(frame):
+        return _lazy_values(frame, raw=True)
     return RawRows.of(frame)
 
 
-def frame_values(frame: Frame, name: str, *, numeric: bool) -> Matrix | FrameArray:
+def frame_values(frame: Frame, name: str, *, numeric: bool) -> Matrix:
     """Return the values of a frame or a series as an array, with NaN for missing values.
 
     With `numeric`, columns of other types are an error, in which `name` is the argument's name. A
@@ -59,77 +48,31 @@ def frame_values(frame: Frame, name: str, *, numeric: bool) -> Matrix | FrameArr
     dtypes = _column_dtypes(frame)
     if numeric:
         _require_numeric(frame, dtypes, name)
-    if dask.is_dask_collection(frame):
-        return frames_to_arrays([frame], raw=[False])[0]
+    if is_dask_frame(frame):
+        return _lazy_values(frame, raw=False)
     # pandas offers the accessor only if every column is sparse.
     is_sparse = frame.ndim == 2 and dtypes and hasattr(frame, "sparse")
     if is_sparse and all(dtype.fill_value == 0 for dtype in frame.dtypes):
         return frame.sparse.to_coo()
-    return _to_numpy(frame)
+    return to_numpy(frame)
 
 
-def frames_to_arrays(frames: Sequence[DaskFrame], raw: Sequence[bool]) -> list[FrameArray]:
-    """Convert Dask frames and series to arrays on one shared graph, with a chunk per partition.
-
-    Converted one by one, the columns of one frame would each read its source and each run its
-    shuffles, whose rows come out in another order every time. `raw` says, for each frame, whether
-    its chunks are to be `RawRows`. The lengths of the chunks are unknown.
-    """
-    # These are the steps of Dask's `optimize` except its tuning, which would merge small
-    # partitions. Results could then not be assigned to the frame.
-    expression = collections_to_expr(list(frames)).simplify().lower_completely().simplify()
-    graph = dict(expression.__dask_graph__())
-    partition_keys = expression.__dask_keys__()
-    names = [task_name("values") for _ in frames]
-
-    # The graph is completed first, so that every array holds all of it.
-    for frame, is_raw, name, keys in zip(frames, raw, names, partition_keys, strict=True):
-        convert = RawRows.of if is_raw else _to_numpy
-        for number, partition_key in enumerate(keys):
-            chunk_key = (name, number) if frame.ndim == 1 else (name, number, 0)
-            graph[chunk_key] = Task(chunk_key, convert, TaskRef(partition_key))
-
-    arrays = []
-    for frame, is_raw, name, keys in zip(frames, raw, names, partition_keys, strict=True):
-        row_chunks = (math.nan,) * len(keys)
-        chunks = [row_chunks] if frame.ndim == 1 else [row_chunks, (len(frame.columns),)]
-        dtype = RawRows.dtype if is_raw else _common_dtype(frame)
-        array = FrameArray(graph, name, chunks, dtype=dtype)  # type: ignore[no-untyped-call]
-        array.frame = frame
-        array.raw = is_raw
-        arrays.append(array)
-    return arrays
-
-
-def stored_lengths(array: FrameArray) -> Sequence[int]:
-    """Return the length of each chunk if that is known without reading rows, and otherwise ()."""
-    from dask.dataframe.dask_expr._expr import Lengths, Literal
-
-    # Dask moves this question past any steps that keep the rows, and answers it from the footers
-    # if it reaches Dask's own Parquet reader. Otherwise it may have reached our reader.
-    query = Lengths(array.frame.expr).simplify()
-    lengths = query.value if isinstance(query, Literal) else partition_lengths(query.frame)
-    return lengths if len(lengths) == array.numblocks[0] else ()
-
-
-def count_text_columns(values: RawRows | da.Array | Matrix) -> int:
+def count_text_columns(values: Matrix) -> int:
     """Return how many columns of a raw X have a type that may hold categories."""
     if isinstance(values, RawRows):
         return sum(
             column.type == TEXT or pa.types.is_dictionary(column.type) for column in values.columns
         )
-    if isinstance(values, FrameArray):
+    if is_frame_array(values):
         return sum(dtype.kind in "OUST" for dtype in values.frame.dtypes)
     return values.shape[1] if values.dtype.kind in "OUST" else 0
 
 
-def has_date_columns(values: RawRows | da.Array | Matrix) -> bool:
+def has_date_columns(values: Matrix) -> bool:
     """Return whether a raw X has a column whose type is that of dates."""
     if isinstance(values, RawRows):
         return any(pa.types.is_temporal(column.type) for column in values.columns)
-    return isinstance(values, FrameArray) and any(
-        dtype.kind == "M" for dtype in values.frame.dtypes
-    )
+    return is_frame_array(values) and any(dtype.kind == "M" for dtype in values.frame.dtypes)
 
 
 def mask_missing_markers(frame: Frame, markers: tuple[str, ...]) -> Frame:
@@ -137,7 +80,7 @@ def mask_missing_markers(frame: Frame, markers: tuple[str, ...]) -> Frame:
 
     A marker that is a number also matches that number. The frame that was given is not changed.
     """
-    if dask.is_dask_collection(frame):
+    if is_dask_frame(frame):
         table_format = table_format_of(frame)
         if table_format is not None and set(markers) <= set(table_format.options.missing):
             # The file's reader has applied them.
@@ -156,10 +99,16 @@ def mask_missing_markers(frame: Frame, markers: tuple[str, ...]) -> Frame:
     return masked
 
 
+def _lazy_values(frame: Frame, *, raw: bool) -> Matrix:
+    from dask_rff.inputs.lazy_frames import frames_to_arrays
+
+    return frames_to_arrays([frame], raw=[raw])[0]
+
+
 def _require_numeric(frame: Frame, dtypes: list[tuple[Hashable, ColumnDtype]], name: str) -> None:
     """Raise `TypeError` if a column's type is not numeric, or if one in memory holds strings."""
     offending = {label: str(dtype) for label, dtype in dtypes if not _may_hold_numbers(dtype)}
-    if frame.ndim == 2 and not dask.is_dask_collection(frame):
+    if frame.ndim == 2 and not is_dask_frame(frame):
         for position, (label, dtype) in enumerate(dtypes):
             if dtype == "O" and any(isinstance(value, str) for value in frame.iloc[:, position]):
                 offending[label] = "text"
@@ -170,9 +119,9 @@ def _require_numeric(frame: Frame, dtypes: list[tuple[Hashable, ColumnDtype]], n
         )
 
 
-def _to_numpy(frame: pd.DataFrame | pd.Series) -> Array:
+def to_numpy(frame: pd.DataFrame | pd.Series) -> Array:
     """Return the values in their common NumPy type, with NaN for each of pandas' missing values."""
-    dtype = _common_dtype(frame)
+    dtype = common_dtype(frame)
     has_plain_numpy_columns = dtype.kind != "O" and all(
         isinstance(column_dtype, np.dtype) for _, column_dtype in _column_dtypes(frame)
     )
@@ -188,7 +137,7 @@ def _column_dtypes(frame: Frame) -> list[tuple[Hashable, ColumnDtype]]:
     return list(frame.dtypes.items()) if frame.ndim == 2 else [(frame.name, frame.dtype)]
 
 
-def _common_dtype(frame: Frame) -> np.dtype[np.generic]:
+def common_dtype(frame: Frame) -> np.dtype[np.generic]:
     """Return the NumPy type that holds the numbers of all the columns, or else `object`.
 
     Nullable, sparse and categorical columns count by the type of their values. A series of another

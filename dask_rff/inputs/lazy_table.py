@@ -10,7 +10,6 @@ from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, Self, TypeAlias, cast
 
-import dask
 import pandas as pd
 import pyarrow as pa
 
@@ -186,9 +185,14 @@ class _PartitionReader:
         return frame[columns]
 
 
+def is_dask_frame(data: Data) -> bool:
+    """Whether this is a Dask frame or series. It is known by a method, to avoid importing Dask."""
+    return hasattr(type(data), "to_dask_array")
+
+
 def table_format_of(frame: Data) -> TableFormat | None:
     """Return how the file behind a Dask frame was read, or None if it has no `Table` behind it."""
-    if not dask.is_dask_collection(frame):
+    if not is_dask_frame(frame):
         return None
     for step in frame.expr.walk():
         table = _table_read_by(step)

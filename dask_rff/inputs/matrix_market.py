@@ -4,16 +4,20 @@ The folder has a sparse matrix of features × cells in Matrix Market format, a l
 (genes), and a list of the cells' barcodes. Any of them may be gzipped. Called by `annotated.py`.
 """
 
+from __future__ import annotations
+
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import fsspec
 import pandas as pd
-import scipy.io
 import scipy.sparse
 
 from dask_rff.storage import files
 from dask_rff.storage.location import Location
+
+if TYPE_CHECKING:
+    import scipy.io
 
 # Archives such as GEO put the sample's name in front of each file's. Hidden files do not count.
 _MATRIX_FILE = re.compile(r"(?![._]).*matrix\.mtx(\.gz)?")
@@ -46,6 +50,8 @@ def read_10x_folder(folder: Location) -> CellCounts:
 
     A feature is named by its symbol, or by its id if several features share that symbol.
     """
+    import scipy.io
+
     features = _read_tsv(_find_file(folder, _FEATURES_FILE, "features.tsv or genes.tsv"))
     barcodes = _read_tsv(_find_file(folder, _BARCODES_FILE, "barcodes.tsv"))
     matrix_file = _find_file(folder, _MATRIX_FILE, "matrix.mtx")

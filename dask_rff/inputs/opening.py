@@ -9,16 +9,15 @@ N is the number of rows.
 """
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import scipy.sparse
-from dask.base import is_dask_collection
 from sklearn.utils import check_array
 
 from dask_rff.inputs.annotated import (
@@ -35,7 +34,7 @@ from dask_rff.inputs.arrow_frames import (
 )
 from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.frames import frame_values, is_frame, raw_values
-from dask_rff.inputs.lazy_table import table_format_of
+from dask_rff.inputs.lazy_table import is_dask_frame, table_format_of
 from dask_rff.inputs.names import match_names
 from dask_rff.inputs.raw import RawRows
 from dask_rff.inputs.tables import is_table, read_table
@@ -56,6 +55,7 @@ from dask_rff.utils.arrays import (
     is_on_gpu,
     stacked,
 )
+from dask_rff.utils.imports import is_instance
 
 # Rows in memory (a NumPy array, a CSR array or `RawRows`), or a Dask array with such chunks.
 Source: TypeAlias = Any
@@ -98,7 +98,7 @@ def column_names(labels: Collection[Any] | None) -> Names:
 
 
 def is_lazy(source: Source) -> bool:
-    return isinstance(source, da.Array)
+    return is_instance(source, "dask.array", "Array")
 
 
 def holds_text(y: Source) -> bool:
@@ -189,11 +189,8 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
     Anything else, such as a list, is left as it is. With `numeric`, a frame's columns must hold
     numbers. `name` is the argument's name, for errors.
     """
-    if da.array_expr_enabled():
-        raise RuntimeError(
-            "dask_rff does not support Dask's array.query-planning. Set it to False before "
-            "importing dask.array."
-        )
+    if "dask.array" in sys.modules or is_stored(data):
+        _refuse_query_planning()
     if isinstance(data, Input):
         return data
     # This comes first, since conversion gives a Polars or Arrow table an index that it never had.
@@ -210,6 +207,8 @@ def unwrap(data: Data, name: str, *, numeric: bool) -> Input:
     if is_lazy(data):
         check_chunks_behind(data)
     if is_on_gpu(data):
+        import dask.array as da
+
         return Input(da.from_array(data, chunks=-1, name=False, asarray=False))
 
     # xarray and dask.dataframe are recognised by their attributes, to avoid importing them.
@@ -275,6 +274,17 @@ def require_distinct(names: Iterable[str]) -> None:
         )
 
 
+def _refuse_query_planning() -> None:
+    """Raise if Dask's arrays are its experimental expressions, which have no graph of layers."""
+    import dask.array as da
+
+    if da.array_expr_enabled():
+        raise RuntimeError(
+            "dask_rff does not support Dask's array.query-planning. Set it to False before "
+            "importing dask.array."
+        )
+
+
 def _unwrap_raw(X: Data) -> Input:
     """Do as `unwrap`, but keep the columns of a table in their own types."""
     table = as_frame(X)
@@ -292,7 +302,7 @@ def _unwrap_raw(X: Data) -> Input:
 
 def _pandas_index(data: Data) -> pd.Index | None:
     """Return the index of a pandas frame or series. That of a Dask one would have to be read."""
-    return data.index if hasattr(type(data), "iloc") and not is_dask_collection(data) else None
+    return data.index if hasattr(type(data), "iloc") and not is_dask_frame(data) else None
 
 
 def _check_in_memory(values: Data, *, raw: bool, min_columns: int) -> Matrix:

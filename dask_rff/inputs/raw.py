@@ -87,6 +87,11 @@ class RawRows:
         return sum(column.nbytes for column in self.columns)
 
 
+def column_of(value: object) -> pa.Array:
+    """Return a column of one row, in the type that the value would have in a pandas frame."""
+    return _from_series(pd.Series([value]))
+
+
 def decode_dictionary(column: pa.Array) -> pa.Array:
     """Return the plain values of a dictionary-encoded column, and any other column unchanged."""
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column

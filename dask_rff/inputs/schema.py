@@ -19,6 +19,7 @@ from dask_rff.inputs.columns import InputRequest, open_rows, records_as_frame
 from dask_rff.inputs.delimited.options import TableFormat
 from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
+from dask_rff.inputs.record import Record, as_record
 from dask_rff.utils.arrays import Data, Names, RowEncoding, dense
 from dask_rff.utils.saved import saved_as
 
@@ -113,13 +114,25 @@ class Estimator(BaseEstimator):
         # scikit-learn's check is slow, so it is called only if it may fail.
         if "n_features_in_" not in vars(self):
             check_is_fitted(self)
-        X = records_as_frame(X, self._names)
-        opened, y, weights = open_rows(X, y, self._input_request, weights)
-        self._check_schema(opened)
         encoding = self._encoding
         if encoding is not None:
             encoding = encoding.for_new_rows()
+        record = self._as_record(X) if y is None and weights is None else None
+        if record is not None:
+            return Input(record, self._names, encoding=encoding), y, weights
+
+        X = records_as_frame(X, self._names)
+        opened, y, weights = open_rows(X, y, self._input_request, weights)
+        self._check_schema(opened)
         return replace(opened, encoding=encoding), y, weights
+
+    def _as_record(self, X: Data) -> Record | None:
+        """Return X as a `Record` if it is one dict whose values can go straight to the encoder."""
+        names = self._names
+        has_markers = self._table_format is not None and self._table_format.options.missing
+        if names is None or self._encoding is None or has_markers:
+            return None
+        return as_record(X, names)
 
     def _is_plain_matching_array(self, X: Data) -> bool:
         """Whether X is a float array of the fitted width, for a model with no names or encoder.

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.inputs.frames import FrameArray, frames_to_arrays
+from dask_rff.inputs.frames import is_frame_array
 from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
 from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer, parse_as_fitted
 from dask_rff.inputs.opening import Input, holds_text, is_lazy
@@ -28,18 +28,20 @@ def parse_numbers(opened: Input, name: str, remedy: str) -> Input:
     `name` is the argument's name, and `remedy` ends the error for text that is not numbers at all.
     A Dask frame is parsed lazily. Any other lazy array is returned unchanged.
     """
+    from dask_rff.inputs.lazy_frames import frames_to_arrays
+
     values = opened.values
     if not holds_text(values):
         return opened
     if not is_lazy(values):
         return replace(opened, values=_parse_columns(values, None, name, remedy))
-    if not isinstance(values, FrameArray):
+    if not is_frame_array(values):
         return opened
     # Every partition gets the same first rows, so that all resolve an ambiguous format alike.
     frame = values.frame
     reference_rows = frame.partitions[0].map_partitions(methodcaller("head", _N_REFERENCE_ROWS))
     meta = frame._meta.astype(object).astype(float)
-    numbers = frame.map_partitions(  # type: ignore[no-untyped-call]
+    numbers = frame.map_partitions(
         _parse_partition, reference_rows, name, remedy, meta=meta
     )
     return replace(opened, values=frames_to_arrays([numbers], raw=[False])[0])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dask_rff.utils.arrays import Array
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -24,6 +24,9 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 
+import dask_rff
+from dask_rff.saving.checks.base import import_all_checks
+from dask_rff.storage.tree import holds_only_leaves
 from dask_rff.utils.arrays import Array, dense
 from dask_rff.utils.saved import CLASSES, saved_as, saved_fields, written_fields
 
@@ -137,7 +140,7 @@ class _ObjectBuilder:
     def convert(self, tree: object) -> Any:
         """Return the value of any part of the tree."""
         if isinstance(tree, list | tuple):
-            return type(tree)(map(self.convert, tree))
+            return type(tree)(tree if holds_only_leaves(tree) else map(self.convert, tree))
         if not isinstance(tree, dict):
             return tree
         node = self._node_with_id[tree["as"]] if tree["kind"] == "same" else tree
@@ -150,8 +153,6 @@ class _ObjectBuilder:
     def _build_node(self, node: Node) -> object:
         """Build the value of a node, according to its kind."""
         kind = node["kind"]
-        if kind in CLASSES:
-            return self._build_object(CLASSES[kind], node)
         if kind == "dict":
             return {key: self.convert(item) for key, item in node["items"]}
         if kind == "masked":
@@ -162,9 +163,7 @@ class _ObjectBuilder:
             return _build_text_array(node["items"])
         if kind in ("RandomState", "Generator"):
             return _build_random_generator(kind, self.convert(node["state"]))
-        raise ValueError(
-            f"it holds a {kind!r}, which neither this release nor an imported module declares"
-        )
+        return self._build_object(_declared_class(kind), node)
 
     def _build_object(self, cls: type, node: Node) -> object:
         """Build an estimator from its parameters and attributes, or a dataclass from its fields."""
@@ -183,11 +182,27 @@ class _ObjectBuilder:
         return estimator
 
 
+def _declared_class(kind: str) -> type:
+    """Return the class that is stored under this name, after importing it if need be."""
+    if kind in dir(dask_rff):
+        getattr(dask_rff, kind)
+    if kind not in CLASSES:
+        # Each family's checks import the classes that they check.
+        import_all_checks()
+    if kind not in CLASSES:
+        raise ValueError(
+            f"it holds a {kind!r}, which neither this release nor an imported module declares"
+        )
+    return CLASSES[kind]
+
+
 def _object_nodes(tree: Node | list[object] | tuple[object, ...]) -> Iterator[Node]:
     """Yield every node in a tree that stands for an instance of a declared class."""
     if isinstance(tree, dict) and "fields" in tree:
         yield tree
     children = tree.values() if isinstance(tree, dict) else tree
+    if holds_only_leaves(children):
+        return
     for child in children:
         if isinstance(child, dict | list | tuple):
             yield from _object_nodes(child)

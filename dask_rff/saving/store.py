@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from dask_rff.linear.gram.summary import Gram
+import dask_rff
 from dask_rff.saving.checks.base import check_entries, check_layout
 from dask_rff.saving.checks.estimators import require_fitted
 from dask_rff.saving.objects import from_tree, to_tree
@@ -23,7 +23,7 @@ from dask_rff.utils import arguments
 
 
 def save(
-    obj: Gram | BaseEstimator,
+    obj: "dask_rff.Gram | BaseEstimator",
     path: Any,
     *,
     overwrite: bool = False,
@@ -59,12 +59,12 @@ def save(
     ...     load(f"{folder}/model.zarr").predict([[1.5]]) == model.predict([[1.5]])
     array([ True])
     """
-    if not isinstance(obj, Gram | BaseEstimator):
+    if not isinstance(obj, BaseEstimator | dask_rff.Gram):
         raise TypeError(
             f"save takes a Gram, a feature map or an estimator, got {type(obj).__name__}. "
             "Arrays need write_array()."
         )
-    if not isinstance(obj, Gram):
+    if isinstance(obj, BaseEstimator):
         check_is_fitted(obj)
     location = Location.of(path, storage_options)
     overwrite = arguments.flag("overwrite", overwrite)
@@ -116,7 +116,7 @@ def load(path: Any, *, storage_options: dict[str, Any] | None = None) -> Any:
 
 def _require_saveable(obj: object) -> None:
     """Raise ValueError unless this is something that `save` takes: a summary or a fitted model."""
-    if isinstance(obj, Gram):
+    if not isinstance(obj, BaseEstimator) and isinstance(obj, dask_rff.Gram):
         return
     estimator = obj.estimator if isinstance(obj, FrozenEstimator) else obj
     require_fitted("its content", estimator, BaseEstimator)

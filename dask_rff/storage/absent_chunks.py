@@ -14,7 +14,6 @@ from itertools import islice, product
 from typing import TypeAlias
 
 import numpy as np
-from zarr.core.sync import collect_aiterator
 
 from dask_rff.storage import conventions
 from dask_rff.storage.location import Location, ZarrArray
@@ -84,6 +83,8 @@ def _grid_shape(array: ZarrArray) -> Shape:
 
 def _list_stored_chunks(array: ZarrArray) -> set[ChunkIndex]:
     """Return the chunks that exist. Zarr's own `nchunks_initialized` takes quadratic time."""
+    from zarr.core.sync import collect_aiterator
+
     prefix = array.path + "/" if array.path else ""
     stored_chunks = set()
     for key in collect_aiterator(array.store.list_prefix(prefix)):

@@ -5,19 +5,23 @@ AnnData stores sparse matrices, categoricals and nullable columns as groups of a
 the kind of each in the attribute "encoding-type".
 """
 
+from __future__ import annotations
+
 import base64
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 import scipy.sparse
-import zarr
 
 from dask_rff.storage.location import Location, ZarrArray, ZarrNode
 from dask_rff.utils.arrays import Array, Matrix
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import zarr
 
 # The CF attributes that change what a stored number means.
 _CF_PACKING_KEYS = ("scale_factor", "add_offset", "missing_value", "_FillValue", "_Unsigned")
@@ -108,6 +112,8 @@ def _look_up_labels(codes: Array, categories: Array) -> Array:
 
 def decode_nullable(values: da.Array, mask: da.Array) -> da.Array:
     """Return an AnnData nullable column as a lazy masked array."""
+    import dask.array as da
+
     return da.ma.masked_array(values, mask.rechunk(values.chunks))
 
 
@@ -118,6 +124,8 @@ def is_nullable_mask(location: Location, array: ZarrArray) -> bool:
 
 def array_paths(group: zarr.Group, prefix: str = "") -> Iterator[str]:
     """Yield the relative path of everything below a group that `open_array` can open."""
+    import zarr
+
     for name, member in group.members():
         encoding_type = str(member.attrs.get("encoding-type", ""))
         if isinstance(member, zarr.Array) or encoding_type.startswith(_ARRAY_LIKE_ENCODINGS):

@@ -4,6 +4,8 @@ Every path or URL that a user gives becomes a `Location`. It holds no open file,
 a Dask graph. A Zarr node is an array or a group.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import posixpath
@@ -13,17 +15,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 from urllib.parse import unquote
 
 import fsspec
-import zarr
 from fsspec.implementations.local import LocalFileSystem
-from zarr.abc.store import Store
-from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from dask_rff.storage.zipped import open_local_zip, open_remote_zip
+from dask_rff.utils.imports import is_instance
+
+if TYPE_CHECKING:
+    import zarr
+    from zarr.abc.store import Store
 
 ZarrArray: TypeAlias = "zarr.Array[Any]"
 ZarrNode: TypeAlias = "ZarrArray | zarr.Group"
@@ -68,7 +71,7 @@ class Location:
         """Return the location of a user's path, URL, or open Zarr array or group."""
         if isinstance(where, cls):
             return where
-        if isinstance(where, zarr.Array | zarr.Group):
+        if is_zarr_node(where):
             return cls._of_node(where)
 
         text = os.fspath(where)
@@ -83,6 +86,8 @@ class Location:
     @classmethod
     def _of_node(cls, node: ZarrNode) -> Self:
         """Return the local path of an open node if it has one, or else keep its store."""
+        from zarr.storage import FsspecStore, LocalStore, ZipStore
+
         store = node.store
         # A subclass or a wrapper may change what is read, so only these exact types are replaced.
         if type(store) is LocalStore:
@@ -141,17 +146,17 @@ class Location:
             return replace(self, address=str(Path(self.address, name)))
         return replace(self, address=posixpath.join(self.address, name))
 
-    def relative_to(self, folder: "Location") -> str:
+    def relative_to(self, folder: Location) -> str:
         """Return the name for which `folder / name` is this location. `folder` must contain it."""
         path = Path(self.address).as_posix()
         folder_path = Path(folder.address).as_posix()
         return path.removeprefix(folder_path).strip("/")
 
-    def overlaps(self, other: "Location") -> bool:
+    def overlaps(self, other: Location) -> bool:
         """Whether the two are the same, or one lies inside the other."""
         return self.store is other.store and (self._is_within(other) or other._is_within(self))
 
-    def _is_within(self, other: "Location") -> bool:
+    def _is_within(self, other: Location) -> bool:
         """Whether this is `other`, or lies inside it."""
         path = Path(self.address)
         folder = Path(other.address)
@@ -194,6 +199,9 @@ class Location:
 
         Folders are left out, and so are the keys by which an object store marks one.
         """
+        from zarr.core.sync import sync
+        from zarr.storage import FsspecStore
+
         try:
             if self.store is None:
                 filesystem, path = self.to_fsspec()
@@ -216,6 +224,8 @@ class Location:
 
         The list is empty if they are unknown, as on the web or in a custom store.
         """
+        from zarr.storage import FsspecStore
+
         if self.store is None:
             root = self.address
         elif type(self.store) is FsspecStore:
@@ -299,6 +309,8 @@ class Location:
 
     def _open_node(self, mode: Literal["r", "r+"], **zarr_arguments: Any) -> ZarrNode:
         """Call `zarr.open`, and turn its errors into ones that name this location."""
+        import zarr
+
         node: ZarrNode | None
         try:
             node = zarr.open(mode=mode, **zarr_arguments)
@@ -356,8 +368,14 @@ class Location:
         return None
 
 
+def is_zarr_node(value: object) -> bool:
+    return is_instance(value, "zarr", "Array", "Group")
+
+
 def refuse_pickle(node: ZarrNode) -> None:
     """Raise if this is an array whose chunks would be unpickled."""
+    import zarr
+
     if not isinstance(node, zarr.Array):
         return
     metadata = node.metadata.to_dict()

@@ -12,8 +12,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
-from filelock import FileLock
-
 from dask_rff.storage import files
 from dask_rff.storage.location import Location
 
@@ -33,6 +31,8 @@ def locked(lock: Location) -> AbstractContextManager[None]:
 @contextmanager
 def _file_lock(lock: Location) -> Iterator[None]:
     """Hold the operating system's lock on a local file, and delete the file on release."""
+    from filelock import FileLock
+
     with FileLock(lock.address):
         try:
             yield

@@ -5,19 +5,15 @@ it. It also reads what xarray and AnnData store (see `conventions.py`). The othe
 stores behind a lazy array, for checkpoints and for writers that must not overwrite their input.
 """
 
+from __future__ import annotations
+
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 import scipy.sparse
-import zarr
-from dask.highlevelgraph import MaterializedLayer
-from zarr.abc.buffer import Buffer, BufferPrototype
-from zarr.abc.store import ByteRequest, Store
-from zarr.storage import StorePath, WrapperStore
 
 from dask_rff.storage import conventions, files
 from dask_rff.storage.absent_chunks import check_chunks
@@ -26,10 +22,15 @@ from dask_rff.storage.location import (
     Location,
     ZarrArray,
     ZarrNode,
+    is_zarr_node,
     refuse_pickle,
 )
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Matrix, Shape
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import zarr
 
 # The Zarr attribute in which this library keeps its header on whatever it writes.
 HEADER_KEY = "dask_rff"
@@ -100,7 +101,7 @@ def open_transposed(location: Location) -> da.Array:
 
 def is_stored(data: object) -> bool:
     """Whether this argument refers to stored data: a path, a URL or an open Zarr node."""
-    return isinstance(data, str | os.PathLike | Location | zarr.Array | zarr.Group)
+    return isinstance(data, str | os.PathLike | Location) or is_zarr_node(data)
 
 
 def stored_names(path: Any, axis: int = 1) -> list[Any] | None:
@@ -127,6 +128,8 @@ def locations_read_by(array: da.Array) -> list[Location]:
 
 def location_of(value: object) -> Location | None:
     """Return the location of a value in a Dask graph if it is a stored array, or else None."""
+    import zarr
+
     if isinstance(value, _Reader):
         return value.location
     if isinstance(value, zarr.Array):
@@ -136,6 +139,8 @@ def location_of(value: object) -> Location | None:
 
 def check_chunks_behind(array: da.Array) -> None:
     """Check for absent chunks behind an array from `da.from_zarr`, as `open_array` would have."""
+    import zarr
+
     for source in _graph_sources(array):
         if isinstance(source, zarr.Array):
             check_chunks(Location.of(source), source, all_were_written=HEADER_KEY in source.attrs)
@@ -143,6 +148,8 @@ def check_chunks_behind(array: da.Array) -> None:
 
 def _graph_sources(array: da.Array) -> list[object]:
     """Return the values of the one-key layers of a graph, where `da.from_array` puts its source."""
+    from dask.highlevelgraph import MaterializedLayer
+
     sources = []
     for layer in array.dask.layers.values():
         if isinstance(layer, MaterializedLayer) and len(layer) == 1:
@@ -163,6 +170,8 @@ def _header_of(node: ZarrNode) -> dict[str, Any]:
 
 def _open(location: Location, *, by_columns: bool = False, fill_absent: bool = False) -> da.Array:
     """Open an array, or a group that stands for one. `by_columns` makes chunks of whole columns."""
+    import zarr
+
     with location.open() as node:
         header = _header_of(node)
         if header.get("complete") is False:
@@ -238,6 +247,8 @@ def _rows_per_read(shape: Shape, *, shard_shape: Shape, chunk_shape: Shape, item
 
 def _open_sparse(location: Location, group: zarr.Group, *, fill_absent: bool) -> da.Array:
     """Return an AnnData CSR or CSC matrix as a Dask array of CSR chunks of whole rows."""
+    import zarr
+
     members = {}
     for name in ("data", "indices", "indptr"):
         member = group[name]
@@ -263,7 +274,9 @@ def _open_sparse(location: Location, group: zarr.Group, *, fill_absent: bool) ->
     return _to_dask(reader, (max(1, rows_per_read), n_columns), meta=meta)
 
 
-def _to_dask(reader: "_Reader", chunks: Shape, *, meta: Matrix) -> da.Array:
+def _to_dask(reader: _Reader, chunks: Shape, *, meta: Matrix) -> da.Array:
+    import dask.array as da
+
     # name=False gives a random name. A name from the path would make a cluster serve the old chunks
     # of a store that has been rewritten.
     return da.from_array(reader, chunks=chunks, name=False, meta=meta, asarray=False, fancy=False)
@@ -311,31 +324,26 @@ class _Reader:
 
     def _read(self, node: ZarrNode, index: slice | tuple[slice, ...]) -> Matrix:
         """Read and decode one slice. In an array from `write_array`, every chunk must exist."""
+        import zarr
+        from zarr.storage import StorePath
+
         if self.is_sparse:
             return conventions.sparse_rows(node, index)
         assert isinstance(node, zarr.Array)
         if self.header:
-            store_path = StorePath(_StoreRequiringChunks(node.store), node.path)
+            from dask_rff.storage.strict_store import StoreRequiringChunks
+
+            store_path = StorePath(StoreRequiringChunks(node.store), node.path)
             node = zarr.Array(zarr.AsyncArray(node.metadata, store_path))
         return np.asarray(node[index], dtype=self.dtype)
 
     def _require_unchanged(self, node: ZarrNode) -> None:
         """Raise if a dense array's shape or header differs from when it was first opened."""
+        import zarr
+
         if self.is_sparse:
             return
         if isinstance(node, zarr.Array) and node.shape != self.shape:
             raise ValueError(f"{self.location} has changed shape since it was opened.")
         if not isinstance(node, zarr.Array) or _header_of(node) != self.header:
             raise ValueError(f"{self.location} has been replaced since it was opened.")
-
-
-class _StoreRequiringChunks(WrapperStore[Store]):
-    """A store in which an absent chunk is an error. Zarr would read it as the fill value."""
-
-    async def get(
-        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
-    ) -> Buffer:
-        chunk = await super().get(key, prototype, byte_range)
-        if chunk is None:
-            raise ValueError(f"{key} is gone")
-        return chunk

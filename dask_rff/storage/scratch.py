@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Literal
 
-import dask
 import numpy as np
 
 from dask_rff.utils.arrays import Array, Shape
@@ -56,6 +55,8 @@ def reporting_full_disk() -> Iterator[None]:
 
 
 def _temporary_folder() -> str:
+    import dask
+
     return str(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
 
 

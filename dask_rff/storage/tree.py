@@ -9,7 +9,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
@@ -109,11 +109,9 @@ def _add_array(array: Array, arrays: dict[str, Array], array_group: str) -> Arra
 def tree_from_json(value: object, read_array: Callable[[ArrayDescription], Array]) -> Any:
     """Invert `tree_to_json`. `read_array` supplies each array from its description."""
     if isinstance(value, list):
-        # Most lists hold only numbers. A recursive call for each would be most of a load's time.
-        return [
-            tree_from_json(item, read_array) if isinstance(item, list | dict) else item
-            for item in value
-        ]
+        if holds_only_leaves(value):
+            return list(value)
+        return [tree_from_json(item, read_array) for item in value]
     match value:
         case {"array": dict(entries)}:
             return read_array(ArrayDescription.parse(entries))
@@ -129,6 +127,11 @@ def tree_from_json(value: object, read_array: Callable[[ArrayDescription], Array
             quoted = str(value)[:_MAX_QUOTED_CHARACTERS]
             raise ValueError(f"{quoted} is not a value of the saved format")
     return value
+
+
+def holds_only_leaves(items: Iterable[object]) -> bool:
+    """Whether no item nests others. A call for each number would be most of the time of a load."""
+    return {list, tuple, dict}.isdisjoint(map(type, items))
 
 
 def json_checksum(content: object) -> str:

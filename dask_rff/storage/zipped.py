@@ -6,17 +6,21 @@ uses only `path_in_zip`.
 A path such as "data.zip/X" has two parts: the zip file, and the inner path "X".
 """
 
+from __future__ import annotations
+
 import posixpath
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import fsspec
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.zip import ZipFileSystem
-from zarr.abc.store import Store
-from zarr.storage import FsspecStore, ZipStore
+
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
 
 # A task reads only the zip file's directory and its own chunks, so it should not read far ahead.
 # A heuristic.
@@ -26,6 +30,8 @@ _READ_AHEAD_BYTES = 2**16
 @contextmanager
 def open_local_zip(zip_path: str, inner_path: str) -> Iterator[tuple[Store, str]]:
     """Yield a read-only Zarr store on a local zip file, and the path of the node within it."""
+    from zarr.storage import ZipStore
+
     with zipfile.ZipFile(zip_path) as zip_file:
         node_path = path_in_zip(zip_file, inner_path)
     with ZipStore(Path(zip_path), mode="r") as store:
@@ -37,6 +43,8 @@ def open_remote_zip(
     filesystem: fsspec.AbstractFileSystem, zip_path: str, inner_path: str
 ) -> Iterator[tuple[Store, str]]:
     """Like `open_local_zip`, in an fsspec file system. Zarr's `ZipStore` takes only local paths."""
+    from zarr.storage import FsspecStore
+
     with (
         filesystem.open(zip_path, block_size=_READ_AHEAD_BYTES) as file,
         closing(ZipFileSystem(file, skip_instance_cache=True)) as members,

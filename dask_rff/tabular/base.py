@@ -4,10 +4,12 @@ It checks the arguments, runs `SelfTuning` or `PartialFit` through the pipeline,
 result in an ordinary `KernelRegressor` or `KernelClassifier`, to which predictions are delegated.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -27,25 +29,19 @@ from dask_rff.fit.scoring import numeric_targets, parsed_numeric_targets
 from dask_rff.inputs.columns import open_rows
 from dask_rff.inputs.opening import open_targets
 from dask_rff.linear.glm.estimators import KernelClassifier, KernelRegressor
-from dask_rff.tabular.arguments import (
-    SplitArguments,
-    flatten_column_vector,
-    match_fitted_targets,
-    start_time_budget,
-)
-from dask_rff.tabular.columns.identifiers import MAX_ONE_HOT_CATEGORIES
 from dask_rff.tabular.held_out import HeldOutRows, HeldOutSummary
 from dask_rff.tabular.intervals.predictor import IntervalModel
-from dask_rff.tabular.method import SelfTuning
 from dask_rff.tabular.model import TabularModel
-from dask_rff.tabular.partial_fit import PartialFit
-from dask_rff.tabular.report import grid_table, layer_table, summary_facts
 from dask_rff.tabular.warm_start import WarmStartState
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.saved import never_written, saved_as
+
+if TYPE_CHECKING:
+    from dask_rff.tabular.arguments import SplitArguments
+    from dask_rff.tabular.method import SelfTuning
 
 
 @never_written("held_out")
@@ -100,6 +96,8 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         -------
         self
         """
+        from dask_rff.tabular.arguments import SplitArguments
+
         split = SplitArguments(groups, time, validation)
         job, method = self._open_job(X, y, sample_weight, split, checkpoint)
         result = run(job, method)
@@ -113,6 +111,8 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
 
     def plan(self, X: Data, y: Data, sample_weight: Data = None) -> Plan:
         """Return what the fit will cost. Reads no rows."""
+        from dask_rff.tabular.arguments import SplitArguments
+
         job, method = self._open_job(X, y, sample_weight, SplitArguments(), None)
         return method.plan(job)
 
@@ -141,10 +141,14 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
 
     @property
     def grids_(self) -> pd.DataFrame:
+        from dask_rff.tabular.report import grid_table
+
         return grid_table(self._best._predictor, self._best.features_.encoder_.report_.index)
 
     @property
     def layers_(self) -> pd.DataFrame:
+        from dask_rff.tabular.report import layer_table
+
         return layer_table(self._best._predictor)
 
     @abstractmethod
@@ -160,6 +164,10 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         self, X: Data, y: Data, weights: Data, split: SplitArguments, checkpoint: object
     ) -> tuple[Job, SelfTuning]:
         """Check the settings and open the inputs. No row is read."""
+        from dask_rff.tabular.arguments import flatten_column_vector, start_time_budget
+        from dask_rff.tabular.columns.identifiers import MAX_ONE_HOT_CATEGORIES
+        from dask_rff.tabular.method import SelfTuning
+
         budget = start_time_budget(self.time_limit)
         seed = arguments.seed(self.random_state)
         n_components = None
@@ -192,6 +200,9 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
 
     @atomic
     def _partial_fit(self, X: Data, y: Data, weights: Data) -> Self:
+        from dask_rff.tabular.arguments import match_fitted_targets
+        from dask_rff.tabular.partial_fit import PartialFit
+
         if not hasattr(self, "best_estimator_"):
             return self.fit(X, y, weights)
         if not hasattr(self, "_warm_start"):
@@ -233,6 +244,8 @@ class AutoModel(BestEstimatorMixin, BaseEstimator, ABC):
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
     def _repr_html_(self) -> str:
+        from dask_rff.tabular.report import summary_facts
+
         if not hasattr(self, "best_estimator_"):
             return html_table(type(self).__name__, {"state": "not fitted"})
         best = self._best

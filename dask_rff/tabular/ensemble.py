@@ -2,7 +2,7 @@
 
 1. A Matérn kernel GLM and a linear one are fitted, and again without each fold (`kernel/`).
 2. Three *members* boost trees and grids (`cells/`) in each fold. They start from none, half and all
-   of the kernel's scores.
+   of the kernel's scores. Those that cannot win drop out in the first fold (`racing.py`).
 3. The kernel alone, the linear model and the members are blended (`blending.py`).
 4. The members that have a share are refitted on all training rows.
 
@@ -18,13 +18,14 @@ from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.fit.losses import Loss
 from dask_rff.tabular.blending import blend
 from dask_rff.tabular.cells.axes import Axes
-from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, BoostingRun, boost
+from dask_rff.tabular.cells.boosting import BinnedRows, Booster, BoostingParams, BoostingRun
 from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
 from dask_rff.tabular.cells.refit import RefittedCells
 from dask_rff.tabular.columns.codes import CodedEncoding
 from dask_rff.tabular.kernel.cross_validation import CrossValidated, CrossValidator
 from dask_rff.tabular.kernel.linear import LinearTerm, PrincipalComponents
 from dask_rff.tabular.kernel.selection import Kernel
+from dask_rff.tabular.racing import race
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.schedule import Member, Schedule, plan_schedule, rough_schedule
 from dask_rff.tabular.split import Split, ValidationRows
@@ -32,8 +33,6 @@ from dask_rff.tabular.time_budget import TimeBudget
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
 
-# A member whose loss on the first fold is this many times the best one's gets no other folds.
-_HOPELESS_LOSS_RATIO = 1.25
 # Refitting takes about half as long as boosting, which may so use this share of the time left.
 _BOOSTING_TIME_SHARE = 0.55
 
@@ -124,7 +123,7 @@ class EnsembleFitter:
             components = PrincipalComponents.learn(training, columns, schedule.n_components)
             smooth_fits.append(validator.fit(components))
         data, data_by_fold = self._bin(split)
-        runs = self._boost(split, folds, data_by_fold, kernel_fit, schedule)
+        runs = self._boost(split, folds, data_by_fold, smooth_fits, schedule)
 
         held_out = np.concatenate([fold.positions for fold in folds])
         shares, held_out_scores = blend(
@@ -188,16 +187,16 @@ class EnsembleFitter:
         split: Split,
         folds: list[ValidationRows],
         data_by_fold: list[BinnedRows],
-        kernel_fit: CrossValidated,
+        smooth_fits: list[CrossValidated],
         schedule: Schedule,
     ) -> dict[Member, list[BoostingRun]]:
-        """Return a run in each fold, for each member that was not hopeless in the first."""
+        """Return a run in each fold, for each member that outlasts the race in the first."""
+        kernel_fit = smooth_fits[0]
         n_folds = len(split.folds)
         n_runs_with_grids = n_folds * sum(member.has_grids for member in schedule.members)
         is_out_of_time = self.budget.deadline(_BOOSTING_TIME_SHARE, "the trees and grids")
 
-        def run(task: tuple[Member, int]) -> BoostingRun:
-            member, fold = task
+        def start(member: Member, fold: int) -> Booster:
             self.report(f"trees and grids, fold {fold + 1} of {n_folds}")
             params = BoostingParams(
                 learning_rate=schedule.pace.learning_rate,
@@ -213,17 +212,20 @@ class EnsembleFitter:
             initial_scores = member.initial_scores(constant, kernel_fit.scores_by_fold[fold])
             # Members of other depths, and other folds, draw other rows and axes.
             seed = (self.seed + 97 * member.depth + fold) % 2**32
-            return boost(data, initial_scores, folds[fold], params, seed)
+            return Booster(data, initial_scores, folds[fold], params, seed)
 
-        first_runs = map_in_threads(run, [(member, 0) for member in schedule.members])
-        max_loss = _HOPELESS_LOSS_RATIO * min(first.validation_loss for first in first_runs) + 1e-12
-        runs = {
-            member: [first]
-            for member, first in zip(schedule.members, first_runs, strict=True)
-            if first.validation_loss <= max_loss
-        }
+        first_fold = folds[0]
+        first_runs = race(
+            {member: start(member, 0) for member in schedule.members},
+            [fit.scores_by_fold[0][first_fold.positions] for fit in smooth_fits],
+            data_by_fold[0],
+            first_fold,
+            schedule.pace.learning_rate,
+        )
+        runs = {member: [first_run] for member, first_run in first_runs.items()}
         tasks = [(member, fold) for member in runs for fold in range(1, n_folds)]
-        for (member, _), later_run in zip(tasks, map_in_threads(run, tasks), strict=True):
+        later_runs = map_in_threads(lambda task: start(*task).advance(), tasks)
+        for (member, _), later_run in zip(tasks, later_runs, strict=True):
             runs[member].append(later_run)
         return runs
 

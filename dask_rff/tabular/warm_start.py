@@ -10,7 +10,6 @@ import numpy as np
 from dask_rff.engine.rows import Rows
 from dask_rff.fit.losses import Loss
 from dask_rff.fit.training_rows import ResponseEncoder
-from dask_rff.linear.glm.method import prepare_rows
 from dask_rff.numerics.targets import Targets
 from dask_rff.tabular.cells.update import PosteriorPrecision
 from dask_rff.tabular.rows import EncodedRows
@@ -50,6 +49,8 @@ class WarmStartState:
 
     def transform_rows(self, targets: Targets, rows: Rows) -> EncodedRows:
         """Return those encoded rows whose weight is above zero, with their targets transformed."""
+        from dask_rff.linear.glm.method import prepare_rows
+
         block = prepare_rows(replace(targets, classes=self.scaling.classes), self.loss, rows)
         Y, weights = self.scaling.encode(block)
         return EncodedRows(block.X, Y, weights / self.mean_weight, targets.labels)

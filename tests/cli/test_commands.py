@@ -205,9 +205,7 @@ def test_the_examples_in_the_help_parse(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     examples = re.findall(r"^  dask-rff (.*)", capsys.readouterr().out, re.MULTILINE)
-    assert {build_parser().parse_args(shlex.split(line)).run.__name__ for line in examples} == {
-        command
-    }
+    assert {build_parser().parse_args(shlex.split(line)).command for line in examples} == {command}
 
 
 COMMANDS = list(build_parser()._subparsers._group_actions[0].choices)

@@ -438,7 +438,7 @@ def show():
     ])
 
 show()
-import dask_rff
+from dask_rff import *
 show()
 """
 

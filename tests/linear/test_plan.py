@@ -3,7 +3,6 @@ import dask.array as da
 import pytest
 
 from dask_rff import DiffusionClassifier, DiffusionMap, RandomFourierFeatures, gram, plan
-from dask_rff.engine import memory
 from tests.support import CountingSource, regression, unknown_lengths
 
 X, Y = regression(500)
@@ -29,9 +28,11 @@ def test_fewer_threads_run_where_memory_is_short(monkeypatch):
     rows = da.zeros((10**6, 8), chunks=(10**4, 8))
     arguments = rows, rows[:, 0], RandomFourierFeatures(4096)
     with dask.config.set(num_workers=16):
-        monkeypatch.setattr(memory, "MEMORY_LIMIT", 10**12)
+        monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 10**12)
         roomy = plan(*arguments)
-        monkeypatch.setattr(memory, "MEMORY_LIMIT", roomy.peak_memory - roomy.worker_memory // 2)
+        monkeypatch.setattr(
+            "distributed.system.MEMORY_LIMIT", roomy.peak_memory - roomy.worker_memory // 2
+        )
         tight = plan(*arguments)
     assert 1 < tight.n_threads < roomy.n_threads == 16
     assert tight.n_tasks == roomy.n_tasks

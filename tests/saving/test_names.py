@@ -5,8 +5,14 @@ import inspect
 
 import pytest
 
-import dask_rff  # noqa: F401  (declares the kinds)
+import dask_rff
+from dask_rff.saving.checks.base import import_all_checks
 from dask_rff.utils.saved import CLASSES, saved_fields
+
+# Classes are declared as they are imported.
+import_all_checks()
+for name in dask_rff.__all__:
+    getattr(dask_rff, name)
 
 SCHEMA = "n_features_in_ feature_names_in_ sklearn_output_config reading"
 MAP = f"{SCHEMA} map current"

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 import dask_rff as rff
 from dask_rff.numerics.microaggregation import central_mean, point_between, quantile_knots
 from dask_rff.tabular.cells.axes import Axes, ColumnRoles
-from dask_rff.tabular.columns.codes import hash_codes
+from dask_rff.tabular.columns.coders import hash_codes
 from tests.saving.samples import RELEASED
 from tests.saving.stores import Store
 

@@ -21,14 +21,15 @@ from tests.support import CountingSource, regression, resuming
 X, Y = regression(4000)
 SMALL = KernelRidge(RandomFourierFeatures(8)).fit(X, Y)
 PRELUDE = """
-import threading
+import os, threading
 import dask.array as da, numpy as np, zarr
 from dask_rff import *
 from tests.support import regression
 X, Y = regression(4000)
 
 def hang(*_):
-    print("ready", flush=True)
+    # One write, since several threads may hang at once.
+    os.write(1, b"ready\\n")
     threading.Event().wait()
 
 def hanging_after(n_chunks):
@@ -52,7 +53,9 @@ def child(*arguments, **options):
 
 def kill_when_ready(code):
     with child("-c", PRELUDE + textwrap.dedent(code)) as process:
-        assert process.stdout.readline() == "ready\n", process.stderr.read()
+        line = process.stdout.readline()
+        process.kill()
+        assert line == "ready\n", process.stderr.read()
 
 
 def test_a_killed_fit_resumes_to_the_same_bits(tmp_path):

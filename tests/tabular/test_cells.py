@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeRegressor
 
 from dask_rff.tabular.cells import lookup
-from dask_rff.tabular.cells.axes import Axes, ColumnRoles
+from dask_rff.tabular.cells.axes import Axes, Axis, ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
 from dask_rff.tabular.cells.grid_search import GridSearch
 from dask_rff.tabular.cells.trees import grow_tree
@@ -41,6 +41,38 @@ def test_gathering_and_scattering(n_rows, n_partitions, width):
     assert_close(sums, expected)
 
 
+@given(st.integers(0, 40), st.integers(1, 600))
+def test_bins_are_those_of_searchsorted(n_knots, n_rows):
+    rng = np.random.default_rng(n_knots)
+    knots = np.sort(rng.choice(60, n_knots + 1, replace=False)).astype(float)
+    bins = rng.integers(0, BINS, n_knots + 2)
+    X = rng.integers(-1, 62, (n_rows, 3)).astype(float)
+    ranked = Axis(2, "ranked", tuple(knots[1:]), tuple(bins[1:]))
+    ordered = Axis(0, "ordered", tuple(knots), tuple(bins))
+    expected = [
+        bins[1:][np.searchsorted(knots[1:], X[:, 2])],
+        bins[pd.Index(knots).get_indexer(X[:, 0])],
+        X[:, 1],
+    ]
+    np.testing.assert_array_equal(Axes((ranked, ordered, Axis(1, "exact")), 3)(X), expected)
+
+
+@pytest.mark.parametrize("n_rows", [1, 7, 8, 21])
+@pytest.mark.parametrize("n_trees", [1, 31, 32, 45])
+def test_interleaved_descents_reach_the_leaves_of_single_ones(n_rows, n_trees):
+    rng = np.random.default_rng(0)
+    binned = rng.integers(0, BINS, (5, n_rows), np.int32)
+    trees = rng.integers(0, [5, BINS], (n_trees, 8, 2), np.int32)
+    expected = np.empty((n_trees, n_rows))
+    for tree, row in np.ndindex(expected.shape):
+        node = 1
+        while node < 8:
+            axis, last_left = trees[tree, node]
+            node = 2 * node + (binned[axis, row] > last_left)
+        expected[tree, row] = 100 + 8 * tree + node - 8
+    np.testing.assert_array_equal(lookup.find_leaves(binned, trees, 100), expected)
+
+
 def table(n_rows=4000):
     rng = np.random.default_rng(0)
     X = rng.integers(0, 6, (n_rows, 3)).astype(float)
@@ -50,10 +82,13 @@ def table(n_rows=4000):
     return X, y - y.mean(), axes, np.array([[0, n_rows]])
 
 
-def test_a_tree_splits_where_scikit_learn_s_does():
+@pytest.mark.parametrize("tried", [[0, 1, 2], [2, 2, 1, 0], [2, 2, 2, 1, 0]])
+def test_a_tree_splits_where_scikit_learn_s_does(tried):
     X, y, axes, blocks = table()
-    tried_axes = np.tile(np.arange(3), (2, 1))
-    tree = grow_tree(axes(X), tried_axes, -y, np.ones_like(y), blocks, np.random.RandomState(0))
+    tried_axes = np.tile(tried, (2, 1))
+    tree = grow_tree(
+        axes(X), tried_axes, np.c_[-y, np.ones_like(y)], blocks, np.random.RandomState(0)
+    )
     expected = DecisionTreeRegressor(max_depth=2).fit(X, y).apply(X)
     np.testing.assert_array_equal(pd.factorize(tree.leaf_of_row)[0], pd.factorize(expected)[0])
     [leaves] = lookup.find_leaves(axes(X), tree.splits[None])

@@ -12,30 +12,30 @@ chunks are never served for a rewritten store, and every array derived from a st
 A *span* is the consecutive rows that one task processes.
 """
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from uuid import uuid4
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
-from dask._task_spec import convert_legacy_graph
-from dask.core import flatten, toposort
-from dask.task_spec import Alias, DataNode, Task, TaskRef
-from dask.tokenize import tokenize
-from dask.typing import Key
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.rows import Rows
-from dask_rff.inputs.frames import FrameArray
+from dask_rff.inputs.frames import is_frame_array
 from dask_rff.inputs.opening import Source, is_lazy
 from dask_rff.inputs.raw import RawRows, as_text
 from dask_rff.storage.location import Location
 from dask_rff.storage.reading import location_of, locations_read_by
 from dask_rff.utils.arrays import Matrix, on_host, row_slices
+
+if TYPE_CHECKING:
+    from dask.typing import Key
 
 # The functions of these modules and their submodules depend on their arguments alone.
 _PURE_MODULES = (
@@ -109,7 +109,10 @@ class _GraphDescriber:
 
     def describe_array(self, source: Source) -> object:
         """Return the token of each chunk of a Dask array."""
-        if isinstance(source, FrameArray):
+        from dask._task_spec import convert_legacy_graph
+        from dask.core import flatten, toposort
+
+        if is_frame_array(source):
             # A dataframe's tasks differ from process to process, so it never counts as the same.
             return _unique_token()
         graph = convert_legacy_graph(dict(source.dask))
@@ -120,6 +123,8 @@ class _GraphDescriber:
 
     def _describe(self, value: object) -> object:
         """Return a task, or one of its arguments, as nested literals and tokens."""
+        from dask.task_spec import Alias, DataNode, Task, TaskRef
+
         if isinstance(value, _LITERAL_TYPES):
             return value
         if isinstance(value, Alias):
@@ -153,6 +158,8 @@ class _GraphDescriber:
 
     def _tokenize_object(self, value: object) -> str:
         """Return the token of a store, a function or any other object, and note if it is impure."""
+        from dask.tokenize import tokenize
+
         location = location_of(value)
         if location is not None:
             return _tokenize_store(location)
@@ -186,6 +193,8 @@ def _is_pure(value: object) -> bool:
 
 
 def _hash_description(description: object) -> str:
+    from dask.tokenize import tokenize
+
     return tokenize(repr(description))
 
 
@@ -206,7 +215,7 @@ def input_fingerprint(original: Source, source: Source, end_rows: Matrix) -> lis
         return [shape, dtype, digest(source)]
 
     file_digests = sorted(digest(repr(store.versions())) for store in locations_read_by(source))
-    if isinstance(original, FrameArray):
+    if is_frame_array(original):
         # Dask keeps a checksum of Parquet files. A dataframe's own token cannot be used, as it
         # differs from process to process.
         expressions = original.frame.expr.walk()

@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from dask.task_spec import List, Task
 
 from dask_rff.engine.checkpoints.folder import PartFolder, PartRange, UnusablePart
 from dask_rff.engine.checkpoints.provenance import (
@@ -217,6 +216,8 @@ def _has_same_rows(
 
 def _recompute_digests(plan: Pass[Result], parts: list[PartRange]) -> list[int]:
     """Read the rows of these parts, and return each part's digest. No features are computed."""
+    from dask.task_spec import List, Task
+
     dataset = _dataset_of(plan)
     graph, leaves, steps = dataset.span_tasks(_digest_function(dataset), plan.size, "check")
     needed_leaves = [leaves[index] for index in _span_indices(parts)]

@@ -16,12 +16,9 @@ from dask_rff.features.routes.blas import BlasRoute
 from dask_rff.features.routes.fourier_sums.route import choose_fourier_sums
 from dask_rff.features.routes.pytorch.route import TorchRoute
 from dask_rff.features.transformer import Features
-from dask_rff.numerics.precision import ROUNDINGS
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Precision
-
-METHODS = ("auto", "blas", "nufft")
-PRECISIONS = ("auto", *ROUNDINGS)
+from dask_rff.utils.choices import METHODS, PRECISIONS
 
 
 @dataclass(frozen=True)

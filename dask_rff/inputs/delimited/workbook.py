@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING
 from dask_rff.inputs.delimited.content import TextSource
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook

@@ -10,8 +10,11 @@ There are three keys, each of which merges more values than the one before:
 Classifiers use them to warn of labels that seem to be the same.
 """
 
+import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,6 +23,11 @@ from dask_rff.inputs.raw import TEXT, as_text
 
 # Categories that are all this short, such as genotypes, may well depend on case. A heuristic.
 _MAX_CODE_LENGTH = 2
+# What no rule below changes but for case and spaces: a count without leading zeros, or words with a
+# letter that no number or timestamp has.
+_PLAIN_TEXT = re.compile(
+    r"0|[1-9]\d{0,17}|(?=.*[a-df-su-z])\w+([ /-]\w+)*", re.ASCII | re.IGNORECASE
+)
 
 
 def normalize(texts: pa.Array) -> pa.Array:
@@ -64,6 +72,28 @@ def loose_keys(texts: pa.Array) -> pa.Array:
     # Booleans that have become integers.
     keys = pc.replace_substring_regex(keys, "^true$", "1")
     return pc.replace_substring_regex(keys, "^false$", "0")
+
+
+class CategoryKeys(NamedTuple):
+    """What `normalize` and `loose_keys` give for one value."""
+
+    name: str
+    loose_key: str
+
+
+def plain_keys(value: object) -> CategoryKeys | None:
+    """Return the keys of a boolean, a count or simple words, and None for any other value.
+
+    Arrow compiles each regular expression on every call, which takes milliseconds for one value.
+    """
+    if isinstance(value, bool | np.bool_):
+        return CategoryKeys("true", "1") if value else CategoryKeys("false", "0")
+    text = str(value) if isinstance(value, int | np.integer) else value
+    if not (isinstance(text, str) and _PLAIN_TEXT.fullmatch(text)):
+        return None
+    key = text.lower().replace(" ", "")
+    is_special = key in ("true", "false") or text.lower() in MISSING_MARKERS
+    return None if is_special else CategoryKeys(text, key)
 
 
 def is_missing_marker(texts: pa.Array) -> pa.Array:

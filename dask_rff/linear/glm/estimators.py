@@ -22,9 +22,6 @@ from dask_rff.fit.estimator import Classifier, Model, Regressor, squeeze_single_
 from dask_rff.fit.job import Job
 from dask_rff.fit.losses import LogLoss, Loss, Tweedie, loss_from_name
 from dask_rff.fit.pipeline import Fitted, Method
-from dask_rff.linear.glm.method import choose_method
-from dask_rff.linear.glm.objective import GLMProblem
-from dask_rff.linear.ridge.solver import TYPICAL_PENALTY
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Data
 from dask_rff.utils.saved import saved_as
@@ -46,6 +43,10 @@ class GLMModel(Model):
         """Validate the parameters that describe the loss, and return it."""
 
     def _method(self, job: Job) -> tuple[Job, Method[Any, Fitted]]:
+        from dask_rff.linear.glm.method import choose_method
+        from dask_rff.linear.glm.objective import GLMProblem
+        from dask_rff.linear.ridge.solver import TYPICAL_PENALTY
+
         # None stands for "auto".
         alpha = arguments.number_or_auto("alpha", self.alpha)
         problem = GLMProblem(

@@ -181,6 +181,11 @@ class Code:
             vector += Value(self._builder, self._shuffle(vector.raw, vector.raw, partners))
         return vector
 
+    def swap_pairs(self, vector: Value) -> Value:
+        """Return the vector with lanes 0 and 1 exchanged, and 2 and 3, and so on."""
+        partners = [lane ^ 1 for lane in range(vector.raw.type.count)]
+        return Value(self._builder, self._shuffle(vector.raw, vector.raw, partners))
+
     def prefetch(self, pointer: Pointer, n_elements: int | None = None) -> None:
         """Start to bring a vector, or `n_elements`, into the cache. Any address is safe."""
         element_bytes = 8 if pointer.element_type in (FLOAT64, INT64) else 4

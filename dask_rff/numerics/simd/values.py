@@ -240,6 +240,11 @@ class Value(Traced):
         self.require("to_int32", "float")
         return self._wrap(self.builder.fptosi(self.raw, self._with_element(INT32)))
 
+    def to_int64(self) -> Value:
+        """Convert floats by rounding towards zero. They must lie in the range of int64."""
+        self.require("to_int64", "float")
+        return self._wrap(self.builder.fptosi(self.raw, self._with_element(INT64)))
+
     def _wrap(self, raw: ir.Value) -> Value:
         return Value(self.builder, raw)
 

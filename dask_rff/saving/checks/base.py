@@ -16,6 +16,7 @@ import typing
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -30,6 +31,15 @@ ExpectedShape: TypeAlias = tuple[int | None, ...]
 
 _LAYOUT_CHECKS: dict[type, list[Check]] = defaultdict(list)
 _ENTRY_CHECKS: dict[type, list[Check]] = defaultdict(list)
+# For each package whose classes only some models hold, the module with their checks.
+_FAMILY_CHECKS = {
+    "diffusion": "diffusion",
+    "factors": "factors",
+    "linear.gram": "linear",
+    "linear.ridge": "linear",
+    "linear.search": "linear",
+    "tabular": "tabular",
+}
 # How messages name sets of NumPy's type codes (`dtype.kind`).
 _KIND_NAMES = {"f": "floats", "iu": "integers", "b": "booleans"}
 # Integers beyond int64 would overflow on their way into NumPy, except that seeds are uint64.
@@ -74,9 +84,25 @@ def check_entries(obj: object) -> None:
 
 def _run_checks(registry: dict[type, list[Check]], obj: object) -> None:
     """Run the checks of the object's classes. Those of base classes come first."""
-    for cls in reversed(type(obj).__mro__):
+    concrete_class: type = type(obj)
+    _import_family_checks(concrete_class)
+    for cls in reversed(concrete_class.__mro__):
         for check in registry.get(cls, ()):
             check(obj)
+
+
+def import_all_checks() -> None:
+    for module in _FAMILY_CHECKS.values():
+        import_module(f"dask_rff.saving.checks.{module}")
+
+
+@cache
+def _import_family_checks(cls: type) -> None:
+    """Register the checks of each family of models that this class or one of its bases is in."""
+    for base in cls.__mro__:
+        for package, module in _FAMILY_CHECKS.items():
+            if base.__module__.startswith(f"dask_rff.{package}."):
+                import_module(f"dask_rff.saving.checks.{module}")
 
 
 @cache
@@ -142,7 +168,8 @@ def require_positive(name: str, value: float) -> None:
 
 def require_positions(name: str, positions: Sequence[int], length: int) -> None:
     """Require valid, non-negative indices into a sequence of this length."""
-    require(all(0 <= position < length for position in positions), f"{name} is out of range")
+    is_in_range = len(positions) == 0 or (min(positions) >= 0 and max(positions) < length)
+    require(is_in_range, f"{name} is out of range")
 
 
 # Checking values against type annotations.
@@ -199,4 +226,7 @@ def _all_have_type(values: Collection[object], annotation: object) -> bool:
     # A shortcut. A wide table's encoder has millions of floats, and a call for each takes seconds.
     if annotation in (float, str) and set(map(type, values)) <= {annotation}:
         return True
+    if annotation is int and set(map(type, values)) == {int}:
+        integers = typing.cast(Collection[int], values)
+        return min(integers) >= _MIN_INTEGER and max(integers) <= _MAX_INTEGER
     return all(has_type(value, annotation) for value in values)

@@ -27,7 +27,6 @@ from dask_rff.saving.checks.base import (
     require_positions,
     require_positive,
 )
-from dask_rff.tabular.columns.codes import CodedEncoding, possible_parts
 
 
 @layout_check(ColumnFormat)
@@ -132,13 +131,3 @@ def _check_encoding(encoding: Encoding) -> None:
             n_salts = n_features + len(means.input_positions)
             require(len(means.salts) == n_salts, "the hash salts do not match the columns")
     require(n_features > 0, "an encoding gives no features")
-
-
-@layout_check(CodedEncoding)
-def _check_coded_encoding(encoding: CodedEncoding) -> None:
-    """Each code is a distinct (input column, part) that suits the column."""
-    positions = [position for position, _ in encoding.codes]
-    require_positions("a coded column", positions, len(encoding.columns))
-    for position, part in encoding.codes:
-        require(part in possible_parts(encoding.columns[position]), f"a column has no {part!r}")
-    require(len(set(encoding.codes)) == len(encoding.codes), "a code is listed twice")

@@ -4,14 +4,10 @@ A feature map is a fitted function from a row to its features z. Each check is r
 class (see `base.py`), and raises ValueError unless the shapes of an object's arrays agree.
 """
 
-import math
-
-from dask_rff.diffusion.geometry import DiffusionSettings, Geometry
 from dask_rff.features.base import FeatureMap, IdentityMap
 from dask_rff.features.fourier import FourierMap
 from dask_rff.features.landmarks import LandmarkKernel
 from dask_rff.features.nystrom import NystromMap
-from dask_rff.features.spectra import KERNELS
 from dask_rff.numerics.moments import Moments
 from dask_rff.numerics.packed import packed_size
 from dask_rff.numerics.targets import Classes, Targets, check_classes
@@ -23,6 +19,7 @@ from dask_rff.saving.checks.base import (
     require_per_output,
     require_positive,
 )
+from dask_rff.utils.choices import KERNELS
 
 
 def require_input_width(feature_map: FeatureMap, n_inputs: int) -> None:
@@ -80,28 +77,6 @@ def _check_nystrom_map(feature_map: NystromMap) -> None:
     require(
         1 <= feature_map.n_components <= n_landmarks, "a map has the wrong number of components"
     )
-
-
-@layout_check(DiffusionSettings)
-def _check_diffusion_settings(settings: DiffusionSettings) -> None:
-    require_positive("n_components", settings.n_components)
-    require_positive("eps", settings.eps)
-    require(0 <= settings.presence < math.inf, "presence is out of range")
-
-
-@layout_check(Geometry)
-def _check_geometry(geometry: Geometry) -> None:
-    """Require consistent numbers of landmarks, input columns and eigenvectors."""
-    n_landmarks, n_inputs = require_array("the landmarks", geometry.landmarks, (None, None))
-    require(n_landmarks > 0 and n_inputs > 0, "a diffusion map has no landmarks")
-    require_array(
-        "the landmarks' presence", geometry.is_detected, (n_landmarks, n_inputs), kinds="b"
-    )
-    [n_eigenvalues] = require_array("the eigenvalues", geometry.eigenvalues, (None,))
-    require_array("the eigenvectors", geometry.modes, (n_landmarks, n_eigenvalues))
-    require_optional_array("the features in use", geometry.feature_mask, (n_inputs,), kinds="b")
-    require_optional_array("the mean reads", geometry.target_reads, (n_inputs,))
-    require_positive("gamma", geometry.gamma)
 
 
 @layout_check(Targets)

@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from dask_rff.numerics.microaggregation import point_between
+from dask_rff.numerics.simd.compiler import run
+from dask_rff.tabular.cells import binning
 from dask_rff.tabular.cells.compiled import BINS
 from dask_rff.utils.arrays import Array
 from dask_rff.utils.caching import cached_property
@@ -117,22 +119,31 @@ class Axes:
 
     def __call__(self, X: Array) -> Array:
         """Return the bins of encoded rows (n×p) as int32, transposed: axes × n."""
-        binned = np.empty((len(self.axes), len(X)), np.int32)
-        for axis, (knots, bins), out in zip(self.axes, self._arrays, binned, strict=True):
-            values = np.ascontiguousarray(X[:, axis.column])
-            if axis.kind == "exact":
-                out[:] = values
-                continue
-            positions = knots.searchsorted(values)
-            if axis.kind == "ordered":
-                is_unknown = knots.take(positions, mode="clip") != values
-                positions[is_unknown] = -1
-            out[:] = bins[positions]
+        layout, knots, bins = self._tables
+        n_rows, width = X.shape
+        if width <= self._last_column:
+            raise ValueError(f"The axes need over {self._last_column} columns, but X has {width}.")
+        binned = np.empty((len(self.axes), n_rows), np.int32)
+        X = np.asarray(X, np.float64)
+        run(binning.find_bins, (), binned, X, n_rows, width, layout, len(layout), knots, bins)
         return binned
 
     @cached_property
-    def _arrays(self) -> list[tuple[Array, Array]]:
-        return [(np.array(axis.knots), np.array(axis.bins, np.int32)) for axis in self.axes]
+    def _last_column(self) -> int:
+        return max((axis.column for axis in self.axes), default=-1)
+
+    @cached_property
+    def _tables(self) -> tuple[Array, Array, Array]:
+        """The `layout`, `knots` and `bins` of `binning.find_bins`."""
+        layout = []
+        knots: list[float] = []
+        bins: list[int] = []
+        for axis in self.axes:
+            kind = binning.AXIS_KINDS.index(axis.kind)
+            layout.append((axis.column, kind, len(knots), len(axis.knots)))
+            knots += [*axis.knots, np.inf]
+            bins += axis.bins or [0]
+        return np.array(layout, np.int64), np.array(knots), np.array(bins, np.int32)
 
 
 def _ranked_axis(column: int, values: Array) -> Axis:

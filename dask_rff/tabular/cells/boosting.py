@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_rff.fit.losses import Loss
+from dask_rff.numerics.simd.compiler import run
+from dask_rff.tabular.cells import compiled
 from dask_rff.tabular.cells.axes import Axes
 from dask_rff.tabular.cells.grid_search import GridSearch, ScoredGrid
 from dask_rff.tabular.cells.lookup import Grid, add_cell_values
@@ -55,9 +57,10 @@ class BinnedRows:
         """Return n×2×P: each row's weighted gradients, and then its weighted Hessians."""
         self.check_interrupt()
         gradients, hessians = self.loss.newton_derivatives(self.Y, scores)
-        derivatives = np.empty((len(scores), 2, scores.shape[1]))
-        np.multiply(gradients, self.weights[:, None], out=derivatives[:, 0])
-        np.multiply(hessians, self.weights[:, None], out=derivatives[:, 1])
+        n_rows, n_outputs = scores.shape
+        derivatives = np.empty((n_rows, 2, n_outputs))
+        inputs = gradients, hessians, self.weights
+        run(compiled.weigh_derivatives, (n_outputs,), derivatives, *inputs, n_rows)
         return derivatives
 
     def clip_steps(self, steps: Array) -> Array:
@@ -131,38 +134,64 @@ class BoostingRun:
     validation_scores: list[Array]
 
 
-def boost(
-    data: BinnedRows,
-    initial_scores: Array,
-    validation: ValidationRows,
-    params: BoostingParams,
-    seed: int,
-) -> BoostingRun:
-    """Boost from these scores (n×P), on the blocks that are not held out for validation."""
-    rng = np.random.RandomState(seed)
-    scores = initial_scores.copy()
-    training_blocks = np.delete(data.blocks, validation.blocks, axis=0)
-    steps = boosting_steps(data, scores, training_blocks, params, rng)
-    Y = data.Y[validation.positions]
-    is_second = validation.is_second_half
-    weights = data.weights[validation.positions]
-    weights_by_chooser = np.array([weights, weights * ~is_second, weights * is_second])
+class Booster:
+    """A run of boosting from some scores (n×P), on the blocks that are not held out.
 
-    rounds: list[Round] = []
-    best_round = 0
-    best_scores = [scores[validation.positions]] * len(weights_by_chooser)
-    best_losses = weights_by_chooser @ data.loss.value(Y, best_scores[0]).sum(axis=1)
-    while len(rounds) < _last_round(best_round, params) and not params.is_out_of_time():
-        rounds.append(next(steps).structure)
-        validation_scores = scores[validation.positions]
-        losses = weights_by_chooser @ data.loss.value(Y, validation_scores).sum(axis=1)
-        has_gained = losses < best_losses * (1 - _MIN_RELATIVE_GAIN)
+    It can be paused, so that the members of an ensemble can be compared as they go.
+    """
+
+    def __init__(
+        self,
+        data: BinnedRows,
+        initial_scores: Array,
+        validation: ValidationRows,
+        params: BoostingParams,
+        seed: int,
+    ) -> None:
+        self._loss = data.loss
+        self._params = params
+        self._scores = initial_scores.copy()
+        training_blocks = np.delete(data.blocks, validation.blocks, axis=0)
+        rng = np.random.RandomState(seed)
+        self._steps = boosting_steps(data, self._scores, training_blocks, params, rng)
+
+        self._positions = validation.positions
+        self._Y = data.Y[validation.positions]
+        is_second = validation.is_second_half
+        weights = data.weights[validation.positions]
+        self._weights_by_chooser = np.array([weights, weights * ~is_second, weights * is_second])
+
+        self._rounds: list[Round] = []
+        self._best_round = 0
+        self._best_scores = [self._scores[self._positions]] * len(self._weights_by_chooser)
+        self._best_losses = self._validation_losses(self._best_scores[0])
+
+    @property
+    def is_finished(self) -> bool:
+        last_round = _last_round(self._best_round, self._params)
+        return len(self._rounds) >= last_round or self._params.is_out_of_time()
+
+    def advance(self, until_round: float = math.inf) -> BoostingRun:
+        """Boost until this round or until early stopping, and return the run as it then stands."""
+        while len(self._rounds) < until_round and not self.is_finished:
+            self._add_round()
+        mean_loss = self._best_losses[0] / self._weights_by_chooser[0].sum()
+        best_rounds = self._rounds[: self._best_round]
+        return BoostingRun(best_rounds, self._params, mean_loss, list(self._best_scores))
+
+    def _add_round(self) -> None:
+        self._rounds.append(next(self._steps).structure)
+        validation_scores = self._scores.take(self._positions, axis=0)
+        losses = self._validation_losses(validation_scores)
+        has_gained = losses < self._best_losses * (1 - _MIN_RELATIVE_GAIN)
         for chooser in np.flatnonzero(has_gained):
-            best_scores[chooser] = validation_scores
-            best_losses[chooser] = losses[chooser]
+            self._best_scores[chooser] = validation_scores
+            self._best_losses[chooser] = losses[chooser]
         if has_gained[0]:
-            best_round = len(rounds)
-    return BoostingRun(rounds[:best_round], params, best_losses[0] / weights.sum(), best_scores)
+            self._best_round = len(self._rounds)
+
+    def _validation_losses(self, validation_scores: Array) -> Array:
+        return self._weights_by_chooser @ self._loss.value(self._Y, validation_scores).sum(axis=1)
 
 
 def boosting_steps(
@@ -201,10 +230,8 @@ def _add_round(
     derivatives = data.derivatives(scores)
     # One output chooses the splits, and all of them get values in the leaves.
     output = _draw_output(derivatives[:, 1], rng)
-    gradients = derivatives[:, 0, output].copy()
-    hessians = derivatives[:, 1, output].copy()
     tried_axes = axis_sampler.draw(params.depth)
-    tree = grow_tree(data.binned, tried_axes, gradients, hessians, blocks, rng)
+    tree = grow_tree(data.binned, tried_axes, derivatives[:, :, output], blocks, rng)
     axis_sampler.record(tree)
     newton_steps = leaf_values(derivatives, tree.leaf_of_row, blocks, len(tree.splits))
     values = params.learning_rate * data.clip_steps(newton_steps)
@@ -214,17 +241,20 @@ def _add_round(
         return step
 
     # The gradients follow the tree's step to first order, which saves computing them again.
-    gradients += hessians * values[:, output][tree.leaf_of_row]
+    hessians = derivatives[:, 1, output].copy()
+    gradients = derivatives[:, 0, output] + hessians * values[:, output].take(tree.leaf_of_row)
     winner = grid_search.best_grid(gradients, hessians, blocks, tree.top_axes)
     if winner is None:
         return step
     values = params.grid_learning_rate * data.clip_steps(winner.sums.newton_steps(winner.penalty))
-    scores[:, output] += values[winner.cell_of_row]
+    scores[:, output] += values.take(winner.cell_of_row)
     return step._replace(winner=winner, cell_values=values)
 
 
 def _draw_output(hessians: Array, rng: np.random.RandomState) -> int:
     """Draw an output in proportion to the root of its total Hessian, so rare classes get turns."""
+    if hessians.shape[1] == 1:
+        return 0
     totals = hessians[every_nth(len(hessians), _ROWS_TO_DRAW_OUTPUT)].sum(axis=0)
     odds = np.sqrt(totals) + 1e-12
     return int(np.searchsorted(odds.cumsum(), rng.random_sample() * odds.sum()))

@@ -1,4 +1,4 @@
-"""Compiled loops that grow trees, find each row's cell in trees and grids, and sum over cells.
+"""Compiled loops that find each row's cell in trees and grids, and sum over cells.
 
 They are written in the kernel language of docs/kernels.md. No index is checked, so only the
 modules of this package call them, with arrays of the shapes given here.
@@ -15,7 +15,7 @@ modules of this package call them, with arrays of the shapes given here.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import product
 
 from dask_rff.numerics.simd.code import Code
 from dask_rff.numerics.simd.values import Pointer, Value
@@ -23,9 +23,6 @@ from dask_rff.numerics.simd.values import Pointer, Value
 # The resolution of a ranked axis, in bits and in bins. A heuristic.
 BITS = 10
 BINS = 2**BITS
-# One sweep over the rows fills the histograms of this many axes. Rows with equal values wait for
-# each other's sums, and the other axes fill that time.
-AXES_PER_SWEEP = 4
 # The multiplier of Fibonacci hashing: 2⁶⁴ over the golden ratio, as a signed integer.
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 # The integers in one term of a grid.
@@ -37,159 +34,46 @@ _N_CELL_SUMS = 4
 
 
 @contextmanager
-def _loop_over_ranges(code: Code, ranges: Pointer, n_ranges: Value) -> Iterator[Value]:
+def loop_over_ranges(code: Code, ranges: Pointer, n_ranges: Value) -> Iterator[Value]:
     with code.loop(0, n_ranges) as i, code.loop(ranges[i * 2], ranges[i * 2 + 1]) as row:
         yield row
+
+
+def weigh_derivatives(
+    code: Code,
+    n_outputs: int,
+    derivatives: Pointer,
+    gradients: Pointer,
+    hessians: Pointer,
+    weights: Pointer,
+    n_rows: Value,
+) -> None:
+    """Write each row's gradients and then its Hessians, times its weight, to n_rows×2×n_outputs."""
+    with code.loop(0, n_rows) as row:
+        weight = weights[row]
+        first = row * n_outputs
+        for output in range(n_outputs):
+            derivatives[first * 2 + output] = weight * gradients[first + output]
+            derivatives[first * 2 + n_outputs + output] = weight * hessians[first + output]
 
 
 # Trees.
 
 
-class _Candidate(NamedTuple):
-    """An axis that one level of a tree tries."""
-
-    axis: Value
-    shift: Value
-    # Where the histogram of node 0 would be, so that a node's number can index the histograms.
-    by_node: Pointer
-
-
-def grow(
-    code: Code,
-    derivatives: Pointer,
-    axes: Pointer,
-    n_rows: Value,
-    ranges: Pointer,
-    n_ranges: Value,
-    depth: Value,
-    candidate_axes: Pointer,
-    n_candidates: Value,
-    shifts: Pointer,
-    dropped_bits: Pointer,
-    limits: Pointer,
-    histograms: Pointer,
-    gains: Pointer,
-    splits: Pointer,
-    nodes: Pointer,
-) -> None:
-    """Grow one tree of gradient boosting, level by level, from histograms of the rows in `ranges`.
-
-    `derivatives` is n_rows×2: each row's gradient and Hessian.
-    Each level tries its row of `candidate_axes` (depth×n_candidates). The bins of an axis are first
-    coarsened: they move up by a fraction `shifts` / `BINS` of a coarse bin, and lose the level's
-    `dropped_bits`. `limits` is as in `_best_split`, and `histograms` is workspace.
-
-    A node's entries of `gains` and `splits` are replaced wherever a split gains more, so the caller
-    initialises both. `nodes` receives the leaf of every row, whether or not it is in `ranges`.
-    """
-    # A vector holds a gradient and a Hessian.
-    code.lanes = 2
-    with code.loop(0, n_rows) as row:
-        nodes[row] = 1
-    with code.loop(0, depth) as level:
-        # The level's nodes are n_nodes to 2 n_nodes - 1.
-        n_nodes = 1 << level
-        n_dropped = dropped_bits[level]
-        # The shift can move a row into one more coarse bin.
-        n_bins = code.integer(BINS).unsigned_shift(n_dropped) + 1
-        # An axis's histograms are n_nodes×n_bins×2, with sums of gradients and of Hessians.
-        size = n_nodes * n_bins * 2
-
-        def try_candidates(first: Value, count: int) -> None:
-            tried = [
-                _Candidate(
-                    axis=candidate_axes[first + i],
-                    shift=shifts[first + i].unsigned_shift(BITS - n_dropped),
-                    by_node=histograms + (size * i - size),
-                )
-                for i in range(count)
-            ]
-            with code.loop(0, size * count, 2) as entry:
-                code.store(histograms + entry, code.zeros(histograms))
-            columns = [axes + candidate.axis * n_rows for candidate in tried]
-            with _loop_over_ranges(code, ranges, n_ranges) as row:
-                first_bin = nodes[row] * n_bins
-                pair = code.load(derivatives + row * 2)
-                for (_, shift, by_node), bins in zip(tried, columns, strict=True):
-                    coarse_bin = (bins[row] + shift).unsigned_shift(n_dropped)
-                    sums = by_node + (first_bin + coarse_bin) * 2
-                    code.store(sums, code.load(sums) + pair)
-
-            for axis, shift, by_node in tried:
-                with code.loop(n_nodes, n_nodes * 2) as node:
-                    gain, last_left = _best_split(code, by_node + node * n_bins * 2, n_bins, limits)
-                    with code.when(gain > gains[node]):
-                        gains[node] = gain
-                        splits[node * 2] = axis
-                        # The last of the original bins that falls in the coarse bin `last_left`.
-                        splits[node * 2 + 1] = ((last_left + 1) << n_dropped) - shift - 1
-
-        start = level * n_candidates
-        middle = start + n_candidates // AXES_PER_SWEEP * AXES_PER_SWEEP
-        with code.loop(start, middle, AXES_PER_SWEEP) as candidate:
-            try_candidates(candidate, AXES_PER_SWEEP)
-        with code.loop(middle, start + n_candidates) as candidate:
-            try_candidates(candidate, 1)
-        _descend_one_level(code, axes, n_rows, splits, nodes)
-
-
-def _best_split(
-    code: Code, histogram: Pointer, n_bins: Value, limits: Pointer
-) -> tuple[Value, Value]:
-    """Return the largest gain of a split of one node's histogram, and the last bin to its left.
-
-    `limits` holds the L2 penalty λ, and the sum of Hessians that each child must exceed. For sums G
-    of gradients and H of Hessians, a node scores G² / (H + λ). The gain is the children's scores
-    minus the parent's, as in XGBoost (Chen and Guestrin 2016). It is at most 0 if no split is
-    allowed.
-    """
-    penalty = limits[0]
-    min_child_hessian = limits[1]
-    zero = code.real(0.0)
-
-    totals = [zero, zero]
-    with code.loop(0, n_bins, carried=totals) as b:
-        totals[0] += histogram[b * 2]
-        totals[1] += histogram[b * 2 + 1]
-    G, H = totals
-
-    is_too_small = min_child_hessian * 2.0 > H
-    n_bins_to_scan = is_too_small.select(code.integer(0), n_bins)
-    state = [zero, zero, zero, code.integer(0)]
-    with code.loop(0, n_bins_to_scan, carried=state) as b:
-        G_left, H_left, best_score, best_bin = state
-        G_left += histogram[b * 2]
-        H_left += histogram[b * 2 + 1]
-        G_right = G - G_left
-        H_right = H - H_left
-        # The children's scores are put over a common denominator, to save a division.
-        left_denominator = H_left + penalty
-        right_denominator = H_right + penalty
-        numerator = G_left * G_left * right_denominator + G_right * G_right * left_denominator
-        score = numerator / (left_denominator * right_denominator)
-        is_best = (
-            (score > best_score) & (H_left > min_child_hessian) & (H_right > min_child_hessian)
-        )
-        state[:] = [G_left, H_left, is_best.select(score, best_score), is_best.select(b, best_bin)]
-    _, _, best_score, best_bin = state
-    return best_score - G * G / (H + penalty), best_bin
-
-
-def _descend_one_level(
-    code: Code, axes: Pointer, n_rows: Value, splits: Pointer, nodes: Pointer
-) -> None:
-    """Move each row from its node to the child that the node's split sends it to."""
-    with code.loop(0, n_rows) as row:
-        # Twice a node's number is both its left child and the start of its row of `splits`.
-        left_child = nodes[row] * 2
-        last_left_bin = splits[left_child + 1]
-        axis = splits[left_child]
-        goes_right = axes[axis * n_rows + row] > last_left_bin
-        nodes[row] = left_child + goes_right.to_indicator()
+def child_node(node: Value, splits: Pointer, row_bins: Pointer, n_rows: Value) -> Value:
+    """Return the child to which a node's split sends the row whose first bin is at `row_bins`."""
+    # Twice a node's number is both its left child and the start of its row of `splits`.
+    left_child = node * 2
+    axis = splits[left_child]
+    last_left_bin = splits[left_child + 1]
+    goes_right = row_bins[axis * n_rows] > last_left_bin
+    return left_child + goes_right.to_indicator()
 
 
 def find_leaves(
     code: Code,
+    trees_at_once: int,
+    rows_at_once: int,
     cells: Pointer,
     axes: Pointer,
     n_rows: Value,
@@ -201,17 +85,26 @@ def find_leaves(
     """Write each row's leaf in each tree to `cells` (n_trees×n_rows).
 
     `splits` is n_trees×2^depth×2. The leaves of all trees are numbered in turn from `first_cell`.
+    Each step down a tree waits for the one before, so several descents are interleaved. There must
+    be at least `trees_at_once` trees and `rows_at_once` rows.
     """
-    with code.loop(0, n_trees) as tree:
-        nodes = cells + tree * n_rows
-        n_leaves = 1 << depth
-        with code.loop(0, n_rows) as row:
-            nodes[row] = 1
-        with code.loop(0, depth):
-            _descend_one_level(code, axes, n_rows, splits + tree * n_leaves * 2, nodes)
-        # A tree's first leaf is its node n_leaves.
-        with code.loop(0, n_rows) as row:
-            nodes[row] += first_cell + (tree - 1) * n_leaves
+    n_leaves = 1 << depth
+    with code.loop(0, n_trees, trees_at_once) as tree, code.loop(0, n_rows, rows_at_once) as row:
+        # The last group overlaps the one before it.
+        first_tree = tree.at_most(n_trees - trees_at_once)
+        first_row = row.at_most(n_rows - rows_at_once)
+        trees = [first_tree + i for i in range(trees_at_once)]
+        tree_splits = [splits + number * n_leaves * 2 for number in trees]
+        row_bins = axes + first_row
+        descents = list(product(range(trees_at_once), range(rows_at_once)))
+
+        nodes = [code.integer(1)] * len(descents)
+        with code.loop(0, depth, carried=nodes):
+            for k, (i, j) in enumerate(descents):
+                nodes[k] = child_node(nodes[k], tree_splits[i], row_bins + j, n_rows)
+        for node, (i, j) in zip(nodes, descents, strict=True):
+            # A tree's first leaf is its node n_leaves.
+            cells[trees[i] * n_rows + first_row + j] = node + first_cell + (trees[i] - 1) * n_leaves
 
 
 # Grids. Most of a grid's boxes are empty, so those that hold rows are kept in a hash table.
@@ -347,7 +240,7 @@ def scatter(
     """
     with (
         code.loop(0, n_partitions) as partition,
-        _loop_over_ranges(code, ranges, n_ranges) as row,
+        loop_over_ranges(code, ranges, n_ranges) as row,
     ):
         row_entries = entries + row * width
         cell_sums = sums + cells[partition * n_rows + row] * width
@@ -365,7 +258,7 @@ def tally(
     n_ranges: Value,
 ) -> None:
     """Add to `sums` (n_cells×4) each cell's gradients, Hessians, squared gradients and count."""
-    with _loop_over_ranges(code, ranges, n_ranges) as row:
+    with loop_over_ranges(code, ranges, n_ranges) as row:
         cell_sums = sums + cells[row] * _N_CELL_SUMS
         gradient = gradients[row]
         terms: list[Value | float] = [gradient, hessians[row], gradient * gradient, 1.0]

@@ -21,6 +21,11 @@ from dask_rff.utils.arrays import Array
 GridTerm: TypeAlias = tuple[int, int, int]
 Grid: TypeAlias = tuple[GridTerm, ...]
 
+# So many descents of trees fit in the processor's registers at once.
+_INTERLEAVED_ROWS = 8
+# A single row waits for each tree to arrive from memory, so it gains from descending more at once.
+_INTERLEAVED_TREES = 32
+
 
 def cell_keys(binned: Array, grid: Grid) -> Array:
     """Return a 64-bit hash of each row's cell in the grid (n)."""
@@ -101,7 +106,22 @@ def find_leaves(binned: Array, trees: Array, first_leaf: int = 0) -> Array:
     n_rows = binned.shape[1]
     depth = trees.shape[1].bit_length() - 1
     leaves = np.empty((len(trees), n_rows), np.int32)
-    run(compiled.find_leaves, (), leaves, binned, n_rows, trees, len(trees), depth, first_leaf)
+    interleaving = (1, 1)
+    if n_rows >= _INTERLEAVED_ROWS:
+        interleaving = (1, _INTERLEAVED_ROWS)
+    elif len(trees) >= _INTERLEAVED_TREES:
+        interleaving = (_INTERLEAVED_TREES, 1)
+    run(
+        compiled.find_leaves,
+        interleaving,
+        leaves,
+        binned,
+        n_rows,
+        trees,
+        len(trees),
+        depth,
+        first_leaf,
+    )
     return leaves
 
 

@@ -115,7 +115,7 @@ class RefittedCells:
                 continue
             # As in boosting, the gradients follow the tree's step to first order.
             hessians = derivatives[:, 1, grid_step.output].copy()
-            tree_step = values[:, grid_step.output][leaf_of_row]
+            tree_step = values[:, grid_step.output].take(leaf_of_row)
             gradients = derivatives[:, 0, grid_step.output] + hessians * tree_step
             rate = run.params.grid_learning_rate
             fitted = _refit_grid(data, grid_step, gradients, hessians, scores, rate, weight)
@@ -198,7 +198,7 @@ def _refit_grid(
     cell_of_row, keys = number_cells(cell_keys(data.binned, step.grid), n_rows)
     sums = CellSums.of(gradients, hessians, cell_of_row, len(keys), data.blocks)
     values = learning_rate * data.clip_steps(sums.newton_steps(step.penalty))
-    scores[:, step.output] += values[cell_of_row]
+    scores[:, step.output] += values.take(cell_of_row)
     weighted_step = step._replace(gain=weight * step.gain)
     return _FittedGrid.of(
         weighted_step, keys, sums, weight * values, weight * learning_rate, n_outputs

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_rff.numerics.simd.compiler import run
-from dask_rff.tabular.cells import compiled
+from dask_rff.tabular.cells import growing
 from dask_rff.tabular.cells.compiled import BINS, BITS
-from dask_rff.tabular.cells.lookup import add_to_cells
+from dask_rff.tabular.cells.lookup import add_to_cells, find_leaves
 from dask_rff.utils.arrays import Array
 
 # Each level tries a random half of the axes, within these bounds. The upper one bounds the time.
@@ -72,15 +72,14 @@ class AxisSampler:
 def grow_tree(
     binned: Array,
     tried_axes: Array,
-    gradients: Array,
-    hessians: Array,
+    derivatives: Array,
     blocks: Array,
     rng: np.random.RandomState,
 ) -> Tree:
     """Grow a tree on a random half of these blocks of rows, and find the leaf of every row.
 
-    `binned` is axes × n, and `tried_axes` has a row for each level. `gradients` and `hessians` (n)
-    are weighted, and are those of one output. `blocks` holds a start and a stop in each row.
+    `binned` is axes × n, and `tried_axes` has a row for each level. `derivatives` (n×2) has one
+    output's weighted gradients and Hessians. `blocks` holds a start and a stop in each row.
     """
     drawn_blocks = blocks[rng.permutation(len(blocks))[: math.ceil(len(blocks) / 2)]]
     n_drawn_rows = int((drawn_blocks[:, 1] - drawn_blocks[:, 0]).sum())
@@ -93,24 +92,22 @@ def grow_tree(
     dropped_bits = BITS - np.clip(histogram_bits, _MIN_HISTOGRAM_BITS, BITS)
     shifts = rng.randint(BINS, size=tried_axes.shape, dtype=np.int64)
     bins_per_level = ((BINS >> dropped_bits) + 1) << levels
-    histograms = np.empty(2 * compiled.AXES_PER_SWEEP * int(bins_per_level.max()))
+    histograms = np.empty(2 * growing.AXES_PER_SWEEP * int(bins_per_level.max()))
 
-    mean_hessian = max(hessians.mean(), _TINY)
+    mean_hessian = max(derivatives[:, 1].mean(), _TINY)
     limits = mean_hessian * np.array([_PENALTY_ROWS, _MIN_CHILD_ROWS])
     splits = np.zeros((2**depth, 2), np.int32)
     splits[:, 1] = BINS
     gains = np.zeros(2**depth)
-    node_of_row = np.empty(len(gradients), np.int32)
-    derivatives = np.column_stack([gradients, hessians])
-    rows = derivatives, binned, len(gradients), drawn_blocks, len(drawn_blocks)
+    node_of_row = np.empty(len(derivatives), np.int32)
+    rows = derivatives, binned, len(derivatives), drawn_blocks, len(drawn_blocks)
     candidates = tried_axes, n_tried, shifts, dropped_bits
     results = gains, splits, node_of_row
-    run(compiled.grow, (), *rows, depth, *candidates, limits, histograms, *results)
+    run(growing.grow, (), *rows, depth, *candidates, limits, histograms, *results)
 
-    # The nodes of the last level are numbered from 2^depth.
-    node_of_row -= 2**depth
+    [leaf_of_row] = find_leaves(binned, splits[None])
     is_split = gains[_TOP_NODES] > 0
-    return Tree(splits, node_of_row, splits[_TOP_NODES, 0][is_split], gains[_TOP_NODES][is_split])
+    return Tree(splits, leaf_of_row, splits[_TOP_NODES, 0][is_split], gains[_TOP_NODES][is_split])
 
 
 def leaf_values(derivatives: Array, leaf_of_row: Array, blocks: Array, n_leaves: int) -> Array:

@@ -2,67 +2,50 @@
 
 The kernel needs a few standardised columns, which `TableEncoder` gives it. Trees and grids can use
 much more: every category however rare, and each calendar part of a date. A code is one such part
-of one input column, as a plain number.
-
-| Input    | Part                                       | Value                                    |
-|----------|--------------------------------------------|------------------------------------------|
-| Category | "level"                                    | A 31-bit hash of its name                |
-| Number   | "value"                                    | A 31-bit hash of the number              |
-| Either   | "key"                                      | A 52-bit hash, if it names series        |
-| Number   | "z-score"                                  | (x - mean) / standard deviation          |
-| Number   | "time"                                     | The number, if `time=` names it          |
-| Date     | "time", "day"                              | Local seconds and days since 1970        |
-| Date     | "instant"                                  | The seconds, modulo 2³¹                  |
-| Date     | "calendar day"                             | 31 · month + day, the same in leap years |
-| Date     | "day of month", "days left", "time of day" | Days or seconds from 0                   |
-| Date     | "day of year"                              | Only in models of format 3               |
-
-The names of the parts are saved with a model.
+of one input column, as a plain number. `coders.py` lists the parts.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_rff.encoding import column_values as cells
 from dask_rff.encoding.categorical_column import CategoricalColumn
 from dask_rff.encoding.columns import ColumnEncoder
 from dask_rff.encoding.date_column import DateColumn
 from dask_rff.encoding.numeric_column import NumericColumn
 from dask_rff.encoding.table import Encoding
-from dask_rff.inputs.grammar.categories import normalize
 from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.raw import TEXT, RawRows
+from dask_rff.inputs.record import Record
 from dask_rff.tabular.cells.axes import ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
-from dask_rff.tabular.columns.missing import MISSING_CODE
+from dask_rff.tabular.columns.coders import Coder, NumberCoder, make_coder, number_part
 from dask_rff.utils.arrays import Array, Matrix, column_name
 from dask_rff.utils.caching import cached_property
 from dask_rff.utils.pickling import state_without_caches
 from dask_rff.utils.saved import saved_as
 
-_SECONDS_PER_DAY = 86_400
 # The parts whose values are only equal or unequal. The others have an order.
 _EXACT_PARTS = ("level", "value", "day", "instant")
 # The parts of a date that recur.
 CALENDAR_PARTS = ("calendar day", "day of month", "days left", "time of day")
 _DATE_PARTS = ("time", "day", "instant", *CALENDAR_PARTS)
-# The bits of a hash. An axis holds an int32. A key must tell many more values apart, in a float64.
-_CODE_BITS = 31
-_KEY_BITS = 52
 # An exact code with more distinct values than this share of the rows only identifies them.
 _MAX_DISTINCT_SHARE = 0.98
 
-# A wild value must not give a wild prediction, so a z-score is clipped here.
-_MAX_Z_SCORE = 10.0
 
-# Takes the values of one input column to an array for each of its codes.
-_Coder: TypeAlias = Callable[[pa.Array], list[Array]]
+class _NumberCodes(NamedTuple):
+    """The codes of one part, over all numeric inputs that have it."""
+
+    part: str
+    # For each code: its encoded column, and the position, mean and standard deviation of its input.
+    columns: Array
+    positions: Array
+    means: Array
+    stds: Array
 
 
 @saved_as("coded_encoding", "plain codes")
@@ -89,7 +72,7 @@ class CodedEncoding:
             if position == time_column and isinstance(column, NumericColumn):
                 parts.append("time")
             if parts:
-                coder = _coder(column, column_name(position, plain.names), parts)
+                coder = make_coder(column, column_name(position, plain.names), parts)
                 coded = dict(zip(parts, coder(values), strict=True))
                 codes += [(position, part) for part in _informative_parts(coded)]
         return cls(plain, tuple(codes))
@@ -139,7 +122,7 @@ class CodedEncoding:
     def code(self, position: int, part: str, values: pa.Array) -> Array:
         """Return one part of an input column's values, even if the encoding lacks that code."""
         label = column_name(position, self.plain.names)
-        [code] = _coder(self.columns[position], label, [part])(values)
+        [code] = make_coder(self.columns[position], label, [part])(values)
         return code
 
     def with_z_scores(self) -> Self:
@@ -184,13 +167,42 @@ class CodedEncoding:
         rows = RawRows.of(X)
         encoded = np.empty((rows.n_rows, self.width))
         encoded[:, : self.plain.width] = self.plain(rows)
+        if isinstance(rows, Record):
+            self._code_record(rows, encoded[0])
+            return encoded
         for position, (columns, coder) in self._coders.items():
             for column, values in zip(columns, coder(rows.columns[position]), strict=True):
                 encoded[:, column] = values
         return encoded
 
+    def _code_record(self, record: Record, encoded: Array) -> None:
+        """Write the codes of one row. Its numbers are coded together, across the columns."""
+        numbers = np.empty(len(record.values))
+        for position, (columns, coder) in self._coders.items():
+            value = record.values[position]
+            if isinstance(coder, NumberCoder):
+                numbers[position] = coder.read_value(value)
+                continue
+            for column, code in zip(columns, coder.of_value(value), strict=True):
+                encoded[column] = code
+        for codes in self._number_codes:
+            inputs = numbers[codes.positions]
+            encoded[codes.columns] = number_part(inputs, codes.part, codes.means, codes.stds)
+
     @cached_property
-    def _coders(self) -> dict[int, tuple[list[int], _Coder]]:
+    def _number_codes(self) -> list[_NumberCodes]:
+        entries_of_part: dict[str, list[tuple[int, int, float, float]]] = {}
+        for position, (columns, coder) in self._coders.items():
+            if isinstance(coder, NumberCoder):
+                for column, part in zip(columns, coder.parts, strict=True):
+                    entries_of_part.setdefault(part, []).append((column, position, *coder.moments))
+        return [
+            _NumberCodes(part, *map(np.array, zip(*entries, strict=True)))
+            for part, entries in entries_of_part.items()
+        ]
+
+    @cached_property
+    def _coders(self) -> dict[int, tuple[list[int], Coder]]:
         """For each input that has codes, their encoded columns and the function that gives them."""
         parts_of_input: dict[int, dict[int, str]] = {}
         for column, (position, part) in enumerate(self.codes, start=self.plain.width):
@@ -198,7 +210,7 @@ class CodedEncoding:
         coders = {}
         for position, parts in parts_of_input.items():
             label = column_name(position, self.plain.names)
-            coder = _coder(self.columns[position], label, list(parts.values()))
+            coder = make_coder(self.columns[position], label, list(parts.values()))
             coders[position] = list(parts), coder
         return coders
 
@@ -207,7 +219,9 @@ class CodedEncoding:
         time_inputs = tuple(position for position, part in self.codes if part == "time")
         watched = replace(self, plain=self.plain.for_new_rows(time_inputs))
         # A single row's prediction would otherwise spend most of its time rebuilding these.
-        vars(watched).update(sources=self.sources, _coders=self._coders)
+        vars(watched).update(
+            sources=self.sources, _coders=self._coders, _number_codes=self._number_codes
+        )
         return watched
 
     def strict(self) -> "CodedEncoding":
@@ -248,74 +262,3 @@ def _informative_parts(coded: dict[str, Array]) -> list[str]:
         if n_distinct[part] > n_already_known.get(part, 1) and not is_id:
             informative.append(part)
     return informative
-
-
-def _coder(column: ColumnEncoder, label: str, parts: list[str]) -> _Coder:
-    """Return the function that gives these parts of a column. `label` names it in errors."""
-    if isinstance(column, DateColumn):
-        return partial(_date_codes, column, label, parts)
-    if isinstance(column, NumericColumn):
-        return partial(_number_codes, column, label, parts)
-    bits = [_KEY_BITS if part == "key" else _CODE_BITS for part in parts]
-    lookups = [cells.CategoryLookup(partial(_category_codes, column, n_bits)) for n_bits in bits]
-    return lambda values: [lookup(values) for lookup in lookups]
-
-
-def _date_codes(column: DateColumn, label: str, parts: list[str], values: pa.Array) -> list[Array]:
-    times = cells.read_dates(values, label, column.column_format, column.zone)[0]
-    is_missing = np.isnan(times)
-    days, seconds = np.divmod(np.where(is_missing, 0, times), _SECONDS_PER_DAY)
-    return [np.where(is_missing, MISSING_CODE, _date_part(days, seconds, part)) for part in parts]
-
-
-def _date_part(days: Array, seconds: Array, part: str) -> Array:
-    """Return one part of the dates that are these days since 1970, and seconds since midnight."""
-    if part in ("day of year", "calendar day", "day of month", "days left"):
-        dates = days.astype("datetime64[D]")
-        if part == "day of year":
-            return (dates - dates.astype("datetime64[Y]")).astype(float)
-        months = dates.astype("datetime64[M]")
-        if part == "days left":
-            return (months + 1 - dates).astype(float) - 1
-        days_of_month = (dates - months).astype(float)
-        return days_of_month + (31 * (months.astype(int) % 12) if part == "calendar day" else 0)
-    if part == "day":
-        return days
-    if part == "time of day":
-        return seconds
-    times = days * _SECONDS_PER_DAY + seconds
-    return times % 2**31 if part == "instant" else times
-
-
-def _number_codes(
-    column: NumericColumn, label: str, parts: list[str], values: pa.Array
-) -> list[Array]:
-    numbers = cells.read_numbers(values, label, column.column_format)
-    return [_number_part(column, numbers, part) for part in parts]
-
-
-def _number_part(column: NumericColumn, numbers: Array, part: str) -> Array:
-    if part == "z-score":
-        assert column.scaler is not None
-        with np.errstate(over="ignore"):
-            z_scores = (numbers - column.scaler.mean) / column.scaler.std
-        return np.nan_to_num(z_scores.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE))
-    # Adding 0 makes -0.0 hash as 0.0 does.
-    n_bits = _KEY_BITS if part == "key" else _CODE_BITS
-    code = numbers if part == "time" else hash_codes(numbers + 0.0, n_bits)
-    return np.where(np.isnan(numbers), MISSING_CODE, code)
-
-
-def _category_codes(column: ColumnEncoder, n_bits: int, texts: pa.Array) -> Array:
-    names = normalize(texts).to_numpy(zero_copy_only=False)
-    if isinstance(column, CategoricalColumn):
-        # A frequent category has one code, however it is spelt.
-        positions = column.find(texts)
-        is_known = positions < len(column.categories)
-        names[is_known] = np.array(column.categories, object)[positions[is_known]]
-    return hash_codes(names, n_bits)
-
-
-def hash_codes(values: Array, n_bits: int = _CODE_BITS) -> Array:
-    """Return a hash of each value, which is the same in every process."""
-    return (pd.util.hash_array(values, categorize=False) >> np.uint64(64 - n_bits)).astype(np.int64)

@@ -14,7 +14,7 @@ from dask_rff.engine.threads import map_in_threads, raise_if_interrupted
 from dask_rff.fit.losses import Huber, Loss
 from dask_rff.tabular.blending import blend
 from dask_rff.tabular.cells.axes import Axes, ColumnRoles
-from dask_rff.tabular.cells.boosting import BinnedRows, BoostingParams, boost
+from dask_rff.tabular.cells.boosting import BinnedRows, Booster, BoostingParams
 from dask_rff.tabular.cells.predictor import MAX_CELLS, Cells
 from dask_rff.tabular.cells.refit import RefittedCells
 from dask_rff.tabular.columns.codes import CALENDAR_PARTS, CodedEncoding
@@ -206,7 +206,7 @@ def _cross_validated_cells(
     zeros = np.zeros_like(rows.Y)
     seeds = (seed + np.arange(len(folds))) % 2**32
     runs = map_in_threads(
-        lambda i: boost(data, zeros, folds[i], params, seeds[i]), range(len(folds))
+        lambda i: Booster(data, zeros, folds[i], params, seeds[i]).advance(), range(len(folds))
     )
 
     positions = np.concatenate([fold.positions for fold in folds])

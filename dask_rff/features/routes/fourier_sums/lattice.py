@@ -20,7 +20,7 @@ from typing import Protocol
 import numpy as np
 
 from dask_rff.utils.arrays import Array
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
 
 # The relative accuracy that is asked of finufft, close to the best that float64 allows.
 TOLERANCE = 1e-14

@@ -32,7 +32,7 @@ from dask_rff.features.transformer import Features
 from dask_rff.numerics.precision import ROUNDINGS, TOLERATED_NOISE
 from dask_rff.numerics.targets import Targets
 from dask_rff.utils.arrays import Array, Matrix, Precision, dense, row_slices
-from dask_rff.utils.extras import import_extra, is_installed
+from dask_rff.utils.imports import import_extra, is_installed
 
 # The bounds on the rows that one task takes. Rows are so cheap here that it takes more of them to
 # outweigh a task's fixed costs. Both are heuristics.

@@ -25,7 +25,7 @@ from dask_rff.features.routes.pytorch.sizes import SIZE_MULTIPLE, cross_product_
 from dask_rff.features.transformer import Features
 from dask_rff.numerics.targets import Targets
 from dask_rff.utils.arrays import Precision
-from dask_rff.utils.extras import import_extra
+from dask_rff.utils.imports import import_extra
 
 # int32 holds the sum of this many products of int8 features, since 2¹⁷·127² < 2³¹.
 _MAX_INT8_BLOCK_ROWS = 2**17

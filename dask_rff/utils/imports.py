@@ -1,5 +1,10 @@
-"""Importing optional dependencies, at the moment when a feature needs them."""
+"""Importing dependencies only at the moment when a feature needs them.
 
+That holds for the optional extras, and also for Dask, distributed and Zarr, which a process that
+only loads a model and predicts never imports. Functions that use those import them themselves.
+"""
+
+import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -14,6 +19,15 @@ def import_extra(module: str, extra: str, user: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise ImportError(f"{user} needs the extra: pip install 'dask-rff[{extra}]'") from error
+
+
+def is_instance(value: object, module: str, *class_names: str) -> bool:
+    """`isinstance` for classes of a module that may not be imported, and then has no instances."""
+    if module not in sys.modules:
+        return False
+    # Unlike a look-up in `sys.modules`, this waits if another thread is importing the module.
+    imported = import_module(module)
+    return any(isinstance(value, getattr(imported, name)) for name in class_names)
 
 
 def is_installed(module: str) -> bool:
