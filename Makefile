@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Two processes of tests fill two cores, and idle BLAS threads would spin beside them.
 # Many tests start Python again, which is quicker from cached bytecode.
-PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n2 --dist loadfile
+PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n2 --dist loadfile \
+	--no-loadscope-reorder
 
 .PHONY: test quick wine lint wheel docs demo bench
 
-test: lint wheel docs
+test: .venv/.dev .venv/.docs
+	$(MAKE) --jobs 2 lint wheel docs
 	$(PYTEST)
 
 quick: lint

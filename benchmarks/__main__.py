@@ -30,6 +30,7 @@ SECTIONS = [
     "tables",
     "cluster",
     "hosts",
+    "figures",
 ]
 
 

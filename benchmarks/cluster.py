@@ -36,7 +36,7 @@ def workers(n_workers, **options):
     cluster = LocalCluster(n_workers=n_workers, **LOOPBACK, **options)
     with cluster, Client(cluster) as client:
         assert len(client.nthreads()) == n_workers
-        client.run(lambda: __import__("dask_rff").__version__)
+        client.run(lambda: __import__("dask_rff").KernelRidge.__name__)
         yield client
 
 

@@ -6,7 +6,7 @@ from .diffusion.transformer import DiffusionMap as DiffusionMap
 from .encoding.estimator import TableEncoder as TableEncoder
 from .engine.output import write_array as write_array
 from .factors.estimators.kernel_nmf import KernelNMF as KernelNMF
-from .factors.estimators.kernel_nmf import KernelNMFClassifier as KernelNMFClassifier
+from .factors.estimators.kernel_nmf_classifier import KernelNMFClassifier as KernelNMFClassifier
 from .factors.estimators.nmf import NMF as NMF
 from .factors.estimators.signed_nmf import SignedNMF as SignedNMF
 from .factors.estimators.signed_nmf import SignedNMFClassifier as SignedNMFClassifier

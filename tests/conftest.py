@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import dask
@@ -14,6 +15,8 @@ settings.load_profile("seeded")
 # Tests are slow if they start a cluster, a deployment or an S3 server, or are in these files.
 SLOW_FIXTURES = {"cluster", "deployment", "options"}
 SLOW_FILES = {"test_cluster.py", "test_faults.py", "test_scikit_learn.py"}
+# These start first, so that no process is left alone with one of them at the end.
+LONGEST_FILES = {"test_hosts.py", "test_cluster.py", "test_regions.py", "test_forecasts.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +27,10 @@ def pytest_collection_modifyitems(items):
         on_s3 = str(parameters.get("root")) == "s3"
         if on_s3 or fixtures & SLOW_FIXTURES or item.path.name in SLOW_FILES:
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+    # Every full collection would otherwise go through all the modules and tests again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

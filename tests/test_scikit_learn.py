@@ -32,6 +32,7 @@ from dask_rff import (
     load,
     save,
 )
+from dask_rff.tabular import schedule
 
 SAMPLED = (
     "Settings are chosen on a sample, in which a repeat is a row. With fixed ones this passes."
@@ -92,7 +93,9 @@ def exemptions(estimator):
     ],
     expected_failed_checks=exemptions,
 )
-def test_estimator_checks(estimator, check):
+def test_estimator_checks(estimator, check, monkeypatch):
+    # These check the interface, on hundreds of fits, for which a few rounds of boosting will do.
+    monkeypatch.setattr(schedule, "_SHORT_TABLE_PACE", schedule.Pace(0.3, 8, 2))
     check(estimator)
 
 

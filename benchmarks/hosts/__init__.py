@@ -11,7 +11,8 @@ from benchmarks.tools import header, row
 JOBS = {
     "summary": ("rff-gram", 9),
     "self_tuning": ("rff-region", 2),
-    "poisson_nmf": ("rff-factors", 40),
+    "slides": ("rff-factors", 40),
+    "nmf_by_batches": ("rff-factors", 40),
     "prediction": ("rff-write", 6),
 }
 # The same for the driver's death. A summary stores its parts in tasks of their own, which wait

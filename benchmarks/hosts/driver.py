@@ -19,6 +19,7 @@ from benchmarks import tuning
 from benchmarks.hosts.roles import hear, say, watch, watched
 from benchmarks.tools import data
 from dask_rff import (
+    NMF,
     AutoKernelRegressor,
     KernelNMF,
     KernelRidge,
@@ -31,18 +32,20 @@ from dask_rff import (
 from dask_rff.engine.runner import Runner
 
 X, Y, TABLE, PLACES, COUNTS = (f"s3://data/{n}" for n in ("X", "Y", "table", "places", "counts"))
+_BATCHES = np.repeat([0, 1], 24_000)
 
 
 def store_data():
     files, rng = s3fs.S3FileSystem(), np.random.default_rng(0)
     places = rng.random((48_000, 2))
-    counts = rng.poisson(np.c_[places**3, places[:, 0] < 0.3] @ rng.gamma(1, 3, (3, 40)))
+    means = np.c_[places**3, places[:, 0] < 0.3] @ rng.gamma(1, 3, (3, 40))
+    counts = rng.poisson(means * rng.lognormal(0, 0.5, (2, 40))[_BATCHES])
     for path, values in zip(
         (X, Y, PLACES, COUNTS), (*data(240_000, 16), places, counts), strict=True
     ):
         zarr.create_array(path, data=values, chunks=(len(values) // 24, values.shape[1]))
     for part in range(8):
-        rows = tuning.generated(100_000, part)[["x0", "x1", "shop", "hour", "y"]]
+        rows = tuning.generated(40_000, part)[["x0", "x1", "shop", "hour", "y"]]
         # Given a URL, pandas would use Arrow's own client, which knows nothing of our endpoint.
         files.pipe(f"{TABLE}/{part}.parquet", rows.to_parquet())
 
@@ -59,11 +62,20 @@ def self_tuning(checkpoint):
     return [model.predict(tuning.generated(5000, 99))]
 
 
-def poisson_nmf(checkpoint):
-    model = KernelNMF(NystromFeatures(100, whiten="shares"), rank=3, loss="poisson", max_iter=12)
+def _fit_batches(model, *inputs, checkpoint):
+    # A small sample leaves the fit to be refined by passes.
     with mock.patch("dask_rff.factors.from_rows.method._SAMPLE_ROWS", (2000, 2000)):
-        model.fit(PLACES, COUNTS, checkpoint=checkpoint)
-    return model.basis_, model.coef_, model.objective_history_
+        model.fit(*inputs, batch=_BATCHES, checkpoint=checkpoint)
+    return model.basis_, model.batch_effects_, model.objective_history_
+
+
+def slides(checkpoint):
+    model = KernelNMF(NystromFeatures(100, whiten="shares"), rank=3, loss="poisson", max_iter=12)
+    return *_fit_batches(model, PLACES, COUNTS, checkpoint=checkpoint), model.slide_coef_
+
+
+def nmf_by_batches(checkpoint):
+    return _fit_batches(NMF(3, loss="poisson", max_iter=12), COUNTS, checkpoint=checkpoint)
 
 
 def prediction(checkpoint):

@@ -85,7 +85,7 @@ def scheduler(address):
 
 def workers(address):
     """Import everything, and join only when told to."""
-    import dask_rff  # noqa: F401
+    import benchmarks.hosts.driver  # noqa: F401
 
     say()
     asyncio.run(_workers(address, *hear()))

@@ -27,8 +27,9 @@ def normalise_columns(W: Array) -> Array:
 
 
 def row_shares(B: Array) -> Array:
-    """Return the rows of B scaled to sum to 1. A row of zeros gets equal shares."""
-    positive = np.maximum(B, TINY)
+    """Return each row's positive entries as shares of their sum, or equal shares if it has none."""
+    positive = np.maximum(B, 0, dtype=np.float64)
+    positive[~positive.any(axis=1)] = 1
     return positive / positive.sum(axis=1, keepdims=True)
 
 

@@ -46,7 +46,7 @@ from dask_rff.numerics.residuals import Residuals
 from dask_rff.numerics.targets import Targets, class_array
 from dask_rff.utils.arrays import Array, Data, Matrix, Precision, RowEncoding, Shape
 from dask_rff.utils.atomic import atomic
-from dask_rff.utils.saved import saved_as, saved_fields
+from dask_rff.utils.saved import saved_as
 
 
 @saved_as(None, "precision_ coef_ intercept_", predictor="_predictor", features="features_")
@@ -159,10 +159,7 @@ class Model(Estimator, ABC):
 
     def _assign(self, fitted: Fitted) -> Self:
         """Keep the result of a fit, in place of all that an earlier fit left."""
-        for name in saved_fields(type(self)).values():
-            if name.endswith("_"):
-                self.__dict__.pop(name, None)
-        self.__dict__.update(fitted.attributes)
+        self._replace_fitted_attributes(fitted.attributes)
         # Predictions come from the predictor, so a change to `coef_` would silently do nothing.
         self.coef_.flags.writeable = False
         features = fitted.features

@@ -4,6 +4,7 @@ An estimator's *schema* is scikit-learn's `n_features_in_` and `feature_names_in
 how its training file was read, if it was fitted on one.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from dask_rff.inputs.grammar.column_format import ColumnFormat
 from dask_rff.inputs.opening import Input, is_lazy, open_targets
 from dask_rff.inputs.record import Record, as_record
 from dask_rff.utils.arrays import Data, Names, RowEncoding, dense
-from dask_rff.utils.saved import saved_as
+from dask_rff.utils.saved import saved_as, saved_fields
 
 
 @saved_as(
@@ -71,6 +72,13 @@ class Estimator(BaseEstimator):
             names=names,
             width=self.n_features_in_,
         )
+
+    def _replace_fitted_attributes(self, attributes: Mapping[str, object]) -> None:
+        """Set the public attributes of a fit, in place of all that an earlier fit left."""
+        for name in saved_fields(type(self)).values():
+            if name.endswith("_"):
+                self.__dict__.pop(name, None)
+        self.__dict__.update(attributes)
 
     def _set_schema(self, width: int, names: Names, table_format: TableFormat | None) -> None:
         """Record the columns of a fit, in place of those of any earlier one."""

@@ -41,9 +41,7 @@ def parse_numbers(opened: Input, name: str, remedy: str) -> Input:
     frame = values.frame
     reference_rows = frame.partitions[0].map_partitions(methodcaller("head", _N_REFERENCE_ROWS))
     meta = frame._meta.astype(object).astype(float)
-    numbers = frame.map_partitions(
-        _parse_partition, reference_rows, name, remedy, meta=meta
-    )
+    numbers = frame.map_partitions(_parse_partition, reference_rows, name, remedy, meta=meta)
     return replace(opened, values=frames_to_arrays([numbers], raw=[False])[0])
 
 

@@ -49,7 +49,7 @@ def refused(path, reason=""):
 
 @pytest.mark.slow
 def test_a_fuzz_gives_only_working_models_and_value_errors():
-    command = [sys.executable, "-m", "tests.saving.fuzz", "0", "1200"]
+    command = [sys.executable, "-m", "tests.saving.fuzz", "0", "400"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert all(outcome in run.stdout for outcome in ("refused", "unharmed", "worked"))

@@ -21,6 +21,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, is_c
 
 from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
+from dask_rff.factors.basis import row_shares
 from dask_rff.factors.estimators.inputs import ColumnMatch
 from dask_rff.factors.estimators.parts import PartsMixin
 from dask_rff.factors.from_gram.factoriser import Factoriser
@@ -249,13 +250,7 @@ class FactorClassifier(GramClassifier, FactorModel):
 
 def predict_shares(predictor: Predictor, X: Matrix) -> Array:
     """Return the positive outputs as shares of their sum, or equal shares where there are none."""
-    return _to_shares(predictor.outputs(X))
-
-
-def _to_shares(outputs: Array) -> Array:
-    positive = np.maximum(outputs, 0)
-    positive[~positive.any(axis=1)] = 1
-    return positive / positive.sum(axis=1, keepdims=True)
+    return row_shares(predictor.outputs(X))
 
 
 def _margin_of_shares(predictor: Predictor, X: Matrix) -> Array:
@@ -264,7 +259,7 @@ def _margin_of_shares(predictor: Predictor, X: Matrix) -> Array:
     Negative outputs are added to the shares, so that rows whose shares are 0 and 1 still differ.
     """
     outputs = predictor.outputs(X)
-    extended_shares = _to_shares(outputs) + np.minimum(outputs, 0)
+    extended_shares = row_shares(outputs) + np.minimum(outputs, 0)
     return extended_shares[:, 1] - extended_shares[:, 0]
 
 

@@ -1,4 +1,4 @@
-"""`KernelNMF` and its classifier: NMF with covariates, whose coefficients are non-negative too.
+"""`KernelNMF`: NMF with covariates, whose coefficients are non-negative too.
 
 The model is Y' ≈ W C Z'. With features Z ≥ 0 and coefficients C ≥ 0, each row's amounts of the
 parts, B = Z C', are non-negative, and so give a soft clustering. `base.py` holds the shared
@@ -22,9 +22,9 @@ from dask_rff.engine.mapping import map_dataset
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress, Runner
-from dask_rff.factors.estimators.base import FactorClassifier, FactorModel, predict_shares
 from dask_rff.factors.estimators.counts import CountsMixin, CountTask, batch_inputs
 from dask_rff.factors.estimators.inputs import Batches, ColumnMatch, select_layer, split_batch
+from dask_rff.factors.estimators.non_negative import NonNegativeFactors
 from dask_rff.factors.estimators.parts import LOSSES
 from dask_rff.factors.from_gram.solver import NMFSolver
 from dask_rff.factors.from_rows import squared
@@ -33,18 +33,17 @@ from dask_rff.factors.from_rows.observations import Observations
 from dask_rff.factors.from_rows.scores import explained_deviance
 from dask_rff.features.landmarks import LandmarkKernel
 from dask_rff.features.nystrom import NystromFeatures
-from dask_rff.features.transformer import Features, map_of, open_inputs_for
+from dask_rff.features.transformer import map_of, open_inputs_for
 from dask_rff.fit.job import Job
 from dask_rff.fit.pipeline import run
 from dask_rff.fit.predictor import Predictor
 from dask_rff.inputs.annotated import covariates_of, is_annotated
-from dask_rff.inputs.opening import Input, Source
+from dask_rff.inputs.opening import Source
 from dask_rff.linear.gram.estimator import GramRegressor
-from dask_rff.linear.gram.summary import Gram
 from dask_rff.numerics.residuals import Residuals
-from dask_rff.numerics.targets import NEGATIVE_Y_REMEDY, Targets
+from dask_rff.numerics.targets import Targets
 from dask_rff.utils import arguments
-from dask_rff.utils.arrays import Array, Data, Matrix
+from dask_rff.utils.arrays import Array, Data
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
 
@@ -62,69 +61,6 @@ _SQUARED_LOSS_PARAMETERS = (
 )
 
 
-class _NonNegativeFactors(FactorModel):
-    """What the regressor and the classifier share: clusters, and the check that Z ≥ 0."""
-
-    _signed = False
-
-    def memberships(self, X: Data) -> Any:
-        """Return each row's share in each part: its row of `transform`, scaled to sum to 1.
-
-        Parameters
-        ----------
-        X : table or array of N×p
-
-        Returns
-        -------
-        array of N×Q
-            Uniform for a row whose B is all zero. Lazy for Dask or Zarr input.
-        """
-        rows = self._open(X)
-        return self._map_rows(
-            rows, partial(predict_shares, self._amounts_predictor()), (self.rank_,)
-        )
-
-    def clusters(self, X: Data) -> Any:
-        """Return the part in which each row has its largest membership.
-
-        Parameters
-        ----------
-        X : table or array of N×p
-
-        Returns
-        -------
-        array of N integers
-            Numbers of columns of `basis_`; -1 for a row whose B is all zero. Lazy if X is.
-        """
-        rows = self._open(X)
-        return self._map_rows(rows, partial(_largest_part, self._amounts_predictor()), (), int)
-
-    def _features_or_default(self, features: Any) -> Any:
-        return NystromFeatures(whiten=False) if features is None else features
-
-    def _job(self, X: Input, y: Input, weights: Data, classes: Any = None, **others: Any) -> Job:
-        job = super()._job(X, y, weights, classes, **others)
-        if job.map_spec.signed:
-            raise self._signed_features_error(job.features)
-        return job
-
-    def _check_summary(self, g: Gram) -> None:
-        if g.signed:
-            raise self._signed_features_error(g.features)
-        if g._signed_targets:
-            raise ValueError(f"The summary's y has negative values. {NEGATIVE_Y_REMEDY}")
-        super()._check_summary(g)
-
-    def _signed_features_error(self, features: Features) -> ValueError:
-        name = type(self).__name__
-        signed_name = name.replace("Kernel", "Signed")
-        return ValueError(
-            f"{name} needs non-negative features, but {features!r} gives signed ones, some of "
-            "them negative. Use NystromFeatures(whiten=False), IdentityFeatures() on an X of at "
-            f"least 0, or {signed_name}."
-        )
-
-
 def _shrunken_amounts(
     amounts_predictor: Predictor, basis: Array, columns: ColumnMatch, rows: Rows
 ) -> Array:
@@ -132,13 +68,8 @@ def _shrunken_amounts(
     return squared.shrunken_amounts(Y, basis, amounts_predictor.scores(rows.X))
 
 
-def _largest_part(amounts_predictor: Predictor, X: Matrix) -> Array:
-    amounts = amounts_predictor.outputs(X)
-    return np.where(amounts.max(axis=1) > 0, amounts.argmax(axis=1), -1)
-
-
 @saved_as("KernelNMF", "prior_counts_ explained_by_x_ slide_coef_")
-class KernelNMF(CountsMixin, GramRegressor, _NonNegativeFactors):
+class KernelNMF(CountsMixin, GramRegressor, NonNegativeFactors):
     """Y' ≈ W C Z', where the basis W (P×Q), the coefficients C (Q×D), Z and Y are all at least 0.
 
     Minimises the objective of `SignedNMF` with C ≥ 0. Then B = Z C' is never negative either, and
@@ -486,72 +417,3 @@ class KernelNMF(CountsMixin, GramRegressor, _NonNegativeFactors):
         # scikit-learn scores on a linear function, which positive sums of kernels fit badly.
         tags.regressor_tags.poor_score = True
         return tags
-
-
-@saved_as("KernelNMFClassifier")
-class KernelNMFClassifier(_NonNegativeFactors, FactorClassifier):
-    """`KernelNMF` on one-hot labels, with the same parameters, attributes and costs.
-
-    Below full rank, the basis shows which classes the features cannot tell apart. The outputs
-    fade away from the landmarks, so for two classes and probability="clip", `decision_function`
-    is the difference of their shares, which ranks rows as the probabilities do.
-
-    Parameters
-    ----------
-    probability : "clip" or "simplex"
-        How `predict_proba` turns the outputs into shares: scaled to sum to 1, or moved to the
-        nearest point of the simplex.
-
-    Attributes
-    ----------
-    classes_ : array of P labels
-
-    Examples
-    --------
-    >>> from sklearn.datasets import load_iris
-    >>> from dask_rff import KernelNMFClassifier
-    >>> X, y = load_iris(return_X_y=True)
-    >>> KernelNMFClassifier().fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
-    True
-    """
-
-    def __init__(
-        self,
-        features: Any = None,
-        *,
-        rank: int | str | None = None,
-        alpha: float = 0,
-        l1: float = 0,
-        probability: str = "clip",
-        basis_constraint: str = "l1",
-        ortho: float = 0,
-        smooth: float = 0,
-        basis_init: ArrayLike | None = None,
-        n_init: int = 1,
-        tol: float = 1e-4,
-        max_iter: int = 5000,
-        random_state: Any = 0,
-        block_size: int | None = None,
-        precision: str = "auto",
-        method: str = "auto",
-        device: str = "cpu",
-        progress: Progress = "auto",
-    ) -> None:
-        self.features = features
-        self.rank = rank
-        self.alpha = alpha
-        self.l1 = l1
-        self.probability = probability
-        self.basis_constraint = basis_constraint
-        self.ortho = ortho
-        self.smooth = smooth
-        self.basis_init = basis_init
-        self.n_init = n_init
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.block_size = block_size
-        self.precision = precision
-        self.method = method
-        self.device = device
-        self.progress = progress

@@ -39,7 +39,7 @@ from dask_rff.inputs.schema import Estimator
 from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names
 from dask_rff.utils.atomic import atomic
-from dask_rff.utils.saved import saved_as, saved_fields
+from dask_rff.utils.saved import saved_as
 
 
 @saved_as("NMF", "loss_")
@@ -151,11 +151,7 @@ class NMF(CountsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estima
         self
         """
         job, method, rows, batches = self._open_job(Y, sample_weight, batch, layer, checkpoint)
-        attributes = run(job, method)
-        for name in saved_fields(type(self)).values():
-            if name.endswith("_"):
-                self.__dict__.pop(name, None)
-        self.__dict__.update(attributes)
+        self._replace_fitted_attributes(run(job, method))
         self.loss_ = self.loss
         self._keep_batches(batches)
         self._set_schema(rows.values.shape[1], rows.names, rows.table_format)
