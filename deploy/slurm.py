@@ -6,7 +6,7 @@ from pathlib import Path
 from dask_jobqueue import SLURMCluster
 from distributed import Client, Security
 
-from dask_rff import KernelRidge, RandomFourierFeatures, plan, save
+from dask_rff import KernelRidge, RandomFourierFeatures, save
 
 
 def make_cluster(tls: Path, host: str, queue: str | None = None) -> SLURMCluster:
@@ -45,9 +45,9 @@ def main() -> None:
         cluster.adapt(minimum_jobs=given.jobs, maximum_jobs=given.jobs)
         print("Dashboard:", client.dashboard_link, flush=True)
         client.wait_for_workers(1)
-        features = RandomFourierFeatures(4096)
-        print(plan(given.X, given.y, features), flush=True)
-        model = KernelRidge(features).fit(given.X, given.y, checkpoint=f"{given.model}.checkpoint")
+        model = KernelRidge(RandomFourierFeatures(4096))
+        print(model.plan(given.X, given.y), flush=True)
+        model.fit(given.X, given.y, checkpoint=f"{given.model}.checkpoint")
         save(model, given.model)
 
 

@@ -32,6 +32,18 @@ print(*sys.modules, file=sys.stderr)
 """
 
 
+FROM_THREADS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import dask_rff
+
+sys.setswitchinterval(1e-5)
+names = ["load", "KernelNMF", "AutoKernelRegressor", "DiffusionMap", "GramSearchCV", "TableEncoder"]
+list(ThreadPoolExecutor(len(names)).map(dask_rff.__getattr__, names))
+print(*sys.modules, file=sys.stderr)
+"""
+
+
 def modules_imported_by(script, *arguments, folder=None):
     command = [sys.executable, "-c", script, *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
@@ -43,6 +55,11 @@ def test_the_help_imports_no_numpy():
     modules = modules_imported_by(HELP)
     assert "dask_rff.cli.parser" in modules
     assert "numpy" not in modules
+
+
+@pytest.mark.slow
+def test_threads_may_be_the_first_to_use_the_library():
+    assert "dask_rff.linear.search.estimator" in modules_imported_by(FROM_THREADS)
 
 
 def test_the_help_lists_the_choices_that_the_commands_have():

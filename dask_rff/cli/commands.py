@@ -70,7 +70,8 @@ def fit(args: Namespace) -> Report:
     model_kind = args.model
     needs_y = not args.obsm and model_kind != "plain-nmf"
     if needs_y and args.y is None:
-        raise ValueError("Give y, what to predict, after X.")
+        hint = " To factorise X itself, pass --model plain-nmf." if "nmf" in model_kind else ""
+        raise ValueError(f"Give y, what to predict, after X.{hint}")
     return _save(models.fit_on_rows(args), output, args)
 
 

@@ -18,7 +18,9 @@ from dask_rff.storage.location import Location
 # remedies that are not simply a keyword argument with a flag of the same name.
 _REPLACEMENT_PHRASES = {
     "Fit one map, or take g.features, and pass it to every call of gram()": "Use gram --map-from",
-    "Drop or impute such rows first": "Impute such rows first or, for a table, pass --dropna",
+    "Drop or impute such rows first": (
+        "Impute such rows first or, for a table, pass --dropna, or --dropna-y if only y is missing"
+    ),
     "drop such rows, or give them a label": "for a table, pass --dropna-y",
     "TableEncoder(categorical=[...])": "--categorical when fitting",
     " Keywords go to open_table; in a frame, convert the column with pandas.": "",

@@ -50,6 +50,12 @@ def add_checkpoint(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", help="a folder from which the same command resumes")
 
 
+def add_dropna_y(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--dropna-y", **_SWITCH, help="drop only the rows with a missing y or weight"
+    )
+
+
 def add_saved_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="what fit or save() wrote")
 
@@ -140,7 +146,7 @@ def add_targets_and_map(parser: ArgumentParser, y_required: bool) -> None:
     add = parser.add_argument_group("targets and feature map").add_argument
     add("--labels", **_SWITCH, help="y holds classes; text and booleans always do")
     add("--weights", help="sample weights: a Zarr array or a column")
-    add("--dropna-y", **_SWITCH, help="drop only the rows with a missing y or weight")
+    add_dropna_y(parser)
     add("--features", choices=("fourier", "nystrom", "identity"), help="default: fourier")
     add("--map-from", metavar="SAVED", help="use the feature map of this summary or model")
     add("--n-components", type=int, metavar="D", help="features (1024), or diffusion modes (10)")

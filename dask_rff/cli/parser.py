@@ -114,6 +114,7 @@ def _add_model_and_training_rows(parser: ArgumentParser) -> None:
     """Add the arguments of `errors` and `update`, which take a saved model with X and y."""
     options.add_saved_model(parser)
     parser.add_argument("--weights", help="the column or array of weights")
+    options.add_dropna_y(parser)
     options.add_input(parser)
     parser.add_argument("y", nargs="?", help="as for fit")
 

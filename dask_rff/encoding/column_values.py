@@ -21,7 +21,7 @@ from dask_rff.inputs.grammar.categories import CategoryKeys, plain_keys
 from dask_rff.inputs.grammar.column_format import CellOptions, ColumnFormat
 from dask_rff.inputs.grammar.inference import CellParseError, FormatInferrer, parse_as_fitted
 from dask_rff.inputs.raw import TEXT, as_text, column_of
-from dask_rff.utils.arrays import Array, RowError
+from dask_rff.utils.arrays import EXACT_INTEGER_LIMIT, Array, RowError
 
 # Messages quote at most this many characters of a cell, which is about one line.
 MAX_QUOTED_CHARACTERS = 80
@@ -29,8 +29,6 @@ MAX_QUOTED_CHARACTERS = 80
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # Bounds the memory of each `CategoryLookup`'s cache. A heuristic.
 _MAX_CACHED_VALUES = 10_000
-# float64 holds every integer below this exactly.
-_EXACT_INTEGER_LIMIT = 2**53
 # An ISO date from 1900 to 2099, with or without a time, and without a time zone.
 _PLAIN_DATE = re.compile(r"(19|20)\d\d-\d\d-\d\d([T ][0-2]\d:\d\d(:\d\d)?)?", re.ASCII)
 _EPOCH = datetime(1970, 1, 1)
@@ -123,7 +121,7 @@ def plain_number(value: object) -> float | None:
     if isinstance(value, float | np.floating):
         return None if math.isinf(value) else float(value)
     if isinstance(value, int | np.int64) and not isinstance(value, bool):
-        return float(value) if abs(int(value)) < _EXACT_INTEGER_LIMIT else None
+        return float(value) if abs(int(value)) < EXACT_INTEGER_LIMIT else None
     return None
 
 
@@ -134,6 +132,8 @@ def plain_seconds(value: object, column_format: ColumnFormat) -> float | None:
         with suppress(ValueError):
             value = datetime.fromisoformat(value)
     if not isinstance(value, datetime) or value is pd.NaT or value.tzinfo is not None:
+        return None
+    if isinstance(value, pd.Timestamp) and value.nanosecond:
         return None
     microseconds = (value - _EPOCH) // timedelta(microseconds=1)
     return float(microseconds) / _TICKS_PER_SECOND["us"]

@@ -35,6 +35,7 @@ from dask_rff.engine.threads import one_blas_thread
 from dask_rff.features.transformer import Features
 from dask_rff.fit.job import COUNTING_DRAW, Job
 from dask_rff.fit.predictor import Predictor
+from dask_rff.utils.imports import import_dask
 
 # What a method's `fit_sample` hands to its `fit_all_rows`.
 SampleFit = TypeVar("SampleFit")
@@ -74,6 +75,7 @@ class Fitted:
 
 def run(job: Job, method: Method[SampleFit, Result_co]) -> Result_co:
     """Take an open job through the remaining steps, and return the method's result."""
+    import_dask()
     method.plan(job)
     check_checkpoint_path(job.checkpoint)
     draws = [*job.draws, *method.draws(job)]

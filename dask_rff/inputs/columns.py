@@ -31,12 +31,10 @@ from dask_rff.inputs.opening import (
 )
 from dask_rff.inputs.totals import warn_of_totals
 from dask_rff.storage.reading import is_stored
-from dask_rff.utils.arrays import Array, Data, Matrix, Names
+from dask_rff.utils.arrays import EXACT_INTEGER_LIMIT, Array, Data, Matrix, Names
 
 # This many labels of a Series are searched for the name of a feature. It bounds the time.
 _MAX_SEARCHED_LABELS = 10_000
-# float64 has 53 significant bits, so from here on one float stands for several integers.
-_EXACT_INTEGER_LIMIT = 2**53
 # An error lists at most this many names.
 _MAX_LISTED_NAMES = 30
 
@@ -199,10 +197,12 @@ def output_order(fitted_names: Names, given_names: Names) -> Array | None:
     return np.argsort(given_names)[alphabetical_ranks]
 
 
-def _frame_from_dicts(records: list[Mapping[Hashable, object]], names: Names) -> pd.DataFrame:
+def _frame_from_dicts(records: list[object], names: Names) -> pd.DataFrame:
     """Return a frame with a row for each dict, each of which must have all the fitted names."""
     required = set(names or ())
     for row, record in enumerate(records):
+        if not isinstance(record, Mapping):
+            raise ValueError(f"Row {row} of X is {record!r}, but the first row is a dict.")
         # pandas would make a missing value of a misspelt key, if another record had it right.
         absent = sorted(required.difference(map(str, record)))
         if absent:
@@ -212,7 +212,7 @@ def _frame_from_dicts(records: list[Mapping[Hashable, object]], names: Names) ->
     frame = pd.DataFrame(records)
     # A missing value makes floats of a column of integers, in which long ids would lose digits.
     if len(records) > 1:
-        may_be_rounded = frame.select_dtypes("float").abs() >= _EXACT_INTEGER_LIMIT
+        may_be_rounded = frame.select_dtypes("float").abs() >= EXACT_INTEGER_LIMIT
         if may_be_rounded.any(axis=None):
             return pd.DataFrame(records, dtype=object)
     return frame

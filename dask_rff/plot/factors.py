@@ -61,6 +61,8 @@ def convergence(model: BaseEstimator, *, ax: "Axes | None" = None) -> "Axes":
 def basis(model: BaseEstimator, *, ax: "Axes | None" = None) -> "Axes":
     """Draw a fitted NMF's basis as a heat map: a row for each output or class, by name.
 
+    Of more than 30 outputs, each part's `top_features` are shown.
+
     Parameters
     ----------
     model : fitted `NMF`, `SignedNMF`, `KernelNMF` or classifier of the last two
@@ -71,12 +73,19 @@ def basis(model: BaseEstimator, *, ax: "Axes | None" = None) -> "Axes":
     matplotlib.axes.Axes
     """
     model = require_any_nmf(model)
+    weights = model.basis_
+    names: Sequence[object] | None = model._output_names
+    if len(weights) > _MAX_LABELLED_ROWS:
+        top_by_part = model._top_columns(max(1, _MAX_LABELLED_ROWS // model.rank_)).T
+        outputs = list(dict.fromkeys(top_by_part.ravel().tolist()))
+        weights = weights[outputs]
+        names = outputs if names is None else [names[output] for output in outputs]
     return _draw_heat_map(
         canvas.axes_or_new(ax),
-        model.basis_,
+        weights,
         value_label="weight",
         row_label="class" if hasattr(model, "classes_") else "output",
-        row_names=model._output_names,
+        row_names=names,
     )
 
 

@@ -14,6 +14,7 @@ from dask_rff.engine.dataset import Dataset
 from dask_rff.engine.runner import Runner
 from dask_rff.engine.sampling import RowDraw, draw_sample
 from dask_rff.factors.estimators.base import FactorModel
+from dask_rff.factors.estimators.inputs import split_batch
 from dask_rff.factors.estimators.nmf import NMF
 from dask_rff.factors.estimators.signed_nmf import SignedNMF
 from dask_rff.inputs.annotated import covariates_of
@@ -40,7 +41,7 @@ _N_FEATURES_IN_TITLE = 3
 
 
 def parts(
-    model: BaseEstimator, X: Data, Y: Data = None, *, max_points: int = 20_000
+    model: BaseEstimator, X: Data, Y: Data = None, *, batch: Data = None, max_points: int = 20_000
 ) -> "list[Axes]":
     """Draw a panel for each part: random rows at X's first two columns, coloured by its amount.
 
@@ -50,6 +51,8 @@ def parts(
     X : table or array of N×p, or a key of `obsm` if Y is an AnnData
     Y : array of N×P or AnnData, optional
         `NMF` needs it, and `KernelNMF` uses it as `transform(X, Y)` does.
+    batch : N labels, or the name of a column of Y's obs, optional
+        As for `transform`. Slides have coordinates of their own, so draw one at a time.
     max_points : int
         The maximum number of rows that are drawn.
 
@@ -61,7 +64,7 @@ def parts(
     model = require_any_nmf(model)
     if Y is None and isinstance(model, NMF):
         raise TypeError("An NMF finds its amounts from Y, so pass that too.")
-    points, amounts = _sample_amounts(model, X, Y, max_points)
+    points, amounts = _sample_amounts(model, X, Y, batch, max_points)
     top_features = model.top_features(_N_FEATURES_IN_TITLE)
 
     n_columns = min(model.rank_, _MAX_PANELS_PER_ROW)
@@ -84,7 +87,7 @@ def parts(
 
 
 def _sample_amounts(
-    model: NMF | FactorModel, X: Data, Y: Data, max_points: int
+    model: NMF | FactorModel, X: Data, Y: Data, batch: Data, max_points: int
 ) -> tuple[Array, Array]:
     """Return the two coordinates (n×2) and the amounts (n×rank) of up to `max_points` rows."""
     covariates = open_input(covariates_of(X, Y))
@@ -94,14 +97,19 @@ def _sample_amounts(
     uses_y = Y is not None and not isinstance(model, SignedNMF)
     targets = {"y": open_targets(Y)} if uses_y else {}
     draw = RowDraw(arguments.integer("max_points", max_points), seed=0, names=("X", "y"))
-    rows = draw_sample(Dataset.of(covariates, None, **targets), [draw], Runner()).rows(draw)
+    sample = draw_sample(Dataset.of(covariates, None, **targets), [draw], Runner())
+    rows = sample.rows(draw)
+    options: dict[str, Data] = {}
+    if batch is not None:
+        _, labels = split_batch(Y, batch)
+        options["batch"] = np.asarray(labels)[sample.row_numbers_of(draw)]
 
     sampled_x = Input(rows.X, covariates.columns)
     if not uses_y:
-        amounts = model.transform(sampled_x)
+        amounts = model.transform(sampled_x, **options)
     elif isinstance(model, NMF):
-        amounts = model.transform(Input(rows.y, targets["y"].columns))
+        amounts = model.transform(Input(rows.y, targets["y"].columns), **options)
     else:
-        amounts = model.transform(sampled_x, Input(rows.y, targets["y"].columns))
+        amounts = model.transform(sampled_x, Input(rows.y, targets["y"].columns), **options)
     # Under `set_output`, the amounts are a frame.
     return dense(rows.X[:, :2]), np.asarray(amounts)

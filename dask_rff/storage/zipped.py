@@ -30,11 +30,11 @@ _READ_AHEAD_BYTES = 2**16
 @contextmanager
 def open_local_zip(zip_path: str, inner_path: str) -> Iterator[tuple[Store, str]]:
     """Yield a read-only Zarr store on a local zip file, and the path of the node within it."""
-    from zarr.storage import ZipStore
+    import zarr
 
     with zipfile.ZipFile(zip_path) as zip_file:
         node_path = path_in_zip(zip_file, inner_path)
-    with ZipStore(Path(zip_path), mode="r") as store:
+    with zarr.storage.ZipStore(Path(zip_path), mode="r") as store:
         yield store, node_path
 
 
@@ -43,7 +43,7 @@ def open_remote_zip(
     filesystem: fsspec.AbstractFileSystem, zip_path: str, inner_path: str
 ) -> Iterator[tuple[Store, str]]:
     """Like `open_local_zip`, in an fsspec file system. Zarr's `ZipStore` takes only local paths."""
-    from zarr.storage import FsspecStore
+    import zarr
 
     with (
         filesystem.open(zip_path, block_size=_READ_AHEAD_BYTES) as file,
@@ -52,7 +52,7 @@ def open_remote_zip(
         async_members = AsyncFileSystemWrapper(members, asynchronous=True, skip_instance_cache=True)
         # These are the errors that mean an absent key. The zipfile module raises KeyError for one.
         absent_key_errors = (FileNotFoundError, KeyError)
-        store = FsspecStore(
+        store = zarr.storage.FsspecStore(
             async_members, read_only=True, path="", allowed_exceptions=absent_key_errors
         )
         yield store, path_in_zip(members.zip, inner_path)

@@ -36,6 +36,7 @@ from dask_rff.tabular.model import TabularModel
 from dask_rff.tabular.rows import EncodedRows
 from dask_rff.tabular.target_transform import widened_range
 from dask_rff.utils.arrays import Array
+from dask_rff.utils.warning import warn
 
 # The sample of the new rows has at most this many encoded numbers, or 270 MB.
 _MAX_SAMPLE_ENTRIES = 2**25
@@ -81,6 +82,12 @@ class PartialFit:
         is_sampled = len(drawn.X) == draw.size
         predictor = model.predictor
         if isinstance(predictor.forecast, SeriesForecast):
+            n_ignored = predictor.forecast.is_overtaken(rows.X).sum()
+            if n_ignored:
+                warn(
+                    f"{n_ignored:,} of the new rows are ignored, since their series have later "
+                    "rows already. Give rows in the order of time, or fit again."
+                )
             # A shared state must not take the effect of a new category for a shift of all rows.
             usable = rows[~has_new_category] if predictor.forecast.is_shared else rows
             source = RowSource(job, predictor.targets, model.state, usable, is_sampled)

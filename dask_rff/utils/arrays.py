@@ -38,6 +38,8 @@ Precision: TypeAlias = Literal["float32", "float64", "int16", "int8"]
 
 # The size of one float64.
 FLOAT64_BYTES = 8
+# float64 has 53 significant bits, so from here on one float stands for several integers.
+EXACT_INTEGER_LIMIT = 2**53
 # Appended to errors about values of X that are not numbers.
 ENCODER_REMEDY = (
     "A feature map takes text, dates and missing values if it is given encoder=TableEncoder()."

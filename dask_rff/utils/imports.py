@@ -5,8 +5,11 @@ only loads a model and predicts never imports. Functions that use those import t
 """
 
 import sys
+import threading
 from importlib import import_module
 from types import ModuleType
+
+_IMPORT_LOCK = threading.RLock()
 
 
 def import_extra(module: str, extra: str, user: str) -> ModuleType:
@@ -19,6 +22,16 @@ def import_extra(module: str, extra: str, user: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise ImportError(f"{user} needs the extra: pip install 'dask-rff[{extra}]'") from error
+
+
+def import_dask() -> None:
+    """Import all that a fit needs of Dask, in one thread at a time.
+
+    Threads that enter a package's circular imports at different modules find them half done.
+    """
+    with _IMPORT_LOCK:
+        import_module("dask.array")
+        import_module("distributed")
 
 
 def is_instance(value: object, module: str, *class_names: str) -> bool:

@@ -68,6 +68,15 @@ def test_the_deviance_and_the_coverage_of_counts(run, fail):
     assert "between 0 and 1" in fail("score m.zip t.parquet count --coverage 80")
 
 
+def test_rows_without_a_target_can_be_left_out(run, fail):
+    model = rff.KernelRidge().fit(X, TABLE["size"])
+    rff.save(model, "m.zip")
+    TABLE.assign(size=TABLE["size"].mask(TABLE.index < 5)).to_parquet("t.parquet")
+    assert "--dropna-y" in fail("score m.zip t.parquet size")
+    expected = metrics.root_mean_squared_error(TABLE["size"][5:], model.predict(X[5:]))
+    assert run("score m.zip t.parquet size --dropna-y")["RMSE"]["model"] == pytest.approx(expected)
+
+
 def test_several_targets_are_matched_by_name(run):
     rff.save(rff.AutoKernelRegressor(10).fit(X, TABLE[["count", "size"]]), "m.zip")
     forward, backward = (run(f"score m.zip t.parquet {y}") for y in ("count,size", "size,count"))

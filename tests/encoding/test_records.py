@@ -17,6 +17,7 @@ from dask_rff.inputs.grammar.categories import loose_keys, normalize, plain_keys
 from dask_rff.inputs.raw import as_text, column_of
 
 NUMBERS = [0, 3, -0.0, 2.5, 1e300, -1e308, 2**60, 10**30, np.float32(0.1), np.int8(3), True]
+NUMBERS += [np.timedelta64(1, "s"), pd.Timestamp("1960-01-05 01:02:03.000000999")]
 MISSING = [None, np.nan, pd.NA, pd.NaT, "", "NA"]
 TEXTS = ["1,200.5", "7", "007", "shop 3", " SHOP3 ", "shop 150", "shop 9999", "Côte", "True", "x"]
 DATES = ["2020-03-01", "2031-02-03T04:05:06", "2020-02-30", "2020-03-01T10:00Z", "03/04/2020"]

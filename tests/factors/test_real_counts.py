@@ -38,6 +38,22 @@ KINDS = np.arange(300) % 3
 COUNTS = pd.DataFrame(cells(KINDS), columns=GENES)
 
 
+def test_plain_nmf_gives_shares_clusters_and_plots_by_batch():
+    Y, batch, kinds, _ = two_batches()
+    model = NMF(3, loss="poisson").fit(Y, batch=batch)
+    amounts = model.transform(Y, batch=batch)
+    assert_close(model.memberships(Y, batch=batch), amounts / amounts.sum(axis=1, keepdims=True))
+    agreement = pd.crosstab(model.clusters(Y, batch=batch), kinds.argmax(axis=1))
+    assert agreement.max().sum() == len(Y)
+
+    places = np.random.default_rng(0).random((len(Y), 2))
+    markers = rff.plot.parts(model, places, Y, batch=batch)[1].collections[0]
+    np.testing.assert_allclose(np.sort(markers.get_array()), np.sort(amounts[:, 1]))
+    labels = {label.get_text() for label in rff.plot.basis(model).get_yticklabels()}
+    assert labels == set(model.top_features(10).to_numpy().ravel().astype(str))
+    plt.close("all")
+
+
 def test_left_out_errors_equal_a_regression_for_each_entry():
     rng = np.random.default_rng(0)
     rows, V = rng.random((7, 6)), np.linalg.qr(rng.normal(size=(6, 3))).Q

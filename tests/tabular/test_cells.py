@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeRegressor
 
+from dask_rff.saving.checks.base import check_layout
 from dask_rff.tabular.cells import lookup
 from dask_rff.tabular.cells.axes import Axes, Axis, ColumnRoles
 from dask_rff.tabular.cells.compiled import BINS
@@ -55,6 +56,12 @@ def test_bins_are_those_of_searchsorted(n_knots, n_rows):
         X[:, 1],
     ]
     np.testing.assert_array_equal(Axes((ranked, ordered, Axis(1, "exact")), 3)(X), expected)
+
+
+def test_a_stored_exact_axis_may_not_have_knots():
+    """The compiled search would read as many bins as there are knots."""
+    with pytest.raises(ValueError, match="an exact axis has knots"):
+        check_layout(Axis(0, "exact", (1.0, 2.0)))
 
 
 @pytest.mark.parametrize("n_rows", [1, 7, 8, 21])

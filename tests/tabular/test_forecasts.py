@@ -33,6 +33,29 @@ def daily(seed=0):
     return table.assign(shop=np.array(["a", "b", "c"])[shop], y=mean + noise), mean
 
 
+def shops_of_many_sizes():
+    rng = np.random.default_rng(0)
+    months = pd.date_range("2020-01-01", periods=40, freq="MS")
+    table = pd.DataFrame({"month": months.repeat(12), "shop": np.tile(list("abcdefghijkl"), 40)})
+    return table.assign(y=np.tile(np.geomspace(10, 1000, 12), 40) * rng.normal(1, 0.03, 480))
+
+
+def test_a_new_series_gets_an_interval_as_wide_as_the_series_differ():
+    model = AutoKernelRegressor(30).fit(shops_of_many_sizes(), "y")
+    rows = pd.DataFrame({"month": pd.Timestamp("2023-06-01"), "shop": ["new", "f"]})
+    [[low, high], [known_low, known_high]] = model.predict_interval(rows)
+    assert low < 15
+    assert high > 800
+    assert known_high < 1.3 * known_low
+
+
+def test_rows_that_a_series_has_passed_are_reported():
+    table = shops_of_many_sizes()
+    model = AutoKernelRegressor(30).fit(table[:-36], "y").partial_fit(table[-12:], "y")
+    with pytest.warns(UserWarning, match="24 of the new rows are ignored"):
+        model.partial_fit(table[-36:-12], "y")
+
+
 def test_a_date_carries_trend_and_seasons_on():
     table, mean = daily()
     past, future = table[table["day"] < "2023"], table[table["day"] >= "2023"]

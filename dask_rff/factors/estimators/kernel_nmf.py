@@ -357,7 +357,8 @@ class KernelNMF(CountsMixin, GramRegressor, NonNegativeFactors):
         if hasattr(self, "slide_coef_"):
             raise ValueError(
                 "The model was fitted to several batches, each with coordinates of its own. Pass "
-                "batch to transform, predict, memberships, clusters, score or annotate."
+                "batch to transform, predict, memberships, clusters, score or annotate, or to "
+                "plot.parts."
             )
         return super()._routed()
 

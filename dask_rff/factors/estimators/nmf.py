@@ -8,7 +8,7 @@ There are N rows and P columns of Y.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Self
 
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -21,6 +21,7 @@ from dask_rff.engine.passes import count_rows
 from dask_rff.engine.reduction import DaskReduction
 from dask_rff.engine.rows import Rows
 from dask_rff.engine.runner import Progress, Runner, checked_progress
+from dask_rff.factors.basis import row_shares
 from dask_rff.factors.estimators.counts import CountsMixin, CountTask, batch_inputs
 from dask_rff.factors.estimators.inputs import Batches, ColumnMatch, select_layer, split_batch
 from dask_rff.factors.estimators.parts import LOSSES
@@ -40,6 +41,10 @@ from dask_rff.utils import arguments
 from dask_rff.utils.arrays import Array, Data, Names
 from dask_rff.utils.atomic import atomic
 from dask_rff.utils.saved import saved_as
+
+
+def _shares(amounts: Callable[[Rows], Array], rows: Rows) -> Array:
+    return row_shares(amounts(rows))
 
 
 @saved_as("NMF", "loss_")
@@ -174,6 +179,15 @@ class NMF(CountsMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estima
         # This refuses a choice of `set_output` that would gather a lazy Y.
         self._output_kind(rows)
         return map_dataset(dataset, task.amounts, self.rank_, TASK_SIZE)
+
+    def memberships(self, Y: Data, *, batch: Data = None, layer: str | None = None) -> Any:
+        """Return each row's share in each part (N×Q), which is uniform for a row of zeros."""
+        _, dataset, task = self._open_new_rows(Y, None, batch, layer)
+        return map_dataset(dataset, partial(_shares, task.amounts), self.rank_, TASK_SIZE)
+
+    def clusters(self, Y: Data, *, batch: Data = None, layer: str | None = None) -> Any:
+        """Return the part in which each row has its largest membership; lazy for a lazy Y."""
+        return self.memberships(Y, batch=batch, layer=layer).argmax(axis=1)
 
     def fit_transform(
         self,

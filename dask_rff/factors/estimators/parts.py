@@ -58,15 +58,18 @@ class PartsMixin:
             A column for each part, with n rows or P if that is less.
         """
         check_is_fitted(self)
-        n_top = arguments.integer("n", n)
+        top_columns = self._top_columns(arguments.integer("n", n))
+        names = np.array(self._output_names or range(len(self.basis_)), object)
+        return pd.DataFrame(names[top_columns]).rename_axis(columns="part")
+
+    def _top_columns(self, n_top: int) -> Array:
+        """Return the positions (n_top × Q) of the columns that `top_features` names."""
         weights = np.maximum(self.basis_ / self.basis_.sum(axis=0), TINY)
         if self.rank_ > 1:
             scores = weights * np.log(weights / weights.mean(axis=1, keepdims=True))
         else:
             scores = weights
-        top_columns = np.argsort(-scores, axis=0, kind="stable")[:n_top]
-        names = np.array(self._output_names or range(len(weights)), object)
-        return pd.DataFrame(names[top_columns]).rename_axis(columns="part")
+        return np.argsort(-scores, axis=0, kind="stable")[:n_top]
 
     @property
     def _output_names(self) -> Names:

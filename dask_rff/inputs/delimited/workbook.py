@@ -14,14 +14,13 @@ from typing import IO, TYPE_CHECKING
 from dask_rff.inputs.delimited.content import TextSource
 from dask_rff.storage.files import Snapshot
 from dask_rff.storage.location import Location
+from dask_rff.utils.arrays import EXACT_INTEGER_LIMIT
 from dask_rff.utils.imports import import_extra
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-# float64 has 53 significant bits, so from here on one float stands for several integers.
-_EXACT_INTEGER_LIMIT = 2**53
 
 
 def is_workbook(location: Location) -> bool:
@@ -83,6 +82,6 @@ class SheetText(TextSource):
 
 def _cell_text(value: object) -> str:
     """Write a cell as text. A workbook holds all numbers as floats, so 3.0 is written as 3."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_INTEGER_LIMIT:
+    if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_INTEGER_LIMIT:
         return str(int(value))
     return str(value)

@@ -88,7 +88,7 @@ def plain_keys(value: object) -> CategoryKeys | None:
     """
     if isinstance(value, bool | np.bool_):
         return CategoryKeys("true", "1") if value else CategoryKeys("false", "0")
-    text = str(value) if isinstance(value, int | np.integer) else value
+    text = str(value) if isinstance(value, int | np.int64 | np.int32) else value
     if not (isinstance(text, str) and _PLAIN_TEXT.fullmatch(text)):
         return None
     key = text.lower().replace(" ", "")

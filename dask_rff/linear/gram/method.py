@@ -123,7 +123,10 @@ class OnePassMethod:
 
     def _may_refine(self, job: Job) -> bool:
         # A chosen penalty is kept above the rounding error, which refinement would not undo.
-        return self.may_refine and job.options.precision is None and not self.solver.chooses_penalty
+        # Missing targets have passes of their own.
+        if self.solver.chooses_penalty or job.targets.allows_missing:
+            return False
+        return self.may_refine and job.options.precision is None
 
     def _needs_refinement(self, job: Job, summary: Gram, solved: Solved) -> bool:
         """Whether the summary was too coarse for the coefficients, and refinement can mend them."""

@@ -46,6 +46,10 @@ _PILOT_PURPOSE = "pilot"
 MIN_FLOPS_TO_ROUND_GRAM = 2e10
 # What each entry of Z costs a summary, in operations, beside the two matrix products.
 _GRAM_OVERHEAD_FLOPS = 1000
+# The same for a pass of refinement, which neither quantises nor stores Z.
+_REFINEMENT_OVERHEAD_FLOPS = 500
+# How many times as fast as float64 int16 multiplies.
+_INT16_SPEED_UP = 4
 # The size of the pilot for a map with few features.
 _MIN_PILOT_ROWS = 1024
 # The pilot of a map with a mixing costs what float32 saves on about this many rows per feature.
@@ -129,10 +133,11 @@ def _refinement_pays(job: Job) -> bool:
     Only a map with a mixing is worth it. For the others, a penalty that is too small for int16
     leaves many directions with hardly any variance, whose `return_std` no refinement would mend.
     """
-    D = job.workload.n_components
-    # In float64's operations for each entry of Z. Those of int16 are four times as quick.
-    refinement_flops = 2 * job.workload.n_inputs + _GRAM_OVERHEAD_FLOPS / 2
-    return bool(job.map_spec.mixing_order) and D / 4 + refinement_flops < D
+    # The costs are for each entry of Z, in operations of float64.
+    float64_cost = job.workload.n_components
+    projection_cost = 2 * job.workload.n_inputs
+    refined_cost = float64_cost / _INT16_SPEED_UP + projection_cost + _REFINEMENT_OVERHEAD_FLOPS
+    return bool(job.map_spec.mixing_order) and refined_cost < float64_cost
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class System:
         candidate, so a solver must not change them.
     start : Solved or None
         The solution of nearly the same equations, which an iterative solver may use as a warm
-        start. It is given while the missing values of y are being imputed.
+        start. It is given while missing values of y are being imputed, or a fit is being refined.
     report : function of one string
         An iterative solver may call this once for each iteration, to advance the progress bar.
     """
@@ -92,8 +92,8 @@ class Solved:
         Zeros for a model without an intercept.
     inexact_coef : bool
         Whether the rounding error of the summary may have changed the predictions noticeably.
-        With precision="auto" the pass is then repeated in float64. If that is not possible, or
-        does not help, the user is warned.
+        With precision="auto" the fit is then refined, or the pass is repeated in float64. If
+        neither is possible or helps, the user is warned.
     inexact_residuals : bool
         Whether the model reports a figure based on the residual sum of squares, and rounding error
         may dominate that sum. This too makes precision="auto" repeat the pass.

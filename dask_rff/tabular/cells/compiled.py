@@ -52,7 +52,7 @@ def weigh_derivatives(
     with code.loop(0, n_rows) as row:
         weight = weights[row]
         first = row * n_outputs
-        for output in range(n_outputs):
+        with code.loop(0, n_outputs) as output:
             derivatives[first * 2 + output] = weight * gradients[first + output]
             derivatives[first * 2 + n_outputs + output] = weight * hessians[first + output]
 

@@ -20,7 +20,7 @@ import numpy as np
 from dask_rff.tabular.cells.predictor import Cells
 from dask_rff.tabular.columns.missing import MISSING_CODE
 from dask_rff.tabular.forecasts.clock import YEAR, Clock
-from dask_rff.tabular.forecasts.compiled import MEAN_ERROR, PERIOD
+from dask_rff.tabular.forecasts.compiled import LEVEL, MEAN_ERROR, PERIOD
 from dask_rff.tabular.forecasts.decomposition import SeriesPrior
 from dask_rff.tabular.forecasts.error_model import ErrorModel
 from dask_rff.tabular.forecasts.keys import positions_among, series_keys
@@ -222,6 +222,21 @@ class SeriesForecast:
         scales = model.states.table[series, MEAN_ERROR] * model.errors.scales(horizons)
         values = centres[:, None] + np.outer(scales, model.errors.at(levels))
         return model.states.unscaled(series[:, None], values)
+
+    def spread_of_series(self, output: int, levels: Array) -> Array:
+        """Return these quantiles of the known series' latest levels, in the units of y."""
+        states = self.outputs[output].states
+        sizes = states.unscaled(np.arange(len(self.keys)), states.table[:, LEVEL])
+        # These are the order statistics between which a further series lies with that probability.
+        return np.quantile(sizes, levels, method="weibull")
+
+    def is_overtaken(self, X: Array) -> Array:
+        """Return which new rows lie before their series' latest period, and so are ignored."""
+        if self.is_shared:
+            return np.zeros(len(X), bool)
+        series = positions_among(self.keys, self.keys_of(X))
+        horizons = self.outputs[0].states.horizons(series, self.clock.periods(self.times_of(X)))
+        return self.has_series_state(X) & (horizons < 0)
 
     def series_rows(self, X: Array, Y: Array, weights: Array) -> SeriesRows:
         """Reduce encoded rows, and the values (n×P) that states are to follow."""

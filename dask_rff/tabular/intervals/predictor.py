@@ -228,6 +228,11 @@ class IntervalModel:
         masses = self.masses if bounds == self.bounds else None
         return replace(self, extrapolations=extrapolations, bounds=bounds, masses=masses)
 
+    @property
+    def has_unseen_categories(self) -> bool:
+        """Whether rows with an unseen category have a calibration of their own."""
+        return any(isinstance(entry, UnseenCategoryCalibration) for entry in self.extrapolations)
+
     def residual_scales(self, X: Array, predictions: Array) -> Array:
         """Return the expected absolute residual (n) of encoded rows with these predictions."""
         inputs = scale_model_inputs(X, predictions, self.column_factors, self.prediction_knots)
@@ -307,16 +312,25 @@ def _replace_for_series(
     X: Array,
     levels: Array,
 ) -> None:
-    """Give the rows that a series' state forecasts that series' own quantiles, in place."""
+    """Give the rows that a series' state forecasts that series' own quantiles, in place.
+
+    A new series may be of any size. Unless unseen categories have been calibrated, which takes many
+    of them, its quantiles are at least as wide as the spread of the known series.
+    """
     forecast = getattr(predictor, "forecast", None)
-    if not isinstance(forecast, SeriesForecast):
+    if not isinstance(forecast, SeriesForecast) or forecast.is_shared:
         return
     has_state = forecast.has_series_state(X)
-    if has_state.any():
-        for quantiles, model in zip(by_output, models, strict=True):
-            quantiles[has_state] = forecast.quantiles(X[has_state], model.output, levels).clip(
-                *model.bounds
-            )
+    is_new_series = forecast.is_future(X) & ~has_state
+    for quantiles, model in zip(by_output, models, strict=True):
+        if has_state.any():
+            of_series = forecast.quantiles(X[has_state], model.output, levels)
+            quantiles[has_state] = of_series.clip(*model.bounds)
+        if is_new_series.any() and not model.has_unseen_categories:
+            spread = forecast.spread_of_series(model.output, levels).clip(*model.bounds)
+            lower_limits = np.where(levels > 0.5, spread, -np.inf)
+            upper_limits = np.where(levels < 0.5, spread, np.inf)
+            quantiles[is_new_series] = quantiles[is_new_series].clip(lower_limits, upper_limits)
 
 
 def scale_model_inputs(X: Array, predictions: Array, factors: Array, knots: Array) -> Array:

@@ -33,6 +33,7 @@ def _axis(axis: Axis) -> None:
     require(axis.kind in ("ranked", "ordered", "exact"), f"the axis {axis.kind!r} is unknown")
     n_bins = 0 if axis.kind == "exact" else len(axis.knots) + 1
     require(len(axis.bins) == n_bins, "the knots of an axis and its bins do not match")
+    require(not axis.knots or axis.kind != "exact", "an exact axis has knots")
     require(axis.knots or axis.kind != "ordered", "an ordered axis has no knots")
     require_positions("a bin", axis.bins, BINS)
 
