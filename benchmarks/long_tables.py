@@ -17,7 +17,7 @@ from dask_rff import AutoKernelClassifier, AutoKernelRegressor
 _FIGURE = Path(__file__).parents[1] / "docs/figures/learning_curves.png"
 SIZES = (40_000, 400_000, 2_000_000)
 LONGEST = 10_000_000
-_PREDICTED_ROWS = 1_000_000
+_PREDICTED_ROWS = 100_000
 
 
 def _estimator(name):
@@ -66,7 +66,7 @@ def _test_loss(predict, test_path):
 
 def curves():
     """Return the test loss of each table, contender and number of rows."""
-    header("Table", "Rows", "Ours", "CPU s", "LightGBM", "CPU s", "CPU s to predict a million")
+    header("Table", "Rows", "Ours", "CPU s", "LightGBM", "CPU s", "CPU s to predict 100,000")
     losses = {}
     for name in long_data.TABLES:
         training_path, test_path = long_data.paths(name, SIZES[-1])
@@ -80,7 +80,7 @@ def curves():
                 cells += [f"{loss:.5g}", f"{seconds:.0f}"]
                 if n_rows == SIZES[-1]:
                     prediction_seconds.append(_with_cpu_seconds(predict, X[:_PREDICTED_ROWS])[1])
-            row(name, f"{n_rows:,}", *cells, " and ".join(f"{s:.0f}" for s in prediction_seconds))
+            row(name, f"{n_rows:,}", *cells, " and ".join(f"{s:.1f}" for s in prediction_seconds))
     ratios = [
         losses[name, "ours", SIZES[-1]] / losses[name, "lightgbm", SIZES[-1]]
         for name in long_data.TABLES

@@ -5,6 +5,8 @@ dominate a squared error. The encoder, the choice of bandwidths and landmarks, a
 models call these functions on their samples.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -21,6 +23,8 @@ _RARE_AGREEMENT = 0.05
 _MAX_EDITED_SHARE = 0.5
 # Otherwise they may disagree only this many times as often as random rows do. A heuristic.
 _MAX_RELATIVE_DISAGREEMENT = 0.05
+# Up to this multiple of the equal pairs that chance gives, most are no copies. A heuristic.
+_MAX_EXCESS_REPEATS = 1.5
 # The leading rows from which `row_groups` takes each column's scale. Only its order matters.
 _N_SCALE_ROWS = 1000
 # Times `tail`, the distance to the fences in ranges. At the quartiles it gives Tukey's 3.
@@ -77,6 +81,22 @@ def deduplicated_rows(X: Matrix, Y: Array) -> Array | slice:
     if len(first_rows) >= MIN_DISTINCT_ROWS and are_duplicates(groups, Y):
         return first_rows
     return slice(None)
+
+
+def repeat_by_chance(groups: Array, column_codes: Iterable[Array]) -> bool:
+    """Whether the columns have so few values that independent draws would repeat as these rows do.
+
+    `groups` numbers the rows as `row_groups` does, and `column_codes` each column's values.
+    """
+    _, first_rows = np.unique(groups, return_index=True)
+    # Copies would inflate a column's agreement, so each distinct row counts once.
+    agreements = [_share_of_equal_pairs(codes[first_rows]) for codes in column_codes]
+    return bool(_share_of_equal_pairs(groups) <= _MAX_EXCESS_REPEATS * np.prod(agreements))
+
+
+def _share_of_equal_pairs(codes: Array) -> float:
+    counts = np.bincount(codes)
+    return counts @ (counts - 1) / max(len(codes) * (len(codes) - 1), 1)
 
 
 def clip_outliers(Y: Array, tail: float = 0.25) -> Array:

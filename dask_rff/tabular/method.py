@@ -265,7 +265,10 @@ class SelfTuning:
         if self.split.validation is not None:
             smaller = replace(draw, size=draw.size // _TRAINING_ROWS_PER_VALIDATION_ROW)
             validation = read_validation_rows(prepared, self.split.validation, smaller)
-        return Split.of(self.split.kind, prepared.rows.without_duplicates(), validation)
+        encoding = prepared.encoding
+        columns_by_input = map(encoding.columns_of_input, range(len(encoding.columns)))
+        rows = prepared.rows.without_duplicates(columns_by_input)
+        return Split.of(self.split.kind, rows, validation)
 
 
 def _in_units_of_y(ensemble: Ensemble, sample: PreparedSample) -> TabularModel:

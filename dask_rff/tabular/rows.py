@@ -4,13 +4,13 @@ Used throughout `AutoKernelRegressor` and `AutoKernelClassifier`. There are p en
 outputs. The *sample* is the rows that `method.py` fits in memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from dask_rff.numerics.cleaning import deduplicated_rows, row_groups
+from dask_rff.numerics.cleaning import deduplicated_rows, repeat_by_chance, row_groups
 from dask_rff.utils.arrays import Array
 
 
@@ -72,17 +72,22 @@ class EncodedRows:
             return self.Y.argmax(axis=1)
         return (self.Y[:, 0] == 0).astype(int)
 
-    def without_duplicates(self) -> Self:
+    def without_duplicates(self, columns_by_input: Iterable[list[int]] = ()) -> Self:
         """Return each row once, with the total weight of its duplicates.
 
         A held-out duplicate of a training row would reward a model for learning the noise. Rows
-        that agree in X but often not in y are separate observations, and stay as they are.
+        that agree in X but often not in y are separate observations, and stay as they are. So
+        do rows that repeat by chance, as new rows then will, if `columns_by_input` shows that.
         """
         targets = self.strata[:, None] if self.is_classification else self.Y
         first_occurrences = deduplicated_rows(self.X, targets)
         if isinstance(first_occurrences, slice):
             return self
-        total_weights = np.bincount(row_groups(self.X), self.weights)
+        groups = row_groups(self.X)
+        column_codes = [row_groups(self.X[:, columns]) for columns in columns_by_input if columns]
+        if column_codes and repeat_by_chance(groups, column_codes):
+            return self
+        total_weights = np.bincount(groups, self.weights)
         return replace(self[first_occurrences], weights=total_weights)
 
     def without_columns(self) -> Self:

@@ -22,6 +22,12 @@ def steps_and_categories():
     return X, y + rng.normal(0, 0.5, 3000)
 
 
+def lookup_table():
+    """Rows that repeat by chance, with a y that only memory can predict."""
+    X = np.random.default_rng(0).integers(0, 8, (2000, 3))
+    return X, (7.0 * X[:, 0] * X[:, 1] + X[:, 2]) % 5
+
+
 def boosted(kind, X, y):
     # OpenMP's threads would spin beside the other process of tests.
     with threadpool_limits(1):
@@ -34,8 +40,9 @@ def boosted(kind, X, y):
         datasets.load_diabetes(return_X_y=True),
         datasets.make_friedman1(1500, noise=1, random_state=0),
         steps_and_categories(),
+        lookup_table(),
     ],
-    ids=["diabetes", "friedman", "steps"],
+    ids=["diabetes", "friedman", "steps", "lookup"],
 )
 def test_regression(X, y):
     X, new_X, y, new_y = train_test_split(X, y, test_size=0.3, random_state=0)
