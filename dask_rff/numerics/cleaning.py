@@ -96,7 +96,8 @@ def repeat_by_chance(groups: Array, column_codes: Iterable[Array]) -> bool:
 
 def _share_of_equal_pairs(codes: Array) -> float:
     counts = np.bincount(codes)
-    return counts @ (counts - 1) / max(len(codes) * (len(codes) - 1), 1)
+    n_pairs = max(len(codes) * (len(codes) - 1), 1)
+    return float(counts @ (counts - 1)) / n_pairs
 
 
 def clip_outliers(Y: Array, tail: float = 0.25) -> Array:

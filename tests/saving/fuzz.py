@@ -16,13 +16,11 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import psutil
 
 import dask_rff as rff
-from tests.saving import samples
+from tests.saving import samples, structures
 from tests.saving.stores import Store
-from tests.tabular import layered
 
 SECONDS_PER_CASE = 60
 SPARE_BYTES = 2**31
@@ -30,44 +28,6 @@ ODD_VALUES = [None, True, 0, 1, -1, 2, 64, 10**9, 2**63, -(2**70), 0.5, 1e300, "
 ODD_VALUES += [{"float": "nan"}, {"tuple": []}, {"map": {"kind": "same", "as": 0}}]
 METHODS = ["predict", "predict_proba", "decision_function", "predict_interval"]
 METHODS += ["transform", "memberships"]
-
-
-def raw_table_models():
-    """Return models with trees, grids, words, a forecast and target means, and rows for them."""
-    rng, n_rows = np.random.default_rng(0), 900
-    table = pd.DataFrame({"a": rng.integers(0, 8, n_rows), "b": rng.integers(0, 8, n_rows)})
-    table["shop"] = [f"s{number}" for number in rng.integers(0, 20, n_rows)]
-    table["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(n_rows) // 12, "D")
-    words = rng.choice([f"w{number}" for number in range(40)], (n_rows, 3))
-    table["note"] = [" ".join(row) for row in words]
-    y = 7 * table["a"] * table["b"] % 5 + 4 * (words == "w1").any(axis=1) + table.index / 300
-    encoder = rff.TableEncoder(target_means=True)
-    regressor = rff.AutoKernelRegressor(8).fit(table[:800], y[:800])
-    models = {
-        "regressor of a table": regressor.partial_fit(table[800:850], y[800:850]),
-        "classifier of a table": rff.AutoKernelClassifier(8).fit(table, y.astype(int) % 3),
-        "ridge of a table": rff.KernelRidge(rff.NystromFeatures(8, encoder=encoder)).fit(table, y),
-    }
-    return models, table[::60]
-
-
-def series_model():
-    """Return a model with a state for each series and effects of every kind, and rows for it."""
-    rng = np.random.default_rng(0)
-    days = pd.date_range("2021", periods=800, tz="Europe/Paris").repeat(2)
-    table = pd.DataFrame({"day": days, "shop": ["a", "b"] * 800, "price": rng.random(1600)})
-    waves = np.sin(np.arange(1600) / 116) * (table["shop"] == "a")
-    y = 9 + waves + table["price"] + (table["price"] > 0.8) + rng.normal(0, 0.1, 1600)
-    return {"regressor of series": rff.AutoKernelRegressor(8).fit(table[:1560], y[:1560])}, table[
-        -60:
-    ]
-
-
-def layered_model():
-    """Return a model with layers of every kind, and rows for it."""
-    table = layered.table(4000, seed=0)
-    with layered.small_limits(sample_rows=500, task_rows=2000):
-        return {"regressor with layers": rff.AutoKernelRegressor(8).fit(table, "y")}, table[:20]
 
 
 def results(obj, X):
@@ -145,12 +105,8 @@ def run_case(sound, X, expected, rng):
 
 def main(first_seed, n_cases):
     warnings.simplefilter("ignore")
-    models, table = raw_table_models()
-    objects = {name: (obj, samples.X[:5]) for name, obj in samples.build().items()}
-    objects |= {name: (model, table) for name, model in models.items()}
-    for more_models, rows in (layered_model(), series_model()):
-        objects |= {name: (model, rows) for name, model in more_models.items()}
-        models |= more_models
+    models = structures.build()
+    objects = {name: (obj, samples.X[:5]) for name, obj in samples.build().items()} | models
     # The models of raw tables have most of the fields, and all the compiled indices.
     names, outcomes = [*objects, *list(models) * 5], Counter()
     with tempfile.TemporaryDirectory() as folder:

@@ -81,9 +81,15 @@ def behaviour(obj):
 
 
 def recorded(folder):
-    """What a release gave, with the variance that format 1's Nyström model left out added back."""
+    """What a release gave, completed by what its models left out."""
     expected = json.loads((folder / "expected.json").read_text())
+    if folder.name == "format-3":
+        # NMF had no memberships. They are the shares of its amounts, or uniform without any.
+        amounts = np.array(expected["NMF"][0])
+        amounts[~amounts.any(axis=1)] = 1
+        expected["NMF"].append(amounts / amounts.sum(axis=1, keepdims=True))
     if folder.name == "format-1":
+        # The Nyström model's variance lacked the part that its landmarks do not explain.
         Z = rff.load(folder / "stores.zip/KernelRidge").features_.transform(X)
         centred, y = Z - Z.mean(axis=0), Y[:, 0] - Y[:, 0].mean()
         hat = centred @ np.linalg.solve(centred.T @ centred + 0.1 * np.eye(5), centred.T)

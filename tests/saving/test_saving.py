@@ -76,6 +76,18 @@ def test_released_models_of_raw_tables_predict_as_they_did(archive, tmp_path):
                 np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("archive", sorted(RELEASED.glob("*/structures.zip")))
+def test_released_layers_and_forecasts_predict_as_they_did(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    assert load(tmp_path / "regressor with layers/model.zip").layers_.size
+    for folder in tmp_path.iterdir():
+        actual = results(load(folder / "model.zip"), pd.read_parquet(folder / "rows.parquet"))
+        with np.load(folder / "expected.npz") as expected:
+            for result, values in zip(actual, expected.values(), strict=True):
+                np.testing.assert_allclose(result, values, 1e-4, 1e-5, err_msg=folder.name)
+
+
 def test_damage_to_any_file_is_noticed(tmp_path):
     save(OBJECTS["RandomFourierFeatures"], tmp_path)
     files = [path for path in tmp_path.glob("*/*/**/*") if path.is_file()]

@@ -159,7 +159,9 @@ def test_every_split_gets_layers(split):
     found = AutoKernelRegressor(30).fit(TABLE.assign(day=days.astype(str)), "y", **arguments)
     assert rms(found.predict(new) - NEW_MEAN) < 0.3
     if split == "validation":
-        assert found.validation_["score"] == pytest.approx(rms(found.predict(new) - NEW["y"]), 0.02)
+        scored = new.iloc[found.held_out_.index]
+        assert len(scored) == found.validation_["n_rows"] > 300
+        assert found.validation_["score"] == pytest.approx(rms(found.predict(scored) - scored["y"]))
 
 
 def test_no_task_gets_more_rows_than_the_limit_however_skewed_they_are(monkeypatch):
