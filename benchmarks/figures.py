@@ -1,5 +1,6 @@
 """The README's figures of ridge regression, NMF and diffusion, each on real data."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -37,24 +38,26 @@ def nmf():
     model = KernelNMF(loss="poisson").fit(places, counts)
     shares = model.transform(places, counts)
 
-    figure = Figure(figsize=(9, 2.3), layout="constrained")
-    for part, ax in enumerate(figure.subplots(1, model.rank_)):
-        points = ax.scatter(*places.T, c=shares[:, part], s=55, vmin=0, vmax=shares.max())
+    n_columns = math.ceil(model.rank_ / 2)
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for part in range(model.rank_):
+        ax = figure.add_subplot(2, n_columns, part + 1)
+        points = ax.scatter(*places.T, c=shares[:, part], s=32, marker="s")
         ax.set(title=f"part {part}", xticks=[], yticks=[], aspect="equal")
-    figure.colorbar(points, label="share of the spot's counts")
+        figure.colorbar(points, shrink=0.7)
     figure.savefig(_FOLDER / "olfactory_bulb.png", dpi=90)
 
 
 def diffusion():
     arrays = real_counts.read("gevers_ileum")
     counts = arrays["Y"].astype(float)
-    labels = np.where(arrays["label"], "Crohn's", "control")
+    labels = np.where(arrays["label"], "disease", "control")
     model = DiffusionClassifier().fit(counts, labels)
     folds = StratifiedGroupKFold(5, shuffle=True, random_state=0)
     splits = folds.split(counts, labels, arrays["group"])
     scores = cross_val_predict(model, counts, labels, cv=splits, method="decision_function")
 
-    figure = Figure(figsize=(8, 3.1), layout="constrained")
+    figure = Figure(figsize=(9, 3.3), layout="constrained")
     left, right = figure.subplots(1, 2)
     strongest = np.argsort(-np.abs(model.head_.coef))[:2]
     plot.embedding(model, counts, labels, components=tuple(strongest), ax=left)

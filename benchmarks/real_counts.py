@@ -131,6 +131,7 @@ def diseases():
         logs = np.log(Y + 0.5)
         clr = logs - logs.mean(axis=1, keepdims=True)
         logistic = LogisticRegressionCV(Cs=np.logspace(-4, 0, 5), cv=3, scoring="neg_log_loss")
+        logistic.set_params(l1_ratios=(0,), use_legacy_attributes=False)
         contenders = [
             (DiffusionClassifier(), Y),
             (logistic, clr[:, is_common]),
