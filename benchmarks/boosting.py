@@ -87,17 +87,20 @@ def race():
         cells = (text for loss, seconds in own for text in (f"{loss:.5g}", f"{seconds:.0f}"))
         row(name, *cells, ", ".join(f"{ratio:.3f}" for ratio in own[0, 0] / own[1:, 0]))
     losses, seconds = np.array(results).T
-    means = np.exp(np.nanmean(np.log(ratios := losses[0] / losses[1:]), axis=1))
+    ratios = losses[0] / losses[1:]
+    means = np.exp(np.nanmean(np.log(ratios), axis=1))
     cells = (text for total in np.nansum(seconds, axis=1) for text in ("", f"{total:.0f}"))
     row("All", *cells, ", ".join(f"{mean:.3f}" for mean in means))
     draw(ratios)
 
 
 def draw(ratios):
-    ax = (figure := Figure(figsize=(7, 4.6), layout="constrained")).subplots()
+    figure = Figure(figsize=(7, 4.6), layout="constrained")
+    ax = figure.subplots()
     names = "against a tuned LightGBM", "against CatBoost's defaults"
     for own, name, marker in zip(ratios, names, "oD", strict=True):
-        shown = np.maximum(percents := 100 * (own - 1), -_WIDEST)
+        percents = 100 * (own - 1)
+        shown = np.maximum(percents, -_WIDEST)
         ax.plot(shown, list(real_tables.TABLES), marker, label=name, alpha=0.8)
         for place in np.flatnonzero(percents < shown):
             ax.text(0.6 - _WIDEST, place, f"off the scale: {percents[place]:.0f}", va="center")
@@ -116,6 +119,7 @@ def growth():
 
 
 def main():
-    for part in (race, growth) * real_tables.are_fetched():
-        part()
+    if real_tables.are_fetched():
+        race()
         print()
+        growth()
