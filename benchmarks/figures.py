@@ -1,6 +1,5 @@
 """The README's figures of ridge regression, NMF and diffusion, each on real data."""
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -36,15 +35,11 @@ def ridge():
 def nmf():
     places, counts = real_counts.read_slide("mob")
     model = KernelNMF(loss="poisson").fit(places, counts)
-    shares = model.transform(places, counts)
-
-    n_columns = math.ceil(model.rank_ / 2)
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for part in range(model.rank_):
-        ax = figure.add_subplot(2, n_columns, part + 1)
-        points = ax.scatter(*places.T, c=shares[:, part], s=32, marker="s")
-        ax.set(title=f"part {part}", xticks=[], yticks=[], aspect="equal")
-        figure.colorbar(points, shrink=0.7)
+    panels = plot.parts(model, places, counts)
+    for part, ax in enumerate(panels):
+        ax.set_title(f"part {part}")
+    figure = panels[0].figure
+    figure.set_size_inches(9, 6)
     figure.savefig(_FOLDER / "olfactory_bulb.png", dpi=90)
 
 

@@ -130,8 +130,13 @@ def diseases():
         is_common = (Y > 0).mean(axis=0) >= 0.05
         logs = np.log(Y + 0.5)
         clr = logs - logs.mean(axis=1, keepdims=True)
-        logistic = LogisticRegressionCV(Cs=np.logspace(-4, 0, 5), cv=3, scoring="neg_log_loss")
-        logistic.set_params(l1_ratios=(0,), use_legacy_attributes=False)
+        logistic = LogisticRegressionCV(
+            Cs=np.logspace(-4, 0, 5),
+            l1_ratios=(0,),
+            cv=3,
+            scoring="neg_log_loss",
+            use_legacy_attributes=False,
+        )
         contenders = [
             (DiffusionClassifier(), Y),
             (logistic, clr[:, is_common]),
